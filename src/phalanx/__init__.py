@@ -1,0 +1,33 @@
+"""Phalanx trains an unmodified PyTorch model on many processes. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from phalanx.errors import ClusterError, ConfigError, DataError, Error, UsageError
+
+if TYPE_CHECKING:
+    from phalanx.config import Config
+    from phalanx.engine import Engine
+    from phalanx.results import EvalResult, Loss, StepResult
+
+__all__ = [
+    "ClusterError",
+    "Config",
+    "ConfigError",
+    "DataError",
+    "Engine",
+    "Error",
+    "EvalResult",
+    "Loss",
+    "StepResult",
+    "UsageError",
+]
+
+# Loaded on first use, so that `phalanx --help` imports no torch.
+_HOMES = {"Config": "config", "Engine": "engine", "EvalResult": "results", "Loss": "results", "StepResult": "results"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'phalanx' has no attribute {name!r}")
+    return getattr(import_module(f"phalanx.{_HOMES[name]}"), name)

@@ -1,0 +1,35 @@
+"""Scratch memory that is reused from step to step.
+
+Invariant: a buffer is lent again only when no tensor shares its storage, so a view that outlives its
+expected use costs memory and never reads another borrower's data.
+"""
+
+import bisect
+
+import torch
+from torch import Tensor, UntypedStorage
+
+
+class BufferPool:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._storages: list[UntypedStorage] = []  # by size
+
+    def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """A flat tensor with arbitrary contents. Dropping it and all its views gives the memory back."""
+        nbytes = numel * dtype.itemsize
+        start = bisect.bisect_left(self._storages, nbytes, key=UntypedStorage.nbytes)
+        end = bisect.bisect_right(self._storages, 2 * nbytes, key=UntypedStorage.nbytes)
+        storage = next((s for s in self._storages[start:end] if torch._C._storage_Use_Count(s._cdata) == 1), None)
+        if storage is None:
+            storage = UntypedStorage(nbytes, device=self._device)
+            self._storages.insert(start, storage)
+        with torch.inference_mode(False):
+            return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, (numel,), (1,))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(storage.nbytes() for storage in self._storages)
+
+    def clear(self) -> None:
+        self._storages.clear()

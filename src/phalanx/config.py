@@ -1,0 +1,98 @@
+"""The engine's settings."""
+
+import re
+from collections.abc import Mapping
+from os import PathLike
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from phalanx.errors import ConfigError
+from phalanx.settings import Section, Settings
+
+Count = Annotated[int, Field(strict=True, gt=0)]
+Amount = Annotated[float, Field(strict=True, gt=0)]
+
+
+class ZeroConfig(Section):
+    unbuilt = ("replicas", "offload_optimizer", "offload_params", "offload_dir")
+
+    stage: Annotated[int, Field(strict=True, ge=0, le=3)] = 0
+    replicas: Count = 1
+    offload_optimizer: Literal["none", "cpu", "disk"] = "none"
+    offload_params: Literal["none", "cpu", "disk"] = "none"
+    offload_dir: str | None = None
+
+
+class TensorConfig(Section):
+    unbuilt = ("size", "plan", "sequence_parallel")
+
+    size: Count = 1
+    plan: Literal["auto"] | dict[str, str] = "auto"
+    sequence_parallel: bool = False
+
+
+class PipelineConfig(Section):
+    unbuilt = ("size", "schedule", "split", "shared_params")
+
+    size: Count = 1
+    schedule: str = "auto"
+    split: Literal["auto"] | list[str] = "auto"
+    shared_params: str | dict[str, str] = "replicate"
+
+
+class LossScaleConfig(Section):
+    unbuilt = ("initial", "window", "hysteresis", "minimum")
+
+    initial: Amount = 65536
+    window: Count = 1000
+    hysteresis: Count = 2
+    minimum: Amount = 1
+
+
+class Config(Settings):
+    """How an `Engine` spreads a model over the ranks and trains it. docs/engine.md describes each key."""
+
+    unbuilt = ("activation_offload", "compile", "run_dir")
+
+    zero: ZeroConfig = ZeroConfig()
+    tensor: TensorConfig = TensorConfig()
+    pipeline: PipelineConfig = PipelineConfig()
+    data_size: Literal["auto"] | Count = "auto"
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    grad_dtype: Literal["auto", "fp32", "compute"] = "auto"
+    loss_scale: LossScaleConfig = LossScaleConfig()
+    micro_batch_size: Count | None = None
+    clip_grad_norm: Amount | None = None
+    activation_checkpointing: bool = False
+    activation_offload: bool = False
+    sync_batch_norm: bool = False
+    compile: bool = False
+    device: str = "auto"
+    transport: Literal["auto", "torch", "shm"] = "auto"
+    timeout: Amount = 600
+    run_dir: str | None = None
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _refuse_fp16(cls, value: Any) -> Any:
+        if value == "fp16":
+            raise ValueError("this version of Phalanx does not support fp16; use bf16 or fp32")
+        return value
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", value):
+            raise ValueError(f"should be auto, cpu, cuda or cuda:N, not {value!r}")
+        return value
+
+
+def as_config(config: Config | Mapping[str, Any] | str | PathLike[str] | None) -> Config:
+    if isinstance(config, Config):
+        return config
+    if config is None or isinstance(config, Mapping):
+        return Config.from_mapping(config or {})
+    if isinstance(config, str | PathLike):
+        return Config.from_file(config)
+    raise ConfigError(f"the config should be a phalanx.Config, a dict or a file's path, not {type(config).__name__}")
