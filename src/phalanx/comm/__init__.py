@@ -1,0 +1,8 @@
+"""Communication between ranks: the only caller of `torch.distributed`."""
+
+from phalanx.comm.connection import connect
+from phalanx.comm.group import Group
+from phalanx.comm.transport import Work
+from phalanx.comm.world import World, join_world
+
+__all__ = ["Group", "Work", "World", "connect", "join_world"]

@@ -1,0 +1,212 @@
+"""The `torch` transport, on Gloo and on NCCL.
+
+A backend lays whole shards end to end, so a bucket of several pieces passes through a staging buffer and is
+rearranged by one call. Invariant: nothing waits at issue, and a work holds no tensor once it was waited for.
+"""
+
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from phalanx.buffers import BufferPool
+from phalanx.comm.solo import DONE
+from phalanx.comm.transport import Transport, Work
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory, which every backend can move whatever its type."""
+    return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+class _Pending:
+    """The backend's requests, and what remains to be done here when they end."""
+
+    def __init__(self, owner: "TorchTransport", requests: list[Any], finish: Callable[[], object] | None) -> None:
+        self._owner, self._requests, self._finish = owner, requests, finish
+        self._finished: torch.cuda.Event | None = None
+        self._failure: str | None = None
+        owner.unfinished += 1
+
+    def wait(self) -> None:
+        if self._failure is not None:
+            raise RuntimeError(self._failure)
+        if not self._requests:
+            if self._finished is not None:
+                self._finished.wait(torch.cuda.current_stream(self._owner.device))
+            return
+        try:
+            for request in self._requests:
+                request.wait()
+        except RuntimeError as error:
+            self._failure = str(error)  # a second wait on Gloo's send or receive would block
+            raise
+        if self._finish is not None:
+            self._finish()
+        self._requests, self._finish = [], None
+        self._finished = self._owner.note_finished()
+
+
+class TorchTransport(Transport):
+    """What the backends share: staging and the order of pieces."""
+
+    name = "torch"
+
+    def __init__(self, rank: int, size: int, device: torch.device) -> None:
+        self.rank, self.size, self.device = rank, size, device
+        self.unfinished = 0
+        self._pool = BufferPool(device)
+        self._last_use: dict[torch.cuda.Stream, torch.cuda.Event] = {}
+
+    def all_gather(self, full: Tensor, shard: Tensor, pieces: Sequence[int]) -> Work:
+        if not shard.numel():
+            return DONE
+        if len(pieces) == 1:
+            return self._pending([self._gather(as_bytes(full), as_bytes(shard))])
+        staged = self._stage(full.numel(), full.dtype)
+        return self._pending(
+            [self._gather(as_bytes(staged), as_bytes(shard))],
+            lambda: torch.split_with_sizes_copy(staged.view(self.size, -1), pieces, 1, out=self._blocks(full, pieces)),
+        )
+
+    def note_finished(self) -> torch.cuda.Event | None:
+        self.unfinished -= 1
+        if self.device.type != "cuda":
+            return None
+        stream = torch.cuda.current_stream(self.device)
+        self._last_use[stream] = stream.record_event()
+        return self._last_use[stream]
+
+    @abstractmethod
+    def _gather(self, rows: Tensor, shard: Tensor) -> Any:
+        """Starts to lay every rank's `shard` end to end in `rows`."""
+
+    def _pending(self, requests: list[Any], finish: Callable[[], object] | None = None) -> Work:
+        return _Pending(self, requests, finish) if requests else DONE
+
+    def _stage(self, numel: int, dtype: torch.dtype) -> Tensor:
+        # The host frees a buffer before the device has finished with it, which only that stream knows.
+        for stream, event in self._last_use.items():
+            if stream != (current := torch.cuda.current_stream(self.device)):
+                current.wait_event(event)
+        return self._pool.take(numel, dtype)
+
+    def _blocks(self, full: Tensor, pieces: Sequence[int]) -> list[Tensor]:
+        """Each piece of `full` as [rank, length]."""
+        return [block.view(self.size, -1) for block in full.data.split([length * self.size for length in pieces])]
+
+    def _by_rank(self, full: Tensor, pieces: Sequence[int]) -> Tensor:
+        if len(pieces) == 1:
+            return full.data
+        staged = self._stage(full.numel(), full.dtype)
+        torch.cat(self._blocks(full, pieces), 1, out=staged.view(self.size, -1))
+        return staged
+
+
+class GlooTransport(TorchTransport):
+    """Owns a bare Gloo backend: `new_group` would make outsiders split an NCCL default group that members do not."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, timeout: float) -> None:
+        super().__init__(rank, size, device)
+        self.backend: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+
+    def all_reduce(self, tensor: Tensor) -> Work:
+        return self._pending([self.backend.allreduce([tensor.data.view(-1)])] if tensor.numel() else [])
+
+    def reduce_scatter(self, shard: Tensor, full: Tensor, pieces: Sequence[int], accumulate: bool) -> Work:
+        """All-to-all and a local sum, since Gloo's own reduce-scatter is a whole all-reduce."""
+        if not shard.numel():
+            return DONE
+        outgoing = self._by_rank(full, pieces)
+        incoming = self._stage(full.numel(), full.dtype) if len(pieces) == 1 else full.data
+
+        def add_up() -> None:
+            rows, total = incoming.view(self.size, -1), outgoing[: shard.numel()] if accumulate else shard.data
+            if self.size == 2:
+                torch.add(rows[0], rows[1], out=total)
+            else:
+                torch.sum(rows, 0, out=total)
+            if accumulate:
+                shard.data.add_(total)
+
+        return self._pending([self.backend.alltoall_base(as_bytes(incoming), as_bytes(outgoing), [], [])], add_up)
+
+    def broadcast(self, tensor: Tensor, source: int) -> Work:
+        return self._pending([self.backend.broadcast(as_bytes(tensor), source)] if tensor.numel() else [])
+
+    def transfer(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> Work:
+        # Gloo sends only from the host's memory.
+        targets = [(as_bytes(tensor), peer) for tensor, peer in receives if tensor.numel()]
+        landings = [target if target.is_cpu else torch.empty_like(target, device="cpu") for target, _ in targets]
+        requests = [self.backend.recv([landing], peer, 0) for landing, (_, peer) in zip(landings, targets, strict=True)]
+        requests += [self.backend.send([as_bytes(tensor).cpu()], peer, 0) for tensor, peer in sends if tensor.numel()]
+
+        def upload() -> None:
+            for landing, (target, _) in zip(landings, targets, strict=True):
+                if landing is not target:
+                    target.copy_(landing)
+
+        return self._pending(requests, upload)
+
+    def close(self) -> None:
+        self._pool.clear()
+        last_reference, self.backend = [self.backend], None
+        if self.unfinished:  # Gloo's destructor waits for the operations in flight, and nothing can cancel them
+            threading.Thread(target=last_reference.clear, daemon=True).start()
+
+    def _gather(self, rows: Tensor, shard: Tensor) -> Any:
+        return self.backend.allgather([list(rows.chunk(self.size))], [shard])
+
+
+class NcclTransport(TorchTransport):
+    """Owns a process group. Waiting orders the current stream after the operation, and never stops the host."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group.rank(), group.size(), device)
+        self._group = group
+        # torch 2.13 deprecates the names that 2.11 has.
+        self._all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        self._reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+    def all_reduce(self, tensor: Tensor) -> Work:
+        if not tensor.numel():
+            return DONE
+        return self._pending([dist.all_reduce(tensor.data, group=self._group, async_op=True)])
+
+    def reduce_scatter(self, shard: Tensor, full: Tensor, pieces: Sequence[int], accumulate: bool) -> Work:
+        if not shard.numel():
+            return DONE
+        rows = self._by_rank(full, pieces)
+        total = rows.view(self.size, -1)[self.rank] if accumulate else shard.data  # NCCL's in-place form
+        request = self._reduce_scatter(total, rows, group=self._group, async_op=True)
+        return self._pending([request], lambda: shard.data.add_(total) if accumulate else rows)
+
+    def broadcast(self, tensor: Tensor, source: int) -> Work:
+        if not tensor.numel():
+            return DONE
+        return self._pending([dist.broadcast(as_bytes(tensor), group=self._group, async_op=True, group_src=source)])
+
+    def transfer(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> Work:
+        kinds: list[tuple[Any, Sequence[tuple[Tensor, int]]]] = [(dist.isend, sends), (dist.irecv, receives)]
+        batch = [
+            dist.P2POp(call, as_bytes(tensor), group=self._group, group_peer=peer)
+            for call, pairs in kinds
+            for tensor, peer in pairs
+            if tensor.numel()
+        ]
+        return self._pending(dist.batch_isend_irecv(batch) if batch else [], lambda: batch)
+
+    def close(self) -> None:
+        if dist.is_initialized() and self._group in dist.distributed_c10d._world.pg_map:
+            # Destroying flushes the operations in flight, which a lost peer would never let end.
+            end = dist.distributed_c10d._abort_process_group if self.unfinished else dist.destroy_process_group
+            end(self._group)
+        self._pool.clear()
+
+    def _gather(self, rows: Tensor, shard: Tensor) -> Any:
+        return self._all_gather(rows, shard, group=self._group, async_op=True)

@@ -1,0 +1,151 @@
+"""Adam's update as one pass over memory: scale the gradient, move the moments and the master, write the copy.
+
+The native kernel serves the CPU; torch's fused update serves CUDA and a checkout without the extension.
+Invariant: gradients are only read, and on CUDA nothing here waits for the device.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from phalanx import native
+
+_KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_BATCH = {"cpu": 1 << 20, "cuda": 1 << 25}  # elements in one call of torch's update, which needs fp32 gradients
+_SERIAL = 1 << 15  # torch sums this many elements on one thread
+
+
+@dataclass(frozen=True)
+class AdamSettings:
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    decoupled: bool  # AdamW's decay; False is Adam's L2 term
+
+
+@dataclass
+class AdamSlice:
+    """Contiguous tensors of one length. The master and the moments are fp32."""
+
+    master: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    grad: Tensor
+    copy: Tensor | None
+    step: int  # this update's, from 1
+
+
+def adam_update(slices: Sequence[AdamSlice], settings: AdamSettings, grad_scale: float) -> None:
+    """Updates each slice from `grad * grad_scale`, and writes the new master to its `copy`."""
+    for part in slices:
+        _check(part)
+    slices = [part for part in slices if part.master.numel()]
+    if not slices:
+        return
+    if _use_kernel(slices[0].master.device):
+        rows = [
+            (
+                *(tensor.data_ptr() for tensor in (part.master, part.exp_avg, part.exp_avg_sq)),
+                *_typed_address(part.grad),
+                *_typed_address(part.copy),
+                part.master.numel(),
+                part.step,
+            )
+            for part in slices
+        ]
+        numbers = (settings.lr, settings.beta1, settings.beta2, settings.eps, settings.weight_decay, grad_scale)
+        native.extension.adam(rows, *map(float, numbers), bool(settings.decoupled), torch.get_num_threads())
+    else:
+        for batch in _batches(slices):
+            _torch_update(batch, settings, grad_scale)
+
+
+@torch.no_grad()
+def sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """A float64 scalar on `device`, whose bits do not depend on the number of threads."""
+    tensors = [tensor.contiguous() for tensor in tensors if tensor.numel()]
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    if not tensors:
+        return total
+    if not all(tensor.is_cpu for tensor in tensors):
+        wide = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+        return total.add_(torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).double().square().sum())
+    if _use_kernel(tensors[0].device) and all(tensor.dtype in _KERNEL_TYPES for tensor in tensors):
+        rows = [(*_typed_address(tensor), tensor.numel()) for tensor in tensors]
+        return total.fill_(native.extension.sum_of_squares(rows, torch.get_num_threads()))
+    runs = (run for tensor in tensors for run in tensor.view(-1).split(_SERIAL))
+    return total.fill_(sum(run.double().square().sum().item() for run in runs))
+
+
+def _use_kernel(device: torch.device) -> bool:
+    if device.type == "cpu" and native.extension is None:
+        native.report_missing()
+    return device.type == "cpu" and native.extension is not None
+
+
+def _typed_address(tensor: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if tensor is None else (tensor.data_ptr(), native.TYPE_CODES[tensor.dtype])
+
+
+def _check(part: AdamSlice) -> None:
+    """The kernel sees only addresses, so a wrong tensor would corrupt memory."""
+    numel, device = part.master.numel(), part.master.device
+    for index, tensor in enumerate((part.master, part.exp_avg, part.exp_avg_sq, part.grad, part.copy)):
+        if tensor is None:
+            continue
+        fits = tensor.dtype == torch.float32 if index < 3 else tensor.dtype in _KERNEL_TYPES
+        if not (fits and tensor.numel() == numel and tensor.device == device and tensor.is_contiguous()):
+            raise ValueError(
+                f"Adam cannot use {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()} on "
+                f"{tensor.device} in a slice of {numel} elements on {device}"
+            )
+    if part.step < 1:
+        raise ValueError(f"Adam's steps count from 1, not {part.step}")
+
+
+def _batches(slices: Sequence[AdamSlice]) -> Iterator[list[AdamSlice]]:
+    """Flat runs of the slices, grouped so that their fp32 gradients take bounded memory."""
+    limit = _BATCH["cpu" if slices[0].master.is_cpu else "cuda"]
+    batch: list[AdamSlice] = []
+    held = 0
+    for part in slices:
+        flat = [tensor.data.view(-1) for tensor in (part.master, part.exp_avg, part.exp_avg_sq, part.grad)]
+        for start in range(0, part.master.numel(), limit):
+            master, exp_avg, exp_avg_sq, grad = (tensor[start : start + limit] for tensor in flat)
+            copy = None if part.copy is None else part.copy.data.view(-1)[start : start + limit]
+            if held + master.numel() > limit:
+                yield batch
+                batch, held = [], 0
+            batch.append(AdamSlice(master, exp_avg, exp_avg_sq, grad, copy, part.step))
+            held += master.numel()
+    yield batch
+
+
+def _torch_update(batch: list[AdamSlice], settings: AdamSettings, grad_scale: float) -> None:
+    device = batch[0].master.device
+    # torch's own `grad_scale` argument would write the scaled values back into the gradient.
+    grads = [part.grad.to(torch.float32, copy=grad_scale != 1) for part in batch]
+    if grad_scale != 1:
+        torch._foreach_mul_(grads, grad_scale)
+    steps = {step: torch.full((), step, dtype=torch.float32, device=device) for step in {part.step for part in batch}}
+    (torch._fused_adamw_ if settings.decoupled else torch._fused_adam_)(
+        [part.master for part in batch],
+        grads,
+        [part.exp_avg for part in batch],
+        [part.exp_avg_sq for part in batch],
+        [],
+        [steps[part.step] for part in batch],
+        lr=float(settings.lr),
+        beta1=float(settings.beta1),
+        beta2=float(settings.beta2),
+        weight_decay=settings.weight_decay,
+        eps=settings.eps,
+        amsgrad=False,
+        maximize=False,
+    )
+    if copies := [part.copy for part in batch if part.copy is not None]:
+        torch._foreach_copy_(copies, [part.master for part in batch if part.copy is not None])
