@@ -1,0 +1,122 @@
+"""Nested batches: tensors inside tuples, lists, mappings and dataclasses, with rows along dimension 0."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phalanx.errors import UsageError
+
+
+class MicroBatch(NamedTuple):
+    inputs: Any
+    target: Any
+    rows: int
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Rebuilds `tree` from `function(leaf, *the other trees' leaves)`. A list of strings is one leaf: a column."""
+    if isinstance(tree, Mapping):
+        mapped = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
+        for key, value in tree.items():
+            mapped[key] = map_leaves(function, value, *(other[key] for other in others))
+        return mapped
+    if isinstance(tree, list | tuple) and not _is_text_column(tree):
+        items = [map_leaves(function, *values) for values in zip(tree, *others, strict=True)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        record = copy.copy(tree)
+        for field in dataclasses.fields(tree):
+            values = [getattr(each, field.name) for each in (tree, *others)]
+            object.__setattr__(record, field.name, map_leaves(function, *values))
+        return record
+    return function(tree, *others)
+
+
+def place(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+    """Moves the tensors, and casts the floating ones if a type is given."""
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        leaf = leaf.to(device, non_blocking=device.type != "cpu")
+        return leaf.to(dtype) if dtype and leaf.is_floating_point() else leaf
+
+    return map_leaves(move, tree)
+
+
+def cut_step(inputs: Any, target: Any, ready_made: Iterable[Any] | None, size: int | None) -> list[MicroBatch]:
+    """A step's micro-batches: cut from one batch, or the script's own, which are taken as they are."""
+    if ready_made is None:
+        return cut_batch(inputs, target, size)
+    if inputs is not None or target is not None:
+        raise UsageError("pass either inputs and a target, or micro_batches, not both")
+    batches = []
+    for pair in ready_made:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise UsageError("each of micro_batches should be a pair (inputs, target); the target may be None")
+        batches += cut_batch(pair[0], pair[1], None)
+    return batches
+
+
+def cut_batch(inputs: Any, target: Any, size: int | None) -> list[MicroBatch]:
+    """Cuts a batch into pieces of at most `size` rows; a batch of no rows gives none."""
+    input_lengths, target_lengths = _lengths(inputs), _lengths(target)
+    lengths = target_lengths + input_lengths
+    if not lengths:
+        raise UsageError("the batch holds no tensor with a first dimension, so it has no rows")
+    rows = lengths[0]  # the loss is a mean over the target's rows, if the inputs' differ
+    if rows == 0:
+        return []
+    if size is None or max(lengths) <= size:
+        return [MicroBatch(inputs, target, rows)]
+    if len(set(lengths)) > 1:
+        raise UsageError(
+            f"the batch cannot be cut into micro-batches of {size} rows, since its tensors have first dimensions "
+            f"{sorted(set(lengths))}; pass micro_batches=[(inputs, target), ...] instead"
+        )
+    spans = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+    return [MicroBatch(take_rows(inputs, s, rows), take_rows(target, s, rows), s.stop - s.start) for s in spans]
+
+
+def take_rows(tree: Any, span: slice, rows: int) -> Any:
+    return map_leaves(lambda x: x[span] if _has_rows(x) or (_is_text_column(x) and len(x) == rows) else x, tree)
+
+
+def join_rows(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
+    """The outputs of several micro-batches as one. Scalars are averaged; what cannot be joined becomes None."""
+
+    def join(*leaves: Any) -> Any:
+        first = leaves[0]
+        if isinstance(first, Tensor) and first.dim() == 0:
+            return sum(leaf * count for leaf, count in zip(leaves, rows, strict=True)) / sum(rows)
+        if isinstance(first, Tensor):
+            return torch.cat(leaves)
+        if _is_text_column(first):
+            return [text for leaf in leaves for text in leaf]
+        return first if isinstance(first, int | float | str) and len(set(leaves)) == 1 else None
+
+    return outputs[0] if len(outputs) == 1 else map_leaves(join, *outputs)
+
+
+def _lengths(tree: Any) -> list[int]:
+    lengths: list[int] = []
+
+    def measure(leaf: Any) -> Any:
+        lengths.extend([len(leaf)] if _has_rows(leaf) else [])
+        return leaf
+
+    map_leaves(measure, tree)
+    return lengths
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
+
+
+def _is_text_column(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, str) for item in value)

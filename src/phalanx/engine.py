@@ -1,0 +1,235 @@
+"""The engine: composes the parts, in order, behind the public calls. It holds no algorithm."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from phalanx.batch import cut_batch, cut_step, place
+from phalanx.batch_norm import BatchNorms
+from phalanx.checkpoint import share_buffers, split_state, whole_state, write_model
+from phalanx.config import Config, as_config
+from phalanx.errors import ConfigError, UsageError
+from phalanx.executor import Executor
+from phalanx.loader import Loader, in_step
+from phalanx.mesh import build_mesh
+from phalanx.objective import Objective
+from phalanx.optim.updater import Updater
+from phalanx.patching import wrap_method
+from phalanx.precision import DTYPES, cast_layer_inputs, compute_dtypes
+from phalanx.recompute import recompute_blocks
+from phalanx.results import EvalResult, StepResult
+from phalanx.zero import Player, ShardedModel, check_model
+
+MicroBatches = Iterable[tuple[Any, Any]]
+
+
+class Engine:
+    """Trains `model` on all ranks of the job, with the results of one process on the whole batch.
+
+    Every rank makes the same calls in the same order; only `engine(...)` and `backward` may be left out.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        config: Config | Mapping[str, Any] | str | PathLike[str] | None = None,
+        *,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        scheduler: Any = None,
+        weights: str | PathLike[str] | None = None,
+        init: Callable[[nn.Module], None] | None = None,
+    ) -> None:
+        self.model, self.config = model, (config := as_config(config))
+        if weights is not None or init is not None:
+            raise ConfigError("this version of Phalanx does not support `weights` or `init`; pass a loaded model")
+        stage = config.zero.stage
+        facts = check_model(model, stage)
+        updater = Updater(optimizer, scheduler, list(model.parameters()), sharded=stage > 0)
+        self._trains = bool(optimizer)
+        with ExitStack() as undo:
+            self._mesh = mesh = build_mesh(config, facts)
+            undo.callback(mesh.close)
+            self._player = player = Player(mesh)
+            self._norms = norms = BatchNorms(model, mesh, player, synchronise=config.sync_batch_norm)
+            # Nothing is refused below this line, so a refusal leaves the model as it was.
+            for parameter in model.parameters() if not self._trains else ():
+                undo.callback(Tensor.requires_grad_, parameter, parameter.requires_grad)
+                parameter.requires_grad_(False)
+            self._dtype = dtype = DTYPES[mesh.precision]
+            cast_layer_inputs(model, dtype, undo)
+            norms.attach(undo)
+            if config.activation_checkpointing:
+                recompute_blocks(model, undo)
+            share_buffers(model, mesh)
+            self._zero = zero = ShardedModel(model, mesh, player, stage, compute_dtypes(model, dtype), norms.joined)
+            if stage == 3 and hasattr(model, "generate"):
+                wrap_method(model, "generate", self._generate, undo)
+            updater.attach(zero.shards)
+            undo.callback(updater.close)
+            objective = Objective(model, loss_fn, mesh.device, dtype)
+            reduce_each = stage >= 2 or bool(norms.joined)
+            self._executor = Executor(config, mesh, player, zero, objective, updater, reduce_each=reduce_each)
+            self._undo: ExitStack | None = undo.pop_all()
+        self.rank, self.is_main, self.idle = mesh.rank, mesh.rank == 0, mesh.idle
+        self.data_rank, self.data_size = mesh.data.rank, mesh.data_size
+        self.device, self.precision, self.transport = mesh.device, mesh.precision, mesh.data.transport_name
+        self._steps = 0
+
+    @property
+    def steps(self) -> int:
+        """Training steps taken, skipped ones included."""
+        return self._steps
+
+    def __repr__(self) -> str:
+        return (
+            f"Engine({type(self.model).__name__}, ZeRO-{self.config.zero.stage} on {self.data_size} ranks, "
+            f"{self.precision} on {self.device}, transport {self.transport})"
+        )
+
+    # Data
+
+    def loader(
+        self, dataset: Any, batch_size: int, shuffle: bool = False, seed: int = 0, **dataloader_options: Any
+    ) -> Loader:
+        """This rank's share of every global batch of `batch_size` rows. Each pass is the next epoch."""
+        return Loader(dataset, batch_size, shuffle, seed, self._mesh, dataloader_options)
+
+    def batches(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        """This rank's own batches, then batches of zero rows until every rank has run out."""
+        return in_step(iterable, self._player.meet, idle=self.idle)
+
+    # Steps
+
+    def train_step(
+        self, inputs: Any = None, target: Any = None, *, micro_batches: MicroBatches | None = None
+    ) -> StepResult:
+        """One update from this rank's rows and all other ranks'."""
+        self._require_open(training=True)
+        cut = partial(cut_step, inputs, target, micro_batches, self.config.micro_batch_size)
+        return self._stepped(self._executor.train(cut))
+
+    def eval_step(
+        self, inputs: Any = None, target: Any = None, *, micro_batches: MicroBatches | None = None
+    ) -> EvalResult:
+        """The loss over all ranks' rows, in eval mode."""
+        cut = partial(cut_step, inputs, target, micro_batches, self.config.micro_batch_size)
+        with self._evaluating("engine.eval_step()"):
+            return self._executor.evaluate(cut)
+
+    def predict(self, inputs: Any) -> Any:
+        """The model's output for this rank's rows, in eval mode; None for no rows."""
+        with self._evaluating("engine.predict()"):
+            return self._executor.predict(partial(cut_batch, inputs, None, self.config.micro_batch_size))
+
+    # The manual loop
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_open()
+        args, kwargs = place((args, kwargs), self.device, self._dtype)
+        with self._executor.forward_pass():
+            return self.model(*args, **kwargs)
+
+    def backward(self, loss: Tensor, count: Tensor | float | None = None) -> None:
+        """Adds the gradient of `loss`: a sum of `count` things, or else a mean that is averaged over the ranks."""
+        self._require_open(training=True)
+        self._executor.backward(loss, count)
+
+    def step(self) -> StepResult:
+        """Applies the gradients of the `backward` calls since the last step, and discards them."""
+        self._require_open(training=True)
+        return self._stepped(self._executor.step())
+
+    def zero_grad(self) -> None:
+        """Discards gradients without applying them."""
+        self._require_open()
+        self._executor.zero_grad()
+
+    # State
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """The whole state on the CPU, with fp32 master weights, under the model's own names."""
+        self._require_open()
+        self._player.meet("engine.full_state_dict()")
+        return whole_state(self._zero.custody.state_entries(), self._zero.collect(), self._mesh)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The inverse of `full_state_dict`. The optimizer's state stays as it is."""
+        self._require_open()
+        entries = self._zero.custody.state_entries()
+        self._player.meet_after("engine.load_state_dict()", lambda: bool(split_state(entries, state)))
+        values, rest = split_state(entries, state)
+        self._zero.load(values)
+        self.model.load_state_dict(rest, strict=False)
+        share_buffers(self.model, self._mesh)
+
+    def export(self, folder: str | PathLike[str]) -> None:
+        """Writes safetensors from rank 0, in the types that the model came in; for a PEFT model, the adapter."""
+        self._require_open()
+        self._player.meet("engine.export()")
+        values = self._zero.collect(keep=self.is_main, original_types=True)
+        state = whole_state(self._zero.custody.state_entries(), values, self._mesh)
+        write = partial(write_model, self.model, state, Path(folder))
+        self._player.meet_after("engine.export()", write if self.is_main else lambda: None)
+
+    def close(self) -> None:
+        """Gives the model back whole, with its trained weights, on its own device and in its own types."""
+        self._close(together=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_class: type[BaseException] | None, *_: Any) -> None:
+        # After an error the other ranks may be anywhere, so waiting for them could hide it.
+        self._close(together=error_class is None or self._mesh.host.size == 1)
+
+    def _close(self, *, together: bool) -> None:
+        if self._undo is None:
+            return
+        undo, self._undo, values = self._undo, None, None
+        with undo:
+            try:
+                if together:
+                    self._player.meet("engine.close()")
+                    values = self._zero.collect(original_types=True)
+            finally:
+                self._zero.close(values)
+                del self._zero, self._executor
+                self._player.issuers.clear()
+
+    def _require_open(self, *, training: bool = False) -> None:
+        if self._undo is None:
+            raise UsageError("this engine is closed")
+        if training and not self._trains:
+            raise UsageError("this engine has no optimizer, so it only runs forward")
+
+    def _stepped(self, result: StepResult) -> StepResult:
+        self._steps = self._executor.steps
+        self._norms.warn_if_split(self._executor.most_micro_batches)
+        return result
+
+    @contextmanager
+    def _evaluating(self, call: str) -> Iterator[None]:
+        self._require_open()
+        self._norms.share_statistics(call)
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Ranks stop after different numbers of tokens; those that are done serve the others until all meet."""
+        with torch.no_grad(), self._zero.forward_pass():
+            output = generate(*args, **kwargs)
+        self._player.meet("model.generate()")
+        return output

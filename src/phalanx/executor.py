@@ -1,0 +1,232 @@
+"""Runs a rank's program, or the same instructions one by one for a manual loop.
+
+The step's gradient is that of total sum / total count, but the total is known only at the end. So the ranks
+agree on a divisor near it, backpropagate `sum / divisor`, and correct by `divisor / total` in the update.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phalanx.batch import MicroBatch, join_rows
+from phalanx.config import Config
+from phalanx.device import seeded
+from phalanx.errors import UsageError
+from phalanx.mesh import Mesh
+from phalanx.objective import Objective, Term
+from phalanx.optim.fused import sum_of_squares
+from phalanx.optim.updater import Updater
+from phalanx.program import Backward, Forward, Program, Reduce, Update, evaluation, training
+from phalanx.results import EvalResult, Loss, StepResult
+from phalanx.tally import Tally, Totals
+from phalanx.zero import EVAL, TRAIN, Player, ShardedModel
+
+Cut = Callable[[], list[MicroBatch]]  # deferred, so that one rank's bad batch is an error on all
+
+
+@dataclass
+class _Step:
+    """What a step has gathered so far."""
+
+    call: str
+    tally: Tally
+    divisor: float = 1.0
+    backwards: int = 0
+    counted: bool | None = None  # whether a manual loop passes counts
+    terms: dict[int, Term] = field(default_factory=dict)  # micro-batches between forward and backward
+
+
+class Executor:
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh,
+        player: Player,
+        zero: ShardedModel,
+        objective: Objective,
+        updater: Updater,
+        *,
+        reduce_each: bool,
+    ) -> None:
+        self._config, self._mesh, self._player = config, mesh, player
+        self._zero, self._objective, self._updater = zero, objective, updater
+        self._reduce_each = reduce_each
+        self.steps = 0
+        self.most_micro_batches = 0  # of any rank, in the last step
+        self._last_total = 0.0
+        self._manual: _Step
+        self._forwards: int  # in this step
+        self._unfinished: bool  # whether a train_step raised and left gradients behind
+        self._discard_gradients()
+
+    def train(self, cut: Cut) -> StepResult:
+        if self._manual.backwards:
+            raise UsageError("engine.backward() left gradients; call engine.step() or engine.zero_grad() first")
+        step = self._new_step("engine.train_step()")
+        batches, reports = self._begin(step.call, cut)
+        self._zero.reducer.clear()
+        self.most_micro_batches = most = max(report["batches"] for report in reports)
+        self._player.agree(TRAIN, most if self._reduce_each else min(most, 1))
+        self._zero.reducer.wide = self._sums_in_fp32(accumulating=most > 1)
+        counts = [report["count"] for report in reports]
+        exact = 0 if None in counts else sum(counts)
+        step.divisor = exact or self._last_total or sum(report["rows"] for report in reports) or 1
+        self._unfinished = True
+        with torch.enable_grad():
+            return self._run(training(len(batches), reduce_each=self._reduce_each), batches, step)
+
+    @torch.no_grad()
+    def evaluate(self, cut: Cut) -> EvalResult:
+        step = self._new_step("engine.eval_step()")
+        batches, reports = self._begin(step.call, cut)
+        self._agree_on_evaluation(max(report["batches"] for report in reports))
+        totals = self._run(evaluation(len(batches)), batches, step)
+        return EvalResult(loss=totals.loss, count=totals.count, metrics=totals.metrics)
+
+    @torch.no_grad()
+    def predict(self, cut: Cut) -> Any:
+        batches, reports = self._begin("engine.predict()", cut)
+        self._agree_on_evaluation(max(report["batches"] for report in reports))
+        outputs = []
+        for batch in batches:
+            with self.forward_pass():
+                outputs.append(self._objective.output(batch.inputs))
+        self._player.meet("the end of engine.predict()")
+        return join_rows(outputs, [batch.rows for batch in batches]) if batches else None
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """Ranks that were seeded alike must not drop the same units, nor drift apart in the script's own draws."""
+        reseed = torch.is_grad_enabled() and self._mesh.host.size > 1
+        self._forwards += reseed
+        seed = hash((self._mesh.seed, self._mesh.rank, self.steps, self._forwards))
+        with seeded(self._mesh.device, seed) if reseed else nullcontext(), self._zero.forward_pass():
+            yield
+
+    def backward(self, loss: Tensor, count: Tensor | float | None) -> None:
+        step = self._manual
+        self._require_no_leftovers()
+        if step.counted == (count is None):
+            raise UsageError("within one step, pass `count` to every engine.backward() or to none")
+        self._zero.custody.inspect(holds_gradients=step.backwards > 0)
+        if self._mesh.idle:
+            return
+        step.counted = count is not None
+        step.divisor = self._manual_divisor(step.counted)
+        term = self._objective.summed(Loss(loss, 1 if count is None else count))
+        # Without counts, a rank counts once however often it calls.
+        step.tally.add(term if step.counted or not step.backwards else Term(term.sum, torch.zeros_like(term.count)))
+        # The last call is not known in advance, so the previous step stands in for it.
+        self._backward(step, term, reduce=self._reduce_each or step.backwards + 1 >= self.most_micro_batches > 0)
+
+    def step(self) -> StepResult:
+        self._require_no_leftovers()
+        self._zero.custody.inspect(holds_gradients=self._manual.backwards > 0)
+        self._updater.check_groups()
+        return self._run(training(0, reduce_each=False), [], self._manual)
+
+    def zero_grad(self) -> None:
+        self._player.meet("engine.zero_grad()")
+        self._discard_gradients()
+
+    def _run(self, program: Program, batches: Sequence[MicroBatch], step: _Step) -> Any:
+        """Returns the last instruction's result."""
+        trains = isinstance(program[-1], Update)
+        result: Any = None
+        for instruction in program:
+            match instruction:
+                case Forward(index):
+                    with self.forward_pass():
+                        step.terms[index] = self._objective.term(batches[index])
+                    step.tally.add(step.terms[index])
+                case Backward(index, reduce):
+                    self._backward(step, step.terms.pop(index), reduce=reduce)
+                case Reduce():
+                    result = self._reduce_gradients(step) if trains else self._total_evaluation(step)
+                case Update():
+                    result = self._update(step, result)
+        return result
+
+    def _begin(self, call: str, cut: Cut) -> tuple[list[MicroBatch], list[Any]]:
+        batches: list[MicroBatch] = []
+
+        def report() -> dict[str, Any]:
+            self._zero.custody.inspect(holds_gradients=self._manual.backwards > 0)
+            self._updater.check_groups()
+            batches.extend([] if self._mesh.idle else cut())
+            for batch in batches:
+                self._objective.check(batch)
+            counts = [self._objective.known_count(batch) for batch in batches]
+            count = None if None in counts else sum(filter(None, counts))
+            return {"batches": len(batches), "rows": sum(batch.rows for batch in batches), "count": count}
+
+        return batches, self._player.meet_after(call, report)
+
+    def _agree_on_evaluation(self, micro_batches: int) -> None:
+        self._player.agree(EVAL, micro_batches if self._config.zero.stage == 3 else 0)
+
+    def _backward(self, step: _Step, term: Term, *, reduce: bool) -> None:
+        step.backwards += 1
+        self._zero.backward(term.sum / step.divisor, reduce=reduce)
+
+    def _reduce_gradients(self, step: _Step) -> Totals:
+        reducer = self._zero.reducer
+        reducer.send_rest()
+        report = [step.tally.metric_names, reducer.unused, step.counted, step.backwards]
+        names, unused, counted, backwards = zip(*self._player.meet(f"the end of {step.call}", report), strict=True)
+        if True in counted and False in counted:
+            raise UsageError("some ranks passed `count` to engine.backward() and others did not")
+        if step is self._manual:  # a rank without rows learns the kind of step only now
+            step.divisor, self.most_micro_batches = self._manual_divisor(True in counted), max(backwards)
+        any_used = reducer.finish(unused)
+        totals = step.tally.total(names, sum_of_squares(self._zero.gradients_to_measure(), self._mesh.device))
+        if totals.count and not any_used:
+            raise UsageError("the loss depends on no trainable parameter; is it detached, or is everything frozen?")
+        return totals
+
+    def _total_evaluation(self, step: _Step) -> Totals:
+        return step.tally.total(self._player.meet(f"the end of {step.call}", step.tally.metric_names), None)
+
+    def _update(self, step: _Step, totals: Totals) -> StepResult:
+        scale = step.divisor / totals.count if totals.count else 0.0
+        norm = math.sqrt(totals.squared_norm) * scale if totals.count else 0.0
+        skipped, lr = not (totals.count and math.isfinite(norm)), self._updater.lr
+        self.steps += 1
+        if skipped:
+            cause = "its gradient is not finite" if totals.count else "its batch held nothing to learn from"
+            self._mesh.warn(f"step {self.steps} was skipped: {cause}")
+        else:
+            if (limit := self._config.clip_grad_norm) is not None:
+                scale *= min(1.0, limit / (norm + 1e-6))
+            self._zero.prepare_update()
+            self._updater.update(self._zero.update_rounds(), scale)
+            self._last_total = totals.count
+        self._discard_gradients()
+        return StepResult(
+            loss=totals.loss, count=totals.count, grad_norm=norm, lr=lr, skipped=skipped, metrics=totals.metrics
+        )
+
+    def _discard_gradients(self) -> None:
+        self._zero.reducer.clear()
+        self._zero.reducer.wide = self._sums_in_fp32(accumulating=True)  # a manual loop may follow
+        self._manual, self._forwards, self._unfinished = self._new_step("engine.step()"), 0, False
+
+    def _require_no_leftovers(self) -> None:
+        if self._unfinished:
+            raise UsageError("a train_step that failed left gradients; call engine.zero_grad() on every rank first")
+
+    def _sums_in_fp32(self, *, accumulating: bool) -> bool:
+        if self._config.grad_dtype == "auto":
+            return accumulating or self._mesh.data_size > 8
+        return self._config.grad_dtype == "fp32"
+
+    def _manual_divisor(self, counted: bool) -> float:
+        return (self._last_total or 1) if counted else self._mesh.data_size
+
+    def _new_step(self, call: str) -> _Step:
+        return _Step(call, Tally(self._mesh))

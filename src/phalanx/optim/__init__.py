@@ -1,0 +1,1 @@
+"""The update: the script's optimizers, run on this rank's shards."""

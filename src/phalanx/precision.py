@@ -1,0 +1,40 @@
+"""Chooses each parameter's compute type. Buffers are never cast, so the model must still work with fp32 ones."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+_SAME_TYPE_LAYERS = (nn.Linear, _ConvNd, nn.LayerNorm, nn.GroupNorm, nn.MultiheadAttention)
+
+
+def compute_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[nn.Parameter, torch.dtype]:
+    dtypes = {p: dtype if p.is_floating_point() else p.dtype for p in model.parameters()}
+    for module in model.modules():
+        # Torch's kernels want a norm's weights in the type of its running statistics.
+        if isinstance(module, _NormBase) and module.running_mean is not None:
+            dtypes |= dict.fromkeys(module.parameters(recurse=False), module.running_mean.dtype)
+    return dtypes
+
+
+def cast_layer_inputs(model: nn.Module, dtype: torch.dtype, undo: ExitStack) -> None:
+    """Adding an fp32 buffer, such as a table of positions, widens an activation that the next layer would refuse."""
+    if dtype == torch.float32:
+        return
+    for module in model.modules():
+        if isinstance(module, _SAME_TYPE_LAYERS):
+            undo.callback(module.register_forward_pre_hook(_cast_arguments).remove)
+
+
+def _cast_arguments(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if not any(isinstance(arg, Tensor) and arg.dtype == torch.float32 for arg in args):
+        return None
+    weight = next(module.parameters(), None)
+    if weight is None:
+        return None
+    return tuple(arg.to(weight.dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)

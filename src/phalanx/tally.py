@@ -1,0 +1,58 @@
+"""Adds up a step's losses, counts and metrics on the device, and reads them once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from phalanx.mesh import Mesh
+from phalanx.objective import Term
+
+
+@dataclass(frozen=True)
+class Totals:
+    loss: float  # the mean
+    count: float
+    squared_norm: float
+    metrics: dict[str, float]
+
+
+class Tally:
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._zero = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        self._sums = torch.stack([self._zero] * 3)  # loss, count, doubt
+        self._metrics: dict[str, Tensor] = {}
+
+    @property
+    def metric_names(self) -> list[str]:
+        return list(self._metrics)
+
+    def add(self, term: Term) -> None:
+        doubt = self._zero if term.doubt is None else term.doubt
+        self._sums = self._sums + torch.stack([term.sum.detach().double(), term.count, doubt])
+        for name, pair in term.metrics.items():
+            self._metrics[name] = self._metrics.get(name, 0) + torch.stack(pair)
+
+    def total(self, names_by_rank: Iterable[list[str]], squared_norm: Tensor | None) -> Totals:
+        """Sums over the ranks. Collective; a rank without rows learns the metrics' names from the others."""
+        names = list(dict.fromkeys(name for names in names_by_rank for name in names))
+        norm = self._zero if squared_norm is None else squared_norm
+        vector = torch.cat([self._sums, norm[None], *(self._metrics.get(name, self._zero.expand(2)) for name in names)])
+        self._mesh.data.all_reduce(vector, what="sum of the loss, count and norm").wait()
+        vector = vector.cpu()
+        if self._mesh.has_idle_ranks:
+            self._mesh.host.broadcast(vector, 0, what="broadcast of the result to idle ranks").wait()
+        loss, count, doubt, squared, *pairs = vector.tolist()
+        metrics = {name: _mean(*pairs[2 * index : 2 * index + 2]) for index, name in enumerate(names)}
+        if doubt:
+            self._mesh.warn(
+                "the loss is weighted by rows, but it is built on a cross-entropy with ignored or weighted targets, "
+                "so it differs from one process on the whole batch; return a pair (sum, count) instead"
+            )
+        return Totals(_mean(loss, count), count, squared, metrics)
+
+
+def _mean(total: float, count: float) -> float:
+    return total / count if count else 0.0

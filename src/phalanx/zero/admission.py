@@ -1,0 +1,57 @@
+"""Refuses, before anything is changed, a model that cannot be trained correctly."""
+
+from torch import jit, nn
+
+from phalanx.errors import UsageError
+from phalanx.zero.parameters import HeldParameter
+
+
+def check_model(model: nn.Module, stage: int) -> dict[str, str]:
+    """Returns the facts about the model that must be the same on all ranks."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"the model should be a torch.nn.Module, not {type(model).__name__}")
+    for name, module in model.named_modules():
+        if complaint := _module_complaint(module, stage):
+            raise UsageError(f"{f'module {name}' if name else 'the model'} {complaint}")
+    owners: dict[int, str] = {}
+    for name, parameter in model.named_parameters():
+        if complaint := _parameter_complaint(parameter):
+            raise UsageError(f"parameter {name} {complaint}")
+        if parameter.numel() and (owner := owners.setdefault(parameter.data_ptr(), name)) != name:
+            raise UsageError(
+                f"parameters {owner} and {name} share memory but are two objects; to tie them, assign one "
+                "parameter to both modules"
+            )
+    facts = {
+        f"parameter {name}": f"{tuple(p.shape)} {p.dtype} {'trainable' if p.requires_grad else 'frozen'}"
+        for name, p in model.named_parameters()
+    }
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta:
+            raise UsageError(f"buffer {name} is on the meta device; build the model with real weights")
+        facts[f"buffer {name}"] = f"{tuple(buffer.shape)} {buffer.dtype}"
+    return facts
+
+
+def _module_complaint(module: nn.Module, stage: int) -> str | None:
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return f"is wrapped in {type(module).__name__}; give the engine the plain model"
+    if isinstance(module, jit.ScriptModule) and stage == 3 and next(module.parameters(), None) is not None:
+        return "is TorchScript, whose parameters cannot be gathered on use; use the plain module or zero.stage 2"
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        return "has max_norm, which rewrites its weight from each rank's own batch; remove it"
+    return None
+
+
+def _parameter_complaint(parameter: nn.Parameter) -> str | None:
+    if isinstance(parameter, HeldParameter):
+        return "already belongs to an engine; a model is wrapped once, so close that engine first"
+    if isinstance(parameter, nn.UninitializedParameter):
+        return "is lazy and has no shape yet; run the model once before wrapping it"
+    if type(parameter) is not nn.Parameter or parameter.is_sparse:
+        return f"is a {type(parameter).__name__} with a storage of its own; only plain dense parameters are supported"
+    if parameter.is_meta:
+        return "is on the meta device, which this version of Phalanx does not support; build it with real weights"
+    if parameter.is_complex():
+        return "is complex; store it as real numbers, with torch.view_as_real"
+    return None

@@ -1,0 +1,148 @@
+"""ZeRO-3: gathers a unit when one of its parameters is read, and forgets it soon after.
+
+Autograd would keep every gathered weight alive until backward. It is handed a note of where the weight
+lies instead, and backward gathers the unit again when it opens the note. Whatever escapes this (a view kept
+by the model, another saved-tensor hook) simply keeps its buffer out of the pool, and stays correct.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from phalanx.buffers import BufferPool
+from phalanx.comm import Work
+from phalanx.errors import UsageError
+from phalanx.mesh import Mesh
+from phalanx.zero.bucket import Bucket
+from phalanx.zero.player import Player
+from phalanx.zero.tape import GATHER, RESIDENT_UNITS
+
+
+class _Read(torch.autograd.Function):
+    """The gathered value of a parameter; its gradient is the parameter's."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, value: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None
+
+
+@dataclass(slots=True)
+class _Note:
+    unit: int
+    bucket: int
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]  # offset, shape, strides
+    weights_version: int
+
+
+class Gatherer:
+    def __init__(self, units: Sequence[Sequence[Bucket]], mesh: Mesh, player: Player) -> None:
+        self._units, self._group, self._player = units, mesh.data, player
+        self._pool = BufferPool(mesh.device)
+        self._places = {
+            parameter: (u, b, index)
+            for u, unit in enumerate(units)
+            for b, bucket in enumerate(unit)
+            for index, parameter in enumerate(bucket.parameters)
+        }
+        self._holders: dict[int, tuple[int, int]] = {}  # a pool buffer's address -> the unit and bucket last put there
+        self._resident: dict[int, list[tuple[Tensor, int]]] = {}  # buffers and their versions, oldest use first
+        self._incoming: tuple[int, list[tuple[Tensor, Work]]] | None = None
+        self._weights_version = 0
+        player.issuers[GATHER] = self._issue
+
+    def read(self, parameter: nn.Parameter) -> Tensor:
+        unit, bucket, index = self._places[parameter]
+        return _Read.apply(parameter, self._units[unit][bucket].packing.whole(self._buffer(unit, bucket), index))
+
+    def saving_notes(self) -> saved_tensors_hooks:
+        return saved_tensors_hooks(self._pack, self._unpack)
+
+    def check_unchanged(self) -> None:
+        for unit, buffers in self._resident.items():
+            for bucket, (full, version) in enumerate(buffers):
+                if full._version != version:
+                    del self._resident[unit]
+                    raise UsageError(
+                        f"a parameter among {self._units[unit][bucket].name} was changed in place, which ZeRO-3 "
+                        "would lose; use engine.load_state_dict()"
+                    )
+
+    def release(self, *, weights_changed: bool = False) -> None:
+        self._weights_version += weights_changed
+        self._drop_incoming()
+        self.check_unchanged()
+        self._resident.clear()
+
+    def _buffer(self, unit: int, bucket: int) -> Tensor:
+        if unit in self._resident:
+            self._resident[unit] = self._resident.pop(unit)
+        else:
+            with torch.inference_mode(False), torch.no_grad():
+                self._bring(unit)
+        return self._resident[unit][bucket][0]
+
+    def _bring(self, unit: int) -> None:
+        self.check_unchanged()
+        if len(self._resident) == RESIDENT_UNITS:
+            del self._resident[next(iter(self._resident))]
+        self._player.note((GATHER, unit))
+        if self._incoming is None or self._incoming[0] != unit:
+            self._player.reach((GATHER, unit))
+        assert self._incoming is not None
+        arrivals, self._incoming = self._incoming[1], None
+        if (upcoming := self._player.peek()) and upcoming[0] == GATHER:
+            self._player.advance(upcoming)
+        for bucket, (full, work) in zip(self._units[unit], arrivals, strict=True):
+            work.wait()
+            bucket.packing.to_wholes(full)
+        self._resident[unit] = [(full, full._version) for full, _ in arrivals]
+
+    def _issue(self, unit: int) -> None:
+        self._drop_incoming()
+        arrivals = []
+        for b, bucket in enumerate(self._units[unit]):
+            full = self._pool.take(bucket.packing.full_numel, bucket.dtype)
+            self._holders[full.data_ptr()] = unit, b
+            work = self._group.all_gather(full, bucket.values, bucket.packing.pieces, what=f"gather of {bucket.name}")
+            arrivals.append((full, work))
+        self._incoming = unit, arrivals
+
+    def _drop_incoming(self) -> None:
+        for _, work in self._incoming[1] if self._incoming else ():
+            work.wait()
+        self._incoming = None
+
+    def _pack(self, tensor: Tensor) -> Any:
+        if type(tensor) is not Tensor and tensor in self._places:  # saved by a custom autograd function
+            with torch.no_grad():
+                tensor = self.read(tensor)  # type: ignore[arg-type]
+        if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
+            holder = self._holders.get(tensor.untyped_storage().data_ptr())
+            if holder is not None:
+                geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+                return _Note(*holder, tensor.dtype, geometry, self._weights_version)
+        return tensor.detach(), tensor._version
+
+    def _unpack(self, saved: Any) -> Tensor:
+        # Hooks switch off autograd's own checks that a saved tensor is unchanged, so both are made here.
+        if isinstance(saved, _Note):
+            if saved.weights_version != self._weights_version:
+                raise UsageError("this loss was computed before the weights last changed; run the forward pass again")
+            full = self._buffer(saved.unit, saved.bucket)
+            return full.new_empty(0, dtype=saved.dtype).set_(full.untyped_storage(), *saved.geometry)
+        tensor, version = saved
+        if tensor._version != version:
+            raise UsageError(
+                f"a tensor of shape {tuple(tensor.shape)} that backward needs was changed by an in-place operation"
+            )
+        return tensor

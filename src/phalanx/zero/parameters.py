@@ -1,0 +1,115 @@
+"""What a model's parameters become while an engine holds them.
+
+The objects stay the same, so ties, optimizers and references in the script stay valid. Only their class
+changes, and it changes back when the engine closes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
+
+from phalanx.errors import UsageError
+
+_MOVED = "the engine owns this parameter's storage; set `device` and `precision` in its config, not on the model"
+
+# What can be asked of a tensor without its values.
+_METADATA = frozenset(
+    """shape dtype device layout ndim itemsize nbytes names requires_grad requires_grad_ grad grad_fn is_leaf
+    retains_grad is_cpu is_cuda is_meta is_mps is_xpu is_sparse is_sparse_csr is_nested is_quantized is_mkldnn
+    _version _backward_hooks _post_accumulate_grad_hooks size dim ndimension numel nelement element_size get_device
+    is_floating_point is_complex __len__ __dir__ register_hook register_post_accumulate_grad_hook backward""".split()  # noqa: SIM905
+)
+
+
+def _name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+class HeldParameter(nn.Parameter):
+    """A parameter that belongs to an open engine."""
+
+
+class WholeParameter(HeldParameter):
+    """Stages 0 to 2: an ordinary parameter, except that the engine learns of edits through `.data`."""
+
+    on_touch: ClassVar[Callable[[nn.Parameter], None]]
+
+    @property
+    def data(self) -> Tensor:
+        type(self).on_touch(self)
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise UsageError(_MOVED)
+        self.data.copy_(value.detach())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
+
+
+class StandIn(HeldParameter):
+    """Stage 3: a parameter without values. Any operation on it runs on the gathered tensor instead.
+
+    It therefore does not matter which module, or which line of the script, reads it.
+    """
+
+    read: ClassVar[Callable[[nn.Parameter], Tensor]]
+    check_unchanged: ClassVar[Callable[[], None]]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = _name_of(function)
+        if name in _METADATA:
+            with DisableTorchFunctionSubclass():
+                return function(*args, **(kwargs or {}))
+        if name == "data":
+            if function.__name__ == "__set__":
+                raise UsageError(_MOVED)
+            function = Tensor.detach  # unlike `.data`, it lets a write be noticed
+
+        def gathered(value: Any) -> Any:
+            if type(value) is cls:
+                return cls.read(value)
+            if isinstance(value, list | tuple) and any(isinstance(item, cls | list | tuple) for item in value):
+                return (list if isinstance(value, list) else tuple)(map(gathered, value))
+            return value
+
+        result = function(*map(gathered, args), **{key: gathered(value) for key, value in (kwargs or {}).items()})
+        cls.check_unchanged()
+        return result
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Parameter(shape={tuple(self.shape)}, dtype={self.dtype}, sharded by ZeRO-3)"
+
+    def __deepcopy__(self, _: Any) -> Any:
+        raise UsageError("a model that is sharded by ZeRO-3 cannot be copied or pickled; use engine.full_state_dict()")
+
+    __reduce_ex__ = __deepcopy__
+
+
+class GradientGuard(Tensor):
+    """Stands in `.grad`. Were that None, clipping by hand would do nothing and say nothing."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if _name_of(function) not in _METADATA:
+            raise UsageError(
+                "the engine holds the gradients, so `.grad` cannot be used: set `clip_grad_norm` in the config to "
+                "clip, read `grad_norm` from the step's result, and discard with engine.zero_grad()"
+            )
+        with DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<gradient held by the Phalanx engine>"
+
+
+def hollow(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor of this shape with one element of storage: NaN, in case native code reads it unasked."""
+    return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(like.shape)

@@ -1,0 +1,165 @@
+"""Plays the tapes, and keeps the ranks in step.
+
+Invariant: every rank issues every slot of every lap, in order, whatever its model does. A lap is either
+agreed at the start of a step or voted for. Every collective engine call begins with such a vote, so a rank
+that has moved on still serves the laps that a slower one needs, and ranks in different calls are told so.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from phalanx.errors import ClusterError, UsageError
+from phalanx.mesh import Mesh
+from phalanx.zero.tape import EVAL, TRAIN, Slot, arrange, retape
+
+logger = logging.getLogger(__name__)
+
+
+class Player:
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self.issuers: dict[str, Callable[[int], None]] = {}  # by kind of slot
+        self.tapes: dict[str, list[Slot]] = {TRAIN: [], EVAL: []}
+        self.extra_laps = 0  # this rank's, beyond one a pass
+        self._learned: set[str] = set()
+        self._misfits: dict[str, list[Slot]] = {}  # traces to tell the other ranks
+        self._agreed: list[str] = []  # laps that need no vote
+        self._playing: str | None = None
+        self._cursor = 0
+        self._pass_tape, self._pass_laps = EVAL, 0
+        self._trace: list[Slot] = []
+
+    def load(self, tape: str, guess: list[Slot]) -> None:
+        self.tapes[tape] = [] if self._mesh.idle else arrange(guess)
+
+    def agree(self, tape: str, laps: int) -> None:
+        self._agreed = [tape] * laps
+
+    def begin_pass(self, tape: str) -> None:
+        """Starts a pass on this tape, or goes on with one: a forward and its backward are one pass."""
+        if tape != self._pass_tape:
+            self.end_pass()
+            self._pass_tape = tape
+
+    def end_pass(self, *, late: bool = False) -> None:
+        """Finishes the lap. `late` says that a gradient missed its slot."""
+        self.finish_lap()
+        extra = max(self._pass_laps - 1, 0) + late
+        if self._trace and (extra or self._pass_tape not in self._learned):
+            self._misfits[self._pass_tape] = self._trace
+        self.extra_laps += extra
+        self._pass_tape, self._pass_laps, self._trace = EVAL, 0, []
+
+    def note(self, slot: Slot) -> None:
+        self._trace.append(slot)
+
+    def peek(self) -> Slot | None:
+        lap = self.tapes[self._playing] if self._playing else []
+        return lap[self._cursor] if self._cursor < len(lap) else None
+
+    def advance(self, slot: Slot) -> bool:
+        """Issues slots up to and including this one, if it is still to come in the current lap."""
+        try:
+            end = self.tapes[self._playing].index(slot, self._cursor) if self._playing else None
+        except ValueError:
+            return False
+        if end is not None:
+            self._issue_until(end + 1)
+        return end is not None
+
+    def reach(self, slot: Slot) -> None:
+        """Issues slots up to and including this one, in a new lap if need be."""
+        if not self.advance(slot):
+            self.finish_lap()
+            self.open_lap()
+            if not self.advance(slot):
+                raise UsageError("backward was started outside the engine; call engine.backward(loss)")
+
+    def open_lap(self) -> None:
+        """Makes sure that a lap of the pass's tape is under way."""
+        tape = self._pass_tape
+        if self._playing == tape:
+            return
+        if tape in self._agreed:
+            self._agreed.pop()
+        else:
+            self._play_agreed()
+            while (chosen := self._vote({"lap": tape}, "vote for a lap")[0]) != tape:
+                self._play(chosen)
+        self._playing, self._cursor = tape, 0
+        self._pass_laps += 1
+
+    def finish_lap(self) -> None:
+        if self._playing:
+            self._issue_until(len(self.tapes[self._playing]))
+            self._playing = None
+
+    def meet(self, call: str, value: Any = None) -> list[Any]:
+        """Waits until all ranks are in `call`, and returns each one's JSON `value`. The tapes change only here."""
+        self.end_pass()
+        self._play_agreed()
+        while True:
+            chosen, votes = self._vote({"call": call, "value": value, "traces": self._misfits}, call)
+            if not chosen:
+                break
+            self._play(chosen)
+        self._retape(votes)
+        for rank, vote in enumerate(votes):
+            if vote["call"] != votes[0]["call"]:
+                raise UsageError(
+                    f"every rank must make the same engine calls in the same order, but rank 0 is at "
+                    f"{votes[0]['call']} while rank {rank} is at {vote['call']}"
+                )
+        return [vote["value"] for vote in votes]
+
+    def meet_after(self, call: str, work: Callable[[], Any]) -> list[Any]:
+        """Meets with the result of some local `work`. If it fails on one rank, all ranks raise."""
+        failure = None
+        try:
+            outcome = {"result": work()}
+        except (UsageError, OSError) as error:
+            failure, outcome = error, {"usage" if isinstance(error, UsageError) else "system": str(error)}
+        outcomes = self.meet(call, outcome)
+        for rank, found in enumerate(outcomes):
+            where = f"{call} on rank {rank}" if len(outcomes) > 1 else call
+            for kind, error_class in (("usage", UsageError), ("system", ClusterError)):
+                if kind in found:
+                    raise error_class(f"{where}: {found[kind]}") from (failure if kind == "system" else None)
+        return [found["result"] for found in outcomes]
+
+    def _vote(self, ballot: dict[str, Any], what: str) -> tuple[str, list[Any]]:
+        """The tape of the lap that all ranks play next, or nothing if none wants one; and all the ballots."""
+        votes = self._mesh.host.exchange(ballot, what=what)
+        return next((vote["lap"] for vote in votes if "lap" in vote), ""), votes
+
+    def _issue_until(self, end: int) -> None:
+        assert self._playing
+        for kind, index in self.tapes[self._playing][self._cursor : end]:
+            self._cursor += 1
+            self.issuers[kind](index)
+
+    def _play(self, tape: str) -> None:
+        self._playing, self._cursor = tape, 0
+        self.finish_lap()
+
+    def _play_agreed(self) -> None:
+        self.finish_lap()
+        while self._agreed:
+            self._play(self._agreed.pop())
+
+    def _retape(self, votes: list[Any]) -> None:
+        self._misfits = {}
+        for tape, old in self.tapes.items():
+            reports = {rank: vote["traces"][tape] for rank, vote in enumerate(votes) if tape in vote["traces"]}
+            if not reports or not old:
+                continue
+            traces = dict.fromkeys(tuple((kind, index) for kind, index in trace) for trace in reports.values())
+            self.tapes[tape] = retape(old, traces, keep_old=tape in self._learned)
+            logger.info("new %s tape of %d slots, after %d extra laps", tape, len(self.tapes[tape]), self.extra_laps)
+            if tape == TRAIN and tape in self._learned:
+                self._mesh.warn(
+                    "the model used its parameters in a new order, which cost extra laps of communication; "
+                    "the result is the same, and the order has been learned"
+                )
+            self._learned.add(tape)

@@ -1,0 +1,174 @@
+"""Takes gradients from autograd, and sums them over the data ranks while backward runs.
+
+A gradient goes to its own place in its own bucket's buffer, and a bucket is reduced only in its own slot,
+so no order of arrival can add one parameter's gradient to another's. What is absent is sent as zeros, and
+what comes after its slot waits for the next lap.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from phalanx.buffers import BufferPool
+from phalanx.comm import Work
+from phalanx.errors import UsageError
+from phalanx.mesh import Mesh
+from phalanx.zero.bucket import Bucket
+from phalanx.zero.player import Player
+from phalanx.zero.tape import REDUCE, TRAIN
+
+
+@dataclass(eq=False)
+class _Gradients:
+    """One bucket's gradients."""
+
+    bucket: Bucket
+    first_bit: int  # of its parameters, in the mask of used ones
+    local: Tensor | None = None  # this rank's, not yet sent, in the full form
+    arrived: set[int] = field(default_factory=set)  # which parts of `local` are written
+    total: Tensor | None = None  # the sum over the ranks, in the shard form; kept from step to step
+    boxes: list[Tensor] = field(default_factory=list)  # views of `total`
+    started: bool = False  # whether `total` belongs to this step
+
+
+class Reducer:
+    def __init__(self, units: Sequence[Sequence[Bucket]], mesh: Mesh, player: Player) -> None:
+        self._group, self._device, self._player = mesh.data, mesh.device, player
+        self._pool = BufferPool(mesh.device)
+        self._units: list[list[_Gradients]] = [[] for _ in units]
+        self._hooks = []
+        self._count = 0
+        for u, unit in enumerate(units):
+            for bucket in (bucket for bucket in unit if bucket.shards):
+                self._units[u].append(gradients := _Gradients(bucket, self._count))
+                self._count += len(bucket.parameters)
+                for index, parameter in enumerate(bucket.parameters):
+                    node = get_gradient_edge(parameter).node  # it lives only while someone holds it
+                    self._hooks.append((node, node.register_prehook(partial(self._receive, u, gradients, index))))
+        self._all = [gradients for unit in self._units for gradients in unit]
+        self._in_flight: list[tuple[Work, Tensor | None, Tensor]] = []  # and what to add to what when it is done
+        self._expected = [0] * len(units)  # the most gradients that a unit has had in one pass
+        self._arrivals: list[int] | None = None  # in this pass; None outside backward
+        self._sending = False
+        self._used = 0
+        self.wide = False  # whether low-precision gradients are summed in fp32; changes only between steps
+        player.issuers[REDUCE] = self._issue
+
+    @contextmanager
+    def collecting(self, *, send: bool) -> Iterator[None]:
+        """The scope of one backward pass."""
+        self._arrivals, self._sending = [0] * len(self._units), send
+        try:
+            if send:
+                self._player.open_lap()
+            yield
+            self._expected = list(map(max, self._expected, self._arrivals))
+        finally:
+            self._arrivals = None
+
+    @property
+    def has_unsent(self) -> bool:
+        return any(gradients.local is not None for gradients in self._all)
+
+    def send_rest(self) -> None:
+        if self.has_unsent:
+            self._player.begin_pass(TRAIN)
+            self._player.open_lap()
+            self._player.end_pass()
+
+    @property
+    def unused(self) -> str:
+        """A mask of the parameters that had no gradient on this rank: short for a regular model."""
+        return f"{self._used ^ ((1 << self._count) - 1):x}"
+
+    def finish(self, unused_by_rank: Sequence[str]) -> bool:
+        """Waits for the sums, and gives them to the shards of the parameters that some rank used, if any."""
+        self._land()
+        unused = -1
+        for mask in unused_by_rank:
+            unused &= int(mask, 16)
+        for gradients in self._all:
+            for index, shard in enumerate(gradients.bucket.shards if gradients.started else ()):
+                shard.grad = None if unused >> (gradients.first_bit + index) & 1 else gradients.boxes[index]
+        return unused.bit_count() < self._count
+
+    def clear(self) -> None:
+        self._land()
+        self._used = 0
+        for gradients in self._all:
+            gradients.local, gradients.started = None, False
+            gradients.arrived.clear()
+            for shard in gradients.bucket.shards:
+                shard.grad = None
+
+    def close(self) -> None:
+        for _, handle in self._hooks:
+            handle.remove()
+
+    def _receive(self, unit: int, gradients: _Gradients, index: int, grads: tuple[Tensor | None]) -> tuple[None]:
+        """Runs in place of autograd's accumulation into `.grad`."""
+        if self._arrivals is None:
+            raise UsageError("loss.backward() would bypass the engine; call engine.backward(loss)")
+        if (grad := grads[0]) is None:
+            return (None,)
+        place = gradients.bucket.packing.whole(self._local(gradients), index)
+        if index in gradients.arrived:
+            place.add_(grad)
+        elif grad.is_sparse:
+            place.zero_().add_(grad)
+        else:
+            place.copy_(grad)
+        gradients.arrived.add(index)
+        self._used |= 1 << (gradients.first_bit + index)
+        self._arrivals[unit] += 1
+        if self._sending:
+            self._player.note((REDUCE, unit))
+            expected = self._expected[unit] or sum(len(g.bucket.parameters) for g in self._units[unit])
+            if self._arrivals[unit] == expected:
+                self._player.advance((REDUCE, unit))
+        return (None,)
+
+    def _local(self, gradients: _Gradients) -> Tensor:
+        if gradients.local is None:
+            bucket, packing = gradients.bucket, gradients.bucket.packing
+            dtype = torch.float32 if self.wide else bucket.dtype
+            if gradients.total is None or gradients.total.dtype != dtype:
+                if gradients.total is not None:
+                    self._pool.clear()
+                gradients.total = total = torch.empty(packing.shard_numel, dtype=dtype, device=self._device)
+                gradients.boxes = [packing.box(total, index) for index in range(len(bucket.parameters))]
+            in_place = bucket.stage == 0 and not gradients.started
+            gradients.local = gradients.total if in_place else self._pool.take(packing.full_numel, dtype)
+        return gradients.local
+
+    def _issue(self, unit: int) -> None:
+        self._land()  # the previous unit had a unit's backward to travel in; this bounds the buffers in flight
+        for gradients in self._units[unit]:
+            with torch.inference_mode(False):
+                local, total = self._local(gradients), gradients.total
+            assert total is not None
+            packing, what = gradients.bucket.packing, f"reduction of {gradients.bucket.name}"
+            for index in range(len(packing.placements)):
+                if index not in gradients.arrived:
+                    packing.whole(local, index).zero_()
+            if gradients.bucket.stage == 0:
+                work = self._group.all_reduce(local, what=what)
+                self._in_flight.append((work, None if local is total else total, local))
+            else:
+                packing.to_pieces(local)
+                work = self._group.reduce_scatter(total, local, packing.pieces, accumulate=gradients.started, what=what)
+                self._in_flight.append((work, None, local))
+            gradients.local, gradients.started = None, True
+            gradients.arrived.clear()
+
+    def _land(self) -> None:
+        while self._in_flight:
+            work, total, local = self._in_flight.pop(0)
+            work.wait()
+            if total is not None:
+                total.add_(local)
