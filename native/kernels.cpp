@@ -1,0 +1,115 @@
+// The inner loops, written once and compiled for each instruction set.
+//
+// No standard-library template may be used here: its one shared copy could hold this variant's instructions.
+#include "kernels.h"
+
+#include "vectors.h"
+
+namespace phalanx {
+namespace {
+
+// Elements by which reads are asked for early: the hardware's own prefetch starts anew at every page.
+constexpr size_t ahead = 512;
+
+template <class Body>
+INLINE void with_format(Type type, Body body) {
+    if (type == Type::f32) body(float{});
+    if (type == Type::bf16) body(BFloat16{});
+    if (type == Type::f16) body(Float16{});
+}
+
+template <class Body>
+INLINE void for_each_vector(size_t count, Body body) {
+    size_t at = 0;
+    for (; at + lanes <= count; at += lanes) body(at, lanes);
+    if (at < count) body(at, int(count - at));
+}
+
+template <class Grad, class Copy>
+void adam_as(const AdamRun run, const AdamStep step) {
+    const Grad* grads = static_cast<const Grad*>(run.grad);
+    Copy* copy = static_cast<Copy*>(run.copy);
+    for_each_vector(run.count, [&](size_t at, int count) __attribute__((always_inline)) {
+        __builtin_prefetch(run.master + at + ahead);
+        __builtin_prefetch(run.exp_avg + at + ahead);
+        __builtin_prefetch(run.exp_avg_sq + at + ahead);
+        __builtin_prefetch(grads + at + ahead);
+        if (copy) __builtin_prefetch(copy + at + ahead);
+        Floats weight = load(run.master + at, count), grad = load(grads + at, count) * step.grad_scale;
+        if (step.l2 != 0) grad += weight * step.l2;
+        Floats mean = load(run.exp_avg + at, count), square = load(run.exp_avg_sq + at, count);
+        mean += (grad - mean) * step.rest1;
+        square = square * step.beta2 + step.rest2 * grad * grad;
+        weight = weight * step.decay - step.step_size * mean / (root(square) * step.inverse_root + step.eps);
+        store(run.exp_avg + at, mean, count);
+        store(run.exp_avg_sq + at, square, count);
+        store(run.master + at, weight, count);
+        if (copy) store(copy + at, weight, count);
+    });
+}
+
+void adam(const AdamRun& run, const AdamStep& step) {
+    with_format(run.grad_type, [&](auto grad) {
+        with_format(run.copy_type, [&](auto copy) { adam_as<decltype(grad), decltype(copy)>(run, step); });
+    });
+}
+
+// In doubles, where no float's square overflows or rounds.
+template <class T>
+double squares_as(const T* values, size_t count) {
+    Doubles sums[4] = {};
+    auto add = [&](Floats x, int pair) __attribute__((always_inline)) {
+        sums[2 * pair] += lower(x) * lower(x);
+        sums[2 * pair + 1] += upper(x) * upper(x);
+    };
+    size_t done = 0;
+    for (; done + 2 * lanes <= count; done += 2 * lanes) {
+        __builtin_prefetch(values + done + 4 * ahead);
+        add(load(values + done), 0);
+        add(load(values + done + lanes), 1);
+    }
+    for_each_vector(count - done, [&](size_t at, int some) { add(load(values + done + at, some), 0); });
+    Doubles lane_sums = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    double total = 0;
+    for (int lane = 0; lane < lanes / 2; ++lane) total += lane_sums[lane];
+    return total;
+}
+
+double sum_of_squares(const void* values, Type type, size_t count) {
+    double total = 0;
+    with_format(type, [&](auto format) { total = squares_as(static_cast<const decltype(format)*>(values), count); });
+    return total;
+}
+
+template <class T>
+void sum_narrow(T* out, const void* const* terms, int term_count, size_t count) {
+    const T *first = static_cast<const T*>(terms[0]), *second = static_cast<const T*>(terms[1]);
+    for_each_vector(count, [&](size_t at, int some) __attribute__((always_inline)) {
+        Floats total = load(first + at, some) + load(second + at, some);
+        for (int term = 2; term < term_count; ++term) total += load(static_cast<const T*>(terms[term]) + at, some);
+        store(out + at, total, some);
+    });
+}
+
+template <class T>
+void sum_wide(T* out, const void* const* terms, int term_count, size_t count) {
+    for (size_t at = 0; at < count; ++at) {
+        T total = static_cast<const T*>(terms[0])[at];
+        for (int term = 1; term < term_count; ++term) total += static_cast<const T*>(terms[term])[at];
+        out[at] = total;
+    }
+}
+
+void sum(void* out, const void* const* terms, int term_count, Type type, size_t count) {
+    if (type == Type::f64) sum_wide(static_cast<double*>(out), terms, term_count, count);
+    if (type == Type::i64) sum_wide(static_cast<uint64_t*>(out), terms, term_count, count);  // unsigned may wrap
+    with_format(type, [&](auto format) { sum_narrow(static_cast<decltype(format)*>(out), terms, term_count, count); });
+}
+
+}  // namespace
+
+#define QUOTE(name) #name
+#define NAME_OF(name) QUOTE(name)
+extern const Kernels VARIANT = {NAME_OF(VARIANT), adam, sum_of_squares, sum};
+
+}  // namespace phalanx

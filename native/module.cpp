@@ -1,0 +1,107 @@
+// The Python face of the extension. Tensors arrive as addresses, which the callers have checked and keep alive,
+// so nothing here depends on torch's version. Every long call releases the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "update.h"
+#ifdef __linux__
+#include "segment.h"
+#endif
+
+namespace nb = nanobind;
+using namespace phalanx;
+
+namespace {
+
+using Address = uintptr_t;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T = char>
+T* at(Address address) {
+    return reinterpret_cast<T*>(address);
+}
+
+void bind_update(nb::module_& module) {
+    using AdamRow = std::tuple<Address, Address, Address, Address, int, Address, int, size_t, int64_t>;
+    module.def("adam", [](const std::vector<AdamRow>& rows, double lr, double beta1, double beta2, double eps,
+                          double weight_decay, double grad_scale, bool decoupled, int threads) {
+        std::vector<AdamSlice> slices;
+        for (auto [master, exp_avg, exp_avg_sq, grad, grad_type, copy, copy_type, count, step] : rows)
+            slices.push_back({{at<float>(master), at<float>(exp_avg), at<float>(exp_avg_sq), at(grad), Type(grad_type),
+                               at(copy), Type(copy_type), count}, step});
+        adam(slices, {lr, beta1, beta2, eps, weight_decay, grad_scale, decoupled}, threads);
+    }, WithoutGil());
+
+    module.def("sum_of_squares", [](const std::vector<std::tuple<Address, int, size_t>>& rows, int threads) {
+        std::vector<Values> tensors;
+        for (auto [data, type, count] : rows) tensors.push_back({at(data), Type(type), count});
+        return sum_of_squares(tensors, threads);
+    }, WithoutGil());
+
+    module.def("variants", [] {
+        std::vector<std::string> names;
+        for (auto variant = variants(); *variant; ++variant) names.push_back((*variant)->name);
+        return names;
+    });
+    module.def("use_variant", use_variant);
+}
+
+#ifdef __linux__
+
+using Tensor = std::tuple<Address, std::string, size_t, size_t>;  // address, type, width, count
+using Pieces = std::vector<size_t>;
+using Batch = std::vector<std::tuple<Tensor, int>>;
+
+char* data(const Tensor& tensor) { return at(std::get<0>(tensor)); }
+Elements elements(const Tensor& tensor) { return {std::get<1>(tensor), std::get<2>(tensor), std::get<3>(tensor)}; }
+
+std::vector<Message> messages(const Batch& batch) {
+    std::vector<Message> all;
+    for (const auto& [tensor, peer] : batch) all.push_back({data(tensor), elements(tensor), peer});
+    return all;
+}
+
+void check_signals() {
+    nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+void bind_segment(nb::module_& module) {
+    nb::class_<Segment>(module, "Segment")
+        .def_static("bytes_needed", Segment::bytes_needed)
+        .def("__init__", [](Segment* self, int fd, int rank, std::vector<int> ranks, size_t slot_bytes,
+                            double timeout) {
+            new (self) Segment(fd, rank, std::move(ranks), slot_bytes, timeout, check_signals);
+        })
+        .def("all_reduce", [](Segment& self, const Tensor& tensor, int type) {
+            self.all_reduce(data(tensor), elements(tensor), Type(type));
+        }, WithoutGil())
+        .def("all_gather", [](Segment& self, Address full, const Tensor& shard, const Pieces& pieces) {
+            self.all_gather(at(full), data(shard), elements(shard), pieces);
+        }, WithoutGil())
+        .def("reduce_scatter", [](Segment& self, const Tensor& shard, Address full, int type, const Pieces& pieces,
+                                  bool accumulate) {
+            self.reduce_scatter(data(shard), at(full), elements(shard), Type(type), pieces, accumulate);
+        }, WithoutGil())
+        .def("broadcast", [](Segment& self, const Tensor& tensor, int source) {
+            self.broadcast(data(tensor), elements(tensor), source);
+        }, WithoutGil())
+        .def("transfer", [](Segment& self, const Batch& sends, const Batch& receives) {
+            self.transfer(messages(sends), messages(receives));
+        }, WithoutGil())
+        .def("close", &Segment::close);
+}
+
+#endif
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+    nb::set_leak_warnings(false);  // a script need not close its engine
+    bind_update(module);
+#ifdef __linux__
+    bind_segment(module);
+#endif
+}

@@ -1,0 +1,172 @@
+"""The fused update and the norm against plain PyTorch, on every kernel variant that this CPU runs."""
+
+import math
+import os
+import random
+import warnings
+
+import pytest
+import torch
+
+from phalanx import native
+from phalanx.errors import PhalanxWarning
+from phalanx.optim.fused import AdamSettings, AdamSlice, adam_update, sum_of_squares
+from support.ranks import run_ranks
+
+TYPES = [torch.float32, torch.bfloat16, torch.float16]
+VARIANTS = native.extension.variants() if native.extension else []
+ADAMW = AdamSettings(lr=1e-2, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1, decoupled=True)
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=[*VARIANTS, "unbuilt", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    threads = torch.get_num_threads()
+    if request.param == "unbuilt":
+        monkeypatch.setattr(native, "extension", None)
+        monkeypatch.setattr(native, "_reported", True)
+    elif request.param in VARIANTS:
+        native.extension.use_variant(request.param)
+    yield torch.device("cuda") if request.param == "cuda" else CPU
+    torch.set_num_threads(threads)
+    if request.param in VARIANTS:
+        native.extension.use_variant(VARIANTS[0])
+
+
+def fresh_slice(master, grad, copy_type=None):
+    copy = copy_type and torch.empty_like(master, dtype=copy_type)
+    return AdamSlice(master.clone(), torch.zeros_like(master), torch.zeros_like(master), grad, copy, 1)
+
+
+def test_the_extension_is_built():
+    assert VARIANTS[-1:] == ["portable"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_updates_match_torch(device, seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    torch.set_num_threads(1 + seed % 3)
+    settings = AdamSettings(
+        1e-2, draw.choice([0.0, 0.9]), draw.choice([0.95, 0.999]), 1e-6, seed // 2 / 20, seed % 2 > 0
+    )
+    fences = []
+
+    def fenced(numel, dtype):
+        """Zeros at any alignment, between values that must survive."""
+        start = draw.randint(1, 17)
+        whole = torch.full((start + numel + 17,), 7.0, dtype=dtype, device=device)
+        fences.extend([whole[:start], whole[start + numel :]])
+        return whole[start : start + numel].zero_()
+
+    slices = []
+    for numel in [0, 1, 3, 15, 16, 17, 33, 1000, 4099, draw.choice([300_001, 1_100_003])]:
+        state = [fenced(numel, torch.float32) for _ in range(3)]
+        copy_type = draw.choice([*TYPES, None])
+        slices.append(AdamSlice(*state, fenced(numel, draw.choice(TYPES)), copy_type and fenced(numel, copy_type), 0))
+    weights = [part.master.normal_().clone() for part in slices]
+    reference = (torch.optim.AdamW if settings.decoupled else torch.optim.Adam)(
+        weights, settings.lr, (settings.beta1, settings.beta2), settings.eps, settings.weight_decay, foreach=False
+    )
+    for scale in (1.0, 0.37, 1 / 1024, 1.0):
+        used = [part for part in slices if part.step == 0 or draw.random() < 0.7]  # so that their steps differ
+        reference.zero_grad()
+        for part, weight in zip(slices, weights, strict=True):
+            if any(part is other for other in used):
+                part.step += 1
+                # With the weight's sign, so that Adam's L2 term cannot cancel it and magnify a rounding.
+                weight.grad = part.grad.normal_().copysign_(weight).float() * scale
+        before = [part.grad.clone() for part in used]
+        adam_update(used, settings, scale)
+        reference.step()
+        assert all(torch.equal(part.grad, grad) for part, grad in zip(used, before, strict=True))
+    for part, weight in zip(slices, weights, strict=True):
+        torch.testing.assert_close(part.master, weight, rtol=1e-6, atol=1e-6)
+        torch.testing.assert_close(part.exp_avg, reference.state[weight]["exp_avg"], rtol=1e-6, atol=1e-6)
+        torch.testing.assert_close(part.exp_avg_sq, reference.state[weight]["exp_avg_sq"], rtol=1e-5, atol=1e-9)
+        assert part.copy is None or torch.equal(part.copy, part.master.to(part.copy.dtype))
+    assert all(fence.eq(7).all() for fence in fences)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_copies_round_as_torch_does(device, dtype):
+    """Every high half of a float, with low halves on and around each format's ties: subnormals and NaNs too."""
+    low = torch.tensor([0, 1, 0xFFF, 0x1000, 0x1001, 0x2000, 0x3000, 0x4000, 0x7FFF, 0x8000, 0x8001, 0xEFFF, 0xF000])
+    master = ((torch.arange(-(1 << 15), 1 << 15)[:, None] << 16) | low).int().view(torch.float32).flatten().to(device)
+    part = fresh_slice(master, torch.zeros_like(master), dtype)
+    adam_update([part], AdamSettings(0.0, 0.9, 0.999, 1e-8, 0.0, True), 1.0)
+    torch.testing.assert_close(part.copy, master.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_gradient_value_is_read_exactly(device, dtype):
+    grad = torch.arange(-(1 << 15), 1 << 15).short().view(dtype).to(device)
+    grad = grad[grad.isfinite()]
+    part = fresh_slice(torch.zeros_like(grad, dtype=torch.float32), grad)
+    adam_update([part], AdamSettings(0.0, 0.0, 0.999, 1e-8, 0.0, True), 1.0)
+    assert torch.equal(part.exp_avg, grad.float())
+
+
+def test_the_sum_of_squares_is_accurate_for_any_thread_count(device):
+    torch.manual_seed(0)
+    tensors = [torch.randn(n + 1, device=device).to(dtype)[1:] for dtype in TYPES for n in (0, 1, 31, 33, 700_001)]
+    totals = []
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        totals.append(sum_of_squares(tensors, device))
+    expected = sum(tensor.double().square().sum() for tensor in tensors)
+    torch.testing.assert_close(totals[0], expected, rtol=1e-12 if device == CPU else 1e-6, atol=0)
+    assert totals[0] == totals[1] == totals[2]
+    assert sum_of_squares([], device) == 0
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_the_sum_of_squares_shows_overflow(device, dtype):
+    for place in (0, 40, 66):
+        values = torch.ones(67, dtype=dtype, device=device)
+        values[place] = -math.inf
+        assert sum_of_squares([values], device) == math.inf
+        values[place] = math.nan
+        assert sum_of_squares([values], device).isnan()
+
+
+def test_all_variants_update_to_the_same_bits():
+    master, grad, results = torch.randn(10_007), torch.randn(10_007).bfloat16(), []
+    for variant in reversed(VARIANTS):
+        native.extension.use_variant(variant)
+        adam_update([part := fresh_slice(master, grad)], ADAMW, 0.3)
+        results.append(part.master)
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_a_slice_that_would_corrupt_memory_is_refused():
+    for grad in (torch.ones(7), torch.ones(16)[::2], torch.ones(8).double(), torch.ones(8, device="meta")):
+        with pytest.raises(ValueError, match="Adam cannot use"):
+            adam_update([fresh_slice(torch.ones(8), grad)], ADAMW, 1.0)
+
+
+def test_a_missing_extension_warns_once(monkeypatch):
+    monkeypatch.setattr(native, "extension", None)
+    monkeypatch.setattr(native, "_reported", False)
+    with pytest.warns(PhalanxWarning, match="pip install") as caught:
+        sum_of_squares([torch.ones(3)], CPU)
+        adam_update([fresh_slice(torch.ones(8), torch.ones(8))], ADAMW, 1.0)
+    assert len(caught) == 1
+
+
+def update_in_parent_and_child():
+    part = fresh_slice(torch.ones(1 << 20), torch.ones(1 << 20))
+    torch.set_num_threads(2)
+    adam_update([part], ADAMW, 1.0)
+    with warnings.catch_warnings(action="ignore"):  # newer Pythons advise against what this tests
+        child = os.fork()
+    if child == 0:
+        try:
+            adam_update([part], ADAMW, 1.0)
+        finally:
+            os._exit(int(part.master[-1] > 0.98))
+    return os.waitpid(child, 0)[1]
+
+
+def test_threads_work_after_a_fork():
+    assert run_ranks(1, update_in_parent_and_child, limit=30) == [0]
