@@ -3,20 +3,36 @@
 Invariant: the choice is a function of facts that all ranks have shared, so they choose, or refuse, alike.
 """
 
+import os
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 
+from phalanx import native
 from phalanx.comm.backends import GlooTransport, NcclTransport
 from phalanx.comm.group import Group, cause_of
 from phalanx.comm.meeting import Meeting
+from phalanx.comm.shm import ShmTransport, UnavailableError, shm_identity
 from phalanx.comm.solo import SoloTransport
+from phalanx.comm.strict import StrictTransport
 from phalanx.comm.transport import Transport
 from phalanx.comm.world import World, host_identity
-from phalanx.errors import ClusterError, ConfigError
+from phalanx.errors import ClusterError, ConfigError, warn
+
+
+@dataclass(frozen=True)
+class _Facts:
+    """What one rank asks for, and what it has."""
+
+    request: str
+    host: str
+    shm: str | None
+    card: str | None
+    built: bool
 
 
 def connect(
@@ -31,12 +47,67 @@ def connect(
 ) -> Group:
     """A group of `ranks`, numbered in rising order. All of the world calls it; an outsider gets a group of one."""
     ranks = sorted(ranks)
-    device = torch.device("cpu") if host else torch.empty(0, device=device).device
+    if len(set(ranks)) < len(ranks) or not all(0 <= rank < world.size for rank in ranks):
+        raise ValueError(f"{ranks} is not a set of ranks in a world of {world.size}")
+    device = torch.empty(0, device="cpu" if host else device).device  # with its index
+    if transport == "shm" and device.type != "cpu":
+        raise ConfigError(f"transport: shm is for CPU ranks, and the device is {device.type}; use auto or torch")
     link: Transport = SoloTransport()
     if len(ranks) > 1:
-        meeting = Meeting("groups", timeout).next()
-        if device.type == "cuda":
-            link = NcclTransport(dist.new_group(ranks, timedelta(seconds=timeout), "nccl"), device)
-        elif world.rank in ranks:
-            link = GlooTransport(meeting.store, ranks.index(world.rank), len(ranks), device, timeout)
-    return Group(link, name, world.rank, device)
+        strict = os.environ.get("PHALANX_STRICT_TRANSPORT") == "1" and device.type == "cpu" and not host
+        try:
+            meeting = Meeting("groups", timeout).next()
+            link = _choose(meeting, world, ranks, device, "strict" if strict else transport, host)
+        except (ClusterError, RuntimeError) as error:
+            raise ClusterError(f"rank {world.rank} could not connect group '{name}': {cause_of(error)}") from error
+    group = Group(link, name, world.rank, device)
+    if group.transport_name == "torch":  # NCCL makes its communicator in the first operation
+        group.all_reduce(torch.zeros(1, device=device), what="the first contact").wait()
+    return group
+
+
+def _choose(meeting: Meeting, world: World, ranks: list[int], device: torch.device, wish: str, host: bool) -> Transport:
+    everyone = _share_facts(meeting, world, f"transport {wish} on {device.type} for ranks {ranks}", device)
+    members = [everyone[rank] for rank in ranks]
+    hosts = len({member.host for member in members})
+    if wish == "shm" and hosts > 1:
+        raise ConfigError(f"transport: shm needs all ranks on one host, and they are on {hosts}; use auto or torch")
+
+    # NCCL refuses two ranks on one card.
+    if device.type == "cuda" and dist.is_nccl_available() and len({member.card for member in members}) == len(ranks):
+        with torch.cuda.device(device):
+            group = dist.new_group(ranks, timedelta(seconds=meeting.timeout), "nccl")
+        return NcclTransport(group, device) if world.rank in ranks else SoloTransport()
+    if world.rank not in ranks:
+        return SoloTransport()
+
+    speaks = world.rank == ranks[0] and not host
+    if device.type == "cpu" and not all(member.built for member in members):
+        if not host:
+            native.report_missing(quietly=not speaks)
+    elif device.type == "cpu" and hosts == 1 and wish in ("auto", "shm"):
+        try:
+            if members[0].shm is not None and len({member.shm for member in members}) == 1:
+                return ShmTransport(meeting, ranks, world.rank, small=host)
+            if speaks and wish == "shm":
+                warn("transport: shm needs Linux ranks that share /dev/shm and their process ids; using torch instead")
+        except UnavailableError as error:
+            if speaks:
+                warn(f"{error}; using the slower torch transport. In a container, raise --shm-size")
+    wire = GlooTransport(meeting.store, ranks.index(world.rank), len(ranks), device, meeting.timeout)
+    return StrictTransport(wire, ranks) if wish == "strict" else wire
+
+
+def _share_facts(meeting: Meeting, world: World, request: str, device: torch.device) -> list[_Facts]:
+    ours = _Facts(
+        request=request,
+        host=host_identity(),
+        shm=shm_identity(),
+        card=str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None,
+        built=native.extension is not None,
+    )
+    everyone = [_Facts(**facts) for facts in meeting.share("facts", asdict(ours), range(world.size))]
+    for rank, facts in enumerate(everyone):
+        if facts.request != everyone[0].request:
+            raise ConfigError(f"rank 0 asks for {everyone[0].request}, but rank {rank} for {facts.request}")
+    return everyone
