@@ -1,0 +1,52 @@
+"""One rank of `phalanx train`. However many ranks there are, a refusal is one message, from rank 0."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from phalanx.cli.launch import REFUSED
+from phalanx.errors import PhalanxWarning
+
+
+def run_job(path: str, overrides: Sequence[str]) -> int:
+    _quieten()
+
+    from phalanx.finetune.job import read_job
+    from phalanx.finetune.team import Stopped, Team
+    from phalanx.finetune.training import train
+
+    team = Team()
+    try:
+        train(team.together("reading the job", partial(read_job, path, overrides)), team)
+    except Stopped as error:
+        if team.is_main:
+            print(f"phalanx: {error}", file=sys.stderr, flush=True)
+        team.exchange(None, "stopping")  # a launcher ends all ranks when one exits, perhaps before rank 0 has spoken
+        return REFUSED
+    finally:
+        team.close()
+    return 0
+
+
+def _quieten() -> None:
+    """Each rank would repeat the libraries' chatter. The job reports what matters in it, such as missing weights."""
+    import transformers
+
+    os.environ.setdefault("DATASETS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        transformers.logging.set_verbosity_error()
+    if "HF_HUB_VERBOSITY" not in os.environ:
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    transformers.logging.set_tqdm_hook(lambda make, args, options: make(*args, **{**options, "disable": True}))
+    usual = warnings.formatwarning
+
+    def formatted(message: Warning | str, category: type[Warning], *place: Any, **named: Any) -> str:
+        return f"warning: {message}\n" if category is PhalanxWarning else usual(message, category, *place, **named)
+
+    warnings.formatwarning = formatted

@@ -1,0 +1,1 @@
+"""The job behind `phalanx train`: rows -> documents -> tokens -> packed rows -> steps -> `model/`."""

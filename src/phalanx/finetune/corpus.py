@@ -1,0 +1,94 @@
+"""Reads a job's data into training and validation examples, and accounts for every row that is cut or dropped."""
+
+import random
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from phalanx.errors import DataError
+from phalanx.finetune.formats import as_document, choose_format, rename
+from phalanx.finetune.job import DataConfig
+from phalanx.finetune.rows import Rows
+from phalanx.finetune.tokens import Encoder, Example
+
+
+@dataclass(frozen=True)
+class Corpus:
+    format: str
+    train: list[Example]
+    validation: list[Example]
+    remarks: list[str]
+
+    def fingerprint(self) -> int:
+        checksum = 0
+        for example in [*self.train, *self.validation]:
+            checksum = zlib.crc32(example.ids.tobytes() + example.trained.tobytes(), checksum)
+        return checksum
+
+
+def read_corpus(rows: Rows, data: DataConfig, tokenizer: Any, max_length: int, seed: int) -> Corpus:
+    kept: list[list[Example]] = []  # by row, so that the pieces of one text stay on one side of the split
+    fates: dict[str, list[str]] = defaultdict(list)
+    encoder = None
+    for place, row in rows:
+        try:
+            encoder = encoder or Encoder(tokenizer, choose_format(row, data.format, data.columns), data.train_on_prompt)
+            example = encoder(as_document(rename(row, data.columns), encoder.format))
+        except DataError as error:
+            raise DataError(f"{place}: {error}") from None
+        pieces, fate = _fit(example, max_length, split=encoder.format == "text")
+        if pieces:
+            kept.append(pieces)
+        if fate:
+            fates[fate].append(place.removeprefix(f"{data.path}, "))
+    if encoder is None:
+        raise DataError(f"{data.path}: it holds no rows")
+    losses = [f"{counted(len(places), 'row')} {fate} (first: {places[0]})" for fate, places in fates.items()]
+    if not kept:
+        raise DataError(f"{data.path}: there is nothing to learn from: {'; '.join(losses)}")
+    held = _held_out(data, len(kept), seed)
+    summary = f"{data.path}: {counted(len(kept), 'row')} of {encoder.format} data, {len(held):,} for validation"
+    order = [index for index in range(len(kept)) if index not in held]
+    if data.shuffle:
+        random.Random(seed).shuffle(order)
+    return Corpus(
+        format=encoder.format,
+        train=[piece for index in order for piece in kept[index]],
+        validation=[piece for index in sorted(held) for piece in kept[index]],
+        remarks=[summary, *(f"warning: {remark}" for remark in [*losses, *_missing_template(encoder)])],
+    )
+
+
+def counted(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def _fit(example: Example, length: int, split: bool) -> tuple[list[Example], str | None]:
+    """What is left of an example, and what happened to it."""
+    if not example.trained.any():
+        return [], f"dropped for having no {'text to predict' if split else 'answer'}"
+    if len(example) <= length:
+        return [example], None
+    if split:  # pieces overlap by a token, so that each token is predicted once
+        starts = range(0, len(example) - 1, length - 1)
+        return [example.piece(start, start + length) for start in starts], f"split at data.max_length {length}"
+    if not example.trained[:length].any():
+        return [], f"dropped because the prompt alone fills data.max_length {length}"
+    return [example.piece(0, length)], f"cut at data.max_length {length}"
+
+
+def _held_out(data: DataConfig, rows: int, seed: int) -> set[int]:
+    count = max(1, round(data.validation * rows)) if 0 < data.validation < 1 else int(data.validation)
+    if count >= rows:
+        raise DataError(
+            f"{data.path}: data.validation {data.validation} leaves none of {counted(rows, 'row')} to train on"
+        )
+    return set(random.Random(seed).sample(range(rows), count))
+
+
+def _missing_template(encoder: Encoder) -> Iterator[str]:
+    if not encoder.has_template and encoder.format != "text":
+        how = "under '### Instruction:' and '### Response:'" if encoder.format == "alpaca" else "as they are"
+        yield f"{encoder.tokenizer.name_or_path} has no chat template, so prompts and answers are joined {how}"

@@ -1,0 +1,80 @@
+"""A linear head and its cross-entropy, a chunk of positions at a time.
+
+The loss is a sum, so a chunk's gradient is known as soon as its logits are. It is computed then and the logits are
+dropped: nothing is recomputed, and backward only multiplies by the incoming scalar.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CHUNK_LOGITS = 2**23
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What a model does to its head's output x: `scale * x`, then `cap * tanh(x / cap)` if it has a cap."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def slope(self, squashed: Tensor) -> Tensor | float:
+        return self.scale if self.cap is None else (squashed / self.cap).square_().neg_().add_(1).mul_(self.scale)
+
+
+def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, squash: Squash) -> Tensor:
+    """The summed cross-entropy of `hidden` [positions, width] against `labels` [positions], in fp32."""
+    # Under ZeRO-3 a parameter is a stand-in that only torch's own operations resolve; a view of it is a plain tensor.
+    weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
+    return _HeadLoss.apply(hidden.to(weight.dtype), weight, bias, labels, squash, torch.is_grad_enabled())
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, squash: Squash, training: bool
+    ) -> Tensor:
+        for_hidden, for_weight, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_grads, weight_grad, bias_grad = [], None, None
+        # Each chunk passes over the whole weight gradient, which would dominate if chunks were thin beside the width.
+        size = max(CHUNK_LOGITS // weight.shape[0], weight.shape[1] // 4, 1)
+        for states, targets in zip(hidden.split(size), labels[:, None].split(size), strict=True):
+            logits = squash.apply_(torch.nn.functional.linear(states, weight, bias).float())
+            slope = squash.slope(logits) if training else 1.0
+            torch.log_softmax(logits, dim=1, out=logits)
+            total -= logits.gather(1, targets).sum()
+            if not training:
+                continue
+            grad = logits.exp_().scatter_add_(1, targets, logits.new_full(targets.shape, -1))
+            if squash != Squash():
+                grad.mul_(slope)
+            if for_bias:
+                bias_grad = grad.sum(0) if bias_grad is None else bias_grad.add_(grad.sum(0))
+            grad = grad.to(weight.dtype)
+            if for_hidden:
+                hidden_grads.append(grad @ weight)
+            if for_weight:
+                weight_grad = _add_product(weight_grad, grad.T, states)
+        ctx.grads = (torch.cat(hidden_grads) if for_hidden else None, weight_grad, bias_grad)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        grads = ctx.grads
+        del ctx.grads  # they are scaled in place, so a second backward must fail
+        return *(None if grad is None else grad.mul_(outer) for grad in grads), None, None, None
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """total + left @ right. Sums over chunks are kept in fp32, so the chunk size costs no precision."""
+    if total is None:
+        return left @ right
+    return total.addmm_(left, right) if left.dtype == torch.float32 else total.float().add_(left @ right)

@@ -1,0 +1,143 @@
+"""A fine-tuning job's settings. Reading them imports no torch, so a mistyped key is reported at once."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from phalanx.config import Amount, Config, Count
+from phalanx.errors import ConfigError
+from phalanx.settings import Section, Settings, read_settings
+
+Name = Annotated[str, Field(min_length=1)]
+Whole = Annotated[int, Field(strict=True, ge=0)]
+Fraction = Annotated[float, Field(strict=True, ge=0, lt=1)]
+
+COLUMNS = (
+    "messages",
+    "conversations",
+    "instruction",
+    "input",
+    "output",
+    "history",
+    "prompt",
+    "completion",
+    "system",
+    "text",
+)
+ENGINE_DEFAULTS = {"zero": {"stage": 3}, "precision": "auto", "clip_grad_norm": 1.0}
+
+
+class DataConfig(Section):
+    path: Name
+    format: Literal["auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text"] = "auto"
+    columns: dict[str, str] = Field(default={})
+    max_length: Annotated[int, Field(strict=True, ge=2)] | None = None
+    packed: bool = True
+    shuffle: bool = True
+    train_on_prompt: bool = False
+    drop_last: bool = False
+    validation: Whole | Fraction = 0
+
+    @field_validator("columns")
+    @classmethod
+    def _check_columns(cls, columns: dict[str, str]) -> dict[str, str]:
+        for name in columns:
+            if name not in COLUMNS:
+                raise ValueError(
+                    f"'{name}' is not one of {', '.join(COLUMNS)}; write Phalanx's name first, as in prompt: question"
+                )
+        return columns
+
+
+class OptimizerConfig(Section):
+    """A key left out takes the default of torch's class."""
+
+    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    lr: Amount = 2e-5
+    weight_decay: Annotated[float, Field(strict=True, ge=0)] | None = None
+    betas: tuple[Fraction, Fraction] | None = None
+    eps: Amount | None = None
+    momentum: Fraction | None = None
+
+    @model_validator(mode="after")
+    def _refuse_other_optimizers_keys(self) -> Self:
+        for key in ("betas", "eps") if self.name == "sgd" else ("momentum",):
+            if getattr(self, key) is not None:
+                raise ValueError(f"{self.name} has no {key}; remove the key")
+        return self
+
+
+class ScheduleConfig(Section):
+    name: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Literal["auto"] | Whole = "auto"
+
+
+class EvalConfig(Section):
+    every: Count | None = None
+
+
+class LogConfig(Section):
+    unbuilt = ("to",)
+
+    to: list[str] = Field(default=[])
+
+
+class Job(Settings):
+    """docs/finetune.md describes each key."""
+
+    unbuilt = ("from_scratch", "lora", "checkpoint", "guard")
+
+    model: Name
+    from_scratch: bool = False
+    data: DataConfig
+    batch_size: Count = 8
+    epochs: Count | None = None
+    max_steps: Count | None = None
+    seed: Annotated[int, Field(strict=True, ge=0, lt=2**32)] = 0
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    lora: Any = None
+    checkpoint: Any = None
+    guard: Any = None
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+    output_dir: Name
+    engine: Config = Field(default={}, validate_default=True)
+
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _fill_engine_defaults(cls, engine: Any) -> Any:
+        if engine == "auto":
+            raise ValueError("this version of Phalanx does not support 'auto'; give the engine's keys, or remove it")
+        return _merged(ENGINE_DEFAULTS, {} if engine is None else engine)
+
+    @model_validator(mode="after")
+    def _need_rows_to_evaluate(self) -> Self:
+        if self.eval.every and not self.data.validation:
+            raise ValueError("eval.every: there is nothing to evaluate; set data.validation")
+        return self
+
+
+def read_job(path: str, overrides: Sequence[str] = ()) -> Job:
+    # Overrides of the engine's keys go on top of its file, which may itself be named by an override.
+    of_engine = [override for override in overrides if override.startswith("engine.")]
+    values = read_settings(path, [override for override in overrides if override not in of_engine])
+    engine = values.get("engine")
+    if isinstance(engine, str) and engine != "auto":
+        values["engine"] = read_settings(engine, [override.removeprefix("engine.") for override in of_engine])
+    elif of_engine:
+        values = read_settings(path, overrides)
+    values.setdefault("output_dir", f"runs/{Path(path).stem}")
+    try:
+        return Job.from_mapping(values)
+    except ConfigError as error:
+        in_engine_file = engine != "auto" and isinstance(engine, str) and str(error).startswith("engine.")
+        raise ConfigError(f"{engine if in_engine_file else path}: {error}") from None
+
+
+def _merged(defaults: Any, given: Any) -> Any:
+    if isinstance(defaults, Mapping) and isinstance(given, Mapping):
+        return {**defaults, **{key: _merged(defaults.get(key), value) for key, value in given.items()}}
+    return given

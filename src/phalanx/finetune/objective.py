@@ -1,0 +1,59 @@
+"""The job's loss: the model's own, computed without its logits.
+
+While training, the head only hands over its input, and the loss applies it to the labelled positions (head.py).
+probes.py decides whether that gives the model's own loss; where it does not, the model keeps its head.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from phalanx.finetune.head import Squash, head_loss
+from phalanx.finetune.packing import IGNORED
+
+
+class Objective:
+    """A `loss_fn` for the engine, valid inside `installed()`. Without a `squash` it reads the model's logits."""
+
+    def __init__(self, model: Any, squash: Squash | None) -> None:
+        self.model, self.squash = model, squash
+        self._head = model.get_output_embeddings()
+        self._hidden: Tensor | None = None
+        owners = (model, model.config.get_text_config())
+        names = ("router_aux_loss_coef", "aux_loss_coef")
+        self._router_weight = next((getattr(o, name) for o in owners for name in names if hasattr(o, name)), 0.0)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        # transformers ignores the positions that isolate documents once there is a cache.
+        hook = self.model.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, {**kwargs, "use_cache": False}), with_kwargs=True
+        )
+        if self.squash:
+            self._head.forward = self._hand_over
+        try:
+            yield
+        finally:
+            hook.remove()
+            if self.squash:
+                del self._head.forward
+
+    def __call__(self, output: Any, target: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        labelled = target["labels"] != IGNORED
+        labels, count = target["labels"][labelled], labelled.sum()
+        if self.squash:
+            hidden, self._hidden = self._hidden, None
+            assert hidden is not None
+            total = head_loss(hidden[labelled], self._head.weight, self._head.bias, labels, self.squash)
+        else:
+            total = cross_entropy(output.logits[labelled].float(), labels, reduction="sum")
+        if isinstance(router_loss := getattr(output, "aux_loss", None), Tensor):
+            total = total + self._router_weight * router_loss.float() * count
+        return total, count
+
+    def _hand_over(self, hidden: Tensor) -> Tensor:
+        self._hidden = hidden
+        return hidden.new_zeros(*hidden.shape[:-2], 0, self._head.out_features)

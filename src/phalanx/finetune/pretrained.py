@@ -1,0 +1,91 @@
+"""Loads a causal language model and its tokenizer. Whatever keeps one from loading becomes a one-line message."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+from phalanx.errors import ConfigError
+from phalanx.finetune.hub import first_line, hub_answers, is_hub_name
+
+DEFAULT_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's small files, which are read first so that the data is checked before the weights are fetched."""
+
+    name: str
+    online: bool
+    config: Any
+    tokenizer: Any
+
+    def max_length(self, wanted: int | None) -> int:
+        text = self.config.get_text_config()
+        limits = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len"))
+        limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        if wanted and limit and wanted > limit:
+            raise ConfigError(f"data.max_length: {wanted} is beyond the {limit} positions of {self.name}")
+        return wanted or min(DEFAULT_LENGTH, limit or DEFAULT_LENGTH)
+
+    def load_model(self) -> tuple[PreTrainedModel, list[str]]:
+        """The model in fp32, and the names of the weights that its files lack."""
+        with _loading(self.name, "weights"):
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                self.name, dtype=torch.float32, output_loading_info=True, **_options(self.online)
+            )
+        model, found = loaded
+        return model.train(), sorted(found["missing_keys"])
+
+
+def open_source(name: str, may_download: bool) -> Source:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise ConfigError(f"model: the folder {name} has no config.json")
+        name, online = str(folder), False
+    elif folder.exists() or not is_hub_name(name):
+        raise ConfigError(f"model: there is no folder {name}")
+    else:
+        online = may_download and hub_answers(name, "config.json", "model")
+    with _loading(name, "config"):
+        try:
+            config = AutoConfig.from_pretrained(name, **_options(online))
+        except OSError as error:
+            if folder.is_dir():
+                raise
+            if "gated" in str(error):
+                raise ConfigError(
+                    f"model: {name} is gated; ask for access on the hub, and run `hf auth login`"
+                ) from None
+            hub = "the hub has no such model (or it is private)" if online else "the hub is unreachable"
+            raise ConfigError(f"model: {name} is not a folder, it is not in the cache, and {hub}") from None
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise ConfigError(f"model: {name} is a {config.model_type} model, which is not a causal language model")
+    if getattr(config, "quantization_config", None):
+        raise ConfigError(f"model: {name} is quantized, so its weights cannot be trained")
+    with _loading(name, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, **_options(online))
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when it finds no files
+        raise ConfigError(f"model: {name} has no tokenizer files")
+    if not getattr(tokenizer, "is_fast", False):
+        raise ConfigError(f"model: the tokenizer of {name} gives no offsets, so answers cannot be found in its tokens")
+    return Source(name, online, config, tokenizer)
+
+
+def _options(online: bool) -> dict[str, Any]:
+    return {"local_files_only": not online, "trust_remote_code": False}  # unset, each rank would ask on the terminal
+
+
+@contextmanager
+def _loading(name: str, part: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # each file format under from_pretrained has errors of its own
+        raise ConfigError(f"model: the {part} of {name} cannot be loaded: {first_line(error)}") from None

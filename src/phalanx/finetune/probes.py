@@ -1,0 +1,94 @@
+"""Finds out by experiment, on a few tokens in fp32, which short cuts give this model's own numbers.
+
+Nothing here knows a model by name, so a new architecture gets the same checks.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from phalanx.errors import ConfigError
+from phalanx.finetune.head import Squash
+from phalanx.finetune.objective import Objective
+from phalanx.finetune.packing import IGNORED
+
+
+def choose_objective(model: Any, length: int) -> Objective:
+    """The chunked loss if it equals the model's own, else the loss on its logits. Other models are refused."""
+    name = type(model).__name__
+    first, second, third = _documents(model, length)
+    ids = torch.stack([torch.cat([first, second]), torch.cat([first, third])])
+    target = {"labels": nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORED)}
+    with _probing(model):
+        own = model(input_ids=ids, labels=ids, use_cache=False)
+        if not _close(own.logits[0, : len(first)], own.logits[1, : len(first)]):
+            raise ConfigError(f"model: {name} reads later tokens, so it is not a causal language model")
+        squash = _measure_squash(model, ids, own.logits.shape)
+        for objective in [Objective(model, squash)] * (squash is not None) + [Objective(model, None)]:
+            with objective.installed():
+                total, count = objective(model(input_ids=ids), target)
+            if torch.allclose(total / count, own.loss.float(), rtol=1e-5, atol=1e-6):
+                return objective
+    raise ConfigError(
+        f"model: the loss of {name} is {own.loss:.6f} where next-token cross-entropy gives {total / count:.6f}, "
+        "and phalanx train computes no other; train it with phalanx.Engine"
+    )
+
+
+def isolates_documents(model: Any, length: int) -> bool:
+    """Whether a document packed behind another gets the logits that it gets in front."""
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return False
+    first, second, _ = _documents(model, length)
+    ids = torch.stack([torch.cat([first, second]), torch.cat([second, first])])
+    positions = torch.arange(len(first)).repeat(2, 2)
+    with _probing(model):
+        logits = model(input_ids=ids, position_ids=positions, use_cache=False).logits
+    return _close(logits[0, len(first) :], logits[1, : len(first)])
+
+
+def _measure_squash(model: Any, ids: Tensor, shape: torch.Size) -> Squash | None:
+    """Has the head put out known values, and fits a `Squash` to the logits that the model makes of them."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or head.out_features != shape[-1]:
+        return None
+    tiny, huge = 2.0**-20, 2.0**40
+    known = torch.linspace(-100, 100, shape.numel())
+    known[:2] = torch.tensor([tiny, huge])
+    shapes = []
+
+    def put_out_known(_: nn.Module, args: Any, output: Tensor) -> Tensor:
+        shapes.append(output.shape)
+        return known.view(shape).clone() if output.shape == shape else output
+
+    with head.register_forward_hook(put_out_known):
+        logits = model(input_ids=ids, use_cache=False).logits.flatten()
+    scale, top = logits[0].item() / tiny, logits[1].item()
+    squash = Squash(scale, cap=top if 0 < top < scale * huge / 2 else None)
+    return squash if shapes == [shape] and torch.allclose(squash.apply_(known), logits, atol=1e-5) else None
+
+
+def _documents(model: Any, length: int) -> Tensor:
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    size = min(6, length // 2)
+    return (torch.arange(3 * size) * 7 + vocabulary // 3).remainder(vocabulary).view(3, size)
+
+
+def _close(one: Tensor, other: Tensor) -> bool:
+    """Equal but for rounding. Logits are compared with their spread, since an offset common to all means nothing."""
+    return bool((one - other).abs().max() <= 1e-3 * one.std(dim=-1).max())
+
+
+@contextmanager
+def _probing(model: nn.Module) -> Iterator[None]:
+    training = model.training
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        model.train(training)

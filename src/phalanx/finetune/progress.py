@@ -1,0 +1,44 @@
+"""Shows the steps: a bar on a terminal, and plain lines in a log."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+LOG_SECONDS = 10
+
+
+@contextmanager
+def progress(steps: int, console: Console) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields a function that takes each step's metrics."""
+    columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}"))
+    bar = Progress(*columns, console=console, auto_refresh=False, disable=not console.is_interactive)
+    task = bar.add_task("", total=steps)
+    recent: deque[Mapping[str, Any]] = deque(maxlen=20)
+    logged = time.monotonic()
+
+    def show(metrics: Mapping[str, Any]) -> None:
+        nonlocal logged
+        recent.append(metrics)
+        step, seconds = metrics["step"], sum(each["seconds"] for each in recent)
+        speed = sum(each["tokens"] for each in recent) / seconds
+        left = timedelta(seconds=round((steps - step) * seconds / len(recent)))
+        status = f"loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        bar.update(task, completed=step, description=status, refresh=True)
+        if bar.disable and (step in (1, steps) or time.monotonic() - logged >= LOG_SECONDS):
+            logged = time.monotonic()
+            console.out(f"step {step}/{steps}  {status}", highlight=False)
+        if "validation_loss" in metrics:
+            console.out(f"step {step}/{steps}  validation loss {metrics['validation_loss']:.4f}", highlight=False)
+
+    bar.start()
+    try:
+        yield show
+    finally:
+        if not bar.disable:
+            bar.stop()

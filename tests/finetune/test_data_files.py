@@ -1,0 +1,204 @@
+import csv
+import json
+import re
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from finetune import tiny
+
+from phalanx import DataError
+from phalanx.finetune.corpus import read_corpus
+from phalanx.finetune.job import DataConfig
+from phalanx.finetune.rows import names_hub_data, read_rows
+
+SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "data"
+PAIRS = [('a "red" stone', "sits,\nunder; é"), ("the river", "1.10"), ("blue", "NA")]
+FORMATS = {
+    "messages": lambda ask, answer: {"messages": tiny.conversation(ask, answer)},
+    "typed": lambda *pair: {"messages": tiny.conversation(*([{"type": "text", "text": text}] for text in pair))},
+    "sharegpt": lambda ask, answer: {
+        "conversations": [{"from": "human", "value": ask}, {"from": "gpt", "value": answer}]
+    },
+    "alpaca": lambda ask, answer: {"instruction": ask, "input": "", "output": answer, "text": "ignored"},
+    "prompt_completion": lambda ask, answer: {"prompt": ask, "completion": answer},
+    "text": lambda ask, answer: {"text": answer * 2},
+}
+
+
+def corpus(path, length=512, template=tiny.CHATML, seed=0, **keys):
+    data = DataConfig(**{"path": str(path), "shuffle": False, **keys})
+    return read_corpus(read_rows(data.path), data, tiny.tokenizer(template), length, seed)
+
+
+def answers(examples):
+    decode = tiny.tokenizer().decode
+    return [decode(example.ids[example.trained]) for example in examples]
+
+
+def write(path, rows):
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows, indent=1))
+    elif path.suffix == ".jsonl":
+        tiny.write_lines(path, rows)
+    else:
+        with path.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file, delimiter="," if path.suffix == ".csv" else "\t")
+            writer.writerow(rows[0])
+            writer.writerows([v if isinstance(v, str) else json.dumps(v) for v in row.values()] for row in rows)
+    return path
+
+
+@pytest.mark.parametrize("suffix", [".json", ".jsonl", ".csv", ".tsv", ".parquet"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_in_every_file_type(tmp_path, format, suffix):
+    found = corpus(write(tmp_path / f"rows{suffix}", [FORMATS[format](*pair) for pair in PAIRS])).train
+    chat = "<|open|>user\n{}<|close|>\n<|open|>assistant\n{}<|close|>"
+    expected = [f"{answer * 2}</s>" if format == "text" else chat.format(ask, answer) for ask, answer in PAIRS]
+    assert [tiny.tokenizer().decode(example.ids) for example in found] == expected
+    if format != "text":
+        assert answers(found) == [f"{answer}<|close|>" for _, answer in PAIRS]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", '\ufeffPrompt ; COMPLETION\r\n\r\nred;"1.10\r\nx"\r\n;\r\n'),
+        ("a.jsonl", '\ufeff{"prompt": "red", "completion": "1.10\\nx"}\r\n\r\n'),
+        ("a.JSON", '{"prompt": "red", "completion": "1.10\\nx"}\n{}\n'),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert answers(corpus(tmp_path / name).train) == ["1.10\nx<|close|>"]
+
+
+def test_columns_map_other_names_and_decide_the_format(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"Question": "red", "answer": 1.10, "instruction": "x", "output": "y"}')
+    found = corpus(tmp_path / "a.jsonl", columns={"prompt": "Question", "completion": "answer"})
+    assert answers(found.train) == ["1.10<|close|>"]
+    with pytest.raises(DataError, match="columns names 'reply', but the columns are 'Question'"):
+        corpus(tmp_path / "a.jsonl", columns={"completion": "reply"})
+
+
+def test_system_input_history_and_weights_are_kept(tmp_path):
+    row = {"system": "be a", "history": [["red", "blue"]], "instruction": "the", "input": "river", "output": "runs"}
+    [example] = corpus(write(tmp_path / "a.json", [row])).train
+    assert re.split(r"<\|close\|>\s*", tiny.tokenizer().decode(example.ids).replace("<|open|>", "")) == [
+        *("system\nbe a", "user\nred", "assistant\nblue", "user\nthe\n\nriver", "assistant\nruns", "")
+    ]
+    messages = tiny.conversation("red", "blue", "the", "runs")
+    split = {"prompt": messages[:3], "completion": messages[3:]}
+    assert answers(corpus(write(tmp_path / "b.json", [split])).train) == ["runs<|close|>"]
+    messages[1]["weight"] = 0
+    assert answers(corpus(write(tmp_path / "c.json", [{"messages": messages}])).train) == ["runs<|close|>"]
+
+
+def chats(*messages):
+    return "\n".join(json.dumps({"messages": each}) for each in [tiny.conversation("a", "b"), list(messages)])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", None, "a.jsonl: no such file"),
+        ("a.jsonl", "", "a.jsonl: the file is empty"),
+        ("a.json", "[]", "a.json: it holds no rows"),
+        ("a.csv", "prompt,completion\n", "a.csv: it holds no rows"),
+        ("a.xlsx", "x", "a.xlsx: the name should end in one of .json"),
+        ("a.parquet", "x", "a.parquet: not a readable Parquet file"),
+        ("a.csv", "text\nbé".encode("utf-16"), "a.csv: this is not UTF-8"),
+        ("a.jsonl", '{"text": "ab"}\n\n{"text": "b"', "a.jsonl, line 3: not valid JSON"),
+        ("a.json", '[{"text": "ab"},\n{"text" "b"}]', "a.json, line 2: not valid JSON"),
+        ("a.json", '[{"text": "ab"}, "b"]', "a.json, row 2: a row should hold keys and values"),
+        ("a.jsonl", '{"text": "ab"}\n{"txt": "b"}', "a.jsonl, line 2: 'text' is missing"),
+        ("a.jsonl", '{"text": ["ab"]}', "a.jsonl, line 1: 'text' should be text"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "a.jsonl, line 1: 'text' holds half of a surrogate pair"),
+        ("a.jsonl", '{"q": "a"}', "a.jsonl, line 1: the columns are 'q', but should include messages"),
+        ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', r"a.csv, row 3 \(line 4\): 3 cells under a header of 2"),
+        ("a.csv", 'prompt,completion\na,"b\nc,d\n', "a.csv, row 2: a quote is out of place"),
+        ("a.csv", "text,text\na,b\n", "a.csv, row 1: two columns are named 'text'"),
+        ("a.jsonl", chats({"role": "narrator", "content": "a"}), "line 2: message 1: the role 'narrator'"),
+        ("a.jsonl", chats({"role": "user"}), "line 2: message 1 has no content"),
+        ("a.jsonl", chats({"role": "assistant", "tool_calls": [1]}), "line 2: message 1: .* 'tool_calls'"),
+        ("a.jsonl", chats({"role": "user", "content": [{"type": "image"}]}), "line 2: .* only parts of type 'text'"),
+        ("a.jsonl", chats({"role": "assistant", "content": "a", "weight": 0.5}), "line 2: message 1: a weight"),
+        (
+            "a.csv",
+            "prompt,completion\na,\nb, \n",
+            "a.csv: there is nothing to learn from: 2 rows dropped for having no",
+        ),
+        ("a.csv", f"prompt,completion\n{'x' * 600},b\n", "nothing to learn from: 1 row dropped because the prompt"),
+    ],
+)
+def test_faults_name_file_and_row(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(DataError, match=message) as caught:
+        corpus(tmp_path / name)
+    assert "\n" not in str(caught.value)
+
+
+def test_cut_and_dropped_rows_are_counted(tmp_path):
+    pairs = [("a", "b"), ("a", "x" * 50), ("x" * 50, "b"), ("a", ""), ("a", "y" * 50)]
+    found = corpus(write(tmp_path / "a.jsonl", [FORMATS["messages"](*pair) for pair in pairs]), length=20)
+    assert [len(example) for example in found.train][1:] == [20, 20]
+    assert found.remarks[1:] == [
+        "warning: 2 rows cut at data.max_length 20 (first: line 2)",
+        "warning: 1 row dropped because the prompt alone fills data.max_length 20 (first: line 3)",
+        "warning: 1 row dropped for having no answer (first: line 4)",
+    ]
+
+
+def test_a_long_text_is_split_and_each_token_is_trained_once(tmp_path):
+    text = "0123456789" * 5
+    found = corpus(write(tmp_path / "a.jsonl", [{"text": text}]), length=8)
+    assert "".join(answers(found.train)) == f"{text[1:]}</s>"
+    assert max(map(len, found.train)) == 8
+
+
+@pytest.mark.parametrize(("validation", "held"), [(0.25, 5), (3, 3), (0.001, 1), (0, 0)])
+def test_validation_rows_are_not_trained(tmp_path, validation, held):
+    path = write(tmp_path / "a.jsonl", [{"prompt": "a", "completion": str(row)} for row in range(20)])
+    found = corpus(path, validation=validation, shuffle=True)
+    assert len(found.validation) == held
+    assert sorted(answers(found.train + found.validation)) == sorted(answers(corpus(path).train))
+    assert found.fingerprint() == corpus(path, validation=validation, shuffle=True).fingerprint()
+    assert found.fingerprint() != corpus(path, validation=validation, shuffle=True, seed=1).fingerprint()
+    with pytest.raises(DataError, match="validation 20 leaves none of 20 rows"):
+        corpus(path, validation=20)
+
+
+def test_a_missing_template_is_named(tmp_path):
+    found = corpus(write(tmp_path / "a.jsonl", [FORMATS["alpaca"]("red", "blue")]), template=None)
+    assert answers(found.train) == ["blue</s>"]
+    assert "has no chat template" in found.remarks[-1]
+    with pytest.raises(DataError, match=r"line 1: .* has no chat template"):
+        corpus(write(tmp_path / "b.jsonl", [FORMATS["messages"]("red", "blue")]), template=None)
+
+
+def test_only_what_cannot_be_a_file_is_a_hub_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    names = ["owner/rows", "rows", "rows.jsonl", "owner/rows.csv", "data", "data/rows", "a/b/c", "/rows"]
+    assert [name for name in names if names_hub_data(name)] == ["owner/rows", "rows"]
+
+
+@pytest.mark.parametrize("name", ["alpaca_en_demo_50.json", "sharegpt_fastchat_50.json", "messages_typed_50.jsonl"])
+def test_public_samples(name):
+    if not (SAMPLES / name).exists():
+        pytest.skip("the public samples are not beside the checkout")
+    text = (SAMPLES / name).read_text()
+    rows = json.loads(text) if name.endswith(".json") else [json.loads(line) for line in text.splitlines()]
+    expected = [
+        [row["output"]]
+        if "output" in row
+        else [message["value"] for message in row.get("conversations", []) if message["from"] == "gpt"]
+        or [message["content"][0]["value"] for message in row["messages"] if message["role"] == "assistant"]
+        for row in rows
+    ]
+    found = corpus(SAMPLES / name, length=8192).train
+    assert answers(found) == ["".join(f"{answer}<|close|>" for answer in row) for row in expected]

@@ -1,0 +1,86 @@
+import math
+
+import pytest
+
+from phalanx import ConfigError
+from phalanx.finetune.job import ScheduleConfig, read_job
+from phalanx.finetune.schedule import count_steps, rate_factor
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text("model: m\ndata: {path: d.jsonl}\noptimizer: {lr: 1e-5}\n")
+    return lambda *overrides: read_job("mine.yaml", overrides)
+
+
+def test_defaults_lie_under_the_users_keys(job):
+    plain = job()
+    assert (plain.engine.zero.stage, plain.engine.precision, plain.engine.clip_grad_norm) == (3, "auto", 1.0)
+    assert (plain.optimizer.lr, plain.output_dir) == (1e-5, "runs/mine")
+    engine = job("engine.zero.replicas=1", "engine.clip_grad_norm=null").engine
+    assert (engine.zero.stage, engine.precision, engine.clip_grad_norm) == (3, "auto", None)
+
+
+def test_engine_file_with_overrides(job, tmp_path):
+    (tmp_path / "engine.yaml").write_text("zero: {stage: 1}\nprecision: bf16\n")
+    engine = job("engine.precision=fp32", "engine=engine.yaml").engine
+    assert (engine.zero.stage, engine.precision, engine.clip_grad_norm) == (1, "fp32", 1.0)
+    with pytest.raises(ConfigError, match=r"^engine.yaml: engine.zero.stag: unknown key"):
+        job("engine=engine.yaml", "engine.zero.stag=1")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.max_lenght=8", "data.max_lenght: unknown key; did you mean 'max_length'"),
+        ("engine.zero.stag=1", "engine.zero.stag: unknown key; did you mean 'stage'"),
+        ("from_scratch=true", "from_scratch: this version of Phalanx does not support"),
+        ("lora.rank=4", "lora: this version of Phalanx does not support"),
+        ("checkpoint.every=5", "checkpoint: this version of Phalanx does not support"),
+        ("guard.action=warn", "guard: this version of Phalanx does not support"),
+        ("log.to=[wandb]", "log.to: this version of Phalanx does not support"),
+        ("engine=auto", "engine: this version of Phalanx does not support 'auto'"),
+        ("engine=absent.yaml", "absent.yaml: No such file"),
+        ("batch_size=0", "batch_size: should be greater than 0"),
+        ("data.validation=1.5", "data.validation: "),
+        ("data.columns.question=prompt", "data.columns: 'question' is not one of"),
+        ("optimizer.momentum=0.9", "adamw has no momentum"),
+        ("eval.every=5", "set data.validation"),
+    ],
+)
+def test_refusals_name_the_key(job, override, message):
+    with pytest.raises(ConfigError, match=message) as caught:
+        job(override)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "steps"),
+    [
+        ([], (3, 3)),
+        (["data.drop_last=true", "epochs=3"], (2, 6)),
+        (["max_steps=7"], (3, 7)),
+        (["max_steps=7", "epochs=2"], (3, 6)),
+        (["max_steps=4", "epochs=2"], (3, 4)),
+    ],
+)
+def test_steps(job, overrides, steps):
+    assert count_steps(job(*overrides), rows=17) == steps
+
+
+@pytest.mark.parametrize(
+    ("name", "decay"),
+    [
+        ("constant", [1, 1, 1, 1]),
+        ("linear", [1, 0.75, 0.5, 0.25]),
+        ("cosine", [1, 0.5 + math.sqrt(0.125), 0.5, 0.5 - math.sqrt(0.125)]),
+    ],
+)
+def test_rates(name, decay):
+    schedule = ScheduleConfig(name=name, warmup_steps=2)
+    assert [rate_factor(schedule, 6, done) for done in range(6)] == pytest.approx([0.5, 1, *decay])
+
+
+def test_warm_up_is_three_percent():
+    assert [rate_factor(ScheduleConfig(), 100, done) for done in range(4)] == pytest.approx([1 / 3, 2 / 3, 1, 1])
