@@ -115,8 +115,9 @@ void Segment::reduce_scatter(char* shard, const char* full, const Elements& elem
     for_each_window(elements.count * elements.width, part, [&](size_t start, size_t bytes) {
         const auto& window = runs.within(start, bytes);
         for (int peer = 0; peer < size_; ++peer)
-            for (const auto& run : window)
-                if (peer != rank_) copy(outgoing() + place(rank_, peer) + run.in_window, full + run.of(peer), run.bytes);
+            if (peer != rank_)
+                for (const auto& run : window)
+                    copy(outgoing() + place(rank_, peer) + run.in_window, full + run.of(peer), run.bytes);
         meet(label);
         for (const auto& run : window) {
             char* out = shard + start + run.in_window;

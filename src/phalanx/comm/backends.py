@@ -18,6 +18,10 @@ from phalanx.buffers import BufferPool
 from phalanx.comm.solo import DONE
 from phalanx.comm.transport import Transport, Work
 
+# How long `close` lets a thread finish: one that returns from Gloo while Python exits aborts the process.
+CLOSING_SECONDS = 0.5
+_Finish = Callable[[], object] | None
+
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """A contiguous tensor's memory, which every backend can move whatever its type."""
@@ -25,10 +29,10 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 class _Pending:
-    """The backend's requests, and what remains to be done here when they end."""
+    """The backend's requests, and what remains to be done here when they end. No pool lends `held` until then."""
 
-    def __init__(self, owner: "TorchTransport", requests: list[Any], finish: Callable[[], object] | None) -> None:
-        self._owner, self._requests, self._finish = owner, requests, finish
+    def __init__(self, owner: "TorchTransport", requests: list[Any], finish: _Finish, held: object) -> None:
+        self._owner, self._requests, self._finish, self._held = owner, requests, finish, held
         self._finished: torch.cuda.Event | None = None
         self._failure: str | None = None
         owner.unfinished += 1
@@ -48,7 +52,7 @@ class _Pending:
             raise
         if self._finish is not None:
             self._finish()
-        self._requests, self._finish = [], None
+        self._requests, self._finish, self._held = [], None, None
         self._finished = self._owner.note_finished()
 
 
@@ -67,11 +71,12 @@ class TorchTransport(Transport):
         if not shard.numel():
             return DONE
         if len(pieces) == 1:
-            return self._pending([self._gather(as_bytes(full), as_bytes(shard))])
+            return self._pending([self._gather(as_bytes(full), as_bytes(shard))], held=(full, shard))
         staged = self._stage(full.numel(), full.dtype)
         return self._pending(
             [self._gather(as_bytes(staged), as_bytes(shard))],
             lambda: torch.split_with_sizes_copy(staged.view(self.size, -1), pieces, 1, out=self._blocks(full, pieces)),
+            held=shard,
         )
 
     def note_finished(self) -> torch.cuda.Event | None:
@@ -86,8 +91,8 @@ class TorchTransport(Transport):
     def _gather(self, rows: Tensor, shard: Tensor) -> Any:
         """Starts to lay every rank's `shard` end to end in `rows`."""
 
-    def _pending(self, requests: list[Any], finish: Callable[[], object] | None = None) -> Work:
-        return _Pending(self, requests, finish) if requests else DONE
+    def _pending(self, requests: list[Any], finish: _Finish = None, held: object = None) -> Work:
+        return _Pending(self, requests, finish, held) if requests else DONE
 
     def _stage(self, numel: int, dtype: torch.dtype) -> Tensor:
         # The host frees a buffer before the device has finished with it, which only that stream knows.
@@ -157,7 +162,9 @@ class GlooTransport(TorchTransport):
         self._pool.clear()
         last_reference, self.backend = [self.backend], None
         if self.unfinished:  # Gloo's destructor waits for the operations in flight, and nothing can cancel them
-            threading.Thread(target=last_reference.clear, daemon=True).start()
+            closer = threading.Thread(target=last_reference.clear, daemon=True)
+            closer.start()
+            closer.join(CLOSING_SECONDS)
 
     def _gather(self, rows: Tensor, shard: Tensor) -> Any:
         return self.backend.allgather([list(rows.chunk(self.size))], [shard])
@@ -176,7 +183,7 @@ class NcclTransport(TorchTransport):
     def all_reduce(self, tensor: Tensor) -> Work:
         if not tensor.numel():
             return DONE
-        return self._pending([dist.all_reduce(tensor.data, group=self._group, async_op=True)])
+        return self._pending([dist.all_reduce(tensor.data, group=self._group, async_op=True)], held=tensor)
 
     def reduce_scatter(self, shard: Tensor, full: Tensor, pieces: Sequence[int], accumulate: bool) -> Work:
         if not shard.numel():
@@ -184,12 +191,13 @@ class NcclTransport(TorchTransport):
         rows = self._by_rank(full, pieces)
         total = rows.view(self.size, -1)[self.rank] if accumulate else shard.data  # NCCL's in-place form
         request = self._reduce_scatter(total, rows, group=self._group, async_op=True)
-        return self._pending([request], lambda: shard.data.add_(total) if accumulate else rows)
+        return self._pending([request], (lambda: shard.data.add_(total)) if accumulate else None, held=(rows, shard))
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
         if not tensor.numel():
             return DONE
-        return self._pending([dist.broadcast(as_bytes(tensor), group=self._group, async_op=True, group_src=source)])
+        request = dist.broadcast(as_bytes(tensor), group=self._group, async_op=True, group_src=source)
+        return self._pending([request], held=tensor)
 
     def transfer(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> Work:
         kinds: list[tuple[Any, Sequence[tuple[Tensor, int]]]] = [(dist.isend, sends), (dist.irecv, receives)]
@@ -199,7 +207,7 @@ class NcclTransport(TorchTransport):
             for tensor, peer in pairs
             if tensor.numel()
         ]
-        return self._pending(dist.batch_isend_irecv(batch) if batch else [], lambda: batch)
+        return self._pending(dist.batch_isend_irecv(batch) if batch else [], held=batch)
 
     def close(self) -> None:
         if dist.is_initialized() and self._group in dist.distributed_c10d._world.pg_map:

@@ -16,7 +16,7 @@ from phalanx.comm.solo import DONE
 from phalanx.comm.transport import Transport, Work
 
 FOLDER = "/dev/shm"
-_SLOT_BYTES = 1 << 18  # what a rank shows its peers at a time; it must stay in a core's cache
+_SLOT_BYTES = 1 << 19  # what a rank shows its peers at a time; it must stay in a core's cache
 _HOST_SLOT_BYTES = 1 << 14
 
 

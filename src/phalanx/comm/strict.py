@@ -11,13 +11,13 @@ import queue
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, as_completed
+from concurrent.futures import Future, as_completed, wait
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from phalanx.comm.backends import GlooTransport, as_bytes
+from phalanx.comm.backends import CLOSING_SECONDS, GlooTransport, as_bytes
 from phalanx.comm.transport import Transport, Work
 
 _LABEL_BYTES = 128
@@ -137,7 +137,9 @@ class StrictTransport(Transport):
         return self._enqueue(run, buffers)
 
     def close(self) -> None:
-        _stream(os.getpid()).put((Future(), self._wire.close))  # after what is queued, which peers may be waiting for
+        closed: Future[None] = Future()
+        _stream(os.getpid()).put((closed, self._wire.close))  # after what is queued, which peers may be waiting for
+        wait([closed], CLOSING_SECONDS)
 
     def _collective(self, label: str, buffers: _Buffers, operation: Callable[..., Work], *arguments: Any) -> Work:
         def run() -> None:

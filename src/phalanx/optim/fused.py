@@ -147,5 +147,6 @@ def _torch_update(batch: list[AdamSlice], settings: AdamSettings, grad_scale: fl
         amsgrad=False,
         maximize=False,
     )
-    if copies := [part.copy for part in batch if part.copy is not None]:
-        torch._foreach_copy_(copies, [part.master for part in batch if part.copy is not None])
+    for dtype in _KERNEL_TYPES:  # one kernel serves a list only if its targets are of one type
+        if pairs := [(part.copy, part.master) for part in batch if part.copy is not None and part.copy.dtype == dtype]:
+            torch._foreach_copy_([copy for copy, _ in pairs], [master for _, master in pairs])
