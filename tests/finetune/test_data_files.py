@@ -68,6 +68,7 @@ def test_every_format_in_every_file_type(tmp_path, format, suffix):
     [
         ("a.csv", '\ufeffPrompt ; COMPLETION\r\n\r\nred;"1.10\r\nx"\r\n;\r\n'),
         ("a.jsonl", '\ufeff{"prompt": "red", "completion": "1.10\\nx"}\r\n\r\n'),
+        ("a.csv", 'prompt, completion\nred, "1.10\nx"\n'),
         ("a.JSON", '{"prompt": "red", "completion": "1.10\\nx"}\n{}\n'),
     ],
 )
@@ -113,6 +114,7 @@ def chats(*messages):
         ("a.csv", "text\nbé".encode("utf-16"), "a.csv: this is not UTF-8"),
         ("a.jsonl", '{"text": "ab"}\n\n{"text": "b"', "a.jsonl, line 3: not valid JSON"),
         ("a.json", '[{"text": "ab"},\n{"text" "b"}]', "a.json, line 2: not valid JSON"),
+        ("a.jsonl", '[\n{"text": "ab"}\n]', "a.jsonl, line 1: .* should end in .json"),
         ("a.json", '[{"text": "ab"}, "b"]', "a.json, row 2: a row should hold keys and values"),
         ("a.jsonl", '{"text": "ab"}\n{"txt": "b"}', "a.jsonl, line 2: 'text' is missing"),
         ("a.jsonl", '{"text": ["ab"]}', "a.jsonl, line 1: 'text' should be text"),

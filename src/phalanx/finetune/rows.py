@@ -70,7 +70,8 @@ def _json_lines(path: Path) -> Rows:
                 if line.strip():
                     yield f"line {number}", parse_json(line.rstrip())
             except json.JSONDecodeError as error:
-                raise _Unreadable(f"line {number}: not valid JSON ({error.msg}: column {error.colno})") from None
+                hint = "; a file that holds one list should end in .json" if line.strip() == "[" else ""
+                raise _Unreadable(f"line {number}: not valid JSON ({error.msg}: column {error.colno}){hint}") from None
 
 
 def _json(path: Path) -> Rows:
@@ -88,11 +89,12 @@ def _json(path: Path) -> Rows:
 def _table(path: Path) -> Rows:
     csv.field_size_limit(2**31 - 1)
     with path.open(encoding="utf-8-sig") as file:
-        # A header holds only names, so it shows the separator; rows of prose would not.
+        # A header holds only names, so it shows the separator and any space after it; rows of prose would not.
         first = next((line for line in file if line.strip()), "")
         file.seek(0)
         separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",\t;|"
-        reader = csv.reader(file, delimiter=max(separators, key=first.count), strict=True)
+        separator = max(separators, key=first.count)
+        reader = csv.reader(file, delimiter=separator, skipinitialspace=f"{separator} " in first, strict=True)
         header: list[str] = []
         for number in itertools.count(1):
             place = f"row {number}" if reader.line_num + 1 == number else f"row {number} (line {reader.line_num + 1})"
