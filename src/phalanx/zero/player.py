@@ -11,7 +11,7 @@ from typing import Any
 
 from phalanx.errors import ClusterError, UsageError
 from phalanx.mesh import Mesh
-from phalanx.zero.tape import EVAL, TRAIN, Slot, arrange, retape
+from phalanx.zero.tape import EVAL, TRAIN, Slot, merge, with_prefetch
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,8 @@ class Player:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self.issuers: dict[str, Callable[[int], None]] = {}  # by kind of slot
-        self.tapes: dict[str, list[Slot]] = {TRAIN: [], EVAL: []}
+        self._orders: dict[str, list[Slot]] = {}
+        self._tapes: dict[str, list[Slot]] = {}
         self.extra_laps = 0  # this rank's, beyond one a pass
         self._learned: set[str] = set()
         self._misfits: dict[str, list[Slot]] = {}  # traces to tell the other ranks
@@ -30,8 +31,9 @@ class Player:
         self._pass_tape, self._pass_laps = EVAL, 0
         self._trace: list[Slot] = []
 
-    def load(self, tape: str, guess: list[Slot]) -> None:
-        self.tapes[tape] = [] if self._mesh.idle else arrange(guess)
+    def load(self, tape: str, order: list[Slot]) -> None:
+        self._orders[tape] = [] if self._mesh.idle else order
+        self._tapes[tape] = with_prefetch(self._orders[tape])
 
     def agree(self, tape: str, laps: int) -> None:
         self._agreed = [tape] * laps
@@ -55,13 +57,13 @@ class Player:
         self._trace.append(slot)
 
     def peek(self) -> Slot | None:
-        lap = self.tapes[self._playing] if self._playing else []
+        lap = self._tapes[self._playing] if self._playing else []
         return lap[self._cursor] if self._cursor < len(lap) else None
 
     def advance(self, slot: Slot) -> bool:
         """Issues slots up to and including this one, if it is still to come in the current lap."""
         try:
-            end = self.tapes[self._playing].index(slot, self._cursor) if self._playing else None
+            end = self._tapes[self._playing].index(slot, self._cursor) if self._playing else None
         except ValueError:
             return False
         if end is not None:
@@ -92,7 +94,7 @@ class Player:
 
     def finish_lap(self) -> None:
         if self._playing:
-            self._issue_until(len(self.tapes[self._playing]))
+            self._issue_until(len(self._tapes[self._playing]))
             self._playing = None
 
     def meet(self, call: str, value: Any = None) -> list[Any]:
@@ -135,7 +137,7 @@ class Player:
 
     def _issue_until(self, end: int) -> None:
         assert self._playing
-        for kind, index in self.tapes[self._playing][self._cursor : end]:
+        for kind, index in self._tapes[self._playing][self._cursor : end]:
             self._cursor += 1
             self.issuers[kind](index)
 
@@ -150,13 +152,13 @@ class Player:
 
     def _retape(self, votes: list[Any]) -> None:
         self._misfits = {}
-        for tape, old in self.tapes.items():
+        for tape, old in self._orders.items():
             reports = {rank: vote["traces"][tape] for rank, vote in enumerate(votes) if tape in vote["traces"]}
             if not reports or not old:
                 continue
             traces = dict.fromkeys(tuple((kind, index) for kind, index in trace) for trace in reports.values())
-            self.tapes[tape] = retape(old, traces, keep_old=tape in self._learned)
-            logger.info("new %s tape of %d slots, after %d extra laps", tape, len(self.tapes[tape]), self.extra_laps)
+            self.load(tape, merge(old, traces, keep_old=tape in self._learned))
+            logger.info("new %s tape of %d slots, after %d extra laps", tape, len(self._tapes[tape]), self.extra_laps)
             if tape == TRAIN and tape in self._learned:
                 self._mesh.warn(
                     "the model used its parameters in a new order, which cost extra laps of communication; "

@@ -30,37 +30,42 @@ def guess_trace(forward: Sequence[Slot], trainable: Collection[int] | None, *, g
             trace.append((kind, index))
         if kind == GATHER:
             resident = [*(unit for unit in resident if unit != index), index][-RESIDENT_UNITS:]
-    return trace
+    return _last_reductions(trace)
 
 
-def arrange(trace: Sequence[Slot]) -> list[Slot]:
-    """A tape for one trace. A unit is reduced after its last gradient, and a gather starts one gather early."""
-    last = {slot: position for position, slot in enumerate(trace)}
+def merge(old: Sequence[Slot], traces: Iterable[Sequence[Slot]], *, keep_old: bool) -> list[Slot]:
+    """One order that holds each trace, and every slot of `old` somewhere.
+
+    With `keep_old` it serves what the old order served too, unless a model that keeps changing its order
+    would make it grow without end.
+    """
+    orders = [_last_reductions(trace) for trace in traces]
+    limit = 2 * max(len(set(old)), *map(len, orders))
+    merged = orders[0]
+    for order in [*orders[1:], *([list(old)] if keep_old else [])]:
+        if len(longer := _interleave(merged, order)) <= limit:
+            merged = longer
+    present = set(merged)
+    return merged + [slot for slot in dict.fromkeys(old) if slot not in present]
+
+
+def with_prefetch(order: Sequence[Slot]) -> list[Slot]:
+    """The tape for an order: each gather moves ahead of the other slots since the previous gather."""
     tape: list[Slot] = []
     played = 0  # how much of the tape is behind a rank that starts to use the latest gather
-    for position, slot in enumerate(trace):
+    for slot in order:
         if slot[0] == GATHER:
             tape.insert(played, slot)
             played = len(tape)
-        elif slot[0] != REDUCE or last[slot] == position:
+        else:
             tape.append(slot)
     return tape
 
 
-def retape(old: Sequence[Slot], traces: Iterable[Sequence[Slot]], *, keep_old: bool) -> list[Slot]:
-    """A tape that holds each trace in order, and every slot of `old` somewhere.
-
-    With `keep_old` it serves what the old tape served too, unless a model that keeps changing its order
-    would make it grow without end.
-    """
-    tapes = [arrange(trace) for trace in traces]
-    limit = 2 * max(len(set(old)), *map(len, tapes))
-    merged = tapes[0]
-    for tape in [*tapes[1:], *([list(old)] if keep_old else [])]:
-        if len(longer := _interleave(merged, tape)) <= limit:
-            merged = longer
-    present = set(merged)
-    return merged + [slot for slot in dict.fromkeys(old) if slot not in present]
+def _last_reductions(trace: Sequence[Slot]) -> list[Slot]:
+    """A trace notes every gradient, and a unit is reduced after its last."""
+    last = {slot: position for position, slot in enumerate(trace)}
+    return [slot for position, slot in enumerate(trace) if slot[0] != REDUCE or last[slot] == position]
 
 
 def _interleave(first: list[Slot], second: list[Slot]) -> list[Slot]:

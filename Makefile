@@ -1,0 +1,39 @@
+# Every target but test-gpu sets up .venv first.
+PYTHON ?= python3
+# The release that the tests and figures are from. Another, such as TORCH=torch==2.11.0, must pass too.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test test-all test-gpu lint bench
+
+.venv/installed: pyproject.toml $(wildcard native/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[dev]'
+	touch $@
+
+.venv/peers-installed: .venv/installed
+	DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet $(TORCH) --editable '.[bench]'
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/python examples/demo/demo.py
+
+test: .venv/installed
+	$(BIN)/python -m pytest -m 'not full'
+
+test-all: .venv/installed
+	$(BIN)/python -m pytest
+
+# For a GPU machine without a network: it installs nothing, and runs the checkout on the Python that is there.
+test-gpu:
+	PYTHONPATH=src HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -m gpu
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/peers-installed
+	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/steps.py
