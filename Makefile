@@ -35,5 +35,5 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 bench: .venv/peers-installed
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/parts.py
 	$(BIN)/python benchmarks/steps.py

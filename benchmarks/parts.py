@@ -1,6 +1,6 @@
 """The native update against DeepSpeed's CPU Adam, and the shm transport against Gloo.
 
-Usage: python benchmarks/kernels.py [update] [transport]
+Usage: python benchmarks/parts.py [update] [transport]
 """
 
 import argparse
