@@ -125,7 +125,7 @@ def test_a_job_equals_a_plain_loop(tmp_path, kind, ranks, stage, packed, engine)
         engine={"zero": {"stage": stage}, "precision": "fp32", "clip_grad_norm": 100.0, **engine},
     )
     [out] = finish(ranks, [job])
-    assert ("packed documents would see each other" in out) == (packed is None)
+    assert ("does not isolate packed documents" in out) == (packed is None)
     rows = rows_of([document(*pair) for pair in tiny.exchanges(25)], packed)
     assert len(rows) % 4 == 1
     assert_plain_loop_agrees(tmp_path, rows, batch_size=4, epochs=2)

@@ -152,3 +152,7 @@ def test_the_probe_agrees_with_the_gradient_on_whether_documents_leak(kind, chan
     logits = model(inputs_embeds=embedded, position_ids=inputs["position_ids"], use_cache=False).logits
     assert torch.autograd.grad(logits[0, 8:].square().sum(), embedded)[0][0, :8].any()
     assert not isolates_documents(model, 32)
+
+
+def test_a_model_that_numbers_its_positions_otherwise_is_not_packed():
+    assert not isolates_documents(tiny.model("roberta", is_decoder=True, pad_token_id=3), 32)

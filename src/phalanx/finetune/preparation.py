@@ -68,7 +68,7 @@ def _arrange(job: Job, source: Source, model: Any, missing: list[str], corpus: C
         remarks.append(f"warning: the head of {name} cannot be chunked, so each step holds all its logits")
     packed = job.data.packed and isolates_documents(model, length)
     if packed != job.data.packed:
-        remarks.append(f"warning: packed documents would see each other in {name}, so each gets a row of its own")
+        remarks.append(f"warning: {name} does not isolate packed documents, so each gets a row of its own")
     train, validation = (
         pack(examples, length, keep_order=not job.data.shuffle) if packed else [[example] for example in examples]
         for examples in (corpus.train, corpus.validation)

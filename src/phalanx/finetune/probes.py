@@ -40,15 +40,15 @@ def choose_objective(model: Any, length: int) -> Objective:
 
 
 def isolates_documents(model: Any, length: int) -> bool:
-    """Whether a document packed behind another gets the logits that it gets in front."""
+    """Whether a document packed behind another gets the logits that it gets at the start of a plain row."""
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return False
     first, second, _ = _documents(model, length)
-    ids = torch.stack([torch.cat([first, second]), torch.cat([second, first])])
-    positions = torch.arange(len(first)).repeat(2, 2)
+    positions = torch.arange(len(first)).repeat(1, 2)
     with _probing(model):
-        logits = model(input_ids=ids, position_ids=positions, use_cache=False).logits
-    return _close(logits[0, len(first) :], logits[1, : len(first)])
+        packed = model(input_ids=torch.cat([first, second])[None], position_ids=positions, use_cache=False).logits
+        plain = model(input_ids=torch.cat([second, first])[None], use_cache=False).logits
+    return _close(packed[0, len(first) :], plain[0, : len(first)])
 
 
 def _measure_squash(model: Any, ids: Tensor, shape: torch.Size) -> Squash | None:
