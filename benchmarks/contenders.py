@@ -1,0 +1,156 @@
+"""One training step in each engine: the same weights, tokens, loss and AdamW, in bf16 with fp32 master weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import phalanx
+
+Step = Callable[[Tensor, Tensor], float]
+RANKS = 2
+ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+
+
+@dataclass(frozen=True)
+class Workload:
+    pretrained: str | None
+    length: int
+    rows: int  # a rank
+    rounds: int
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        if self.pretrained:
+            return LlamaForCausalLM.from_pretrained(self.pretrained, dtype=torch.float32, use_cache=False).train()
+        sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 8, "num_attention_heads": 8}
+        return LlamaForCausalLM(LlamaConfig(vocab_size=8192, use_cache=False, **sizes))
+
+    def batch(self, step: int, rank: int) -> tuple[Tensor, Tensor]:
+        """Tokens with a skewed distribution, so that the loss falls and a wrong update would show."""
+        generator = torch.Generator().manual_seed(step * RANKS + rank)
+        tokens = (8191 * torch.rand(self.rows, self.length + 1, generator=generator) ** 6).long()
+        return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+
+
+WORKLOADS = {
+    "llama": Workload(None, length=256, rows=2, rounds=24),
+    "smol": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", length=512, rows=1, rounds=12),
+}
+
+
+def token_loss(output: Any, target: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(output.logits.float().flatten(0, 1), target.flatten())
+
+
+def torch_loop(model: nn.Module, optimizer: torch.optim.Optimizer | None, *, autocast: bool = False) -> Step:
+    def step(tokens: Tensor, target: Tensor) -> float:
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = token_loss(model(tokens), target)
+        loss.backward()
+        if optimizer:
+            optimizer.step()
+        model.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def floor(model: nn.Module, workload: Workload) -> Step:
+    """Forward and backward alone: no communication and no update."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    return torch_loop(model, None)
+
+
+def ours(model: nn.Module, workload: Workload, *, stage: int, transport: str) -> Step:
+    config = {"zero": {"stage": stage}, "precision": "bf16", "device": "cpu", "transport": transport}
+    engine = phalanx.Engine(model, torch.optim.AdamW(model.parameters(), **ADAMW), config, loss_fn=token_loss)
+    assert engine.transport == transport
+    return lambda tokens, target: engine.train_step(tokens, target).loss
+
+
+def ddp(model: nn.Module, workload: Workload, *, compress: bool = False, **options: Any) -> Step:
+    wrapped = nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, broadcast_buffers=False, **options
+    )
+    if compress:
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+        # Under another name, since DDP refuses this one by name without NCCL, although Gloo sums bf16.
+        wrapped.register_comm_hook(None, lambda state, bucket: bf16_compress_hook(state, bucket))
+    return torch_loop(wrapped, torch.optim.AdamW(model.parameters(), fused=True, **ADAMW), autocast=True)
+
+
+def fsdp(model: Any, workload: Workload, *, blocks_a_group: int) -> Step:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    options = {"mesh": dist.init_device_mesh("cpu", (RANKS,)), "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
+    blocks = list(model.model.layers)
+    for start in range(0, len(blocks), blocks_a_group):
+        fully_shard(blocks[start : start + blocks_a_group], reshard_after_forward=True, **options)
+    fully_shard(model, reshard_after_forward=False, **options)  # backward needs the head at once
+    return torch_loop(model, torch.optim.AdamW(model.parameters(), fused=True, **ADAMW))
+
+
+def deepspeed_3(model: nn.Module, workload: Workload, *, torch_adam: bool, **zero: Any) -> Step:
+    import deepspeed
+
+    config = {
+        "train_micro_batch_size_per_gpu": workload.rows,
+        "bf16": {"enabled": True},
+        "gradient_clipping": 0.0,
+        "steps_per_print": 1 << 30,
+        "zero_optimization": {"stage": 3, **zero},
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW) if torch_adam else None
+    if not torch_adam:
+        config["optimizer"] = {"type": "AdamW", "params": ADAMW}
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), optimizer=optimizer, config=config)[
+        0
+    ]
+
+    def step(tokens: Tensor, target: Tensor) -> float:
+        loss = token_loss(engine(tokens), target)
+        engine.backward(loss)
+        engine.step()
+        return loss.item()
+
+    return step
+
+
+_SMALL_BUCKETS = {
+    "reduce_bucket_size": 5_000_000,
+    "stage3_prefetch_bucket_size": 5_000_000,
+    "sub_group_size": 5_000_000,
+}
+_RESHARDING = {"stage3_max_live_parameters": 10_000_000, "stage3_max_reuse_distance": 0}
+
+# Each engine's candidate settings. A heat picks the fastest for the race.
+CONTENDERS: dict[str, dict[str, Callable[[nn.Module, Workload], Step]]] = {
+    "floor": {"": floor},
+    "ZeRO-1": {"": partial(ours, stage=1, transport="shm")},
+    "ZeRO-3": {"": partial(ours, stage=3, transport="shm")},
+    "ZeRO-1 on Gloo": {"": partial(ours, stage=1, transport="torch")},
+    "ZeRO-3 on Gloo": {"": partial(ours, stage=3, transport="torch")},
+    "DDP": {
+        "default buckets": ddp,
+        "static graph, 100 MB buckets": partial(ddp, static_graph=True, bucket_cap_mb=100),
+        "bf16 all-reduce": partial(ddp, compress=True),
+    },
+    "FSDP2": {
+        "a block a group": partial(fsdp, blocks_a_group=1),
+        "two blocks a group": partial(fsdp, blocks_a_group=2),
+    },
+    "DeepSpeed": {
+        "defaults": partial(deepspeed_3, torch_adam=False),
+        "small buckets": partial(deepspeed_3, torch_adam=False, **_SMALL_BUCKETS),
+        "small buckets, torch's AdamW": partial(deepspeed_3, torch_adam=True, **_SMALL_BUCKETS),
+        "small buckets, resharding": partial(deepspeed_3, torch_adam=False, **_SMALL_BUCKETS, **_RESHARDING),
+    },
+}
