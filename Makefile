@@ -26,7 +26,8 @@ test-all: .venv/installed
 
 # For a GPU machine without a network: it installs nothing, and runs the checkout on the Python that is there.
 test-gpu:
-	PYTHONPATH=src HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -m gpu
+	PYTHONPATH=src HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -m gpu \
+		tests/engine tests/comm tests/test_fused.py
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -39,8 +39,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "llama": Workload(None, length=256, rows=2, rounds=24),
-    "smol": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", length=512, rows=1, rounds=12),
+    "llama": Workload(None, length=256, rows=2, rounds=16),
+    "smol": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", length=512, rows=1, rounds=6),
 }
 
 
@@ -131,13 +131,16 @@ _SMALL_BUCKETS = {
 }
 _RESHARDING = {"stage3_max_live_parameters": 10_000_000, "stage3_max_reuse_distance": 0}
 
-# Each engine's candidate settings. A heat picks the fastest for the race.
+# Each engine's settings. A target is judged against a peer's fastest, and memory against its leanest.
 CONTENDERS: dict[str, dict[str, Callable[[nn.Module, Workload], Step]]] = {
     "floor": {"": floor},
-    "ZeRO-1": {"": partial(ours, stage=1, transport="shm")},
-    "ZeRO-3": {"": partial(ours, stage=3, transport="shm")},
-    "ZeRO-1 on Gloo": {"": partial(ours, stage=1, transport="torch")},
-    "ZeRO-3 on Gloo": {"": partial(ours, stage=3, transport="torch")},
+    **{
+        f"ZeRO-{stage}": {
+            "on shm": partial(ours, stage=stage, transport="shm"),
+            "on Gloo": partial(ours, stage=stage, transport="torch"),
+        }
+        for stage in (1, 3)
+    },
     "DDP": {
         "default buckets": ddp,
         "static graph, 100 MB buckets": partial(ddp, static_graph=True, bucket_cap_mb=100),

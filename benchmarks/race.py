@@ -34,7 +34,7 @@ def print_ratio(title: str, times: Mapping[str, Sequence[float]], ours: str, pee
     met = target is None or median >= target
     verdict = "" if target is None else f"  target {target:g}x {'met' if met else 'MISSED'}"
     spent = ", ".join(f"{name} {1e3 * statistics.median(times[name]):.4g} ms" for name in (ours, peer))
-    print(f"{title:<34}{median:7.2f}x (quartiles {low:.2f} to {high:.2f}){verdict}  [{spent}]", flush=True)
+    print(f"{title:<42}{median:7.2f}x (quartiles {low:.2f} to {high:.2f}){verdict}  [{spent}]", flush=True)
     return met
 
 

@@ -13,9 +13,9 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
+from operator import truediv
 from pathlib import Path
 
 from race import print_ratio, take_turns
@@ -96,52 +96,39 @@ class Job:
             sys.exit("\n".join(log.read_text() for log in Path(self._folder).glob("*.log")))
 
 
-@contextmanager
-def started(entries: dict[str, tuple[str, str]], workload: str) -> Iterator[dict[str, Job]]:
+def duel(ours: Job, engine: str, setting: str, workload: str, rounds: int) -> tuple[dict[str, list[float]], float]:
+    """Both sides' times, and the other's memory. Two at a time, since all contenders would not fit in memory."""
     with ExitStack() as stack:
-        yield {name: Job(engine, setting, workload, stack) for name, (engine, setting) in entries.items()}
+        theirs = Job(engine, setting, workload, stack)
+        times = take_turns({"Phalanx": ours, engine: theirs}, rounds, warmup=WARMUP)
+    gap = max(abs(their / our - 1) for our, their in zip(ours.losses, theirs.losses, strict=False))
+    if engine != "floor" and not gap < LOSS_TOLERANCE:
+        sys.exit(f"the losses of {engine} ({setting}) disagree with ours:\n{theirs.losses}\n{ours.losses}")
+    print_ratio(f"  {engine} {setting}", times, "Phalanx", engine, None)
+    agreement = "" if engine == "floor" else f"; losses agree within {gap:.2%}"
+    print(f"      memory {ours.peak_mib:.0f} MiB against {theirs.peak_mib:.0f} MiB{agreement}", flush=True)
+    return times, theirs.peak_mib
 
 
-def heat(peer: str, settings: list[str], workload: str) -> tuple[str, float]:
-    """The peer's fastest setting, and the least memory that any of its settings took."""
-    best, least = settings[0], float("inf")
-    for challenger in settings[1:]:  # in pairs, since all at once may not fit in memory
-        with started({setting: (peer, setting) for setting in (best, challenger)}, workload) as jobs:
-            times = take_turns(jobs, rounds=5, warmup=WARMUP)
-        print_ratio(f"  {peer} heat", times, challenger, best, None)
-        least = min(least, *(job.peak_mib for job in jobs.values()))
-        best = min(times, key=lambda setting: statistics.median(times[setting]))
-    return best, least
-
-
-def race(ours: str, targets: dict[str, float], workload: str) -> None:
+def race(name: str, targets: dict[str, float], workload: str) -> None:
     from contenders import CONTENDERS, WORKLOADS
 
-    heats = {peer: heat(peer, list(CONTENDERS[peer]), workload) for peer in targets}
-    on_gloo = f"{ours} on Gloo"
-    entries = {name: (name, "") for name in ("floor", ours, on_gloo)} | {
-        peer: (peer, heats[peer][0]) for peer in targets
-    }
-    with started(entries, workload) as jobs:
-        times = take_turns(jobs, WORKLOADS[workload].rounds, warmup=WARMUP)
-    for name in (on_gloo, *targets):
-        gap = max(abs(theirs / mine - 1) for mine, theirs in zip(jobs[ours].losses, jobs[name].losses, strict=True))
-        if not gap < LOSS_TOLERANCE:
-            sys.exit(f"the losses of {ours} and {name} disagree:\n{jobs[ours].losses}\n{jobs[name].losses}")
-        print(
-            f"  losses of {name} agree within {gap:.2%}, from {jobs[name].losses[0]:.3f} to {jobs[name].losses[-1]:.3f}"
-        )
-    for peer, target in targets.items():
-        print_ratio(f"{ours} against {peer}", times, ours, peer, target)
-        print_ratio("  on the torch transport", times, on_gloo, peer, None)
-        mine, (setting, least) = jobs[ours].peak_mib, heats[peer]
-        least = min(least, jobs[peer].peak_mib)
-        print(
-            f"  memory {mine / least:.2f}x of its leanest setting's, target 1x {'met' if mine < least else 'MISSED'}  "
-            f"[{ours} {mine:.0f} MiB, {jobs[on_gloo].peak_mib:.0f} on Gloo; {peer} {least:.0f} MiB, "
-            f"{jobs[peer].peak_mib:.0f} with its fastest: {setting}]"
-        )
-    print_ratio(f"{ours} against the floor", times, ours, "floor", None)
+    rounds = WORKLOADS[workload].rounds
+    print(f"\n{workload}: the speed of Phalanx {name} on shm, against", flush=True)
+    with ExitStack() as stack:
+        ours = Job(name, "on shm", workload, stack)
+        duel(ours, "floor", "", workload, rounds)
+        duel(ours, name, "on Gloo", workload, rounds)
+        for peer, target in targets.items():
+            results = [duel(ours, peer, setting, workload, rounds) for setting in CONTENDERS[peer]]
+            closest = min(
+                (times for times, _ in results), key=lambda t: statistics.median(map(truediv, t[peer], t["Phalanx"]))
+            )
+            print_ratio(f"{peer} at its fastest", closest, "Phalanx", peer, target)
+            share = ours.peak_mib / min(memory for _, memory in results)
+            print(
+                f"{f'{peer} at its leanest':<42}{share:7.2f}x the memory  target 1x {'met' if share < 1 else 'MISSED'}"
+            )
 
 
 def main() -> None:
@@ -154,7 +141,6 @@ def main() -> None:
     if unknown := set(chosen) - set(WORKLOADS):
         parser.error(f"there is no workload called {', '.join(unknown)}")
     for workload in chosen:
-        print(f"\n{workload}: {WORKLOADS[workload]}", flush=True)
         for ours, targets in RACES.items():
             race(ours, targets, workload)
 

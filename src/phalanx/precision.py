@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
+from phalanx.huggingface import is_hugging_face
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 _SAME_TYPE_LAYERS = (nn.Linear, _ConvNd, nn.LayerNorm, nn.GroupNorm, nn.MultiheadAttention)
@@ -24,7 +26,7 @@ def compute_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[nn.Parameter, t
 
 def cast_layer_inputs(model: nn.Module, dtype: torch.dtype, undo: ExitStack) -> None:
     """Adding an fp32 buffer, such as a table of positions, widens an activation that the next layer would refuse."""
-    if dtype == torch.float32:
+    if dtype == torch.float32 or is_hugging_face(model, "PreTrainedModel", "PeftModel"):  # those cast by themselves
         return
     for module in model.modules():
         if isinstance(module, _SAME_TYPE_LAYERS):

@@ -11,6 +11,12 @@ ACCUMULATING = {"micro_batch_size": 2, "clip_grad_norm": 0.5}
 RECOMPUTING = {**ACCUMULATING, "activation_checkpointing": True}
 
 
+def every_stage(transport):
+    """Accumulation has units of a whole block, since each of a layer's would cost Gloo a millisecond a lap."""
+    variants = {"unit": 1}, {"unit": 100, "config": RECOMPUTING}
+    return [{"stage": stage, "transport": transport, **variant} for stage in STAGES for variant in variants]
+
+
 def matrix():
     """`make test` runs each model on every transport and number of ranks; `make test-all` runs the product."""
     for row, model in enumerate(CASES):
@@ -23,10 +29,7 @@ def matrix():
 
 @pytest.mark.parametrize(("model", "ranks", "transport"), list(matrix()))
 def test_every_stage_equals_one_process(model, ranks, transport):
-    layouts = [
-        {"stage": stage, "transport": transport, "config": config} for stage in STAGES for config in ({}, RECOMPUTING)
-    ]
-    run_ranks(ranks, check_parity, CASES[model], layouts)
+    run_ranks(ranks, check_parity, CASES[model], every_stage(transport))
 
 
 @pytest.mark.parametrize("model", CASES)
@@ -54,8 +57,6 @@ def test_plain_python_needs_no_process_group():
 @pytest.mark.parametrize("model", CASES)
 def test_every_stage_equals_one_process_on_cuda(model, ranks):
     """Two ranks use NCCL where there are two cards, and share one over Gloo otherwise."""
-    layouts = [
-        {"stage": stage, "transport": "torch", "config": config} for stage in STAGES for config in ({}, RECOMPUTING)
-    ]
+    layouts = every_stage("torch")
     run_ranks(ranks, check_parity, CASES[model], layouts, device="cuda")
     run_ranks(ranks, check_parity, CASES[model], layouts, device="cuda", make_optimizer=adamw)

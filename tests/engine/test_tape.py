@@ -37,10 +37,11 @@ def test_shards_of_any_shape_gather_to_the_whole_and_scatter_back(shapes, ranks)
     wholes = [torch.rand(shape) for shape in shapes]
     packings = [Packing(placements, rank) for rank in range(ranks)]
     first = packings[0]
-    shards = torch.full((ranks, first.shard_numel), torch.nan)
+    rows = [torch.full((first.shard_numel,), torch.nan) for _ in range(ranks)]
     for rank, packing in enumerate(packings):
         for index, whole in enumerate(wholes):
-            packing.box(shards[rank], index).copy_(placements[index].cut(whole, rank))
+            packing.box(rows[rank], index).copy_(placements[index].cut(whole, rank))
+    shards = torch.stack(rows)
     assert shards.isfinite().sum() == sum(whole.numel() for whole in wholes)
 
     full = torch.cat([piece.flatten() for piece in shards.split(first.pieces, dim=1)])

@@ -18,29 +18,28 @@ ALIGNMENT = 16  # elements; matrix kernels are slow on weights that start elsewh
 class Packing:
     def __init__(self, placements: Sequence[Placement], part: int) -> None:
         self.placements = placements
-        self._part = part
-        self._parts = placements[0].parts
-        self._offsets: list[int] = []
-        self._lengths: list[int] = []
+        parts = placements[0].parts
+        self._boxes, self._wholes, self._rows = [], [], []
         pieces: list[int] = []
         self.shard_numel = 0
         for placement in placements:
             before, _, after = placement.grid
             length = max(before * placement.chunk * after, 1)
             filler = -length % ALIGNMENT
-            self._offsets.append(self.shard_numel)
-            self._lengths.append(length)
+            self._boxes.append(_geometry(placement.local_shape(part), self.shard_numel))
+            self._wholes.append(_geometry(placement.shape, self.shard_numel * parts))
+            self._rows.append(_geometry((parts, length), self.shard_numel * parts))
             pieces += [length, filler] if filler else [length]
             self.shard_numel += length + filler
         self.pieces = tuple(pieces)
-        self.full_numel = self.shard_numel * self._parts
+        self.full_numel = self.shard_numel * parts
         self._reordered = [i for i, p in enumerate(placements) if p.grid[0] > 1 and p.chunk < p.grid[1]]
 
     def box(self, shard: Tensor, index: int) -> Tensor:
-        return _view(shard, self._offsets[index], self.placements[index].local_shape(self._part))
+        return shard.as_strided(*self._boxes[index])
 
     def whole(self, full: Tensor, index: int) -> Tensor:
-        return _view(full, self._offsets[index] * self._parts, self.placements[index].shape)
+        return full.as_strided(*self._wholes[index])
 
     def to_wholes(self, full: Tensor) -> None:
         """After a gather: makes `whole` valid."""
@@ -57,7 +56,7 @@ class Packing:
                 in_pieces.copy_(in_whole)
 
     def _row(self, full: Tensor, index: int) -> Tensor:
-        return _view(full, self._offsets[index] * self._parts, (self._parts, self._lengths[index]))
+        return full.as_strided(*self._rows[index])
 
     def _pairs(self, whole: Tensor, pieces: Tensor, index: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Matching views of the two orders: all the whole chunks, then the short one."""
@@ -71,5 +70,6 @@ class Packing:
             yield whole[:, count * chunk :], pieces[count, : before * rest * after].view(before, rest, after)
 
 
-def _view(flat: Tensor, offset: int, shape: Sequence[int]) -> Tensor:
-    return flat[offset : offset + math.prod(shape)].view(shape)
+def _geometry(shape: tuple[int, ...], offset: int) -> tuple[tuple[int, ...], list[int], int]:
+    """The arguments of `as_strided` for a contiguous view of a flat tensor that begins its storage."""
+    return shape, [math.prod(shape[dim + 1 :]) for dim in range(len(shape))], offset

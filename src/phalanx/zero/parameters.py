@@ -72,17 +72,18 @@ class StandIn(HeldParameter):
             if function.__name__ == "__set__":
                 raise UsageError(_MOVED)
             function = Tensor.detach  # unlike `.data`, it lets a write be noticed
-
-        def gathered(value: Any) -> Any:
-            if type(value) is cls:
-                return cls.read(value)
-            if isinstance(value, list | tuple) and any(isinstance(item, cls | list | tuple) for item in value):
-                return (list if isinstance(value, list) else tuple)(map(gathered, value))
-            return value
-
-        result = function(*map(gathered, args), **{key: gathered(value) for key, value in (kwargs or {}).items()})
+        keywords = {key: cls._gathered(value) for key, value in kwargs.items()} if kwargs else {}
+        result = function(*map(cls._gathered, args), **keywords)
         cls.check_unchanged()
         return result
+
+    @classmethod
+    def _gathered(cls, value: Any) -> Any:
+        if type(value) is cls:
+            return cls.read(value)
+        if isinstance(value, (list, tuple)) and any(isinstance(item, (cls, list, tuple)) for item in value):
+            return (list if isinstance(value, list) else tuple)(map(cls._gathered, value))
+        return value
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Parameter(shape={tuple(self.shape)}, dtype={self.dtype}, sharded by ZeRO-3)"
