@@ -105,6 +105,17 @@ def test_a_stopped_launcher_leaves_nothing(tmp_path, stop):
             assert (job.returncode, errors.splitlines()[-1]) == (128 + stop, f"phalanx: stopped by {stop.name}")
 
 
+def test_a_job_under_nohup_outlives_its_terminal(tmp_path):
+    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with started(tmp_path, WAITS, "fail") as job:
+            announced(job)
+            job.send_signal(signal.SIGHUP)
+            assert job.communicate("go\n")[1] == "phalanx: rank 1 failed with exit code 7\n"
+    finally:
+        signal.signal(signal.SIGHUP, usual)
+
+
 def test_ranks_share_the_cores_unless_told_otherwise(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

@@ -47,6 +47,8 @@ def launch(arguments: Sequence[str], ranks: int, explained: int | None = None) -
     A rank that fails is named, unless it exits with `explained`, which says that it has given the reason itself.
     """
     os.environ.update(rank_environment(ranks))
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup, which the agent's own handler would undo
+        os.environ.setdefault("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGQUIT")
 
     from torch.distributed import TCPStore
     from torch.distributed.elastic.agent.server import WorkerSpec
