@@ -85,6 +85,100 @@ def test_columns_map_other_names_and_decide_the_format(tmp_path):
         corpus(tmp_path / "a.jsonl", columns={"completion": "reply"})
 
 
+def texts(examples):
+    """Each example's turns, as role and content."""
+    decode = tiny.tokenizer().decode
+    return [re.findall(r"<\|open\|>(.*?)<\|close\|>", decode(example.ids), re.DOTALL) for example in examples]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"input": "red", "output": "blue"}, {"instruction": "input"}),
+        ({"instruction": "red", "Input": "blue"}, {"output": "input"}),
+        ({"system": "red", "completion": "blue"}, {"prompt": "system"}),
+        ({"prompt": "blue", "completion": "red"}, {"prompt": "completion", "completion": "prompt"}),
+    ],
+)
+def test_a_mapped_column_loses_its_old_meaning(tmp_path, row, columns):
+    found = corpus(write(tmp_path / "a.jsonl", [row]), columns=columns)
+    assert texts(found.train) == [["user\nred", "assistant\nblue"]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"prompt": "q", "input": "context", "completion": "a"}, "maps 'input', but prompt_completion data has only"),
+        ({"prompt": "q"}, "maps 'prompt', but text data has only text"),
+        ({"prompt": "q", "completion": "a", "system": "sys"}, "names 'sys', but the columns are 'q', 'context'"),
+    ],
+)
+def test_a_mapping_that_would_do_nothing_is_refused(tmp_path, columns, message):
+    path = write(tmp_path / "a.jsonl", [{"q": "red", "context": "the", "a": "blue", "text": "red blue"}])
+    with pytest.raises(DataError, match=message):
+        corpus(path, columns=columns)
+
+
+def test_the_first_row_may_lack_a_mapped_column_that_is_optional(tmp_path):
+    rows = [{"instruction": "red", "output": "a"}, {"instruction": "red", "context": "the", "output": "b"}]
+    found = corpus(write(tmp_path / "a.jsonl", rows), columns={"input": "context"})
+    assert texts(found.train) == [["user\nred", "assistant\na"], ["user\nred\n\nthe", "assistant\nb"]]
+
+
+def test_unused_columns_and_message_fields_are_named(tmp_path):
+    messages = tiny.conversation("red", "blue")
+    rows = [{"chat": messages, "id": 1}, {"chat": [messages[0], {**messages[1], "masked": True}], "Context": "a"}]
+    found = corpus(write(tmp_path / "a.jsonl", rows), columns={"messages": "chat"})
+    assert found.remarks[0].endswith("2 rows of messages data, 0 for validation; not used: 'context', 'id', 'masked'")
+    assert corpus(write(tmp_path / "b.jsonl", [{"messages": messages}])).remarks[0].endswith("0 for validation")
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".tsv", ".parquet"])
+def test_prompts_and_completions_as_messages(tmp_path, suffix):
+    messages = tiny.conversation("red", "blue", "the", "runs")
+    found = corpus(write(tmp_path / f"a{suffix}", [{"prompt": messages[:3], "completion": messages[3:]}])).train
+    assert texts(found) == [["user\nred", "assistant\nblue", "user\nthe", "assistant\nruns"]]
+    assert answers(found) == ["runs<|close|>"]
+
+
+def test_a_text_prompt_takes_a_list_of_messages_and_other_json_stays_text(tmp_path):
+    reply = tiny.conversation("red", "blue")[1:]
+    pairs = [("red", reply), ('[{"role": "admin"}]', "[1]"), ("red", json.dumps(reply)), (reply, '[{"a": 1}]')]
+    found = corpus(write(tmp_path / "a.jsonl", [FORMATS["prompt_completion"](*pair) for pair in pairs])).train
+    assert answers(found) == [f"{answer}<|close|>" for answer in ("blue", "[1]", json.dumps(reply), '[{"a": 1}]')]
+    assert texts(found)[1][0] == 'user\n[{"role": "admin"}]'
+
+
+@pytest.mark.parametrize("muted", [{"weight": 0}, {"content": ""}])
+def test_train_on_prompt_spares_answers_that_are_muted_or_empty(tmp_path, muted):
+    messages = tiny.conversation("red", "blue", "the", "runs")
+    messages[1] |= muted
+    found = corpus(
+        write(tmp_path / "a.jsonl", [{"messages": messages}, {"messages": messages[:2]}]), train_on_prompt=True
+    )
+    assert answers(found.train) == [
+        "user\nred<|close|>\n<|open|>assistant\n\n<|open|>user\nthe<|close|>\n<|open|>assistant\nruns<|close|>"
+    ]
+    assert found.remarks[1:] == ["warning: 1 row dropped for having no answer (first: line 2)"]
+
+
+def test_text_that_the_template_leaves_out_is_reported(tmp_path):
+    template = tiny.CHATML.replace("m.content", "m.content.split('</think>')[-1] | trim")
+    rows = [FORMATS["messages"]("red", answer) for answer in (" blue\n", "<think>the</think>blue")]
+    found = corpus(write(tmp_path / "a.jsonl", rows), template=template)
+    assert answers(found.train) == ["blue<|close|>"] * 2
+    assert found.remarks[1:] == ["warning: 1 row shortened or rewritten by the chat template (first: line 2)"]
+
+
+def test_a_hub_row_that_cannot_be_decoded_is_named():
+    def rows():
+        yield {"text": "red"}
+        raise ImportError("To support decoding audio data, please install 'torchcodec'.")
+
+    with pytest.raises(DataError, match=r"^tiny/rows, row 2: cannot be read .*torchcodec"):
+        list(read_rows("tiny/rows", rows()))
+
+
 def test_system_input_history_and_weights_are_kept(tmp_path):
     row = {"system": "be a", "history": [["red", "blue"]], "instruction": "the", "input": "river", "output": "runs"}
     [example] = corpus(write(tmp_path / "a.json", [row])).train
@@ -126,6 +220,11 @@ def chats(*messages):
         ("a.jsonl", chats({"role": "narrator", "content": "a"}), "line 2: message 1: the role 'narrator'"),
         ("a.jsonl", chats({"role": "user"}), "line 2: message 1 has no content"),
         ("a.jsonl", chats({"role": "assistant", "tool_calls": [1]}), "line 2: message 1: .* 'tool_calls'"),
+        ("a.jsonl", chats({"role": "assistant", "content": "a", "reasoning": "b"}), "line 2: .* 'reasoning'"),
+        ("a.jsonl", '{"conversations": [], "image": "1.jpg"}', "line 1: .* does not support 'image'"),
+        ("a.jsonl", '{"messages": [], "images": ["1.jpg"]}', "line 1: .* does not support 'images'"),
+        ("a.jsonl", '{"messages": [], "functions": [{"name": "f"}]}', "line 1: .* does not support 'functions'"),
+        ("a.csv", "system,prompt,completion\na,<s>b,c\n", "row 2: the prompt begins with a special token"),
         ("a.jsonl", chats({"role": "user", "content": [{"type": "image"}]}), "line 2: .* only parts of type 'text'"),
         ("a.jsonl", chats({"role": "assistant", "content": "a", "weight": 0.5}), "line 2: message 1: a weight"),
         (

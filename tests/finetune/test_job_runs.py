@@ -234,8 +234,28 @@ def test_a_job_that_diverges_saves_no_model(tmp_path):
     assert all(math.isfinite(line["loss"]) for line in tiny.read_metrics(tmp_path / "out"))
 
 
-def with_small_files(job):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+def test_a_validation_loss_that_is_not_finite_saves_no_model(tmp_path):
+    job = tiny.write_job(tmp_path, data={"validation": 2}, max_steps=1, optimizer={"lr": 1e39})
+    [(code, _, err)], other = run_ranks(2, rank_runs, [job])
+    assert (code, err.count("\n"), other) == (2, 1, [(2, "", "")])
+    assert "step 1 has a validation loss of nan, so no model is saved" in err
+    assert not (tmp_path / "out/model").exists()
+
+
+def test_the_resolved_config_keeps_a_default_that_was_turned_off(tmp_path):
+    finish(1, [tiny.write_job(tmp_path, max_steps=1, engine={"clip_grad_norm": None})])
+    assert read_job(str(tmp_path / "out/resolved.yaml")).engine.clip_grad_norm is None
+
+
+def test_metrics_that_cannot_be_written_are_one_line(tmp_path):
+    job = tiny.write_job(tmp_path, max_steps=40)
+    (code, _, err), other = run_ranks(2, with_small_files, job, 4_000)
+    assert (code, err.count("\n"), other) == (2, 1, (2, "", ""))
+    assert "output_dir: cannot write in" in err
+
+
+def with_small_files(job, size=20_000):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     return rank_runs([job, "engine.transport=torch"])[0]
 
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.errors import DataError
-from phalanx.finetune.formats import as_document, choose_format, rename
+from phalanx.finetune.columns import Columns
+from phalanx.finetune.formats import as_document
 from phalanx.finetune.job import DataConfig
-from phalanx.finetune.rows import Rows
+from phalanx.finetune.rows import Rows, brief
 from phalanx.finetune.tokens import Encoder, Example
 
 
@@ -31,25 +32,34 @@ class Corpus:
 def read_corpus(rows: Rows, data: DataConfig, tokenizer: Any, max_length: int, seed: int) -> Corpus:
     kept: list[list[Example]] = []  # by row, so that the pieces of one text stay on one side of the split
     fates: dict[str, list[str]] = defaultdict(list)
-    encoder = None
+    unused: set[str] = set()
+    columns = encoder = None
     for place, row in rows:
         try:
-            encoder = encoder or Encoder(tokenizer, choose_format(row, data.format, data.columns), data.train_on_prompt)
-            example = encoder(as_document(rename(row, data.columns), encoder.format))
+            columns = columns or Columns(row, data.format, data.columns)
+            encoder = encoder or Encoder(tokenizer, columns.format, data.train_on_prompt)
+            document = as_document(columns.read(row), columns.format, data.train_on_prompt)
+            example = encoder(document)
         except DataError as error:
             raise DataError(f"{place}: {error}") from None
-        pieces, fate = _fit(example, max_length, split=encoder.format == "text")
+        if not isinstance(document, str):
+            unused.update(*(turn.unused for turn in document))
+        pieces, cut = _fit(example, max_length, split=encoder.format == "text")
         if pieces:
             kept.append(pieces)
-        if fate:
+        for fate in filter(None, [cut, "shortened or rewritten by the chat template" if example.altered else None]):
             fates[fate].append(place.removeprefix(f"{data.path}, "))
-    if encoder is None:
+    if columns is None or encoder is None:
         raise DataError(f"{data.path}: it holds no rows")
+    if complaint := columns.absent():
+        raise DataError(f"{data.path}: {complaint}")
     losses = [f"{counted(len(places), 'row')} {fate} (first: {places[0]})" for fate, places in fates.items()]
     if not kept:
         raise DataError(f"{data.path}: there is nothing to learn from: {'; '.join(losses)}")
     held = _held_out(data, len(kept), seed)
     summary = f"{data.path}: {counted(len(kept), 'row')} of {encoder.format} data, {len(held):,} for validation"
+    if names := sorted(unused | columns.unused()):
+        summary += f"; not used: {', '.join(map(brief, names))}"
     order = [index for index in range(len(kept)) if index not in held]
     if data.shuffle:
         random.Random(seed).shuffle(order)

@@ -29,11 +29,11 @@ class Output:
         with self._writing():
             self.folder.mkdir(parents=True, exist_ok=True)
             shutil.rmtree(self._draft, ignore_errors=True)
-            OmegaConf.save(job.model_dump(mode="json", exclude_none=True), self.folder / "resolved.yaml")
+            OmegaConf.save(job.model_dump(mode="json"), self.folder / "resolved.yaml")
             self._metrics.write_text("")
 
     def record(self, step: Mapping[str, Any]) -> None:
-        with self._metrics.open("a") as file:
+        with self._writing(), self._metrics.open("a") as file:
             print(json.dumps(step), file=file)
 
     def export(self, engine: Engine) -> None:

@@ -19,7 +19,7 @@ def read_rows(source: str, hub_data: Iterable[Any] | None = None) -> Rows:
     path = Path(source).expanduser()
     try:
         if hub_data is not None:
-            rows = _numbered(hub_data)
+            rows = _hub_rows(hub_data)
         elif path.is_dir():
             raise DataError(f"{source}: this is a folder; data.path should name one file")
         elif not path.exists():
@@ -131,6 +131,15 @@ def _parquet(path: Path) -> Rows:
 
 def _numbered(rows: Iterable[Any]) -> Rows:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _hub_rows(data: Iterable[Any]) -> Rows:
+    number = 0
+    try:
+        for number, row in enumerate(data, 1):
+            yield f"row {number}", row
+    except Exception as error:  # each column type has a decoder, with errors of its own
+        raise _Unreadable(f"row {number + 1}: cannot be read ({first_line(error)})") from None
 
 
 def load_hub_data(name: str, may_download: bool) -> Any:

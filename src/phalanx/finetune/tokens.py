@@ -6,7 +6,7 @@ template and no search for the answer's text, and a template for which it does n
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class Example:
 
     ids: np.ndarray
     trained: np.ndarray
+    altered: bool = False  # the chat template did not keep all of the document's text
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -51,13 +52,21 @@ class Encoder:
     def __call__(self, document: Document) -> Example:
         if isinstance(document, str):
             return self._joined("", document) if document.strip() else self._tokenize("", [])
-        if (not self.train_on_prompt and not any(turn.trained for turn in document)) or not document:
+        if not any(turn.trained for turn in document):
             return self._tokenize("", [])
         single = [turn.role for turn in document] in (["user", "assistant"], ["system", "user", "assistant"])
         if self.format == "prompt_completion" and single and self._is_verbatim(document[-2].content):
+            if len(document) > 2 and self._special.match(document[-2].content):
+                raise DataError(
+                    "the prompt begins with a special token, so it is taken as already templated, "
+                    "and a system message cannot be put before it"
+                )
             return self._joined("\n\n".join(turn.content for turn in document[:-1]), document[-1].content)
         if self.has_template:
-            return self._tokenize(*self._templated(document))
+            text = self._render(document)
+            mark = self._mark_all if self.train_on_prompt else self._mark_answers
+            altered = any(turn.content.strip() not in text for turn in document)
+            return replace(self._tokenize(*mark(text, document)), altered=altered)
         if self.format == "alpaca" and single:
             system = "".join(f"{turn.content}\n\n" for turn in document[:-2])
             prompt = f"{system}### Instruction:\n{document[-2].content}\n\n### Response:\n"
@@ -76,13 +85,19 @@ class Encoder:
         text = prompt + (answer.rstrip() if answer.rstrip().endswith(end) else answer + end)
         return self._tokenize(text, [(0 if self.train_on_prompt else len(prompt), len(text))], self._adds_start)
 
-    def _templated(self, turns: list[Turn]) -> tuple[str, list[Span]]:
-        text = self._render(turns)
-        if self.train_on_prompt:
-            text = text.rstrip()
-            if turns[-1].role == "assistant" and not any(m.end() == len(text) for m in self._special.finditer(text)):
-                text += self.tokenizer.eos_token
-            return text, [(0, len(text))]
+    def _mark_all(self, text: str, turns: list[Turn]) -> tuple[str, list[Span]]:
+        """Everything is trained but the answers that are empty or have a weight of 0."""
+        edges = [0]
+        for index, turn in enumerate(turns):
+            if turn.role == "assistant" and not turn.trained:
+                start, stop = self._find_answer(text, turns, index)
+                edges += [start, stop + self._closing(text[stop:], turns[index + 1 :])]
+        text = text.rstrip()
+        if turns[-1].trained and not any(match.end() == len(text) for match in self._special.finditer(text)):
+            text += self.tokenizer.eos_token
+        return text, list(zip(edges[::2], [*edges[1::2], len(text)], strict=True))
+
+    def _mark_answers(self, text: str, turns: list[Turn]) -> tuple[str, list[Span]]:
         spans, closed = [], True
         for index in (index for index, turn in enumerate(turns) if turn.trained):
             start, stop = self._find_answer(text, turns, index)
@@ -100,11 +115,12 @@ class Encoder:
         opening = next((opening for opening in (prompt, before) if text.startswith(opening)), None)
         if len(after) == 1 and opening is not None and text.endswith(after[0]):
             start, stop = len(opening), len(text) - len(after[0])
-            if start < stop:
+            if start < stop or (start == stop and not turns[index].trained):
                 return start, stop
+        remedy = "remove that message" if self.train_on_prompt else "set data.train_on_prompt to train on all of it"
         raise DataError(
             f"the answer in message {index + 1} cannot be told from the prompt in what the chat template of "
-            f"{self.tokenizer.name_or_path} writes; set data.train_on_prompt to train on all of it"
+            f"{self.tokenizer.name_or_path} writes; {remedy}"
         )
 
     def _closing(self, rest: str, later: list[Turn]) -> int:

@@ -39,9 +39,8 @@ def train(job: Job, team: Team) -> None:
     team.say(_headline(run, engine, team))
     with run.objective.installed(), progress(run.steps, Console(quiet=not team.is_main)) as show:
         for metrics in _steps(run, engine, team):
-            if team.is_main:
-                output.record(metrics)
-                show(metrics)
+            team.on_main("recording a step", partial(output.record, metrics))
+            show(metrics)
     team.together("exporting", partial(output.export, engine))
     team.on_main("saving the model", partial(output.publish, run.tokenizer))
     team.say(f"saved {output.model}")
@@ -54,18 +53,21 @@ def _steps(run: Prepared, engine: Engine, team: Team) -> Iterator[dict[str, Any]
     started = time.perf_counter()
     for step, (inputs, target) in zip(range(1, run.steps + 1), batches, strict=False):
         result = engine.train_step(inputs, target)
-        if not math.isfinite(result.loss + result.grad_norm):
-            raise Stopped(
-                f"step {step} has a loss of {result.loss:.4g} and a gradient norm of {result.grad_norm:.4g}, "
-                "so no model is saved; try a lower optimizer.lr"
-            )
+        _require_finite(step, {"loss": result.loss, "gradient norm": result.grad_norm})
         shares = team.exchange([int(target["lengths"].sum()), _peak_memory(engine.device)], "a step's metrics")
         metrics = _metrics(run, step, result, shares, time.perf_counter() - started)
         if run.validation and (step % (job.eval.every or run.steps_per_epoch) == 0 or step == run.steps):
             results = [engine.eval_step(*batch) for batch in _loader(engine, job, run.validation)]
             metrics["validation_loss"] = sum(r.loss * r.count for r in results) / sum(r.count for r in results)
+            _require_finite(step, {"validation loss": metrics["validation_loss"]})
         yield metrics
         started = time.perf_counter()
+
+
+def _require_finite(step: int, figures: dict[str, float]) -> None:
+    if not all(map(math.isfinite, figures.values())):
+        found = " and ".join(f"a {name} of {value:.4g}" for name, value in figures.items())
+        raise Stopped(f"step {step} has {found}, so no model is saved; try a lower optimizer.lr")
 
 
 def _start_engine(run: Prepared) -> Engine:

@@ -1,0 +1,78 @@
+"""Decides the data's format from its columns, and accounts for each column: it is read, refused or reported."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from phalanx.errors import DataError
+from phalanx.finetune.rows import brief
+
+# In the order of preference: public data sets often add a `text` or `prompt` column beside the structured one.
+REQUIRED = {
+    "messages": ("messages",),
+    "sharegpt": ("conversations",),
+    "alpaca": ("instruction", "output"),
+    "prompt_completion": ("prompt", "completion"),
+    "text": ("text",),
+}
+_OPTIONAL = {**dict.fromkeys(REQUIRED, ("system",)), "alpaca": ("input", "system", "history"), "text": ()}
+# An answer would refer to what these hold, so it cannot be learned without them.
+_UNSUPPORTED = ("tools", "functions", "image", "images", "audio", "audios", "video", "videos")
+
+
+class Columns:
+    """`mapping` is `data.columns`. A column that it names has that meaning only, whatever it is called."""
+
+    def __init__(self, first_row: Mapping[str, Any], wanted: str, mapping: Mapping[str, str]) -> None:
+        self._mapping = {ours: _plain(theirs) for ours, theirs in mapping.items()}
+        self._seen = {_plain(name): name for name in first_row}
+        self.format = self._choose_format(wanted)
+        names = (*REQUIRED[self.format], *_OPTIONAL[self.format])
+        if idle := [ours for ours in mapping if ours not in names]:
+            complaint = f"data.columns maps '{idle[0]}', but {self.format} data has only {', '.join(names)}"
+            raise DataError(self.absent() or complaint)
+        self._sources = {name: name for name in names if name not in self._mapping.values()} | self._mapping
+
+    def read(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """The format's columns, under Phalanx's names."""
+        self._seen |= {_plain(name): name for name in row}
+        cells = with_plain_names(row)
+        for name in _UNSUPPORTED if self.format != "text" else ():
+            if name not in self._sources.values() and cells.get(name) not in (None, "", "[]", []):
+                raise DataError(f"this version of Phalanx does not support '{name}'")
+        return {ours: cells.get(theirs) for ours, theirs in self._sources.items()}
+
+    def unused(self) -> set[str]:
+        return self._seen.keys() - self._sources.values()
+
+    def absent(self) -> str | None:
+        """The complaint, if `data.columns` names a column that no row has had."""
+        absent = [theirs for theirs in self._mapping.values() if theirs not in self._seen]
+        return f"data.columns names '{absent[0]}', but the columns are {self._listed()}" if absent else None
+
+    def _choose_format(self, wanted: str) -> str:
+        names = (self._seen.keys() - self._mapping.values()) | self._mapping.keys()
+        candidates = REQUIRED if wanted == "auto" else {wanted: REQUIRED[wanted]}
+        if fitting := [name for name, required in candidates.items() if names.issuperset(required)]:
+            format = max(fitting, key=lambda name: sum(column in self._mapping for column in REQUIRED[name]))
+            if all(self._mapping.get(column, column) in self._seen for column in REQUIRED[format]):
+                return format
+        expected = "; or ".join(" and ".join(required) for required in candidates.values())
+        raise DataError(
+            self.absent()
+            or f"the columns are {self._listed()}, but should include {expected} (data.columns maps other names)"
+        )
+
+    def _listed(self) -> str:
+        return ", ".join(map(brief, self._seen.values()))
+
+
+def with_plain_names(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Letter case and spaces around a name do not matter."""
+    named = {_plain(name): value for name, value in fields.items()}
+    if len(named) < len(fields):
+        raise DataError(f"two columns differ only in case or spaces, among {', '.join(fields)}")
+    return named
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower()
