@@ -88,9 +88,13 @@ def test_an_answer_that_cannot_be_found_is_refused(template):
     assert Encoder(tokenizer, "messages", True)(turns("red", "blue")).trained[1:].all()
 
 
-def test_a_templates_own_complaint_is_passed_on():
-    encoder = Encoder(tiny.tokenizer("{{ raise_exception('roles must alternate') }}"), "messages", False)
-    with pytest.raises(DataError, match="refuses it: roles must alternate"):
+@pytest.mark.parametrize(
+    ("template", "complaint"),
+    [("{{ raise_exception('roles must alternate') }}", "roles must alternate"), ("{{ 1 / 0 }}", "division by zero")],
+)
+def test_a_templates_own_complaint_is_passed_on(template, complaint):
+    encoder = Encoder(tiny.tokenizer(template), "messages", False)
+    with pytest.raises(DataError, match=f"refuses it: {complaint}"):
         encoder(turns("red", "blue"))
 
 

@@ -170,6 +170,31 @@ def test_text_that_the_template_leaves_out_is_reported(tmp_path):
     assert found.remarks[1:] == ["warning: 1 row shortened or rewritten by the chat template (first: line 2)"]
 
 
+def test_empty_and_untemplated_prompts_are_reported(tmp_path):
+    pairs = [("red", "a"), (" ", "b"), ("<|open|>red", "c"), ("", "")]
+    found = corpus(write(tmp_path / "a.csv", [FORMATS["prompt_completion"](*pair) for pair in pairs]))
+    assert answers(found.train) == ["a<|close|>", "b<|close|>", "c</s>"]
+    assert found.remarks[1:] == [
+        "warning: 1 row kept with an empty prompt (first: row 3)",
+        "warning: 1 row taken as already templated, because the prompt begins with a special token (first: row 4)",
+    ]
+
+
+def test_train_on_prompt_trains_the_answers_inside_a_prompt(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"prompt": tiny.conversation("red", "blue", "the"), "completion": "runs"}])
+    [example] = corpus(path, train_on_prompt=True).train
+    assert example.trained[1:].all()
+
+
+def test_parquet_numbers_keep_their_digits_and_a_column_may_not_repeat(tmp_path):
+    path, numbers = tmp_path / "a.parquet", pyarrow.array([1.1, 2.0], pyarrow.float32())
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a", "b"], "completion": numbers}), path)
+    assert answers(corpus(path).train) == ["1.1<|close|>", "2.0<|close|>"]
+    pyarrow.parquet.write_table(pyarrow.table([["red"], ["blue"]], names=["text", "text"]), path)
+    with pytest.raises(DataError, match="row 1: 'text' is given twice"):
+        corpus(path)
+
+
 def test_a_hub_row_that_cannot_be_decoded_is_named():
     def rows():
         yield {"text": "red"}
@@ -216,6 +241,12 @@ def chats(*messages):
         ("a.jsonl", '{"q": "a"}', "a.jsonl, line 1: the columns are 'q', but should include messages"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', r"a.csv, row 3 \(line 4\): 3 cells under a header of 2"),
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "a.csv, row 2: a quote is out of place"),
+        ("a.json", '[{"text": "ab"}, {"text": "b", "text": "c"}]', "a.json, row 2: 'text' is given twice"),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "user", "content": "a", "role": "assistant", "content": "b"}]}',
+            "a.jsonl, line 1: 'role' is given twice",
+        ),
         ("a.csv", "text,text\na,b\n", "a.csv, row 1: two columns are named 'text'"),
         ("a.jsonl", chats({"role": "narrator", "content": "a"}), "line 2: message 1: the role 'narrator'"),
         ("a.jsonl", chats({"role": "user"}), "line 2: message 1 has no content"),

@@ -159,6 +159,19 @@ def test_shuffled_steps_do_not_depend_on_the_ranks_and_validation_counts_each_ro
     assert read_job(str(tmp_path / "out/resolved.yaml")).data.format == "messages"
 
 
+def test_ranks_without_rows_are_named_and_change_nothing(tmp_path):
+    keys = {"batch_size": 1, "max_steps": 3, "optimizer": SGD, "engine": {"precision": "fp32"}}
+    job = tiny.write_job(tmp_path, data={"validation": 3}, **keys)
+    first, _ = run_ranks(2, rank_runs, [job], [job, f"output_dir={tmp_path / 'idle'}", "engine.data_size=1"])
+    assert [(code, "gives rows to only that many of the 2 ranks" in out) for code, out, _ in first] == [
+        (0, True),
+        (0, False),
+    ]
+    for one, other in zip(*(tiny.read_metrics(tmp_path / name) for name in ("out", "idle")), strict=True):
+        for key in ("loss", "grad_norm", "tokens", "validation_loss"):
+            assert one.get(key, 0) == pytest.approx(other.get(key, 0), rel=1e-5)
+
+
 def test_in_bf16_a_model_learns_an_answer_and_to_stop(tmp_path):
     keys = {"batch_size": 2, "epochs": 60, "optimizer": {"lr": 0.02}, "engine": {"precision": "bf16"}}
     finish(2, [tiny.write_job(tmp_path, rows=3, data={"packed": False}, **keys)])
@@ -183,6 +196,7 @@ def test_each_refusal_is_one_line_from_one_rank(tmp_path):
     tiny.save(tmp_path / "no-template", template=None)
     tiny.save(tmp_path / "cut")
     os.truncate(tmp_path / "cut/model.safetensors", 5000)
+    tiny.save(tmp_path / "damaged", rms_norm_eps=-1e9)
     cases = {
         "epoch=2": "epoch: unknown key; did you mean 'epochs'?",
         f"model={tmp_path}/absent": "model: there is no folder",
@@ -192,6 +206,11 @@ def test_each_refusal_is_one_line_from_one_rank(tmp_path):
         f"model={tmp_path}/no-template": "has no chat template",
         f"model={tmp_path}/narrow": "embeds only 100",
         f"model={tmp_path}/cut": "model: the weights of",
+        f"model={tmp_path}/damaged": "gives a loss of nan before any training",
+        "model=~models/base": "model: there is no folder",
+        f"model={tmp_path}/{'x' * 300}": "model: there is no folder",
+        "data.path=~data/rows.csv": "rows.csv: no such file",
+        f"data.path={tmp_path}/{'x' * 300}.csv": ".csv: File name too long",
         f"data.path={tmp_path}/absent.csv": "absent.csv: no such file",
         f"data.path={tmp_path}/empty.jsonl": "empty.jsonl: the file is empty",
         f"data.path={tmp_path}/bad.jsonl": "bad.jsonl, line 2: 'text' is missing",

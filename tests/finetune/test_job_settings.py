@@ -46,6 +46,7 @@ def test_engine_file_with_overrides(job, tmp_path):
         ("data.validation=1.5", "data.validation: "),
         ("data.columns.question=prompt", "data.columns: 'question' is not one of"),
         ("optimizer.momentum=0.9", "adamw has no momentum"),
+        ("optimizer.betas=[0.9]", "optimizer.betas: should be two numbers"),
         ("eval.every=5", "set data.validation"),
     ],
 )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from phalanx.errors import DataError
-from phalanx.finetune.rows import brief
+from phalanx.finetune.rows import Ambiguous, brief
 
 # In the order of preference: public data sets often add a `text` or `prompt` column beside the structured one.
 REQUIRED = {
@@ -68,6 +68,8 @@ class Columns:
 
 def with_plain_names(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Letter case and spaces around a name do not matter."""
+    if isinstance(fields, Ambiguous):
+        raise DataError(f"{brief(fields.key)} is given twice in {brief(fields)}")
     named = {_plain(name): value for name, value in fields.items()}
     if len(named) < len(fields):
         raise DataError(f"two columns differ only in case or spaces, among {', '.join(fields)}")

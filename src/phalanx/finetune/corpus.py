@@ -42,12 +42,13 @@ def read_corpus(rows: Rows, data: DataConfig, tokenizer: Any, max_length: int, s
             example = encoder(document)
         except DataError as error:
             raise DataError(f"{place}: {error}") from None
-        if not isinstance(document, str):
-            unused.update(*(turn.unused for turn in document))
+        turns = [] if isinstance(document, str) else document
+        unused.update(*(turn.unused for turn in turns))
         pieces, cut = _fit(example, max_length, split=encoder.format == "text")
         if pieces:
             kept.append(pieces)
-        for fate in filter(None, [cut, "shortened or rewritten by the chat template" if example.altered else None]):
+        unasked = pieces and any(turn.role == "user" and not turn.content.strip() for turn in turns)
+        for fate in filter(None, [cut, example.remark, "kept with an empty prompt" if unasked else None]):
             fates[fate].append(place.removeprefix(f"{data.path}, "))
     if columns is None or encoder is None:
         raise DataError(f"{data.path}: it holds no rows")

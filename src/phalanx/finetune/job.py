@@ -57,9 +57,16 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "adam", "sgd"] = "adamw"
     lr: Amount = 2e-5
     weight_decay: Annotated[float, Field(strict=True, ge=0)] | None = None
-    betas: tuple[Fraction, Fraction] | None = None
+    betas: tuple[Fraction, ...] | None = None
     eps: Amount | None = None
     momentum: Fraction | None = None
+
+    @field_validator("betas")
+    @classmethod
+    def _check_betas(cls, betas: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if betas is not None and len(betas) != 2:
+            raise ValueError(f"should be two numbers, as in [0.9, 0.999], not {list(betas)}")
+        return betas
 
     @model_validator(mode="after")
     def _refuse_other_optimizers_keys(self) -> Self:

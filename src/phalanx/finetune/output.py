@@ -1,6 +1,7 @@
 """The job's folder. `model/` appears by a rename, so it is whole if it is there, and it is never replaced."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from phalanx.finetune.job import Job
 
 class Output:
     def __init__(self, folder: str) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = Path(os.path.expanduser(folder))
         self.model, self._draft = self.folder / "model", self.folder / "model.partial"
         self._metrics = self.folder / "metrics.jsonl"
 

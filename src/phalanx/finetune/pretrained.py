@@ -1,9 +1,9 @@
 """Loads a causal language model and its tokenizer. Whatever keeps one from loading becomes a one-line message."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,12 +43,12 @@ class Source:
 
 
 def open_source(name: str, may_download: bool) -> Source:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise ConfigError(f"model: the folder {name} has no config.json")
-        name, online = str(folder), False
-    elif folder.exists() or not is_hub_name(name):
+    folder = os.path.expanduser(name)  # pathlib would raise for an unknown user, or a folder that may not be read
+    if is_folder := os.path.isdir(folder):
+        if not os.path.isfile(os.path.join(folder, "config.json")):
+            raise ConfigError(f"model: the folder {name} has no config.json that can be read")
+        name, online = folder, False
+    elif os.path.exists(folder) or not is_hub_name(name):
         raise ConfigError(f"model: there is no folder {name}")
     else:
         online = may_download and hub_answers(name, "config.json", "model")
@@ -56,7 +56,7 @@ def open_source(name: str, may_download: bool) -> Source:
         try:
             config = AutoConfig.from_pretrained(name, **_options(online))
         except OSError as error:
-            if folder.is_dir():
+            if is_folder:
                 raise
             if "gated" in str(error):
                 raise ConfigError(

@@ -25,6 +25,8 @@ def choose_objective(model: Any, length: int) -> Objective:
     target = {"labels": nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORED)}
     with _probing(model):
         own = model(input_ids=ids, labels=ids, use_cache=False)
+        if not own.loss.isfinite():
+            raise ConfigError(f"model: {name} gives a loss of {own.loss} before any training; its weights are damaged")
         if not _close(own.logits[0, : len(first)], own.logits[1, : len(first)]):
             raise ConfigError(f"model: {name} reads later tokens, so it is not a causal language model")
         squash = _measure_squash(model, ids, own.logits.shape)

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,9 +15,17 @@ from phalanx.finetune.hub import first_line, hub_answers, is_hub_name
 Rows = Iterator[tuple[str, Any]]
 
 
+class Ambiguous(dict[str, Any]):
+    """A JSON object that gives `key` twice. It is refused where it is read, since the parser knows no row."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        [(self.key, _)] = Counter(key for key, _ in pairs).most_common(1)
+
+
 def read_rows(source: str, hub_data: Iterable[Any] | None = None) -> Rows:
     """Yields ("train.jsonl, line 3", row). Blank rows are passed over."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     try:
         if hub_data is not None:
             rows = _hub_rows(hub_data)
@@ -45,13 +54,18 @@ def read_rows(source: str, hub_data: Iterable[Any] | None = None) -> Rows:
 
 def names_hub_data(source: str) -> bool:
     path = Path(source)
-    is_local = path.exists() or path.suffix.lower() in _READERS or ("/" in source and path.parent.is_dir())
+    is_local = os.path.exists(path) or path.suffix.lower() in _READERS or ("/" in source and os.path.isdir(path.parent))
     return not is_local and is_hub_name(source)
 
 
 def parse_json(text: str) -> Any:
     """Numbers stay as they were written, because an answer of 1.10 is text to learn."""
-    return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_object)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    return fields if len(fields) == len(pairs) else Ambiguous(pairs)
 
 
 def brief(value: Any) -> str:
@@ -124,9 +138,16 @@ def _parquet(path: Path) -> Rows:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            yield from _numbered(row for batch in file.iter_batches(batch_size=1024) for row in batch.to_pylist())
+            yield from _numbered(row for batch in file.iter_batches(batch_size=1024) for row in _batch_rows(batch))
     except pyarrow.ArrowException as error:
         raise DataError(f"{path}: not a readable Parquet file ({first_line(error)})") from None
+
+
+def _batch_rows(batch: Any) -> Iterator[dict[str, Any]]:
+    # Widened directly, a float32 1.1 would be learned as 1.100000023841858.
+    columns = (cells.cast("string").cast("double") if cells.type == "float" else cells for cells in batch.columns)
+    for values in zip(*(cells.to_pylist() for cells in columns), strict=True):
+        yield _object(list(zip(batch.schema.names, values, strict=True)))
 
 
 def _numbered(rows: Iterable[Any]) -> Rows:

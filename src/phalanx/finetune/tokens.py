@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
 from phalanx.errors import ConfigError, DataError
 from phalanx.finetune.formats import Document, Turn
 
 _MARKER = "\ue000answer\ue001"  # private-use characters, which no template trims or rewrites
+_TEMPLATED = "taken as already templated, because the prompt begins with a special token"
+_REWRITTEN = "shortened or rewritten by the chat template"
 Span = tuple[int, int]
 
 
@@ -25,7 +26,7 @@ class Example:
 
     ids: np.ndarray
     trained: np.ndarray
-    altered: bool = False  # the chat template did not keep all of the document's text
+    remark: str | None = None  # what its owner would not expect, as it follows "3 rows"
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -61,12 +62,13 @@ class Encoder:
                     "the prompt begins with a special token, so it is taken as already templated, "
                     "and a system message cannot be put before it"
                 )
-            return self._joined("\n\n".join(turn.content for turn in document[:-1]), document[-1].content)
+            example = self._joined("\n\n".join(turn.content for turn in document[:-1]), document[-1].content)
+            return replace(example, remark=_TEMPLATED if self.has_template else None)
         if self.has_template:
             text = self._render(document)
             mark = self._mark_all if self.train_on_prompt else self._mark_answers
-            altered = any(turn.content.strip() not in text for turn in document)
-            return replace(self._tokenize(*mark(text, document)), altered=altered)
+            kept = all(turn.content.strip() in text for turn in document)
+            return replace(self._tokenize(*mark(text, document)), remark=None if kept else _REWRITTEN)
         if self.format == "alpaca" and single:
             system = "".join(f"{turn.content}\n\n" for turn in document[:-2])
             prompt = f"{system}### Instruction:\n{document[-2].content}\n\n### Response:\n"
@@ -135,7 +137,7 @@ class Encoder:
         messages = [{"role": turn.role, "content": turn.content} for turn in turns]
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=generation_prompt)
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is a program, which may fail in any way
             raise DataError(f"the chat template of {self.tokenizer.name_or_path} refuses it: {error}") from None
 
     def _tokenize(self, text: str, spans: list[Span], add_start: bool = False) -> Example:

@@ -37,6 +37,8 @@ def train(job: Job, team: Team) -> None:
     settled = run.job.engine.model_copy(update={"precision": engine.precision})
     team.on_main("opening output_dir", partial(output.begin, run.job.model_copy(update={"engine": settled})))
     team.say(_headline(run, engine, team))
+    if job.batch_size < engine.data_size:
+        team.say(f"warning: batch_size {job.batch_size} gives rows to only that many of the {engine.data_size} ranks")
     with run.objective.installed(), progress(run.steps, Console(quiet=not team.is_main)) as show:
         for metrics in _steps(run, engine, team):
             team.on_main("recording a step", partial(output.record, metrics))
