@@ -49,6 +49,13 @@ def place(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
     return map_leaves(move, tree)
 
 
+def place_inputs(inputs: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """A `labels` keyword is a target, and so keeps its type."""
+    if isinstance(inputs, Mapping):
+        return {key: place(value, device, None if key == "labels" else dtype) for key, value in inputs.items()}
+    return place(inputs, device, dtype)
+
+
 def cut_step(inputs: Any, target: Any, ready_made: Iterable[Any] | None, size: int | None) -> list[MicroBatch]:
     """A step's micro-batches: cut from one batch, or the script's own, which are taken as they are."""
     if ready_made is None:
@@ -83,6 +90,10 @@ def cut_batch(inputs: Any, target: Any, size: int | None) -> list[MicroBatch]:
     return [MicroBatch(take_rows(inputs, s, rows), take_rows(target, s, rows), s.stop - s.start) for s in spans]
 
 
+def count_rows(tree: Any) -> int:
+    return next(iter(_lengths(tree)), 0)
+
+
 def take_rows(tree: Any, span: slice, rows: int) -> Any:
     return map_leaves(lambda x: x[span] if _has_rows(x) or (_is_text_column(x) and len(x) == rows) else x, tree)
 
@@ -95,12 +106,25 @@ def join_rows(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
         if isinstance(first, Tensor) and first.dim() == 0:
             return sum(leaf * count for leaf, count in zip(leaves, rows, strict=True)) / sum(rows)
         if isinstance(first, Tensor):
-            return torch.cat(leaves)
+            dim = _row_dimension(leaves, rows)
+            return None if dim is None else torch.cat(leaves, dim)
         if _is_text_column(first):
             return [text for leaf in leaves for text in leaf]
         return first if isinstance(first, int | float | str) and len(set(leaves)) == 1 else None
 
     return outputs[0] if len(outputs) == 1 else map_leaves(join, *outputs)
+
+
+def _row_dimension(pieces: Sequence[Tensor], rows: Sequence[int]) -> int | None:
+    """The first, unless the rows show in the second alone, as in an RNN's state. None if it could be either."""
+    pairs = list(zip(pieces, rows, strict=True))
+    if all(len(piece) == count for piece, count in pairs) or any(
+        piece.shape[1:2] != (count,) for piece, count in pairs
+    ):
+        return 0
+    if len(set(rows)) == 1 and len(pieces[0]) % rows[0] == 0:
+        return None
+    return 1
 
 
 def _lengths(tree: Any) -> list[int]:

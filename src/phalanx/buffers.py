@@ -14,16 +14,18 @@ class BufferPool:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._storages: list[UntypedStorage] = []  # by size
+        self._lent: set[int] = set()  # addresses, since the last trim
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         """A flat tensor with arbitrary contents. Dropping it and all its views gives the memory back."""
         nbytes = numel * dtype.itemsize
         start = bisect.bisect_left(self._storages, nbytes, key=UntypedStorage.nbytes)
         end = bisect.bisect_right(self._storages, 2 * nbytes, key=UntypedStorage.nbytes)
-        storage = next((s for s in self._storages[start:end] if torch._C._storage_Use_Count(s._cdata) == 1), None)
+        storage = next((s for s in self._storages[start:end] if _is_free(s)), None)
         if storage is None:
             storage = UntypedStorage(nbytes, device=self._device)
             self._storages.insert(start, storage)
+        self._lent.add(storage.data_ptr())
         with torch.inference_mode(False):
             return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, (numel,), (1,))
 
@@ -31,5 +33,15 @@ class BufferPool:
     def nbytes(self) -> int:
         return sum(storage.nbytes() for storage in self._storages)
 
+    def trim(self) -> set[int]:
+        """Frees what nobody has needed since the last trim, and returns the addresses that remain."""
+        self._storages = [s for s in self._storages if s.data_ptr() in self._lent or not _is_free(s)]
+        self._lent.clear()
+        return {storage.data_ptr() for storage in self._storages}
+
     def clear(self) -> None:
         self._storages.clear()
+
+
+def _is_free(storage: UntypedStorage) -> bool:
+    return torch._C._storage_Use_Count(storage._cdata) == 1

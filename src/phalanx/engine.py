@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from phalanx.batch import cut_batch, cut_step, place
+from phalanx.batch import cut_batch, cut_step, place, place_inputs
 from phalanx.batch_norm import BatchNorms
 from phalanx.checkpoint import share_buffers, split_state, whole_state, write_model
 from phalanx.config import Config, as_config
+from phalanx.drift import BufferDrift
 from phalanx.errors import ConfigError, UsageError
 from phalanx.executor import Executor
-from phalanx.loader import Loader, in_step
+from phalanx.loader import Loader, Loaders, in_step
 from phalanx.mesh import build_mesh
 from phalanx.objective import Objective
 from phalanx.optim.updater import Updater
@@ -76,7 +77,9 @@ class Engine:
             undo.callback(updater.close)
             objective = Objective(model, loss_fn, mesh.device, dtype)
             reduce_each = stage >= 2 or bool(norms.joined)
-            self._executor = Executor(config, mesh, player, zero, objective, updater, reduce_each=reduce_each)
+            self._loaders = loaders = Loaders(mesh, player.meet, gathers=stage == 3)
+            self._executor = Executor(config, mesh, player, zero, objective, updater, loaders, reduce_each=reduce_each)
+            self._drift = BufferDrift(model, mesh, player)
             self._undo: ExitStack | None = undo.pop_all()
         self.rank, self.is_main, self.idle = mesh.rank, mesh.rank == 0, mesh.idle
         self.data_rank, self.data_size = mesh.data.rank, mesh.data_size
@@ -100,7 +103,8 @@ class Engine:
         self, dataset: Any, batch_size: int, shuffle: bool = False, seed: int = 0, **dataloader_options: Any
     ) -> Loader:
         """This rank's share of every global batch of `batch_size` rows. Each pass is the next epoch."""
-        return Loader(dataset, batch_size, shuffle, seed, self._mesh, dataloader_options)
+        self._require_open()
+        return self._loaders.make(dataset, batch_size, shuffle, seed, dataloader_options)
 
     def batches(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """This rank's own batches, then batches of zero rows until every rank has run out."""
@@ -133,7 +137,7 @@ class Engine:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._require_open()
-        args, kwargs = place((args, kwargs), self.device, self._dtype)
+        args, kwargs = place(args, self.device, self._dtype), place_inputs(kwargs, self.device, self._dtype)
         with self._executor.forward_pass():
             return self.model(*args, **kwargs)
 
@@ -213,6 +217,7 @@ class Engine:
     def _stepped(self, result: StepResult) -> StepResult:
         self._steps = self._executor.steps
         self._norms.warn_if_split(self._executor.most_micro_batches)
+        self._drift.check(self._steps)
         return result
 
     @contextmanager
@@ -224,12 +229,15 @@ class Engine:
         try:
             yield
         finally:
-            for module, training in modes.items():
-                module.training = training
+            for module, training in modes.items():  # parents first; some modules do work in `train`
+                if module.training != training:
+                    module.train(training)
 
     def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Ranks stop after different numbers of tokens; those that are done serve the others until all meet."""
-        with torch.no_grad(), self._zero.forward_pass():
+        self._zero.rest()
+        with torch.no_grad():
             output = generate(*args, **kwargs)
+        self._zero.rest()
         self._player.meet("model.generate()")
         return output

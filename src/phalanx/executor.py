@@ -17,7 +17,8 @@ from phalanx.batch import MicroBatch, join_rows
 from phalanx.config import Config
 from phalanx.device import seeded
 from phalanx.errors import UsageError
-from phalanx.mesh import Mesh
+from phalanx.loader import Loaders, require_same_epochs
+from phalanx.mesh import Mesh, first_odd
 from phalanx.objective import Objective, Term
 from phalanx.optim.fused import sum_of_squares
 from phalanx.optim.updater import Updater
@@ -50,12 +51,13 @@ class Executor:
         zero: ShardedModel,
         objective: Objective,
         updater: Updater,
+        loaders: Loaders,
         *,
         reduce_each: bool,
     ) -> None:
         self._config, self._mesh, self._player = config, mesh, player
         self._zero, self._objective, self._updater = zero, objective, updater
-        self._reduce_each = reduce_each
+        self._loaders, self._reduce_each = loaders, reduce_each
         self.steps = 0
         self.most_micro_batches = 0  # of any rank, in the last step
         self._last_total = 0.0
@@ -177,8 +179,16 @@ class Executor:
     def _reduce_gradients(self, step: _Step) -> Totals:
         reducer = self._zero.reducer
         reducer.send_rest()
-        report = [step.tally.metric_names, reducer.unused, step.counted, step.backwards]
-        names, unused, counted, backwards = zip(*self._player.meet(f"the end of {step.call}", report), strict=True)
+        report: list[Any] = [step.tally.metric_names, reducer.unused, step.counted, step.backwards]
+        report += [self._updater.settings, self._loaders.epochs()]
+        reports = self._player.meet(f"the end of {step.call}", report)
+        names, unused, counted, backwards, settings, epochs = zip(*reports, strict=True)
+        require_same_epochs(epochs)
+        if odd := first_odd(settings[: self._mesh.data_size]):
+            raise UsageError(
+                f"the optimizer has {settings[0]} on rank 0, but {settings[odd]} on rank {odd}; set rates from "
+                "values that all ranks share, such as a step's result"
+            )
         if True in counted and False in counted:
             raise UsageError("some ranks passed `count` to engine.backward() and others did not")
         if step is self._manual:  # a rank without rows learns the kind of step only now

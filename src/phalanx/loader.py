@@ -1,16 +1,19 @@
 """Keeps the data ranks' loops in step. A rank without data gets a batch of zero rows, and runs the same loop."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from phalanx.batch import take_rows
+from phalanx.batch import count_rows, map_leaves, take_rows
 from phalanx.errors import UsageError
-from phalanx.mesh import Mesh
+from phalanx.mesh import Mesh, first_odd
+
+Meet = Callable[[str, Any], list[Any]]
 
 
 class _Shares(Sampler[list[int]]):
@@ -39,6 +42,8 @@ class Loader:
             raise UsageError(f"engine.loader sets the order, so it takes no {min(clashing)}; use engine.batches")
         self.dataset, self.batch_size, self.epoch = dataset, batch_size, 0
         self._shuffle, self._seed, self._mesh = shuffle, seed, mesh
+        self.drawn = False  # whether it has given a batch since the last step
+        self.on_short_pass: Callable[[], object] = lambda: None  # ends a pass that left some rank without rows
         self._drop_last = options.pop("drop_last", False)
         self._sampler = _Shares()
         # Workers are seeded from this, so that ranks draw different augmentations and the script's stream is spared.
@@ -56,8 +61,20 @@ class Loader:
         self.epoch += 1
         batches = (order[index * self.batch_size :][: self.batch_size] for index in range(len(self)))
         self._sampler.shares = shares = [self._share(batch) for batch in batches]
-        fetched = zip(shares, self._loader, strict=True)
-        return (batch if len(share) else take_rows(batch, slice(0), rows=1) for share, batch in fetched)
+        return self._fetch(zip(shares, self._loader, strict=True))
+
+    @property
+    def order(self) -> str:
+        """What decides the rows of each global batch, in words."""
+        shuffled = f"shuffled by seed {self._seed}" if self._shuffle else "not shuffled"
+        return f"{len(self.dataset)} rows in {len(self)} batches of {self.batch_size}, {shuffled}"
+
+    def _fetch(self, fetched: Iterable[tuple[np.ndarray, Any]]) -> Iterator[Any]:
+        for share, batch in fetched:
+            self.drawn = self._shuffle
+            yield batch if len(share) else _without_rows(batch, 1)
+        if (len(self.dataset) % self.batch_size or self.batch_size) < self._mesh.data_size:
+            self.on_short_pass()
 
     def _share(self, batch: np.ndarray) -> np.ndarray:
         each, rest = divmod(len(batch), self._mesh.data_size)
@@ -65,20 +82,76 @@ class Loader:
         return batch[start:end]  # an idle rank's starts at the end
 
 
-def in_step(batches: Iterable[Any], meet: Callable[[str, Any], list[Any]], *, idle: bool) -> Iterator[Any]:
+class Loaders:
+    """An engine's loaders. Ranks that disagree on one would repeat some rows and drop others, so they compare."""
+
+    def __init__(self, mesh: Mesh, meet: Meet, *, gathers: bool) -> None:
+        self._mesh, self._meet, self._gathers = mesh, meet, gathers
+        self._made: WeakValueDictionary[int, Loader] = WeakValueDictionary()
+        self._count = 0
+
+    def make(self, dataset: Any, batch_size: int, shuffle: bool, seed: int, options: dict[str, Any]) -> Loader:
+        loader = Loader(dataset, batch_size, shuffle, seed, self._mesh, options)
+        orders = self._meet("engine.loader()", loader.order)
+        if odd := first_odd(orders):
+            raise UsageError(
+                f"engine.loader needs the same data on every rank, but rank 0 has {orders[0]}, "
+                f"and rank {odd} has {orders[odd]}; for each rank's own data, use engine.batches"
+            )
+        if self._gathers:  # a rank that skipped a forward pass must serve it before the script's own collectives
+            loader.on_short_pass = lambda: self._meet("the end of a loader's pass", None)
+        self._made[self._count] = loader
+        self._count += 1
+        return loader
+
+    def epochs(self) -> dict[str, int]:
+        """Of the shuffled loaders that have given a batch since the last call."""
+        epochs = {str(number): loader.epoch for number, loader in self._made.items() if loader.drawn}
+        for loader in self._made.values():
+            loader.drawn = False
+        return epochs
+
+
+def require_same_epochs(by_rank: Sequence[Mapping[str, int]]) -> None:
+    for rank, epochs in enumerate(by_rank):
+        for number in epochs.keys() & by_rank[0].keys():
+            if epochs[number] != by_rank[0][number]:
+                raise UsageError(
+                    f"rank 0 has begun {by_rank[0][number]} passes of a shuffled loader, and rank {rank} "
+                    f"{epochs[number]}, so they cut different batches; look at a loader on every rank or on none"
+                )
+
+
+def in_step(batches: Iterable[Any], meet: Meet, *, idle: bool) -> Iterator[Any]:
     """Yields this rank's batches, then empty ones for as long as any rank has more."""
     iterator, end = iter(() if idle else batches), object()
-    outline = None
+    outline = last = None
     while True:
         batch = next(iterator, end)
-        outline = outline if batch is end else _outline(batch)
+        if batch is not end:
+            outline, last = outline or _outline(batch), batch
         reports = meet("engine.batches()", [batch is not end, outline is not None])
         if not any(has_batch for has_batch, _ in reports):
             return
         if not all(has_outline for _, has_outline in reports):  # a rank with no data at all borrows the structure
             outlines = meet("engine.batches()", outline)
             outline = outline or next(filter(None, outlines))
-        yield _empty_batch(outline) if batch is end else batch
+        if batch is not end:
+            yield batch
+        else:
+            yield _empty_batch(outline) if last is None else _without_rows(last, count_rows(last))
+
+
+def _without_rows(batch: Any, rows: int) -> Any:
+    def check(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) and any(isinstance(v, Tensor) for v in getattr(leaf, "__dict__", {}).values()):
+            raise UsageError(
+                f"this rank needs a batch of no rows, and a {type(leaf).__name__} cannot be emptied; "
+                "collate into tensors, tuples, mappings or dataclasses"
+            )
+        return leaf
+
+    return take_rows(map_leaves(check, batch), slice(0), rows)
 
 
 def _outline(batch: Any) -> list[Any]:

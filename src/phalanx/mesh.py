@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -77,10 +77,14 @@ def build_mesh(config: Config, model_facts: Mapping[str, str]) -> Mesh:
     return mesh
 
 
+def first_odd(by_rank: Sequence[object]) -> int:
+    """The first rank whose value is not rank 0's, or 0."""
+    return next((rank for rank, value in enumerate(by_rank) if value != by_rank[0]), 0)
+
+
 def _require_same(host: Group, facts: Mapping[str, str]) -> None:
     digests = host.exchange(hashlib.sha256(json.dumps(facts).encode()).hexdigest(), what="start")
-    odd = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
-    if odd is None:
+    if not (odd := first_odd(digests)):
         return
     everyone = host.exchange(facts if host.rank in (0, odd) else None, what="start")
     first, other = everyone[0], everyone[odd]

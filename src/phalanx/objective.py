@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from phalanx.batch import MicroBatch, place
+from phalanx.batch import MicroBatch, place, place_inputs
 from phalanx.errors import UsageError
 from phalanx.huggingface import is_hugging_face
 from phalanx.results import Loss
@@ -27,7 +27,7 @@ class Term:
     sum: Tensor
     count: Tensor
     metrics: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    doubt: Tensor | None = None  # non-zero if it is weighted by rows, although a part of it has another denominator
+    doubt: Tensor | None = None  # non-zero if a part of it has another denominator than the count
 
 
 class _CrossEntropyWatch(TorchFunctionMode):
@@ -36,9 +36,18 @@ class _CrossEntropyWatch(TorchFunctionMode):
         self.means: list[tuple[Tensor, Tensor, int]] = []  # result, denominator, and the number of targets
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if (function is functional.cross_entropy or function is functional.nll_loss) and kwargs["reduction"] == "mean":
-            self.means.append((result, *_denominator(args[0], args[1], kwargs["weight"], kwargs["ignore_index"])))
+        if (
+            not (function is functional.cross_entropy or function is functional.nll_loss)
+            or kwargs["reduction"] != "mean"
+        ):
+            return function(*args, **(kwargs or {}))
+        count, targets = _denominator(args[0], args[1], kwargs["weight"], kwargs["ignore_index"])
+        if kwargs["weight"] is None:
+            result = function(*args, **kwargs)
+        else:  # where all weights are zero, torch's own mean has a gradient of NaN
+            total = function(*args, **{**kwargs, "reduction": "sum"})
+            result = total / torch.where(count != 0, count, 1).to(total.dtype)
+        self.means.append((result, count, targets))
         return result
 
 
@@ -52,7 +61,9 @@ def _denominator(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_i
 
 def scalar(value: Tensor | float, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
-        return value.detach().reshape(()).to(device, torch.float64)
+        if not value.is_cpu or device.type == "cpu":
+            return value.detach().reshape(()).to(device, torch.float64)
+        value = value.item()  # a copy to the card would wait for it
     return torch.full((), float(value), dtype=torch.float64, device=device)
 
 
@@ -63,7 +74,7 @@ class Objective:
         self._model, self._loss_fn, self._device, self._dtype = model, loss_fn, device, dtype
 
     def output(self, inputs: Any) -> Any:
-        inputs = place(inputs, self._device, self._dtype)
+        inputs = place_inputs(inputs, self._device, self._dtype)
         if isinstance(inputs, Mapping):
             return self._model(**inputs)
         return self._model(*inputs) if isinstance(inputs, tuple | list) else self._model(inputs)
@@ -114,9 +125,12 @@ class Objective:
         weight = scalar(batch.rows if count is None else count, self._device)
         term = self.summed(Loss(_checked(mean) * weight.float(), weight))
         if count is None and watch.means:
-            doubt = torch.stack([count != targets for _, count, targets in watch.means]).any()
-            return Term(term.sum, term.count, doubt=scalar(doubt, self._device))
-        return term
+            doubts = [own != targets for _, own, targets in watch.means]
+        elif hugging_face and len(watch.means) > 1:
+            doubts = [own != weight for _, own, _ in watch.means]
+        else:
+            return term
+        return Term(term.sum, term.count, doubt=scalar(torch.stack(doubts).any(), self._device))
 
     def _predicted_tokens(self, inputs: Any) -> Tensor | None:
         """For a Hugging Face language model. A decoder alone does not predict its first token."""

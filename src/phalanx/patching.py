@@ -1,11 +1,18 @@
 """Replaces a method of one module, until the engine closes."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, update_wrapper
 from typing import Any
 
 from torch import nn
+
+
+class _Wrapped(partial[Any]):
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the model belongs to no engine, so it gets the plain method."""
+        return copy.deepcopy(self.args[-1], memo)
 
 
 def wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any], undo: ExitStack) -> None:
@@ -15,4 +22,4 @@ def wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any], undo:
         undo.callback(setattr, module, name, method)
     else:
         undo.callback(delattr, module, name)
-    setattr(module, name, update_wrapper(partial(wrapper, method), method))
+    setattr(module, name, update_wrapper(_Wrapped(wrapper, method), method))

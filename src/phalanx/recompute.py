@@ -1,6 +1,6 @@
 """Activation checkpointing: each block keeps only its inputs, and runs again in backward.
 
-Running twice must change nothing, so a second run neither moves running statistics nor fills a cache.
+Running twice must change nothing, so a second run neither moves a buffer nor fills a cache.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from phalanx.blocks import find_blocks
@@ -17,28 +17,45 @@ from phalanx.errors import UsageError
 from phalanx.huggingface import is_hugging_face
 from phalanx.patching import wrap_method
 
+_Place = tuple[nn.Module, str]  # of a buffer
+
 
 def recompute_blocks(model: nn.Module, undo: ExitStack) -> None:
     listless = [child for child in model.children() if next(child.parameters(), None) is not None]
     for block in find_blocks(model) or listless or [model]:
-        wrap_method(block, "forward", partial(_checkpointed, block), undo)
+        wrap_method(block, "forward", partial(_checkpointed, block, {}), undo)
     for module in model.modules():
         if is_hugging_face(module, "PreTrainedModel") and hasattr(module.config, "use_cache"):
             wrap_method(module, "forward", partial(_without_cache, module.config), undo)
 
 
-def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(
+    block: nn.Module, moving: dict[bool, list[_Place]], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """`moving` lists the buffers that change in each mode. The first call finds them, so constants are copied once."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if any(is_hugging_face(value, "Cache") for value in (*args, *kwargs.values())):
         raise UsageError("activation checkpointing would fill the key-value cache twice; pass use_cache=False")
+    if (places := moving.get(block.training)) is None:
+        places = [(module, name) for module in block.modules() for name, _ in module.named_buffers(recurse=False)]
+    found = {place: getattr(*place).clone() for place in places}
     # The keywords travel as one argument, so that none is taken for an option of `checkpoint`.
-    return checkpoint(
+    output = checkpoint(
         lambda keywords, *positional: forward(*positional, **keywords),
         kwargs,
         *args,
         use_reentrant=False,
-        context_fn=lambda: (nullcontext(), _ScratchStatistics(block)),
+        context_fn=lambda: (nullcontext(), _Replay(found)),
+    )
+    if block.training not in moving:
+        moving[block.training] = [place for place, before in found.items() if _moves(place, before)]
+    return output
+
+
+def _moves(place: _Place, before: Tensor) -> bool:
+    return getattr(place[0], "track_running_stats", False) or not torch.equal(
+        before.to_dense(), getattr(*place).to_dense()
     )
 
 
@@ -51,17 +68,15 @@ def _without_cache(config: Any, forward: Callable[..., Any], /, *args: Any, **kw
         config.use_cache = default
 
 
-class _ScratchStatistics(ExitStack):
-    """Lends a block copies of its running statistics. It is entered once for each backward pass over the block."""
+class _Replay(ExitStack):
+    """Lends a block copies of its buffers as the first run found them. It is entered once for each backward pass."""
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, found: dict[_Place, Tensor]) -> None:
         super().__init__()
-        self._block = block
+        self._found = found
 
     def __enter__(self) -> Self:
-        for module in self._block.modules():
-            if getattr(module, "track_running_stats", False):
-                for name, buffer in module.named_buffers(recurse=False):
-                    self.callback(setattr, module, name, buffer)
-                    setattr(module, name, buffer.clone())
+        for (module, name), buffer in self._found.items():
+            self.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, buffer.clone())
         return self

@@ -82,7 +82,7 @@ def read_settings(path: str | PathLike[str], overrides: Sequence[str] = ()) -> d
         values = OmegaConf.to_container(OmegaConf.merge(loaded, OmegaConf.from_dotlist(list(overrides))), resolve=True)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror or error}") from None
-    except (YAMLError, OmegaConfBaseException, UnicodeDecodeError) as error:
+    except (YAMLError, OmegaConfBaseException, UnicodeDecodeError, TypeError) as error:
         raise ConfigError(f"{path}: {' '.join(str(error).split())}") from None
     assert isinstance(values, dict)
     return values

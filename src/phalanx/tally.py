@@ -48,8 +48,8 @@ class Tally:
         metrics = {name: _mean(*pairs[2 * index : 2 * index + 2]) for index, name in enumerate(names)}
         if doubt:
             self._mesh.warn(
-                "the loss is weighted by rows, but it is built on a cross-entropy with ignored or weighted targets, "
-                "so it differs from one process on the whole batch; return a pair (sum, count) instead"
+                "the loss is built on a cross-entropy whose denominator is not the loss's own count, so it differs "
+                "from one process on the whole batch; give a loss_fn that returns a pair (sum, count)"
             )
         return Totals(_mean(loss, count), count, squared, metrics)
 

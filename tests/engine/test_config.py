@@ -64,3 +64,9 @@ def test_the_engine_imports_without_transformers():
     modules = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout.split()
     assert "phalanx.engine" in modules
     assert not {"transformers", "datasets", "peft"} & set(modules)
+
+
+def test_an_override_of_another_shape_is_refused(tmp_path):
+    (path := tmp_path / "engine.yaml").write_text("pipeline: {split: [a]}")
+    with pytest.raises(phalanx.ConfigError, match="incompatible"):
+        phalanx.Config.from_file(path, ["pipeline=[1]"])

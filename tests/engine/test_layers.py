@@ -1,6 +1,7 @@
 """Dropout, BatchNorm, recomputation and bf16: where a layout could change what a layer computes."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -137,3 +138,55 @@ def bf16_by_hand(transport):
 @pytest.mark.parametrize("transport", ["shm", "strict"])
 def test_bf16_keeps_fp32_masters_and_accumulates_in_fp32(transport):
     run_ranks(2, bf16_by_hand, transport)
+
+
+def spectral(norm):
+    return nn.Sequential(norm(nn.Linear(7, 9)), nn.Tanh(), nn.Linear(9, 5))
+
+
+SPECTRAL_NORMS = [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm]
+
+
+@pytest.mark.parametrize("norm", SPECTRAL_NORMS)
+def test_recomputation_moves_a_buffer_once(norm):
+    layouts = [{"stage": stage, "config": {"activation_checkpointing": True}} for stage in (0, 3)]
+    check_parity(Case(partial(spectral, norm), mlp_batch, F.mse_loss), layouts)
+
+
+class Sequences(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("positions", torch.rand(7, 1))
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True), 2)
+        self.recurrent = nn.LSTM(4, 5, 3, batch_first=True)
+
+    def forward(self, x):
+        x = self.encoder(x[..., None].expand(-1, -1, 4) + self.positions)
+        return self.recurrent(x, (torch.zeros(3, len(x), 5), torch.zeros(3, len(x), 5)))[1][0]
+
+
+@pytest.mark.parametrize("build", [Sequences, *(partial(spectral, norm) for norm in SPECTRAL_NORMS)])
+def test_layers_with_fp32_state_train_in_bf16(build):
+    case = Case(
+        build, mlp_batch, lambda output, target: F.mse_loss(output[-1].float(), target[-1].expand_as(output[-1]))
+    )
+    batch = case.batches([4])[0]
+    with engine_for(case, stage=3, config={"precision": "bf16"}) as engine:
+        first, second = (engine.train_step(*batch).loss for _ in range(2))
+        assert engine.eval_step(*batch).loss < second < first
+    assert first == pytest.approx(case.loss(case.model(), *batch).item(), rel=0.02)
+
+
+def test_predict_joins_a_recurrent_state_along_its_rows():
+    case, x = Case(Sequences, None), torch.randn(6, 7)
+    with engine_for(case, config={"micro_batch_size": 2}) as engine:
+        assert_close(engine.predict(x), case.model().eval()(x))
+
+
+def test_bf16_does_not_round_labels():
+    class Regressor(nn.Sequential):
+        def forward(self, x, labels):
+            return F.mse_loss(0 * super().forward(x).float(), labels)
+
+    with engine_for(Case(partial(Regressor, nn.Linear(7, 1)), None), config={"precision": "bf16"}) as engine:
+        assert engine.eval_step({"x": torch.ones(1, 7), "labels": torch.tensor([[1001.0]])}).loss == 1001**2

@@ -122,3 +122,28 @@ def test_what_cannot_work_is_refused_and_the_model_is_untouched(arguments, messa
     with pytest.raises(phalanx.UsageError, match=message):
         phalanx.Engine(model, **arguments(model))
     assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+
+
+class FactorsLargeTensors(optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if min(parameter.shape) >= 128:
+                parameter.grad.div_(parameter.grad.norm(dim=0))
+        super().step()
+
+
+class TunesItsRate(optim.SGD):
+    def step(self):
+        group = self.param_groups[0]
+        group["evidence"] = group.get("evidence", 0) + sum(float(p.grad.abs().sum()) for p in group["params"])
+        super().step()
+
+
+class Averaging(optim.SGD):
+    train = eval = lambda self: None
+
+
+@pytest.mark.parametrize("make", [FactorsLargeTensors, TunesItsRate, Averaging])
+def test_optimizers_that_only_look_elementwise_are_refused(make):
+    with pytest.raises(phalanx.UsageError, match=make.__name__):
+        engine_for(MLP, make, stage=1)

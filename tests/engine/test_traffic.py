@@ -92,3 +92,29 @@ def frozen_state():
 
 def test_frozen_parameters_get_no_master_gradient_or_moments():
     assert run_ranks(2, frozen_state) == [([16], 1, 1)] * 2
+
+
+def one_long_pass():
+    with engine_for(DEEP, stage=3) as engine:
+        batch, tapes, pool = share(DEEP.batches([4])[0], engine), engine._player._tapes, engine._zero._gatherer._pool
+
+        def sizes(steps):
+            for _ in range(steps):
+                engine.train_step(*batch)
+                engine.eval_step(*batch)
+            return {name: len(tape) for name, tape in tapes.items()}, pool.nbytes
+
+        usual = sizes(2)
+        engine.model.generate(batch[0]["input_ids"], max_new_tokens=10, eos_token_id=None)
+        assert sizes(0)[0] == usual[0]
+        loss = sum(engine(**batch[0]).loss for _ in range(10)) + sum(p.pow(2).sum() for p in engine.model.parameters())
+        engine.backward(loss)
+        engine.step()
+        assert sizes(0)[0]["train"] > 3 * usual[0]["train"]
+        tapes_after, pooled = sizes(3)
+        assert tapes_after == usual[0]
+        assert pooled <= 1.2 * usual[1]
+
+
+def test_one_long_pass_leaves_no_long_tape_or_large_pool_behind():
+    run_ranks(2, one_long_pass)

@@ -13,7 +13,11 @@ from phalanx.mesh import Mesh
 def share_buffers(model: nn.Module, mesh: Mesh) -> None:
     """Gives every rank rank 0's buffers. Collective."""
     for name, buffer in model.named_buffers():
-        buffer.data.copy_(_from_rank_0(name, buffer, mesh))
+        value = _from_rank_0(name, buffer, mesh).to(buffer.device)
+        if buffer.layout == torch.strided and 0 in buffer.stride():  # expanded, and so not writable
+            buffer.data = value
+        else:
+            buffer.data.copy_(value)
 
 
 def whole_state(entries: Mapping[str, Any], values: Mapping[nn.Parameter, Tensor], mesh: Mesh) -> dict[str, Any]:

@@ -8,30 +8,36 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _STEPS = 8  # some optimizers, like RAdam, change their rule after the first few
+_SHAPES = ((144, 130), (6,), (6, 3, 2, 2))  # some factor or quantise only tensors from 128 x 128 up
 
 
 def is_elementwise(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Whether this group's update of whole tensors equals its update of the same tensors in two parts."""
     generator = torch.Generator().manual_seed(0)
     # Rows of very different sizes, so that any norm or mean over a tensor differs from that over a part.
+    # Gradients share a direction, since an optimizer that tunes its own rate keeps still on noise.
     tensors = [
-        torch.randn(1 + _STEPS, *shape, generator=generator) * torch.logspace(-1, 1, 6).view(6, *[1] * (len(shape) - 1))
-        for shape in ((6, 4), (6,), (6, 3, 2, 2))
+        (torch.randn(1 + _STEPS, *shape, generator=generator) + 2 * torch.randn(shape, generator=generator))
+        * torch.logspace(-1, 1, shape[0]).view(-1, *[1] * (len(shape) - 1))
+        for shape in _SHAPES
     ]
     try:
-        whole = _train(optimizer, group, tensors)
-        first = _train(optimizer, group, [tensor[:, :2] for tensor in tensors])
-        second = _train(optimizer, group, [tensor[:, 2:] for tensor in tensors])
+        whole, notes = _train(optimizer, group, tensors)
+        first, first_notes = _train(optimizer, group, [tensor[:, :2] for tensor in tensors])
+        second, _ = _train(optimizer, group, [tensor[:, 2:] for tensor in tensors])
     except Exception:  # an optimizer that cannot be rebuilt or stepped like this has not been shown to be safe
         return False
-    return all(
+    return notes == first_notes and all(
         change.any() and torch.allclose(change, torch.cat(parts), rtol=1e-4, atol=1e-6 * change.abs().max().item())
         for change, *parts in zip(whole, first, second, strict=True)
     )
 
 
-def _train(optimizer: Optimizer, group: dict[str, Any], tensors: list[Tensor]) -> list[Tensor]:
-    """The change of each tensor's first slice, in a new optimizer that takes the other slices as gradients."""
+def _train(optimizer: Optimizer, group: dict[str, Any], tensors: list[Tensor]) -> tuple[list[Tensor], str]:
+    """Trains each tensor's first slice with the other slices as gradients, in a new optimizer.
+
+    Returns the changes, and what the group holds afterwards: sums over all elements are often kept there.
+    """
     parameters = [tensor[0].double() for tensor in tensors]
     accepted = inspect.signature(type(optimizer).__init__).parameters
     settings = {key: value for key, value in group.items() if key != "param_names"}
@@ -42,4 +48,5 @@ def _train(optimizer: Optimizer, group: dict[str, Any], tensors: list[Tensor]) -
         for parameter, tensor in zip(parameters, tensors, strict=True):
             parameter.grad = tensor[1 + step].double()
         twin.step()
-    return [parameter - tensor[0] for parameter, tensor in zip(parameters, tensors, strict=True)]
+    changes = [parameter - tensor[0] for parameter, tensor in zip(parameters, tensors, strict=True)]
+    return changes, repr({**twin.param_groups[0], "params": None})

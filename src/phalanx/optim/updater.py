@@ -4,7 +4,8 @@ The optimizers stay live: their groups are read at every update. Their state liv
 """
 
 import inspect
-from collections import defaultdict
+import zlib
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -12,11 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils._pytree import tree_map_only
 
 from phalanx.errors import UsageError
 from phalanx.layout import Shard
 from phalanx.optim.fused import AdamSettings, AdamSlice, adam_update
 from phalanx.optim.probe import is_elementwise
+
+_SHARED_SETTINGS = ("lr", "betas", "eps", "momentum", "weight_decay")
 
 
 class Updater:
@@ -58,6 +62,14 @@ class Updater:
     @property
     def lr(self) -> float:
         return float(self._optimizers[0].param_groups[0].get("lr") or 0)
+
+    @property
+    def settings(self) -> str:
+        """A short text that differs between ranks whose groups would update differently."""
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        values = [[len(group["params"]), *map(group.get, _SHARED_SETTINGS)] for group in groups]
+        text = repr(tree_map_only(Tensor, Tensor.tolist, values))
+        return f"a first rate of {self.lr:g} (checksum of all groups {zlib.crc32(text.encode()):08x})"
 
     def check_groups(self) -> None:
         """Groups may be added at any time, so this runs before every step."""
@@ -101,6 +113,9 @@ class Updater:
                     shard.copy.copy_(shard.master)
             for settings, slices in batches.items():
                 adam_update(slices, settings, grad_scale)
+        for optimizer in self._optimizers:  # only now are the new weights in the model
+            for hook in list(optimizer._optimizer_step_post_hooks.values()):
+                hook(optimizer, (optimizer,), {})
         for scheduler in self._schedulers:
             scheduler.step()
 
@@ -115,6 +130,7 @@ class Updater:
     def _run_step(self, optimizer: Optimizer, groups: list[list[Shard]], grad_scale: float) -> None:
         """The optimizer's own `step`, on masters. Even with none, its hooks and its scheduler see a step."""
         parameters, state = [group["params"] for group in optimizer.param_groups], optimizer.state
+        post_hooks, optimizer._optimizer_step_post_hooks = optimizer._optimizer_step_post_hooks, OrderedDict()
         try:
             for group, shards in zip(optimizer.param_groups, groups, strict=True):
                 group["params"] = [shard.master for shard in shards]
@@ -124,7 +140,7 @@ class Updater:
             optimizer.state, self._stepping = self._state, True
             optimizer.step()
         finally:
-            optimizer.state, self._stepping = state, False
+            optimizer.state, optimizer._optimizer_step_post_hooks, self._stepping = state, post_hooks, False
             for group, own, shards in zip(optimizer.param_groups, parameters, groups, strict=True):
                 group["params"] = own
                 for shard in shards:
@@ -145,6 +161,8 @@ def _check_optimizer(optimizer: Any) -> None:
         raise UsageError(f"the optimizer should be a torch.optim.Optimizer or a list of them, not {name}")
     if isinstance(optimizer, SparseAdam):
         raise UsageError("SparseAdam needs sparse gradients, and the engine's are dense; use Adam")
+    if all(callable(getattr(optimizer, method, None)) for method in ("train", "eval")):
+        raise UsageError(f"{name}.eval() swaps the weights for averages in its state, which the engine holds in shards")
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is inspect.Parameter.empty:
         raise UsageError(f"{name} needs a closure that runs the model again, which the engine cannot give it")

@@ -3,7 +3,7 @@
 from torch import jit, nn
 
 from phalanx.errors import UsageError
-from phalanx.zero.parameters import HeldParameter
+from phalanx.zero.parameters import NO_ACCUMULATION, HeldParameter
 
 
 def check_model(model: nn.Module, stage: int) -> dict[str, str]:
@@ -36,6 +36,8 @@ def check_model(model: nn.Module, stage: int) -> dict[str, str]:
 def _module_complaint(module: nn.Module, stage: int) -> str | None:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return f"is wrapped in {type(module).__name__}; give the engine the plain model"
+    if "_orig_mod" in module._modules or module._compiled_call_impl is not None:
+        return "is compiled, which this version of Phalanx does not support; give the engine the plain model"
     if isinstance(module, jit.ScriptModule) and stage == 3 and next(module.parameters(), None) is not None:
         return "is TorchScript, whose parameters cannot be gathered on use; use the plain module or zero.stage 2"
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
@@ -52,6 +54,8 @@ def _parameter_complaint(parameter: nn.Parameter) -> str | None:
         return f"is a {type(parameter).__name__} with a storage of its own; only plain dense parameters are supported"
     if parameter.is_meta:
         return "is on the meta device, which this version of Phalanx does not support; build it with real weights"
+    if parameter._post_accumulate_grad_hooks:
+        return NO_ACCUMULATION
     if parameter.is_complex():
         return "is complex; store it as real numbers, with torch.view_as_real"
     return None

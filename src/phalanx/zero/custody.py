@@ -20,6 +20,7 @@ class Custody:
         self._buffer_origins = {name: buffer.device for name, buffer in model.named_buffers()}
         self._frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
         self._guards: dict[nn.Parameter, Tensor] = {}
+        self._homes: dict[nn.Parameter, Tensor] = {}  # stages 0 to 2: each one's place in its bucket
         self._versions: dict[nn.Parameter, int] = {}
         self._touched: set[nn.Parameter] = set()
         self._hooks: list[Any] = []
@@ -36,7 +37,7 @@ class Custody:
             if bucket.stage == 3:
                 parameter.data = hollow(parameter, bucket.dtype, self._device)
             else:
-                parameter.data = bucket.packing.whole(bucket.values, index)
+                parameter.data = self._homes[parameter] = bucket.packing.whole(bucket.values, index)
             if bucket.shards:
                 self._guards[parameter] = hollow(parameter, bucket.dtype, self._device).as_subclass(GradientGuard)
 
@@ -55,6 +56,7 @@ class Custody:
 
     def inspect(self, *, holds_gradients: bool) -> None:
         """Refuses what the script has done to the parameters and the engine cannot follow."""
+        self._require_same_parameters()
         with DisableTorchFunctionSubclass():
             for name, parameter in self._frozen.items():
                 if parameter.requires_grad:
@@ -70,6 +72,16 @@ class Custody:
                             "gradients; call engine.zero_grad() to discard them"
                         )
                     parameter.grad = guard
+
+    def displaced(self) -> list[nn.Parameter]:
+        """Those that point at other memory: by `.data =`, to swap in averaged weights, or by cuDNN's RNNs."""
+        return [p for p, home in self._homes.items() if (p.data_ptr(), p.stride()) != (home.data_ptr(), home.stride())]
+
+    @torch.no_grad()
+    def reclaim(self) -> None:
+        """Before the weights are written: moves displaced values home. Until then, a swap can still be undone."""
+        for parameter in self.displaced():
+            parameter.data = self._homes[parameter].copy_(parameter.clone())
 
     def adopt_edits(self, buckets: Sequence[Bucket]) -> None:
         """Stages 0 to 2: what the script wrote into a parameter must reach its master, or the update undoes it."""
@@ -88,6 +100,7 @@ class Custody:
 
     def state_entries(self) -> dict[str, Any]:
         """The model's state dict, with the parameter objects themselves."""
+        self._require_same_parameters()
         self._state_dict_allowed = True
         try:
             return self._model.state_dict(keep_vars=True)
@@ -100,15 +113,24 @@ class Custody:
             hook.remove()
         for parameter in self._guards:
             parameter.grad = None
-        if values is None and issubclass(self._held_class, StandIn):
+        if issubclass(self._held_class, StandIn):  # a class is freed only by the collector, and these hold the buckets
             self._held_class.read = _refuse_read
             self._held_class.check_unchanged = lambda: None
-            return
+            if values is None:
+                return
         for parameter, (device, dtype) in self.origins.items():
             parameter.__class__ = nn.Parameter
             parameter.data = (parameter.data if values is None else values[parameter]).to(device, dtype)
         for name, buffer in self._model.named_buffers():
             buffer.data = buffer.data.to(self._buffer_origins.get(name, buffer.device))
+
+    def _require_same_parameters(self) -> None:
+        for name, parameter in self._model.named_parameters():
+            if parameter not in self.origins:
+                raise UsageError(
+                    f"parameter {name} was added or replaced after the engine was built, so it would never train; "
+                    "change the model first, or close the engine and build a new one"
+                )
 
     def _refuser(self) -> Callable[..., None]:
         def refuse(*_: Any) -> None:

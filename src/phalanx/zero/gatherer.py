@@ -83,6 +83,9 @@ class Gatherer:
         self.check_unchanged()
         self._resident.clear()
 
+    def trim(self) -> None:
+        self._holders = {address: self._holders[address] for address in self._pool.trim()}
+
     def _buffer(self, unit: int, bucket: int) -> Tensor:
         if unit in self._resident:
             self._resident[unit] = self._resident.pop(unit)

@@ -14,14 +14,16 @@ from torch._C import DisableTorchFunctionSubclass
 from phalanx.errors import UsageError
 
 _MOVED = "the engine owns this parameter's storage; set `device` and `precision` in its config, not on the model"
+NO_ACCUMULATION = "cannot have a post-accumulate hook, since the engine takes its gradient first; use register_hook"
 
 # What can be asked of a tensor without its values.
 _METADATA = frozenset(
     """shape dtype device layout ndim itemsize nbytes names requires_grad requires_grad_ grad grad_fn is_leaf
     retains_grad is_cpu is_cuda is_meta is_mps is_xpu is_sparse is_sparse_csr is_nested is_quantized is_mkldnn
     _version _backward_hooks _post_accumulate_grad_hooks size dim ndimension numel nelement element_size get_device
-    is_floating_point is_complex __len__ __dir__ register_hook register_post_accumulate_grad_hook backward""".split()  # noqa: SIM905
+    is_floating_point is_complex __len__ __dir__ register_hook backward _has_compatible_shallow_copy_type""".split()  # noqa: SIM905
 )
+_CONVERSIONS = frozenset(["to", "cpu", "cuda", "float", "bfloat16", "half"])
 
 
 def _name_of(function: Any) -> str:
@@ -29,8 +31,22 @@ def _name_of(function: Any) -> str:
     return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
+def _changes_nothing(name: str, function: Any, args: Sequence[Any], kwargs: Any) -> bool:
+    """Whether this call is a part of a harmless `model.to(engine.device)`, and would return its tensor as it is."""
+    if name == "data":
+        return len(args) == 2 and args[0] is args[1]
+    if name not in _CONVERSIONS:
+        return False
+    with DisableTorchFunctionSubclass():
+        probe = args[0].new_empty([0] * args[0].dim() or [0])
+        return function(probe, *args[1:], **(kwargs or {})) is probe and "memory_format" not in (kwargs or {})
+
+
 class HeldParameter(nn.Parameter):
     """A parameter that belongs to an open engine."""
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        raise UsageError(f"a parameter {NO_ACCUMULATION}")
 
 
 class WholeParameter(HeldParameter):
@@ -47,7 +63,8 @@ class WholeParameter(HeldParameter):
     def data(self, value: Tensor) -> None:
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise UsageError(_MOVED)
-        self.data.copy_(value.detach())
+        type(self).on_touch(self)
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
@@ -68,6 +85,8 @@ class StandIn(HeldParameter):
         if name in _METADATA:
             with DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
+        if _changes_nothing(name, function, args, kwargs):
+            return args[0]
         if name == "data":
             if function.__name__ == "__set__":
                 raise UsageError(_MOVED)
@@ -99,7 +118,9 @@ class GradientGuard(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if _name_of(function) not in _METADATA:
+        if _changes_nothing(name := _name_of(function), function, args, kwargs):
+            return args[0]
+        if name not in _METADATA:
             raise UsageError(
                 "the engine holds the gradients, so `.grad` cannot be used: set `clip_grad_norm` in the config to "
                 "clip, read `grad_norm` from the step's result, and discard with engine.zero_grad()"

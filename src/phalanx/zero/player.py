@@ -11,7 +11,7 @@ from typing import Any
 
 from phalanx.errors import ClusterError, UsageError
 from phalanx.mesh import Mesh
-from phalanx.zero.tape import EVAL, TRAIN, Slot, merge, with_prefetch
+from phalanx.zero.tape import EVAL, TRAIN, Slot, is_slack, merge, with_prefetch
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +25,12 @@ class Player:
         self.extra_laps = 0  # this rank's, beyond one a pass
         self._learned: set[str] = set()
         self._misfits: dict[str, list[Slot]] = {}  # traces to tell the other ranks
+        self._slack: dict[str, list[Slot] | None] = {}  # a trace that left most of its tape unused; None if one did not
         self._agreed: list[str] = []  # laps that need no vote
         self._playing: str | None = None
         self._cursor = 0
         self._pass_tape, self._pass_laps = EVAL, 0
-        self._trace: list[Slot] = []
+        self._trace: list[Slot] | None = None  # reads outside a pass teach nothing about the next one
 
     def load(self, tape: str, order: list[Slot]) -> None:
         self._orders[tape] = [] if self._mesh.idle else order
@@ -43,18 +44,22 @@ class Player:
         if tape != self._pass_tape:
             self.end_pass()
             self._pass_tape = tape
+        self._trace = self._trace or []
 
     def end_pass(self, *, late: bool = False) -> None:
         """Finishes the lap. `late` says that a gradient missed its slot."""
         self.finish_lap()
-        extra = max(self._pass_laps - 1, 0) + late
-        if self._trace and (extra or self._pass_tape not in self._learned):
-            self._misfits[self._pass_tape] = self._trace
+        tape, extra = self._pass_tape, max(self._pass_laps - 1, 0) + late
+        if trace := self._trace:
+            if extra or tape not in self._learned:
+                self._misfits[tape] = trace
+            self._slack[tape] = trace if self._slack.get(tape, True) and is_slack(self._orders[tape], trace) else None
         self.extra_laps += extra
-        self._pass_tape, self._pass_laps, self._trace = EVAL, 0, []
+        self._pass_tape, self._pass_laps, self._trace = EVAL, 0, None
 
     def note(self, slot: Slot) -> None:
-        self._trace.append(slot)
+        if self._trace is not None:
+            self._trace.append(slot)
 
     def peek(self) -> Slot | None:
         lap = self._tapes[self._playing] if self._playing else []
@@ -102,7 +107,8 @@ class Player:
         self.end_pass()
         self._play_agreed()
         while True:
-            chosen, votes = self._vote({"call": call, "value": value, "traces": self._misfits}, call)
+            ballot = {"call": call, "value": value, "traces": self._misfits, "slack": self._slack}
+            chosen, votes = self._vote(ballot, call)
             if not chosen:
                 break
             self._play(chosen)
@@ -151,15 +157,17 @@ class Player:
             self._play(self._agreed.pop())
 
     def _retape(self, votes: list[Any]) -> None:
-        self._misfits = {}
+        """A tape grows when any rank needed more, and shrinks when all needed far less."""
+        self._misfits, self._slack = {}, {}
         for tape, old in self._orders.items():
-            reports = {rank: vote["traces"][tape] for rank, vote in enumerate(votes) if tape in vote["traces"]}
+            misfits, slack = ([vote[key][tape] for vote in votes if tape in vote[key]] for key in ("traces", "slack"))
+            reports = misfits or (slack if all(slack) else [])
             if not reports or not old:
                 continue
-            traces = dict.fromkeys(tuple((kind, index) for kind, index in trace) for trace in reports.values())
+            traces = dict.fromkeys(tuple((kind, index) for kind, index in trace) for trace in reports)
             self.load(tape, merge(old, traces, keep_old=tape in self._learned))
             logger.info("new %s tape of %d slots, after %d extra laps", tape, len(self._tapes[tape]), self.extra_laps)
-            if tape == TRAIN and tape in self._learned:
+            if misfits and tape == TRAIN and tape in self._learned:
                 self._mesh.warn(
                     "the model used its parameters in a new order, which cost extra laps of communication; "
                     "the result is the same, and the order has been learned"

@@ -5,13 +5,14 @@ so no order of arrival can add one parameter's gradient to another's. What is ab
 what comes after its slot waits for the next lap.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from phalanx.buffers import BufferPool
@@ -41,15 +42,16 @@ class Reducer:
         self._group, self._device, self._player = mesh.data, mesh.device, player
         self._pool = BufferPool(mesh.device)
         self._units: list[list[_Gradients]] = [[] for _ in units]
-        self._hooks = []
+        self._receivers: dict[nn.Parameter, Callable[..., Any]] = {}
+        self._hooks: dict[nn.Parameter, tuple[Any, Any]] = {}
         self._count = 0
         for u, unit in enumerate(units):
             for bucket in (bucket for bucket in unit if bucket.shards):
                 self._units[u].append(gradients := _Gradients(bucket, self._count))
                 self._count += len(bucket.parameters)
                 for index, parameter in enumerate(bucket.parameters):
-                    node = get_gradient_edge(parameter).node  # it lives only while someone holds it
-                    self._hooks.append((node, node.register_prehook(partial(self._receive, u, gradients, index))))
+                    self._receivers[parameter] = partial(self._receive, u, gradients, index)
+        self.hook(self._receivers)
         self._all = [gradients for unit in self._units for gradients in unit]
         self._in_flight: list[tuple[Work, Tensor | None, Tensor]] = []  # and what to add to what when it is done
         self._expected = [0] * len(units)  # the most gradients that a unit has had in one pass
@@ -58,6 +60,14 @@ class Reducer:
         self._used = 0
         self.wide = False  # whether low-precision gradients are summed in fp32; changes only between steps
         player.issuers[REDUCE] = self._issue
+
+    def hook(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Takes these parameters' gradients. One that is pointed at other memory may need it again."""
+        for parameter in parameters:
+            if parameter in self._receivers and parameter.requires_grad:
+                node = get_gradient_edge(parameter).node  # it lives only while someone holds it
+                if parameter not in self._hooks or self._hooks[parameter][0] is not node:
+                    self._hooks[parameter] = node, node.register_prehook(self._receivers[parameter])
 
     @contextmanager
     def collecting(self, *, send: bool) -> Iterator[None]:
@@ -107,13 +117,17 @@ class Reducer:
                 shard.grad = None
 
     def close(self) -> None:
-        for _, handle in self._hooks:
+        for _, handle in self._hooks.values():
             handle.remove()
+        self._receivers.clear()
 
     def _receive(self, unit: int, gradients: _Gradients, index: int, grads: tuple[Tensor | None]) -> tuple[None]:
         """Runs in place of autograd's accumulation into `.grad`."""
         if self._arrivals is None:
-            raise UsageError("loss.backward() would bypass the engine; call engine.backward(loss)")
+            raise UsageError(
+                f"{gradients.bucket.packing.placements[index].names[0]} got a gradient outside its engine's backward; "
+                "call engine.backward(loss), and if this is another engine's loss, freeze the model for that pass"
+            )
         if (grad := grads[0]) is None:
             return (None,)
         place = gradients.bucket.packing.whole(self._local(gradients), index)

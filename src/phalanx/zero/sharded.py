@@ -60,11 +60,16 @@ class ShardedModel:
         with self._saving():
             yield
         if not training:
-            self._player.end_pass()
-            self._release()
+            self.rest()
+
+    def rest(self) -> None:
+        """Ends any pass, and lets go of what is gathered."""
+        self._player.end_pass()
+        self._release()
 
     def backward(self, loss: Tensor, *, reduce: bool) -> None:
         self._player.begin_pass(TRAIN)
+        self.reducer.hook(self.custody.displaced())
         with self.reducer.collecting(send=reduce), self._saving():  # a recomputed forward saves tensors too
             if loss.requires_grad:
                 loss.backward()
@@ -79,6 +84,9 @@ class ShardedModel:
 
     def prepare_update(self) -> None:
         self._release(weights_changed=True)
+        if self._gatherer:
+            self._gatherer.trim()
+        self._reclaim()
         self.custody.adopt_edits(self._buckets)
 
     def update_rounds(self) -> Iterator[list[Shard]]:
@@ -107,9 +115,11 @@ class ShardedModel:
         """Every parameter whole, on the CPU. Collective; a rank that does not `keep` them only helps."""
         self._release()
         self.custody.adopt_edits(self._buckets)
-        values = {}
+        values, displaced = {}, set(self.custody.displaced())
         for bucket in self._buckets:
             for parameter, value in zip(bucket.parameters, bucket.collect(), strict=True):
+                if parameter in displaced:
+                    value.copy_(parameter.detach())
                 if self._mesh.has_idle_ranks:
                     self._mesh.host.broadcast(value, 0, what="broadcast of weights to idle ranks").wait()
                 if keep:
@@ -119,6 +129,7 @@ class ShardedModel:
     def load(self, values: Mapping[nn.Parameter, Tensor]) -> None:
         """Sets every parameter to rank 0's value. Collective."""
         self._release(weights_changed=True)
+        self._reclaim()
         for bucket in self._buckets:
             for index, parameter in enumerate(bucket.parameters):
                 bucket.load(index, values[parameter].detach())
@@ -127,6 +138,10 @@ class ShardedModel:
     def close(self, values: Mapping[nn.Parameter, Tensor] | None) -> None:
         self.reducer.close()
         self.custody.give_back(values)
+
+    def _reclaim(self) -> None:
+        self.reducer.hook(self.custody.displaced())
+        self.custody.reclaim()
 
     def _saving(self) -> AbstractContextManager[None]:
         return self._gatherer.saving_notes() if self._gatherer else nullcontext()

@@ -49,6 +49,12 @@ def merge(old: Sequence[Slot], traces: Iterable[Sequence[Slot]], *, keep_old: bo
     return merged + [slot for slot in dict.fromkeys(old) if slot not in present]
 
 
+def is_slack(order: Sequence[Slot], trace: Sequence[Slot]) -> bool:
+    """Whether `order` is longer than any that `merge` would make for this trace."""
+    slots = len(set(order))
+    return len(order) > 3 * slots and len(order) > 2 * len(_last_reductions(trace)) + slots
+
+
 def with_prefetch(order: Sequence[Slot]) -> list[Slot]:
     """The tape for an order: each gather moves ahead of the other slots since the previous gather."""
     tape: list[Slot] = []
