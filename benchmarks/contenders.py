@@ -68,8 +68,8 @@ def floor(model: nn.Module, workload: Workload) -> Step:
     return torch_loop(model, None)
 
 
-def ours(model: nn.Module, workload: Workload, *, stage: int, transport: str) -> Step:
-    config = {"zero": {"stage": stage}, "precision": "bf16", "device": "cpu", "transport": transport}
+def ours(model: nn.Module, workload: Workload, *, transport: str, **zero: Any) -> Step:
+    config = {"zero": zero, "precision": "bf16", "device": "cpu", "transport": transport}
     engine = phalanx.Engine(model, torch.optim.AdamW(model.parameters(), **ADAMW), config, loss_fn=token_loss)
     assert engine.transport == transport
     return lambda tokens, target: engine.train_step(tokens, target).loss
@@ -130,6 +130,7 @@ _SMALL_BUCKETS = {
     "sub_group_size": 5_000_000,
 }
 _RESHARDING = {"stage3_max_live_parameters": 10_000_000, "stage3_max_reuse_distance": 0}
+_OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
 
 # Each engine's settings. A target is judged against a peer's fastest, and memory against its leanest.
 CONTENDERS: dict[str, dict[str, Callable[[nn.Module, Workload], Step]]] = {
@@ -140,6 +141,9 @@ CONTENDERS: dict[str, dict[str, Callable[[nn.Module, Workload], Step]]] = {
             "on Gloo": partial(ours, stage=stage, transport="torch"),
         }
         for stage in (1, 3)
+    },
+    "ZeRO-3 with CPU offload": {
+        "on shm": partial(ours, stage=3, transport="shm", offload_optimizer="cpu", offload_params="cpu")
     },
     "DDP": {
         "default buckets": ddp,
@@ -155,5 +159,9 @@ CONTENDERS: dict[str, dict[str, Callable[[nn.Module, Workload], Step]]] = {
         "small buckets": partial(deepspeed_3, torch_adam=False, **_SMALL_BUCKETS),
         "small buckets, torch's AdamW": partial(deepspeed_3, torch_adam=True, **_SMALL_BUCKETS),
         "small buckets, resharding": partial(deepspeed_3, torch_adam=False, **_SMALL_BUCKETS, **_RESHARDING),
+    },
+    "DeepSpeed with CPU offload": {
+        "defaults": partial(deepspeed_3, torch_adam=False, **_OFFLOAD),
+        "small buckets": partial(deepspeed_3, torch_adam=False, **_OFFLOAD, **_SMALL_BUCKETS),
     },
 }

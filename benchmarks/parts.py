@@ -16,7 +16,8 @@ import torch.multiprocessing
 from race import print_ratio, take_turns
 
 from phalanx import comm, native
-from phalanx.optim.fused import AdamSettings, AdamSlice, adam_update, sum_of_squares
+from phalanx.norm import sum_of_squares
+from phalanx.optim.fused import AdamSettings, AdamSlice, adam_update
 
 CPU = torch.device("cpu")
 SETTINGS = AdamSettings(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.01, decoupled=True)

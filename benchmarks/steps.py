@@ -21,7 +21,11 @@ from pathlib import Path
 from race import print_ratio, take_turns
 
 # Each race: our engine, and the speed that it must reach against each peer in no more memory.
-RACES = {"ZeRO-3": {"FSDP2": 1.3, "DeepSpeed": 1.3}, "ZeRO-1": {"DDP": 1.0}}
+RACES = {
+    "ZeRO-3": {"FSDP2": 1.3, "DeepSpeed": 1.3},
+    "ZeRO-1": {"DDP": 1.0},
+    "ZeRO-3 with CPU offload": {"DeepSpeed with CPU offload": 1.3},
+}
 WARMUP = 2
 LOSS_TOLERANCE = 0.01  # relative; the engines round to bf16 in different places
 ENVIRONMENT = {
@@ -48,7 +52,7 @@ def serve(engine: str, setting: str, workload_name: str, rank: int, folder: str,
     import torch.distributed.fsdp
     from contenders import CONTENDERS, RANKS, WORKLOADS
 
-    if engine == "DeepSpeed":
+    if engine.startswith("DeepSpeed"):
         import deepspeed  # noqa: F401
 
     store = torch.distributed.FileStore(f"{folder}/store", RANKS)
@@ -117,8 +121,9 @@ def race(name: str, targets: dict[str, float], workload: str) -> None:
     print(f"\n{workload}: the speed of Phalanx {name} on shm, against", flush=True)
     with ExitStack() as stack:
         ours = Job(name, "on shm", workload, stack)
-        duel(ours, "floor", "", workload, rounds)
-        duel(ours, name, "on Gloo", workload, rounds)
+        if "on Gloo" in CONTENDERS[name]:
+            duel(ours, "floor", "", workload, rounds)
+            duel(ours, name, "on Gloo", workload, rounds)
         for peer, target in targets.items():
             results = [duel(ours, peer, setting, workload, rounds) for setting in CONTENDERS[peer]]
             closest = min(
@@ -135,11 +140,15 @@ def main() -> None:
     os.environ.update(ENVIRONMENT)
     from contenders import WORKLOADS
 
+    from phalanx.device import HOST, has_fast_bf16
+
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all by default")
     chosen = parser.parse_args().workloads or list(WORKLOADS)
     if unknown := set(chosen) - set(WORKLOADS):
         parser.error(f"there is no workload called {', '.join(unknown)}")
+    if not has_fast_bf16(HOST):
+        parser.error("this CPU has no bf16 instructions, so a race would time torch's emulation of them, for hours")
     for workload in chosen:
         for ours, targets in RACES.items():
             race(ours, targets, workload)

@@ -10,7 +10,8 @@ import torch
 
 from phalanx import native
 from phalanx.errors import PhalanxWarning
-from phalanx.optim.fused import AdamSettings, AdamSlice, adam_update, sum_of_squares
+from phalanx.norm import sum_of_squares
+from phalanx.optim.fused import AdamSettings, AdamSlice, adam_update
 from support.ranks import run_ranks
 
 TYPES = [torch.float32, torch.bfloat16, torch.float16]

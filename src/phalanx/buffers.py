@@ -11,8 +11,8 @@ from torch import Tensor, UntypedStorage
 
 
 class BufferPool:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, *, pinned: bool = False) -> None:
+        self._device, self._pinned = device, pinned
         self._storages: list[UntypedStorage] = []  # by size
         self._lent: set[int] = set()  # addresses, since the last trim
 
@@ -23,7 +23,9 @@ class BufferPool:
         end = bisect.bisect_right(self._storages, 2 * nbytes, key=UntypedStorage.nbytes)
         storage = next((s for s in self._storages[start:end] if _is_free(s)), None)
         if storage is None:
-            storage = UntypedStorage(nbytes, device=self._device)
+            storage = torch.empty(
+                nbytes, dtype=torch.uint8, device=self._device, pin_memory=self._pinned
+            ).untyped_storage()
             self._storages.insert(start, storage)
         self._lent.add(storage.data_ptr())
         with torch.inference_mode(False):
@@ -41,6 +43,11 @@ class BufferPool:
 
     def clear(self) -> None:
         self._storages.clear()
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether any other tensor views its memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
 def _is_free(storage: UntypedStorage) -> bool:

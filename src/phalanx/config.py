@@ -2,26 +2,36 @@
 
 import re
 from collections.abc import Mapping
-from os import PathLike
-from typing import Annotated, Any, Literal
+from os import PathLike, fspath
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from phalanx.errors import ConfigError
-from phalanx.settings import Section, Settings
+from phalanx.settings import KeyFault, Section, Settings
 
 Count = Annotated[int, Field(strict=True, gt=0)]
 Amount = Annotated[float, Field(strict=True, gt=0)]
 
 
-class ZeroConfig(Section):
-    unbuilt = ("replicas", "offload_optimizer", "offload_params", "offload_dir")
+def _path_as_text(value: Any) -> Any:
+    return fspath(value) if isinstance(value, PathLike) else value
 
+
+class ZeroConfig(Section):
     stage: Annotated[int, Field(strict=True, ge=0, le=3)] = 0
     replicas: Count = 1
     offload_optimizer: Literal["none", "cpu", "disk"] = "none"
     offload_params: Literal["none", "cpu", "disk"] = "none"
-    offload_dir: str | None = None
+    offload_dir: Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _check_offload(self) -> Self:
+        if self.offload_params != "none" and self.stage != 3:
+            raise KeyFault("offload_params", f"only stage 3 can offload parameters, and zero.stage is {self.stage}")
+        if "disk" in (self.offload_optimizer, self.offload_params) and self.offload_dir is None:
+            raise KeyFault("offload_dir", "offload to disk needs a folder, best on each host's own SSD")
+        return self
 
 
 class TensorConfig(Section):
@@ -42,24 +52,28 @@ class PipelineConfig(Section):
 
 
 class LossScaleConfig(Section):
-    unbuilt = ("initial", "window", "hysteresis", "minimum")
-
     initial: Amount = 65536
     window: Count = 1000
     hysteresis: Count = 2
     minimum: Amount = 1
 
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.initial < self.minimum:
+            raise KeyFault("initial", f"{self.initial:g} is below the minimum of {self.minimum:g}")
+        return self
+
 
 class Config(Settings):
     """How an `Engine` spreads a model over the ranks and trains it. docs/engine.md describes each key."""
 
-    unbuilt = ("activation_offload", "compile", "run_dir")
+    unbuilt = ("compile", "run_dir")
 
     zero: ZeroConfig = ZeroConfig()
     tensor: TensorConfig = TensorConfig()
     pipeline: PipelineConfig = PipelineConfig()
     data_size: Literal["auto"] | Count = "auto"
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
     grad_dtype: Literal["auto", "fp32", "compute"] = "auto"
     loss_scale: LossScaleConfig = LossScaleConfig()
     micro_batch_size: Count | None = None
@@ -72,13 +86,6 @@ class Config(Settings):
     transport: Literal["auto", "torch", "shm"] = "auto"
     timeout: Amount = 600
     run_dir: str | None = None
-
-    @field_validator("precision", mode="before")
-    @classmethod
-    def _refuse_fp16(cls, value: Any) -> Any:
-        if value == "fp16":
-            raise ValueError("this version of Phalanx does not support fp16; use bf16 or fp32")
-        return value
 
     @field_validator("device")
     @classmethod

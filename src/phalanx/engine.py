@@ -13,20 +13,25 @@ from torch.optim import Optimizer
 
 from phalanx.batch import cut_batch, cut_step, place, place_inputs
 from phalanx.batch_norm import BatchNorms
-from phalanx.checkpoint import share_buffers, split_state, whole_state, write_model
+from phalanx.checkpoint import Saver, export_model, open_weights, share_buffers, split_state, whole_state
 from phalanx.config import Config, as_config
 from phalanx.drift import BufferDrift
-from phalanx.errors import ConfigError, UsageError
+from phalanx.errors import Error, UsageError, warn
 from phalanx.executor import Executor
 from phalanx.loader import Loader, Loaders, in_step
 from phalanx.mesh import build_mesh
 from phalanx.objective import Objective
+from phalanx.optim.groups import Optimizers
 from phalanx.optim.updater import Updater
 from phalanx.patching import wrap_method
+from phalanx.persistence import Persistence
 from phalanx.precision import DTYPES, cast_layer_inputs, compute_dtypes
 from phalanx.recompute import recompute_blocks
 from phalanx.results import EvalResult, StepResult
-from phalanx.zero import Player, ShardedModel, check_model
+from phalanx.start import check_sources, fill
+from phalanx.stopping import StopRequest
+from phalanx.storage import Stores
+from phalanx.zero import Custody, Player, ShardedModel, check_model, open_offloader
 
 MicroBatches = Iterable[tuple[Any, Any]]
 
@@ -46,50 +51,74 @@ class Engine:
         loss_fn: Callable[[Any, Any], Any] | None = None,
         scheduler: Any = None,
         weights: str | PathLike[str] | None = None,
-        init: Callable[[nn.Module], None] | None = None,
+        init: Callable[[nn.Module], object] | None = None,
     ) -> None:
         self.model, self.config = model, (config := as_config(config))
-        if weights is not None or init is not None:
-            raise ConfigError("this version of Phalanx does not support `weights` or `init`; pass a loaded model")
-        stage = config.zero.stage
-        facts = check_model(model, stage)
-        updater = Updater(optimizer, scheduler, list(model.parameters()), sharded=stage > 0)
+        stage, offload = config.zero.stage, config.zero
+        facts = check_model(model, stage) | check_sources(model, weights=weights is not None, init=init is not None)
+        in_parts = stage > 0 or offload.offload_optimizer == "disk"
+        optimizers = Optimizers(optimizer, scheduler, list(model.parameters()), in_parts=in_parts)
         self._trains = bool(optimizer)
         with ExitStack() as undo:
             self._mesh = mesh = build_mesh(config, facts)
             undo.callback(mesh.close)
             self._player = player = Player(mesh)
             self._norms = norms = BatchNorms(model, mesh, player, synchronise=config.sync_batch_norm)
-            # Nothing is refused below this line, so a refusal leaves the model as it was.
             for parameter in model.parameters() if not self._trains else ():
                 undo.callback(Tensor.requires_grad_, parameter, parameter.requires_grad)
                 parameter.requires_grad_(False)
             self._dtype = dtype = DTYPES[mesh.precision]
+            stores = Stores(mesh.device, offload.offload_optimizer, offload.offload_params, offload.offload_dir)
+            undo.callback(stores.close)
+            custody = Custody(model, mesh.device, compute_dtypes(model, dtype))
+            self._zero = zero = ShardedModel(custody, mesh, player, stores, stage, norms.joined)
+            if config.activation_offload:
+                zero.offloader = open_offloader(mesh, offload.offload_dir, zero.resident_weights, undo)
+            fill(zero, mesh, None if weights is None else open_weights(model, weights, mesh), init)
+            # Nothing is refused below this line, so a refusal leaves the model as it was.
             cast_layer_inputs(model, dtype, undo)
             norms.attach(undo)
             if config.activation_checkpointing:
                 recompute_blocks(model, undo)
+            zero.start()
             share_buffers(model, mesh)
-            self._zero = zero = ShardedModel(model, mesh, player, stage, compute_dtypes(model, dtype), norms.joined)
             if stage == 3 and hasattr(model, "generate"):
                 wrap_method(model, "generate", self._generate, undo)
-            updater.attach(zero.shards)
+            updater = Updater(optimizers, zero.rounds, stores)
             undo.callback(updater.close)
             objective = Objective(model, loss_fn, mesh.device, dtype)
             reduce_each = stage >= 2 or bool(norms.joined)
             self._loaders = loaders = Loaders(mesh, player.meet, gathers=stage == 3)
-            self._executor = Executor(config, mesh, player, zero, objective, updater, loaders, reduce_each=reduce_each)
+            self._saver = saver = Saver(mesh.saves)
+            self._executor = executor = Executor(
+                config, mesh, player, zero, objective, updater, loaders, saver.detach, reduce_each=reduce_each
+            )
+            self._persistence = Persistence(mesh, player, zero, stores, optimizers, executor, loaders, saver)
+            self._stop = stop = StopRequest()
+            undo.callback(stop.close)
+            player.notices |= {"stop": lambda: stop.made, "failed save": saver.has_failed}
             self._drift = BufferDrift(model, mesh, player)
             self._undo: ExitStack | None = undo.pop_all()
         self.rank, self.is_main, self.idle = mesh.rank, mesh.rank == 0, mesh.idle
         self.data_rank, self.data_size = mesh.data.rank, mesh.data_size
         self.device, self.precision, self.transport = mesh.device, mesh.precision, mesh.data.transport_name
-        self._steps = 0
+        self._steps, self._loss_scale = 0, executor.loss_scale
 
     @property
     def steps(self) -> int:
         """Training steps taken, skipped ones included."""
         return self._steps
+
+    @property
+    def loss_scale(self) -> float:
+        """The next step's; 1 except in fp16."""
+        return self._loss_scale.value
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether any rank had received SIGTERM or SIGUSR1 by the last engine call. Equal on all ranks."""
+        self._stop.watched = True
+        return "stop" in self._player.noticed
 
     def __repr__(self) -> str:
         return (
@@ -158,11 +187,22 @@ class Engine:
 
     # State
 
+    def save(self, folder: str | PathLike[str], extra: Any = None, keep: int | None = None, wait: bool = True) -> None:
+        """Adds a checkpoint to `folder`, with rank 0's `extra`, and then removes all but the newest `keep`."""
+        self._require_open()
+        self._persistence.save(Path(folder).expanduser(), extra, keep, wait=wait)
+
+    def load(self, folder: str | PathLike[str], step: int | None = None, missing_ok: bool = False) -> Any:
+        """Goes on from the newest whole checkpoint in `folder`, or that of `step`, and returns its `extra`."""
+        self._require_open()
+        extra = self._persistence.load(Path(folder).expanduser(), step, missing_ok=missing_ok)
+        self._steps = self._executor.steps
+        return extra
+
     def full_state_dict(self) -> dict[str, Any]:
         """The whole state on the CPU, with fp32 master weights, under the model's own names."""
-        self._require_open()
-        self._player.meet("engine.full_state_dict()")
-        return whole_state(self._zero.custody.state_entries(), self._zero.collect(), self._mesh)
+        entries = self._begin_reading("engine.full_state_dict()")
+        return whole_state(entries, {p: self._zero.whole(p) for p in self._zero.names}, self._mesh)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The inverse of `full_state_dict`. The optimizer's state stays as it is."""
@@ -170,18 +210,20 @@ class Engine:
         entries = self._zero.custody.state_entries()
         self._player.meet_after("engine.load_state_dict()", lambda: bool(split_state(entries, state)))
         values, rest = split_state(entries, state)
-        self._zero.load(values)
+        self._saver.finish()
+        self._zero.prepare_write()
+        for parameter in self._zero.names:
+            if parameter in values:
+                self._zero.put(parameter, values[parameter])
+        self._zero.finish_write()
         self.model.load_state_dict(rest, strict=False)
         share_buffers(self.model, self._mesh)
 
     def export(self, folder: str | PathLike[str]) -> None:
         """Writes safetensors from rank 0, in the types that the model came in; for a PEFT model, the adapter."""
-        self._require_open()
-        self._player.meet("engine.export()")
-        values = self._zero.collect(keep=self.is_main, original_types=True)
-        state = whole_state(self._zero.custody.state_entries(), values, self._mesh)
-        write = partial(write_model, self.model, state, Path(folder))
-        self._player.meet_after("engine.export()", write if self.is_main else lambda: None)
+        entries, zero = self._begin_reading("engine.export()"), self._zero
+        dtypes = {parameter: dtype for parameter, (_, dtype) in zero.custody.origins.items()}
+        export_model(self.model, entries, dtypes, zero.gather, self._mesh, Path(folder).expanduser())
 
     def close(self) -> None:
         """Gives the model back whole, with its trained weights, on its own device and in its own types."""
@@ -197,16 +239,28 @@ class Engine:
     def _close(self, *, together: bool) -> None:
         if self._undo is None:
             return
-        undo, self._undo, values = self._undo, None, None
+        undo, self._undo, gather = self._undo, None, False
         with undo:
             try:
                 if together:
                     self._player.meet("engine.close()")
-                    values = self._zero.collect(original_types=True)
+                    gather = not (self._zero.custody.from_meta and self.config.zero.stage == 3)  # it may not fit
+                self._saver.finish()
+            except Error as error:
+                if together:
+                    raise
+                warn(str(error))  # the error that ends the block comes first
             finally:
-                self._zero.close(values)
-                del self._zero, self._executor
+                self._zero.close(gather=gather)
+                del self._zero, self._executor, self._persistence
                 self._player.issuers.clear()
+
+    def _begin_reading(self, call: str) -> dict[str, Any]:
+        self._require_open()
+        self._player.meet(call)
+        self._saver.finish()
+        self._zero.prepare_read()
+        return self._zero.custody.state_entries()
 
     def _require_open(self, *, training: bool = False) -> None:
         if self._undo is None:
@@ -218,6 +272,8 @@ class Engine:
         self._steps = self._executor.steps
         self._norms.warn_if_split(self._executor.most_micro_batches)
         self._drift.check(self._steps)
+        if "failed save" in self._player.noticed:
+            self._saver.finish()
         return result
 
     @contextmanager

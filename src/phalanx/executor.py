@@ -1,11 +1,12 @@
 """Runs a rank's program, or the same instructions one by one for a manual loop.
 
 The step's gradient is that of total sum / total count, but the total is known only at the end. So the ranks
-agree on a divisor near it, backpropagate `sum / divisor`, and correct by `divisor / total` in the update.
+agree on a divisor near it, backpropagate `sum * scale / divisor`, and correct by
+`divisor / (total * scale)` in the update. The scale is 1 except in fp16.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ from phalanx.errors import UsageError
 from phalanx.loader import Loaders, require_same_epochs
 from phalanx.mesh import Mesh, first_odd
 from phalanx.objective import Objective, Term
-from phalanx.optim.fused import sum_of_squares
+from phalanx.optim.loss_scale import LossScale
 from phalanx.optim.updater import Updater
 from phalanx.program import Backward, Forward, Program, Reduce, Update, evaluation, training
 from phalanx.results import EvalResult, Loss, StepResult
@@ -52,13 +53,16 @@ class Executor:
         objective: Objective,
         updater: Updater,
         loaders: Loaders,
+        before_update: Callable[[], None],
         *,
         reduce_each: bool,
     ) -> None:
         self._config, self._mesh, self._player = config, mesh, player
         self._zero, self._objective, self._updater = zero, objective, updater
         self._loaders, self._reduce_each = loaders, reduce_each
-        self.steps = 0
+        self._before_update = before_update
+        self.steps, self._seed = 0, mesh.seed
+        self.loss_scale = LossScale(config.loss_scale if mesh.precision == "fp16" else None)
         self.most_micro_batches = 0  # of any rank, in the last step
         self._last_total = 0.0
         self._manual: _Step
@@ -106,7 +110,7 @@ class Executor:
         """Ranks that were seeded alike must not drop the same units, nor drift apart in the script's own draws."""
         reseed = torch.is_grad_enabled() and self._mesh.host.size > 1
         self._forwards += reseed
-        seed = hash((self._mesh.seed, self._mesh.rank, self.steps, self._forwards))
+        seed = hash((self._seed, self._mesh.rank, self.steps, self._forwards))
         with seeded(self._mesh.device, seed) if reseed else nullcontext(), self._zero.forward_pass():
             yield
 
@@ -129,11 +133,28 @@ class Executor:
     def step(self) -> StepResult:
         self._require_no_leftovers()
         self._zero.custody.inspect(holds_gradients=self._manual.backwards > 0)
-        self._updater.check_groups()
+        self._updater.optimizers.check_groups()
         return self._run(training(0, reduce_each=False), [], self._manual)
 
     def zero_grad(self) -> None:
         self._player.meet("engine.zero_grad()")
+        self._discard_gradients()
+
+    def state(self) -> dict[str, Any]:
+        if self._manual.backwards:
+            raise UsageError("a checkpoint holds no gradients; call engine.step() or engine.zero_grad() first")
+        return {
+            "steps": self.steps,
+            "seed": self._seed,
+            "last_total": self._last_total,
+            "micro_batches": self.most_micro_batches,
+            "loss_scale": self.loss_scale.state(),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.steps, self._seed = state["steps"], state["seed"]
+        self._last_total, self.most_micro_batches = state["last_total"], state["micro_batches"]
+        self.loss_scale.restore(state["loss_scale"])
         self._discard_gradients()
 
     def _run(self, program: Program, batches: Sequence[MicroBatch], step: _Step) -> Any:
@@ -159,7 +180,7 @@ class Executor:
 
         def report() -> dict[str, Any]:
             self._zero.custody.inspect(holds_gradients=self._manual.backwards > 0)
-            self._updater.check_groups()
+            self._updater.optimizers.check_groups()
             batches.extend([] if self._mesh.idle else cut())
             for batch in batches:
                 self._objective.check(batch)
@@ -174,13 +195,13 @@ class Executor:
 
     def _backward(self, step: _Step, term: Term, *, reduce: bool) -> None:
         step.backwards += 1
-        self._zero.backward(term.sum / step.divisor, reduce=reduce)
+        self._zero.backward(term.sum / (step.divisor / self.loss_scale.value), reduce=reduce)
 
     def _reduce_gradients(self, step: _Step) -> Totals:
         reducer = self._zero.reducer
         reducer.send_rest()
         report: list[Any] = [step.tally.metric_names, reducer.unused, step.counted, step.backwards]
-        report += [self._updater.settings, self._loaders.epochs()]
+        report += [self._updater.optimizers.settings, self._loaders.note_step()]
         reports = self._player.meet(f"the end of {step.call}", report)
         names, unused, counted, backwards, settings, epochs = zip(*reports, strict=True)
         require_same_epochs(epochs)
@@ -193,9 +214,8 @@ class Executor:
             raise UsageError("some ranks passed `count` to engine.backward() and others did not")
         if step is self._manual:  # a rank without rows learns the kind of step only now
             step.divisor, self.most_micro_batches = self._manual_divisor(True in counted), max(backwards)
-        any_used = reducer.finish(unused)
-        totals = step.tally.total(names, sum_of_squares(self._zero.gradients_to_measure(), self._mesh.device))
-        if totals.count and not any_used:
+        totals = step.tally.total(names, reducer.finish(unused))
+        if totals.count and not any(unused):
             raise UsageError("the loss depends on no trainable parameter; is it detached, or is everything frozen?")
         return totals
 
@@ -203,19 +223,23 @@ class Executor:
         return step.tally.total(self._player.meet(f"the end of {step.call}", step.tally.metric_names), None)
 
     def _update(self, step: _Step, totals: Totals) -> StepResult:
-        scale = step.divisor / totals.count if totals.count else 0.0
+        scale = step.divisor / (totals.count * self.loss_scale.value) if totals.count else 0.0
         norm = math.sqrt(totals.squared_norm) * scale if totals.count else 0.0
-        skipped, lr = not (totals.count and math.isfinite(norm)), self._updater.lr
+        skipped, lr = not (totals.count and math.isfinite(norm)), self._updater.optimizers.lr
         self.steps += 1
+        self._last_total = totals.count or self._last_total
         if skipped:
-            cause = "its gradient is not finite" if totals.count else "its batch held nothing to learn from"
+            cause = "its batch held nothing to learn from"
+            if totals.count:
+                cause = f"its gradient is not finite{self.loss_scale.note_overflow()}"
             self._mesh.warn(f"step {self.steps} was skipped: {cause}")
         else:
             if (limit := self._config.clip_grad_norm) is not None:
                 scale *= min(1.0, limit / (norm + 1e-6))
-            self._zero.prepare_update()
+            self._before_update()
+            self._zero.prepare_write()
             self._updater.update(self._zero.update_rounds(), scale)
-            self._last_total = totals.count
+            self.loss_scale.note_update()
         self._discard_gradients()
         return StepResult(
             loss=totals.loss, count=totals.count, grad_norm=norm, lr=lr, skipped=skipped, metrics=totals.metrics

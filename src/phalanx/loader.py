@@ -1,6 +1,8 @@
 """Keeps the data ranks' loops in step. A rank without data gets a batch of zero rows, and runs the same loop."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 from phalanx.batch import count_rows, map_leaves, take_rows
 from phalanx.errors import UsageError
 from phalanx.mesh import Mesh, first_odd
+from phalanx.stopping import shield_worker
 
 Meet = Callable[[str, Any], list[Any]]
 
@@ -24,6 +27,12 @@ class _Shares(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         return (share.tolist() or [0] for share in self.shares)
+
+
+@dataclass
+class _Pass:
+    rows: int  # given out so far, over all ranks
+    sought: bool = False  # whether a checkpoint has moved the loader since
 
 
 class Loader:
@@ -41,14 +50,18 @@ class Loader:
         if clashing := {"sampler", "batch_sampler", "in_order"} & options.keys():
             raise UsageError(f"engine.loader sets the order, so it takes no {min(clashing)}; use engine.batches")
         self.dataset, self.batch_size, self.epoch = dataset, batch_size, 0
-        self._shuffle, self._seed, self._mesh = shuffle, seed, mesh
-        self.drawn = False  # whether it has given a batch since the last step
+        self.shuffle, self._seed, self._mesh = shuffle, seed, mesh
+        self.on_batch: Callable[[Loader], object] = lambda _: None
         self.on_short_pass: Callable[[], object] = lambda: None  # ends a pass that left some rank without rows
         self._drop_last = options.pop("drop_last", False)
         self._sampler = _Shares()
         # Workers are seeded from this, so that ranks draw different augmentations and the script's stream is spared.
-        self._generator = options.pop("generator", None) or torch.Generator().manual_seed(hash((seed, mesh.rank)))
-        self._loader = DataLoader(dataset, batch_sampler=self._sampler, generator=self._generator, **options)
+        self._generator = torch.Generator()
+        options["generator"] = options.get("generator") or self._generator
+        options["worker_init_fn"] = partial(shield_worker, options.get("worker_init_fn"))
+        self._loader = DataLoader(dataset, batch_sampler=self._sampler, **options)
+        self._pass: _Pass | None = None  # the latest, unless it has reached its end
+        self._resumed: int | None = None  # the rows that the next pass leaves out
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.dataset), self.batch_size)
@@ -57,23 +70,47 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         rows = len(self.dataset)
         generator = torch.Generator().manual_seed(hash((self._seed, self.epoch)))
-        order = torch.randperm(rows, generator=generator).numpy() if self._shuffle else np.arange(rows)
+        order = torch.randperm(rows, generator=generator).numpy() if self.shuffle else np.arange(rows)
+        self._generator.manual_seed(hash((self._seed, self._mesh.rank, self.epoch)))
         self.epoch += 1
-        batches = (order[index * self.batch_size :][: self.batch_size] for index in range(len(self)))
-        self._sampler.shares = shares = [self._share(batch) for batch in batches]
-        return self._fetch(zip(shares, self._loader, strict=True))
+        self._pass, self._resumed = _Pass(self._resumed or 0), None
+        starts = range(self._pass.rows, rows - self._drop_last * (self.batch_size - 1), self.batch_size)
+        batches = [order[start : start + self.batch_size] for start in starts]
+        self._sampler.shares = [self._share(batch) for batch in batches]
+        return self._fetch(self._pass, zip(batches, self._loader, strict=True))
+
+    @property
+    def identity(self) -> str:
+        """What decides the order of the rows, in words. A position holds for any batch size."""
+        return f"{len(self.dataset)} rows, " + (f"shuffled by seed {self._seed}" if self.shuffle else "not shuffled")
+
+    @property
+    def position(self) -> tuple[int, int | None]:
+        """An epoch, and the rows that it has given; None if it has not begun."""
+        return (self.epoch - 1, self._pass.rows) if self._pass else (self.epoch, self._resumed)
+
+    def seek(self, position: tuple[int, int | None]) -> None:
+        if self._pass:
+            self._pass.sought = True
+        (self.epoch, self._resumed), self._pass = position, None
 
     @property
     def order(self) -> str:
         """What decides the rows of each global batch, in words."""
-        shuffled = f"shuffled by seed {self._seed}" if self._shuffle else "not shuffled"
-        return f"{len(self.dataset)} rows in {len(self)} batches of {self.batch_size}, {shuffled}"
+        return self.identity.replace(",", f" in {len(self)} batches of {self.batch_size},")
 
-    def _fetch(self, fetched: Iterable[tuple[np.ndarray, Any]]) -> Iterator[Any]:
-        for share, batch in fetched:
-            self.drawn = self._shuffle
-            yield batch if len(share) else _without_rows(batch, 1)
-        if (len(self.dataset) % self.batch_size or self.batch_size) < self._mesh.data_size:
+    def _fetch(self, this: _Pass, fetched: Iterable[tuple[np.ndarray, Any]]) -> Iterator[Any]:
+        short = False
+        for rows, batch in fetched:
+            this.rows, short = this.rows + len(rows), len(rows) < self._mesh.data_size
+            self.on_batch(self)
+            yield batch if len(self._share(rows)) else _without_rows(batch, 1)
+            if this.sought:  # a checkpoint was loaded inside the loop, which goes on from there
+                yield from self
+                return
+        if self._pass is this:
+            self._pass = None
+        if short:
             self.on_short_pass()
 
     def _share(self, batch: np.ndarray) -> np.ndarray:
@@ -89,6 +126,9 @@ class Loaders:
         self._mesh, self._meet, self._gathers = mesh, meet, gathers
         self._made: WeakValueDictionary[int, Loader] = WeakValueDictionary()
         self._count = 0
+        self._drawn: dict[int, Loader] = {}  # those that have given a batch since the last step
+        self._feeding: list[Loader] = []  # the last step's, held so that a save after `break` still finds them
+        self._unclaimed: list[tuple[str, Any]] = []  # a checkpoint's positions, for loaders that are yet to be made
 
     def make(self, dataset: Any, batch_size: int, shuffle: bool, seed: int, options: dict[str, Any]) -> Loader:
         loader = Loader(dataset, batch_size, shuffle, seed, self._mesh, options)
@@ -100,16 +140,44 @@ class Loaders:
             )
         if self._gathers:  # a rank that skipped a forward pass must serve it before the script's own collectives
             loader.on_short_pass = lambda: self._meet("the end of a loader's pass", None)
+        loader.on_batch = partial(self._drawn.__setitem__, self._count)
+        self._claim(loader)
         self._made[self._count] = loader
         self._count += 1
         return loader
 
-    def epochs(self) -> dict[str, int]:
-        """Of the shuffled loaders that have given a batch since the last call."""
-        epochs = {str(number): loader.epoch for number, loader in self._made.items() if loader.drawn}
-        for loader in self._made.values():
-            loader.drawn = False
+    def note_step(self) -> dict[str, int]:
+        """Returns the epochs of the shuffled loaders that have given a batch since the last step."""
+        for identity, (epoch, rows) in self._unclaimed:
+            if rows or (epoch and not identity.endswith("not shuffled")):
+                self._mesh.warn(
+                    f"the checkpoint was in epoch {epoch + 1} of a loader of {identity}; this run has no such "
+                    "loader, so it does not go on from that position"
+                )
+        epochs = {str(number): loader.epoch for number, loader in self._drawn.items() if loader.shuffle}
+        self._feeding, self._unclaimed = list(self._drawn.values()), []
+        self._drawn.clear()
         return epochs
+
+    def state(self) -> list[tuple[str, Any]]:
+        return [(loader.identity, loader.position) for loader in self._live()] + self._unclaimed
+
+    def restore(self, state: Sequence[tuple[str, Any]]) -> None:
+        """Loaders of one identity take their positions in the order in which they were made."""
+        self._unclaimed, self._feeding = list(state), []
+        for loader in self._live():
+            self._claim(loader)
+
+    def _live(self) -> list[Loader]:
+        """The script's loaders, and those that it has dropped in the middle of feeding the last step."""
+        self._feeding = [loader for loader in self._feeding if loader.position[1]]
+        self._drawn.clear()
+        return list(self._made.values())
+
+    def _claim(self, loader: Loader) -> None:
+        if found := next((entry for entry in self._unclaimed if entry[0] == loader.identity), None):
+            self._unclaimed.remove(found)
+            loader.seek(found[1])
 
 
 def require_same_epochs(by_rank: Sequence[Mapping[str, int]]) -> None:

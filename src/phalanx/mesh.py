@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -18,6 +19,10 @@ from phalanx.errors import ConfigError, UsageError, warn
 class Mesh:
     host: Group  # every rank, on the CPU: votes and small agreements
     data: Group  # the ranks that train; an idle rank is alone in its own
+    shards: Group  # the data ranks that hold one copy of the sharded state between them
+    replicas: Group  # the data ranks that hold the same shards
+    alone: Group
+    saves: Group  # every rank again, for the thread of a background save
     data_size: int
     device: torch.device
     precision: str
@@ -41,8 +46,8 @@ class Mesh:
             warn(message)
 
     def close(self) -> None:
-        self.data.close()
-        self.host.close()
+        for group in (self.replicas, self.shards, self.data, self.saves, self.host):
+            group.close()
 
 
 def build_mesh(config: Config, model_facts: Mapping[str, str]) -> Mesh:
@@ -51,27 +56,42 @@ def build_mesh(config: Config, model_facts: Mapping[str, str]) -> Mesh:
     size = world.size if config.data_size == "auto" else config.data_size
     if size > world.size:
         raise ConfigError(f"data_size: {size} is more than the {world.size} ranks of this job")
+    if size % config.zero.replicas:
+        fitting = ", ".join(str(count) for count in range(1, size + 1) if size % count == 0)
+        raise ConfigError(f"zero.replicas: {config.zero.replicas} does not divide the {size} data ranks; try {fitting}")
     device = pick_device(config.device, world.local_rank)
     with ExitStack() as on_failure:
-        host = connect(
-            world,
-            range(world.size),
-            name="host",
-            device=torch.device("cpu"),
-            transport="torch" if config.transport == "torch" else "auto",
-            timeout=config.timeout,
-            host=True,
-        )
-        on_failure.callback(host.close)
-        settings = {f"the setting {key}": str(value) for key, value in config.model_dump(exclude={"device"}).items()}
+
+        def join(name: str, *teams: Sequence[int], host: bool = False) -> Group:
+            """This rank's group, of several with one purpose. A rank in none of them is alone."""
+            transport = "auto" if host and config.transport == "shm" else config.transport
+            options: dict[str, Any] = {
+                "device": device,
+                "transport": transport,
+                "timeout": config.timeout,
+                "host": host,
+            }
+            groups = []
+            for team in teams:
+                groups.append(connect(world, team, name=name, **options))
+                on_failure.callback(groups[-1].close)
+            return max(groups, key=lambda group: group.size)
+
+        host = join("host", range(world.size), host=True)
+        shared = config.model_dump(exclude={"device": True, "zero": {"offload_dir"}})  # the rest may differ by host
+        settings = {f"the setting {key}": str(value) for key, value in shared.items()}
         _require_same(host, {**settings, "the device": device.type, **model_facts})
         seeds, fast_bf16 = zip(*host.exchange([torch.initial_seed(), has_fast_bf16(device)], what="start"), strict=True)
-        data = connect(
-            world, range(size), name="data", device=device, transport=config.transport, timeout=config.timeout
-        )
+        shards = data = join("data", range(size))
+        replicas = alone = join("alone", [world.rank])
+        if config.zero.stage and config.zero.replicas > 1:  # neighbours share a host, and so share the shards
+            width = size // config.zero.replicas
+            shards = join("shards", *(range(start, start + width) for start in range(0, size, width)))
+            replicas = join("replicas", *(range(start, size, width) for start in range(width)))
+        saves = join("saves", range(world.size), host=True)
         on_failure.pop_all()
     precision = config.precision if config.precision != "auto" else "bf16" if all(fast_bf16) else "fp32"
-    mesh = Mesh(host, data, size, device, precision, seeds[0])
+    mesh = Mesh(host, data, shards, replicas, alone, saves, size, device, precision, seeds[0])
     if mesh.has_idle_ranks:
         mesh.warn(f"data_size is {size}, so {world.size - size} of the {world.size} ranks are idle")
     return mesh

@@ -4,11 +4,13 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from phalanx.errors import warn
 
 # The numbers of `Type` in native/kernels.h.
 TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3, torch.int64: 4}
+KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 extension: Any = None
 _fault = ""
@@ -17,6 +19,16 @@ try:
     extension = import_module("phalanx._native")
 except ImportError as error:
     _fault = "is not built" if isinstance(error, ModuleNotFoundError) else f"does not load ({error})"
+
+
+def serves(device: torch.device) -> bool:
+    if device.type == "cpu" and extension is None:
+        report_missing()
+    return device.type == "cpu" and extension is not None
+
+
+def typed_address(tensor: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if tensor is None else (tensor.data_ptr(), TYPE_CODES[tensor.dtype])
 
 
 def report_missing(*, quietly: bool = False) -> None:

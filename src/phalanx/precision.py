@@ -11,7 +11,7 @@ from torch.nn.modules.conv import _ConvNd
 from phalanx.batch import map_leaves
 from phalanx.huggingface import is_hugging_face
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _SAME_TYPE_LAYERS = (nn.Linear, _ConvNd, nn.LayerNorm, nn.GroupNorm, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 

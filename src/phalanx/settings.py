@@ -13,7 +13,7 @@ from yaml import YAMLError
 from phalanx.errors import ConfigError
 
 
-class _KeyFault(ValueError):
+class KeyFault(ValueError):
     """What is wrong with one key of a section; pydantic supplies the section's path."""
 
     def __init__(self, key: str, complaint: str) -> None:
@@ -34,14 +34,14 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
                 hint = f"did you mean '{close[0]}'?" if close else f"the keys here are {', '.join(cls.model_fields)}"
-                raise _KeyFault(str(key), f"unknown key; {hint}")
+                raise KeyFault(str(key), f"unknown key; {hint}")
         return values
 
     @model_validator(mode="after")
     def _refuse_unbuilt_features(self) -> Self:
         for key in self.unbuilt:
             if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
-                raise _KeyFault(key, "this version of Phalanx does not support it; remove the key")
+                raise KeyFault(key, "this version of Phalanx does not support it; remove the key")
         return self
 
 
@@ -98,7 +98,7 @@ def _describe(error: ValidationError, values: Any) -> str:
                 path.append(str(part))
                 value = value.get(part, {})
         cause = fault.get("ctx", {}).get("error")
-        if isinstance(cause, _KeyFault):
+        if isinstance(cause, KeyFault):
             return f"{'.'.join([*path, cause.key])}: {cause}"
         if fault["type"] == "missing":
             complaint = "this key is required"

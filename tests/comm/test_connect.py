@@ -16,7 +16,7 @@ from test_operations import CPU, check_random_operations, open_group
 from phalanx import comm, native
 from phalanx.comm import connection, shm
 from phalanx.errors import ClusterError, ConfigError
-from phalanx.optim.fused import sum_of_squares
+from phalanx.norm import sum_of_squares
 from support.ranks import CONTEXT, run_ranks
 
 LAUNCHER_VARIABLES = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]

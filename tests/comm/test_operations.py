@@ -112,7 +112,7 @@ def test_shm_works_with_eight_ranks_on_two_cores():
 def nccl_calls_on_gloo():
     """The calls that the NCCL transport makes are torch's general ones, so another backend can check them."""
     transport = NcclTransport(dist.new_group(timeout=timedelta(seconds=30), backend="gloo"), CPU)
-    group = comm.Group(transport, "data", dist.get_rank(), CPU)
+    group = comm.Group(transport, "data", dist.get_rank(), CPU, 30)
     check_random_operations(group, 25)
     dist.barrier()
     group.close()

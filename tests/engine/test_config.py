@@ -29,6 +29,10 @@ def test_a_config_is_an_object_a_dict_or_a_file(tmp_path):
         ({"device": "gpu"}, "device: should be auto, cpu, cuda or cuda:N, not 'gpu'"),
         ({"device": "cuda:99"}, "device: cuda:99 was asked for"),
         ({"data_size": 2}, "data_size: 2 is more than the 1 ranks of this job"),
+        ({"zero": {"replicas": 2}}, "zero.replicas: 2 does not divide the 1 data ranks; try 1"),
+        ({"zero": {"offload_params": "cpu"}}, "zero.offload_params: only stage 3 can offload parameters"),
+        ({"zero": {"offload_optimizer": "disk"}}, "zero.offload_dir: offload to disk needs a folder"),
+        ({"loss_scale": {"initial": 2, "minimum": 4}}, "loss_scale.initial: 2 is below the minimum of 4"),
         ("absent.yaml", "absent.yaml: No such file or directory"),
     ],
 )
@@ -39,24 +43,11 @@ def test_a_bad_setting_is_named(config, message):
 
 
 @pytest.mark.parametrize(
-    "arguments",
-    [
-        {"config": {"zero": {"offload_optimizer": "cpu"}}},
-        {"config": {"zero": {"replicas": 2}}},
-        {"config": {"tensor": {"size": 2}}},
-        {"config": {"pipeline": {"size": 2}}},
-        {"config": {"loss_scale": {"initial": 8}}},
-        {"config": {"precision": "fp16"}},
-        {"config": {"activation_offload": True}},
-        {"config": {"compile": True}},
-        {"config": {"run_dir": "records"}},
-        {"weights": "gpt2"},
-        {"init": print},
-    ],
+    "config", [{"tensor": {"size": 2}}, {"pipeline": {"size": 2}}, {"compile": True}, {"run_dir": "records"}]
 )
-def test_a_feature_that_does_not_exist_is_refused(arguments):
+def test_a_feature_that_does_not_exist_is_refused(config):
     with pytest.raises(phalanx.ConfigError, match="does not support"):
-        phalanx.Engine(nn.Linear(1, 1), **arguments)
+        phalanx.Engine(nn.Linear(1, 1), config=config)
 
 
 def test_the_engine_imports_without_transformers():

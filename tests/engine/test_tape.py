@@ -40,7 +40,7 @@ def test_shards_of_any_shape_gather_to_the_whole_and_scatter_back(shapes, ranks)
     rows = [torch.full((first.shard_numel,), torch.nan) for _ in range(ranks)]
     for rank, packing in enumerate(packings):
         for index, whole in enumerate(wholes):
-            packing.box(rows[rank], index).copy_(placements[index].cut(whole, rank))
+            rows[rank].narrow(0, *packing.spans[index]).copy_(placements[index].cut(whole, rank).flatten())
     shards = torch.stack(rows)
     assert shards.isfinite().sum() == sum(whole.numel() for whole in wholes)
 

@@ -86,8 +86,8 @@ def frozen_state():
     case = Case(lambda: model, token_batch)
     with engine_for(case, torch.optim.AdamW, stage=3, config={"precision": "bf16"}) as engine:
         engine.train_step(*share(case.batches([4])[0], engine))
-        masters = [bucket.master.numel() for bucket in engine._zero._buckets if bucket.master is not None]
-        return masters, len(engine._zero.reducer._all), len(engine._executor._updater._state)
+        masters = [bucket.master.numel for bucket in engine._zero._buckets if bucket.master is not bucket.values]
+        return masters, len(engine._zero.reducer._all), sum(bool(shard.state) for shard in engine._zero.shards)
 
 
 def test_frozen_parameters_get_no_master_gradient_or_moments():

@@ -2,15 +2,41 @@
 
 import re
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from phalanx.checkpoint.state import whole_state
+from phalanx.comm import Job, together
 from phalanx.errors import UsageError
 from phalanx.huggingface import is_hugging_face
+from phalanx.mesh import Mesh
+
+Gather = Callable[[nn.Parameter, torch.dtype], Tensor]  # a whole master on the CPU; collective on the data ranks
+
+
+def export_model(
+    model: nn.Module,
+    entries: Mapping[str, Any],
+    dtypes: Mapping[nn.Parameter, torch.dtype],
+    gather: Gather,
+    mesh: Mesh,
+    folder: Path,
+) -> None:
+    """`entries` is the model's state dict with `keep_vars`. Collective."""
+    values = {} if mesh.idle else {parameter: gather(parameter, dtype) for parameter, dtype in dtypes.items()}
+    state = whole_state(entries, values, mesh)
+
+    def write() -> Job:
+        write_model(model, state, folder)
+        yield
+
+    together(mesh.host, "engine.export()", write() if mesh.rank == 0 else None)
 
 
 def write_model(model: nn.Module, state: dict[str, Any], folder: Path) -> None:

@@ -2,7 +2,8 @@
 
 from phalanx.comm.connection import connect
 from phalanx.comm.group import Group
+from phalanx.comm.together import Job, together
 from phalanx.comm.transport import Work
 from phalanx.comm.world import World, join_world
 
-__all__ = ["Group", "Work", "World", "connect", "join_world"]
+__all__ = ["Group", "Job", "Work", "World", "connect", "join_world", "together"]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from phalanx import native
 from phalanx.comm.backends import GlooTransport, NcclTransport
+from phalanx.comm.fake import FakeTransport
 from phalanx.comm.group import Group, cause_of
 from phalanx.comm.meeting import Meeting
 from phalanx.comm.shm import ShmTransport, UnavailableError, shm_identity
@@ -53,14 +54,16 @@ def connect(
     if transport == "shm" and device.type != "cpu":
         raise ConfigError(f"transport: shm is for CPU ranks, and the device is {device.type}; use auto or torch")
     link: Transport = SoloTransport()
-    if len(ranks) > 1:
+    if world.fake:
+        link = FakeTransport(ranks.index(world.rank), len(ranks)) if world.rank in ranks else link
+    elif len(ranks) > 1:
         strict = os.environ.get("PHALANX_STRICT_TRANSPORT") == "1" and device.type == "cpu" and not host
         try:
             meeting = Meeting("groups", timeout).next()
             link = _choose(meeting, world, ranks, device, "strict" if strict else transport, host)
         except (ClusterError, RuntimeError) as error:
             raise ClusterError(f"rank {world.rank} could not connect group '{name}': {cause_of(error)}") from error
-    group = Group(link, name, world.rank, device)
+    group = Group(link, name, world.rank, device, timeout)
     if group.transport_name == "torch":  # NCCL makes its communicator in the first operation
         group.all_reduce(torch.zeros(1, device=device), what="the first contact").wait()
     return group

@@ -24,8 +24,8 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 class Group:
     """Operations follow the rules in `transport.py`. `rank` and peers count within the group."""
 
-    def __init__(self, transport: Transport, name: str, world_rank: int, device: torch.device) -> None:
-        self.name = name
+    def __init__(self, transport: Transport, name: str, world_rank: int, device: torch.device, timeout: float) -> None:
+        self.name, self.timeout = name, timeout
         self.rank, self.size, self.transport_name = transport.rank, transport.size, transport.name
         self._transport = transport
         self._world_rank = world_rank

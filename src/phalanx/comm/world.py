@@ -21,6 +21,7 @@ class World:
     size: int
     local_rank: int
     local_size: int
+    fake: bool = False  # a dry run: the other ranks do not exist
 
 
 def join_world(timeout: float) -> World:
@@ -33,6 +34,8 @@ def join_world(timeout: float) -> World:
             return World(0, 1, _number("LOCAL_RANK") or 0, 1)
         _start_group(size, timeout)
     rank, size = dist.get_rank(), dist.get_world_size()
+    if dist.get_backend() == "fake":
+        return World(rank, size, 0, 1, fake=True)
     local_rank, local_size = _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE")
     if local_rank is None or local_size is None:
         try:

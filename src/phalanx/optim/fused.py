@@ -12,9 +12,7 @@ from torch import Tensor
 
 from phalanx import native
 
-_KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _BATCH = {"cpu": 1 << 20, "cuda": 1 << 25}  # elements in one call of torch's update, which needs fp32 gradients
-_SERIAL = 1 << 15  # torch sums this many elements on one thread
 
 
 @dataclass(frozen=True)
@@ -46,12 +44,12 @@ def adam_update(slices: Sequence[AdamSlice], settings: AdamSettings, grad_scale:
     slices = [part for part in slices if part.master.numel()]
     if not slices:
         return
-    if _use_kernel(slices[0].master.device):
+    if native.serves(slices[0].master.device):
         rows = [
             (
                 *(tensor.data_ptr() for tensor in (part.master, part.exp_avg, part.exp_avg_sq)),
-                *_typed_address(part.grad),
-                *_typed_address(part.copy),
+                *native.typed_address(part.grad),
+                *native.typed_address(part.copy),
                 part.master.numel(),
                 part.step,
             )
@@ -64,40 +62,13 @@ def adam_update(slices: Sequence[AdamSlice], settings: AdamSettings, grad_scale:
             _torch_update(batch, settings, grad_scale)
 
 
-@torch.no_grad()
-def sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """A float64 scalar on `device`, whose bits do not depend on the number of threads."""
-    tensors = [tensor.contiguous() for tensor in tensors if tensor.numel()]
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    if not tensors:
-        return total
-    if not all(tensor.is_cpu for tensor in tensors):
-        wide = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
-        return total.add_(torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).double().square().sum())
-    if _use_kernel(tensors[0].device) and all(tensor.dtype in _KERNEL_TYPES for tensor in tensors):
-        rows = [(*_typed_address(tensor), tensor.numel()) for tensor in tensors]
-        return total.fill_(native.extension.sum_of_squares(rows, torch.get_num_threads()))
-    runs = (run for tensor in tensors for run in tensor.view(-1).split(_SERIAL))
-    return total.fill_(sum(run.double().square().sum().item() for run in runs))
-
-
-def _use_kernel(device: torch.device) -> bool:
-    if device.type == "cpu" and native.extension is None:
-        native.report_missing()
-    return device.type == "cpu" and native.extension is not None
-
-
-def _typed_address(tensor: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if tensor is None else (tensor.data_ptr(), native.TYPE_CODES[tensor.dtype])
-
-
 def _check(part: AdamSlice) -> None:
     """The kernel sees only addresses, so a wrong tensor would corrupt memory."""
     numel, device = part.master.numel(), part.master.device
     for index, tensor in enumerate((part.master, part.exp_avg, part.exp_avg_sq, part.grad, part.copy)):
         if tensor is None:
             continue
-        fits = tensor.dtype == torch.float32 if index < 3 else tensor.dtype in _KERNEL_TYPES
+        fits = tensor.dtype == torch.float32 if index < 3 else tensor.dtype in native.KERNEL_TYPES
         if not (fits and tensor.numel() == numel and tensor.device == device and tensor.is_contiguous()):
             raise ValueError(
                 f"Adam cannot use {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()} on "
@@ -147,6 +118,6 @@ def _torch_update(batch: list[AdamSlice], settings: AdamSettings, grad_scale: fl
         amsgrad=False,
         maximize=False,
     )
-    for dtype in _KERNEL_TYPES:  # one kernel serves a list only if its targets are of one type
+    for dtype in native.KERNEL_TYPES:  # one kernel serves a list only if its targets are of one type
         if pairs := [(part.copy, part.master) for part in batch if part.copy is not None and part.copy.dtype == dtype]:
             torch._foreach_copy_([copy for copy, _ in pairs], [master for _, master in pairs])

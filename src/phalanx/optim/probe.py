@@ -33,17 +33,26 @@ def is_elementwise(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     )
 
 
+def first_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+    """The state that the optimizer's constructor gives a parameter."""
+    return _twin(optimizer, group, [parameter]).state[parameter]
+
+
+def _twin(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Optimizer:
+    accepted = inspect.signature(type(optimizer).__init__).parameters
+    settings = {key: value for key, value in group.items() if key != "param_names"}
+    settings |= {key: None for key in ("fused", "capturable") if key in group}  # they may need CUDA
+    settings |= {"params": parameters, "lr": 0.1}  # a warm-up may hold the real rate at zero
+    return type(optimizer)([settings], **{key: value for key, value in optimizer.defaults.items() if key in accepted})
+
+
 def _train(optimizer: Optimizer, group: dict[str, Any], tensors: list[Tensor]) -> tuple[list[Tensor], str]:
     """Trains each tensor's first slice with the other slices as gradients, in a new optimizer.
 
     Returns the changes, and what the group holds afterwards: sums over all elements are often kept there.
     """
     parameters = [tensor[0].double() for tensor in tensors]
-    accepted = inspect.signature(type(optimizer).__init__).parameters
-    settings = {key: value for key, value in group.items() if key != "param_names"}
-    settings |= {key: None for key in ("fused", "capturable") if key in group}  # they may need CUDA
-    settings |= {"params": parameters, "lr": 0.1}  # a warm-up may hold the real rate at zero
-    twin = type(optimizer)([settings], **{key: value for key, value in optimizer.defaults.items() if key in accepted})
+    twin = _twin(optimizer, group, parameters)
     for step in range(_STEPS):
         for parameter, tensor in zip(parameters, tensors, strict=True):
             parameter.grad = tensor[1 + step].double()

@@ -17,19 +17,22 @@ def check_model(model: nn.Module, stage: int) -> dict[str, str]:
     for name, parameter in model.named_parameters():
         if complaint := _parameter_complaint(parameter):
             raise UsageError(f"parameter {name} {complaint}")
-        if parameter.numel() and (owner := owners.setdefault(parameter.data_ptr(), name)) != name:
+        if (
+            parameter.numel()
+            and not parameter.is_meta
+            and (owner := owners.setdefault(parameter.data_ptr(), name)) != name
+        ):
             raise UsageError(
                 f"parameters {owner} and {name} share memory but are two objects; to tie them, assign one "
                 "parameter to both modules"
             )
     facts = {
         f"parameter {name}": f"{tuple(p.shape)} {p.dtype} {'trainable' if p.requires_grad else 'frozen'}"
+        + " on the meta device" * p.is_meta
         for name, p in model.named_parameters()
     }
     for name, buffer in model.named_buffers():
-        if buffer.is_meta:
-            raise UsageError(f"buffer {name} is on the meta device; build the model with real weights")
-        facts[f"buffer {name}"] = f"{tuple(buffer.shape)} {buffer.dtype}"
+        facts[f"buffer {name}"] = f"{tuple(buffer.shape)} {buffer.dtype}" + " on the meta device" * buffer.is_meta
     return facts
 
 
@@ -52,8 +55,6 @@ def _parameter_complaint(parameter: nn.Parameter) -> str | None:
         return "is lazy and has no shape yet; run the model once before wrapping it"
     if type(parameter) is not nn.Parameter or parameter.is_sparse:
         return f"is a {type(parameter).__name__} with a storage of its own; only plain dense parameters are supported"
-    if parameter.is_meta:
-        return "is on the meta device, which this version of Phalanx does not support; build it with real weights"
     if parameter._post_accumulate_grad_hooks:
         return NO_ACCUMULATION
     if parameter.is_complex():

@@ -1,12 +1,13 @@
 """Takes a model's parameters into an engine's keeping, guards them against the script's habits, and returns them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 
+from phalanx.device import HOST
 from phalanx.errors import UsageError
 from phalanx.zero.bucket import Bucket
 from phalanx.zero.gatherer import Gatherer
@@ -14,10 +15,12 @@ from phalanx.zero.parameters import GradientGuard, StandIn, WholeParameter, holl
 
 
 class Custody:
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._device = model, device
-        self.origins = {p: (p.device, p.dtype) for p in model.parameters()}
-        self._buffer_origins = {name: buffer.device for name, buffer in model.named_buffers()}
+    def __init__(self, model: nn.Module, device: torch.device, dtypes: Mapping[nn.Parameter, torch.dtype]) -> None:
+        """`dtypes` are those to compute in. Nothing changes before `take`."""
+        self.model, self._device, self.dtypes = model, device, dtypes
+        self.from_meta = any(parameter.is_meta for parameter in model.parameters())
+        self.origins = {p: (HOST if p.is_meta else p.device, p.dtype) for p in model.parameters()}
+        self._buffer_origins = {name: HOST if b.is_meta else b.device for name, b in model.named_buffers()}
         self._frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
         self._guards: dict[nn.Parameter, Tensor] = {}
         self._homes: dict[nn.Parameter, Tensor] = {}  # stages 0 to 2: each one's place in its bucket
@@ -26,20 +29,27 @@ class Custody:
         self._hooks: list[Any] = []
         self._held_class: type = nn.Parameter
         self._state_dict_allowed = False
-        for buffer in model.buffers():
-            buffer.data = buffer.data.to(device)
+        self._trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
 
-    def take(self, bucket: Bucket) -> None:
-        """Moves the parameters' values into the bucket, freeing the originals."""
-        for index, parameter in enumerate(bucket.parameters):
-            bucket.load(index, parameter.detach())
-            parameter.grad = None
-            if bucket.stage == 3:
-                parameter.data = hollow(parameter, bucket.dtype, self._device)
+    def master_dtype(self, parameter: nn.Parameter) -> torch.dtype:
+        return torch.float32 if parameter in self._trainable else self.dtypes[parameter]
+
+    def take(self, buckets: Sequence[Bucket]) -> None:
+        """Points the parameters at their buckets, which frees the originals. An idle rank has none."""
+        for buffer in self.model.buffers():
+            buffer.data = buffer.data.to(self._device)
+        for bucket in (bucket for bucket in buckets if bucket.stage < 3):
+            self._homes |= {p: bucket.packing.whole(bucket.full, i) for i, p in enumerate(bucket.parameters)}
+        for parameter, dtype in self.dtypes.items():
+            if parameter in self._homes:
+                values = self._homes[parameter]
+            elif buckets or parameter.is_meta:
+                values = hollow(parameter, dtype, self._device)
             else:
-                parameter.data = self._homes[parameter] = bucket.packing.whole(bucket.values, index)
-            if bucket.shards:
-                self._guards[parameter] = hollow(parameter, bucket.dtype, self._device).as_subclass(GradientGuard)
+                values = parameter.data.to(self._device, dtype)
+            _point(parameter, values)
+            if parameter in self._trainable:
+                self._guards[parameter] = hollow(parameter, dtype, self._device).as_subclass(GradientGuard)
 
     def guard(self, gatherer: Gatherer | None) -> None:
         if gatherer is None:
@@ -47,7 +57,7 @@ class Custody:
         else:
             methods = {"read": gatherer.read, "check_unchanged": gatherer.check_unchanged}
             self._held_class = type("Parameter", (StandIn,), methods)
-            owners = [module for module in self._model.modules() if next(module.parameters(False), None) is not None]
+            owners = [module for module in self.model.modules() if next(module.parameters(False), None) is not None]
             self._hooks = [module.register_state_dict_pre_hook(self._refuser()) for module in owners]
         for parameter in self.origins:
             parameter.__class__ = self._held_class
@@ -73,9 +83,10 @@ class Custody:
                         )
                     parameter.grad = guard
 
-    def displaced(self) -> list[nn.Parameter]:
+    def displaced(self, among: Iterable[nn.Parameter] | None = None) -> list[nn.Parameter]:
         """Those that point at other memory: by `.data =`, to swap in averaged weights, or by cuDNN's RNNs."""
-        return [p for p, home in self._homes.items() if (p.data_ptr(), p.stride()) != (home.data_ptr(), home.stride())]
+        homes = self._homes if among is None else {p: self._homes[p] for p in among if p in self._homes}
+        return [p for p, home in homes.items() if (p.data_ptr(), p.stride()) != (home.data_ptr(), home.stride())]
 
     @torch.no_grad()
     def reclaim(self) -> None:
@@ -103,7 +114,7 @@ class Custody:
         self._require_same_parameters()
         self._state_dict_allowed = True
         try:
-            return self._model.state_dict(keep_vars=True)
+            return self.model.state_dict(keep_vars=True)
         finally:
             self._state_dict_allowed = False
 
@@ -120,12 +131,13 @@ class Custody:
                 return
         for parameter, (device, dtype) in self.origins.items():
             parameter.__class__ = nn.Parameter
-            parameter.data = (parameter.data if values is None else values[parameter]).to(device, dtype)
-        for name, buffer in self._model.named_buffers():
+            if values is not None or parameter.is_contiguous():  # an idle rank's may be hollow
+                parameter.data = (parameter.data if values is None else values[parameter]).to(device, dtype)
+        for name, buffer in self.model.named_buffers():
             buffer.data = buffer.data.to(self._buffer_origins.get(name, buffer.device))
 
     def _require_same_parameters(self) -> None:
-        for name, parameter in self._model.named_parameters():
+        for name, parameter in self.model.named_parameters():
             if parameter not in self.origins:
                 raise UsageError(
                     f"parameter {name} was added or replaced after the engine was built, so it would never train; "
@@ -143,5 +155,20 @@ class Custody:
         return refuse
 
 
+def _point(parameter: nn.Parameter, values: Tensor) -> None:
+    parameter.grad = None
+    if not parameter.is_meta:
+        parameter.data = values
+        return
+    hooks = list((parameter._backward_hooks or {}).values())
+    torch._C._swap_tensor_impl(parameter, nn.Parameter(values, parameter.requires_grad))  # `.data` cannot leave meta
+    parameter._backward_hooks = None
+    for hook in hooks:
+        parameter.register_hook(hook)
+
+
 def _refuse_read(_: nn.Parameter) -> NoReturn:
-    raise UsageError("this model's weights were sharded by an engine that was closed by an error; build it again")
+    raise UsageError(
+        "this model has no weights: its ZeRO-3 engine has closed, and does not gather them after an error or for a "
+        "model that came on the meta device; use engine.export() or engine.full_state_dict() before closing"
+    )

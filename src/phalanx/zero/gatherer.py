@@ -5,8 +5,9 @@ lies instead, and backward gathers the unit again when it opens the note. Whatev
 by the model, another saved-tensor hook) simply keeps its buffer out of the pool, and stays correct.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from phalanx.buffers import BufferPool
 from phalanx.comm import Work
 from phalanx.errors import UsageError
 from phalanx.mesh import Mesh
+from phalanx.storage import Arrival
+from phalanx.zero.activations import Kept
 from phalanx.zero.bucket import Bucket
 from phalanx.zero.player import Player
 from phalanx.zero.tape import GATHER, RESIDENT_UNITS
@@ -46,8 +49,9 @@ class _Note:
 
 class Gatherer:
     def __init__(self, units: Sequence[Sequence[Bucket]], mesh: Mesh, player: Player) -> None:
-        self._units, self._group, self._player = units, mesh.data, player
-        self._pool = BufferPool(mesh.device)
+        self._units, self._group, self._player = units, mesh.shards, player
+        self._device, self._pool = mesh.device, BufferPool(mesh.device)
+        self._staged: tuple[int, list[Arrival]] | None = None  # the next unit's shards, on their way from offload
         self._places = {
             parameter: (u, b, index)
             for u, unit in enumerate(units)
@@ -64,8 +68,8 @@ class Gatherer:
         unit, bucket, index = self._places[parameter]
         return _Read.apply(parameter, self._units[unit][bucket].packing.whole(self._buffer(unit, bucket), index))
 
-    def saving_notes(self) -> saved_tensors_hooks:
-        return saved_tensors_hooks(self._pack, self._unpack)
+    def saving_notes(self, save_other: Callable[[Tensor], Kept]) -> saved_tensors_hooks:
+        return saved_tensors_hooks(partial(self._pack, save_other), self._unpack)
 
     def check_unchanged(self) -> None:
         for unit, buffers in self._resident.items():
@@ -79,6 +83,7 @@ class Gatherer:
 
     def release(self, *, weights_changed: bool = False) -> None:
         self._weights_version += weights_changed
+        self._staged = None
         self._drop_incoming()
         self.check_unchanged()
         self._resident.clear()
@@ -113,19 +118,26 @@ class Gatherer:
     def _issue(self, unit: int) -> None:
         self._drop_incoming()
         arrivals = []
+        shards = self._staged[1] if self._staged and self._staged[0] == unit else self._fetch(unit)
+        following = self._player.upcoming(GATHER)
+        self._staged = None if following is None else (following, self._fetch(following))
         for b, bucket in enumerate(self._units[unit]):
             full = self._pool.take(bucket.packing.full_numel, bucket.dtype)
             self._holders[full.data_ptr()] = unit, b
-            work = self._group.all_gather(full, bucket.values, bucket.packing.pieces, what=f"gather of {bucket.name}")
+            shard = shards[b]()
+            work = self._group.all_gather(full, shard, bucket.packing.pieces, what=f"gather of {bucket.name}")
             arrivals.append((full, work))
         self._incoming = unit, arrivals
+
+    def _fetch(self, unit: int) -> list[Arrival]:
+        return [bucket.values.fetch(self._device) for bucket in self._units[unit]]
 
     def _drop_incoming(self) -> None:
         for _, work in self._incoming[1] if self._incoming else ():
             work.wait()
         self._incoming = None
 
-    def _pack(self, tensor: Tensor) -> Any:
+    def _pack(self, save_other: Callable[[Tensor], Kept], tensor: Tensor) -> Any:
         if type(tensor) is not Tensor and tensor in self._places:  # saved by a custom autograd function
             with torch.no_grad():
                 tensor = self.read(tensor)  # type: ignore[arg-type]
@@ -134,18 +146,12 @@ class Gatherer:
             if holder is not None:
                 geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
                 return _Note(*holder, tensor.dtype, geometry, self._weights_version)
-        return tensor.detach(), tensor._version
+        return save_other(tensor)
 
     def _unpack(self, saved: Any) -> Tensor:
-        # Hooks switch off autograd's own checks that a saved tensor is unchanged, so both are made here.
         if isinstance(saved, _Note):
             if saved.weights_version != self._weights_version:
                 raise UsageError("this loss was computed before the weights last changed; run the forward pass again")
             full = self._buffer(saved.unit, saved.bucket)
             return full.new_empty(0, dtype=saved.dtype).set_(full.untyped_storage(), *saved.geometry)
-        tensor, version = saved
-        if tensor._version != version:
-            raise UsageError(
-                f"a tensor of shape {tuple(tensor.shape)} that backward needs was changed by an in-place operation"
-            )
-        return tensor
+        return saved.open()

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from phalanx.layout import Placement
+from phalanx.storage import Slab
 
 ALIGNMENT = 16  # elements; matrix kernels are slow on weights that start elsewhere
 
@@ -19,14 +20,15 @@ class Packing:
     def __init__(self, placements: Sequence[Placement], part: int) -> None:
         self.placements = placements
         parts = placements[0].parts
-        self._boxes, self._wholes, self._rows = [], [], []
+        self._wholes, self._rows = [], []
+        self.spans: list[tuple[int, int]] = []  # each box's start and length in the shard form
         pieces: list[int] = []
         self.shard_numel = 0
         for placement in placements:
             before, _, after = placement.grid
             length = max(before * placement.chunk * after, 1)
             filler = -length % ALIGNMENT
-            self._boxes.append(_geometry(placement.local_shape(part), self.shard_numel))
+            self.spans.append((self.shard_numel, math.prod(placement.local_shape(part))))
             self._wholes.append(_geometry(placement.shape, self.shard_numel * parts))
             self._rows.append(_geometry((parts, length), self.shard_numel * parts))
             pieces += [length, filler] if filler else [length]
@@ -35,8 +37,8 @@ class Packing:
         self.full_numel = self.shard_numel * parts
         self._reordered = [i for i, p in enumerate(placements) if p.grid[0] > 1 and p.chunk < p.grid[1]]
 
-    def box(self, shard: Tensor, index: int) -> Tensor:
-        return shard.as_strided(*self._boxes[index])
+    def box(self, shard: Slab, index: int) -> Slab:
+        return shard.part(*self.spans[index])
 
     def whole(self, full: Tensor, index: int) -> Tensor:
         return full.as_strided(*self._wholes[index])

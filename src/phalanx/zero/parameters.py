@@ -113,6 +113,21 @@ class StandIn(HeldParameter):
     __reduce_ex__ = __deepcopy__
 
 
+class Blank(StandIn):
+    """While `init` runs: a parameter that is read as a whole tensor on the CPU, and may be written."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = _name_of(function)
+        if name in ("device", "is_cpu", "is_cuda", "is_meta"):
+            return getattr(torch.empty(0, device="cpu"), name)
+        if name == "data" and function.__name__ == "__set__":
+            return cls.read(args[0]).copy_(args[1])
+        if name in _CONVERSIONS:
+            return function(*map(cls._gathered, args), **(kwargs or {}))
+        return super().__torch_function__(function, types, args, kwargs)
+
+
 class GradientGuard(Tensor):
     """Stands in `.grad`. Were that None, clipping by hand would do nothing and say nothing."""
 

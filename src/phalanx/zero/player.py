@@ -6,7 +6,7 @@ that has moved on still serves the laps that a slower one needs, and ranks in di
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from phalanx.errors import ClusterError, UsageError
@@ -20,6 +20,8 @@ class Player:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self.issuers: dict[str, Callable[[int], None]] = {}  # by kind of slot
+        self.notices: dict[str, Callable[[], bool]] = {}  # things that one rank may find and all must learn at once
+        self.noticed: set[str] = set()  # by any rank, at the last meeting
         self._orders: dict[str, list[Slot]] = {}
         self._tapes: dict[str, list[Slot]] = {}
         self.extra_laps = 0  # this rank's, beyond one a pass
@@ -35,6 +37,16 @@ class Player:
     def load(self, tape: str, order: list[Slot]) -> None:
         self._orders[tape] = [] if self._mesh.idle else order
         self._tapes[tape] = with_prefetch(self._orders[tape])
+
+    def state(self) -> dict[str, list[Slot]]:
+        """The learned orders. They decide in which lap a gradient is summed, and so the last bits of the sum."""
+        return {tape: self._orders[tape] for tape in sorted(self._learned)}
+
+    def restore(self, orders: Mapping[str, list[Slot]]) -> None:
+        for tape, order in orders.items():
+            if set(order) == set(self._orders[tape]):
+                self.load(tape, order)
+                self._learned.add(tape)
 
     def agree(self, tape: str, laps: int) -> None:
         self._agreed = [tape] * laps
@@ -64,6 +76,11 @@ class Player:
     def peek(self) -> Slot | None:
         lap = self._tapes[self._playing] if self._playing else []
         return lap[self._cursor] if self._cursor < len(lap) else None
+
+    def upcoming(self, kind: str) -> int | None:
+        """What the current lap's next slot of this kind serves."""
+        lap = self._tapes[self._playing] if self._playing else []
+        return next((lap[at][1] for at in range(self._cursor, len(lap)) if lap[at][0] == kind), None)
 
     def advance(self, slot: Slot) -> bool:
         """Issues slots up to and including this one, if it is still to come in the current lap."""
@@ -108,11 +125,13 @@ class Player:
         self._play_agreed()
         while True:
             ballot = {"call": call, "value": value, "traces": self._misfits, "slack": self._slack}
+            ballot["notices"] = [name for name, found in self.notices.items() if found()]
             chosen, votes = self._vote(ballot, call)
             if not chosen:
                 break
             self._play(chosen)
         self._retape(votes)
+        self.noticed = {name for vote in votes for name in vote["notices"]}
         for rank, vote in enumerate(votes):
             if vote["call"] != votes[0]["call"]:
                 raise UsageError(

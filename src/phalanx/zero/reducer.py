@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from phalanx.buffers import BufferPool
-from phalanx.comm import Work
 from phalanx.errors import UsageError
 from phalanx.mesh import Mesh
+from phalanx.norm import sum_of_squares
+from phalanx.storage import Stores
 from phalanx.zero.bucket import Bucket
 from phalanx.zero.player import Player
+from phalanx.zero.sums import GradientSum, Landing
 from phalanx.zero.tape import REDUCE, TRAIN
 
 
@@ -29,32 +31,30 @@ class _Gradients:
     """One bucket's gradients."""
 
     bucket: Bucket
+    sum: GradientSum
     first_bit: int  # of its parameters, in the mask of used ones
     local: Tensor | None = None  # this rank's, not yet sent, in the full form
     arrived: set[int] = field(default_factory=set)  # which parts of `local` are written
-    total: Tensor | None = None  # the sum over the ranks, in the shard form; kept from step to step
-    boxes: list[Tensor] = field(default_factory=list)  # views of `total`
-    started: bool = False  # whether `total` belongs to this step
+    held: bool = False  # whether `local` has outlived a backward pass
 
 
 class Reducer:
-    def __init__(self, units: Sequence[Sequence[Bucket]], mesh: Mesh, player: Player) -> None:
-        self._group, self._device, self._player = mesh.data, mesh.device, player
+    def __init__(self, units: Sequence[Sequence[Bucket]], mesh: Mesh, stores: Stores, player: Player) -> None:
+        self._mesh, self._player = mesh, player
         self._pool = BufferPool(mesh.device)
         self._units: list[list[_Gradients]] = [[] for _ in units]
         self._receivers: dict[nn.Parameter, Callable[..., Any]] = {}
         self._hooks: dict[nn.Parameter, tuple[Any, Any]] = {}
-        self._count = 0
         for u, unit in enumerate(units):
-            for bucket in (bucket for bucket in unit if bucket.shards):
-                self._units[u].append(gradients := _Gradients(bucket, self._count))
-                self._count += len(bucket.parameters)
+            for bucket in (bucket for bucket in unit if bucket.trains):
+                total = GradientSum(bucket, mesh.data, stores, self._pool)
+                self._units[u].append(gradients := _Gradients(bucket, total, len(self._receivers)))
                 for index, parameter in enumerate(bucket.parameters):
                     self._receivers[parameter] = partial(self._receive, u, gradients, index)
         self.hook(self._receivers)
         self._all = [gradients for unit in self._units for gradients in unit]
-        self._in_flight: list[tuple[Work, Tensor | None, Tensor]] = []  # and what to add to what when it is done
-        self._expected = [0] * len(units)  # the most gradients that a unit has had in one pass
+        self._landings: list[Landing] = []
+        self.expected = [0] * len(units)  # the most gradients that a unit has had in one pass
         self._arrivals: list[int] | None = None  # in this pass; None outside backward
         self._sending = False
         self._used = 0
@@ -77,7 +77,7 @@ class Reducer:
             if send:
                 self._player.open_lap()
             yield
-            self._expected = list(map(max, self._expected, self._arrivals))
+            self.expected = list(map(max, self.expected, self._arrivals))
         finally:
             self._arrivals = None
 
@@ -92,29 +92,39 @@ class Reducer:
             self._player.end_pass()
 
     @property
-    def unused(self) -> str:
-        """A mask of the parameters that had no gradient on this rank: short for a regular model."""
-        return f"{self._used ^ ((1 << self._count) - 1):x}"
+    def unused(self) -> str | None:
+        """A mask of the parameters that had no gradient on this rank: short for a regular model. None for all."""
+        return f"{self._used ^ ((1 << len(self._receivers)) - 1):x}" if self._used else None
 
-    def finish(self, unused_by_rank: Sequence[str]) -> bool:
-        """Waits for the sums, and gives them to the shards of the parameters that some rank used, if any."""
+    def finish(self, unused_by_rank: Sequence[str | None]) -> Tensor:
+        """Completes the sums, and gives them to the shards that were used. Returns its share of the squared norm."""
         self._land()
         unused = -1
-        for mask in unused_by_rank:
+        for mask in filter(None, unused_by_rank):
             unused &= int(mask, 16)
-        for gradients in self._all:
-            for index, shard in enumerate(gradients.bucket.shards if gradients.started else ()):
-                shard.grad = None if unused >> (gradients.first_bit + index) & 1 else gradients.boxes[index]
-        return unused.bit_count() < self._count
+        started = [gradients for gradients in self._all if gradients.sum.started]
+        for gradients in started:
+            if gradients.bucket.stage and self._mesh.replicas.size > 1:
+                landing = gradients.sum.join_replicas(self._mesh.replicas)
+                self._land()
+                self._landings.append(landing)
+            for index, shard in enumerate(gradients.bucket.shards):
+                shard.grad = None if unused >> (gradients.first_bit + index) & 1 else gradients.sum.boxes[index]
+        self._land()
+        return sum_of_squares([tensor for g in started for tensor in g.sum.to_measure()], self._mesh.device)
 
     def clear(self) -> None:
         self._land()
         self._used = 0
         for gradients in self._all:
-            gradients.local, gradients.started = None, False
+            gradients.local, gradients.held = None, False
             gradients.arrived.clear()
+            gradients.sum.clear()
             for shard in gradients.bucket.shards:
                 shard.grad = None
+
+    def trim(self) -> None:
+        self._pool.trim()
 
     def close(self) -> None:
         for _, handle in self._hooks.values():
@@ -138,51 +148,33 @@ class Reducer:
         else:
             place.copy_(grad)
         gradients.arrived.add(index)
+        gradients.held |= not self._sending
         self._used |= 1 << (gradients.first_bit + index)
         self._arrivals[unit] += 1
         if self._sending:
             self._player.note((REDUCE, unit))
-            expected = self._expected[unit] or sum(len(g.bucket.parameters) for g in self._units[unit])
+            expected = self.expected[unit] or sum(len(g.bucket.parameters) for g in self._units[unit])
             if self._arrivals[unit] == expected:
                 self._player.advance((REDUCE, unit))
         return (None,)
 
     def _local(self, gradients: _Gradients) -> Tensor:
         if gradients.local is None:
-            bucket, packing = gradients.bucket, gradients.bucket.packing
-            dtype = torch.float32 if self.wide else bucket.dtype
-            if gradients.total is None or gradients.total.dtype != dtype:
-                if gradients.total is not None:
-                    self._pool.clear()
-                gradients.total = total = torch.empty(packing.shard_numel, dtype=dtype, device=self._device)
-                gradients.boxes = [packing.box(total, index) for index in range(len(bucket.parameters))]
-            in_place = bucket.stage == 0 and not gradients.started
-            gradients.local = gradients.total if in_place else self._pool.take(packing.full_numel, dtype)
+            gradients.local = gradients.sum.new_local(torch.float32 if self.wide else gradients.bucket.dtype)
         return gradients.local
 
     def _issue(self, unit: int) -> None:
         self._land()  # the previous unit had a unit's backward to travel in; this bounds the buffers in flight
         for gradients in self._units[unit]:
-            with torch.inference_mode(False):
-                local, total = self._local(gradients), gradients.total
-            assert total is not None
-            packing, what = gradients.bucket.packing, f"reduction of {gradients.bucket.name}"
-            for index in range(len(packing.placements)):
-                if index not in gradients.arrived:
-                    packing.whole(local, index).zero_()
-            if gradients.bucket.stage == 0:
-                work = self._group.all_reduce(local, what=what)
-                self._in_flight.append((work, None if local is total else total, local))
-            else:
-                packing.to_pieces(local)
-                work = self._group.reduce_scatter(total, local, packing.pieces, accumulate=gradients.started, what=what)
-                self._in_flight.append((work, None, local))
-            gradients.local, gradients.started = None, True
+            with torch.inference_mode(False), torch.no_grad():
+                local, packing = self._local(gradients), gradients.bucket.packing
+                for index in range(len(packing.placements)):
+                    if index not in gradients.arrived:
+                        packing.whole(local, index).zero_()
+                self._landings.append(gradients.sum.add(local, held=gradients.held))
+            gradients.local, gradients.held = None, False
             gradients.arrived.clear()
 
     def _land(self) -> None:
-        while self._in_flight:
-            work, total, local = self._in_flight.pop(0)
-            work.wait()
-            if total is not None:
-                total.add_(local)
+        while self._landings:
+            self._landings.pop(0)()

@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
-from phalanx.buffers import BufferPool
 from phalanx.comm import Work
+from phalanx.device import HOST
 from phalanx.layout import Placement, Shard, parameter_names
 from phalanx.mesh import Mesh
+from phalanx.storage import MemorySlab, Stores
+from phalanx.zero.activations import Kept, Offloader
 from phalanx.zero.bucket import Bucket
 from phalanx.zero.custody import Custody
 from phalanx.zero.gatherer import Gatherer
@@ -20,45 +25,53 @@ from phalanx.zero.tape import EVAL, TRAIN, guess_trace
 
 
 class ShardedModel:
+    """Built in two moves: the buckets, which the caller then fills with `put`, and `start`."""
+
     def __init__(
-        self,
-        model: nn.Module,
-        mesh: Mesh,
-        player: Player,
-        stage: int,
-        dtypes: Mapping[nn.Parameter, torch.dtype],
-        norms: Mapping[nn.Module, int],
+        self, custody: Custody, mesh: Mesh, player: Player, stores: Stores, stage: int, norms: Mapping[nn.Module, int]
     ) -> None:
-        self._mesh, self._player = mesh, player
+        self.custody, self._mesh, self._player, self._stores = custody, mesh, player, stores
         self.stage = stage = 0 if mesh.idle else stage
-        self.custody = Custody(model, mesh.device)
-        plan, names = plan_units(model, norms), parameter_names(model)
-        units: list[list[Bucket]] = []
-        for parameters in plan.units:
-            kinds: dict[tuple[torch.dtype, bool], list[tuple[nn.Parameter, Placement]]] = {}
-            for p in parameters:
-                placement = Placement(names[p], tuple(p.shape), mesh.data.size if stage else 1)
-                kinds.setdefault((dtypes[p], p.requires_grad), []).append((p, placement))
-            units.append([Bucket(group, dtype, stage, mesh.data, mesh.device) for (dtype, _), group in kinds.items()])
-            for bucket in units[-1]:
-                self.custody.take(bucket)
-        self._buckets = [bucket for unit in units for bucket in unit]
+        self._plan, self.names = plan_units(custody.model, norms), parameter_names(custody.model)
+        self._units = [] if mesh.idle else [self._build_unit(parameters) for parameters in self._plan.units]
+        self._buckets = [bucket for unit in self._units for bucket in unit]
+        self._places = {p: (bucket, index) for bucket in self._buckets for index, p in enumerate(bucket.parameters)}
         self.shards = [shard for bucket in self._buckets for shard in bucket.shards]
-        self._scratch = BufferPool(mesh.device)
-        self.reducer = Reducer(units, mesh, player)
-        self._gatherer = Gatherer(units, mesh, player) if stage == 3 else None
+        self.rounds = [bucket.shards for bucket in self._buckets if bucket.trains]
+        turns = count()
+        for bucket in self._buckets:
+            copies = mesh.replicas if bucket.stage else mesh.data
+            for shard in bucket.shards:
+                shard.owned = next(turns) % copies.size == copies.rank
+        self._gatherer: Gatherer | None = None
+        self.offloader: Offloader | None = None
+
+    def start(self) -> None:
+        """Turns the model's parameters over to the filled buckets. Collective."""
+        self._refresh()
+        self.custody.take(self._buckets)
+        self.reducer = Reducer(self._units, self._mesh, self._stores, self._player)
+        self._gatherer = Gatherer(self._units, self._mesh, self._player) if self.stage == 3 else None
         self.custody.guard(self._gatherer)
-        trainable = {u for u, unit in enumerate(units) if any(bucket.shards for bucket in unit)}
-        player.load(TRAIN, guess_trace(plan.forward, trainable, gathers=stage == 3))
-        player.load(EVAL, guess_trace(plan.forward, None, gathers=stage == 3))
+        trainable = {u for u, unit in enumerate(self._units) if any(bucket.trains for bucket in unit)}
+        self._player.load(TRAIN, guess_trace(self._plan.forward, trainable, gathers=self.stage == 3))
+        self._player.load(EVAL, guess_trace(self._plan.forward, None, gathers=self.stage == 3))
+
+    @property
+    def resident_weights(self) -> list[Tensor]:
+        return [bucket.full for bucket in self._buckets if bucket.stage < 3]
+
+    # Passes
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
         """The scope of the model and its loss. With gradients on, the pass goes on into backward."""
-        training = torch.is_grad_enabled() and bool(self.shards)
+        training = torch.is_grad_enabled() and bool(self.rounds)
         self._player.begin_pass(TRAIN if training else EVAL)
-        with self._saving():
+        with self._saving(self.offloader):
             yield
+        if self.offloader:
+            self.offloader.end_forward()
         if not training:
             self.rest()
 
@@ -70,81 +83,129 @@ class ShardedModel:
     def backward(self, loss: Tensor, *, reduce: bool) -> None:
         self._player.begin_pass(TRAIN)
         self.reducer.hook(self.custody.displaced())
-        with self.reducer.collecting(send=reduce), self._saving():  # a recomputed forward saves tensors too
+        with self.reducer.collecting(send=reduce), self._saving(None):  # a recomputed forward saves tensors too
             if loss.requires_grad:
                 loss.backward()
         self._player.finish_lap()
         self._player.end_pass(late=reduce and self.reducer.has_unsent)
         self._release()
 
-    def gradients_to_measure(self) -> list[Tensor]:
-        """This rank's share of the step's gradient: over all ranks, each element appears once."""
-        shards = self.shards if self.stage else self.shards[self._mesh.data.rank :: self._mesh.data.size]
-        return [shard.grad for shard in shards if shard.grad is not None]
+    # Writing the masters
 
-    def prepare_update(self) -> None:
+    def prepare_write(self) -> None:
         self._release(weights_changed=True)
-        if self._gatherer:
-            self._gatherer.trim()
-        self._reclaim()
+        self.reducer.hook(self.custody.displaced())
+        self.custody.reclaim()
         self.custody.adopt_edits(self._buckets)
 
     def update_rounds(self) -> Iterator[list[Shard]]:
-        """Yields each bucket's shards, whose `copy` the caller fills, and spreads them while it fills the next."""
+        """Yields each of `rounds`, whose `copy` the caller fills, and spreads it while the caller fills the next."""
+        yield from self._rounds()
+        self.custody.mark_changed()
+        self.reducer.trim()
+        self._stores.trim()
+        if self._gatherer:
+            self._gatherer.trim()
+
+    def put(self, parameter: nn.Parameter, value: Tensor | None) -> None:
+        """Sets a master to rank 0's whole `value`. Collective."""
+        if not self._mesh.idle:
+            shard = self.shard(parameter)
+            whole = torch.empty(shard.placement.shape, dtype=shard.master.dtype, device=self._mesh.device)
+            if value is not None and self._mesh.rank == 0:
+                whole.copy_(value)
+            self._mesh.data.broadcast(whole, 0, what=f"broadcast of {shard.placement.names[0]}").wait()
+            shard.master.put(shard.placement.cut(whole, shard.part))
+
+    def finish_write(self) -> None:
+        """After the masters were set: brings the compute copies up to date. Collective."""
+        self._refresh()
+        self.custody.mark_changed()
+
+    # Reading the masters
+
+    def shard(self, parameter: nn.Parameter) -> Shard:
+        bucket, index = self._places[parameter]
+        return bucket.shards[index]
+
+    def exposed_shards(self) -> set[Shard]:
+        """Those whose master is the very memory of the model's parameter."""
+        return {shard for b in self._buckets if b.stage < 3 and b.master is b.values for shard in b.shards}
+
+    def prepare_read(self) -> None:
+        self._release()
+        self.custody.adopt_edits(self._buckets)
+
+    def gather(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
+        """A new whole copy on the CPU, on the data ranks. Collective."""
+        bucket, index = self._places[parameter]
+        whole = bucket.whole(index, dtype).to(HOST)
+        return whole.copy_(parameter.detach()) if self.custody.displaced([parameter]) else whole
+
+    def whole(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
+        """The same on idle ranks too; by default in the master's type."""
+        if not self._mesh.has_idle_ranks:
+            return self.gather(parameter, dtype)
+        dtype = dtype or self.custody.master_dtype(parameter)
+        whole = torch.empty(parameter.shape, dtype=dtype) if self._mesh.idle else self.gather(parameter, dtype)
+        self._mesh.host.broadcast(whole, 0, what="broadcast of weights to idle ranks").wait()
+        return whole
+
+    def close(self, *, gather: bool) -> None:
+        """With `gather`, which is collective, the model gets its masters back."""
+        values = None
+        try:
+            if gather:
+                self.prepare_read()
+                values = {p: self.whole(p, dtype) for p, (_, dtype) in self.custody.origins.items()}
+        finally:
+            self.reducer.close()
+            self.custody.give_back(values)
+
+    def _build_unit(self, parameters: list[nn.Parameter]) -> list[Bucket]:
+        kinds: dict[tuple[torch.dtype, bool], list[nn.Parameter]] = {}
+        for parameter in parameters:
+            kinds.setdefault((self.custody.dtypes[parameter], parameter.requires_grad), []).append(parameter)
+        buckets = []
+        for (dtype, trains), kind in kinds.items():
+            stage = (
+                self.stage if trains or self.stage == 3 else 0
+            )  # below stage 3, frozen weights have nothing to shard
+            group = self._mesh.shards if stage else self._mesh.alone
+            members = [(p, Placement(self.names[p], tuple(p.shape), group.size)) for p in kind]
+            buckets.append(Bucket(members, dtype, group, self._stores, stage=stage))
+        return buckets
+
+    def _rounds(self) -> Iterator[list[Shard]]:
         in_flight: tuple[Bucket, Work] | None = None
-        for bucket in (bucket for bucket in self._buckets if bucket.master is not None):
-            assert bucket.master is not None
-            packing, gathers = bucket.packing, self.stage in (1, 2)
-            if bucket.dtype == torch.float32:
+        for bucket in (bucket for bucket in self._buckets if bucket.trains):
+            gathers, device = bucket.stage in (1, 2), self._stores.device
+            if not gathers:
+                source = bucket.values
+            elif bucket.dtype == torch.float32 and self._stores.optimizer is device:
                 source = bucket.master
             else:
-                source = self._scratch.take(packing.shard_numel, bucket.dtype) if gathers else bucket.values
+                source = MemorySlab(device.buffer(bucket.packing.shard_numel, bucket.dtype, device.place), device)
             for index, shard in enumerate(bucket.shards):
-                shard.copy = None if source is bucket.master else packing.box(source, index)
+                shard.copy = None if source is bucket.master else bucket.packing.box(source, index)
             yield bucket.shards
             for shard in bucket.shards:
                 shard.copy = None
             if gathers:
                 _land(in_flight)
-                what = f"gather of {bucket.name}"
-                in_flight = bucket, self._mesh.data.all_gather(bucket.values, source, packing.pieces, what=what)
+                in_flight = bucket, bucket.spread(source)
         _land(in_flight)
-        self.custody.mark_changed()
 
-    def collect(self, *, keep: bool = True, original_types: bool = False) -> dict[nn.Parameter, Tensor]:
-        """Every parameter whole, on the CPU. Collective; a rank that does not `keep` them only helps."""
-        self._release()
-        self.custody.adopt_edits(self._buckets)
-        values, displaced = {}, set(self.custody.displaced())
-        for bucket in self._buckets:
-            for parameter, value in zip(bucket.parameters, bucket.collect(), strict=True):
-                if parameter in displaced:
-                    value.copy_(parameter.detach())
-                if self._mesh.has_idle_ranks:
-                    self._mesh.host.broadcast(value, 0, what="broadcast of weights to idle ranks").wait()
-                if keep:
-                    values[parameter] = value.to(self.custody.origins[parameter][1]) if original_types else value
-        return values
+    def _refresh(self) -> None:
+        for shards in self._rounds():
+            for shard in shards:
+                shard.refresh_copy(self._stores.update_device)
 
-    def load(self, values: Mapping[nn.Parameter, Tensor]) -> None:
-        """Sets every parameter to rank 0's value. Collective."""
-        self._release(weights_changed=True)
-        self._reclaim()
-        for bucket in self._buckets:
-            for index, parameter in enumerate(bucket.parameters):
-                bucket.load(index, values[parameter].detach())
-        self.custody.mark_changed()
-
-    def close(self, values: Mapping[nn.Parameter, Tensor] | None) -> None:
-        self.reducer.close()
-        self.custody.give_back(values)
-
-    def _reclaim(self) -> None:
-        self.reducer.hook(self.custody.displaced())
-        self.custody.reclaim()
-
-    def _saving(self) -> AbstractContextManager[None]:
-        return self._gatherer.saving_notes() if self._gatherer else nullcontext()
+    def _saving(self, offloader: Offloader | None) -> AbstractContextManager[Any]:
+        save = offloader.save if offloader else Kept
+        if self._gatherer:
+            return self._gatherer.saving_notes(save)
+        return saved_tensors_hooks(save, lambda saved: saved.open()) if offloader else nullcontext()
 
     def _release(self, *, weights_changed: bool = False) -> None:
         if self._gatherer:
@@ -155,4 +216,4 @@ def _land(in_flight: tuple[Bucket, Work] | None) -> None:
     if in_flight:
         bucket, work = in_flight
         work.wait()
-        bucket.packing.to_wholes(bucket.values)
+        bucket.packing.to_wholes(bucket.full)

@@ -1,0 +1,107 @@
+"""A folder of numbered checkpoints.
+
+Invariant: a checkpoint gets its name by one rename, after all its bytes are on the disk, and loses it by
+another before any is deleted. So whatever has such a name was whole, and its index tells whether it still is.
+"""
+
+import json
+import re
+import shutil
+import uuid
+import zlib
+from collections.abc import Collection, Generator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from phalanx.checkpoint.files import sync_folder, write_file
+from phalanx.errors import UsageError
+
+FORMAT = 1
+INDEX = "index.json"
+
+_NAME = re.compile(r"(\d+)-step-(\d+)")
+_SCRAP = re.compile(r"\.(draft|pruned)-[0-9a-f]{32}")
+
+
+class DamageError(Exception):
+    """What is wrong with a checkpoint's files."""
+
+
+def rank_file(rank: int) -> str:
+    return f"rank-{rank:05}.safetensors"
+
+
+def checkpoints_in(folder: Path) -> list[tuple[Path, int]]:
+    """Each with its step, the last saved first."""
+    found = [(match, path) for path in _children(folder) if (match := _NAME.fullmatch(path.name))]
+    return [(path, int(match[2])) for match, path in sorted(found, key=lambda pair: -int(pair[0][1]))]
+
+
+def open_draft(folder: Path) -> Path:
+    """A new hidden folder. What killed saves have left is cleared first."""
+    if (folder / INDEX).exists() and (folder / rank_file(0)).exists():
+        raise UsageError(f"{folder} is a checkpoint itself; save to the folder that holds it")
+    for path in _children(folder):
+        if _SCRAP.fullmatch(path.name):
+            shutil.rmtree(path, ignore_errors=True)
+    (draft := folder / f".draft-{uuid.uuid4().hex}").mkdir(parents=True)
+    return draft
+
+
+def publish(draft: Path, index: Mapping[str, Any]) -> Generator[None, None, None]:
+    index = {"format": FORMAT, **index}
+    yield from write_file(draft / INDEX, [json.dumps({**index, "crc32": _checksum(index)}).encode()])
+    sync_folder(draft)
+    number = max((int(path.name.split("-")[0]) for path, _ in checkpoints_in(draft.parent)), default=0) + 1
+    draft.rename(draft.with_name(f"{number:06}-step-{index['step']}"))
+    sync_folder(draft.parent)
+
+
+def prune(folder: Path, keep: int, damaged: Collection[Path]) -> Generator[None, None, None]:
+    """Removes what is older than the newest `keep` whole checkpoints, but none of a format that it cannot judge."""
+    for path, _ in checkpoints_in(folder):
+        try:
+            whole = False
+            with suppress(DamageError):
+                whole = bool(read_index(path)) and path.resolve() not in damaged
+        except UsageError:
+            continue
+        if keep:
+            keep -= whole
+        elif not path.is_symlink():
+            for file in _children(scrap := path.rename(folder / f".pruned-{uuid.uuid4().hex}")):
+                with suppress(OSError):
+                    file.unlink()
+                yield
+            shutil.rmtree(scrap, ignore_errors=True)
+
+
+def read_index(checkpoint: Path) -> dict[str, Any]:
+    """Checks the index and the files' sizes, but not their bytes."""
+    try:
+        index = json.loads((checkpoint / INDEX).read_bytes())
+        version, checksum = index["format"], index.pop("crc32", None)
+        if version > FORMAT:
+            raise UsageError(f"{checkpoint} has format {version}, and this Phalanx reads up to {FORMAT}; upgrade it")
+        if checksum != _checksum(index):
+            raise DamageError(f"{INDEX} does not match its checksum")
+        for name, seal in index["files"].items():
+            if (size := (checkpoint / name).stat().st_size) != seal["bytes"]:
+                raise DamageError(f"{name} has {size:,} bytes of {seal['bytes']:,}")
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise DamageError(f"{Path(error.filename).name} is missing") from None
+    except (ValueError, LookupError, TypeError) as error:
+        raise DamageError(f"{INDEX} cannot be read ({error})") from None
+    return index
+
+
+def _checksum(index: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(index, sort_keys=True).encode())
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except FileNotFoundError:
+        return []

@@ -1,0 +1,126 @@
+"""Finds the newest whole checkpoint, and reads any box of its tensors, whatever boxes they were saved in."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from phalanx.checkpoint.catalog import INDEX, DamageError, checkpoints_in, rank_file, read_index
+from phalanx.checkpoint.files import read_seal
+from phalanx.checkpoint.tree import decode
+from phalanx.comm import Job, together
+from phalanx.errors import ClusterError, UsageError
+from phalanx.mesh import Mesh
+
+CALL = "engine.load()"
+
+_MAPPED_BYTES = 64 << 20  # a file's pages count as this process's memory until it is closed
+
+
+class Checkpoint:
+    def __init__(self, path: Path, rank: int) -> None:
+        self.path, self.index, self._rank = path, read_index(path), rank
+        self.ranks = len(self.index["files"])
+        self._open: dict[int, Any] = {}
+        self._mapped = 0
+        self._boxes: dict[int, dict[str, list[list[int]]]] = {}  # by rank and key: offsets and sizes
+
+    def shared(self, name: str) -> Any:
+        """A value of the whole job."""
+        return decode(self.index["state"][name], lambda key: self._file(0).get_tensor(key).clone())
+
+    def own(self, rank: int) -> dict[str, Any]:
+        """The values of one rank."""
+        tree = json.loads(self._file(rank).metadata()["own"])
+        return {name: decode(node, lambda key: self._file(rank).get_tensor(key).clone()) for name, node in tree.items()}
+
+    def read(self, key: str, shape: Sequence[int], box: Sequence[slice], dtype: torch.dtype) -> Tensor:
+        """`box` of the tensor of this `shape`. At an unchanged layout it opens no other rank's file."""
+        from torch.distributed.checkpoint import ChunkStorageMetadata as Chunk
+        from torch.distributed.checkpoint.metadata import TensorProperties, TensorStorageMetadata
+        from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+        wanted = Chunk(torch.Size(part.start for part in box), torch.Size(part.stop - part.start for part in box))
+        values = torch.empty(wanted.sizes, dtype=dtype)
+        for ranks in ([self._rank % self.ranks], range(self.ranks)):
+            holders = {tuple(found[0]): (rank, found) for rank in ranks if (found := self._box(rank, key))}
+            chunks = [Chunk(*map(torch.Size, found)) for _, found in holders.values()]
+            stored = TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), chunks)
+            items = create_read_items_for_chunk_list(key, stored, [wanted])
+            if sum(math.prod(item.lengths) for item in items) == values.numel():
+                break
+        else:
+            raise ClusterError(f"{self.path} holds only a part of {key}")
+        for item in items:
+            source = self._file(holders[tuple(item.storage_index.offset or ())][0]).get_tensor(key)
+            values[_index(item.dest_offsets, item.lengths)] = source[_index(item.storage_offsets, item.lengths)]
+            self._mapped += source.nbytes
+        if self._mapped > _MAPPED_BYTES:
+            self.close()
+        return values
+
+    def close(self) -> None:
+        self._open.clear()
+        self._mapped = 0
+
+    def _box(self, rank: int, key: str) -> list[list[int]] | None:
+        if rank not in self._boxes:
+            self._boxes[rank] = json.loads(self._file(rank).metadata()["boxes"])
+        return self._boxes[rank].get(key)
+
+    def _file(self, rank: int) -> Any:
+        if rank not in self._open:
+            self._open[rank] = safe_open(self.path / rank_file(rank), "pt")
+        return self._open[rank]
+
+
+def newest_whole(folder: Path, step: int | None, mesh: Mesh, damaged: set[Path]) -> Path | None:
+    """Reads every byte of the checkpoint that it returns, and adds those that fail to `damaged`. Collective."""
+    faults: list[str] = []
+    for name in together(mesh.host, CALL, _candidates(folder, step) if mesh.rank == 0 else None)[0]:
+        path = folder / name
+        by_rank = together(mesh.host, CALL, _find_damage(path, mesh.rank, mesh.host.size))
+        if not (fault := next(filter(None, by_rank), None)):
+            if faults:
+                mesh.warn(f"{'; '.join(faults)}; loading {path} instead")
+            return path
+        faults.append(f"{path} is damaged: {fault}")
+        damaged.add(path.resolve())
+    if faults:
+        raise ClusterError(f"no whole checkpoint was found: {'; '.join(faults)}")
+    return None
+
+
+def _candidates(folder: Path, step: int | None) -> Job:
+    yield
+    if (folder / INDEX).exists() or (folder / rank_file(0)).exists():  # the checkpoint itself was named
+        if step is not None:
+            raise UsageError(f"{folder} is one checkpoint; to choose a step, name the folder that holds it")
+        return ["."]
+    found = checkpoints_in(folder)
+    names = [path.name for path, its_step in found if step in (None, its_step)]
+    if found and not names:
+        steps = ", ".join(map(str, sorted({its_step for _, its_step in found})))
+        raise UsageError(f"{folder} has no checkpoint of step {step}, only of {steps}")
+    return names
+
+
+def _find_damage(path: Path, rank: int, size: int) -> Job:
+    if rank and not path.exists():
+        raise ClusterError(f"it does not see {path}, which rank 0 does; all ranks must share that folder")
+    try:
+        for name, seal in list(read_index(path)["files"].items())[rank::size]:
+            if (yield from read_seal(path / name)) != seal:
+                return f"{name} does not match its checksum"
+    except DamageError as damage:
+        return str(damage)
+    return None
+
+
+def _index(offsets: Sequence[int], lengths: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(start, start + length) for start, length in zip(offsets, lengths, strict=True))

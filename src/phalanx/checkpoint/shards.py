@@ -1,0 +1,84 @@
+"""Between a rank's shards and a checkpoint's tensors: `weights/NAME`, and `optimizer/NAME/KEY` for each slab of state.
+
+Rank 0 holds a part of every parameter, so its shards tell what there is, and what small state goes with it.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phalanx.checkpoint.loading import Checkpoint
+from phalanx.checkpoint.saving import Box
+from phalanx.comm import Job
+from phalanx.errors import UsageError
+from phalanx.layout import Shard
+from phalanx.storage import Slab, Stores
+
+_READ_ELEMENTS = 1 << 22  # a larger box is read some rows at a time
+
+
+def describe(shards: Sequence[Shard]) -> dict[str, Any]:
+    return {
+        shard.placement.names[0]: {
+            "shape": shard.placement.shape,
+            "slabs": {key: str(slab.dtype).removeprefix("torch.") for key, slab in _slabs(shard).items()},
+            "small": {key: value for key, value in shard.state.items() if not isinstance(value, Slab)},
+        }
+        for shard in shards
+    }
+
+
+def owned_boxes(shards: Sequence[Shard], exposed: Collection[Shard]) -> Iterator[Box]:
+    """The masters of `exposed` shards are the memory of the model's own parameters."""
+    for shard in shards:
+        if shard.owned and shard.master.numel:
+            name, box = shard.placement.names[0], shard.placement.slices(shard.part)
+            place = tuple(part.start for part in box), tuple(part.stop - part.start for part in box)
+            yield Box(f"weights/{name}", *place, shard.master, shard in exposed)
+            for key, slab in _slabs(shard).items():
+                yield Box(f"optimizer/{name}/{key}", *place, slab, False)
+
+
+def require_same_shapes(saved: Mapping[str, Sequence[int] | None], ours: Mapping[str, Sequence[int] | None]) -> None:
+    for name in {**ours, **saved}:
+        if name not in saved or name not in ours:
+            raise UsageError(f"it has no {name}" if name in ours else f"it holds {name}, which this model lacks")
+        if saved[name] != ours[name]:
+            raise UsageError(f"it holds {name} with shape {saved[name]}, and this model with {ours[name]}")
+
+
+def restore(shards: Sequence[Shard], checkpoint: Checkpoint, described: Mapping[str, Any], stores: Stores) -> Job:
+    for shard in (shard for shard in shards if shard.master.numel):
+        name = shard.placement.names[0]
+        yield from _fill(shard.master, shard, checkpoint, f"weights/{name}")
+        if not shard.parameter.requires_grad:
+            continue
+        earlier = _slabs(shard)
+        shard.state = {
+            key: value.to(stores.update_device) if isinstance(value, Tensor) and value.dim() else value
+            for key, value in described[name]["small"].items()
+        }
+        for key, type_name in described[name]["slabs"].items():
+            slab, dtype = earlier.get(key), getattr(torch, type_name)
+            if slab is None or slab.dtype != dtype:
+                slab = stores.optimizer.allocate(shard.master.numel, dtype)
+            shard.state[key] = slab
+            yield from _fill(slab, shard, checkpoint, f"optimizer/{name}/{key}")
+
+
+def _fill(slab: Slab, shard: Shard, checkpoint: Checkpoint, key: str) -> Job:
+    shape, box = shard.placement.shape, shard.placement.slices(shard.part)
+    if not box:
+        yield slab.put(checkpoint.read(key, shape, box, slab.dtype))
+        return
+    first, end = box[0].start, box[0].stop
+    row = slab.numel // (end - first)
+    for start in range(first, end, rows := max(_READ_ELEMENTS // row, 1)):
+        values = checkpoint.read(key, shape, (slice(start, min(start + rows, end)), *box[1:]), slab.dtype)
+        yield slab.part((start - first) * row, values.numel()).put(values)
+
+
+def _slabs(shard: Shard) -> dict[str, Slab]:
+    return {key: value for key, value in shard.state.items() if isinstance(value, Slab)}

@@ -1,0 +1,137 @@
+"""The script's optimizers and schedulers, which stay live: what they may be, and what they hold besides shards."""
+
+import inspect
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Adam, AdamW, Optimizer, SparseAdam
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils._pytree import tree_map_only
+
+from phalanx.errors import UsageError
+from phalanx.optim.probe import is_elementwise
+
+_SHARED_SETTINGS = ("lr", "betas", "eps", "momentum", "weight_decay")
+_NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable")  # the last three belong to the machine
+
+Names = Mapping[nn.Parameter, tuple[str, ...]]
+
+
+class Optimizers:
+    def __init__(self, optimizer: Any, scheduler: Any, parameters: Collection[nn.Parameter], *, in_parts: bool) -> None:
+        self.all: list[Optimizer] = _listed(optimizer)
+        self.schedulers = _listed(scheduler)
+        self._parameters, self._in_parts = set(parameters), in_parts
+        self._probed: dict[Optimizer, int] = {}  # how many of its groups
+        for each in self.all:
+            _check_optimizer(each)
+        for each in self.schedulers:
+            if isinstance(each, ReduceLROnPlateau):
+                raise UsageError("ReduceLROnPlateau needs a metric: step it yourself, and give the engine no scheduler")
+            if getattr(each, "optimizer", None) not in (*self.all, None):
+                raise UsageError("the scheduler belongs to another optimizer than the engine's")
+        self.check_groups()
+
+    @property
+    def lr(self) -> float:
+        return float(self.all[0].param_groups[0].get("lr") or 0)
+
+    @property
+    def settings(self) -> str:
+        """A short text that differs between ranks whose groups would update differently."""
+        groups = [group for optimizer in self.all for group in optimizer.param_groups]
+        values = [[len(group["params"]), *map(group.get, _SHARED_SETTINGS)] for group in groups]
+        text = repr(tree_map_only(Tensor, Tensor.tolist, values))
+        return f"a first rate of {self.lr:g} (checksum of all groups {zlib.crc32(text.encode()):08x})"
+
+    def check_groups(self) -> None:
+        """Groups may be added at any time, so this runs before every step."""
+        seen: set[Tensor] = set()
+        for optimizer in self.all:
+            for number, group in enumerate(optimizer.param_groups):
+                which = f"group {number} of {type(optimizer).__name__}"
+                if not self._parameters.issuperset(group["params"]):
+                    raise UsageError(f"{which} holds a parameter that is not the model's; register it in the model")
+                if not seen.isdisjoint(group["params"]):
+                    raise UsageError(f"{which} holds a parameter that another optimizer also updates")
+                seen.update(group["params"])
+                if self._in_parts and number >= self._probed.get(optimizer, 0):
+                    if not is_fused(optimizer, group) and not is_elementwise(optimizer, group):
+                        raise UsageError(
+                            f"{which} could not be shown to update each element on its own, so it may give other "
+                            "results on shards; use zero.stage 0, with no offload to disk"
+                        )
+                    self._probed[optimizer] = number + 1
+
+    def state(self, names: Names) -> dict[str, Any]:
+        return {
+            "outline": self._outline(names),
+            "groups": [[_settings(group) for group in optimizer.param_groups] for optimizer in self.all],
+            "shared": [dict(optimizer.state) for optimizer in self.all],  # what belongs to no parameter
+            "schedulers": [_without_code(scheduler.state_dict()) for scheduler in self.schedulers],
+        }
+
+    def check_state(self, state: Mapping[str, Any], names: Names) -> None:
+        saved, ours = state["outline"], self._outline(names)
+        if saved["kinds"] != ours["kinds"]:
+            raise UsageError(f"it was trained with {saved['kinds']}, and this engine has {ours['kinds']}")
+        for name in {**saved["members"], **ours["members"]}:
+            if (then := saved["members"].get(name, "no group")) != (now := ours["members"].get(name, "no group")):
+                raise UsageError(f"it trained {name} in {then}, and this engine has it in {now}")
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for optimizer, groups, shared in zip(self.all, state["groups"], state["shared"], strict=True):
+            optimizer.state.update(shared)
+            for group, settings in zip(optimizer.param_groups, groups, strict=True):
+                group.update(settings)
+        for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=True):
+            scheduler.load_state_dict(saved)
+
+    def _outline(self, names: Names) -> dict[str, Any]:
+        kinds = [f"{type(each).__name__} (groups: {len(each.param_groups)})" for each in self.all]
+        kinds += [type(each).__name__ for each in self.schedulers] or ["no scheduler"]
+        members = {
+            names[parameter][0]: f"group {number} of optimizer {index}"
+            for index, optimizer in enumerate(self.all)
+            for number, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+        }
+        return {"kinds": " and ".join(kinds), "members": members}
+
+
+def is_fused(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    return type(optimizer) in (Adam, AdamW) and not (group["amsgrad"] or group["maximize"])
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return _without_code({key: value for key, value in group.items() if key not in _NOT_SETTINGS})
+
+
+def _without_code(state: Any) -> Any:
+    """Functions and optimizers in a state belong to the script, which makes them again."""
+    if isinstance(state, dict) and type(state) is dict:
+        return {key: _without_code(value) for key, value in state.items() if not _is_code(value)}
+    return [_without_code(item) for item in state] if isinstance(state, list) else state
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or isinstance(value, Optimizer)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Sequence) else [] if value is None else [value]
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(f"the optimizer should be a torch.optim.Optimizer or a list of them, not {name}")
+    if isinstance(optimizer, SparseAdam):
+        raise UsageError("SparseAdam needs sparse gradients, and the engine's are dense; use Adam")
+    if all(callable(getattr(optimizer, method, None)) for method in ("train", "eval")):
+        raise UsageError(f"{name}.eval() swaps the weights for averages in its state, which the engine holds in shards")
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise UsageError(f"{name} needs a closure that runs the model again, which the engine cannot give it")

@@ -1,0 +1,144 @@
+"""What a checkpoint holds of an engine, and in which order it comes back. `checkpoint/` knows the files."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from phalanx.checkpoint import randomness, shards
+from phalanx.checkpoint.catalog import open_draft
+from phalanx.checkpoint.files import as_bytes
+from phalanx.checkpoint.loading import Checkpoint, newest_whole
+from phalanx.checkpoint.saving import RankFile, Saver
+from phalanx.checkpoint.tree import encode
+from phalanx.comm import Job, together
+from phalanx.errors import UsageError
+from phalanx.executor import Executor
+from phalanx.loader import Loaders
+from phalanx.mesh import Mesh
+from phalanx.optim.groups import Optimizers
+from phalanx.storage import Stores
+from phalanx.zero import Player, ShardedModel
+
+
+class Persistence:
+    def __init__(
+        self,
+        mesh: Mesh,
+        player: Player,
+        zero: ShardedModel,
+        stores: Stores,
+        optimizers: Optimizers,
+        executor: Executor,
+        loaders: Loaders,
+        saver: Saver,
+    ) -> None:
+        self._mesh, self._player, self._zero, self._stores = mesh, player, zero, stores
+        self._optimizers, self._executor, self._loaders, self._saver = optimizers, executor, loaders, saver
+
+    def save(self, folder: Path, extra: Any, keep: int | None, *, wait: bool) -> None:
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise UsageError(f"keep should be None or a number of checkpoints from 1, not {keep!r}")
+        mesh, zero, call = self._mesh, self._zero, "engine.save()"
+        digests = self._player.meet_after(call, lambda: _digest(self._buffers()))
+        self._saver.finish()
+        zero.prepare_read()
+        self._stores.settle()
+        index: dict[str, Any] = {"step": self._executor.steps}
+        files: list[RankFile] = []
+
+        def prepare() -> Job:
+            own = {"random": randomness.capture(mesh.device), "expected": zero.reducer.expected}
+            shared = {"extra": extra, "engine": self._executor.state()}  # any rank's may be refused
+            if mesh.rank == 0:
+                shared |= self._shared_state()
+            if mesh.rank == 0 or (digests[mesh.rank] != digests[0] and not mesh.idle):
+                own["buffers"] = self._buffers()
+            tensors: dict[str, Tensor] = {}
+            own = {name: encode(value, name, tensors) for name, value in own.items()}
+            kept = tensors if mesh.rank == 0 else {}
+            index["state"] = {name: encode(value, name, kept) for name, value in shared.items()}
+            files.append(RankFile(list(shards.owned_boxes(zero.shards, zero.exposed_shards())), tensors, own))
+            yield
+
+        def make_draft() -> Job:
+            yield (draft := open_draft(folder))
+            return draft.name
+
+        together(mesh.host, call, prepare())
+        name = together(mesh.host, call, make_draft() if mesh.rank == 0 else None)[0]
+        self._saver.save(folder.absolute() / name, files[0], index, keep, wait=wait)
+
+    def load(self, folder: Path, step: int | None, *, missing_ok: bool) -> Any:
+        mesh, call = self._mesh, "engine.load()"
+        streams = self._player.meet(call, _digest(torch.get_rng_state()))
+        self._saver.finish()
+        if (path := newest_whole(folder, step, mesh, self._saver.damaged)) is None:
+            if missing_ok:
+                return None
+            raise UsageError(f"there is no checkpoint in {folder}; pass missing_ok=True to start anew then")
+        with closing(Checkpoint(path, mesh.rank)) as checkpoint:
+            parameters, first = checkpoint.shared("parameters"), checkpoint.own(0)
+            optimizers = checkpoint.shared("optimizers") if self._optimizers.all else None
+            try:
+                self._check(parameters, first["buffers"], optimizers)
+            except UsageError as error:
+                raise UsageError(f"{path} is of another run: {error}") from None
+            self._zero.prepare_write()
+            together(mesh.host, call, shards.restore(self._zero.shards, checkpoint, parameters, self._stores))
+            self._zero.finish_write()
+            if optimizers:
+                self._optimizers.restore(optimizers)
+            self._executor.restore(checkpoint.shared("engine"))
+            self._loaders.restore(checkpoint.shared("loaders"))
+            self._player.restore(checkpoint.shared("tapes"))
+            own = checkpoint.own(mesh.rank) if 0 < mesh.rank < checkpoint.ranks else first
+            same_ranks = checkpoint.shared("data_size") == mesh.data_size
+            self._zero.custody.model.load_state_dict({**first, **(own if same_ranks else {})}["buffers"], strict=False)
+            if same_ranks and len(own["expected"]) == len(self._zero.reducer.expected):
+                self._zero.reducer.expected = own["expected"]
+            # A rank that the saved job lacked follows rank 0 only if the script seeded the two alike.
+            if mesh.rank < checkpoint.ranks or streams[mesh.rank] == streams[0]:
+                randomness.restore(mesh.device, own["random"])
+            return checkpoint.shared("extra")
+
+    def _shared_state(self) -> dict[str, Any]:
+        return {
+            "parameters": shards.describe(self._zero.shards),
+            "optimizers": self._optimizers.state(self._zero.names),
+            "loaders": self._loaders.state(),
+            "tapes": self._player.state(),
+            "data_size": self._mesh.data_size,
+        }
+
+    def _check(self, parameters: Mapping[str, Any], buffers: Mapping[str, Any], optimizers: Any) -> None:
+        saved = {name: entry["shape"] for name, entry in parameters.items()}
+        ours = {names[0]: tuple(parameter.shape) for parameter, names in self._zero.names.items()}
+        shards.require_same_shapes(saved | _shapes(buffers), ours | _shapes(self._buffers()))
+        if optimizers:
+            self._optimizers.check_state(optimizers, self._zero.names)
+
+    def _buffers(self) -> dict[str, Any]:
+        """With the modules' extra state."""
+        entries = self._zero.custody.state_entries()
+        return {name: entry for name, entry in entries.items() if not isinstance(entry, nn.Parameter)}
+
+
+def _shapes(buffers: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: tuple(value.shape) if isinstance(value, Tensor) and not name.endswith("_extra_state") else None
+        for name, value in buffers.items()
+    }
+
+
+def _digest(value: Any) -> int:
+    tensors: dict[str, Tensor] = {}
+    checksum = zlib.crc32(json.dumps(encode(value, "the model's state", tensors)).encode())
+    for tensor in tensors.values():
+        checksum = zlib.crc32(as_bytes(tensor), checksum)
+    return checksum

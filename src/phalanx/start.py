@@ -1,0 +1,171 @@
+"""A model's first values: rank 0's own, a file's, or those of `init`. No rank holds more than a few at a time.
+
+Every rank runs `init` on the CPU from rank 0's random state, in the order of `Module.apply`. A parameter
+becomes whole when `init` first touches it, and each rank keeps its part. So every layout starts from the
+weights that `model.apply(init)` gives in one process.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from phalanx.buffers import is_shared
+from phalanx.comm import Job, together
+from phalanx.errors import UsageError
+from phalanx.mesh import Mesh
+from phalanx.zero import Blank, ShardedModel
+
+Init = Callable[[nn.Module], object]
+
+_UNSET = 0xFF  # in every byte, it is NaN in every floating type
+
+
+class Weights(Protocol):
+    """Values in files, for the model's own parameters and buffers."""
+
+    name: str
+
+    def holds(self, tensor: Tensor) -> bool: ...
+
+    def read(self, tensor: Tensor, box: tuple[slice, ...]) -> Tensor:
+        """`tensor[box]`, on the CPU, in any type."""
+
+    def rebuild(self, module: nn.Module) -> None:
+        """Sets what files never hold: this module's computed buffers, or its new adapter."""
+
+
+def check_sources(model: nn.Module, *, weights: bool, init: bool) -> dict[str, str]:
+    """Returns the facts that must be the same on all ranks."""
+    empty = [name for name, tensor in _named_tensors(model) if tensor.is_meta]
+    if empty and not (weights or init):
+        raise UsageError(f"{empty[0]} is on the meta device; give the engine `weights` or `init`")
+    return {"`weights`": "given" if weights else "absent", "`init`": "given" if init else "absent"}
+
+
+def fill(zero: ShardedModel, mesh: Mesh, weights: Weights | None, init: Init | None) -> None:
+    """Sets every master and buffer. Collective; after a refusal the model is as it was."""
+    model = zero.custody.model
+    stored = {tensor for _, tensor in _named_tensors(model) if weights and weights.holds(tensor)}
+    unset = {tensor for _, tensor in _named_tensors(model) if tensor.is_meta and tensor not in stored}
+    if init and not weights and not unset:
+        raise UsageError(
+            "`init` is for a model on the meta device, and this one has its values; call model.apply(init)"
+        )
+    for parameter in model.parameters():
+        if not parameter.is_meta and parameter not in stored:
+            zero.put(parameter, parameter.detach())
+    with ExitStack() as undo:
+        for buffer in model.buffers():
+            if buffer.is_meta or buffer in stored:
+                real = torch.empty(buffer.shape, dtype=buffer.dtype)
+                _bytes(real).fill_(_UNSET)
+                torch._C._swap_tensor_impl(buffer, real)
+                undo.callback(torch._C._swap_tensor_impl, buffer, real)
+        if weights:
+            together(mesh.host, "Engine()", None if mesh.idle else _read(zero, weights, stored))
+        if unset:
+            inits = [*([weights.rebuild] if weights else []), *([init] if init else [])]
+            with _rank_0s_random_state(mesh):
+                left = [] if mesh.idle else _Initialiser(zero, unset).run(inits)
+            if left := mesh.host.exchange(left, what="start")[0]:
+                raise UsageError(_complaint(left, weights, init))
+        undo.pop_all()
+
+
+def _read(zero: ShardedModel, weights: Weights, stored: set[Tensor]) -> Job:
+    for shard in zero.shards:
+        if shard.parameter in stored and shard.master.numel:
+            yield shard.master.put(weights.read(shard.parameter, shard.placement.slices(shard.part)))
+    for buffer in zero.custody.model.buffers():
+        if buffer in stored:
+            yield buffer.copy_(weights.read(buffer, (slice(None),) * buffer.dim()))
+
+
+class _Initialiser:
+    def __init__(self, zero: ShardedModel, unset: set[Tensor]) -> None:
+        self._zero, self._model, self._unset = zero, zero.custody.model, unset
+        self._whole: dict[nn.Parameter, Tensor] = {}
+        self._complete: dict[nn.Parameter, bool] = {}  # of those that were touched
+        self._versions = {buffer: buffer._version for buffer in self._model.buffers() if buffer in unset}
+
+    @torch.no_grad()
+    def run(self, inits: list[Init]) -> list[str]:
+        """Returns the names of what is still without values."""
+        blank = type("Parameter", (Blank,), {"read": self._read, "check_unchanged": lambda: None})
+        with ExitStack() as restore:
+            restore.callback(delattr, blank, "read")
+            for parameter in self._model.parameters():
+                restore.callback(setattr, parameter, "__class__", type(parameter))
+                parameter.__class__ = blank
+            for init in inits:
+                self._model.apply(lambda module, init=init: self._visit(module, init))  # type: ignore[misc]
+        return [name for name, tensor in _named_tensors(self._model) if self._is_unset(tensor)]
+
+    def _visit(self, module: nn.Module, init: Init) -> None:
+        if any(tensor in self._unset for _, tensor in _named_tensors(module)):
+            init(module)
+            for parameter in list(self._whole):
+                self._put_away(parameter)
+
+    def _read(self, parameter: nn.Parameter) -> Tensor:
+        if parameter not in self._whole:
+            for other in [other for other in self._whole if not is_shared(self._whole[other])]:
+                self._put_away(other)
+            dtype = self._zero.custody.origins[parameter][1]
+            if parameter in self._unset and parameter not in self._complete:
+                _bytes(whole := torch.empty(parameter.shape, dtype=dtype)).fill_(_UNSET)
+            else:
+                whole = self._zero.gather(parameter, dtype).clone()
+            self._whole[parameter] = whole
+        return self._whole[parameter].detach()
+
+    def _put_away(self, parameter: nn.Parameter) -> None:
+        """What `init` writes to a parameter that has its values from elsewhere is dropped."""
+        whole = self._whole.pop(parameter)
+        if parameter in self._unset:
+            self._complete[parameter] = not whole.isnan().any()
+            shard = self._zero.shard(parameter)
+            shard.master.put(shard.placement.cut(whole, shard.part).clone())
+
+    def _is_unset(self, tensor: Tensor) -> bool:
+        if tensor not in self._unset or not tensor.numel():
+            return tensor.is_meta and not isinstance(tensor, nn.Parameter) and tensor.numel() > 0
+        if isinstance(tensor, nn.Parameter):
+            return not self._complete.get(tensor)
+        if tensor.is_floating_point():
+            return bool(tensor.isnan().any())
+        return tensor._version == self._versions[tensor] and bool((_bytes(tensor) == _UNSET).all())
+
+
+@contextmanager
+def _rank_0s_random_state(mesh: Mesh) -> Iterator[None]:
+    """Ranks that were seeded like rank 0 go on from where it ends, and the others from where they were."""
+
+    def from_rank_0() -> Tensor:
+        mesh.host.broadcast(state := torch.get_rng_state(), 0, what="broadcast of the random state").wait()
+        return state
+
+    own, start = torch.get_rng_state(), from_rank_0()
+    torch.set_rng_state(start)
+    yield
+    end = from_rank_0()
+    torch.set_rng_state(end if torch.equal(own, start) else own)
+
+
+def _complaint(left: list[str], weights: Weights | None, init: Init | None) -> str:
+    what = left[0] + (f" and {len(left) - 1} more" if len(left) > 1 else "")
+    if not weights:
+        return f"`init` left {what} without values; on the meta device it must set every parameter and buffer"
+    return f"{weights.name} has no values for {what}" + (", nor has `init`" if init else "; set them with `init`")
+
+
+def _named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from module.named_parameters()
+    yield from module.named_buffers()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.data.view(-1).view(torch.uint8)

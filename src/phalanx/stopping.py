@@ -1,0 +1,74 @@
+"""Turns SIGTERM and SIGUSR1 into a request to stop, which the script answers by reading `engine.should_stop`.
+
+A script that never reads it would become deaf to `kill`, so for such a script the signal is only put off.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+GRACE_SECONDS = 10.0
+
+
+class StopRequest:
+    """One engine's view of the process's signals."""
+
+    _open: ClassVar[list["StopRequest"]] = []
+    _earlier: ClassVar[dict[int, Any]] = {}  # the handlers that ours replaced
+    _owner = 0  # the process that installed them
+    _overdue = False
+
+    def __init__(self) -> None:
+        self.made = self.watched = False
+        if not self._earlier and threading.current_thread() is threading.main_thread():
+            self._earlier.update({number: signal.signal(number, StopRequest._handle) for number in SIGNALS})
+            StopRequest._owner = os.getpid()
+        self._open.append(self)
+
+    def close(self) -> None:
+        self._open.remove(self)
+        if not self._open and threading.current_thread() is threading.main_thread():
+            while self._earlier:
+                number, handler = self._earlier.popitem()
+                if signal.getsignal(number) == StopRequest._handle:
+                    signal.signal(number, handler or signal.SIG_DFL)
+
+    @classmethod
+    def _handle(cls, number: int, frame: Any) -> None:
+        earlier = cls._earlier.get(number)
+        for request in cls._open:
+            request.made = True
+        if callable(earlier):
+            earlier(number, frame)
+        elif earlier != signal.SIG_IGN and (cls._overdue or os.getpid() != cls._owner):  # or in a forked child
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif earlier != signal.SIG_IGN:
+            timer = threading.Timer(GRACE_SECONDS, cls._insist, (number, list(cls._open)))
+            timer.daemon = True
+            timer.start()
+
+    @classmethod
+    def _insist(cls, number: int, requests: list["StopRequest"]) -> None:
+        if not any(request.watched for request in requests):
+            cls._overdue = True
+            os.kill(os.getpid(), number)
+
+
+def shield_worker(own_init: Callable[[int], None] | None, worker: int) -> None:
+    """In a loader's worker: a signal to the whole job must not kill it, and so the rank, before the rank has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        threading.Thread(target=_obey_only_the_rank, args=(os.getppid(),), daemon=True).start()
+    if own_init:
+        own_init(worker)
+
+
+def _obey_only_the_rank(rank: int) -> None:
+    while signal.sigwaitinfo(SIGNALS).si_pid != rank:
+        pass
+    os._exit(0)

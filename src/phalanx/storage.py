@@ -1,0 +1,281 @@
+"""Flat tensors that live on the device, in host memory or on disk, behind one way to read and write them.
+
+A user of a slab fetches it to where the work is, and puts the result back. Where the slab already is there,
+both are free. Otherwise they travel through pooled buffers while the caller works on something else.
+
+Invariant: a store moves data in the order asked, so a fetch sees every earlier put.
+"""
+
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from phalanx.buffers import BufferPool
+from phalanx.device import HOST, Copier
+from phalanx.errors import ClusterError
+
+Arrival = Callable[[], Tensor]  # waits for a fetch, and returns the flat tensor
+
+_IN_FLIGHT_BYTES = 64 << 20  # writes beyond this wait for earlier ones, which bounds the buffers
+
+
+class Slab(ABC):
+    numel: int
+    dtype: torch.dtype
+
+    @abstractmethod
+    def part(self, start: int, numel: int) -> "Slab": ...
+
+    @abstractmethod
+    def fetch(self, device: torch.device) -> Arrival:
+        """Starts to bring the values. What arrives may be the slab's own memory."""
+
+    @abstractmethod
+    def blank(self, device: torch.device) -> Tensor:
+        """A flat tensor to fill and `put`, without the cost of fetching."""
+
+    @abstractmethod
+    def put(self, values: Tensor) -> None:
+        """Stores values of any shape and type. The caller must not write to them afterwards."""
+
+    @abstractmethod
+    def snapshot(self) -> Tensor:
+        """A new copy on the host. Any thread may call it, once the store has settled."""
+
+    def read(self, device: torch.device) -> Tensor:
+        return self.fetch(device)()
+
+    def runs(self, nbytes: int) -> Iterator[tuple[int, "Slab"]]:
+        """Consecutive parts of at most `nbytes`, each with its start."""
+        step = max(nbytes // self.dtype.itemsize, 1)
+        return ((start, self.part(start, min(step, self.numel - start))) for start in range(0, self.numel, step))
+
+
+class Store(ABC):
+    """One tier of one engine."""
+
+    def __init__(self, device: torch.device) -> None:
+        """`device` is the engine's."""
+        self._copier = Copier(device)
+        self._pools = {place: BufferPool(place, pinned=place != device) for place in (device, HOST)}
+        self._moving: deque[tuple[Callable[[], object], Tensor]] = deque()  # how to wait, and the buffer in use
+
+    @abstractmethod
+    def allocate(self, numel: int, dtype: torch.dtype) -> Slab:
+        """Zeros."""
+
+    def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self._pools[device].take(numel, dtype)
+
+    def hold(self, wait: Callable[[], object], buffer: Tensor) -> None:
+        """Keeps a buffer out of the pool until its move has ended."""
+        self._moving.append((wait, buffer))
+        while len(self._moving) > 1 and sum(held.nbytes for _, held in self._moving) > _IN_FLIGHT_BYTES:
+            self._moving.popleft()[0]()
+
+    def settle(self) -> None:
+        while self._moving:
+            self._moving.popleft()[0]()
+        self._copier.finish()
+
+    def to_device(self, source: Tensor, target: Tensor, *, lent: bool) -> Arrival:
+        """The host waits only if the source is `lent`, and so will be written again soon."""
+        copy = self._copier.start(target, source)
+        self.hold(copy.order, target)
+        if lent:
+            self.hold(copy.finish, source)
+        return partial(_after, copy.order, target)
+
+    def to_host(self, source: Tensor, target: Tensor) -> Arrival:
+        copy = self._copier.start(target, source)
+        self.hold(copy.order, source)
+        return partial(_after, copy.finish, target)
+
+    def trim(self) -> None:
+        for pool in self._pools.values():
+            pool.trim()
+
+    def close(self) -> None:
+        self._moving.clear()
+        for pool in self._pools.values():
+            pool.clear()
+
+
+class MemoryStore(Store):
+    def __init__(self, device: torch.device, *, on_host: bool = False) -> None:
+        super().__init__(device)
+        self.place, self._pinned = (HOST, device != HOST) if on_host else (device, False)
+
+    def allocate(self, numel: int, dtype: torch.dtype) -> "MemorySlab":
+        return MemorySlab(torch.zeros(numel, dtype=dtype, device=self.place, pin_memory=self._pinned), self)
+
+
+class MemorySlab(Slab):
+    def __init__(self, tensor: Tensor, store: Store) -> None:
+        self.tensor, self._store = tensor, store
+        self.numel, self.dtype = tensor.numel(), tensor.dtype
+
+    def part(self, start: int, numel: int) -> "MemorySlab":
+        return self if numel == self.numel else MemorySlab(self.tensor[start : start + numel], self._store)
+
+    def fetch(self, device: torch.device) -> Arrival:
+        if device == self.tensor.device:
+            if device == HOST:
+                self._store.settle()
+            return lambda: self.tensor
+        if device == HOST:
+            return self._store.to_host(self.tensor, self.blank(device))
+        return self._store.to_device(self.tensor, self.blank(device), lent=False)
+
+    def blank(self, device: torch.device) -> Tensor:
+        return self.read(device) if device == self.tensor.device else self._store.buffer(self.numel, self.dtype, device)
+
+    def put(self, values: Tensor) -> None:
+        if values.device == self.tensor.device:
+            if values.data_ptr() != self.tensor.data_ptr():
+                self.read(values.device).view(values.shape).copy_(values.detach())
+        elif self.tensor.is_cpu:
+            self._store.to_host(_flat(values, self.dtype), self.tensor)
+        else:
+            self._store.to_device(_flat(values, self.dtype), self.tensor, lent=True)()
+
+    def snapshot(self) -> Tensor:
+        return self.tensor.to(HOST, copy=True)
+
+
+class DiskStore(Store):
+    """One file without a name, so that not even SIGKILL leaves it behind, and one thread that reads and writes it."""
+
+    def __init__(self, device: torch.device, folder: str) -> None:
+        super().__init__(device)
+        self._folder, self._end, self._size = Path(folder).expanduser(), 0, 0
+        with self._failing():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        self._thread = ThreadPoolExecutor(1, "phalanx-offload")
+        self._failure: ClusterError | None = None
+
+    def allocate(self, numel: int, dtype: torch.dtype) -> "DiskSlab":
+        slab = DiskSlab(self, self._end, numel, dtype)
+        self._end += numel * dtype.itemsize
+        if self._end > self._size:
+            with self._failing():
+                os.ftruncate(self._file.fileno(), self._end)
+                if hasattr(os, "posix_fallocate"):  # a full disk shows now, and not in the middle of an update
+                    os.posix_fallocate(self._file.fileno(), self._size, self._end - self._size)
+            self._size = self._end
+        return slab
+
+    def rewind(self) -> None:
+        """Lends the file's space again. Slabs from now on start with arbitrary contents."""
+        self._end = 0
+
+    def submit(self, move: Callable[[], None]) -> Future[None]:
+        return self._thread.submit(move)
+
+    def transfer(self, tensor: Tensor, offset: int, *, write: bool) -> None:
+        if self._failure:  # what follows a failed write would read old values
+            raise self._failure
+        rest = tensor.detach().view(torch.uint8).numpy().data
+        with self._failing():
+            while rest:
+                if not (count := (os.pwritev if write else os.preadv)(self._file.fileno(), [rest], offset)):
+                    raise OSError("the file ended early")
+                rest, offset = rest[count:], offset + count
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._file.close()
+        super().close()
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            what = f"{self._end / 2**20:,.0f} MiB in zero.offload_dir {self._folder}"
+            self._failure = ClusterError(f"cannot keep {what}: {error.strerror or error}")
+            raise self._failure from error
+
+
+class DiskSlab(Slab):
+    def __init__(self, store: DiskStore, offset: int, numel: int, dtype: torch.dtype) -> None:
+        self._store, self._offset, self.numel, self.dtype = store, offset, numel, dtype
+
+    def part(self, start: int, numel: int) -> "DiskSlab":
+        return DiskSlab(self._store, self._offset + start * self.dtype.itemsize, numel, self.dtype)
+
+    def fetch(self, device: torch.device) -> Arrival:
+        store, staged = self._store, self.blank(HOST)
+        reading = store.submit(lambda: store.transfer(staged, self._offset, write=False))
+
+        def arrival() -> Tensor:
+            reading.result()
+            return staged if device == HOST else store.to_device(staged, self.blank(device), lent=True)()
+
+        return arrival
+
+    def blank(self, device: torch.device) -> Tensor:
+        return self._store.buffer(self.numel, self.dtype, device)
+
+    def put(self, values: Tensor) -> None:
+        store, values = self._store, _flat(values, self.dtype)
+        staged = values if values.is_cpu else self.blank(HOST)
+        wait = None if values.is_cpu else store.to_host(values, staged)
+
+        def write() -> None:
+            if wait:
+                wait()
+            store.transfer(staged, self._offset, write=True)
+
+        store.hold(store.submit(write).result, staged)
+
+    def snapshot(self) -> Tensor:
+        self._store.transfer(copy := torch.empty(self.numel, dtype=self.dtype), self._offset, write=False)
+        return copy
+
+
+class Stores:
+    """Where an engine keeps what. On CPU ranks the device is the host, so `cpu` moves nothing."""
+
+    def __init__(self, device: torch.device, optimizer: str, parameters: str, folder: str | None) -> None:
+        self.device = MemoryStore(device)
+        tiers: dict[str, Store] = {"none": self.device}
+        tiers["cpu"] = self.device if device == HOST else MemoryStore(device, on_host=True)
+        if "disk" in (optimizer, parameters):
+            assert folder is not None
+            tiers["disk"] = DiskStore(device, folder)
+        self.optimizer, self.parameters = tiers[optimizer], tiers[parameters]
+        self.update_device = device if optimizer == "none" else HOST
+        self._all = set(tiers.values())
+
+    def settle(self) -> None:
+        for store in self._all:
+            store.settle()
+
+    def trim(self) -> None:
+        """Frees the buffers that the last step did not need."""
+        for store in self._all:
+            store.trim()
+
+    def close(self) -> None:
+        for store in self._all:
+            store.close()
+
+
+def _after(wait: Callable[[], None], tensor: Tensor) -> Tensor:
+    wait()
+    return tensor
+
+
+def _flat(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.detach().to(dtype).contiguous().view(-1)
