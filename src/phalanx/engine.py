@@ -219,11 +219,11 @@ class Engine:
         self.model.load_state_dict(rest, strict=False)
         share_buffers(self.model, self._mesh)
 
-    def export(self, folder: str | PathLike[str]) -> None:
-        """Writes safetensors from rank 0, in the types that the model came in; for a PEFT model, the adapter."""
+    def export(self, folder: str | PathLike[str], merge: bool = False) -> None:
+        """Writes safetensors in the types that the model came in; for a PEFT model the adapter, unless `merge`."""
         entries, zero = self._begin_reading("engine.export()"), self._zero
         dtypes = {parameter: dtype for parameter, (_, dtype) in zero.custody.origins.items()}
-        export_model(self.model, entries, dtypes, zero.gather, self._mesh, Path(folder).expanduser())
+        export_model(self.model, entries, dtypes, zero.gather, self._mesh, Path(folder).expanduser(), merge=merge)
 
     def close(self) -> None:
         """Gives the model back whole, with its trained weights, on its own device and in its own types."""

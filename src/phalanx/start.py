@@ -5,7 +5,7 @@ becomes whole when `init` first touches it, and each rank keeps its part. So eve
 weights that `model.apply(init)` gives in one process.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
@@ -13,13 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from phalanx.buffers import is_shared
+from phalanx.checkpoint.fresh import Init, completed
+from phalanx.checkpoint.lazy import failing_as, some
 from phalanx.comm import Job, together
 from phalanx.errors import UsageError
+from phalanx.layout import Shard
 from phalanx.mesh import Mesh
 from phalanx.zero import Blank, ShardedModel
 
-Init = Callable[[nn.Module], object]
+CALL = "Engine()"
 
+_READ_ELEMENTS = 1 << 22  # a larger box is read some rows at a time
 _UNSET = 0xFF  # in every byte, it is NaN in every floating type
 
 
@@ -35,6 +39,9 @@ class Weights(Protocol):
 
     def rebuild(self, module: nn.Module) -> None:
         """Sets what files never hold: this module's computed buffers, or its new adapter."""
+
+    def finish(self) -> None:
+        """Gives the model what the files hold besides tensors. Nothing is refused after it."""
 
 
 def check_sources(model: nn.Module, *, weights: bool, init: bool) -> dict[str, str]:
@@ -57,7 +64,11 @@ def fill(zero: ShardedModel, mesh: Mesh, weights: Weights | None, init: Init | N
     for parameter in model.parameters():
         if not parameter.is_meta and parameter not in stored:
             zero.put(parameter, parameter.detach())
+    inits = [*([weights.rebuild] if weights else []), *([completed(init, model)] if init else [])]
     with ExitStack() as undo:
+        for module in model.modules():  # `init` may assign to them
+            undo.callback(module._parameters.update, dict(module._parameters))
+            undo.callback(module._buffers.update, dict(module._buffers))
         for buffer in model.buffers():
             if buffer.is_meta or buffer in stored:
                 real = torch.empty(buffer.shape, dtype=buffer.dtype)
@@ -65,50 +76,85 @@ def fill(zero: ShardedModel, mesh: Mesh, weights: Weights | None, init: Init | N
                 torch._C._swap_tensor_impl(buffer, real)
                 undo.callback(torch._C._swap_tensor_impl, buffer, real)
         if weights:
-            together(mesh.host, "Engine()", None if mesh.idle else _read(zero, weights, stored))
+            together(mesh.host, CALL, None if mesh.idle else _read(zero, weights, stored))
         if unset:
-            inits = [*([weights.rebuild] if weights else []), *([init] if init else [])]
             with _rank_0s_random_state(mesh):
-                left = [] if mesh.idle else _Initialiser(zero, unset).run(inits)
-            if left := mesh.host.exchange(left, what="start")[0]:
-                raise UsageError(_complaint(left, weights, init))
+                for each in inits:
+                    left = _Initialiser(zero, mesh, unset).run(each)
+                    unset = {tensor for name, tensor in _named_tensors(model) if name in left}
+            if left:
+                raise UsageError(_complaint(list(left), weights, init))
+        if weights:
+            weights.finish()
+        if stranded := _stranded(model):
+            mesh.warn(f"{some(stranded)} stayed on the meta device, being neither parameter nor buffer; set it anew")
         undo.pop_all()
 
 
 def _read(zero: ShardedModel, weights: Weights, stored: set[Tensor]) -> Job:
     for shard in zero.shards:
         if shard.parameter in stored and shard.master.numel:
-            yield shard.master.put(weights.read(shard.parameter, shard.placement.slices(shard.part)))
+            yield from _read_shard(shard, weights)
     for buffer in zero.custody.model.buffers():
         if buffer in stored:
             yield buffer.copy_(weights.read(buffer, (slice(None),) * buffer.dim()))
 
 
+def _read_shard(shard: Shard, weights: Weights) -> Job:
+    if not (box := shard.placement.slices(shard.part)):
+        yield shard.master.put(weights.read(shard.parameter, box))
+        return
+    first, end = box[0].start, box[0].stop
+    row = shard.master.numel // (end - first)
+    for start in range(first, end, rows := max(_READ_ELEMENTS // row, 1)):
+        values = weights.read(shard.parameter, (slice(start, min(start + rows, end)), *box[1:]))
+        yield shard.master.part((start - first) * row, values.numel()).put(values)
+
+
 class _Initialiser:
-    def __init__(self, zero: ShardedModel, unset: set[Tensor]) -> None:
-        self._zero, self._model, self._unset = zero, zero.custody.model, unset
+    """One pass over the modules. What it writes to a tensor that has its values from elsewhere is dropped."""
+
+    def __init__(self, zero: ShardedModel, mesh: Mesh, unset: set[Tensor]) -> None:
+        self._zero, self._mesh, self._model, self._unset = zero, mesh, zero.custody.model, unset
         self._whole: dict[nn.Parameter, Tensor] = {}
         self._complete: dict[nn.Parameter, bool] = {}  # of those that were touched
         self._versions = {buffer: buffer._version for buffer in self._model.buffers() if buffer in unset}
 
     @torch.no_grad()
-    def run(self, inits: list[Init]) -> list[str]:
-        """Returns the names of what is still without values."""
+    def run(self, init: Init) -> dict[str, None]:
+        """Returns the names of what is still without values. Collective."""
         blank = type("Parameter", (Blank,), {"read": self._read, "check_unchanged": lambda: None})
+        names = {module: name or "the model" for name, module in self._model.named_modules()}
         with ExitStack() as restore:
             restore.callback(delattr, blank, "read")
             for parameter in self._model.parameters():
                 restore.callback(setattr, parameter, "__class__", type(parameter))
                 parameter.__class__ = blank
-            for init in inits:
-                self._model.apply(lambda module, init=init: self._visit(module, init))  # type: ignore[misc]
-        return [name for name, tensor in _named_tensors(self._model) if self._is_unset(tensor)]
+            for module in names if self._unset else ():
+                for name, buffer in module.named_buffers(recurse=False):
+                    if buffer not in self._unset:
+                        restore.callback(module._buffers.__setitem__, name, buffer)
+                        module._buffers[name] = buffer.clone()
+            order: list[nn.Module] = []
+            self._model.apply(order.append)
+            # The ranks meet after each module, so idle ones outwait a long pass, and hear of an error in it.
+            for module in [m for m in order if any(tensor in self._unset for _, tensor in _named_tensors(m))]:
+                together(self._mesh.host, CALL, None if self._mesh.idle else self._visit(module, names[module], init))
+        return dict.fromkeys(together(self._mesh.host, CALL, self._left() if self._mesh.rank == 0 else None)[0])
 
-    def _visit(self, module: nn.Module, init: Init) -> None:
-        if any(tensor in self._unset for _, tensor in _named_tensors(module)):
+    def _visit(self, module: nn.Module, name: str, init: Init) -> Job:
+        with failing_as(UsageError, f"{name} could not be initialised"):
             init(module)
-            for parameter in list(self._whole):
-                self._put_away(parameter)
+        for parameter in list(self._whole):
+            self._put_away(parameter)
+        yield
+
+    def _left(self) -> Job:
+        for name, parameter in self._model.named_parameters():
+            if parameter not in self._zero.names:
+                raise UsageError(f"`init` replaced parameter {name}, which the optimizer holds; set it in place")
+        yield
+        return [name for name, tensor in _named_tensors(self._model) if self._is_unset(tensor)]
 
     def _read(self, parameter: nn.Parameter) -> Tensor:
         if parameter not in self._whole:
@@ -123,7 +169,6 @@ class _Initialiser:
         return self._whole[parameter].detach()
 
     def _put_away(self, parameter: nn.Parameter) -> None:
-        """What `init` writes to a parameter that has its values from elsewhere is dropped."""
         whole = self._whole.pop(parameter)
         if parameter in self._unset:
             self._complete[parameter] = not whole.isnan().any()
@@ -156,10 +201,18 @@ def _rank_0s_random_state(mesh: Mesh) -> Iterator[None]:
 
 
 def _complaint(left: list[str], weights: Weights | None, init: Init | None) -> str:
-    what = left[0] + (f" and {len(left) - 1} more" if len(left) > 1 else "")
+    what = some(left)
     if not weights:
         return f"`init` left {what} without values; on the meta device it must set every parameter and buffer"
-    return f"{weights.name} has no values for {what}" + (", nor has `init`" if init else "; set them with `init`")
+    advice = ", nor has `init`" if init else "; if that part is new, give `init`, such as a model's own `_init_weights`"
+    return f"{weights.name} has no values for {what}{advice}"
+
+
+def _stranded(model: nn.Module) -> list[str]:
+    """Plain tensor attributes on the meta device, except those that a hook recomputes, as weight norm's does."""
+    modules = [(name, module) for name, module in model.named_modules() if not module._forward_pre_hooks]
+    attributes = ((f"{name}.{key}".lstrip("."), value) for name, m in modules for key, value in vars(m).items())
+    return [name for name, value in attributes if type(value) is Tensor and value.is_meta]
 
 
 def _named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -1,23 +1,35 @@
-"""Writes a whole state as safetensors. Files are finished in a scratch folder, so none is ever seen half written."""
+"""Streams a model into safetensors. Rank 0 writes, and calls on the others for one parameter at a time.
 
+Invariant: files are finished and read back in a scratch folder, so none is ever seen half written.
+"""
+
+import os
 import re
+import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from phalanx.checkpoint.state import whole_state
+from phalanx.checkpoint.contents import ADAPTER_FILE, Plan, plan_export
+from phalanx.checkpoint.files import RUN_BYTES, as_bytes, header, read_seal, sync_folder, write_file
+from phalanx.checkpoint.lazy import Box, Lazy, failing_as
+from phalanx.checkpoint.stored import ENTRY_FILES, stored_tensors
 from phalanx.comm import Job, together
-from phalanx.errors import UsageError
-from phalanx.huggingface import is_hugging_face
+from phalanx.errors import ClusterError, Error, UsageError
 from phalanx.mesh import Mesh
 
 Gather = Callable[[nn.Parameter, torch.dtype], Tensor]  # a whole master on the CPU; collective on the data ranks
+
+CALL = "engine.export()"
+_SCRATCH = ".export-"
+_WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_ENTRIES = (*ENTRY_FILES[:2], ADAPTER_FILE)
 
 
 def export_model(
@@ -27,61 +39,136 @@ def export_model(
     gather: Gather,
     mesh: Mesh,
     folder: Path,
+    *,
+    merge: bool,
 ) -> None:
     """`entries` is the model's state dict with `keep_vars`. Collective."""
-    values = {} if mesh.idle else {parameter: gather(parameter, dtype) for parameter, dtype in dtypes.items()}
-    state = whole_state(entries, values, mesh)
+    relay = _Relay(dtypes, gather, mesh)
+    if mesh.rank == 0:
+        relay.lead(_export(partial(plan_export, model, entries, relay.lazy, merge=merge), folder))
+    else:
+        relay.follow()
 
-    def write() -> Job:
-        write_model(model, state, folder)
+
+class _Relay:
+    """Rank 0's messages are a parameter's number, to gather it; "wait"; and last "done", or an error."""
+
+    def __init__(self, dtypes: Mapping[nn.Parameter, torch.dtype], gather: Gather, mesh: Mesh) -> None:
+        self._parameters, self._gather, self._mesh = list(dtypes.items()), gather, mesh
+        self._numbers: dict[Tensor, int] = {parameter: number for number, parameter in enumerate(dtypes)}
+        self._last_message, self._in_step = time.monotonic(), True
+
+    def lazy(self, tensor: Tensor) -> Lazy:
+        """Each read is a new copy. Buffers are rank 0's."""
+        if (number := self._numbers.get(tensor)) is None:
+            return Lazy(tensor.dtype, tuple(tensor.shape), lambda box: tensor.detach()[box].to("cpu", copy=True))
+        return Lazy(self._parameters[number][1], tuple(tensor.shape), partial(self._fetch, number))
+
+    def lead(self, job: Job) -> None:
+        try:
+            with failing_as(UsageError, "the model cannot be exported"):
+                for _ in job:
+                    if time.monotonic() - self._last_message > self._mesh.host.timeout / 4:
+                        self._send("wait")
+        except (Error, OSError) as error:
+            if self._in_step:  # otherwise the others are not listening
+                self._send(error)
+            raise
+        finally:
+            job.close()
+        self._send("done")
+
+    def follow(self) -> None:
+        while (message := together(self._mesh.host, CALL, None)[0]) != "done":
+            if message != "wait" and not self._mesh.idle:
+                self._gather(*self._parameters[message])
+
+    def _fetch(self, number: int, box: Box) -> Tensor:
+        self._send(number)
+        self._in_step = False
+        whole = self._gather(*self._parameters[number])
+        self._in_step = True
+        return whole[box]
+
+    def _send(self, message: int | str | Exception) -> None:
+        def job() -> Job:
+            yield
+            if isinstance(message, Exception):
+                raise message
+            return message
+
+        self._in_step = False
+        together(self._mesh.host, CALL, job())
+        self._last_message, self._in_step = time.monotonic(), True
+
+
+def _export(make_plan: Callable[[], Plan], folder: Path) -> Job:
+    plan = make_plan()
+    if plan.is_whole_model and (folder / "adapter_config.json").exists():
+        raise UsageError(f"{folder} holds an adapter, which from_pretrained would add to this model; choose another")
+    if not plan.is_whole_model and any((folder / name).exists() for name in ENTRY_FILES):
+        raise UsageError(f"{folder} holds a model, to which from_pretrained would add this adapter; choose another")
+    folder.mkdir(parents=True, exist_ok=True)
+    for left_by_a_kill in folder.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=_SCRATCH) as name:
+        scratch = Path(name)
+        plan.write_settings(scratch)
+        for file, tensors in plan.files.items():
+            yield from _write_checked(scratch / file, tensors)
+        yield from _publish(scratch, folder)
+
+
+def _write_checked(path: Path, tensors: Mapping[str, Lazy]) -> Job:
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # so that each one is aligned
+    contents = {key: (tensor.dtype, tensor.shape) for key, tensor in ordered}
+
+    def pieces() -> Iterator[bytes]:
+        yield header(contents, {})
+        for key, tensor in ordered:
+            yield from _runs(key, tensor)
+
+    seal = yield from write_file(path, pieces())
+    if hasattr(os, "posix_fadvise"):  # so that it is read from the disk, and not from the page cache
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    same_bytes = (yield from read_seal(path)) == seal
+    if not same_bytes or {key: (t.dtype, t.shape) for key, t in stored_tensors(path).items()} != contents:
+        raise ClusterError(f"{path.name} does not read back from {path.parent.parent} as it was written")
+
+
+def _runs(key: str, tensor: Lazy) -> Iterator[bytes]:
+    """Copies, so that the writer's hold on the last one does not keep the whole tensor."""
+    values = tensor.read(())
+    if (values.dtype, values.shape) != (tensor.dtype, tensor.shape):
+        raise UsageError(f"{key} should be {tensor.dtype} {tensor.shape}, but is {values.dtype} {tuple(values.shape)}")
+    data = as_bytes(values)
+    for start in range(0, len(data), RUN_BYTES):
+        yield bytes(data[start : start + RUN_BYTES])
+
+
+def _publish(scratch: Path, folder: Path) -> Job:
+    """The files that a loader opens first go first and come last, so it never finds parts of two exports."""
+    written = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
+    for path in written:
+        with (scratch / path).open("rb") as file:
+            os.fsync(file.fileno())
+    entries = [path for path in written if path.name in _ENTRIES]
+    changed = [path for path in written if path not in entries and not _is_same_text(scratch / path, folder / path)]
+    earlier = [path.relative_to(folder) for path in folder.iterdir() if _WEIGHTS_FILE.fullmatch(path.name)]
+    for path in [*earlier, *entries]:
+        if path.name in _ENTRIES and (changed or path not in entries):  # otherwise one rename replaces the export
+            (folder / path).unlink(missing_ok=True)
+    for batch in (changed, entries):
+        for path in batch:
+            (folder / path).parent.mkdir(exist_ok=True)
+            yield (scratch / path).replace(folder / path)
+        for parent in {(folder / path).parent for path in batch}:
+            sync_folder(parent)
+    for path in set(earlier) - set(written):
+        (folder / path).unlink(missing_ok=True)
         yield
 
-    together(mesh.host, "engine.export()", write() if mesh.rank == 0 else None)
 
-
-def write_model(model: nn.Module, state: dict[str, Any], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as scratch:
-        try:
-            if is_hugging_face(model, "PreTrainedModel"):
-                _write_pretrained(model, state, scratch)
-            elif is_hugging_face(model, "PeftModel"):
-                model.save_pretrained(scratch, state_dict=state)  # type: ignore[operator]
-            else:
-                _write_plain(state, Path(scratch, "model.safetensors"))
-        except SafetensorError as error:
-            raise OSError(f"cannot write {folder}: {error}") from error
-        written = sorted(path.relative_to(scratch) for path in Path(scratch).rglob("*") if path.is_file())
-        # An earlier export with another number of files must not be read in place of this one.
-        earlier = [path for path in folder.glob("model*.safetensors*") if _is_weights_file(path.name)]
-        for path in written:
-            (folder / path).parent.mkdir(exist_ok=True)
-            Path(scratch, path).replace(folder / path)
-        if any(_is_weights_file(str(path)) for path in written):
-            for path in earlier:
-                if Path(path.name) not in written:
-                    path.unlink()
-
-
-def _is_weights_file(name: str) -> bool:
-    return re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", name) is not None
-
-
-def _write_pretrained(model: Any, state: dict[str, Any], folder: str) -> None:
-    dtype = next(state[name].dtype for name, p in model.named_parameters() if p.is_floating_point())
-    model.save_pretrained(folder, state_dict=state)
-    # It has just noted the compute type, in which from_pretrained would load, and so round, the weights.
-    model.config.dtype = dtype
-    if Path(folder, "config.json").exists():
-        model.config.save_pretrained(folder)
-
-
-def _write_plain(state: dict[str, Any], path: Path) -> None:
-    """A tied weight is stored under each of its names, so that `load_state_dict` takes the file as it is."""
-    tensors, seen = {}, set()
-    for name, value in state.items():
-        if not isinstance(value, Tensor):
-            raise UsageError(f"{name} is no tensor, so safetensors cannot hold it; use engine.full_state_dict()")
-        tensors[name] = value.clone() if value in seen else value
-        seen.add(value)
-    save_file(tensors, path, metadata={"format": "pt"})
+def _is_same_text(new: Path, old: Path) -> bool:
+    return new.suffix != ".safetensors" and old.is_file() and old.read_bytes() == new.read_bytes()

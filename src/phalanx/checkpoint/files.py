@@ -15,7 +15,7 @@ from phalanx.errors import UsageError
 RUN_BYTES = 8 << 20  # what is held at a time
 _SYNC_BYTES = 256 << 20  # a single flush at the end could outlast the other ranks' patience
 
-_TYPE_NAMES = {
+TYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -42,10 +42,10 @@ def header(contents: Contents, metadata: Mapping[str, str]) -> bytes:
     entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for key, (dtype, shape) in contents.items():
-        if dtype not in _TYPE_NAMES:
+        if dtype not in TYPE_NAMES:
             raise UsageError(f"safetensors cannot hold a tensor of {dtype} ({key})")
         start, end = end, end + math.prod(shape) * dtype.itemsize
-        entries[key] = {"dtype": _TYPE_NAMES[dtype], "shape": shape, "data_offsets": (start, end)}
+        entries[key] = {"dtype": TYPE_NAMES[dtype], "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

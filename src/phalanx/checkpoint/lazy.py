@@ -1,0 +1,58 @@
+"""Tensors that are known by type and shape, and are read or computed only when asked for."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from phalanx.errors import Error
+
+Box = tuple[slice, ...]  # of leading dimensions; () is the whole
+Compute = Callable[[], Mapping[str, Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class Lazy:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    read: Callable[[Box], Tensor]  # on the CPU; not to be written to
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def on_meta(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+
+class Latest:
+    """Holds the results of one computation at a time, for tensors that are made together and read one by one."""
+
+    def __init__(self) -> None:
+        self._compute: Compute | None = None
+        self._results: Mapping[str, Tensor] = {}
+
+    def read(self, compute: Compute, name: str, box: Box) -> Tensor:
+        if compute is not self._compute:
+            self._compute, self._results = None, {}
+            self._compute, self._results = compute, compute()
+        return self._results[name][box]
+
+
+def some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+@contextmanager
+def failing_as(error_class: type[Error], what: str) -> Iterator[None]:
+    """Around other people's code, whose exceptions could not otherwise be passed on to the other ranks."""
+    try:
+        yield
+    except (Error, OSError):
+        raise
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), "")
+        raise error_class(f"{what} ({type(error).__name__}: {cause})") from error
