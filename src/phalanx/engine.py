@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from phalanx.batch import cut_batch, cut_step, place, place_inputs
 from phalanx.batch_norm import BatchNorms
 from phalanx.checkpoint import Saver, export_model, open_weights, share_buffers, split_state, whole_state
+from phalanx.comm import all_or_none
 from phalanx.config import Config, as_config
 from phalanx.drift import BufferDrift
 from phalanx.errors import Error, UsageError, warn
@@ -68,12 +69,13 @@ class Engine:
                 undo.callback(Tensor.requires_grad_, parameter, parameter.requires_grad)
                 parameter.requires_grad_(False)
             self._dtype = dtype = DTYPES[mesh.precision]
-            stores = Stores(mesh.device, offload.offload_optimizer, offload.offload_params, offload.offload_dir)
-            undo.callback(stores.close)
             custody = Custody(model, mesh.device, compute_dtypes(model, dtype))
-            self._zero = zero = ShardedModel(custody, mesh, player, stores, stage, norms.joined)
-            if config.activation_offload:
-                zero.offloader = open_offloader(mesh, offload.offload_dir, zero.resident_weights, undo)
+            with all_or_none(mesh.host, "Engine()"):  # one host's disk may be full
+                stores = Stores(mesh.device, offload.offload_optimizer, offload.offload_params, offload.offload_dir)
+                undo.callback(stores.close)
+                self._zero = zero = ShardedModel(custody, mesh, player, stores, stage, norms.joined)
+                if config.activation_offload:
+                    zero.offloader = open_offloader(mesh, offload.offload_dir, zero.resident_weights, undo)
             fill(zero, mesh, None if weights is None else open_weights(model, weights, mesh), init)
             # Nothing is refused below this line, so a refusal leaves the model as it was.
             cast_layer_inputs(model, dtype, undo)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support.models import CASES, Case, mlp_batch
+from support.models import CASES, ROUTED, Case, mlp_batch
 from support.parity import (
     STAGES,
     History,
@@ -27,22 +27,6 @@ from support.parity import (
     train_plain,
 )
 from support.ranks import run_ranks
-
-
-class Routed(nn.Module):
-    """Equal shapes, so that a gradient in the wrong place would go unnoticed by anything but its value."""
-
-    def __init__(self):
-        super().__init__()
-        self.experts = nn.ModuleList(nn.Linear(5, 5) for _ in range(6))
-
-    def forward(self, x, route):
-        for index in map(int, route):
-            x = torch.tanh(self.experts[index](x))
-        return x
-
-
-ROUTED = Case(Routed, None, F.mse_loss)
 
 
 def follow_routes(steps, transport, make_optimizer=sgd):
@@ -66,7 +50,7 @@ def test_hazard_4_ranks_run_two_modules_in_opposite_orders(transport):
     run_ranks(2, follow_routes, [[["01"], ["10"]], [["10"], ["01"]], [["0123"], ["3210"]]], transport)
 
 
-def test_a_parameter_that_no_rank_used_gets_no_decay_and_no_step():
+def test_hazard_5_an_expert_that_no_rank_used_gets_no_decay_and_no_step():
     run_ranks(2, follow_routes, [[["0"], ["1"]], [["2"], ["0"]], [["1"], ["1"]]], "strict", adamw)
 
 
@@ -180,7 +164,7 @@ def generate_between_steps():
             assert torch.equal(tokens, plain.generate(prompt, **settings))
 
 
-def test_generate_with_different_lengths_and_training_goes_on():
+def test_hazard_7_generate_with_different_lengths_and_training_goes_on():
     run_ranks(2, generate_between_steps)
 
 

@@ -46,6 +46,22 @@ def mlp_batch(rows, generator):
     return torch.randn(rows, 7, generator=generator), torch.randn(rows, 5, generator=generator)
 
 
+class Routed(nn.Module):
+    """Equal shapes, so that a gradient in the wrong place would go unnoticed by anything but its value."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(5, 5) for _ in range(6))
+
+    def forward(self, x, route):
+        for index in map(int, route):
+            x = torch.tanh(self.experts[index](x))
+        return x
+
+
+ROUTED = Case(Routed, None, F.mse_loss)
+
+
 def convnet(norm=lambda channels: nn.GroupNorm(1, channels)):
     return nn.Sequential(
         nn.Conv2d(3, 2, 3, padding=1, bias=False),

@@ -78,20 +78,19 @@ def prune(folder: Path, keep: int, damaged: Collection[Path]) -> Generator[None,
 
 
 def read_index(checkpoint: Path) -> dict[str, Any]:
-    """Checks the index and the files' sizes, but not their bytes."""
+    """Checks the index and the files' sizes, but not their bytes. Every format keeps `format` and `crc32`."""
     try:
         index = json.loads((checkpoint / INDEX).read_bytes())
-        version, checksum = index["format"], index.pop("crc32", None)
-        if version > FORMAT:
-            raise UsageError(f"{checkpoint} has format {version}, and this Phalanx reads up to {FORMAT}; upgrade it")
-        if checksum != _checksum(index):
+        if index.pop("crc32") != _checksum(index):
             raise DamageError(f"{INDEX} does not match its checksum")
+        if (version := index["format"]) > FORMAT:
+            raise UsageError(f"{checkpoint} has format {version}, and this Phalanx reads up to {FORMAT}; upgrade it")
         for name, seal in index["files"].items():
             if (size := (checkpoint / name).stat().st_size) != seal["bytes"]:
                 raise DamageError(f"{name} has {size:,} bytes of {seal['bytes']:,}")
     except (FileNotFoundError, NotADirectoryError) as error:
         raise DamageError(f"{Path(error.filename).name} is missing") from None
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise DamageError(f"{INDEX} cannot be read ({error})") from None
     return index
 

@@ -2,8 +2,8 @@
 
 from phalanx.comm.connection import connect
 from phalanx.comm.group import Group
-from phalanx.comm.together import Job, together
+from phalanx.comm.together import Job, all_or_none, together
 from phalanx.comm.transport import Work
 from phalanx.comm.world import World, join_world
 
-__all__ = ["Group", "Job", "Work", "World", "connect", "join_world", "together"]
+__all__ = ["Group", "Job", "Work", "World", "all_or_none", "connect", "join_world", "together"]

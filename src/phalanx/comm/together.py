@@ -5,7 +5,8 @@ that is stuck still meets it.
 """
 
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from phalanx.comm.group import Group
@@ -38,3 +39,18 @@ def together(group: Group, call: str, job: Job | None) -> list[Any]:
                 raise _ERRORS.get(found["error"], ClusterError)(f"{where}: {found['message']}") from cause
         if all(outcomes):
             return [found["result"] for found in outcomes]
+
+
+@contextmanager
+def all_or_none(group: Group, call: str) -> Iterator[None]:
+    """The same for a short block with no collective in it."""
+    try:
+        yield
+    except (Error, OSError) as error:
+        together(group, call, _raising(error))
+    together(group, call, None)
+
+
+def _raising(error: Exception) -> Job:
+    yield
+    raise error
