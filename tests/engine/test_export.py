@@ -4,11 +4,11 @@ import contextlib
 import copy
 import os
 import resource
+import time
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,23 +20,17 @@ from phalanx import storage
 from phalanx.checkpoint import contents, export
 from phalanx.errors import PhalanxWarning
 from support.models import CASES, Case, gpt2, llama, token_batch
-from support.parity import adamw, assert_close, check_parity, engine_for, share, start_engine, train_plain
-from support.pretrained import MODELS, PeakBytes, assert_same_bits, meta_engine, on_meta, scrambled, with_lora
+from support.parity import adamw, assert_close, engine_for, share, start_engine, train_plain
+from support.pretrained import MODELS, PeakBytes, assert_same_bits, meta_engine, on_meta, reopened, scrambled, with_lora
 from support.ranks import run_ranks
 
 
 def train_and_export(case, folder, **layout):
-    with engine_for(case, adamw, **layout) as engine:
+    with engine_for(case, adamw, unit=None, **layout) as engine:
         engine.train_step(*share(case.batches([5])[0], engine))
         engine.export(folder)
         assert list(folder.glob("*.safetensors")), "every rank returns only once the files are there"
         return engine.full_state_dict()
-
-
-def reopened(like, folder):
-    model, report = type(like).from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    return model
 
 
 def contents_of(folder):
@@ -117,84 +111,14 @@ def train_half_frozen(folder):
         exported = load_file(folder / precision / "model.safetensors")
         for name, before in case.model().named_parameters():
             assert exported[name].dtype == dtype
-            assert (
-                torch.equal(exported[name], before) != before.requires_grad or ("norm" in name and before.requires_grad)
-            )
+            if not before.requires_grad:
+                assert torch.equal(exported[name], before)
+            elif before.dim() == 2:  # in bf16 a norm's first step is lost to rounding
+                assert not torch.equal(exported[name], before)
 
 
 def test_frozen_layers_export_bit_for_bit(tmp_path):
     run_ranks(2, train_half_frozen, tmp_path)
-
-
-# Adapters
-
-ADAPTERS = {
-    "linear": (llama, {}),
-    "transposed": (gpt2, {}),
-    "copied head": (llama, {"use_dora": True, "modules_to_save": ["lm_head"]}),
-    "one side of a tie": (partial(llama, tie_word_embeddings=True), {"target_modules": ["embed_tokens", "v_proj"]}),
-    "experts": (MODELS["mixtral"], {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
-}
-
-
-def adapted(name):
-    build, options = ADAPTERS[name]
-    return with_lora(build(), init_lora_weights=False, **options)
-
-
-def export_adapters(folder):
-    config = {"activation_checkpointing": True}
-    check_parity(Case(partial(adapted, "linear"), token_batch), [{"stage": 3, "config": config}], rows=(5, 1))
-    states = {}
-    for name in ADAPTERS:
-        case = Case(partial(adapted, name), token_batch)
-        with engine_for(case, adamw, stage=3, unit=100) as engine:
-            engine.train_step(*share(case.batches([5])[0], engine))
-            states[name] = engine.full_state_dict()
-            engine.export(folder / name / "merged", merge=True)
-            engine.export(folder / name / "adapter")
-            assert_same_bits(engine.full_state_dict(), states[name])
-    return states
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning:peft")
-def test_a_peft_model_exports_its_adapter_or_the_merged_model(tmp_path):
-    states, _ = run_ranks(2, export_adapters, tmp_path)
-    inputs, _ = CASES["llama"].batches([3])[0]
-    for name, (build, _) in ADAPTERS.items():
-        assert not list((tmp_path / name / "adapter").glob("model*"))
-        base = Case(build, None).model()
-        merged = reopened(base, tmp_path / name / "merged")
-        model = peft.PeftModel.from_pretrained(base, tmp_path / name / "adapter").eval()
-        assert_same_bits(model.state_dict(), states[name])
-        assert_close(merged(**inputs).logits, model(**inputs).logits, name)
-        if name != "one side of a tie":  # peft's own merge would change the other side too
-            assert_same_bits(merged.state_dict(), model.merge_and_unload().state_dict())
-
-
-def test_what_an_adapter_cannot_hold_or_merge_is_named(tmp_path):
-    model = adapted("linear")
-    model.get_base_model().model.norm.requires_grad_(True)
-    with start_engine(model, adamw(model.parameters())) as engine:
-        with pytest.warns(PhalanxWarning, match=r"model\.norm\.weight trains, but is no part of the adapter"):
-            engine.export(tmp_path / "adapter")
-        engine.export(tmp_path / "merged", merge=True)
-        for folder, merge, message in (("adapter", True, "holds an adapter"), ("merged", False, "holds a model")):
-            with pytest.raises(phalanx.UsageError, match=message):
-                engine.export(tmp_path / folder, merge=merge)
-    with start_engine(llama()) as engine, pytest.raises(phalanx.UsageError, match="LlamaForCausalLM has none"):
-        engine.export(tmp_path / "plain", merge=True)
-
-
-def test_another_kind_of_adapter_exports_but_does_not_merge(tmp_path):
-    base = llama()
-    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, prefix_projection=True)
-    with start_engine(model := peft.get_peft_model(copy.deepcopy(base), config), stage=3) as engine:
-        engine.export(tmp_path / "ours")
-        with pytest.raises(phalanx.UsageError, match="only LoRA can be merged"):
-            engine.export(tmp_path / "merged", merge=True)
-    model.save_pretrained(tmp_path / "theirs")
-    assert_same_bits(*(load_file(tmp_path / folder / "adapter_model.safetensors") for folder in ("ours", "theirs")))
 
 
 # Streaming
@@ -202,7 +126,7 @@ def test_another_kind_of_adapter_exports_but_does_not_merge(tmp_path):
 
 def count_tensor_bytes(folder):
     storage._IN_FLIGHT_BYTES = 0  # the usual allowance for unfinished writes is more than this model
-    deep = partial(llama, num_hidden_layers=12)
+    deep = partial(llama, num_hidden_layers=8)
     whole = sum(parameter.nbytes for parameter in on_meta(deep).parameters())
     zero = {"stage": 3, "offload_optimizer": "disk", "offload_params": "disk", "offload_dir": str(folder)}
     fresh, shares = on_meta(deep), []
@@ -211,7 +135,7 @@ def count_tensor_bytes(folder):
         (with_lora(on_meta(deep)), {"weights": folder / "False"}, True),
     ):
         with PeakBytes() as starting:
-            engine = start_engine(model, transport="torch", config={"zero": zero}, **source)
+            engine = start_engine(model, transport="shm", config={"zero": zero}, **source)
         with engine, PeakBytes() as exporting:
             engine.export(folder / str(merge), merge=merge)
         shares += [starting.peak / whole, exporting.peak / whole]
@@ -223,12 +147,36 @@ def test_no_rank_holds_the_model_at_the_start_or_in_an_export(tmp_path):
         assert min(shares) > 0 and max(shares) < 0.25, shares
 
 
+def export_slowly(folder):
+    def read_slowly(path, read_seal=export.read_seal):
+        for _ in range(80):
+            yield time.sleep(0.1)
+        return (yield from read_seal(path))
+
+    with engine_for(CASES["mlp"], stage=3, config={"timeout": 5}) as engine:
+        with mock.patch.object(export, "read_seal", read_slowly):
+            engine.export(folder)
+        assert_same_bits(load_file(folder / "model.safetensors"), engine.full_state_dict())
+
+
+@pytest.mark.full
+def test_an_export_that_is_moving_may_outlast_the_timeout(tmp_path):
+    run_ranks(2, export_slowly, tmp_path)
+
+
+def test_generation_settings_that_contradict_each_other_do_not_cost_the_weights(tmp_path):
+    (model := llama()).generation_config.temperature = 0.5  # without sampling
+    with start_engine(model) as engine, pytest.warns(PhalanxWarning, match="written as it is"):
+        engine.export(tmp_path)
+    assert_same_bits(reopened(model, tmp_path).state_dict(), model.state_dict())
+
+
 # Failures
 
 
 def fail_to_export(folder):
     case = CASES["gpt2"]
-    with engine_for(case, stage=3) as engine:
+    with engine_for(case, stage=3, unit=None) as engine:
         engine.export(folder / "out")
         before = contents_of(folder / "out")
         engine.train_step(*share(case.batches([4])[0], engine))

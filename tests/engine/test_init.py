@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import phalanx
+from phalanx.errors import PhalanxWarning
 from support.parity import STAGES, start_engine
 from support.pretrained import MODELS, assert_same_bits, meta_engine, on_meta, scrambled
 from support.ranks import run_ranks
@@ -101,6 +102,30 @@ def test_a_plain_model_loads_its_export_and_init_sets_only_the_rest(tmp_path):
     with meta_engine(Plain, weights=tmp_path, init=reset) as engine:
         assert_same_bits(engine.full_state_dict(), source.state_dict())
         assert sorted(engine.model.order.tolist()) == [0, 1, 2, 3]
+
+
+class Scaled(nn.Linear):
+    """`scale` is extra state, and `mask` is nothing that a module knows of."""
+
+    def __init__(self):
+        super().__init__(2, 2)
+        self.scale, self.mask = 1.0, torch.ones(2)
+
+    def get_extra_state(self):
+        return torch.tensor(self.scale)
+
+    def set_extra_state(self, state):
+        self.scale = state.item()
+
+
+def test_extra_state_is_loaded_and_a_loose_tensor_is_reported(tmp_path):
+    (source := Scaled()).scale = 2.5
+    with start_engine(source) as engine:
+        engine.export(tmp_path)
+    with pytest.warns(PhalanxWarning, match="mask stayed on the meta device"):
+        engine = meta_engine(Scaled, weights=tmp_path)
+    with engine:
+        assert_same_bits(engine.full_state_dict(), source.state_dict())
 
 
 WITHOUT_HUGGING_FACE = """

@@ -63,7 +63,7 @@ def test_every_model_loads_on_every_layout(size, tmp_path):
 
 def train_from(folder):
     batches = CASES["llama"].batches([5, 4])
-    with meta_engine(llama, stage=3, weights=folder) as engine:
+    with meta_engine(llama, stage=3, unit=None, weights=folder) as engine:
         history = history_of(engine, [engine.train_step(*share(batch, engine)) for batch in batches])
     assert_same_history(history, train_plain(CASES["llama"], batches))
     with pytest.raises(phalanx.UsageError, match=r"no weights.*engine\.export"):
@@ -199,7 +199,7 @@ def start_adapters(folder, stage):
 
     batches = CASES["gpt2"].batches([5, 4])
     torch.manual_seed(3)
-    with meta_engine(lambda: with_lora(gpt2()), stage=stage, weights=folder / "0") as engine:
+    with meta_engine(lambda: with_lora(gpt2()), stage=stage, unit=None, weights=folder / "0") as engine:
         history = history_of(engine, [engine.train_step(*share(batch, engine)) for batch in batches])
     assert_same_history(history, train_plain(Case(reference, token_batch), batches))
 

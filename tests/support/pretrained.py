@@ -76,6 +76,12 @@ def meta_engine(build, **arguments):
     return start_engine(model, sgd(p for p in model.parameters() if p.requires_grad), **arguments)
 
 
+def reopened(like, folder):
+    model, report = type(like).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return model
+
+
 def with_lora(model, **options):
     from peft import LoraConfig, get_peft_model
 
