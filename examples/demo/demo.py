@@ -44,7 +44,7 @@ def main():
         show("question", question)
         show("before", answer)
 
-    shutil.rmtree(OUTPUT, ignore_errors=True)
+    shutil.rmtree(OUTPUT, ignore_errors=True)  # a finished job would not train again
     command = ["phalanx", "train", "examples/demo/job.yaml", "--nproc", "2", *sys.argv[1:]]
     print(f"\n$ {' '.join(command)}", flush=True)
     if code := subprocess.call([sys.executable, "-m", *command]):

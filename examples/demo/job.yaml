@@ -8,6 +8,7 @@ batch_size: 2
 epochs: 3
 optimizer: {name: adamw, lr: 2.0e-4}
 schedule: {name: cosine}
+checkpoint: {keep: 1}
 output_dir: runs/demo
 engine:
   zero: {stage: 3}

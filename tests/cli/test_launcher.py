@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from phalanx.cli.launch import rank_environment
+from phalanx.finetune.signals import ECHO_SECONDS
 
 PHALANX = [sys.executable, "-m", "phalanx"]
 WAITS = """
@@ -30,6 +31,18 @@ dist.all_reduce(total)
 os.write(1, f"{os.getpid()} {total.item()} {torch.get_num_threads()} {' '.join(sys.argv[2:])}\\n".encode())
 sys.stdin.read()
 dist.destroy_process_group()
+"""
+# Rank 1 is done at once, and rank 0 only when the test says so.
+SAVES = """
+import os, signal, subprocess, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, numbers := [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+worker = subprocess.Popen(["sleep", "600"], preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, []))
+os.write(1, f"{os.getpid()} {worker.pid}\\n".encode())
+os.write(1, f"{signal.sigwait(numbers).name}\\n".encode())
+if os.environ["RANK"] == "0":
+    sys.stdin.readline()
+    os.write(1, f"saved, worker {worker.poll()}, told again {len(signal.sigpending())}\\n".encode())
+sys.exit(75)
 """
 
 
@@ -103,6 +116,37 @@ def test_a_stopped_launcher_leaves_nothing(tmp_path, stop):
         wait_until_gone(processes)
         if stop != signal.SIGKILL:
             assert (job.returncode, errors.splitlines()[-1]) == (128 + stop, f"phalanx: stopped by {stop.name}")
+
+
+@pytest.mark.parametrize(
+    ("stop", "seconds"),
+    [
+        (signal.SIGUSR1, 0.3),
+        pytest.param(signal.SIGINT, 0.3, marks=pytest.mark.full),
+        pytest.param(signal.SIGTERM, 35, marks=pytest.mark.full),
+    ],
+)
+def test_hazard_21_a_script_gets_the_signal_and_all_the_time_that_it_needs(tmp_path, stop, seconds):
+    with started(tmp_path, SAVES) as job:
+        processes = announced(job)
+        job.send_signal(stop)
+        assert [job.stdout.readline() for _ in range(2)] == [f"{stop.name}\n"] * 2
+        time.sleep(seconds)
+        assert job.communicate("go\n") == ("saved, worker None, told again 0\n", "")
+        assert job.returncode == 75
+        wait_until_gone(processes)
+
+
+@pytest.mark.full
+def test_a_second_ctrl_c_ends_a_script_that_is_saving(tmp_path):
+    with started(tmp_path, SAVES) as job:
+        processes = announced(job)
+        job.send_signal(signal.SIGINT)
+        job.stdout.readline()
+        time.sleep(ECHO_SECONDS + 0.2)
+        job.send_signal(signal.SIGINT)
+        assert (job.wait(), job.stderr.read()) == (130, "phalanx: stopped at once by a second Ctrl-C\n")
+        wait_until_gone(processes)
 
 
 def test_a_job_under_nohup_outlives_its_terminal(tmp_path):

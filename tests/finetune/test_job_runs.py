@@ -1,6 +1,5 @@
 """Whole jobs on real ranks, against a plain loop that gives the model one document at a time."""
 
-import contextlib
 import io
 import math
 import os
@@ -8,88 +7,15 @@ import random
 import resource
 
 import pytest
-import torch
 import transformers
 from finetune import tiny
+from finetune.jobs import before_call, finish, rank_runs
+from finetune.plain import SGD, assert_plain_loop_agrees, document, load, mean_loss, rows_of
 from rich.console import Console
 
-from phalanx.cli.rank import run_job
 from phalanx.finetune.job import read_job
 from phalanx.finetune.progress import progress
 from support.ranks import run_ranks
-
-SGD = {"name": "sgd", "lr": 0.1, "momentum": 0.5}
-
-
-def rank_runs(*jobs):
-    """Each job's exit code and what this rank printed."""
-    outcomes = []
-    for path, *overrides in jobs:
-        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
-            outcomes.append((run_job(path, overrides), out.getvalue(), err.getvalue()))
-    return outcomes
-
-
-def finish(ranks, *jobs):
-    first, *others = run_ranks(ranks, rank_runs, *jobs)
-    assert [(code, err) for code, _, err in first] == [(0, "")] * len(jobs)
-    assert others == [[(0, "", "")] * len(jobs)] * (ranks - 1)
-    return [out for _, out, _ in first]
-
-
-def document(question, answer):
-    tokenizer = tiny.tokenizer()
-    prompt = tokenizer.apply_chat_template(tiny.conversation(question), add_generation_prompt=True)["input_ids"]
-    reply = tokenizer(f"{answer}<|close|>")["input_ids"]
-    return {"input_ids": torch.tensor([prompt + reply]), "labels": torch.tensor([[-100] * len(prompt) + reply])}
-
-
-def size(documents):
-    return sum(each["input_ids"].numel() for each in documents)
-
-
-def rows_of(documents, packed):
-    rows = []
-    for each in documents:
-        if not (packed and rows and size([*rows[-1], each]) <= 64):
-            rows.append([])
-        rows[-1].append(each)
-    return rows
-
-
-def mean_loss(model, documents):
-    counts = [int((each["labels"] != -100).sum()) for each in documents]
-    return sum(model(**each).loss * count for each, count in zip(documents, counts, strict=True)) / sum(counts)
-
-
-def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder)
-
-
-def assert_plain_loop_agrees(folder, rows, batch_size, epochs):
-    model = load(folder / "base")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
-    batches = [rows[at : at + batch_size] for at in range(0, len(rows), batch_size)] * epochs
-    for step, (batch, found) in enumerate(zip(batches, tiny.read_metrics(folder / "out"), strict=True)):
-        documents = [each for row in batch for each in row]
-        lr = optimizer.param_groups[0]["lr"] = 0.1 * (
-            (step + 1) / 2 if step < 2 else 1 - (step - 2) / (len(batches) - 2)
-        )
-        loss = mean_loss(model, documents)
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 100.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        expected = {
-            "step": step + 1,
-            "loss": loss.item(),
-            "grad_norm": norm.item(),
-            "lr": lr,
-            "tokens": size(documents),
-        }
-        assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-5)
-        assert min(found["seconds"], found["tflops"], found["peak_memory_bytes"]) > 0
-    torch.testing.assert_close(load(folder / "out/model").state_dict(), model.state_dict(), rtol=1e-5, atol=1e-5)
 
 
 def layout(*values, full=False):
@@ -175,7 +101,7 @@ def test_ranks_without_rows_are_named_and_change_nothing(tmp_path):
 def test_in_bf16_a_model_learns_an_answer_and_to_stop(tmp_path):
     keys = {"batch_size": 2, "epochs": 60, "optimizer": {"lr": 0.02}, "engine": {"precision": "bf16"}}
     finish(2, [tiny.write_job(tmp_path, rows=3, data={"packed": False}, **keys)])
-    assert sorted(os.listdir(tmp_path / "out")) == ["metrics.jsonl", "model", "resolved.yaml"]
+    assert sorted(os.listdir(tmp_path / "out")) == ["checkpoints", "metrics.jsonl", "model", "resolved.yaml"]
     model, tokenizer = load(tmp_path / "out/model"), transformers.AutoTokenizer.from_pretrained(tmp_path / "out/model")
     question, answer = tiny.exchanges(3)[1]
     inputs = tokenizer.apply_chat_template(tiny.conversation(question), add_generation_prompt=True, return_tensors="pt")
@@ -205,7 +131,7 @@ def test_each_refusal_is_one_line_from_one_rank(tmp_path):
         f"model={tmp_path}/no-tokenizer": "tokenizer",
         f"model={tmp_path}/no-template": "has no chat template",
         f"model={tmp_path}/narrow": "embeds only 100",
-        f"model={tmp_path}/cut": "model: the weights of",
+        f"model={tmp_path}/cut": "cut/model.safetensors cannot be read",
         f"model={tmp_path}/damaged": "gives a loss of nan before any training",
         "model=~models/base": "model: there is no folder",
         f"model={tmp_path}/{'x' * 300}": "model: there is no folder",
@@ -274,8 +200,8 @@ def test_metrics_that_cannot_be_written_are_one_line(tmp_path):
 
 
 def with_small_files(job, size=20_000):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
-    return rank_runs([job, "engine.transport=torch"])[0]
+    before_call("train_step", 1, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
+    return rank_runs([job])[0]
 
 
 def test_a_failed_export_is_one_line_and_leaves_no_model(tmp_path):

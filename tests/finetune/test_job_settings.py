@@ -35,9 +35,16 @@ def test_engine_file_with_overrides(job, tmp_path):
     [
         ("data.max_lenght=8", "data.max_lenght: unknown key; did you mean 'max_length'"),
         ("engine.zero.stag=1", "engine.zero.stag: unknown key; did you mean 'stage'"),
-        ("from_scratch=true", "from_scratch: this version of Phalanx does not support"),
-        ("lora.rank=4", "lora: this version of Phalanx does not support"),
-        ("checkpoint.every=5", "checkpoint: this version of Phalanx does not support"),
+        ("lora.rank=0", "lora.rank: should be greater than 0"),
+        ("lora.r=8", "lora.r: unknown key"),
+        ("lora=true", "lora: should hold keys and values"),
+        ("lora.targets=q_proj", "lora.targets: should be 'all-linear', not 'q_proj'; or should be a valid list"),
+        ("lora.targets=[]", "lora.targets: "),
+        ("checkpoint.keep=0", "checkpoint.keep: should be greater than 0"),
+        *(
+            (f"checkpoint.every={value}", "checkpoint.every: should be a number of steps, or a duration")
+            for value in ("0", "-5", "0.5", "true", "null", "0min", "1 epoch", "1.5 steps", "min", "1,5h")
+        ),
         ("guard.action=warn", "guard: this version of Phalanx does not support"),
         ("log.to=[wandb]", "log.to: this version of Phalanx does not support"),
         ("engine=auto", "engine: this version of Phalanx does not support 'auto'"),
@@ -85,3 +92,25 @@ def test_rates(name, decay):
 
 def test_warm_up_is_three_percent():
     assert [rate_factor(ScheduleConfig(), 100, done) for done in range(4)] == pytest.approx([1 / 3, 2 / 3, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("every", "not_yet", "due"),
+    [
+        ("500", (499, 1e9), (1000, 0)),
+        ("500 steps", (501, 1e9), (500, 0)),
+        ("'20'", (19, 1e9), (20, 0)),
+        ("90s", (90, 89), (1, 90)),
+        ("30min", (30, 1799), (1, 1800)),
+        ("30 Minutes", (30, 1799), (1, 1800)),
+        ("1.5h", (1, 5399), (1, 5400)),
+    ],
+)
+def test_checkpoints_come_by_steps_or_by_the_clock(job, every, not_yet, due):
+    checkpoint = job(f"checkpoint.every={every}").checkpoint
+    assert (checkpoint.is_due(*not_yet), checkpoint.is_due(*due)) == (False, True)
+
+
+def test_an_adapter_needs_trained_weights(job):
+    with pytest.raises(ConfigError, match="lora: an adapter needs trained weights"):
+        job("lora.rank=4", "from_scratch=true")

@@ -156,3 +156,15 @@ def test_the_probe_agrees_with_the_gradient_on_whether_documents_leak(kind, chan
 
 def test_a_model_that_numbers_its_positions_otherwise_is_not_packed():
     assert not isolates_documents(tiny.model("roberta", is_decoder=True, pad_token_id=3), 32)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_in_bf16_is_probed_in_fp32_and_left_as_it_was(name):
+    kind, changes = MODELS[name]
+    model = tiny.model(kind, **changes)
+    expected = choose_objective(model, 32).squash
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    assert choose_objective(model, 32).squash == expected
+    assert isolates_documents(model, 32)
+    assert model.lm_head.weight.dtype == torch.bfloat16

@@ -12,6 +12,7 @@ CHATML = (
     "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|open|>assistant\n{% endif %}"
 )
+DROPOUT = {"resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1}  # GPT-2's
 WORDS = ["red", "green", "blue", "stone", "river", "the", "a", "runs", "sits", "under"]
 
 
@@ -86,4 +87,8 @@ def write_job(folder, rows=12, data=(), **keys):
 
 
 def read_metrics(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [json.loads(line, parse_constant=_refuse) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def _refuse(constant):
+    raise ValueError(f"{constant} is not JSON")

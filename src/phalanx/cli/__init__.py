@@ -43,7 +43,7 @@ def train(
     read_job(job, overrides)  # before any process pays for importing torch
     if nproc is None:
         raise typer.Exit(run_job(job, overrides))
-    raise typer.Exit(launch(["-P", "-m", "phalanx", "train", job, *overrides], nproc, explained=REFUSED))
+    raise typer.Exit(launch(["-P", "-m", "phalanx", "train", job, *overrides], nproc, is_job=True))
 
 
 @app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})

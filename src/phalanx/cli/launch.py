@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from phalanx.errors import ConfigError
+from phalanx.finetune.signals import INSISTED, UNFINISHED, Listener, tell
 
 LOOPBACK = "127.0.0.1"
-REFUSED = 2  # the exit code that follows a message about a setting or the data
+REFUSED = 2  # the exit code that follows a message about a setting, the data or output_dir
 
 
 def is_rank() -> bool:
@@ -41,20 +42,26 @@ def rank_environment(ranks: int) -> dict[str, str]:
     return unset | {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
 
 
-def launch(arguments: Sequence[str], ranks: int, explained: int | None = None) -> int:
+def launch(arguments: Sequence[str], ranks: int, *, is_job: bool = False) -> int:
     """Runs `python *arguments` on each rank, and returns the job's exit code.
 
-    A rank that fails is named, unless it exits with `explained`, which says that it has given the reason itself.
+    `is_job` says that the ranks are those of `phalanx train`, which give the reason for a refusal or a stop themselves.
     """
-    os.environ.update(rank_environment(ranks))
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup, which the agent's own handler would undo
-        os.environ.setdefault("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGQUIT")
+    received: list[signal.Signals] = []
+    with contextlib.closing(Listener(received.append, lambda: received.append(signal.SIGKILL))):
+        os.environ.update(rank_environment(ranks))
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # which the agent's own handler would undo
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT" if under_nohup else "SIGQUIT,SIGHUP"
+        return _supervise(arguments, ranks, received, is_job=is_job)
 
+
+def _supervise(arguments: Sequence[str], ranks: int, received: list[signal.Signals], *, is_job: bool) -> int:
     from torch.distributed import TCPStore
     from torch.distributed.elastic.agent.server import WorkerSpec
-    from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+    from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+    from phalanx.cli.agent import PatientAgent
 
     logging.disable(logging.ERROR)  # the agent narrates each signal that it sends
     # A store opens its own socket on every interface. Given one that is bound, it keeps it, so no other job can take
@@ -72,11 +79,11 @@ def launch(arguments: Sequence[str], ranks: int, explained: int | None = None) -
         max_restarts=0,
         monitor_interval=0.05,
     )
-    agent = LocalElasticAgent(spec, DefaultLogsSpecs(log_dir=os.devnull))
+    agent = PatientAgent(spec, received, is_job=is_job)
     try:
-        failures = {rank: failure.exitcode for rank, failure in agent.run().failures.items()}
+        codes = {rank: failure.exitcode for rank, failure in agent.run().failures.items()}
     except SignalException as stop:
-        print(f"phalanx: stopped by {stop.sigval.name}", file=sys.stderr)
+        tell(f"stopped by {stop.sigval.name}")
         return 128 + stop.sigval
     finally:
         # Each rank leads a process group. The agent leaves alone the children of a rank that has already ended.
@@ -84,16 +91,22 @@ def launch(arguments: Sequence[str], ranks: int, explained: int | None = None) -
             if worker.id:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(worker.id, signal.SIGKILL)
-    return _report(failures, explained)
+    if agent.job_has_stopped:
+        return UNFINISHED
+    if failures := {rank: code for rank, code in codes.items() if not agent.is_orderly(code)}:
+        return _report(failures, REFUSED if is_job else None)
+    if set(codes.values()) <= {UNFINISHED}:
+        return UNFINISHED if codes else 0
+    insisted = signal.SIGKILL in received
+    tell(INSISTED if insisted else f"stopped by {received[0].name}")
+    return 128 + (signal.SIGINT if insisted else received[0])
 
 
 def _report(failures: dict[int, int], explained: int | None) -> int:
     """`failures` are in the order seen, and end with the ranks that the agent itself stopped with SIGTERM."""
     causes = [(rank, code) for rank, code in failures.items() if code != -signal.SIGTERM] or [*failures.items()][:1]
-    if not causes:
-        return 0
     if unexplained := [f"rank {rank} {_ending(code)}" for rank, code in causes if code != explained]:
-        print(f"phalanx: {'; '.join(unexplained)}", file=sys.stderr)
+        tell("; ".join(unexplained))
     code = causes[0][1]
     return code if code > 0 else 128 - code
 

@@ -5,31 +5,35 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 from phalanx.cli.launch import REFUSED
-from phalanx.errors import PhalanxWarning
+from phalanx.errors import Error, PhalanxWarning
+from phalanx.finetune.signals import UNFINISHED, Interrupts
 
 
 def run_job(path: str, overrides: Sequence[str]) -> int:
-    _quieten()
+    with closing(Interrupts()) as interrupts:
+        _quieten()
 
-    from phalanx.finetune.job import read_job
-    from phalanx.finetune.team import Stopped, Team
-    from phalanx.finetune.training import train
+        from phalanx.finetune.job import read_job
+        from phalanx.finetune.team import Team
+        from phalanx.finetune.training import train
 
-    team = Team()
-    try:
-        train(team.together("reading the job", partial(read_job, path, overrides)), team)
-    except Stopped as error:
-        if team.is_main:
-            print(f"phalanx: {error}", file=sys.stderr, flush=True)
-        team.exchange(None, "stopping")  # a launcher ends all ranks when one exits, perhaps before rank 0 has spoken
-        return REFUSED
-    finally:
-        team.close()
-    return 0
+        with closing(Team()) as team:
+            try:
+                job = team.together("reading the job", partial(read_job, path, overrides))
+                return 0 if train(job, team, interrupts) else UNFINISHED
+            except Error as error:
+                interrupts.defer()  # a launcher signals the other ranks when one exits
+                if not team.all_meet_with(error):
+                    raise
+                if team.is_main:
+                    print(f"phalanx: {error}", file=sys.stderr, flush=True)
+                team.exchange(None, "stopping")  # so that none exits before rank 0 has spoken
+                return REFUSED
 
 
 def _quieten() -> None:
@@ -44,6 +48,9 @@ def _quieten() -> None:
     if "HF_HUB_VERBOSITY" not in os.environ:
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     transformers.logging.set_tqdm_hook(lambda make, args, options: make(*args, **{**options, "disable": True}))
+    warnings.filterwarnings(
+        "ignore", "fan_in_fan_out|Setting `save_embedding_layers`"
+    )  # peft's, of keys that jobs lack
     usual = warnings.formatwarning
 
     def formatted(message: Warning | str, category: type[Warning], *place: Any, **named: Any) -> str:

@@ -23,7 +23,7 @@ class Corpus:
     remarks: list[str]
 
     def fingerprint(self) -> int:
-        checksum = 0
+        checksum = len(self.validation)
         for example in [*self.train, *self.validation]:
             checksum = zlib.crc32(example.ids.tobytes() + example.trained.tobytes(), checksum)
         return checksum

@@ -1,5 +1,6 @@
 """A fine-tuning job's settings. Reading them imports no torch, so a mistyped key is reported at once."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -27,6 +28,13 @@ COLUMNS = (
     "text",
 )
 ENGINE_DEFAULTS = {"zero": {"stage": 3}, "precision": "auto", "clip_grad_norm": 1.0}
+
+_INTERVAL = re.compile(r"(?P<steps>\d+)\s*(steps?)?|(?P<time>\d*\.?\d+)\s*(?P<unit>[a-z]+)", re.ASCII)
+_SECONDS = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+}
 
 
 class DataConfig(Section):
@@ -81,6 +89,34 @@ class ScheduleConfig(Section):
     warmup_steps: Literal["auto"] | Whole = "auto"
 
 
+class LoraConfig(Section):
+    rank: Count = 16
+    alpha: Amount = 32
+    targets: Literal["all-linear"] | Annotated[list[Name], Field(min_length=1)] = "all-linear"
+    merge: bool = False
+
+
+class CheckpointConfig(Section):
+    every: int | str = "30min"  # steps, or a duration
+    keep: Count = 2
+
+    @field_validator("every", mode="before")
+    @classmethod
+    def _check_interval(cls, every: Any) -> int | str:
+        found = _INTERVAL.fullmatch(str(every).strip().lower())
+        if found and int(found["steps"] or 0):
+            return int(found["steps"])
+        if found and found["unit"] in _SECONDS and float(found["time"]):
+            return found["time"] + found["unit"]
+        raise ValueError(f"should be a number of steps, or a duration such as 90s, 30min or 2h, not {every!r}")
+
+    def is_due(self, step: int, seconds_since_last: float) -> bool:
+        if isinstance(self.every, int):
+            return step % self.every == 0
+        unit = self.every.lstrip("0123456789.")
+        return seconds_since_last >= float(self.every.removesuffix(unit)) * _SECONDS[unit]
+
+
 class EvalConfig(Section):
     every: Count | None = None
 
@@ -94,7 +130,7 @@ class LogConfig(Section):
 class Job(Settings):
     """docs/finetune.md describes each key."""
 
-    unbuilt = ("from_scratch", "lora", "checkpoint", "guard")
+    unbuilt = ("guard",)
 
     model: Name
     from_scratch: bool = False
@@ -105,8 +141,8 @@ class Job(Settings):
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**32)] = 0
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
-    lora: Any = None
-    checkpoint: Any = None
+    lora: LoraConfig | None = None
+    checkpoint: CheckpointConfig = CheckpointConfig()
     guard: Any = None
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
@@ -124,6 +160,12 @@ class Job(Settings):
     def _need_rows_to_evaluate(self) -> Self:
         if self.eval.every and not self.data.validation:
             raise ValueError("eval.every: there is nothing to evaluate; set data.validation")
+        return self
+
+    @model_validator(mode="after")
+    def _need_weights_to_adapt(self) -> Self:
+        if self.lora and self.from_scratch:
+            raise ValueError("lora: an adapter needs trained weights, and from_scratch has none; remove one of them")
         return self
 
 

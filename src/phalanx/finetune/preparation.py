@@ -1,4 +1,4 @@
-"""Everything before the first step. The cheap checks come first, and nothing is written until all have passed."""
+"""Everything before the first step. The cheap checks come first, and the model is never whole on its way in."""
 
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
+from phalanx.engine import Engine
 from phalanx.errors import ConfigError
 from phalanx.finetune.corpus import Corpus, read_corpus
+from phalanx.finetune.head import Squash
 from phalanx.finetune.job import Job
+from phalanx.finetune.lora import with_adapter
 from phalanx.finetune.objective import Objective
 from phalanx.finetune.packing import Row, pack
 from phalanx.finetune.pretrained import Source, open_source
@@ -17,28 +20,44 @@ from phalanx.finetune.rows import load_hub_data, names_hub_data, read_rows
 from phalanx.finetune.schedule import count_steps, warmup_steps
 from phalanx.finetune.team import Stopped, Team
 
+_OPTIMIZERS: dict[str, Any] = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What is known before any weight is read."""
+
+    job: Job  # as it was given
+    source: Source
+    corpus: Corpus
+    fingerprint: int  # of the corpus
+    length: int
+
 
 @dataclass(frozen=True)
 class Prepared:
     job: Job  # with what was left open filled in
-    model: Any
-    tokenizer: Any
+    inputs: Inputs
+    engine: Engine
+    optimizer: torch.optim.Optimizer
     objective: Objective
     train: list[Row]
     validation: list[Row]
     steps_per_epoch: int
     steps: int
-    remarks: list[str]
 
     @cached_property
-    def weights_applied(self) -> tuple[int, int]:
-        """How many weights multiply every token, and how many only the trained ones. An embedding multiplies none."""
-        head = self.model.get_output_embeddings().weight
-        tables = {id(module.weight) for module in self.model.modules() if isinstance(module, torch.nn.Embedding)}
-        return sum(p.numel() for p in self.model.parameters() if id(p) not in {*tables, id(head)}), head.numel()
+    def operations(self) -> tuple[int, int]:
+        """For every token, and for trained ones only. A weight takes 6, a frozen one 4, and an embedding's none."""
+        model: Any = self.engine.model
+        head = set(model.get_output_embeddings().parameters())
+        tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+        body = set(model.parameters()) - head - tables
+        in_body, in_head = (sum(p.numel() * (6 if p.requires_grad else 4) for p in part) for part in (body, head))
+        return in_body, in_head
 
 
-def prepare(job: Job, team: Team) -> Prepared:
+def read_inputs(job: Job, team: Team) -> Inputs:
     source = team.download_once("opening the model", partial(open_source, job.model))
     length = team.together("checking the length", partial(source.max_length, job.data.max_length))
     path = job.data.path
@@ -46,38 +65,67 @@ def prepare(job: Job, team: Team) -> Prepared:
     corpus = team.together(
         "reading the data", lambda: read_corpus(read_rows(path, hub_data), job.data, source.tokenizer, length, job.seed)
     )
-    if len(set(team.exchange(corpus.fingerprint(), "comparing the data"))) > 1:
+    if len(set(team.exchange(fingerprint := corpus.fingerprint(), "comparing the data"))) > 1:
         raise Stopped(f"{path}: the ranks read different data; each host needs the same file, model and job")
+    return Inputs(job, source, corpus, fingerprint, length)
+
+
+def prepare(inputs: Inputs, team: Team) -> Prepared:
+    job, corpus, length = inputs.job, inputs.corpus, inputs.length
+    for remark in corpus.remarks:
+        team.say(remark)
+    base, model = team.together("building the model", partial(_build, inputs))
+    options = job.optimizer.model_dump(exclude={"name"}, exclude_none=True)
+    optimizer = _OPTIMIZERS[job.optimizer.name]([p for p in model.parameters() if p.requires_grad], **options)
+    objective, weights = Objective(model, None), None if job.from_scratch else inputs.source.name
     torch.manual_seed(job.seed)
-    model, missing = team.download_once("loading the model", lambda _: source.load_model())
-    return team.together("probing the model", partial(_arrange, job, source, model, missing, corpus, length))
-
-
-def _arrange(job: Job, source: Source, model: Any, missing: list[str], corpus: Corpus, length: int) -> Prepared:
-    name, remarks = type(model).__name__, list(corpus.remarks)
-    highest = max(int(example.ids.max()) for example in [*corpus.train, *corpus.validation])
-    if highest >= (embeddings := model.get_input_embeddings().weight.shape[0]):
-        token = source.tokenizer.convert_ids_to_tokens(highest)
-        raise ConfigError(f"model: the data holds token {highest} ({token}), but {job.model} embeds only {embeddings}")
-    if missing:
-        remarks.append(
-            f"warning: {job.model} lacks {len(missing)} weights, which start at random (first: {missing[0]})"
-        )
-    objective = choose_objective(model, length)
-    if objective.squash is None:
-        remarks.append(f"warning: the head of {name} cannot be chunked, so each step holds all its logits")
-    packed = job.data.packed and isolates_documents(model, length)
-    if packed != job.data.packed:
-        remarks.append(f"warning: {name} does not isolate packed documents, so each gets a row of its own")
+    engine = Engine(model, optimizer, job.engine, loss_fn=objective, weights=weights, init=base._init_weights)
+    objective.squash, packed = _probe(engine, base, inputs, team)
     train, validation = (
         pack(examples, length, keep_order=not job.data.shuffle) if packed else [[example] for example in examples]
         for examples in (corpus.train, corpus.validation)
     )
-    per_epoch, steps = count_steps(job, len(train))
+    per_epoch, steps = team.together("counting the steps", partial(count_steps, job, len(train)))
     if job.data.drop_last and (left_over := len(train) % job.batch_size):
-        remarks.append(f"data.drop_last leaves out {left_over} of the {len(train):,} rows of each epoch")
+        team.say(f"data.drop_last leaves out {left_over} of the {len(train):,} rows of each epoch")
     if (warmup := warmup_steps(job.schedule, steps)) > steps:
-        remarks.append(f"warning: the job ends at step {steps}, before its {warmup} warm-up steps do")
-    data = job.data.model_copy(update={"format": corpus.format, "max_length": length, "packed": packed})
-    job = job.model_copy(update={"data": data, "schedule": job.schedule.model_copy(update={"warmup_steps": warmup})})
-    return Prepared(job, model, source.tokenizer, objective, train, validation, per_epoch, steps, remarks)
+        team.say(f"warning: the job ends at step {steps}, before its {warmup} warm-up steps do")
+    settled = {
+        "data": job.data.model_copy(update={"format": corpus.format, "max_length": length, "packed": packed}),
+        "schedule": job.schedule.model_copy(update={"warmup_steps": warmup}),
+        "engine": job.engine.model_copy(update={"precision": engine.precision}),
+    }
+    job = job.model_copy(update=settled)
+    return Prepared(job, inputs, engine, optimizer, objective, train, validation, per_epoch, steps)
+
+
+def _build(inputs: Inputs) -> tuple[Any, Any]:
+    """The language model, and what trains: the same, or peft's wrapper around it."""
+    job, corpus = inputs.job, inputs.corpus
+    base: Any = inputs.source.empty_model()
+    highest = max(int(example.ids.max()) for example in [*corpus.train, *corpus.validation])
+    if highest >= (embeddings := base.get_input_embeddings().weight.shape[0]):
+        token = inputs.source.tokenizer.convert_ids_to_tokens(highest)
+        raise ConfigError(f"model: the data holds token {highest} ({token}), but {job.model} embeds only {embeddings}")
+    return base, with_adapter(base, job.lora) if job.lora else base
+
+
+def _probe(engine: Engine, base: Any, inputs: Inputs, team: Team) -> tuple[Squash | None, bool]:
+    """How the head can be chunked, and whether to pack. Rank 0 finds out, with weights that the others serve."""
+    name, wanted = type(base).__name__, inputs.job.data.packed
+
+    def find() -> list[Any] | None:
+        try:
+            if not team.is_main:
+                return None
+            squash = choose_objective(base, inputs.length).squash
+            return [squash and [squash.scale, squash.cap], wanted and isolates_documents(base, inputs.length)]
+        finally:  # the others serve while they wait in an engine call, and its pass lets go of what was gathered
+            engine.predict({"input_ids": torch.zeros(int(team.is_main), 2, dtype=torch.long), "use_cache": False})
+
+    squash, packed = team.exchange(team.together("probing the model", find), "the probes' results")[0]
+    if not squash:
+        team.say(f"warning: the head of {name} cannot be chunked, so each step holds all its logits")
+    if packed != wanted:
+        team.say(f"warning: {name} does not isolate packed documents, so each gets a row of its own")
+    return squash and Squash(*squash), packed

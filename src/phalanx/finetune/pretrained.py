@@ -1,6 +1,8 @@
-"""Loads a causal language model and its tokenizer. Whatever keeps one from loading becomes a one-line message."""
+"""Opens a causal language model and its tokenizer. Whatever keeps one from loading becomes a one-line message."""
 
+import json
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,8 +22,8 @@ class Source:
     """A model's small files, which are read first so that the data is checked before the weights are fetched."""
 
     name: str
-    online: bool
     config: Any
+    fingerprint: int  # of config.json as it is written; the parsed config changes with transformers' version
     tokenizer: Any
 
     def max_length(self, wanted: int | None) -> int:
@@ -32,14 +34,13 @@ class Source:
             raise ConfigError(f"data.max_length: {wanted} is beyond the {limit} positions of {self.name}")
         return wanted or min(DEFAULT_LENGTH, limit or DEFAULT_LENGTH)
 
-    def load_model(self) -> tuple[PreTrainedModel, list[str]]:
-        """The model in fp32, and the names of the weights that its files lack."""
-        with _loading(self.name, "weights"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=torch.float32, output_loading_info=True, **_options(self.online)
-            )
-        model, found = loaded
-        return model.train(), sorted(found["missing_keys"])
+    def empty_model(self) -> PreTrainedModel:
+        """In fp32 on the meta device. The engine gives each rank its part of the weights."""
+        with _loading(self.name, "architecture"), torch.device("meta"):
+            model: Any = AutoModelForCausalLM.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
+        if os.path.isdir(self.name):  # an adapter names its base, and may be loaded from anywhere
+            model.name_or_path = os.path.abspath(self.name)
+        return model.train()
 
 
 def open_source(name: str, may_download: bool) -> Source:
@@ -74,7 +75,9 @@ def open_source(name: str, may_download: bool) -> Source:
         raise ConfigError(f"model: {name} has no tokenizer files")
     if not getattr(tokenizer, "is_fast", False):
         raise ConfigError(f"model: the tokenizer of {name} gives no offsets, so answers cannot be found in its tokens")
-    return Source(name, online, config, tokenizer)
+    written, _ = config.get_config_dict(name, **_options(online=False))
+    settings = {key: value for key, value in written.items() if not key.startswith("_")}
+    return Source(name, config, zlib.crc32(json.dumps(settings, sort_keys=True).encode()), tokenizer)
 
 
 def _options(online: bool) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """Finds out by experiment, on a few tokens in fp32, which short cuts give this model's own numbers.
 
-Nothing here knows a model by name, so a new architecture gets the same checks.
+Nothing here knows a model by name, so a new architecture gets the same checks. The model may be sharded and in any
+precision: its weights are widened as they are read.
 """
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import UserDict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -46,7 +49,7 @@ def isolates_documents(model: Any, length: int) -> bool:
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return False
     first, second, _ = _documents(model, length)
-    positions = torch.arange(len(first)).repeat(1, 2)
+    positions = torch.arange(len(first), device=first.device).repeat(1, 2)
     with _probing(model):
         packed = model(input_ids=torch.cat([first, second])[None], position_ids=positions, use_cache=False).logits
         plain = model(input_ids=torch.cat([second, first])[None], use_cache=False).logits
@@ -59,7 +62,7 @@ def _measure_squash(model: Any, ids: Tensor, shape: torch.Size) -> Squash | None
     if type(head) is not nn.Linear or head.out_features != shape[-1]:
         return None
     tiny, huge = 2.0**-20, 2.0**40
-    known = torch.linspace(-100, 100, shape.numel())
+    known = torch.linspace(-100, 100, shape.numel(), device=ids.device)
     known[:2] = torch.tensor([tiny, huge])
     shapes = []
 
@@ -75,9 +78,9 @@ def _measure_squash(model: Any, ids: Tensor, shape: torch.Size) -> Squash | None
 
 
 def _documents(model: Any, length: int) -> Tensor:
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    size = min(6, length // 2)
-    return (torch.arange(3 * size) * 7 + vocabulary // 3).remainder(vocabulary).view(3, size)
+    table = model.get_input_embeddings().weight
+    vocabulary, size = table.shape[0], min(6, length // 2)
+    return (torch.arange(3 * size, device=table.device) * 7 + vocabulary // 3).remainder(vocabulary).view(3, size)
 
 
 def _close(one: Tensor, other: Tensor) -> bool:
@@ -85,12 +88,23 @@ def _close(one: Tensor, other: Tensor) -> bool:
     return bool((one - other).abs().max() <= 1e-3 * one.std(dim=-1).max())
 
 
+class _Widened(UserDict[str, Any]):
+    """Stands in for a module's table of parameters."""
+
+    def __init__(self, parameters: dict[str, Any], widen: Callable[[Tensor], Tensor]) -> None:
+        self.data, self._widen = parameters, widen
+
+    def __getitem__(self, name: str) -> Tensor | None:
+        parameter = self.data[name]
+        return self._widen(parameter) if parameter is not None and parameter.is_floating_point() else parameter
+
+
 @contextmanager
 def _probing(model: nn.Module) -> Iterator[None]:
-    training = model.training
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        model.train(training)
+    widen = lru_cache(maxsize=2)(lambda parameter: parameter.float())  # a loop over experts reads the same two
+    with ExitStack() as undo, torch.no_grad():
+        undo.callback(model.train, model.training)
+        for module in model.eval().modules():
+            undo.callback(setattr, module, "_parameters", module._parameters)
+            vars(module)["_parameters"] = _Widened(module._parameters, widen)
+        yield

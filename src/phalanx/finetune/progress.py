@@ -1,5 +1,6 @@
 """Shows the steps: a bar on a terminal, and plain lines in a log."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +15,13 @@ LOG_SECONDS = 10
 
 
 @contextmanager
-def progress(steps: int, console: Console) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+def progress(steps: int, console: Console, done: int = 0) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """Yields a function that takes each step's metrics."""
     columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}"))
     bar = Progress(*columns, console=console, auto_refresh=False, disable=not console.is_interactive)
-    task = bar.add_task("", total=steps)
+    task = bar.add_task("", total=steps, completed=done)
     recent: deque[Mapping[str, Any]] = deque(maxlen=20)
-    logged = time.monotonic()
+    logged = -math.inf
 
     def show(metrics: Mapping[str, Any]) -> None:
         nonlocal logged
@@ -30,7 +31,7 @@ def progress(steps: int, console: Console) -> Iterator[Callable[[Mapping[str, An
         left = timedelta(seconds=round((steps - step) * seconds / len(recent)))
         status = f"loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
         bar.update(task, completed=step, description=status, refresh=True)
-        if bar.disable and (step in (1, steps) or time.monotonic() - logged >= LOG_SECONDS):
+        if bar.disable and (step == steps or time.monotonic() - logged >= LOG_SECONDS):
             logged = time.monotonic()
             console.out(f"step {step}/{steps}  {status}", highlight=False)
         if "validation_loss" in metrics:

@@ -1,35 +1,41 @@
 """The ranks of a job, outside the engine. A fault that any of them finds is raised on all, so one can report it."""
 
+import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from rich.console import Console
 
 from phalanx.comm import connect, join_world
-from phalanx.errors import ConfigError, DataError, Error, UsageError
+from phalanx.errors import ClusterError, ConfigError, DataError, Error, UsageError
 
 T = TypeVar("T")
 JOINING_SECONDS = 600
 PATIENCE_SECONDS = 6 * 3600  # a rank waits this long for another's download; a rank that dies is noticed at once
+ERROR_SECONDS = 30  # a rank with an error waits this long to learn whether the others have it too
 
 
 class Stopped(Error):
     """Every rank raises this at the same point, with the same message."""
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends the `tee` behind a job, which has yet to save. Rich would exit here."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+        self.quiet = True
+
+
 class Team:
     def __init__(self) -> None:
         self._world = world = join_world(JOINING_SECONDS)
         self.rank, self.size, self.is_main = world.rank, world.size, world.rank == 0
-        self._group = connect(
-            world,
-            range(world.size),
-            name="job",
-            device=torch.device("cpu"),
-            transport="auto",
-            timeout=PATIENCE_SECONDS,
-            host=True,
-        )
+        join = partial(connect, world, range(world.size), device=torch.device("cpu"), transport="auto", host=True)
+        self._group = join(name="job", timeout=PATIENCE_SECONDS)
+        self._errors = join(name="errors", timeout=ERROR_SECONDS)
+        self.console = _Console(quiet=not self.is_main)
 
     def exchange(self, value: Any, what: str) -> list[Any]:
         return self._group.exchange(value, what=what)
@@ -50,6 +56,18 @@ class Team:
     def on_main(self, what: str, action: Callable[[], object]) -> None:
         self.together(what, action if self.is_main else lambda: None)
 
+    def from_main(self, what: str, action: Callable[[], Any]) -> Any:
+        """The same, and gives every rank the result, a JSON value."""
+        return self.exchange(self.together(what, action if self.is_main else lambda: None), what)[0]
+
+    def all_meet_with(self, error: Error) -> bool:
+        """Whether every rank has this error, so that one can speak for all. A rank that died or stalled has none."""
+        try:
+            causes = self._errors.exchange(str(error) if isinstance(error, ClusterError) else None, what="stopping")
+        except ClusterError:
+            return False
+        return all(cause == causes[0] for cause in causes)
+
     def download_once(self, what: str, load: Callable[[bool], T]) -> T:
         """The first rank of each host calls `load(True)`, which may download. Then the others call `load(False)`."""
         first = self._world.local_rank == 0
@@ -57,8 +75,8 @@ class Team:
         return self.together(what, lambda: early[0] if first else load(False))
 
     def say(self, line: str) -> None:
-        if self.is_main:
-            print(line, flush=True)
+        self.console.out(line, highlight=False)
 
     def close(self) -> None:
+        self._errors.close()
         self._group.close()

@@ -1,119 +1,145 @@
-"""Runs a job: prepare, loop, export. The loop only yields metrics; writing and showing them happen outside it."""
+"""Runs a job: claim its folder, prepare, resume, train, save, export.
 
-import itertools
-import math
-import resource
-import sys
+Invariant: the same command does the right thing after a kill at any line.
+"""
+
 import time
-from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
-import torch
-from rich.console import Console
+from pydantic import ValidationError
 
 from phalanx import native
-from phalanx.engine import Engine
+from phalanx.checkpoint.catalog import checkpoints_in
+from phalanx.errors import ClusterError, ConfigError, UsageError
 from phalanx.finetune.corpus import counted
+from phalanx.finetune.history import History, changes_on_resuming, changes_since_finishing, new_history
 from phalanx.finetune.job import Job
 from phalanx.finetune.output import Output
-from phalanx.finetune.packing import Row, collate
-from phalanx.finetune.preparation import Prepared, prepare
+from phalanx.finetune.preparation import Inputs, Prepared, prepare, read_inputs
 from phalanx.finetune.progress import progress
-from phalanx.finetune.schedule import rate_factor
+from phalanx.finetune.signals import Interrupts, tell
+from phalanx.finetune.space import require_space
+from phalanx.finetune.steps import take_steps
 from phalanx.finetune.team import Stopped, Team
-from phalanx.results import StepResult
-
-_OPTIMIZERS: dict[str, Any] = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 
 
-def train(job: Job, team: Team) -> None:
+def train(job: Job, team: Team, interrupts: Interrupts) -> bool:
+    """Whether the job is finished. If not, a signal has stopped it, and it is saved."""
     output = Output(job.output_dir)
-    team.on_main("checking output_dir", output.refuse_finished)
-    run = prepare(job, team)
-    for remark in run.remarks:
-        team.say(remark)
-    engine = team.together("starting the engine", partial(_start_engine, run))
-    settled = run.job.engine.model_copy(update={"precision": engine.precision})
-    team.on_main("opening output_dir", partial(output.begin, run.job.model_copy(update={"engine": settled})))
-    team.say(_headline(run, engine, team))
-    if job.batch_size < engine.data_size:
-        team.say(f"warning: batch_size {job.batch_size} gives rows to only that many of the {engine.data_size} ranks")
-    with run.objective.installed(), progress(run.steps, Console(quiet=not team.is_main)) as show:
-        for metrics in _steps(run, engine, team):
+    interrupts.before_exit = output.release
+    try:
+        token = team.from_main("claiming output_dir", partial(output.claim, team.say))
+        inputs = read_inputs(job, team)
+        if team.from_main("looking for a finished model", partial(_is_finished, inputs, output, team)):
+            return True
+        run = prepare(inputs, team)
+        team.say(_headline(run, team))
+        team.together("sharing output_dir", partial(output.require_shared, token))
+        history = _resume(run, output, team)
+        team.on_main("measuring output_dir", partial(require_space, run, history.step, team.size, output.checkpoints))
+        interrupts.defer()
+        team.on_main("opening output_dir", partial(output.begin, run.job, history.step - bool(history.unvalidated)))
+        if not _train_to_the_end(run, history, output, team, interrupts):
+            return False
+        output.export(run)
+        team.on_main("saving the model", partial(output.publish, run, history))
+        team.say(f"saved {output.model}")
+        return True
+    finally:
+        output.release()
+
+
+def _train_to_the_end(run: Prepared, history: History, output: Output, team: Team, interrupts: Interrupts) -> bool:
+    def stop_signal() -> str | None:
+        return next(filter(None, team.exchange(interrupts.first and interrupts.first.name, "signals")), None)
+
+    def save() -> float:
+        team.on_main("preparing a checkpoint", output.settle)
+        run.engine.save(output.checkpoints, history.model_dump(), keep=run.job.checkpoint.keep)
+        return time.monotonic()
+
+    saved_at, unsaved = time.monotonic(), False
+    with run.objective.installed(), progress(run.steps, team.console, history.step) as show:
+        for metrics in take_steps(run, history, team, stop_signal):
             team.on_main("recording a step", partial(output.record, metrics))
             show(metrics)
-    team.together("exporting", partial(output.export, engine))
-    team.on_main("saving the model", partial(output.publish, run.tokenizer))
-    team.say(f"saved {output.model}")
+            if cause := stop_signal():
+                save()
+                team.on_main("stopping", partial(_say_stopped, cause, run, history))
+                return False
+            is_due = team.exchange(run.job.checkpoint.is_due(history.step, time.monotonic() - saved_at), "the clock")[0]
+            if not (unsaved := not is_due or history.step == run.steps):
+                saved_at = save()
+    _account_for_skips(history, team)
+    try:
+        if unsaved:  # so that an export that fails can be done again
+            save()
+    except ClusterError as error:  # the model is smaller, and worth more
+        team.say(f"warning: the last checkpoint could not be saved, so the model is exported without it: {error}")
+    return True
 
 
-def _steps(run: Prepared, engine: Engine, team: Team) -> Iterator[dict[str, Any]]:
-    job = run.job
-    loader = _loader(engine, job, run.train, shuffle=job.data.shuffle, seed=job.seed, drop_last=job.data.drop_last)
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    started = time.perf_counter()
-    for step, (inputs, target) in zip(range(1, run.steps + 1), batches, strict=False):
-        result = engine.train_step(inputs, target)
-        _require_finite(step, {"loss": result.loss, "gradient norm": result.grad_norm})
-        shares = team.exchange([int(target["lengths"].sum()), _peak_memory(engine.device)], "a step's metrics")
-        metrics = _metrics(run, step, result, shares, time.perf_counter() - started)
-        if run.validation and (step % (job.eval.every or run.steps_per_epoch) == 0 or step == run.steps):
-            results = [engine.eval_step(*batch) for batch in _loader(engine, job, run.validation)]
-            metrics["validation_loss"] = sum(r.loss * r.count for r in results) / sum(r.count for r in results)
-            _require_finite(step, {"validation loss": metrics["validation_loss"]})
-        yield metrics
-        started = time.perf_counter()
+def _is_finished(inputs: Inputs, output: Output, team: Team) -> bool:
+    if (history := output.finished()) is None:
+        return False
+    for change in changes_since_finishing(history, inputs):
+        team.say(f"{change}, which leaves the finished model as it is")
+    team.say(f"this job finished at step {history.step}, and its model is in {output.model}")
+    return True
 
 
-def _require_finite(step: int, figures: dict[str, float]) -> None:
-    if not all(map(math.isfinite, figures.values())):
-        found = " and ".join(f"a {name} of {value:.4g}" for name, value in figures.items())
-        raise Stopped(f"step {step} has {found}, so no model is saved; try a lower optimizer.lr")
+def _resume(run: Prepared, output: Output, team: Team) -> History:
+    now = new_history(run, team.size)
+    if not team.from_main("looking for checkpoints", lambda: bool(checkpoints_in(output.checkpoints))):
+        return now
+    try:
+        then = History.model_validate(run.engine.load(output.checkpoints))
+    except UsageError as error:
+        raise ConfigError(
+            f"output_dir: {error}; use the settings in {output.folder / 'resolved.yaml'}, or choose another output_dir"
+        ) from None
+    except ValidationError:
+        raise ConfigError(
+            f"output_dir: {output.checkpoints} was not written by this version of phalanx train; choose another"
+        ) from None
+    changes = team.together("comparing the settings", partial(changes_on_resuming, then, run))
+    run.optimizer.param_groups[0].update(run.optimizer.defaults)  # the checkpoint has brought back its own
+    only_export = then.step == run.steps and not then.unvalidated
+    team.say(f"resuming after step {then.step} of {run.steps}" + ("; only the export is left" if only_export else ""))
+    for change in [f"ranks were {then.ranks} and are now {team.size}"] * (then.ranks != team.size) + changes:
+        team.say(f"changed: {change}")
+    return now.model_copy(update=then.model_dump(include={"step", "updates", "unvalidated"}))
 
 
-def _start_engine(run: Prepared) -> Engine:
-    job = run.job
-    options = job.optimizer.model_dump(exclude={"name"}, exclude_none=True)
-    optimizer = _OPTIMIZERS[job.optimizer.name](run.model.parameters(), **options)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(rate_factor, job.schedule, run.steps))
-    return Engine(run.model, optimizer, job.engine, loss_fn=run.objective, scheduler=scheduler)
+def _say_stopped(cause: str, run: Prepared, history: History) -> None:
+    tell(f"stopped by {cause}, and saved step {history.step} of {run.steps}; run the same command to go on")
 
 
-def _loader(engine: Engine, job: Job, rows: list[Row], **options: Any) -> Any:
-    return engine.loader(rows, job.batch_size, collate_fn=partial(collate, packed=job.data.packed), **options)
+def _account_for_skips(history: History, team: Team) -> None:
+    if not history.updates:
+        raise Stopped(
+            "every step overflowed fp16 and was skipped, so no model is saved; try more steps, or engine.precision=bf16"
+        )
+    if skipped := history.step - history.updates:
+        team.say(f"{skipped:,} of {counted(history.step, 'step')} overflowed fp16, and left the weights as they were")
 
 
-def _metrics(run: Prepared, step: int, result: StepResult, shares: list[list[int]], seconds: float) -> dict[str, Any]:
-    tokens = sum(tokens for tokens, _ in shares)
-    body, head = run.weights_applied
-    return {
-        "step": step,
-        "epoch": math.ceil(step / run.steps_per_epoch),
-        "loss": result.loss,
-        "grad_norm": result.grad_norm,
-        "lr": result.lr,
-        "tokens": tokens,
-        "trained_tokens": round(result.count),
-        "seconds": seconds,
-        "tflops": 6 * (body * tokens + head * result.count) / seconds / 1e12,
-        "peak_memory_bytes": max(memory for _, memory in shares),
-    }
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def _headline(run: Prepared, engine: Engine, team: Team) -> str:
-    job = run.job
+def _headline(run: Prepared, team: Team) -> str:
+    job, engine = run.job, run.engine
     is_native = native.extension is not None and engine.device.type == "cpu" and job.optimizer.name != "sgd"
-    return (
-        f"{job.model}: {counted(run.steps, 'step')} of {job.batch_size} over "
-        f"{counted(len(run.train), 'packed row' if job.data.packed else 'row')} of up to {job.data.max_length} tokens\n"
+    lines = [
+        f"{job.model}{' from scratch' * job.from_scratch}: {counted(run.steps, 'step')} of {job.batch_size} over "
+        f"{counted(len(run.train), 'packed row' if job.data.packed else 'row')} of up to {job.data.max_length} tokens",
         f"{counted(team.size, 'rank')} on {engine.device.type}, ZeRO-{job.engine.zero.stage}, {engine.precision}, "
         + (f"{engine.transport} transport, " if team.size > 1 else "")
-        + f"{'native' if is_native else 'torch'} {job.optimizer.name}"
-    )
+        + f"{'native' if is_native else 'torch'} {job.optimizer.name}",
+    ]
+    if job.lora:
+        trained = sum(parameter.numel() for parameter in run.optimizer.param_groups[0]["params"])
+        weights = sum(parameter.numel() for parameter in engine.model.parameters())
+        lines.append(f"LoRA of rank {job.lora.rank} trains {trained:,} of {weights:,} weights")
+    if job.batch_size < engine.data_size:
+        lines.append(
+            f"warning: batch_size {job.batch_size} gives rows to only that many of the {engine.data_size} ranks"
+        )
+    return "\n".join(lines)

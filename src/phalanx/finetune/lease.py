@@ -1,0 +1,74 @@
+"""Keeps a second job out of `output_dir`, without keeping out the heir of a job that died.
+
+The owner touches a file every second. A kernel lock would not do: shared file systems keep those of a dead host, or
+keep them per host. No two clocks are compared, since a contender only watches whether the file changes.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import SoftFileLease, Timeout
+
+from phalanx.errors import ConfigError
+
+LEASE_SECONDS = 60.0
+BEAT_SECONDS = 1.0
+
+
+class Lease:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._path = folder, folder / ".lock"
+        self._lock = SoftFileLease(
+            self._path, lease_duration=LEASE_SECONDS, heartbeat_interval=BEAT_SECONDS, thread_local=False
+        )
+
+    @property
+    def token(self) -> str | None:
+        """That of whichever job the folder names as its owner."""
+        return owner.token if (owner := self._lock.owner) else None
+
+    def acquire(self, say: Callable[[str], object]) -> None:
+        """An owner that died on this host is replaced at once, and one elsewhere after `LEASE_SECONDS` of silence."""
+        first, started, said = None, time.monotonic(), False
+
+        def owner_is_alive() -> bool:
+            nonlocal first, said
+            beat, waited = self._beat(), time.monotonic() - started
+            if first and beat and beat != first:
+                return True
+            first = first or beat
+            if not said and waited > 3 * BEAT_SECONDS:
+                said = True
+                say(f"{self._folder} is held by {self._owner()}; taking over after {LEASE_SECONDS:g} s of silence")
+            if waited > LEASE_SECONDS and self.token is None:  # it died before its name was on the disk
+                self._lock.force_break()
+            return False
+
+        try:
+            self._lock.acquire(timeout=LEASE_SECONDS + 60, cancel_check=owner_is_alive)
+        except Timeout:
+            raise ConfigError(
+                f"output_dir: {self._folder} is in use by {self._owner()}; stop that job, or choose another output_dir"
+            ) from None
+
+    def confirm(self) -> None:
+        """Before each write: a job that was suspended for longer than the lease may have been replaced."""
+        if (token := self.token) is None or token != self._lock.token:
+            cause = f"{self._owner()} has taken it over" if token else f"{self._path} is gone"
+            raise ConfigError(f"output_dir: this job no longer holds {self._folder}: {cause}")
+
+    def release(self) -> None:
+        with suppress(OSError):
+            self._lock.release()
+
+    def _beat(self) -> int | None:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:  # opening it gets past NFS's cache
+            return os.fstat(file.fileno()).st_mtime_ns
+        return None
+
+    def _owner(self) -> str:
+        owner = self._lock.owner
+        return f"process {owner.pid} on {owner.hostname.partition('?')[0]}" if owner else "another job"

@@ -1,0 +1,86 @@
+"""What SIGTERM, SIGUSR1 and Ctrl-C do to a job. It imports no torch, so that it can listen from the start.
+
+Python runs a handler only between two instructions of the main thread, which may be waiting inside a library for a
+rank that has already gone. So whatever must happen at once happens on a thread of its own.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
+ECHO_SECONDS = 1.0  # a wrapper such as `timeout` delivers one Ctrl-C twice
+INSISTED = "stopped at once by a second Ctrl-C"
+
+
+class Listener:
+    """Only Ctrl-C can insist: a scheduler's SIGTERM reaches a rank both directly and through its launcher."""
+
+    def __init__(self, on_stop: Callable[[signal.Signals], object], on_second_ctrl_c: Callable[[], object]) -> None:
+        self.first: signal.Signals | None = None
+        self._on_stop, self._on_second_ctrl_c = on_stop, on_second_ctrl_c
+        reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+        signal.set_wakeup_fd(self._writer)
+        threading.Thread(target=self._listen, args=(reader,), daemon=True).start()
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._note)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the launcher holds them back until now
+
+    def close(self) -> None:
+        """The outcome is settled, so a late signal must not replace the exit code."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        signal.set_wakeup_fd(-1)
+        os.close(self._writer)
+
+    def _note(self, number: int, _: Any) -> None:
+        self.first = self.first or signal.Signals(number)
+
+    def _listen(self, reader: int) -> None:
+        first_ctrl_c = None
+        with open(reader, "rb", buffering=0) as pipe:
+            while byte := pipe.read(1):
+                if byte[0] == signal.SIGINT and first_ctrl_c is not None:
+                    if time.monotonic() - first_ctrl_c > ECHO_SECONDS:
+                        self._on_second_ctrl_c()
+                elif byte[0] in STOP_SIGNALS:
+                    first_ctrl_c = time.monotonic() if byte[0] == signal.SIGINT else first_ctrl_c
+                    self._on_stop(signal.Signals(byte[0]))
+
+
+def tell(line: str) -> None:
+    """Safe on any thread, and when the same Ctrl-C has ended the reader of a pipe."""
+    with suppress(OSError):
+        os.write(2, f"phalanx: {line}\n".encode(errors="backslashreplace"))
+
+
+class Interrupts(Listener):
+    """A rank's. A signal ends the process while there is nothing to save; after `defer` it only sets `first`."""
+
+    def __init__(self) -> None:
+        self.before_exit: Callable[[], object] = lambda: None
+        self._speaks, self._deferred = os.environ.get("RANK", "0") == "0", False
+        super().__init__(self._stop, lambda: self._exit(128 + signal.SIGINT, INSISTED))
+
+    def defer(self) -> None:
+        self._deferred = True
+
+    def _stop(self, number: signal.Signals) -> None:
+        if not self._deferred:
+            self._exit(UNFINISHED, f"stopped by {number.name} while starting; nothing is lost")
+        if number == signal.SIGINT and self._speaks:
+            tell("saving before the job stops; Ctrl-C again stops it without saving")
+
+    def _exit(self, code: int, line: str) -> NoReturn:
+        try:
+            if self._speaks:
+                tell(line)
+            self.before_exit()
+        finally:
+            os._exit(code)
