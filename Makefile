@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-gpu lint bench
+.PHONY: demo test test-all test-gpu lint bench soak
 
 .venv/installed: pyproject.toml $(wildcard native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -24,6 +24,9 @@ test: .venv/installed
 test-all: .venv/installed
 	$(BIN)/python -m pytest
 
+soak: .venv/installed
+	PYTHONPATH=tests $(BIN)/python -u -m finetune.soak
+
 # For a GPU machine without a network: it installs nothing, and runs the checkout on the Python that is there.
 test-gpu:
 	PYTHONPATH=src HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -m gpu \
@@ -38,3 +41,4 @@ lint: .venv/installed
 bench: .venv/peers-installed
 	$(BIN)/python benchmarks/parts.py
 	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/capacity.py

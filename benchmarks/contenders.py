@@ -14,7 +14,6 @@ import phalanx
 
 Step = Callable[[Tensor, Tensor], float]
 RANKS = 2
-ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,11 @@ class Workload:
     length: int
     rows: int  # a rank
     rounds: int
+    lr: float
+
+    @property
+    def adamw(self) -> dict[str, Any]:
+        return {"lr": self.lr, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -39,8 +43,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "llama": Workload(None, length=256, rows=2, rounds=16),
-    "smol": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", length=512, rows=1, rounds=6),
+    "llama": Workload(None, length=256, rows=2, rounds=16, lr=1e-4),
+    # At 1e-4 this model is chaotic: in plain PyTorch, one other rounding moves the sixth loss by 1%.
+    "smol": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", length=512, rows=1, rounds=6, lr=1e-5),
 }
 
 
@@ -70,7 +75,7 @@ def floor(model: nn.Module, workload: Workload) -> Step:
 
 def ours(model: nn.Module, workload: Workload, *, transport: str, **zero: Any) -> Step:
     config = {"zero": zero, "precision": "bf16", "device": "cpu", "transport": transport}
-    engine = phalanx.Engine(model, torch.optim.AdamW(model.parameters(), **ADAMW), config, loss_fn=token_loss)
+    engine = phalanx.Engine(model, torch.optim.AdamW(model.parameters(), **workload.adamw), config, loss_fn=token_loss)
     assert engine.transport == transport
     return lambda tokens, target: engine.train_step(tokens, target).loss
 
@@ -84,7 +89,7 @@ def ddp(model: nn.Module, workload: Workload, *, compress: bool = False, **optio
 
         # Under another name, since DDP refuses this one by name without NCCL, although Gloo sums bf16.
         wrapped.register_comm_hook(None, lambda state, bucket: bf16_compress_hook(state, bucket))
-    return torch_loop(wrapped, torch.optim.AdamW(model.parameters(), fused=True, **ADAMW), autocast=True)
+    return torch_loop(wrapped, torch.optim.AdamW(model.parameters(), fused=True, **workload.adamw), autocast=True)
 
 
 def fsdp(model: Any, workload: Workload, *, blocks_a_group: int) -> Step:
@@ -95,7 +100,7 @@ def fsdp(model: Any, workload: Workload, *, blocks_a_group: int) -> Step:
     for start in range(0, len(blocks), blocks_a_group):
         fully_shard(blocks[start : start + blocks_a_group], reshard_after_forward=True, **options)
     fully_shard(model, reshard_after_forward=False, **options)  # backward needs the head at once
-    return torch_loop(model, torch.optim.AdamW(model.parameters(), fused=True, **ADAMW))
+    return torch_loop(model, torch.optim.AdamW(model.parameters(), fused=True, **workload.adamw))
 
 
 def deepspeed_3(model: nn.Module, workload: Workload, *, torch_adam: bool, **zero: Any) -> Step:
@@ -108,9 +113,9 @@ def deepspeed_3(model: nn.Module, workload: Workload, *, torch_adam: bool, **zer
         "steps_per_print": 1 << 30,
         "zero_optimization": {"stage": 3, **zero},
     }
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW) if torch_adam else None
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **workload.adamw) if torch_adam else None
     if not torch_adam:
-        config["optimizer"] = {"type": "AdamW", "params": ADAMW}
+        config["optimizer"] = {"type": "AdamW", "params": workload.adamw}
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), optimizer=optimizer, config=config)[
         0
     ]

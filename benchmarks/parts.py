@@ -6,14 +6,13 @@ Usage: python benchmarks/parts.py [update] [transport]
 import argparse
 import os
 import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
 from race import print_ratio, take_turns
+from ranks import on_ranks
 
 from phalanx import comm, native
 from phalanx.norm import sum_of_squares
@@ -95,10 +94,8 @@ def race_buckets(group: comm.Group, buckets: int = 16) -> None:
         print_ratio(f"{name}, {buckets} x 6 MB", times, name, "memcpy", None)
 
 
-def transport_rank(rank: int, folder: str) -> None:
-    torch.set_num_threads(1)
-    torch.manual_seed(rank)
-    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2)
+def transport_rank() -> None:
+    torch.manual_seed(dist.get_rank())
     group = comm.connect(comm.join_world(120), range(2), name="race", device=CPU, transport="shm", timeout=120)
     assert group.transport_name == "shm"
     race_all_reduce(group, "all-reduce, 4 KB", 4 << 10, calls=100, target=10)
@@ -106,16 +103,10 @@ def transport_rank(rank: int, folder: str) -> None:
     race_buckets(group)
     dist.barrier()
     group.close()
-    dist.destroy_process_group()
-
-
-def race_transport() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(transport_rank, (folder,), nprocs=2)
 
 
 def main() -> None:
-    races = {"update": race_update, "transport": race_transport}
+    races = {"update": race_update, "transport": partial(on_ranks, 2, transport_rank)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("races", nargs="*", help=f"any of {', '.join(races)}; all by default")
     chosen = parser.parse_args().races or list(races)
@@ -124,7 +115,7 @@ def main() -> None:
     if native.extension is None:
         parser.error("the native extension is not built; run `pip install -e .`")
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed needs ninja
-    os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
+    os.environ["DS_ACCELERATOR"] = "cpu"
     # The ranks keep freed memory, which spares Gloo page faults on its scratch buffers.
     os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 34))
     print(f"kernels: {native.extension.variants()[0]}; torch {torch.__version__}", flush=True)

@@ -6,8 +6,6 @@ Each contender has two processes of its own, so that its memory is its own, and 
 """
 
 import argparse
-import ctypes
-import gc
 import multiprocessing
 import os
 import statistics
@@ -19,6 +17,7 @@ from operator import truediv
 from pathlib import Path
 
 from race import print_ratio, take_turns
+from ranks import resident_mib, restart_peak
 
 # Each race: our engine, and the speed that it must reach against each peer in no more memory.
 RACES = {
@@ -38,11 +37,6 @@ ENVIRONMENT = {
 }
 
 
-def resident_mib(field: str) -> float:
-    lines = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(lines[field].split()[0]) / 1024
-
-
 def serve(engine: str, setting: str, workload_name: str, rank: int, folder: str, pipe: Connection) -> None:
     """Takes a step whenever asked, and answers with its loss and the peak memory since set-up, less the imports'."""
     for stream in (1, 2):
@@ -57,11 +51,9 @@ def serve(engine: str, setting: str, workload_name: str, rank: int, folder: str,
 
     store = torch.distributed.FileStore(f"{folder}/store", RANKS)
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
-    imports, workload = resident_mib("VmRSS"), WORKLOADS[workload_name]
+    imports, workload = resident_mib(), WORKLOADS[workload_name]
     step = CONTENDERS[engine][setting](workload.model(), workload)
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+    restart_peak()
     pipe.send(None)
     while True:
         pipe.send((step(*workload.batch(pipe.recv(), rank)), resident_mib("VmHWM") - imports))
