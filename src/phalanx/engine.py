@@ -29,6 +29,7 @@ from phalanx.persistence import Persistence
 from phalanx.precision import DTYPES, cast_layer_inputs, compute_dtypes
 from phalanx.recompute import recompute_blocks
 from phalanx.results import EvalResult, StepResult
+from phalanx.running_stats import RunningStats
 from phalanx.start import check_sources, fill
 from phalanx.stopping import StopRequest
 from phalanx.storage import Stores
@@ -91,7 +92,7 @@ class Engine:
             objective = Objective(model, loss_fn, mesh.device, dtype)
             reduce_each = stage >= 2 or bool(norms.joined)
             self._loaders = loaders = Loaders(mesh, player.meet, gathers=stage == 3)
-            self._saver = saver = Saver(mesh.saves)
+            self._saver = saver = Saver(mesh.saves, mesh.host)
             self._executor = executor = Executor(
                 config, mesh, player, zero, objective, updater, loaders, saver.detach, reduce_each=reduce_each
             )
@@ -99,17 +100,17 @@ class Engine:
             self._stop = stop = StopRequest()
             undo.callback(stop.close)
             player.notices |= {"stop": lambda: stop.made, "failed save": saver.has_failed}
-            self._drift = BufferDrift(model, mesh, player)
+            self._drift, self._statistics = BufferDrift(model, mesh, player), RunningStats(model)
             self._undo: ExitStack | None = undo.pop_all()
         self.rank, self.is_main, self.idle = mesh.rank, mesh.rank == 0, mesh.idle
         self.data_rank, self.data_size = mesh.data.rank, mesh.data_size
         self.device, self.precision, self.transport = mesh.device, mesh.precision, mesh.data.transport_name
-        self._steps, self._loss_scale = 0, executor.loss_scale
+        self._last_steps, self._loss_scale = 0, executor.loss_scale
 
     @property
     def steps(self) -> int:
         """Training steps taken, skipped ones included."""
-        return self._steps
+        return self._executor.steps if self._undo else self._last_steps
 
     @property
     def loss_scale(self) -> float:
@@ -198,7 +199,7 @@ class Engine:
         """Goes on from the newest whole checkpoint in `folder`, or that of `step`, and returns its `extra`."""
         self._require_open()
         extra = self._persistence.load(Path(folder).expanduser(), step, missing_ok=missing_ok)
-        self._steps = self._executor.steps
+        self._statistics.keep()
         return extra
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -220,6 +221,7 @@ class Engine:
         self._zero.finish_write()
         self.model.load_state_dict(rest, strict=False)
         share_buffers(self.model, self._mesh)
+        self._statistics.keep()
 
     def export(self, folder: str | PathLike[str], merge: bool = False) -> None:
         """Writes safetensors in the types that the model came in; for a PEFT model the adapter, unless `merge`."""
@@ -236,11 +238,12 @@ class Engine:
 
     def __exit__(self, error_class: type[BaseException] | None, *_: Any) -> None:
         # After an error the other ranks may be anywhere, so waiting for them could hide it.
-        self._close(together=error_class is None or self._mesh.host.size == 1)
+        self._close(together=error_class is None or self._mesh.host.size == 1, exiting=error_class is SystemExit)
 
-    def _close(self, *, together: bool) -> None:
+    def _close(self, *, together: bool, exiting: bool = False) -> None:
         if self._undo is None:
             return
+        self._last_steps = self.steps
         undo, self._undo, gather = self._undo, None, False
         with undo:
             try:
@@ -249,18 +252,20 @@ class Engine:
                     gather = not (self._zero.custody.from_meta and self.config.zero.stage == 3)  # it may not fit
                 self._saver.finish()
             except Error as error:
-                if together:
+                if together or exiting:  # an exit code must not vouch for a save that failed
                     raise
                 warn(str(error))  # the error that ends the block comes first
             finally:
                 self._zero.close(gather=gather)
                 del self._zero, self._executor, self._persistence
                 self._player.issuers.clear()
+                self._player.notices.clear()
 
     def _begin_reading(self, call: str) -> dict[str, Any]:
         self._require_open()
         self._player.meet(call)
         self._saver.finish()
+        self._zero.require_whole()
         self._zero.prepare_read()
         return self._zero.custody.state_entries()
 
@@ -271,9 +276,11 @@ class Engine:
             raise UsageError("this engine has no optimizer, so it only runs forward")
 
     def _stepped(self, result: StepResult) -> StepResult:
-        self._steps = self._executor.steps
+        if result.skipped:
+            self._statistics.mend()
+        self._statistics.keep()
         self._norms.warn_if_split(self._executor.most_micro_batches)
-        self._drift.check(self._steps)
+        self._drift.check(self.steps)
         if "failed save" in self._player.noticed:
             self._saver.finish()
         return result

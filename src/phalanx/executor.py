@@ -25,6 +25,7 @@ from phalanx.optim.loss_scale import LossScale
 from phalanx.optim.updater import Updater
 from phalanx.program import Backward, Forward, Program, Reduce, Update, evaluation, training
 from phalanx.results import EvalResult, Loss, StepResult
+from phalanx.stopping import ctrl_c_put_off
 from phalanx.tally import Tally, Totals
 from phalanx.zero import EVAL, TRAIN, Player, ShardedModel
 
@@ -172,7 +173,8 @@ class Executor:
                 case Reduce():
                     result = self._reduce_gradients(step) if trains else self._total_evaluation(step)
                 case Update():
-                    result = self._update(step, result)
+                    with ctrl_c_put_off():
+                        result = self._update(step, result)
         return result
 
     def _begin(self, call: str, cut: Cut) -> tuple[list[MicroBatch], list[Any]]:
@@ -188,7 +190,9 @@ class Executor:
             count = None if None in counts else sum(filter(None, counts))
             return {"batches": len(batches), "rows": sum(batch.rows for batch in batches), "count": count}
 
-        return batches, self._player.meet_after(call, report)
+        reports = self._player.meet_after(call, report)
+        self._zero.require_whole()
+        return batches, reports
 
     def _agree_on_evaluation(self, micro_batches: int) -> None:
         self._player.agree(EVAL, micro_batches if self._config.zero.stage == 3 else 0)
@@ -204,6 +208,7 @@ class Executor:
         report += [self._updater.optimizers.settings, self._loaders.note_step()]
         reports = self._player.meet(f"the end of {step.call}", report)
         names, unused, counted, backwards, settings, epochs = zip(*reports, strict=True)
+        self._zero.require_whole()
         require_same_epochs(epochs)
         if odd := first_odd(settings[: self._mesh.data_size]):
             raise UsageError(
@@ -226,6 +231,9 @@ class Executor:
         scale = step.divisor / (totals.count * self.loss_scale.value) if totals.count else 0.0
         norm = math.sqrt(totals.squared_norm) * scale if totals.count else 0.0
         skipped, lr = not (totals.count and math.isfinite(norm)), self._updater.optimizers.lr
+        if not skipped:  # first, so that a rank whose count has risen is either up to date or known to be torn
+            self._before_update()
+            self._zero.prepare_write()
         self.steps += 1
         self._last_total = totals.count or self._last_total
         if skipped:
@@ -236,8 +244,6 @@ class Executor:
         else:
             if (limit := self._config.clip_grad_norm) is not None:
                 scale *= min(1.0, limit / (norm + 1e-6))
-            self._before_update()
-            self._zero.prepare_write()
             self._updater.update(self._zero.update_rounds(), scale)
             self.loss_scale.note_update()
         self._discard_gradients()

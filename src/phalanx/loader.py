@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 import torch
@@ -32,7 +32,10 @@ class _Shares(Sampler[list[int]]):
 @dataclass
 class _Pass:
     rows: int  # given out so far, over all ranks
+    trained: int | None  # the same at the last step, if it has fed one
+    iterator: Callable[[], object] = lambda: None  # a weak reference, which `break` clears
     sought: bool = False  # whether a checkpoint has moved the loader since
+    saved_after_break: bool = False
 
 
 class Loader:
@@ -68,16 +71,37 @@ class Loader:
         return whole + bool(rest and not self._drop_last)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._pass and self._pass.saved_after_break:
+            self._mesh.warn(
+                "a run that resumes from the last checkpoint finishes a loader's pass that this one left, and so takes "
+                "other rows; call loader.end_pass() before such a save"
+            )
         rows = len(self.dataset)
         generator = torch.Generator().manual_seed(hash((self._seed, self.epoch)))
         order = torch.randperm(rows, generator=generator).numpy() if self.shuffle else np.arange(rows)
         self._generator.manual_seed(hash((self._seed, self._mesh.rank, self.epoch)))
         self.epoch += 1
-        self._pass, self._resumed = _Pass(self._resumed or 0), None
+        self._pass, self._resumed = _Pass(self._resumed or 0, self._resumed), None
         starts = range(self._pass.rows, rows - self._drop_last * (self.batch_size - 1), self.batch_size)
         batches = [order[start : start + self.batch_size] for start in starts]
         self._sampler.shares = [self._share(batch) for batch in batches]
-        return self._fetch(self._pass, zip(batches, self._loader, strict=True))
+        iterator = self._fetch(self._pass, zip(batches, self._loader, strict=True))
+        self._pass.iterator = ref(iterator)
+        return iterator
+
+    def end_pass(self) -> None:
+        """After `break`: the next checkpoint goes on with a new epoch, as this run will, and not where it stopped."""
+        self._pass = None
+
+    def note_step(self) -> None:
+        if self._pass and self._pass.iterator():
+            self._pass.trained = self._pass.rows
+        elif self._pass:
+            self._pass.trained = None
+
+    def note_save(self) -> None:
+        if self._pass:
+            self._pass.saved_after_break = not self._pass.iterator() and self._pass.trained is not None
 
     @property
     def identity(self) -> str:
@@ -86,8 +110,11 @@ class Loader:
 
     @property
     def position(self) -> tuple[int, int | None]:
-        """An epoch, and the rows that it has given; None if it has not begun."""
-        return (self.epoch - 1, self._pass.rows) if self._pass else (self.epoch, self._resumed)
+        """An epoch, and its rows so far; None if it has not begun. A pass that was left counts only what it trained."""
+        if not self._pass:
+            return self.epoch, self._resumed
+        rows = self._pass.rows if self._pass.iterator() else self._pass.trained
+        return self.epoch - (rows is not None), rows
 
     def seek(self, position: tuple[int, int | None]) -> None:
         if self._pass:
@@ -154,12 +181,16 @@ class Loaders:
                     f"the checkpoint was in epoch {epoch + 1} of a loader of {identity}; this run has no such "
                     "loader, so it does not go on from that position"
                 )
+        for loader in self._made.values():
+            loader.note_step()
         epochs = {str(number): loader.epoch for number, loader in self._drawn.items() if loader.shuffle}
         self._feeding, self._unclaimed = list(self._drawn.values()), []
         self._drawn.clear()
         return epochs
 
     def state(self) -> list[tuple[str, Any]]:
+        for loader in self._made.values():
+            loader.note_save()
         return [(loader.identity, loader.position) for loader in self._live()] + self._unclaimed
 
     def restore(self, state: Sequence[tuple[str, Any]]) -> None:
@@ -192,7 +223,7 @@ def require_same_epochs(by_rank: Sequence[Mapping[str, int]]) -> None:
 
 def in_step(batches: Iterable[Any], meet: Meet, *, idle: bool) -> Iterator[Any]:
     """Yields this rank's batches, then empty ones for as long as any rank has more."""
-    iterator, end = iter(() if idle else batches), object()
+    iterator, end = _with_shielded_workers(() if idle else batches), object()
     outline = last = None
     while True:
         batch = next(iterator, end)
@@ -208,6 +239,16 @@ def in_step(batches: Iterable[Any], meet: Meet, *, idle: bool) -> Iterator[Any]:
             yield batch
         else:
             yield _empty_batch(outline) if last is None else _without_rows(last, count_rows(last))
+
+
+def _with_shielded_workers(batches: Iterable[Any]) -> Iterator[Any]:
+    if not isinstance(batches, DataLoader):
+        return iter(batches)
+    own, batches.worker_init_fn = batches.worker_init_fn, partial(shield_worker, batches.worker_init_fn)
+    try:
+        return iter(batches)
+    finally:
+        batches.worker_init_fn = own
 
 
 def _without_rows(batch: Any, rows: int) -> Any:

@@ -3,12 +3,12 @@
 import json
 import zlib
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from phalanx.checkpoint import randomness, shards
 from phalanx.checkpoint.catalog import open_draft
@@ -17,10 +17,11 @@ from phalanx.checkpoint.loading import Checkpoint, newest_whole
 from phalanx.checkpoint.saving import RankFile, Saver
 from phalanx.checkpoint.tree import encode
 from phalanx.comm import Job, together
+from phalanx.device import synchronize
 from phalanx.errors import UsageError
 from phalanx.executor import Executor
 from phalanx.loader import Loaders
-from phalanx.mesh import Mesh
+from phalanx.mesh import Mesh, first_odd
 from phalanx.optim.groups import Optimizers
 from phalanx.storage import Stores
 from phalanx.zero import Player, ShardedModel
@@ -45,25 +46,38 @@ class Persistence:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise UsageError(f"keep should be None or a number of checkpoints from 1, not {keep!r}")
         mesh, zero, call = self._mesh, self._zero, "engine.save()"
-        digests = self._player.meet_after(call, lambda: _digest(self._buffers()))
+        index: dict[str, Any] = {"step": self._executor.steps}
+        tensors: dict[str, Tensor] = {}
+        files: list[RankFile] = []
+
+        def report() -> list[Any]:
+            """Any rank's `extra` may be refused, or hold a parameter that the others must help to gather."""
+            kept = tensors if mesh.rank == 0 else {}
+            with torch.no_grad():
+                index["state"] = {
+                    "extra": encode(extra, "extra", kept),
+                    "engine": encode(self._executor.state(), "", kept),
+                }
+            return [_digest(self._buffers()), index["step"], bool(wait)]
+
+        digests, steps, waits = zip(*self._player.meet_after(call, report), strict=True)
         self._saver.finish()
+        zero.require_whole()
+        if odd := first_odd(steps):
+            raise UsageError(f"an error left rank 0 after step {steps[0]} and rank {odd} after step {steps[odd]}")
         zero.prepare_read()
         self._stores.settle()
-        index: dict[str, Any] = {"step": self._executor.steps}
-        files: list[RankFile] = []
+        synchronize(mesh.device)  # a writer's thread is on another stream
 
         def prepare() -> Job:
             own = {"random": randomness.capture(mesh.device), "expected": zero.reducer.expected}
-            shared = {"extra": extra, "engine": self._executor.state()}  # any rank's may be refused
             if mesh.rank == 0:
-                shared |= self._shared_state()
+                index["state"] |= {name: encode(value, name, tensors) for name, value in self._shared_state().items()}
             if mesh.rank == 0 or (digests[mesh.rank] != digests[0] and not mesh.idle):
                 own["buffers"] = self._buffers()
-            tensors: dict[str, Tensor] = {}
             own = {name: encode(value, name, tensors) for name, value in own.items()}
-            kept = tensors if mesh.rank == 0 else {}
-            index["state"] = {name: encode(value, name, kept) for name, value in shared.items()}
-            files.append(RankFile(list(shards.owned_boxes(zero.shards, zero.exposed_shards())), tensors, own))
+            boxes = shards.owned_boxes(zero.shards, zero.exposed_shards(), zero.swapped_shards())
+            files.append(RankFile(list(boxes), tensors, own))
             yield
 
         def make_draft() -> Job:
@@ -72,7 +86,7 @@ class Persistence:
 
         together(mesh.host, call, prepare())
         name = together(mesh.host, call, make_draft() if mesh.rank == 0 else None)[0]
-        self._saver.save(folder.absolute() / name, files[0], index, keep, wait=wait)
+        self._saver.save(folder.absolute() / name, files[0], index, keep, wait=any(waits))
 
     def load(self, folder: Path, step: int | None, *, missing_ok: bool) -> Any:
         mesh, call = self._mesh, "engine.load()"
@@ -82,30 +96,30 @@ class Persistence:
             if missing_ok:
                 return None
             raise UsageError(f"there is no checkpoint in {folder}; pass missing_ok=True to start anew then")
-        with closing(Checkpoint(path, mesh.rank)) as checkpoint:
-            parameters, first = checkpoint.shared("parameters"), checkpoint.own(0)
-            optimizers = checkpoint.shared("optimizers") if self._optimizers.all else None
-            try:
-                self._check(parameters, first["buffers"], optimizers)
-            except UsageError as error:
-                raise UsageError(f"{path} is of another run: {error}") from None
-            self._zero.prepare_write()
-            together(mesh.host, call, shards.restore(self._zero.shards, checkpoint, parameters, self._stores))
-            self._zero.finish_write()
-            if optimizers:
-                self._optimizers.restore(optimizers)
-            self._executor.restore(checkpoint.shared("engine"))
-            self._loaders.restore(checkpoint.shared("loaders"))
-            self._player.restore(checkpoint.shared("tapes"))
-            own = checkpoint.own(mesh.rank) if 0 < mesh.rank < checkpoint.ranks else first
-            same_ranks = checkpoint.shared("data_size") == mesh.data_size
-            self._zero.custody.model.load_state_dict({**first, **(own if same_ranks else {})}["buffers"], strict=False)
-            if same_ranks and len(own["expected"]) == len(self._zero.reducer.expected):
-                self._zero.reducer.expected = own["expected"]
-            # A rank that the saved job lacked follows rank 0 only if the script seeded the two alike.
-            if mesh.rank < checkpoint.ranks or streams[mesh.rank] == streams[0]:
-                randomness.restore(mesh.device, own["random"])
-            return checkpoint.shared("extra")
+        checkpoint = Checkpoint(path, mesh.rank)
+        parameters, first = checkpoint.shared("parameters"), checkpoint.own(0)
+        optimizers = checkpoint.shared("optimizers") if self._optimizers.all else None
+        try:
+            self._check(parameters, first["buffers"], optimizers)
+        except UsageError as error:
+            raise UsageError(f"{path} is of another run: {error}") from None
+        self._zero.prepare_write()
+        together(mesh.host, call, shards.restore(self._zero.shards, checkpoint, parameters, self._stores))
+        self._zero.finish_write()
+        if optimizers:
+            self._optimizers.restore(optimizers)
+        self._executor.restore(checkpoint.shared("engine"))
+        self._loaders.restore(checkpoint.shared("loaders"))
+        self._player.restore(checkpoint.shared("tapes"))
+        own = checkpoint.own(mesh.rank) if 0 < mesh.rank < checkpoint.ranks else first
+        same_ranks = checkpoint.shared("data_size") == mesh.data_size
+        self._zero.custody.model.load_state_dict({**first, **(own if same_ranks else {})}["buffers"], strict=False)
+        if same_ranks and len(own["expected"]) == len(self._zero.reducer.expected):
+            self._zero.reducer.expected = own["expected"]
+        # A rank that the saved job lacked follows rank 0 only if the script seeded the two alike.
+        if mesh.rank < checkpoint.ranks or streams[mesh.rank] == streams[0]:
+            randomness.restore(mesh.device, own["random"])
+        return checkpoint.shared("extra")
 
     def _shared_state(self) -> dict[str, Any]:
         return {
@@ -119,7 +133,8 @@ class Persistence:
     def _check(self, parameters: Mapping[str, Any], buffers: Mapping[str, Any], optimizers: Any) -> None:
         saved = {name: entry["shape"] for name, entry in parameters.items()}
         ours = {names[0]: tuple(parameter.shape) for parameter, names in self._zero.names.items()}
-        shards.require_same_shapes(saved | _shapes(buffers), ours | _shapes(self._buffers()))
+        model = self._zero.custody.model
+        shards.require_same_shapes(saved | _shapes(buffers, model), ours | _shapes(self._buffers(), model))
         if optimizers:
             self._optimizers.check_state(optimizers, self._zero.names)
 
@@ -129,11 +144,16 @@ class Persistence:
         return {name: entry for name, entry in entries.items() if not isinstance(entry, nn.Parameter)}
 
 
-def _shapes(buffers: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: tuple(value.shape) if isinstance(value, Tensor) and not name.endswith("_extra_state") else None
-        for name, value in buffers.items()
+def _shapes(buffers: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """None where any shape may load: a module with its own way to load, such as an observer, can resize a buffer."""
+    free = {
+        name
+        for name, module in model.named_modules(remove_duplicate=False)
+        if type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+        and not isinstance(module, _NormBase)
     }
+    fixed = {name for name in buffers if not name.endswith("_extra_state") and name.rpartition(".")[0] not in free}
+    return {name: tuple(v.shape) if name in fixed and isinstance(v, Tensor) else None for name, v in buffers.items()}
 
 
 def _digest(value: Any) -> int:

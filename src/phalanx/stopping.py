@@ -6,7 +6,8 @@ A script that never reads it would become deaf to `kill`, so for such a script t
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -56,6 +57,22 @@ class StopRequest:
         if not any(request.watched for request in requests):
             cls._overdue = True
             os.kill(os.getpid(), number)
+
+
+@contextmanager
+def ctrl_c_put_off() -> Iterator[None]:
+    """The first Ctrl-C waits for the end of the block, so that a script that catches it has whole weights to save."""
+    usual, pressed = signal.default_int_handler, []
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is not usual:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: pressed.append(signal.signal(signal.SIGINT, usual)))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if pressed:
+        raise KeyboardInterrupt
 
 
 def shield_worker(own_init: Callable[[int], None] | None, worker: int) -> None:

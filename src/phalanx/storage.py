@@ -70,8 +70,8 @@ class Store(ABC):
         self._moving: deque[tuple[Callable[[], object], Tensor]] = deque()  # how to wait, and the buffer in use
 
     @abstractmethod
-    def allocate(self, numel: int, dtype: torch.dtype) -> Slab:
-        """Zeros."""
+    def allocate(self, numel: int, dtype: torch.dtype, *, travels: bool = False) -> Slab:
+        """Zeros. Only what `travels` to or from the device in every step is worth pinning."""
 
     def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self._pools[device].take(numel, dtype)
@@ -105,6 +105,7 @@ class Store(ABC):
             pool.trim()
 
     def close(self) -> None:
+        self._copier.finish()  # or a copy could write to freed memory
         self._moving.clear()
         for pool in self._pools.values():
             pool.clear()
@@ -115,8 +116,8 @@ class MemoryStore(Store):
         super().__init__(device)
         self.place, self._pinned = (HOST, device != HOST) if on_host else (device, False)
 
-    def allocate(self, numel: int, dtype: torch.dtype) -> "MemorySlab":
-        return MemorySlab(torch.zeros(numel, dtype=dtype, device=self.place, pin_memory=self._pinned), self)
+    def allocate(self, numel: int, dtype: torch.dtype, *, travels: bool = False) -> "MemorySlab":
+        return MemorySlab(torch.zeros(numel, dtype=dtype, device=self.place, pin_memory=self._pinned and travels), self)
 
 
 class MemorySlab(Slab):
@@ -164,7 +165,7 @@ class DiskStore(Store):
         self._thread = ThreadPoolExecutor(1, "phalanx-offload")
         self._failure: ClusterError | None = None
 
-    def allocate(self, numel: int, dtype: torch.dtype) -> "DiskSlab":
+    def allocate(self, numel: int, dtype: torch.dtype, *, travels: bool = False) -> "DiskSlab":
         slab = DiskSlab(self, self._end, numel, dtype)
         self._end += numel * dtype.itemsize
         if self._end > self._size:

@@ -13,6 +13,7 @@ import warnings
 from collections import Counter
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import phalanx
-from phalanx.checkpoint import saving
+from phalanx.checkpoint import loading, saving
 from phalanx.checkpoint.tree import decode, encode
 from support.models import Mlp
 from support.parity import adamw, sgd
@@ -242,7 +243,8 @@ def test_a_failed_save_is_raised_on_every_rank_and_costs_no_checkpoint(tmp_path)
 
 
 def save_slowly(folder):
-    engine, _ = start(zero=STAGE_3, timeout=1)
+    on_disk = {**STAGE_3, "offload_optimizer": "disk", "offload_dir": str(folder)}
+    engine, loader = start(zero=on_disk, timeout=1)
     pieces = saving.RankFile.pieces
 
     def slow(file):
@@ -252,11 +254,14 @@ def save_slowly(folder):
 
     with mock.patch.object(saving.RankFile, "pieces", slow):
         engine.save(folder)
+        engine.save(folder, wait=False)
+        train(engine, loader, 2)  # the first update waits for the writer
+        engine.close()
 
 
 def test_a_save_that_is_moving_may_outlast_the_timeout(tmp_path):
     run_ranks(2, save_slowly, tmp_path)
-    assert names(tmp_path) == ["000001-step-0"]
+    assert names(tmp_path) == ["000001-step-0", "000002-step-0"]
 
 
 def save_to_separate_folders(folder):
@@ -291,3 +296,50 @@ def test_a_script_that_ends_during_a_failing_save_does_not_succeed(tmp_path):
 def test_a_moved_folder_still_loads(saved, tmp_path):
     shutil.copytree(tmp_path / "000001-step-1", tmp_path / "best")
     assert saved.load(tmp_path / "best") == {"step": 1}
+
+
+def test_an_exit_inside_a_with_block_does_not_hide_a_failed_save(tmp_path):
+    run_ranks(2, exit_during_a_failing_save, tmp_path)
+
+
+def exit_during_a_failing_save(folder):
+    engine, _ = start(zero=STAGE_3)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+    with pytest.raises(phalanx.ClusterError, match="a background save failed"), engine:
+        engine.save(folder, wait=False)
+        sys.exit(0)
+
+
+def save_a_parameter_of_rank_0(folder):
+    engine, _ = start(lambda: nn.Linear(7, 3), zero=STAGE_3)
+    engine.save(folder, engine.model.weight if engine.is_main else None, wait=engine.is_main)
+    assert_same_bits(engine.load(folder), engine.full_state_dict()["weight"])
+
+
+def test_one_ranks_extra_may_hold_a_sharded_parameter(tmp_path):
+    run_ranks(2, save_a_parameter_of_rank_0, tmp_path)
+
+
+def test_a_slip_in_naming_a_checkpoint_never_starts_anew(saved, tmp_path):
+    with pytest.raises(phalanx.UsageError, match="there is no checkpoint 000009-step-9"):
+        saved.load(tmp_path / "000009-step-9", missing_ok=True)
+    with pytest.raises(phalanx.UsageError, match="a whole number, not '1'"):
+        saved.load(tmp_path, step="1")
+
+
+def test_a_file_larger_than_memory_loads(saved, tmp_path):
+    """It is padded with a hole, whose checksum would take too long to find."""
+    file, hole = tmp_path / "000002-step-2/rank-00000.safetensors", 2 * psutil.virtual_memory().total
+    stored, expected = file.read_bytes(), saved.full_state_dict()
+    end = 8 + int.from_bytes(stored[:8], "little")
+    padding = {"dtype": "U8", "shape": [hole], "data_offsets": [len(stored) - end, len(stored) - end + hole]}
+    header = json.dumps(json.loads(stored[8:end]) | {"hole": padding}).encode()
+    saved.load(tmp_path, step=1)
+    index = loading.read_index(file.parent)
+    file.write_bytes(len(header).to_bytes(8, "little") + header + stored[end:])
+    os.truncate(file, file.stat().st_size + hole)
+    with mock.patch.object(loading, "read_index", lambda _: {**index, "files": {file.name: None}}):  # noqa: SIM117
+        with mock.patch.object(loading, "read_seal", lambda _: iter(())):
+            saved.load(tmp_path)
+    file.unlink()
+    assert_same_bits(saved.full_state_dict(), expected)

@@ -1,5 +1,6 @@
 """State on the host or on disk, and shards held by several replicas, against one plain PyTorch process."""
 
+import copy
 import itertools
 import os
 import resource
@@ -131,6 +132,23 @@ def test_buffers_and_the_file_stop_growing(tmp_path):
             sizes.append([(store._size, store._pools[engine.device].nbytes) for store in stores])
     assert [[file for file, _ in step] for step in sizes[2:]] == [[file for file, _ in sizes[1]]] * 4
     assert all(now[1] <= 2 * then[1] for now, then in zip(sizes[-1], sizes[2], strict=True))
+
+
+def test_the_activation_file_stops_growing_while_the_script_keeps_an_output(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 512), nn.Tanh(), nn.Linear(512, 512), nn.Tanh())
+    config, sizes = {"activation_offload": True, "zero": {"offload_dir": str(tmp_path)}}, []
+    plain, rows = copy.deepcopy(model), torch.randn(80, 4, generator=torch.Generator().manual_seed(0))
+    with start_engine(model, sgd(model.parameters()), config=config) as engine:
+        kept, optimizer = engine(rows), sgd(plain.parameters())
+        for step in range(36):
+            engine.backward(engine(batch := rows[: 64 + step % 12]).mean())
+            engine.step()
+            plain(batch).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            sizes.append(engine._zero.offloader._store._size)
+    assert kept.requires_grad and sizes[-1] == sizes[12]
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
 def fill_the_disk(folder, when):

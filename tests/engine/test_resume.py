@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -219,3 +220,71 @@ def resume_with_other_routes(folder):
 
 def test_an_irregular_model_resumes_bit_for_bit(tmp_path):
     run_ranks(3, resume_with_other_routes, tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_passes_that_the_script_leaves_early_resume_as_they_went_on(tmp_path):
+    def run(resume):
+        engine, loader = start(seed=resume)
+        validation, losses = engine.loader(DATA, 5), []
+        with engine:
+            for epoch in range(engine.load(tmp_path) if resume else 0, 3):
+                for batch in islice(loader, 2):
+                    engine.train_step(*batch)
+                    losses += [engine.eval_step(*rows).loss for rows in islice(validation, 2)]
+                loader.end_pass()
+                if epoch == 0:
+                    engine.save(tmp_path, 1)
+        return losses
+
+    assert run(False)[4:] == run(True)
+
+
+def test_a_run_that_parts_from_its_own_checkpoint_says_so(tmp_path):
+    engine, loader = start()
+    with engine:
+        train(engine, loader, 1)
+        engine.save(tmp_path)
+        with pytest.warns(UserWarning, match=r"loader.end_pass\(\)"):
+            train(engine, loader, 2)
+
+
+def save_swapped_weights(folder):
+    for config in ({}, {"zero": {"stage": 2}, "precision": "bf16"}):
+        (engine, loader), (resumed, _) = start(**config), start(seed=1, **config)
+        train(engine, loader, 1)
+        for parameter in engine.model.parameters():
+            parameter.data = parameter.data.clamp(-0.1, 0.1)
+        engine.save(folder)
+        resumed.load(folder)
+        assert engine.train_step(*DATA[:4]) == resumed.train_step(*DATA[:4])
+        assert_same_bits(resumed.full_state_dict(), engine.full_state_dict())
+
+
+def test_weights_that_were_swapped_in_are_saved(tmp_path):
+    run_ranks(2, save_swapped_weights, tmp_path)
+
+
+class Observed(Mlp):
+    """With a buffer that gets its size from the first batch, as in quantisation-aware training."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("peaks", torch.empty(0))
+
+    def forward(self, x):
+        self.peaks = x.amax(0)
+        return super().forward(x)
+
+    def _load_from_state_dict(self, state, prefix, *args):
+        self.peaks.resize_as_(state[f"{prefix}peaks"])
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def test_a_module_may_resize_its_own_buffer_on_loading(tmp_path):
+    (engine, loader), (resumed, _) = start(Observed), start(Observed, seed=1)
+    with engine, resumed:
+        train(engine, loader, 1)
+        engine.save(tmp_path)
+        resumed.load(tmp_path)
+        assert_same_bits(resumed.full_state_dict(), engine.full_state_dict())

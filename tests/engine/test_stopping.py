@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from phalanx import stopping
 from support.ranks import run_ranks
@@ -37,9 +38,10 @@ def worker_pid(rows):
     return os.getpid()
 
 
-def signal_the_workers_during_evaluation():
+def signal_the_workers_during_evaluation(own):
     engine, _ = start()
-    loader = engine.loader(DATA, 2, num_workers=1, collate_fn=worker_pid, multiprocessing_context="fork")
+    options = {"num_workers": 1, "collate_fn": worker_pid, "multiprocessing_context": "fork"}
+    loader = engine.batches(DataLoader(DATA, 2, **options)) if own else engine.loader(DATA, 2, **options)
     fetched = 0
     for worker in loader:
         for number in (*stopping.SIGNALS, signal.SIGINT) if not fetched else ():
@@ -53,8 +55,9 @@ def signal_the_workers_during_evaluation():
     return fetched, engine.should_stop
 
 
-def test_hazard_21_a_signal_to_the_whole_job_spares_the_loaders_workers():
-    assert run_ranks(1, signal_the_workers_during_evaluation) == [(11, True)]
+@pytest.mark.parametrize("own", [False, True])
+def test_hazard_21_a_signal_to_the_whole_job_spares_the_loaders_workers(own):
+    assert run_ranks(1, signal_the_workers_during_evaluation, own) == [(11, True)]
 
 
 def ignore_should_stop():

@@ -32,6 +32,10 @@ def rank_file(rank: int) -> str:
     return f"rank-{rank:05}.safetensors"
 
 
+def is_checkpoint_name(path: Path) -> bool:
+    return bool(_NAME.fullmatch(path.name))
+
+
 def checkpoints_in(folder: Path) -> list[tuple[Path, int]]:
     """Each with its step, the last saved first."""
     found = [(match, path) for path in _children(folder) if (match := _NAME.fullmatch(path.name))]

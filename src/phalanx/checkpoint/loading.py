@@ -3,15 +3,17 @@
 import json
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from phalanx.checkpoint.catalog import INDEX, DamageError, checkpoints_in, rank_file, read_index
+from phalanx.checkpoint.catalog import INDEX, DamageError, checkpoints_in, is_checkpoint_name, rank_file, read_index
 from phalanx.checkpoint.files import read_seal
+from phalanx.checkpoint.lazy import Lazy
+from phalanx.checkpoint.stored import metadata_in, safetensors_in
 from phalanx.checkpoint.tree import decode
 from phalanx.comm import Job, together
 from phalanx.errors import ClusterError, UsageError
@@ -19,25 +21,22 @@ from phalanx.mesh import Mesh
 
 CALL = "engine.load()"
 
-_MAPPED_BYTES = 64 << 20  # a file's pages count as this process's memory until it is closed
-
 
 class Checkpoint:
     def __init__(self, path: Path, rank: int) -> None:
         self.path, self.index, self._rank = path, read_index(path), rank
         self.ranks = len(self.index["files"])
-        self._open: dict[int, Any] = {}
-        self._mapped = 0
+        self._tensors: dict[int, dict[str, Lazy]] = {}
         self._boxes: dict[int, dict[str, list[list[int]]]] = {}  # by rank and key: offsets and sizes
 
     def shared(self, name: str) -> Any:
         """A value of the whole job."""
-        return decode(self.index["state"][name], lambda key: self._file(0).get_tensor(key).clone())
+        return decode(self.index["state"][name], lambda key: self._file(0)[key].read(()))
 
     def own(self, rank: int) -> dict[str, Any]:
         """The values of one rank."""
-        tree = json.loads(self._file(rank).metadata()["own"])
-        return {name: decode(node, lambda key: self._file(rank).get_tensor(key).clone()) for name, node in tree.items()}
+        tree = json.loads(metadata_in(self.path / rank_file(rank))["own"])
+        return {name: decode(node, lambda key: self._file(rank)[key].read(())) for name, node in tree.items()}
 
     def read(self, key: str, shape: Sequence[int], box: Sequence[slice], dtype: torch.dtype) -> Tensor:
         """`box` of the tensor of this `shape`. At an unchanged layout it opens no other rank's file."""
@@ -57,26 +56,19 @@ class Checkpoint:
         else:
             raise ClusterError(f"{self.path} holds only a part of {key}")
         for item in items:
-            source = self._file(holders[tuple(item.storage_index.offset or ())][0]).get_tensor(key)
-            values[_index(item.dest_offsets, item.lengths)] = source[_index(item.storage_offsets, item.lengths)]
-            self._mapped += source.nbytes
-        if self._mapped > _MAPPED_BYTES:
-            self.close()
+            source = self._file(holders[tuple(item.storage_index.offset or ())][0])[key]
+            values[_index(item.dest_offsets, item.lengths)] = source.read(_index(item.storage_offsets, item.lengths))
         return values
-
-    def close(self) -> None:
-        self._open.clear()
-        self._mapped = 0
 
     def _box(self, rank: int, key: str) -> list[list[int]] | None:
         if rank not in self._boxes:
-            self._boxes[rank] = json.loads(self._file(rank).metadata()["boxes"])
+            self._boxes[rank] = json.loads(metadata_in(self.path / rank_file(rank))["boxes"])
         return self._boxes[rank].get(key)
 
-    def _file(self, rank: int) -> Any:
-        if rank not in self._open:
-            self._open[rank] = safe_open(self.path / rank_file(rank), "pt")
-        return self._open[rank]
+    def _file(self, rank: int) -> dict[str, Lazy]:
+        if rank not in self._tensors:
+            self._tensors[rank] = safetensors_in(self.path / rank_file(rank))
+        return self._tensors[rank]
 
 
 def newest_whole(folder: Path, step: int | None, mesh: Mesh, damaged: set[Path]) -> Path | None:
@@ -98,6 +90,10 @@ def newest_whole(folder: Path, step: int | None, mesh: Mesh, damaged: set[Path])
 
 def _candidates(folder: Path, step: int | None) -> Job:
     yield
+    if step is not None and not isinstance(step, Integral):
+        raise UsageError(f"step should be None or a whole number, not {step!r}")
+    if is_checkpoint_name(folder) and not folder.exists():  # `missing_ok` is for a first run, and not for a slip
+        raise UsageError(f"there is no checkpoint {folder.name} in {folder.parent}")
     if (folder / INDEX).exists() or (folder / rank_file(0)).exists():  # the checkpoint itself was named
         if step is not None:
             raise UsageError(f"{folder} is one checkpoint; to choose a step, name the folder that holds it")

@@ -63,10 +63,18 @@ class RankFile:
                 self._change.notify()
             yield as_bytes(values)
 
+    def await_disk(self) -> Job:
+        """State on disk may not fit in memory, so it is never copied."""
+        while True:
+            with self._change:
+                if not any(isinstance(run, DiskSlab) for run, _ in self._rest):
+                    return
+                self._change.wait()
+            yield
+
     def detach(self, *, only_exposed: bool = False) -> None:
-        """Copies what is still to be written. State on disk may not fit in memory, so the writer is awaited."""
+        """Copies what is still to be written."""
         with self._change:
-            self._change.wait_for(lambda: only_exposed or not any(isinstance(run, DiskSlab) for run, _ in self._rest))
             self._rest = deque((_copied(run) if e or not only_exposed else run, e) for run, e in self._rest)
 
     def abandon(self) -> None:
@@ -78,8 +86,9 @@ class RankFile:
 class Saver:
     """An engine's one save in flight."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, group: Group, host: Group) -> None:
+        """`group` is the writers' own, and `host` that of the threads that train."""
+        self._group, self._host = group, host
         self._thread: threading.Thread | None = None
         self._file: RankFile | None = None
         self._failure: BaseException | None = None
@@ -97,9 +106,10 @@ class Saver:
         atexit.register(self._fail_the_process)
 
     def detach(self) -> None:
-        """Before the slabs change."""
+        """Before the slabs change. Collective, since one rank's writer may be far behind the others."""
         file, self._file = self._file, None
         if file:
+            together(self._host, CALL, file.await_disk())
             file.detach()
 
     def has_failed(self) -> bool:

@@ -30,13 +30,13 @@ def describe(shards: Sequence[Shard]) -> dict[str, Any]:
     }
 
 
-def owned_boxes(shards: Sequence[Shard], exposed: Collection[Shard]) -> Iterator[Box]:
-    """The masters of `exposed` shards are the memory of the model's own parameters."""
+def owned_boxes(shards: Sequence[Shard], exposed: Collection[Shard], swapped: Mapping[Shard, Slab]) -> Iterator[Box]:
+    """The masters of `exposed` shards are the memory of the model's own parameters; `swapped` replace masters."""
     for shard in shards:
         if shard.owned and shard.master.numel:
             name, box = shard.placement.names[0], shard.placement.slices(shard.part)
             place = tuple(part.start for part in box), tuple(part.stop - part.start for part in box)
-            yield Box(f"weights/{name}", *place, shard.master, shard in exposed)
+            yield Box(f"weights/{name}", *place, swapped.get(shard, shard.master), shard in exposed)
             for key, slab in _slabs(shard).items():
                 yield Box(f"optimizer/{name}/{key}", *place, slab, False)
 

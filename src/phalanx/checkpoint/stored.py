@@ -41,14 +41,19 @@ def stored_tensors(entry: Path) -> dict[str, Lazy]:
         if not path.is_file():
             raise ConfigError(f"{path} is missing, and {entry.name} lists it")
         with failing_as(ConfigError, f"{path} cannot be read"):
-            found = pickles.tensors(path) if path.suffix == ".bin" else _safetensors(path)
+            found = pickles.tensors(path) if path.suffix == ".bin" else safetensors_in(path)
         if repeated := sorted(found.keys() & tensors.keys()):
             raise ConfigError(f"{repeated[0]} is in {path} and in another shard too")
         tensors |= found
     return tensors
 
 
-def _safetensors(path: Path) -> dict[str, Lazy]:
+def metadata_in(path: Path) -> dict[str, str]:
+    with safe_open(path, "numpy") as file:
+        return file.metadata()
+
+
+def safetensors_in(path: Path) -> dict[str, Lazy]:
     with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks the header against the file's size
         length = int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(length))

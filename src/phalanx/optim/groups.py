@@ -76,7 +76,8 @@ class Optimizers:
     def check_state(self, state: Mapping[str, Any], names: Names) -> None:
         saved, ours = state["outline"], self._outline(names)
         if saved["kinds"] != ours["kinds"]:
-            raise UsageError(f"it was trained with {saved['kinds']}, and this engine has {ours['kinds']}")
+            advice = "; add groups that the run added before loading" * (len(saved["members"]) > len(ours["members"]))
+            raise UsageError(f"it was trained with {saved['kinds']}, and this engine has {ours['kinds']}{advice}")
         for name in {**saved["members"], **ours["members"]}:
             if (then := saved["members"].get(name, "no group")) != (now := ours["members"].get(name, "no group")):
                 raise UsageError(f"it trained {name} in {then}, and this engine has it in {now}")

@@ -4,6 +4,7 @@ Saved-tensor hooks switch off autograd's check that a saved tensor is unchanged,
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import ExitStack
 
@@ -60,6 +61,7 @@ class Offloader:
         self._store, self._device, self._pinned = store, device, BufferPool(HOST, pinned=True)
         self._weights = {tensor.untyped_storage().data_ptr() for tensor in weights}
         self._live: weakref.WeakSet[_Moved] = weakref.WeakSet()
+        self._free: defaultdict[tuple[int, torch.dtype], list[Slab]] = defaultdict(list)  # places in the file
         self._last: tuple[Tensor, int, _Moved] | None = None  # several layers often save the same input
 
     def save(self, tensor: Tensor) -> Kept:
@@ -72,7 +74,7 @@ class Offloader:
         last = self._last[0] if self._last and self._last[1] == tensor._version else None
         if self._last and last is not None and last.dtype == tensor.dtype and last.is_set_to(tensor):
             return self._last[2]
-        moved = _Moved(tensor, self._allocate(tensor), self._last[2] if self._last else None)
+        moved = self._move(tensor, self._last[2] if self._last else None)
         self._live.add(moved)
         self._last = tensor.detach(), tensor._version, moved
         return moved
@@ -80,15 +82,23 @@ class Offloader:
     def end_forward(self) -> None:
         self._last = None
 
-    def _allocate(self, tensor: Tensor) -> Slab:
+    def _move(self, tensor: Tensor, earlier: _Moved | None) -> _Moved:
         if not self._live:
             self._pinned.trim()
             self._store.trim()
         if not isinstance(self._store, DiskStore):
-            return MemorySlab(self._pinned.take(tensor.numel(), tensor.dtype), self._store)
+            return _Moved(tensor, MemorySlab(self._pinned.take(tensor.numel(), tensor.dtype), self._store), earlier)
         if not self._live:
             self._store.rewind()
-        return self._store.allocate(tensor.numel(), tensor.dtype)
+            self._free.clear()
+        # One output that a script keeps can prevent every rewind, so places come in a few sizes and are reused.
+        grain = 1 << max(tensor.numel().bit_length() - 4, 0)
+        size = -(-tensor.numel() // grain) * grain, tensor.dtype
+        free = self._free[size]
+        place = free.pop() if free else self._store.allocate(*size)
+        moved = _Moved(tensor, place.part(0, tensor.numel()), earlier)
+        weakref.finalize(moved, free.append, place)
+        return moved
 
 
 def open_offloader(mesh: Mesh, folder: str | None, weights: Collection[Tensor], undo: ExitStack) -> Offloader | None:

@@ -37,7 +37,7 @@ class Bucket:
         first, last = members[0][1].names[0], members[-1][1].names[0]
         self.name = first if first == last else f"{first} .. {last}"
         store = stores.parameters if stage == 3 else stores.device
-        self.values = store.allocate(packing.shard_numel if stage == 3 else packing.full_numel, dtype)
+        self.values = store.allocate(packing.shard_numel if stage == 3 else packing.full_numel, dtype, travels=True)
         same = not self.trains or (dtype == torch.float32 and stage in (0, 3) and store is stores.optimizer)
         self.master = self.values if same else stores.optimizer.allocate(packing.shard_numel, torch.float32)
         self.shards = [Shard(*member, group.rank, packing.box(self.master, i)) for i, member in enumerate(members)]
@@ -54,11 +54,15 @@ class Bucket:
         return self.group.all_gather(self.full, shard, self.packing.pieces, what=f"gather of {self.name}")
 
     def adopt(self, index: int) -> None:
-        """Carries the script's own edit of a whole parameter over to the master. Other elements keep their bits."""
+        """Carries the script's own edit of a whole parameter over to the master."""
+        self.shards[index].master.put(self.edited(index, self.packing.whole(self.full, index)))
+
+    def edited(self, index: int, whole: Tensor) -> Tensor:
+        """A new master for a parameter that now holds `whole`. Elements that did not change keep their bits."""
         shard = self.shards[index]
-        edited = shard.placement.cut(self.packing.whole(self.full, index), shard.part)
-        master = shard.master.read(edited.device).view(shard.shape)
-        shard.master.put(torch.where(master.to(self.dtype) == edited, master, edited))
+        mine = shard.placement.cut(whole, shard.part)
+        master = shard.master.read(mine.device).view(shard.shape)
+        return torch.where(master.to(self.dtype) == mine, master, mine)
 
     def whole(self, index: int, dtype: torch.dtype | None = None) -> Tensor:
         """A new whole copy of one parameter on the device, from the master. Collective."""

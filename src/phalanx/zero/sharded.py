@@ -11,9 +11,10 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from phalanx.comm import Work
 from phalanx.device import HOST
+from phalanx.errors import UsageError, warn
 from phalanx.layout import Placement, Shard, parameter_names
 from phalanx.mesh import Mesh
-from phalanx.storage import MemorySlab, Stores
+from phalanx.storage import MemorySlab, Slab, Stores
 from phalanx.zero.activations import Kept, Offloader
 from phalanx.zero.bucket import Bucket
 from phalanx.zero.custody import Custody
@@ -22,6 +23,8 @@ from phalanx.zero.plan import plan_units
 from phalanx.zero.player import Player
 from phalanx.zero.reducer import Reducer
 from phalanx.zero.tape import EVAL, TRAIN, guess_trace
+
+_TORN = "an error cut an update or a load short, so the weights are partly old and partly new"
 
 
 class ShardedModel:
@@ -45,6 +48,8 @@ class ShardedModel:
                 shard.owned = next(turns) % copies.size == copies.rank
         self._gatherer: Gatherer | None = None
         self.offloader: Offloader | None = None
+        self._writing = False
+        player.notices["torn"] = lambda: self._writing
 
     def start(self) -> None:
         """Turns the model's parameters over to the filled buckets. Collective."""
@@ -97,10 +102,17 @@ class ShardedModel:
         self.reducer.hook(self.custody.displaced())
         self.custody.reclaim()
         self.custody.adopt_edits(self._buckets)
+        self._writing = True
+
+    def require_whole(self) -> None:
+        """Whether every rank has finished its last write, as of the last meeting."""
+        if "torn" in self._player.noticed:
+            raise UsageError(f"{_TORN}; go back to a checkpoint with engine.load()")
 
     def update_rounds(self) -> Iterator[list[Shard]]:
         """Yields each of `rounds`, whose `copy` the caller fills, and spreads it while the caller fills the next."""
         yield from self._rounds()
+        self._writing = False
         self.custody.mark_changed()
         self.reducer.trim()
         self._stores.trim()
@@ -120,6 +132,7 @@ class ShardedModel:
     def finish_write(self) -> None:
         """After the masters were set: brings the compute copies up to date. Collective."""
         self._refresh()
+        self._writing = False
         self.custody.mark_changed()
 
     # Reading the masters
@@ -131,6 +144,14 @@ class ShardedModel:
     def exposed_shards(self) -> set[Shard]:
         """Those whose master is the very memory of the model's parameter."""
         return {shard for b in self._buckets if b.stage < 3 and b.master is b.values for shard in b.shards}
+
+    def swapped_shards(self) -> dict[Shard, Slab]:
+        """What the masters of displaced parameters will be, unless the script swaps them back."""
+        places = [(parameter, *self._places[parameter]) for parameter in self.custody.displaced()]
+        return {
+            bucket.shards[index]: MemorySlab(bucket.edited(index, parameter.detach()).flatten(), self._stores.device)
+            for parameter, bucket, index in places
+        }
 
     def prepare_read(self) -> None:
         self._release()
@@ -156,6 +177,8 @@ class ShardedModel:
         values = None
         try:
             if gather:
+                if "torn" in self._player.noticed:
+                    warn(_TORN)
                 self.prepare_read()
                 values = {p: self.whole(p, dtype) for p, (_, dtype) in self.custody.origins.items()}
         finally:

@@ -91,7 +91,7 @@ class GradientSum:
         if dtype not in self._homes:
             if not self._offloaded:  # a disk could not give the other type's space back
                 self._homes.clear()
-            home = self._stores.optimizer.allocate(self.bucket.packing.shard_numel, dtype)
+            home = self._stores.optimizer.allocate(self.bucket.packing.shard_numel, dtype, travels=True)
             self._homes[dtype] = home, self._boxes(home)
         return self._homes[dtype]
 

@@ -1,0 +1,23 @@
+"""Keeps a forward pass that overflowed from spoiling the running statistics of norms, and so every later evaluation."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+
+class RunningStats:
+    def __init__(self, model: nn.Module) -> None:
+        norms = [module for module in model.modules() if isinstance(module, _NormBase)]
+        found = [statistic for norm in norms for statistic in (norm.running_mean, norm.running_var)]
+        self._statistics: list[Tensor] = [statistic for statistic in found if statistic is not None]
+        self._kept = [statistic.clone() for statistic in self._statistics]
+
+    @torch.no_grad()
+    def keep(self) -> None:
+        if self._statistics:
+            torch._foreach_copy_(self._kept, self._statistics)
+
+    def mend(self) -> None:
+        """Finite values stay, as under torch's own loss scaler."""
+        for statistic, kept in zip(self._statistics, self._kept, strict=True):
+            statistic.data.copy_(torch.where(statistic.isfinite(), statistic, kept))
