@@ -1,16 +1,23 @@
 """Typed settings: read from YAML or JSON, with unknown keys refused in one line that names the key."""
 
 import difflib
+import io
+import re
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from yaml import YAMLError
 
 from phalanx.errors import ConfigError
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
+_OCTAL = re.compile(r"[-+]?0[0-7_]+")
 
 
 class KeyFault(ValueError):
@@ -76,16 +83,36 @@ def read_settings(path: str | PathLike[str], overrides: Sequence[str] = ()) -> d
         if "=" not in override:
             raise ConfigError(f"'{override}' is not an override; write key=value")
     try:
-        loaded = OmegaConf.load(str(path))
+        stream = io.StringIO(text := Path(path).read_text(encoding="utf-8"))  # a pipe can be read only once
+        stream.name = str(path)  # for YAML's messages
+        loaded = OmegaConf.load(stream)
         if not isinstance(loaded, DictConfig):
             raise ConfigError(f"{path}: expected keys and values, found a list")
         values = OmegaConf.to_container(OmegaConf.merge(loaded, OmegaConf.from_dotlist(list(overrides))), resolve=True)
+        for key, _, value in [("", "", text), *(override.partition("=") for override in overrides)]:
+            _refuse_other_bases(yaml.compose(value, _LOADER), key, "" if key else f"{path}: ")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror or error}") from None
-    except (YAMLError, OmegaConfBaseException, UnicodeDecodeError, TypeError) as error:
+    except (yaml.YAMLError, OmegaConfBaseException, UnicodeDecodeError, TypeError) as error:
         raise ConfigError(f"{path}: {' '.join(str(error).split())}") from None
     assert isinstance(values, dict)
     return values
+
+
+def _refuse_other_bases(node: yaml.Node | None, key: str, where: str) -> None:
+    """YAML reads 1:30:00 as 5400 and 0500 as 320."""
+    if isinstance(node, yaml.MappingNode):
+        for name, value in node.value:
+            _refuse_other_bases(value, f"{key}.{name.value}".removeprefix("."), where)
+    elif isinstance(node, yaml.SequenceNode):
+        for value in node.value:
+            _refuse_other_bases(value, key, where)
+    elif node and node.tag in _NUMBERS and (":" in node.value or _OCTAL.fullmatch(node.value)):
+        base, without = (60, "colons") if ":" in node.value else (8, "leading zeros")
+        raise ConfigError(
+            f"{where}{key}: YAML reads {node.value} in base {base}; write a number without {without}, or put text "
+            "in quotes"
+        )
 
 
 def _describe(error: ValidationError, values: Any) -> str:

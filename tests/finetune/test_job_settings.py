@@ -114,3 +114,15 @@ def test_checkpoints_come_by_steps_or_by_the_clock(job, every, not_yet, due):
 def test_an_adapter_needs_trained_weights(job):
     with pytest.raises(ConfigError, match="lora: an adapter needs trained weights"):
         job("lora.rank=4", "from_scratch=true")
+
+
+@pytest.mark.parametrize(
+    ("value", "base"), [("1:30:00", 60), ("1:30.5", 60), ("0500", 8), ("[1, 010]", 8), ("{a: -07}", 8)]
+)
+def test_numbers_that_yaml_reads_in_another_base_are_refused(job, tmp_path, value, base):
+    with pytest.raises(ConfigError, match=rf"^checkpoint.every\S*: YAML reads \S+ in base {base}"):
+        job(f"checkpoint.every={value}")
+    assert job("output_dir='0500'", "seed=0", "optimizer.lr=0.05").output_dir == "0500"
+    (tmp_path / "mine.yaml").write_text(f"checkpoint:\n  every: {value}\n")
+    with pytest.raises(ConfigError, match=rf"^mine.yaml: checkpoint.every\S*: YAML reads \S+ in base {base}"):
+        job()
