@@ -91,7 +91,7 @@ def test_lora_in_bf16_resumes_bit_for_bit_and_may_be_merged_after_all(tmp_path):
     job = tiny.write_job(tmp_path, max_steps=6, lora={}, optimizer={"lr": 0.01}, engine={"precision": "bf16"})
     run(job, "lora.merge=true", f"output_dir={tmp_path}/unbroken")
     run(job, first=[partial(before_call, "train_step", 3, signal.SIGTERM)], code=75)
-    assert "is of another run" in run(job, "lora.rank=8", code=2).err
+    assert "lora.rank was 16 and is now 8" in run(job, "lora.rank=8", code=2).err
     assert "lora.alpha was 32" in run(job, "lora.alpha=8", code=2).err
     assert "changed: lora.merge was false and is now true" in run(job, "lora.merge=true").out
     assert results(tmp_path / "out") == results(tmp_path / "unbroken")
@@ -136,7 +136,7 @@ def test_fp16_says_and_records_skipped_steps_and_resumes_among_them(tmp_path):
 def test_fp16_that_never_learns_saves_no_model(tmp_path):
     job = fp16_job(tmp_path)
     [outcomes] = run_ranks(1, rank_runs, [job, "max_steps=2"], [job, f"engine.loss_scale.minimum={2**21}"])
-    messages = ["every step overflowed fp16", "step 2 has a loss of"]
+    messages = ["every step was skipped", "steps 2 to 6 all have a gradient that is not finite"]
     for (code, _, err), message in zip(outcomes, messages, strict=True):
         assert (code, message in err, "engine.precision=bf16" in err) == (2, True, True), err
     assert not (tmp_path / "out/model").exists()

@@ -59,6 +59,16 @@ def test_a_small_disk_is_refused_and_the_space_that_is_asked_for_is_enough(tmp_p
     assert needed < 2.1 * used
 
 
+def test_a_resumed_job_does_without_its_last_checkpoint_and_keep_is_offered_only_if_it_helps(tmp_path, disk):
+    again = partial(run, job_on_disk(tmp_path), ranks=1, first=[disk.enter])
+    again(first=[disk.enter, partial(before_call, "train_step", 3, signal.SIGTERM)], code=75)
+    fill(disk.outside, but=1_200_000)
+    assert again("max_steps=9", code=2).err.endswith("free some space\n")
+    assert again("max_steps=9", "checkpoint.keep=5", code=2).err.endswith("or lower checkpoint.keep\n")
+    assert "the model is exported without the last checkpoint" in again().out
+    assert (saved_steps(disk.outside / "out"), len(results(disk.outside / "out")[0])) == ([2, 3], 4)
+
+
 def test_a_job_whose_export_failed_only_exports_again(tmp_path, disk):
     job = job_on_disk(tmp_path)
     filled = partial(before_call, "export", 1, partial(fill, tmp_path / "disk", but=50_000), rank=0)

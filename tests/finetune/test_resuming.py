@@ -123,7 +123,11 @@ def test_other_changes_are_refused_and_touch_nothing(unbroken, tmp_path):
         f"data.path={tmp_path}/edited.jsonl": "the data has changed",
         f"model={shutil.copytree(base, tmp_path / 'other')}": "model was",
         "from_scratch=true": "from_scratch was false",
-        "optimizer.name=sgd": "it was trained with AdamW",
+        "optimizer.name=sgd": 'optimizer.name was "adamw" and is now "sgd"',
+        "lora.rank=2": "lora was null",
+        "optimizer.lr=0.5": "with no step left to train, but optimizer.lr was 0.01 and is now 0.5",
+        "engine.precision=fp16": "with no step left to train, but engine.precision was",
+        "epochs=1": "set max_steps=10 epochs=null to export it",
         "max_steps=9": "holds a job at step 10, and this one ends at step 9",
     }
     before = snapshot(out)
@@ -160,11 +164,46 @@ def test_a_finished_job_does_no_harm(unbroken, tmp_path):
         "",
     )
     assert (longer[0], "holds a finished job, but max_steps was 10 and is now 12" in longer[2]) == (2, True)
+    assert "move its model/ away and raise epochs or max_steps" in longer[2]
     assert snapshot(out) == before
 
     os.truncate(out / "model/model.safetensors", 1000)
     [[(code, _, err)]] = run_ranks(1, rank_runs, [job, f"output_dir={out}"])
     assert (code, "model.safetensors is not as it was saved" in err) == (2, True)
+
+
+def test_a_job_that_is_cut_short_exports_with_another_warm_up_and_other_spellings(tmp_path):
+    job = tiny.write_job(tmp_path, epochs=40, lora={"targets": ["q_proj", "v_proj"]})
+    run(job, ranks=1, first=at("train_step", 2, signal.SIGTERM), code=75)
+    same = ["model=base/", "data.path=./chats.jsonl", "lora.targets=[v_proj,q_proj]"]
+    here = [partial(os.chdir, tmp_path)]
+    out = run(job, *same, "max_steps=2", "epochs=null", "lora.merge=true", ranks=1, first=here).out
+    changed = {line.split()[1] for line in out.splitlines() if line.startswith("changed: ")}
+    assert changed == {"epochs", "max_steps", "schedule.warmup_steps", "lora.merge"}
+
+
+def test_damage_is_named_with_a_remedy(unbroken, tmp_path):
+    job, finished = unbroken
+    out = shutil.copytree(finished, tmp_path / "out")
+    os.truncate(out / "model/phalanx.json", 100)
+    err = run(job, f"output_dir={out}", ranks=1, code=2).err
+    assert (f"{out}/model/phalanx.json cannot be read: Invalid JSON" in err, f"move {out}/model away" in err) == (1, 1)
+    shutil.rmtree(out / "model")
+    for file in out.glob("checkpoints/*/rank-00001*"):
+        os.truncate(file, 100)
+    err = run(job, f"output_dir={out}", code=2).err
+    assert (err.count("\n"), f"move {out}/checkpoints away to start again" in err) == (1, True)
+
+
+def test_a_job_that_starts_over_sets_the_earlier_files_aside(unbroken, tmp_path):
+    earlier = {"metrics.jsonl": "a", "metrics.1.jsonl": "b", "resolved.yaml": "c"}
+    for name, text in earlier.items():
+        (tmp_path / name).write_text(text)
+    out = run(unbroken[0], f"output_dir={tmp_path}", "max_steps=1", ranks=1).out
+    assert f"the earlier metrics.jsonl is now {tmp_path}/metrics.2.jsonl" in out
+    assert [(tmp_path / name).read_text() for name in ("metrics.2.jsonl", "metrics.1.jsonl", "resolved.1.yaml")] == [
+        *earlier.values()
+    ]
 
 
 @FULL
@@ -213,7 +252,7 @@ def test_a_signal_while_starting_ends_the_job_at_once(unbroken, tmp_path):
         assert job.wait_for(lambda: job.codes[0] is not None)
         job.processes[1].terminate()
         codes, _, err = job.wait()
-    assert (codes, err) == ([75, 75], "phalanx: stopped by SIGTERM while starting; nothing is lost\n")
+    assert (codes, err.splitlines()[0]) == ([75, 75], "phalanx: stopped by SIGTERM while starting; nothing is lost")
     assert not (tmp_path / "out").exists()
 
 

@@ -6,12 +6,13 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 from phalanx.errors import ConfigError
-from phalanx.finetune.signals import INSISTED, UNFINISHED, Listener, tell
+from phalanx.finetune.signals import FIRST_WORD, INSISTED, UNFINISHED, Listener, tell
 
 LOOPBACK = "127.0.0.1"
 REFUSED = 2  # the exit code that follows a message about a setting, the data or output_dir
@@ -52,7 +53,19 @@ def launch(arguments: Sequence[str], ranks: int, *, is_job: bool = False) -> int
         os.environ.update(rank_environment(ranks))
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # which the agent's own handler would undo
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT" if under_nohup else "SIGQUIT,SIGHUP"
-        return _supervise(arguments, ranks, received, is_job=is_job)
+        os.environ[FIRST_WORD] = first_word = os.path.join(_scratch_folder(), f"phalanx-{uuid.uuid4().hex}")
+        try:
+            return _supervise(arguments, ranks, received, is_job=is_job)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(first_word)
+
+
+def _scratch_folder() -> str:
+    try:
+        return tempfile.gettempdir()
+    except OSError:  # none can be written
+        return os.devnull
 
 
 def _supervise(arguments: Sequence[str], ranks: int, received: list[signal.Signals], *, is_job: bool) -> int:

@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 from phalanx.cli.launch import REFUSED
+from phalanx.cli.streams import expendable_streams
 from phalanx.errors import Error, PhalanxWarning
 from phalanx.finetune.signals import UNFINISHED, Interrupts
 
 
 def run_job(path: str, overrides: Sequence[str]) -> int:
-    with closing(Interrupts()) as interrupts:
+    with closing(Interrupts()) as interrupts, expendable_streams():
         _quieten()
 
         from phalanx.finetune.job import read_job

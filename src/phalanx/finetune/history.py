@@ -4,6 +4,7 @@ Invariant: no difference is passed over. It is returned, to be announced, or it 
 """
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -29,6 +30,7 @@ _MAY_CHANGE = (
 _EXCEPT = ("optimizer.name", "engine.loss_scale.initial")
 _SPARE_THE_MODEL = (*_SOURCE_OF_DATA, "checkpoint", "eval", "engine")
 _EXCEPT_OF_ENGINE = ("engine.precision", "engine.clip_grad_norm", "engine.loss_scale")
+_CHOOSE_THE_EXPORT = ("epochs", "max_steps", "lora.merge")
 
 
 class History(BaseModel):
@@ -40,6 +42,7 @@ class History(BaseModel):
     data: int  # fingerprints
     config: int
     ranks: int
+    base: str | None = None  # the model's folder, however it was spelled
     step: int = 0
     updates: int = 0  # the steps that were not skipped
     unvalidated: dict[str, Any] | None = None  # the metrics of `step`, if a stop cut its validation short
@@ -60,38 +63,53 @@ class _Change(NamedTuple):
 def new_history(run: Prepared, ranks: int) -> History:
     inputs = run.inputs
     given, resolved = _settings(inputs.job), _settings(run.job)
-    return History(
-        given=given, resolved=resolved, data=inputs.fingerprint, config=inputs.source.fingerprint, ranks=ranks
-    )
+    data, config = inputs.fingerprint, inputs.source.fingerprint
+    return History(given=given, resolved=resolved, data=data, config=config, ranks=ranks, base=_folder(run.job.model))
 
 
 def changes_on_resuming(then: History, run: Prepared) -> list[str]:
-    """The changes that take effect from the next step. Others are refused."""
-    changes = list(_differences(then.resolved, _settings(run.job)))
-    if cause := _obstacle(then, run.inputs, [each for each in changes if not each.is_in(_MAY_CHANGE, _EXCEPT)]):
-        raise ConfigError(
-            f"output_dir: {run.job.output_dir} holds a job at step {then.step}, which cannot go on because {cause}; "
-            "undo that, or choose another output_dir"
-        )
+    """The changes that take effect from the next step, or in the export if no step is left. Others are refused."""
+    changes = _changes(then, then.resolved, run.job)
+    holds = f"output_dir: {run.job.output_dir} holds a job at step {then.step}"
+    if cause := _obstacle(then, run.inputs, _fixed(changes)):
+        raise ConfigError(f"{holds}, which cannot go on because {cause}; undo that, or choose another output_dir")
     if run.steps < then.step:
+        epochs_bind = run.job.epochs is not None and run.job.epochs * run.steps_per_epoch < then.step
         raise ConfigError(
-            f"output_dir: {run.job.output_dir} holds a job at step {then.step}, and this one ends at step {run.steps}; "
-            f"set max_steps={then.step} to export it as it is, or choose another output_dir"
+            f"{holds}, and this one ends at step {run.steps}; set max_steps={then.step}{' epochs=null' * epochs_bind} "
+            "to export it as it is, or choose another output_dir"
         )
+    if run.steps == then.step:
+        asked = {change.key for change in _changes(then, then.given, run.inputs.job)}  # not what `auto` has moved
+        if idle := [c for c in _shaping(changes) if c.key in asked and not c.is_in(_CHOOSE_THE_EXPORT)]:
+            raise ConfigError(
+                f"{holds}, with no step left to train, but {', '.join(map(str, idle))}; undo that, raise epochs or "
+                "max_steps, or choose another output_dir"
+            )
     return list(map(str, changes))
 
 
 def changes_since_finishing(then: History, inputs: Inputs) -> list[str]:
     """The changes that would give the same model. Others are refused. A default may be spelled out, or left open."""
-    now = _settings(inputs.job)
-    unresolved = {change.key for change in _differences(then.resolved, now)}
-    changes = [change for change in _differences(then.given, now) if change.key in unresolved]
-    if cause := _obstacle(then, inputs, [c for c in changes if not c.is_in(_SPARE_THE_MODEL, _EXCEPT_OF_ENGINE)]):
-        raise ConfigError(
-            f"output_dir: {inputs.job.output_dir} holds a finished job, but {cause}; choose another output_dir, or "
-            "move its model/ away to go on from its last checkpoint"
-        )
+    unresolved = {change.key for change in _changes(then, then.resolved, inputs.job)}
+    changes = [change for change in _changes(then, then.given, inputs.job) if change.key in unresolved]
+    if cause := _obstacle(then, inputs, refused := _shaping(changes)):
+        advice = "choose another output_dir"
+        if not _obstacle(then, inputs, _fixed(changes)):
+            more = " and raise epochs or max_steps" * any(change.key != "lora.merge" for change in refused)
+            advice += f", or move its model/ away{more} to go on from its last checkpoint"
+        raise ConfigError(f"output_dir: {inputs.job.output_dir} holds a finished job, but {cause}; {advice}")
     return list(map(str, changes))
+
+
+def _fixed(changes: list[_Change]) -> list[_Change]:
+    """Those that no checkpoint can go on with."""
+    return [change for change in changes if not change.is_in(_MAY_CHANGE, _EXCEPT)]
+
+
+def _shaping(changes: list[_Change]) -> list[_Change]:
+    """Those that give another model."""
+    return [change for change in changes if not change.is_in(_SPARE_THE_MODEL, _EXCEPT_OF_ENGINE)]
 
 
 def _obstacle(then: History, inputs: Inputs, refused: list[_Change]) -> str | None:
@@ -106,6 +124,26 @@ def _obstacle(then: History, inputs: Inputs, refused: list[_Change]) -> str | No
 
 def _settings(job: Job) -> dict[str, Any]:
     return job.model_dump(mode="json", exclude={"output_dir"})  # the folder may be moved
+
+
+def _changes(then: History, settings: Mapping[str, Any], job: Job) -> list[_Change]:
+    return [change for change in _differences(settings, _settings(job)) if not _is_respelling(change, then)]
+
+
+def _is_respelling(change: _Change, then: History) -> bool:
+    if change.key == "model":
+        return (folder := _folder(change.now)) is not None and folder == (then.base or _folder(change.then))
+    if change.key == "data.path":
+        return _real(change.then) == _real(change.now)
+    return change.key == "lora.targets" and set(change.then) == set(change.now)
+
+
+def _folder(model: str) -> str | None:
+    return path if os.path.isdir(path := _real(model)) else None
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def _differences(then: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[_Change]:

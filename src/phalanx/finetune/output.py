@@ -5,18 +5,20 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 from pydantic import BaseModel, ValidationError
 
+from phalanx.checkpoint.catalog import checkpoints_in
 from phalanx.checkpoint.files import sync_folder
-from phalanx.errors import ConfigError, Error
+from phalanx.errors import ConfigError
 from phalanx.finetune.history import History
 from phalanx.finetune.job import Job
 from phalanx.finetune.lease import Lease
+from phalanx.finetune.metrics import rewind, unused_name
 from phalanx.finetune.preparation import Prepared
 from phalanx.finetune.readback import read_back
 
@@ -29,11 +31,11 @@ class _Receipt(BaseModel):
 
 
 class Output:
-    """Only rank 0 writes, except in `require_shared` and `export`."""
+    """Only rank 0 writes, except in `require_shared`."""
 
     def __init__(self, folder: str) -> None:
         self.folder = Path(os.path.expanduser(folder))
-        self.model, self._draft = self.folder / "model", self.folder / "model.partial"
+        self.model, self.draft = self.folder / "model", self.folder / "model.partial"
         self.checkpoints, self._metrics = self.folder / "checkpoints", self.folder / "metrics.jsonl"
         self._lease = Lease(self.folder)
         self._made: list[Path] = []
@@ -44,7 +46,7 @@ class Output:
             self._made = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
             self.folder.mkdir(parents=True, exist_ok=True)
             self._lease.acquire(say)
-            shutil.rmtree(self._draft, ignore_errors=True)
+            shutil.rmtree(self.draft, ignore_errors=True)
         return self._lease.token
 
     def release(self) -> None:
@@ -58,12 +60,17 @@ class Output:
         """That of the model, if there is one."""
         if not os.path.lexists(self.model):
             return None
+        advice = f"move {self.model} away, or choose another output_dir"
         try:
-            receipt = _Receipt.model_validate_json((self.model / RECEIPT).read_bytes())
-        except (OSError, ValidationError):
-            raise ConfigError(
-                f"output_dir: {self.model} exists already; remove it, or choose another output_dir"
-            ) from None
+            receipt = _Receipt.model_validate_json((path := self.model / RECEIPT).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise ConfigError(f"output_dir: {self.model} exists already, and has no {RECEIPT}; {advice}") from None
+        except OSError as error:
+            raise ConfigError(f"output_dir: {path} cannot be read: {error.strerror or error}; {advice}") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            fault = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+            raise ConfigError(f"output_dir: {path} cannot be read: {fault}; {advice}") from None
         for name, size in receipt.files.items():
             if not (path := self.model / name).is_file() or path.stat().st_size != size:
                 raise ConfigError(f"output_dir: {path} is not as it was saved; move {self.model} away to export again")
@@ -77,14 +84,17 @@ class Output:
             self.checkpoints.mkdir(exist_ok=True)
             tempfile.TemporaryFile(dir=self.checkpoints).close()
 
-    def begin(self, job: Job, recorded: int) -> None:
-        """Forgets the metrics after step `recorded`, since those steps will be taken again."""
+    def begin(self, job: Job, history: History, say: Callable[[str], object]) -> None:
+        """A job that starts at step 1 has no claim to the files that it finds."""
+        resolved, text = self.folder / "resolved.yaml", OmegaConf.to_yaml(job.model_dump(mode="json")).encode()
         with self._writing():
-            OmegaConf.save(job.model_dump(mode="json"), draft := self.folder / ".resolved.yaml")
-            draft.replace(self.folder / "resolved.yaml")
-            with self._metrics.open("a+b") as file:
-                file.seek(0)
-                file.truncate(max((file.tell() for line in file if _is_of_a_step_up_to(recorded, line)), default=0))
+            for path in (self._metrics, resolved) if history.step == 0 else ():
+                if path.exists() and path.read_bytes() not in (b"", text):
+                    aside = path.rename(unused_name(path))
+                    say(f"there is no checkpoint, so the job starts at step 1; the earlier {path.name} is now {aside}")
+            (draft := self.folder / ".resolved.yaml").write_bytes(text)
+            draft.replace(resolved)
+            rewind(self._metrics, history.step - bool(history.unvalidated), say)
 
     def record(self, step: Mapping[str, Any]) -> None:
         with self._writing(), self._metrics.open("a") as file:
@@ -95,29 +105,37 @@ class Output:
         with self._writing():
             _sync(self._metrics)
 
-    def export(self, run: Prepared) -> None:
-        try:
-            run.engine.export(self._draft, merge=bool(run.job.lora and run.job.lora.merge))
-        except (OSError, Error) as error:  # the rank that writes gets the first, and the others hear of it
-            raise ConfigError(
-                f"output_dir: the model could not be saved: {error}; the same command tries again"
-            ) from None
+    def after_divergence(self, run: Prepared, history: History) -> str:
+        """Advice. A new setting does not mend the weights in a checkpoint. Those of later steps are damaged."""
+        if run.engine.precision == "fp16":
+            remedy = "engine.precision=bf16, or " + ("a lower optimizer.lr" if history.updates else "more steps")
+        else:
+            remedy = "a lower optimizer.lr" if history.updates else "other data, or another model"
+        for path, step in checkpoints_in(self.checkpoints):
+            if step <= history.step:
+                return (
+                    f"try {remedy}. Step {step} is on disk, and the next run goes on from {path}, which may hold the "
+                    "fault already; to go further back, remove it, or choose another output_dir"
+                )
+        return f"try {remedy}. There is no checkpoint, so the next run starts at step 1"
 
     def publish(self, run: Prepared, history: History) -> None:
-        with self._writing():
+        with self._writing(), ExitStack() as on_failure:
+            on_failure.callback(shutil.rmtree, self.draft, ignore_errors=True)
             try:
-                run.inputs.source.tokenizer.save_pretrained(self._draft)
+                run.inputs.source.tokenizer.save_pretrained(self.draft)
             except Exception as error:  # the tokenizers library raises this very class for a full disk
                 raise OSError(error) from error
-            read_back(self._draft, run)
-            files = [path for path in self._draft.rglob("*") if path.is_file()]
+            read_back(self.draft, run, self.after_divergence(run, history))
+            files = [path for path in self.draft.rglob("*") if path.is_file()]
             # peft's model card is there to be edited.
-            sizes = {str(path.relative_to(self._draft)): path.stat().st_size for path in files if path.suffix != ".md"}
-            (self._draft / RECEIPT).write_text(_Receipt(history=history, files=sizes).model_dump_json(indent=2))
-            for path in [*files, self._draft / RECEIPT]:
+            sizes = {str(path.relative_to(self.draft)): path.stat().st_size for path in files if path.suffix != ".md"}
+            (self.draft / RECEIPT).write_text(_Receipt(history=history, files=sizes).model_dump_json(indent=2))
+            for path in [*files, self.draft / RECEIPT]:
                 _sync(path)
-            sync_folder(self._draft)
-            self._draft.rename(self.model)
+            sync_folder(self.draft)
+            self.draft.rename(self.model)
+            on_failure.pop_all()
             sync_folder(self.folder)
 
     @contextmanager
@@ -132,14 +150,6 @@ class Output:
             yield
         except OSError as error:
             raise ConfigError(f"output_dir: cannot write in {self.folder}: {error.strerror or error}") from None
-
-
-def _is_of_a_step_up_to(step: int, line: bytes) -> bool:
-    """A kill or a full disk may have cut the line short."""
-    try:
-        return line.endswith(b"\n") and json.loads(line)["step"] <= step
-    except (ValueError, LookupError, TypeError):
-        return False
 
 
 def _sync(path: Path) -> None:

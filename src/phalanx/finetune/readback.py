@@ -10,7 +10,8 @@ from phalanx.finetune.hub import first_line
 from phalanx.finetune.preparation import Prepared
 
 
-def read_back(folder: Path, run: Prepared) -> None:
+def read_back(folder: Path, run: Prepared, if_diverged: str) -> None:
+    """`if_diverged` is the advice for weights that are not finite."""
     source = run.inputs.source
     try:
         if run.job.lora and not run.job.lora.merge:
@@ -32,4 +33,4 @@ def read_back(folder: Path, run: Prepared) -> None:
     for file in sorted(folder.glob("*.safetensors")):
         for key, tensor in stored_tensors(file).items():
             if key.rpartition(".")[2] not in buffers and not tensor.read(()).isfinite().all():
-                raise ConfigError(f"{key} is not finite, so no model is saved; try a lower optimizer.lr")
+                raise ConfigError(f"{key} is not finite, so no model is saved; {if_diverged}")

@@ -16,6 +16,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
 ECHO_SECONDS = 1.0  # a wrapper such as `timeout` delivers one Ctrl-C twice
 INSISTED = "stopped at once by a second Ctrl-C"
+FIRST_WORD = "PHALANX_FIRST_WORD"  # a launcher's path; the rank that creates it speaks for all
 
 
 class Listener:
@@ -65,7 +66,7 @@ class Interrupts(Listener):
 
     def __init__(self) -> None:
         self.before_exit: Callable[[], object] = lambda: None
-        self._speaks, self._deferred = os.environ.get("RANK", "0") == "0", False
+        self._rank, self._deferred = os.environ.get("RANK", "0"), False
         super().__init__(self._stop, lambda: self._exit(128 + signal.SIGINT, INSISTED))
 
     def defer(self) -> None:
@@ -73,14 +74,24 @@ class Interrupts(Listener):
 
     def _stop(self, number: signal.Signals) -> None:
         if not self._deferred:
-            self._exit(UNFINISHED, f"stopped by {number.name} while starting; nothing is lost")
-        if number == signal.SIGINT and self._speaks:
+            where = "" if self._rank == "0" else f" on rank {self._rank}"
+            self._exit(UNFINISHED, f"stopped by {number.name}{where} while starting; nothing is lost")
+        if number == signal.SIGINT and self._rank == "0":
             tell("saving before the job stops; Ctrl-C again stops it without saving")
 
     def _exit(self, code: int, line: str) -> NoReturn:
         try:
-            if self._speaks:
+            if _is_first_to_speak():
                 tell(line)
             self.before_exit()
         finally:
             os._exit(code)
+
+
+def _is_first_to_speak() -> bool:
+    """A rank cannot tell whether the others have had its signal, so without the launcher's file each one speaks."""
+    try:
+        os.close(os.open(os.environ[FIRST_WORD], os.O_CREAT | os.O_EXCL, 0o600))
+    except (KeyError, OSError) as error:
+        return not isinstance(error, FileExistsError)
+    return True

@@ -9,30 +9,51 @@ from rich.filesize import decimal
 from phalanx.checkpoint.catalog import checkpoints_in
 from phalanx.errors import ConfigError
 from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.team import Team
 
 _TENSOR_BYTES = 200  # its entry in a file's header
 _SMALL_BYTES = 64 << 10  # a rank's random states, or a model's small files
 _STEP_BYTES = 400  # a line of metrics
 
 
-def require_space(run: Prepared, done: int, ranks: int, checkpoints: Path) -> None:
-    """For a job that has `done` steps behind it."""
+def require_space(run: Prepared, done: int, team: Team, checkpoints: Path) -> None:
+    """For a job that has `done` steps behind it. It can do without its last checkpoint."""
     every, keep = run.job.checkpoint.every, run.job.checkpoint.keep
-    checkpoint, model = _checkpoint_bytes(run, ranks), _model_bytes(run)
-    needed = model
-    if saves := run.steps - done:  # by the clock, any step may be followed by one
-        if isinstance(every, int):
-            saves = (run.steps - 1) // every - done // every + 1
-        held = len(checkpoints_in(checkpoints))
-        at_most, at_the_end = min(saves, max(keep - held, 0) + 1), min(saves, keep - held)
-        scraps = sum(file.stat().st_size for file in checkpoints.glob(".*/*"))  # the next save clears them
-        needed = max(at_most * checkpoint, at_the_end * checkpoint + model) + (run.steps - done) * _STEP_BYTES - scraps
-    if needed > (free := shutil.disk_usage(checkpoints.parent).free):
+    checkpoint, model = _checkpoint_bytes(run, team.size), _model_bytes(run)
+    saves = steps = run.steps - done  # by the clock, any step may be followed by one
+    if steps and isinstance(every, int):
+        saves = (run.steps - 1) // every - done // every + 1
+
+    def need(saves: int, keep: int) -> int:
+        return _peak(checkpoints, saves, keep, checkpoint, model) + steps * _STEP_BYTES
+
+    if (needed := need(saves, keep)) <= (free := shutil.disk_usage(checkpoints.parent).free):
+        return
+    finding = (
+        f"{checkpoints.parent} has {decimal(free)} free and needs {decimal(needed)}, at {decimal(checkpoint)} a "
+        f"checkpoint and {decimal(model)} for the model"
+    )
+    if not saves or need(saves - 1, keep) > free:
         raise ConfigError(
-            f"output_dir: {checkpoints.parent} has {decimal(free)} free and needs {decimal(needed)}, at "
-            f"{decimal(checkpoint)} a checkpoint and {decimal(model)} for the model; free some space"
-            + (", or lower checkpoint.keep" if saves > 1 and keep > 1 else "")
+            f"output_dir: {finding}; free some space" + ", or lower checkpoint.keep" * (need(saves, 1) < needed)
         )
+    team.say(f"warning: {finding}; unless space is freed, the model is exported without the last checkpoint")
+
+
+def lacks_room_for_last(run: Prepared, ranks: int, checkpoints: Path) -> bool:
+    """Whether the model fits, but not together with one more checkpoint."""
+    model = _model_bytes(run)
+    both = _peak(checkpoints, 1, run.job.checkpoint.keep, _checkpoint_bytes(run, ranks), model)
+    return model <= shutil.disk_usage(checkpoints.parent).free < both
+
+
+def _peak(checkpoints: Path, saves: int, keep: int, checkpoint: int, model: int) -> int:
+    if not saves:
+        return model
+    held = len(checkpoints_in(checkpoints))
+    at_most, at_the_end = min(saves, max(keep - held, 0) + 1), min(saves, keep - held)
+    scraps = sum(file.stat().st_size for file in checkpoints.glob(".*/*"))  # the next save clears them
+    return max(at_most * checkpoint, at_the_end * checkpoint + model) - scraps
 
 
 def _checkpoint_bytes(run: Prepared, ranks: int) -> int:

@@ -1,14 +1,13 @@
 """The ranks of a job, outside the engine. A fault that any of them finds is raised on all, so one can report it."""
 
-import os
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from rich.console import Console
 
-from phalanx.comm import connect, join_world
+from phalanx.comm import Group, connect, join_world
 from phalanx.errors import ClusterError, ConfigError, DataError, Error, UsageError
 
 T = TypeVar("T")
@@ -21,21 +20,23 @@ class Stopped(Error):
     """Every rank raises this at the same point, with the same message."""
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends the `tee` behind a job, which has yet to save. Rich would exit here."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
-        self.quiet = True
-
-
 class Team:
     def __init__(self) -> None:
         self._world = world = join_world(JOINING_SECONDS)
         self.rank, self.size, self.is_main = world.rank, world.size, world.rank == 0
-        join = partial(connect, world, range(world.size), device=torch.device("cpu"), transport="auto", host=True)
-        self._group = join(name="job", timeout=PATIENCE_SECONDS)
-        self._errors = join(name="errors", timeout=ERROR_SECONDS)
-        self.console = _Console(quiet=not self.is_main)
+        self._group = self._join("job", PATIENCE_SECONDS)
+        self._errors, self._has_parted = self._join("errors", ERROR_SECONDS), False
+        self.console = Console(quiet=not self.is_main)
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """For work that keeps the ranks in step: each exchange waits only this long."""
+        patient = self._group
+        with closing(self._join("steps", seconds)) as self._group:
+            try:
+                yield
+            finally:
+                self._group = patient
 
     def exchange(self, value: Any, what: str) -> list[Any]:
         return self._group.exchange(value, what=what)
@@ -60,13 +61,15 @@ class Team:
         """The same, and gives every rank the result, a JSON value."""
         return self.exchange(self.together(what, action if self.is_main else lambda: None), what)[0]
 
-    def all_meet_with(self, error: Error) -> bool:
+    def all_meet_with(self, error: Exception) -> bool:
         """Whether every rank has this error, so that one can speak for all. A rank that died or stalled has none."""
-        try:
-            causes = self._errors.exchange(str(error) if isinstance(error, ClusterError) else None, what="stopping")
-        except ClusterError:
-            return False
-        return all(cause == causes[0] for cause in causes)
+        if not self._has_parted:
+            cause = str(error) if isinstance(error, ClusterError | OSError) else None
+            try:
+                self._has_parted = any(other != cause for other in self._errors.exchange(cause, what="stopping"))
+            except ClusterError:
+                self._has_parted = True
+        return not self._has_parted
 
     def download_once(self, what: str, load: Callable[[bool], T]) -> T:
         """The first rank of each host calls `load(True)`, which may download. Then the others call `load(False)`."""
@@ -80,3 +83,7 @@ class Team:
     def close(self) -> None:
         self._errors.close()
         self._group.close()
+
+    def _join(self, name: str, timeout: float) -> Group:
+        world, cpu = self._world, torch.device("cpu")
+        return connect(world, range(world.size), name=name, device=cpu, transport="auto", timeout=timeout, host=True)

@@ -6,20 +6,18 @@ Invariant: the same command does the right thing after a kill at any line.
 import time
 from functools import partial
 
-from pydantic import ValidationError
-
 from phalanx import native
-from phalanx.checkpoint.catalog import checkpoints_in
-from phalanx.errors import ClusterError, ConfigError, UsageError
+from phalanx.errors import ClusterError, ConfigError
 from phalanx.finetune.corpus import counted
-from phalanx.finetune.history import History, changes_on_resuming, changes_since_finishing, new_history
+from phalanx.finetune.history import History, changes_since_finishing
 from phalanx.finetune.job import Job
 from phalanx.finetune.output import Output
 from phalanx.finetune.preparation import Inputs, Prepared, prepare, read_inputs
 from phalanx.finetune.progress import progress
+from phalanx.finetune.resuming import resume
 from phalanx.finetune.signals import Interrupts, tell
-from phalanx.finetune.space import require_space
-from phalanx.finetune.steps import take_steps
+from phalanx.finetune.space import lacks_room_for_last, require_space
+from phalanx.finetune.steps import Diverged, take_steps
 from phalanx.finetune.team import Stopped, Team
 
 
@@ -34,14 +32,15 @@ def train(job: Job, team: Team, interrupts: Interrupts) -> bool:
             return True
         run = prepare(inputs, team)
         team.say(_headline(run, team))
-        team.together("sharing output_dir", partial(output.require_shared, token))
-        history = _resume(run, output, team)
-        team.on_main("measuring output_dir", partial(require_space, run, history.step, team.size, output.checkpoints))
-        interrupts.defer()
-        team.on_main("opening output_dir", partial(output.begin, run.job, history.step - bool(history.unvalidated)))
-        if not _train_to_the_end(run, history, output, team, interrupts):
-            return False
-        output.export(run)
+        with team.within(job.engine.timeout):
+            team.together("sharing output_dir", partial(output.require_shared, token))
+            history = resume(run, output, team)
+            team.on_main("measuring output_dir", partial(require_space, run, history.step, team, output.checkpoints))
+            interrupts.defer()
+            team.on_main("opening output_dir", partial(output.begin, run.job, history, team.say))
+            if not _train_to_the_end(run, history, output, team, interrupts):
+                return False
+            _export(run, output, team)
         team.on_main("saving the model", partial(output.publish, run, history))
         team.say(f"saved {output.model}")
         return True
@@ -53,30 +52,71 @@ def _train_to_the_end(run: Prepared, history: History, output: Output, team: Tea
     def stop_signal() -> str | None:
         return next(filter(None, team.exchange(interrupts.first and interrupts.first.name, "signals")), None)
 
-    def save() -> float:
-        team.on_main("preparing a checkpoint", output.settle)
-        run.engine.save(output.checkpoints, history.model_dump(), keep=run.job.checkpoint.keep)
-        return time.monotonic()
-
-    saved_at, unsaved = time.monotonic(), False
-    with run.objective.installed(), progress(run.steps, team.console, history.step) as show:
-        for metrics in take_steps(run, history, team, stop_signal):
-            team.on_main("recording a step", partial(output.record, metrics))
-            show(metrics)
-            if cause := stop_signal():
-                save()
-                team.on_main("stopping", partial(_say_stopped, cause, run, history))
-                return False
-            is_due = team.exchange(run.job.checkpoint.is_due(history.step, time.monotonic() - saved_at), "the clock")[0]
-            if not (unsaved := not is_due or history.step == run.steps):
-                saved_at = save()
-    _account_for_skips(history, team)
+    save = partial(_save, run, history, output, team, run.job.checkpoint.keep)
+    saved_at, saved_step = time.monotonic(), history.step
     try:
-        if unsaved:  # so that an export that fails can be done again
-            save()
-    except ClusterError as error:  # the model is smaller, and worth more
-        team.say(f"warning: the last checkpoint could not be saved, so the model is exported without it: {error}")
+        with run.objective.installed(), progress(run.steps, team.console, history.step) as show:
+            for metrics in take_steps(run, history, team, stop_signal):
+                team.on_main("recording a step", partial(output.record, metrics))
+                show(metrics)
+                if cause := stop_signal():
+                    save()
+                    team.on_main("stopping", partial(_say_stopped, cause, run, history))
+                    return False
+                is_due = run.job.checkpoint.is_due(history.step, time.monotonic() - saved_at)
+                if team.exchange(is_due, "the clock")[0] and history.updates and history.step < run.steps:
+                    save()
+                    saved_at, saved_step = time.monotonic(), history.step
+    except Diverged as stop:
+        team.on_main("recording a step", partial(output.record, stop.metrics))
+        if stop.is_sound and history.updates and history.step > saved_step:
+            _try_to_save(run, history, output, team, None)  # the earlier ones may be the only way back
+        raise _give_up(str(stop), run, history, output, team) from None
+    if not history.updates:
+        raise _give_up("every step was skipped for a gradient that is not finite", run, history, output, team)
+    if skipped := history.step - history.updates:
+        fault = "overflowed fp16" if run.engine.precision == "fp16" else "had a gradient that is not finite"
+        team.say(f"{skipped:,} of {counted(history.step, 'step')} {fault}, and left the weights as they were")
+    if history.step > saved_step:
+        _save_last(run, history, output, team)
     return True
+
+
+def _save(run: Prepared, history: History, output: Output, team: Team, keep: int | None) -> None:
+    team.on_main("preparing a checkpoint", output.settle)
+    run.engine.save(output.checkpoints, history.model_dump(), keep=keep)
+
+
+def _try_to_save(run: Prepared, history: History, output: Output, team: Team, keep: int | None) -> None:
+    """A failed write is the same error on every rank. A rank that died or stalled is not, and ends the job."""
+    try:
+        _save(run, history, output, team, keep)
+    except ClusterError as error:
+        if not team.all_meet_with(error):
+            raise
+        team.say(f"warning: the last checkpoint could not be saved: {error}")
+
+
+def _save_last(run: Prepared, history: History, output: Output, team: Team) -> None:
+    """It lets a failed export be done again. But the model is worth more, so it comes first for space."""
+    if team.from_main("measuring output_dir", partial(lacks_room_for_last, run, team.size, output.checkpoints)):
+        team.say("warning: the last checkpoint could not be saved: the disk has room only for the model")
+    else:
+        _try_to_save(run, history, output, team, run.job.checkpoint.keep)
+
+
+def _export(run: Prepared, output: Output, team: Team) -> None:
+    try:
+        run.engine.export(output.draft, merge=bool(run.job.lora and run.job.lora.merge))
+    except (ClusterError, OSError) as error:
+        if not team.all_meet_with(error):
+            raise
+        raise ConfigError(f"output_dir: the model could not be saved: {error}; the same command tries again") from None
+
+
+def _give_up(finding: str, run: Prepared, history: History, output: Output, team: Team) -> Stopped:
+    advice = team.from_main("looking for checkpoints", partial(output.after_divergence, run, history))
+    return Stopped(f"{finding}, so no model is saved; {advice}")
 
 
 def _is_finished(inputs: Inputs, output: Output, team: Team) -> bool:
@@ -88,40 +128,8 @@ def _is_finished(inputs: Inputs, output: Output, team: Team) -> bool:
     return True
 
 
-def _resume(run: Prepared, output: Output, team: Team) -> History:
-    now = new_history(run, team.size)
-    if not team.from_main("looking for checkpoints", lambda: bool(checkpoints_in(output.checkpoints))):
-        return now
-    try:
-        then = History.model_validate(run.engine.load(output.checkpoints))
-    except UsageError as error:
-        raise ConfigError(
-            f"output_dir: {error}; use the settings in {output.folder / 'resolved.yaml'}, or choose another output_dir"
-        ) from None
-    except ValidationError:
-        raise ConfigError(
-            f"output_dir: {output.checkpoints} was not written by this version of phalanx train; choose another"
-        ) from None
-    changes = team.together("comparing the settings", partial(changes_on_resuming, then, run))
-    run.optimizer.param_groups[0].update(run.optimizer.defaults)  # the checkpoint has brought back its own
-    only_export = then.step == run.steps and not then.unvalidated
-    team.say(f"resuming after step {then.step} of {run.steps}" + ("; only the export is left" if only_export else ""))
-    for change in [f"ranks were {then.ranks} and are now {team.size}"] * (then.ranks != team.size) + changes:
-        team.say(f"changed: {change}")
-    return now.model_copy(update=then.model_dump(include={"step", "updates", "unvalidated"}))
-
-
 def _say_stopped(cause: str, run: Prepared, history: History) -> None:
     tell(f"stopped by {cause}, and saved step {history.step} of {run.steps}; run the same command to go on")
-
-
-def _account_for_skips(history: History, team: Team) -> None:
-    if not history.updates:
-        raise Stopped(
-            "every step overflowed fp16 and was skipped, so no model is saved; try more steps, or engine.precision=bf16"
-        )
-    if skipped := history.step - history.updates:
-        team.say(f"{skipped:,} of {counted(history.step, 'step')} overflowed fp16, and left the weights as they were")
 
 
 def _headline(run: Prepared, team: Team) -> str:

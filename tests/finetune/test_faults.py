@@ -1,0 +1,66 @@
+"""A rank that stalls, dies or is signalled alone, and a log that cannot be written."""
+
+import os
+import signal
+import time
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+from finetune import tiny
+from finetune.jobs import Running, before_call, run
+
+from phalanx.engine import Engine
+from phalanx.finetune import team
+
+
+@pytest.fixture
+def job(tmp_path):
+    return tiny.write_job(tmp_path, max_steps=3)
+
+
+def stall_after_a_step():
+    usual, team.ERROR_SECONDS = Engine.train_step, 2
+
+    def train_step(*arguments):
+        result = usual(*arguments)
+        time.sleep(600 * dist.get_rank())
+        return result
+
+    Engine.train_step = train_step
+
+
+def test_a_rank_that_stalls_between_steps_meets_the_engines_timeout(job):
+    with Running(job, "engine.timeout=2", first=[stall_after_a_step]) as running:
+        assert running.wait_for(lambda: running.codes[0] is not None)
+        running.kill()
+        codes, _, err = running.wait()
+    assert (codes[0], "a step's metrics failed" in err) == (1, True), err
+
+
+@pytest.mark.parametrize("call", ["save", "export"])
+def test_a_rank_that_dies_at_the_end_is_no_fault_of_output_dir(job, call):
+    codes, out, err = run(job, first=[partial(before_call, call, 1, signal.SIGKILL, rank=1)], code=None)
+    assert (codes, "warning" in out, "output_dir" in err) == ([1, -signal.SIGKILL], False, False)
+
+
+def signal_and_wait():
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(600)
+
+
+def test_the_one_rank_that_is_signalled_while_starting_says_so(job):
+    codes, _, err = run(job, first=[partial(before_call, "predict", 1, signal_and_wait, rank=1)], code=None)
+    assert (codes[1], err.startswith("phalanx: stopped by SIGTERM on rank 1 while starting")) == (75, True)
+
+
+def log_to_a_full_disk(*descriptors):
+    for descriptor in descriptors:
+        os.dup2(os.open("/dev/full", os.O_WRONLY), descriptor)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_log_that_cannot_be_written_changes_no_outcome(job):
+    err = run(job, ranks=1, first=[partial(log_to_a_full_disk, 1)]).err
+    assert err == "phalanx: cannot write to standard output: No space left on device; the job goes on without it\n"
+    run(job, "seed=1", ranks=1, first=[partial(log_to_a_full_disk, 1, 2)], code=2)
