@@ -12,7 +12,7 @@ from phalanx.finetune.preparation import Prepared
 from phalanx.finetune.team import Team
 
 _TENSOR_BYTES = 200  # its entry in a file's header
-_SMALL_BYTES = 64 << 10  # a rank's random states, or a model's small files
+_SMALL_BYTES = 64 << 10  # a rank's random states, or the small files of a model or a job
 _STEP_BYTES = 400  # a line of metrics
 
 
@@ -25,7 +25,7 @@ def require_space(run: Prepared, done: int, team: Team, checkpoints: Path) -> No
         saves = (run.steps - 1) // every - done // every + 1
 
     def need(saves: int, keep: int) -> int:
-        return _peak(checkpoints, saves, keep, checkpoint, model) + steps * _STEP_BYTES
+        return _peak(checkpoints, saves, keep, checkpoint, model) + steps * _STEP_BYTES + _SMALL_BYTES
 
     if (needed := need(saves, keep)) <= (free := shutil.disk_usage(checkpoints.parent).free):
         return
