@@ -23,10 +23,11 @@ class BufferPool:
         end = bisect.bisect_right(self._storages, 2 * nbytes, key=UntypedStorage.nbytes)
         storage = next((s for s in self._storages[start:end] if _is_free(s)), None)
         if storage is None:
+            self._drop_outgrown(nbytes)
             storage = torch.empty(
                 nbytes, dtype=torch.uint8, device=self._device, pin_memory=self._pinned
             ).untyped_storage()
-            self._storages.insert(start, storage)
+            bisect.insort(self._storages, storage, key=UntypedStorage.nbytes)
         self._lent.add(storage.data_ptr())
         with torch.inference_mode(False):
             return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, (numel,), (1,))
@@ -35,14 +36,25 @@ class BufferPool:
     def nbytes(self) -> int:
         return sum(storage.nbytes() for storage in self._storages)
 
-    def trim(self) -> set[int]:
-        """Frees what nobody has needed since the last trim, and returns the addresses that remain."""
+    @property
+    def addresses(self) -> set[int]:
+        """Any `take` or `trim` may free one of them."""
+        return {storage.data_ptr() for storage in self._storages}
+
+    def trim(self) -> None:
+        """Frees what nobody has needed since the last trim."""
         self._storages = [s for s in self._storages if s.data_ptr() in self._lent or not _is_free(s)]
         self._lent.clear()
-        return {storage.data_ptr() for storage in self._storages}
 
     def clear(self) -> None:
         self._storages.clear()
+
+    def _drop_outgrown(self, nbytes: int) -> None:
+        """Frees one idle buffer whose borrowers a new one of `nbytes` can serve."""
+        for index, storage in enumerate(self._storages):
+            if nbytes <= 2 * storage.nbytes() < 2 * nbytes and _is_free(storage):
+                del self._storages[index]
+                return
 
 
 def is_shared(tensor: Tensor) -> bool:

@@ -74,3 +74,13 @@ def test_the_pool_lends_a_buffer_again_only_when_no_view_is_left():
     del view
     assert pool.take(100, torch.bfloat16).data_ptr() == address
     assert pool.nbytes == 512
+
+
+def test_a_larger_buffer_replaces_an_idle_one_that_it_can_stand_in_for():
+    pool = BufferPool(torch.device("cpu"))
+    busy, idle, small = (pool.take(size, torch.uint8) for size in (600, 600, 400))
+    del idle, small
+    address = pool.take(1000, torch.uint8).data_ptr()
+    assert pool.nbytes == 400 + 600 + 1000
+    assert {busy.data_ptr(), address} < pool.addresses
+    assert pool.take(600, torch.uint8).data_ptr() == address

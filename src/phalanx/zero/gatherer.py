@@ -89,7 +89,12 @@ class Gatherer:
         self._resident.clear()
 
     def trim(self) -> None:
-        self._holders = {address: self._holders[address] for address in self._pool.trim()}
+        self._pool.trim()
+        self._forget_freed()
+
+    def _forget_freed(self) -> None:
+        """An activation may get a freed buffer's address, and must not be taken for a weight."""
+        self._holders = {address: self._holders[address] for address in self._pool.addresses}
 
     def _buffer(self, unit: int, bucket: int) -> Tensor:
         if unit in self._resident:
@@ -124,6 +129,7 @@ class Gatherer:
         for b, bucket in enumerate(self._units[unit]):
             full = self._pool.take(bucket.packing.full_numel, bucket.dtype)
             self._holders[full.data_ptr()] = unit, b
+            self._forget_freed()
             shard = shards[b]()
             work = self._group.all_gather(full, shard, bucket.packing.pieces, what=f"gather of {bucket.name}")
             arrivals.append((full, work))
