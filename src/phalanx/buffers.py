@@ -36,14 +36,10 @@ class BufferPool:
     def nbytes(self) -> int:
         return sum(storage.nbytes() for storage in self._storages)
 
-    @property
-    def addresses(self) -> set[int]:
-        """Any `take` or `trim` may free one of them."""
-        return {storage.data_ptr() for storage in self._storages}
-
-    def trim(self) -> None:
-        """Frees what nobody has needed since the last trim."""
-        self._storages = [s for s in self._storages if s.data_ptr() in self._lent or not _is_free(s)]
+    def trim(self, *, all_idle: bool = False) -> None:
+        """Frees what nobody has needed since the last trim, or all that nobody holds."""
+        needed = () if all_idle else self._lent
+        self._storages = [s for s in self._storages if s.data_ptr() in needed or not _is_free(s)]
         self._lent.clear()
 
     def clear(self) -> None:

@@ -25,7 +25,8 @@ from phalanx.errors import ClusterError
 
 Arrival = Callable[[], Tensor]  # waits for a fetch, and returns the flat tensor
 
-_IN_FLIGHT_BYTES = 64 << 20  # writes beyond this wait for earlier ones, which bounds the buffers
+# Moves beyond either limit wait for earlier ones, which bounds the buffers.
+_IN_FLIGHT_BYTES, _IN_FLIGHT_MOVES = 64 << 20, 64
 
 
 class Slab(ABC):
@@ -79,7 +80,9 @@ class Store(ABC):
     def hold(self, wait: Callable[[], object], buffer: Tensor) -> None:
         """Keeps a buffer out of the pool until its move has ended."""
         self._moving.append((wait, buffer))
-        while len(self._moving) > 1 and sum(held.nbytes for _, held in self._moving) > _IN_FLIGHT_BYTES:
+        while len(self._moving) > _IN_FLIGHT_MOVES or (
+            len(self._moving) > 1 and sum(held.nbytes for _, held in self._moving) > _IN_FLIGHT_BYTES
+        ):
             self._moving.popleft()[0]()
 
     def settle(self) -> None:
@@ -100,9 +103,9 @@ class Store(ABC):
         self.hold(copy.order, source)
         return partial(_after, copy.finish, target)
 
-    def trim(self) -> None:
+    def trim(self, *, all_idle: bool = False) -> None:
         for pool in self._pools.values():
-            pool.trim()
+            pool.trim(all_idle=all_idle)
 
     def close(self) -> None:
         self._copier.finish()  # or a copy could write to freed memory
@@ -259,14 +262,22 @@ class Stores:
         self.update_device = device if optimizer == "none" else HOST
         self._all = set(tiers.values())
 
+    def buffer(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """On the device. Gathers, reductions and the update share one pool, since each is busiest at another time."""
+        return self.optimizer.buffer(numel, dtype, self.device.place)
+
     def settle(self) -> None:
         for store in self._all:
             store.settle()
 
     def trim(self) -> None:
-        """Frees the buffers that the last step did not need."""
+        """Frees the buffers that the last step did not need.
+
+        With the weights on disk it frees every idle one: the next forward pass can use the memory of those for
+        gradients and updates, and taking it again costs little beside the disk's time.
+        """
         for store in self._all:
-            store.trim()
+            store.trim(all_idle=isinstance(self.parameters, DiskStore))
 
     def close(self) -> None:
         for store in self._all:

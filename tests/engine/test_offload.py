@@ -122,16 +122,18 @@ def test_activation_offload_on_the_cpu_needs_a_folder():
         start_engine(nn.Linear(1, 1), config={"activation_offload": True}).close()
 
 
-def test_buffers_and_the_file_stop_growing(tmp_path):
-    case, sizes = CASES["llama"], []
-    config = {"zero": zero(3, "disk", "disk", tmp_path), "activation_offload": True}
+@pytest.mark.parametrize("parameters", ["none", "disk"])
+def test_buffers_and_the_file_stop_growing(tmp_path, parameters):
+    case, files, buffers = CASES["llama"], [], []
+    config = {"zero": zero(3, "disk", parameters, tmp_path), "activation_offload": True}
     with mock.patch.object(activations, "SMALLEST_BYTES", 0), engine_for(case, adamw, config=config) as engine:
         stores = engine._zero._stores.optimizer, engine._zero.offloader._store
-        for batch in case.batches([2] * 6):
+        for batch in case.batches([2] * 12):
             engine.train_step(*batch)
-            sizes.append([(store._size, store._pools[engine.device].nbytes) for store in stores])
-    assert [[file for file, _ in step] for step in sizes[2:]] == [[file for file, _ in sizes[1]]] * 4
-    assert all(now[1] <= 2 * then[1] for now, then in zip(sizes[-1], sizes[2], strict=True))
+            files.append([store._size for store in stores])
+            buffers.append(sum(store._pools[engine.device].nbytes for store in stores))
+    assert files[2:] == [files[1]] * 10
+    assert buffers[-1] <= 1.5 * buffers[2]  # a buffer or two depend on how far the disk's thread has come
 
 
 def test_the_activation_file_stops_growing_while_the_script_keeps_an_output(tmp_path):

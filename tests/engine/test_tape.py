@@ -82,5 +82,4 @@ def test_a_larger_buffer_replaces_an_idle_one_that_it_can_stand_in_for():
     del idle, small
     address = pool.take(1000, torch.uint8).data_ptr()
     assert pool.nbytes == 400 + 600 + 1000
-    assert {busy.data_ptr(), address} < pool.addresses
-    assert pool.take(600, torch.uint8).data_ptr() == address
+    assert pool.take(600, torch.uint8).data_ptr() == address != busy.data_ptr()

@@ -96,7 +96,8 @@ def test_frozen_parameters_get_no_master_gradient_or_moments():
 
 def one_long_pass():
     with engine_for(DEEP, stage=3, transport="shm") as engine:
-        batch, tapes, pool = share(DEEP.batches([4])[0], engine), engine._player._tapes, engine._zero._gatherer._pool
+        batch, tapes = share(DEEP.batches([4])[0], engine), engine._player._tapes
+        pool = engine._zero._stores.device._pools[engine.device]
 
         def sizes(steps):
             for _ in range(steps):

@@ -9,16 +9,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from phalanx.buffers import BufferPool
 from phalanx.comm import Work
 from phalanx.errors import UsageError
 from phalanx.mesh import Mesh
-from phalanx.storage import Arrival
+from phalanx.storage import Arrival, Stores
 from phalanx.zero.activations import Kept
 from phalanx.zero.bucket import Bucket
 from phalanx.zero.player import Player
@@ -48,9 +48,9 @@ class _Note:
 
 
 class Gatherer:
-    def __init__(self, units: Sequence[Sequence[Bucket]], mesh: Mesh, player: Player) -> None:
+    def __init__(self, units: Sequence[Sequence[Bucket]], mesh: Mesh, stores: Stores, player: Player) -> None:
         self._units, self._group, self._player = units, mesh.shards, player
-        self._device, self._pool = mesh.device, BufferPool(mesh.device)
+        self._device, self._stores = mesh.device, stores
         self._staged: tuple[int, list[Arrival]] | None = None  # the next unit's shards, on their way from offload
         self._places = {
             parameter: (u, b, index)
@@ -58,7 +58,8 @@ class Gatherer:
             for b, bucket in enumerate(unit)
             for index, parameter in enumerate(bucket.parameters)
         }
-        self._holders: dict[int, tuple[int, int]] = {}  # a pool buffer's address -> the unit and bucket last put there
+        # The unit and bucket last put in each buffer. Not by address, which an activation may get once it is freed.
+        self._holders: WeakKeyDictionary[UntypedStorage, tuple[int, int]] = WeakKeyDictionary()
         self._resident: dict[int, list[tuple[Tensor, int]]] = {}  # buffers and their versions, oldest use first
         self._incoming: tuple[int, list[tuple[Tensor, Work]]] | None = None
         self._weights_version = 0
@@ -87,14 +88,6 @@ class Gatherer:
         self._drop_incoming()
         self.check_unchanged()
         self._resident.clear()
-
-    def trim(self) -> None:
-        self._pool.trim()
-        self._forget_freed()
-
-    def _forget_freed(self) -> None:
-        """An activation may get a freed buffer's address, and must not be taken for a weight."""
-        self._holders = {address: self._holders[address] for address in self._pool.addresses}
 
     def _buffer(self, unit: int, bucket: int) -> Tensor:
         if unit in self._resident:
@@ -127,9 +120,8 @@ class Gatherer:
         following = self._player.upcoming(GATHER)
         self._staged = None if following is None else (following, self._fetch(following))
         for b, bucket in enumerate(self._units[unit]):
-            full = self._pool.take(bucket.packing.full_numel, bucket.dtype)
-            self._holders[full.data_ptr()] = unit, b
-            self._forget_freed()
+            full = self._stores.buffer(bucket.packing.full_numel, bucket.dtype)
+            self._holders[full.untyped_storage()] = unit, b
             shard = shards[b]()
             work = self._group.all_gather(full, shard, bucket.packing.pieces, what=f"gather of {bucket.name}")
             arrivals.append((full, work))
@@ -148,7 +140,7 @@ class Gatherer:
             with torch.no_grad():
                 tensor = self.read(tensor)  # type: ignore[arg-type]
         if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
-            holder = self._holders.get(tensor.untyped_storage().data_ptr())
+            holder = self._holders.get(tensor.untyped_storage())
             if holder is not None:
                 geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
                 return _Note(*holder, tensor.dtype, geometry, self._weights_version)

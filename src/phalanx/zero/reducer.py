@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from phalanx.buffers import BufferPool
 from phalanx.errors import UsageError
 from phalanx.mesh import Mesh
 from phalanx.norm import sum_of_squares
@@ -41,13 +40,12 @@ class _Gradients:
 class Reducer:
     def __init__(self, units: Sequence[Sequence[Bucket]], mesh: Mesh, stores: Stores, player: Player) -> None:
         self._mesh, self._player = mesh, player
-        self._pool = BufferPool(mesh.device)
         self._units: list[list[_Gradients]] = [[] for _ in units]
         self._receivers: dict[nn.Parameter, Callable[..., Any]] = {}
         self._hooks: dict[nn.Parameter, tuple[Any, Any]] = {}
         for u, unit in enumerate(units):
             for bucket in (bucket for bucket in unit if bucket.trains):
-                total = GradientSum(bucket, mesh.data, stores, self._pool)
+                total = GradientSum(bucket, mesh.data, stores)
                 self._units[u].append(gradients := _Gradients(bucket, total, len(self._receivers)))
                 for index, parameter in enumerate(bucket.parameters):
                     self._receivers[parameter] = partial(self._receive, u, gradients, index)
@@ -122,9 +120,6 @@ class Reducer:
             gradients.sum.clear()
             for shard in gradients.bucket.shards:
                 shard.grad = None
-
-    def trim(self) -> None:
-        self._pool.trim()
 
     def close(self) -> None:
         for _, handle in self._hooks.values():

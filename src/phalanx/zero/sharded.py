@@ -56,7 +56,7 @@ class ShardedModel:
         self._refresh()
         self.custody.take(self._buckets)
         self.reducer = Reducer(self._units, self._mesh, self._stores, self._player)
-        self._gatherer = Gatherer(self._units, self._mesh, self._player) if self.stage == 3 else None
+        self._gatherer = Gatherer(self._units, self._mesh, self._stores, self._player) if self.stage == 3 else None
         self.custody.guard(self._gatherer)
         trainable = {u for u, unit in enumerate(self._units) if any(bucket.trains for bucket in unit)}
         self._player.load(TRAIN, guess_trace(self._plan.forward, trainable, gathers=self.stage == 3))
@@ -114,10 +114,7 @@ class ShardedModel:
         yield from self._rounds()
         self._writing = False
         self.custody.mark_changed()
-        self.reducer.trim()
         self._stores.trim()
-        if self._gatherer:
-            self._gatherer.trim()
 
     def put(self, parameter: nn.Parameter, value: Tensor | None) -> None:
         """Sets a master to rank 0's whole `value`. Collective."""

@@ -10,7 +10,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from phalanx.buffers import BufferPool
 from phalanx.comm import Group, Work
 from phalanx.norm import sum_of_squares
 from phalanx.storage import Arrival, MemorySlab, Slab, Stores
@@ -20,8 +19,8 @@ Landing = Callable[[], None]  # waits for a reduction, and completes it
 
 
 class GradientSum:
-    def __init__(self, bucket: Bucket, data: Group, stores: Stores, pool: BufferPool) -> None:
-        self.bucket, self._data, self._stores, self._pool = bucket, data, stores, pool
+    def __init__(self, bucket: Bucket, data: Group, stores: Stores) -> None:
+        self.bucket, self._data, self._stores = bucket, data, stores
         self._device, self._offloaded = stores.device.place, stores.optimizer is not stores.device
         self._homes: dict[torch.dtype, tuple[Slab, list[Slab]]] = {}  # with their boxes; kept from step to step
         self._total: Slab | None = None  # this step's, in the shard form
@@ -39,7 +38,7 @@ class GradientSum:
         """A buffer for this rank's own gradients, in the full form."""
         if self.bucket.stage == 0 and not self._offloaded and not self.started:
             return self._home(dtype)[0].read(self._device)
-        return self._pool.take(self.bucket.packing.full_numel, dtype)
+        return self._stores.buffer(self.bucket.packing.full_numel, dtype)
 
     def add(self, local: Tensor, *, held: bool) -> Landing:
         """Starts to sum `local` over the ranks. One that was `held` through the step lends the sum its memory."""
@@ -55,7 +54,7 @@ class GradientSum:
         if self.bucket.stage == 0:
             summed, work = local, self._data.all_reduce(local, what=what)
         else:
-            summed = self._total.read(self._device) if direct else self._pool.take(packing.shard_numel, local.dtype)
+            summed = self._total.read(self._device) if direct else self._stores.buffer(packing.shard_numel, local.dtype)
             packing.to_pieces(local)
             adds = direct and earlier is not None
             work = self.bucket.group.reduce_scatter(summed, local, packing.pieces, accumulate=adds, what=what)
