@@ -50,10 +50,10 @@ class Soak:
         self.step = min(line["seconds"] for line in tiny.read_metrics(folder / "out"))
 
     def kill(self, count, launch_every=0):
-        """Each job is killed until its model appears, and the last one is then left to finish."""
+        """Each job is killed until its last step is saved, and then left to finish. Later kills go to a new job."""
         kills = 0
         for out in (self.folder / f"killed-{number}" for number in itertools.count()):
-            while kills < count and not (out / "model").exists():
+            while kills < count and self.steps not in saved_steps(out):
                 launched = launch_every and (kills + 1) % launch_every == 0
                 kills += self._kill_once(out, MOMENTS[kills % len(MOMENTS)], Launched if launched else Running)
             self._finish(out, out)
