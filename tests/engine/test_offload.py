@@ -131,9 +131,10 @@ def test_buffers_and_the_file_stop_growing(tmp_path, parameters):
         for batch in case.batches([2] * 12):
             engine.train_step(*batch)
             files.append([store._size for store in stores])
-            buffers.append(sum(store._pools[engine.device].nbytes for store in stores))
+            buffers.append([store._pools[engine.device].nbytes for store in stores])
     assert files[2:] == [files[1]] * 10
-    assert buffers[-1] <= 1.5 * buffers[2]  # a buffer or two depend on how far the disk's thread has come
+    assert all(now <= 2 * then for now, then in zip(buffers[-1], buffers[2], strict=True))
+    assert sum(buffers[-1]) <= 1.5 * sum(buffers[2])  # a buffer or two depend on how far the disk's thread has come
 
 
 def test_the_activation_file_stops_growing_while_the_script_keeps_an_output(tmp_path):

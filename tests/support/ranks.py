@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
-if hasattr(os, "SCHED_BATCH"):  # with few cores, Gloo's threads preempt each other, which triples its latency
+if hasattr(os, "SCHED_BATCH"):  # with few cores, Gloo's threads preempt each other, which slows every collective
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
