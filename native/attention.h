@@ -6,6 +6,9 @@
 
 #include "kernels.h"
 #include "vectors.h"
+#ifdef VARIANT_AMX
+#include "tiles.h"
+#endif
 
 namespace phalanx {
 namespace {
@@ -226,6 +229,9 @@ private:
     // out [rows, width] = or += left [rows, terms] x right [terms, width].
     static INLINE void multiply(float* out, int stride, Factor left, const uint32_t* right, int rows, int width,
                                 int terms, bool adds) {
+#ifdef VARIANT_AMX
+        if constexpr (per_word == 2) return multiply_tiles(out, stride, left, right, rows, width, terms, adds);
+#endif
         for (int column = 0; column < width; column += 2 * lanes)
             for (int first = 0; first < rows; first += panel) {
                 float* corner = out + first * stride + column;
@@ -244,6 +250,34 @@ private:
                 UNROLLED for (int at = 0; at < 2 * panel; ++at) store(corner + at / 2 * stride + at % 2 * lanes, sums[at]);
             }
     }
+
+#ifdef VARIANT_AMX
+    static INLINE void multiply_tiles(float* out, int stride, Factor left, const uint32_t* right, int rows, int width,
+                                      int terms, bool adds) {
+        alignas(64) uint32_t turned[tile * lanes];  // a factor whose words run down has one tile of terms
+        for (int first = 0; first < rows; first += tile) {
+            Factor a = {left.words + first * left.row_stride, left.row_stride, 1};
+            if (left.step != 1) {
+                for (int half = 0; half < tile; half += lanes) {
+                    Words square[lanes];
+                    UNROLLED for (int at = 0; at < lanes; ++at) square[at] = read<Words>(a.words + at * left.step + half);
+                    transpose(square);
+                    UNROLLED for (int at = 0; at < lanes; ++at) write(turned + (half + at) * lanes, square[at]);
+                }
+                a = {turned, lanes, 1};
+            }
+            for (int column = 0; column < width; column += tile) {
+                float* corner = out + first * stride + column;
+                adds ? Tiles::load(corner, stride) : Tiles::clear();
+                for (int word = 0; word < terms / 2; word += lanes)
+                    Tiles::add(a.words + word, a.row_stride, right + word * width + column, width);
+                Tiles::store(corner, stride);
+            }
+        }
+    }
+
+    const Tiles tiles_;
+#endif
 
     const AttentionRun run_;
     const int width_, words_, length_;  // padded to whole tiles

@@ -8,19 +8,37 @@
 #include <cpuid.h>
 #endif
 
+#ifdef HAS_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include "kernels.h"
 
 namespace phalanx {
 
-extern const Kernels avx512_bf16, avx512, avx2, neon, portable;
+extern const Kernels amx, avx512_bf16, avx512, avx2, neon, portable;
 
 namespace {
+
+#ifdef HAS_AMX
+// Linux lets a process use the tiles only once it has asked for room to save them.
+bool has_tiles() {
+    constexpr int request_permission = 0x1023, tile_data = 18;
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & bit_AMX_BF16) &&
+           syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+}
+#endif
 
 std::vector<const Kernels*> detect() {
     std::vector<const Kernels*> found;
 #ifdef HAS_AVX512
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+#ifdef HAS_AMX
+        if (__builtin_cpu_supports("avx512bf16") && has_tiles()) found.push_back(&amx);
+#endif
         if (__builtin_cpu_supports("avx512bf16")) found.push_back(&avx512_bf16);
         found.push_back(&avx512);
     }

@@ -6,8 +6,10 @@
 #include "attention.h"
 #include "rowwise.h"
 #include "vectors.h"
-#ifdef VARIANT_AVX512_BF16
-#include "product.h"
+#if defined(VARIANT_AMX)
+#include "tile_product.h"
+#elif defined(VARIANT_AVX512_BF16)
+#include "pair_product.h"
 #endif
 
 namespace phalanx {

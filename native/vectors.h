@@ -6,6 +6,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#ifdef VARIANT_AMX
+#define VARIANT_AVX512_BF16
+#endif
 #ifdef VARIANT_AVX512_BF16
 #define VARIANT_AVX512
 #endif
@@ -69,6 +72,17 @@ INLINE Floats from_fp16(Halves x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i
 INLINE Halves to_fp16(Floats x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Doubles lower(Floats x) { return _mm512_maskz_cvtps_pd(0xff, _mm512_extractf32x8_ps(x, 0)); }
 INLINE Doubles upper(Floats x) { return _mm512_maskz_cvtps_pd(0xff, _mm512_extractf32x8_ps(x, 1)); }
+
+// Zipping the halves of 16 vectors four times over transposes them.
+INLINE void transpose(Words (&square)[lanes]) {
+    const Words low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    UNROLLED for (int round = 0; round < 4; ++round) {
+        Words zipped[lanes];
+        UNROLLED for (int at = 0; at < lanes; ++at)
+            zipped[at] = Words(_mm512_permutex2var_epi32(__m512i(square[at / 2]), __m512i(low + at % 2 * 8), __m512i(square[at / 2 + 8])));
+        UNROLLED for (int at = 0; at < lanes; ++at) square[at] = zipped[at];
+    }
+}
 
 #elif defined(VARIANT_AVX2)
 
