@@ -31,7 +31,7 @@ soak: .venv/installed
 OFFLINE := PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 test-gpu:
-	$(OFFLINE) -m pytest -m gpu -n 6 tests/gpu tests/engine tests/comm tests/ps tests/fusion tests/test_fused.py
+	$(OFFLINE) -m pytest -m gpu -n 8 $(shell grep -rl --include='test_*.py' mark.gpu tests)
 
 bench-gpu:
 	$(OFFLINE) benchmarks/gpu.py

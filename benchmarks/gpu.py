@@ -24,6 +24,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import phalanx
 from phalanx import native
+from phalanx.finetune.model.head import Squash
+from phalanx.finetune.model.objective import Objective
 
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
 PEAK_FLOPS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}  # dense bf16, from NVIDIA's data sheets
@@ -51,21 +53,38 @@ def plain(model: Any, workload: Workload) -> Step:
     return torch_loop(model, workload, autocast=True)
 
 
-def fsdp(model: Any, workload: Workload, *, offload: bool, reshard: bool) -> Step:
+def fsdp(
+    model: Any, workload: Workload, *, offload: bool = False, reshard: bool = True, compiles: bool = False
+) -> Step:
     options: Any = {
         "mp_policy": MixedPrecisionPolicy(torch.bfloat16),
         "offload_policy": CPUOffloadPolicy() if offload else OffloadPolicy(),
     }
     for block in model.model.layers:
+        if compiles:
+            block.compile()
         fully_shard(block, reshard_after_forward=reshard, **options)
     fully_shard(model, reshard_after_forward=False, **options)  # backward needs the head at once
     return torch_loop(model, workload, autocast=False)
 
 
-def ours(model: Any, workload: Workload, **zero: Any) -> Step:
+def ours(model: Any, workload: Workload, loss_fn: Any = token_loss, **zero: Any) -> Step:
     config = {"zero": zero, "precision": "bf16", "device": "cuda"}
-    engine = phalanx.Engine(model, torch.optim.AdamW(model.parameters(), **workload.adamw), config, loss_fn=token_loss)
+    engine = phalanx.Engine(model, torch.optim.AdamW(model.parameters(), **workload.adamw), config, loss_fn=loss_fn)
     return lambda tokens, target: engine.train_step(tokens, target).loss
+
+
+def job(model: Any, workload: Workload) -> Step:
+    """With the head and the loss of `phalanx train`."""
+    objective = Objective(model, Squash())
+    objective.fuses = objective.on_card = True
+    step = ours(model, workload, objective, stage=3)
+
+    def installed(tokens: torch.Tensor, target: torch.Tensor) -> float:
+        with objective.installed():
+            return step(tokens, {"labels": target})
+
+    return installed
 
 
 def packed(model: Any, workload: Workload, *, build: Build) -> Step:
@@ -77,12 +96,18 @@ def packed(model: Any, workload: Workload, *, build: Build) -> Step:
 
 RACES: dict[str, tuple[Build, dict[str, Build]]] = {
     "ZeRO-0": (partial(ours, stage=0), {"plain PyTorch": plain}),
-    "ZeRO-0, packed": (partial(packed, build=partial(ours, stage=0)), {"plain PyTorch": partial(packed, build=plain)}),
-    "ZeRO-3": (partial(ours, stage=3), {"FSDP2": partial(fsdp, offload=False, reshard=True)}),
+    "ZeRO-3": (partial(ours, stage=3), {"FSDP2": fsdp, "FSDP2, blocks compiled": partial(fsdp, compiles=True)}),
+    "A job's packed step": (
+        partial(packed, build=job),
+        {
+            "FSDP2": partial(packed, build=fsdp),
+            "FSDP2, blocks compiled": partial(packed, build=partial(fsdp, compiles=True)),
+        },
+    ),
     "ZeRO-3 with CPU offload": (
         partial(ours, stage=3, offload_optimizer="cpu", offload_params="cpu"),
         {
-            "FSDP2 with CPU offload": partial(fsdp, offload=True, reshard=True),
+            "FSDP2 with CPU offload": partial(fsdp, offload=True),
             "the same, not resharding": partial(fsdp, offload=True, reshard=False),
         },
     ),

@@ -1,3 +1,6 @@
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +14,9 @@ from phalanx import ConfigError
 from phalanx.finetune.data.packing import IGNORED, collate, pack
 from phalanx.finetune.data.tokens import Example
 from phalanx.finetune.model import head
+from phalanx.finetune.model.objective import Objective
 from phalanx.finetune.model.probes import choose_objective, isolates_documents
+from phalanx.tensor.logits import SplitLogits, Vocabulary
 
 MODELS = {
     "plain": ("llama", {}),
@@ -108,9 +113,12 @@ def test_no_labels_give_zero_and_zero_gradients():
     assert not weight.grad.any()
 
 
-def test_many_chunks_in_bf16_are_as_exact_as_one_product():
+@pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_many_chunks_in_bf16_are_as_exact_as_one_product(device, fuses):
     torch.manual_seed(0)
-    hidden, weight, labels = torch.randn(1000, 16), torch.randn(tiny.VOCABULARY, 16) / 4, torch.randint(20, (1000,))
+    made = torch.randn(1000, 16), torch.randn(tiny.VOCABULARY, 16) / 4, torch.randint(20, (1000,))
+    hidden, weight, labels = (each.to(device) for each in made)
 
     def gradient(loss, dtype):
         leaf = weight.to(dtype, copy=True).requires_grad_()
@@ -120,8 +128,19 @@ def test_many_chunks_in_bf16_are_as_exact_as_one_product():
         return cross_entropy(linear(states, leaf).float(), labels, reduction="sum")
 
     exact = gradient(plain, torch.float32)
-    chunked = gradient(lambda states, leaf: head.head_loss(states, leaf, None, labels, head.Squash()), torch.bfloat16)
+    ours = partial(head.head_loss, bias=None, labels=labels, squash=head.Squash(), fuses=fuses)
+    chunked = gradient(ours, torch.bfloat16)
     assert (chunked - exact).norm() <= 1.5 * (gradient(plain, torch.bfloat16) - exact).norm()
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_sum_beyond_fp16_is_scaled_before_it_is_rounded(device, fuses, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1000 * 8)
+    hidden, labels = torch.full((4500, 8), 100.0, device=device).half(), torch.zeros(4500, device=device).long()
+    weight = torch.zeros(8, 8, device=device).half().requires_grad_()
+    (head.head_loss(hidden, weight, None, labels, head.Squash(), fuses=fuses) / 4500).backward()
+    assert weight.grad[:, 0].tolist() == [-87.5] + [12.5] * 7
 
 
 def test_a_head_that_cannot_be_chunked_keeps_its_logits():
@@ -130,6 +149,15 @@ def test_a_head_that_cannot_be_chunked_keeps_its_logits():
     objective = choose_objective(model, 32)
     assert objective.squash is None
     assert_equals_own_loss(model, objective, pack(examples([9, 17, 5]), 32, True), packed=True)
+
+
+def test_such_a_heads_logits_stay_split_over_a_tensor_group(monkeypatch):
+    monkeypatch.setattr("phalanx.tensor.logits.join", lambda part, *_: part)  # as in a group of one
+    local, labels = torch.randn(2, 3, 7, requires_grad=True), torch.tensor([[1, IGNORED, 6], [IGNORED, 0, 2]])
+    logits = SplitLogits.of(local, Vocabulary(SimpleNamespace(size=1, rank=0), 7))
+    total, _ = Objective(tiny.model(), None)(SimpleNamespace(logits=logits), {"labels": labels})
+    torch.testing.assert_close(total, cross_entropy(local.flatten(0, 1), labels.flatten(), reduction="sum"))
+    assert logits.gathered is None
 
 
 def test_another_loss_and_a_model_that_looks_ahead_are_refused():

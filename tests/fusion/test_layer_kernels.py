@@ -1,7 +1,10 @@
-"""Attention, the norm and the gate against torch in float64, on every kernel variant that this CPU runs."""
+"""Attention, the norm and the gate against torch in float64, on every kernel variant that this machine runs."""
 
 import random
+import sys
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +13,9 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention, sil
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from phalanx import native
+from phalanx.errors import PhalanxWarning
 from phalanx.fusion import causal_attention, cross_entropy_, rms_norm, rotate, swiglu
-from phalanx.fusion.calls import has_kernels
+from phalanx.fusion.calls import _cuda_kernels, has_kernels, misses_amx
 
 VARIANTS = native.extension.variants() if has_kernels() else []
 # Of a whole result's norm. A narrow type allows for three roundings, of half a unit in the last place each.
@@ -78,7 +82,7 @@ def test_attention_equals_torchs(device, dtype, packed):
         inputs = attention_inputs(draw, length, dtype, device)
         options = {"mask": packed_mask(draw, len(inputs[0]), length, device) if packed else None, "scale": 0.15}
         functions = partial(causal_attention, **options), partial(exact_attention, **options)
-        is_torchs_kernel = device == "cuda" or not has_kernels() or torch.cpu._is_amx_tile_supported()
+        is_torchs_kernel = device == "cuda" or not has_kernels() or misses_amx()
         assert_computes(*functions, *inputs, or_as_well_as_torch=is_torchs_kernel)
 
 
@@ -159,26 +163,48 @@ def test_the_norm_and_the_gate_equal_their_formulas(device, dtype, shape):
     assert_computes(swiglu, exact_gate, hidden, other)
 
 
+@pytest.mark.gpu
+def test_a_card_runs_the_kernels_and_not_their_formulas():
+    heads = torch.randn(1, 2, 3, 8, device="cuda", requires_grad=True)
+    results = swiglu(heads, heads), rotate(heads, *heads.detach()[0, :, None])
+    assert [type(each.grad_fn).__name__ for each in results] == ["_GateBackward", "_RotationBackward"]
+
+
+def without_a_compiler(*_):
+    raise RuntimeError("no C compiler")
+
+
+@pytest.mark.parametrize(("kernel", "words"), [(without_a_compiler, "no C compiler"), (lambda *_: None, "not close")])
+def test_triton_kernels_that_fail_or_miscompute_give_way_with_a_warning(kernel, words, monkeypatch):
+    monkeypatch.setitem(sys.modules, "phalanx.fusion.cuda_kernels", SimpleNamespace(swiglu=kernel))
+    monkeypatch.delattr("phalanx.fusion.cuda_kernels", raising=False)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    with pytest.warns(PhalanxWarning, match=words):
+        assert _cuda_kernels.__wrapped__(torch.device("cpu")) is None
+
+
 @each_type
 @pytest.mark.parametrize("classes", [2, 37, 50_000])
 def test_cross_entropy_turns_the_logits_into_their_gradient(device, dtype, classes):
-    if device == "cuda" or not has_kernels():
+    if device == "cpu" and not has_kernels():
         pytest.skip("the head widens its logits and calls torch")
-    logits, labels = (5 * torch.randn(9, classes) - 300).to(dtype), torch.randint(1, classes, (9,))
-    logits[0, 0] = -torch.inf
+    logits = (5 * torch.randn(9, classes) - 300).to(device, dtype)
+    labels = torch.randint(classes // 2, classes, (9,), device=device)
+    logits[0, : classes // 2] = -torch.inf
     summed = partial(cross_entropy, target=labels, reduction="sum")
-    loss, grad = with_gradients(summed, [logits.double()], torch.ones(()))
+    loss, grad = with_gradients(summed, [logits.double()], torch.ones((), device=device))
     kept = logits.clone()
-    assert cross_entropy_(logits, labels, trains=False) == pytest.approx(loss.item(), rel=1e-6)
+    assert cross_entropy_(logits, labels, trains=False).item() == pytest.approx(loss.item(), rel=1e-6)
     assert torch.equal(logits, kept)
-    assert cross_entropy_(logits, labels, trains=True) == pytest.approx(loss.item(), rel=1e-6)
+    assert cross_entropy_(logits, labels, trains=True).item() == pytest.approx(loss.item(), rel=1e-6)
     assert (logits - grad).norm() <= ERRORS[dtype] * grad.norm()
     for fault in (torch.nan, torch.inf):
         logits = kept.clone()
         logits[3, -1] = fault
         assert cross_entropy_(logits, labels, trains=True).isnan() and logits[3].isnan().any()
-    with pytest.raises(IndexError, match=f"{classes} classes"):
-        cross_entropy_(kept, torch.full((9,), classes), trains=True)
+    if device == "cpu":  # a card's assertion would end the process's use of it
+        with pytest.raises(IndexError, match=f"{classes} classes"):
+            cross_entropy_(kept, torch.full((9,), classes), trains=True)
 
 
 @each_type

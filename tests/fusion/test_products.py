@@ -23,15 +23,19 @@ from support.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(not has_products(), reason="this CPU uses torch's products")
 
+VARIANTS = [name for name in native.extension.variants() if name in ("amx", "avx512_bf16")] if has_products() else []
 
-@pytest.fixture
-def kernel(monkeypatch):
+
+@pytest.fixture(params=VARIANTS)
+def kernel(request, monkeypatch):
     """At any size, with its calls counted."""
     threads = torch.get_num_threads()
     torch.manual_seed(0)
+    native.extension.use_variant(request.param)
     monkeypatch.setattr(products, "_LEAST", 0)
     with mock.patch.object(native.extension, "multiply", wraps=native.extension.multiply) as counted, torch.no_grad():
         yield counted
+    native.extension.use_variant(VARIANTS[0])
     torch.set_num_threads(threads)
 
 

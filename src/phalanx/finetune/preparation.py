@@ -90,8 +90,9 @@ def prepare(inputs: Inputs, team: Team) -> Prepared:
     engine = Engine(model, optimizer, job.engine, loss_fn=objective, weights=weights, init=base._init_weights)
     objective.squash, packed = _probe(engine, base, inputs, team)
     objective.compiles = job.engine.compile
-    objective.fuses = job.engine.fuses_layers and engine.device.type == "cpu"
-    objective.looks_up_sparsely = objective.fuses and job.engine.pipeline.size == 1  # a pipeline does so by itself
+    objective.fuses, objective.on_card = job.engine.fuses_layers, engine.device.type == "cuda"
+    is_pipelined = job.engine.pipeline.size > 1  # and so looks up sparsely by itself
+    objective.looks_up_sparsely = objective.fuses and not (objective.on_card or is_pipelined)
     objective.vocabulary = parts_of(engine).layers.split.vocabulary(base.get_output_embeddings())
     train, validation = (
         pack(examples, length, keep_order=not job.data.shuffle) if packed else one_a_row(examples)

@@ -5,7 +5,7 @@ other. A layer or a call that is not recognised runs the model's own code.
 """
 
 from phalanx.fusion.attention import causal_attention
-from phalanx.fusion.calls import has_kernels
+from phalanx.fusion.calls import is_served
 from phalanx.fusion.layers import fuse_layers
 from phalanx.fusion.lookups import look_up_sparsely
 from phalanx.fusion.products import multiply
@@ -16,7 +16,7 @@ __all__ = [
     "causal_attention",
     "cross_entropy_",
     "fuse_layers",
-    "has_kernels",
+    "is_served",
     "look_up_sparsely",
     "multiply",
     "rms_norm",

@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import wrap_torch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
-from phalanx.fusion.calls import are_plain, blank_heads, by_autograd, is_native, launch
+from phalanx.fusion.calls import are_plain, blank_heads, by_autograd, is_served, launch, misses_amx
 
 _LEAD = 3  # about how many of torch's threads one of the native kernel's is worth
 _SHORTEST_MEAN = 16  # of documents for FlashAttention, whose backward pads its fp32 sums by 128 positions for each
@@ -58,8 +58,8 @@ def _is_for_a_kernel(*tensors: Tensor) -> bool:
 
 
 def _pays(query: Tensor, tasks: int) -> bool:
-    """Torch's kernel can use AMX, and can give each query head a thread."""
-    if not is_native(query) or (query.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()):
+    """Torch's kernel can give each query head a thread."""
+    if query.is_cuda or not is_served(query) or (query.dtype == torch.bfloat16 and misses_amx()):
         return False
     return _LEAD * tasks >= min(torch.get_num_threads(), query.shape[0] * query.shape[1])
 

@@ -1,15 +1,25 @@
-"""When a native kernel may be handed tensors. On the meta device, as in a plan, it only allocates its results."""
+"""When a kernel of ours may be handed tensors. On the meta device, as in a plan, it only allocates its results."""
 
 from collections.abc import Callable
+from functools import cache
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from phalanx import native
+from phalanx.errors import first_line, warn
+from phalanx.fusion.cuda_trial import try_out
 
 
 def has_kernels() -> bool:
     return native.extension is not None and native.extension.has_layers
+
+
+@cache
+def misses_amx() -> bool:
+    """Whether torch can use AMX and the extension was built without it. Torch then multiplies bf16 much faster."""
+    return "amx" not in native.extension.variants() and torch.cpu._init_amx()
 
 
 def are_plain(*tensors: Tensor) -> bool:
@@ -29,8 +39,11 @@ def by_autograd(plain: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> 
     return torch.func.vjp(plain, *inputs)[1](grad)
 
 
-def is_native(tensor: Tensor) -> bool:
-    return (tensor.is_meta or (tensor.is_cpu and has_kernels())) and tensor.dtype in native.KERNEL_TYPES
+def is_served(tensor: Tensor) -> bool:
+    """Whether there are kernels for its type and its device."""
+    if tensor.dtype not in native.KERNEL_TYPES:
+        return False
+    return bool(_cuda_kernels(tensor.device)) if tensor.is_cuda else tensor.is_meta or (tensor.is_cpu and has_kernels())
 
 
 def blank_heads(like: Tensor) -> Tensor:
@@ -39,6 +52,23 @@ def blank_heads(like: Tensor) -> Tensor:
 
 
 def launch(kernel: str, like: Tensor, *arguments: object) -> None:
-    if not like.is_meta:
-        addresses = (each.data_ptr() if isinstance(each, Tensor) else each for each in arguments)
+    if like.is_cuda:
+        with torch.cuda.device(like.device):
+            getattr(_cuda_kernels(like.device), kernel)(*arguments)
+    elif not like.is_meta:
+        addresses = (each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments)
         getattr(native.extension, kernel)(*addresses, native.TYPE_CODES[like.dtype], torch.get_num_threads())
+
+
+@cache
+def _cuda_kernels(device: torch.device) -> ModuleType | None:
+    """Triton may be absent, lack a C compiler, or not know the card."""
+    try:
+        from phalanx.fusion import cuda_kernels
+
+        with torch.cuda.device(device), torch._C.DisableTorchFunction():
+            try_out(cuda_kernels, device)
+    except Exception as error:
+        warn(f"the fused layers' Triton kernels fail here ({first_line(error)}); using torch's slower operations")
+        return None
+    return cuda_kernels

@@ -35,8 +35,8 @@ def fuse_layers(model: nn.Module, undo: ExitStack, *, on_card: bool, linear_laye
     """Before any other wrapper. A `forward` that the script has replaced stays, as does a model that it compiled."""
     if any(module._compiled_call_impl or type(module).__name__ == "OptimizedModule" for module in model.modules()):
         return
-    native = has_kernels() and not on_card
-    linear_layers &= native and has_products()
+    served = on_card or has_kernels()
+    linear_layers &= not on_card and has_products()
     switch = _Switch()
 
     def wrap(module: nn.Module, fused: Callable[..., Any], *first: Any) -> None:
@@ -49,12 +49,12 @@ def fuse_layers(model: nn.Module, undo: ExitStack, *, on_card: bool, linear_laye
                 wrap(module, _linear, module)
         elif kind == "attention":
             names = inspect.unwrap(forward).__globals__
-            if native and names.get("__name__", "").startswith("transformers.models.") and _rotates(names.get(_ROTARY)):
+            if served and names.get("__name__", "").startswith("transformers.models.") and _rotates(names.get(_ROTARY)):
                 wrap(module, _rotating, names, names[_ROTARY])
             wrap(module, _attending, on_card)
-        elif kind == "norm" and (native or on_card):
+        elif kind == "norm" and served:
             wrap(module, _norm, module)
-        elif kind == "gate" and native and "forward" not in getattr(module.act_fn, "__dict__", ()):
+        elif kind == "gate" and served and "forward" not in getattr(module.act_fn, "__dict__", ()):
             wrap(module, _gate, module)
 
 

@@ -8,14 +8,13 @@ from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
 from phalanx import native
-from phalanx.fusion.calls import are_plain, has_kernels
+from phalanx.fusion.calls import are_plain, has_kernels, misses_amx
 
 _LEAST = 256 * 256  # of a result's elements for each thread; with fewer, packing the factors costs more than it gains
 
 
 def has_products() -> bool:
-    """With AMX, torch's are several times faster."""
-    return has_kernels() and native.extension.multiplies() and not torch.cpu._is_amx_tile_supported()
+    return has_kernels() and native.extension.multiplies() and not misses_amx()
 
 
 def multiply(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-from phalanx.fusion.calls import are_plain, blank_heads, is_native, launch
+from phalanx.fusion.calls import are_plain, blank_heads, is_served, launch
 
 
 def plain_rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def plain_rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @wrap_torch_function(lambda heads, cos, sin: (heads, cos, sin))
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Of [rows, heads, positions, an even width], by angles [rows or 1, positions, width]."""
-    if are_plain(heads, cos, sin) and is_native(heads) and not (cos.requires_grad or sin.requires_grad):
+    if are_plain(heads, cos, sin) and is_served(heads) and not (cos.requires_grad or sin.requires_grad):
         return _Rotation.apply(heads, cos, sin, False)
     return plain_rotate(heads, cos, sin)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
-from phalanx.fusion.calls import are_plain, by_autograd, is_native, launch
+from phalanx.fusion.calls import are_plain, by_autograd, is_served, launch
 
 _ROWS_A_SUM = 64  # of the weight's gradient
 
@@ -26,24 +26,28 @@ def plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     whole = weight.view_as(weight)  # no parameter
     if are_plain(hidden, whole) and weight.shape == hidden.shape[-1:]:
-        if is_native(hidden):
-            return _Norm.apply(hidden.contiguous(), whole.contiguous(), eps)
-        if hidden.is_cuda:
+        if hidden.is_cuda:  # where torch's is one pass already
             return functional.rms_norm(hidden, weight.shape, weight, eps)
+        if is_served(hidden):
+            return _Norm.apply(hidden.contiguous(), whole.contiguous(), eps)
     return plain_rms_norm(hidden, weight, eps)
 
 
 @wrap_torch_function(lambda gate, up: (gate, up))
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    if are_plain(gate, up) and gate.shape == up.shape and is_native(gate):
+    if are_plain(gate, up) and gate.shape == up.shape and is_served(gate):
         return _Gate.apply(gate.contiguous(), up.contiguous())
     return plain_swiglu(gate, up)
 
 
 def cross_entropy_(logits: Tensor, labels: Tensor, *, trains: bool) -> Tensor:
-    """The sum over [positions, classes], in fp32. If it `trains`, the logits become its gradient. Native types only."""
-    if len(labels) and not (labels.is_meta or 0 <= labels.min() <= labels.max() < logits.shape[1]):
-        raise IndexError(f"a label is not among the head's {logits.shape[1]} classes")
+    """The sum over [positions, classes], in fp32. If it `trains`, the logits become its gradient. Served types only."""
+    are_known = ((labels >= 0) & (labels < logits.shape[1])).all()
+    fault = f"a label is not among the head's {logits.shape[1]} classes"
+    if not labels.is_cpu:
+        torch._assert_async(are_known, fault)  # as torch's own loss does on a card
+    elif not are_known:
+        raise IndexError(fault)
     assert logits.is_contiguous() and labels.shape == logits.shape[:1]
     losses = logits.new_empty(len(logits), dtype=torch.float32)
     launch("cross_entropy", logits, logits, labels.long().contiguous(), losses, *logits.shape, trains)
@@ -55,7 +59,7 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(hidden, weight)
         ctx.sizes = hidden.numel() // len(weight), len(weight), eps, _ROWS_A_SUM
-        launch("rms_norm", hidden, hidden, weight, 0, out := torch.empty_like(hidden), 0, *ctx.sizes)
+        launch("rms_norm", hidden, hidden, weight, None, out := torch.empty_like(hidden), None, *ctx.sizes)
         return out
 
     @staticmethod
@@ -72,7 +76,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        launch("swiglu", gate, gate, up, out := torch.empty_like(gate), 0, 0, gate.numel())
+        launch("swiglu", gate, gate, up, out := torch.empty_like(gate), None, None, gate.numel())
         return out
 
     @staticmethod

@@ -72,7 +72,7 @@ def _rehearse(
     mesh: Any = SimpleNamespace(tensor=peers, tensor_host=peers, device=HOST, idle=False, warn=lambda _: None)
     cap = getattr(base.config.get_text_config(), "final_logit_softcapping", None)
     objective = Objective(base, Squash(cap=cap) if type(base.get_output_embeddings()) is nn.Linear else None)
-    objective.fuses = subject.job.engine.fuses_layers and not device.is_card
+    objective.fuses, objective.on_card = subject.job.engine.fuses_layers, device.is_card
     with ExitStack() as undo:
         split = SplitModel(tensor, mesh)
         objective.vocabulary = split.vocabulary(base.get_output_embeddings())

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from phalanx.fusion import cross_entropy_, has_kernels, multiply
+from phalanx.device import has_fast_bf16
+from phalanx.fusion import cross_entropy_, is_served, multiply
 from phalanx.tensor import Vocabulary
 
 CHUNK_LOGITS = 2**23
+_ON_A_CARD = 8  # chunks as one, since its products need thousands of positions to reach their speed
 _ROUNDING = 64  # positions
 
 
@@ -49,18 +51,19 @@ def head_loss(
     *,
     compiles: bool = False,
     fuses: bool = False,
+    on_card: bool = False,
 ) -> Tensor:
     """The summed cross-entropy of `hidden` [positions, width] against `labels` [positions], in fp32.
 
-    With a `part`, the weight holds only this rank's run of the vocabulary. `fuses` allows the CPU's kernels.
+    With a `part`, the weight holds only this rank's run of the vocabulary. `fuses` allows our kernels.
     """
     # Under ZeRO-3 a parameter is a stand-in that only torch's own operations resolve; a view of it is a plain tensor.
     weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
     hidden = hidden.to(weight.dtype) if part is None else part.fan_out(hidden.to(weight.dtype))
     score: Score = partial(_widened, squash, part, _compiled() if compiles else _score)
-    logits, product = CHUNK_LOGITS, partial(multiply, fuses=fuses)
-    if fuses and has_kernels() and part is None and squash == Squash():
-        score, logits = _in_place, 8 // weight.itemsize * CHUNK_LOGITS  # in the bytes that widening would take
+    logits, product = CHUNK_LOGITS * (_ON_A_CARD if on_card else 1), partial(multiply, fuses=fuses)
+    if fuses and is_served(weight) and part is None and squash == Squash():
+        score, logits = _in_place, 8 // weight.itemsize * logits  # in the bytes that widening would take
     # Each chunk passes over the whole weight gradient, which would dominate if chunks were thin beside the width.
     size = max(logits // (part.size // part.group.size if part else len(weight)), weight.shape[1] // 4, 1)
     total = _HeadLoss.apply(hidden, weight, bias, labels, score, product, size, torch.is_grad_enabled())
@@ -144,7 +147,18 @@ def _compiled() -> Callable[..., Tensor]:
 
 
 def _add_product(total: Tensor | None, product: Product, left: Tensor, right: Tensor) -> Tensor:
-    """total + left @ right. Sums over chunks are kept in fp32, so the chunk size costs no precision."""
+    """total + left @ right. Sums over chunks are kept in fp32, so the chunk size costs no precision.
+
+    The loss scale applies only later, so in fp16 even one chunk's sum could overflow.
+    """
+    is_fp16 = left.dtype == torch.float16
+    if is_fp16 and left.is_cpu:
+        left, right = left.float(), right.float()
     if total is None:
-        return product(left, right)
-    return total.addmm_(left, right) if left.dtype == torch.float32 else total.float().add_(product(left, right))
+        return torch.mm(left, right, torch.float32) if is_fp16 and left.is_cuda else product(left, right)
+    if left.dtype == torch.float32:
+        return total.addmm_(left, right)
+    total = total.float()
+    if total.is_cuda and (is_fp16 or has_fast_bf16(total.device)):
+        return torch.addmm(total, left, right, torch.float32, out=total)
+    return total.add_(product(left, right))

@@ -24,8 +24,7 @@ class Objective:
     def __init__(self, model: Any, squash: Squash | None) -> None:
         self.model, self.squash = model, squash
         self.vocabulary: Vocabulary | None = None  # under tensor parallelism
-        self.compiles = False
-        self.fuses = self.looks_up_sparsely = False  # on the CPU
+        self.compiles = self.fuses = self.on_card = self.looks_up_sparsely = False
         self._head = model.get_output_embeddings()
         self._hidden: Tensor | None = None
         owners = (model, model.config.get_text_config())
@@ -46,13 +45,14 @@ class Objective:
             yield
 
     def __call__(self, output: Any, target: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        labelled = target["labels"] != IGNORED
-        labels, count = target["labels"][labelled], labelled.sum()
+        labelled = target["labels"].flatten() != IGNORED
+        places, count = labelled.nonzero()[:, 0], labelled.sum()  # a mask would wait for a card at each use
+        labels = target["labels"].flatten()[places]
         if self.squash:
             hidden, self._hidden = self._hidden, None
             assert hidden is not None
             total = head_loss(
-                hidden[labelled],
+                hidden.flatten(0, -2).index_select(0, places),
                 self._head.weight,
                 self._head.bias,
                 labels,
@@ -60,9 +60,10 @@ class Objective:
                 self.vocabulary,
                 compiles=self.compiles,
                 fuses=self.fuses,
+                on_card=self.on_card,
             )
         else:
-            total = cross_entropy(output.logits[labelled].float(), labels, reduction="sum")
+            total = cross_entropy(output.logits.flatten(0, -2)[places].float(), labels, reduction="sum")
         if isinstance(router_loss := getattr(output, "aux_loss", None), Tensor):
             total = total + self._router_weight * router_loss.float() * count
         return total, count
