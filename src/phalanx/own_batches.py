@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from phalanx.batch import count_rows, without_rows
-from phalanx.comm.journal import name_of
+from phalanx.comm.journal import type_name
 from phalanx.stopping import shield_worker
 
 
@@ -46,7 +46,7 @@ def _with_shielded_workers(batches: Iterable[Any]) -> Iterator[Any]:
 def _outline(batch: Any) -> list[Any]:
     """A batch's structure, as JSON."""
     if isinstance(batch, Tensor):
-        return ["tensor", [name_of(batch.dtype), [0, *batch.shape[1:]] if batch.dim() else []]]
+        return ["tensor", [type_name(batch.dtype), [0, *batch.shape[1:]] if batch.dim() else []]]
     if isinstance(batch, Mapping):
         return ["dict", [[key, _outline(value)] for key, value in batch.items()]]
     if isinstance(batch, list | tuple):

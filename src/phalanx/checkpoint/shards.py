@@ -14,7 +14,7 @@ from torch import Tensor
 from phalanx.checkpoint.loading import Checkpoint
 from phalanx.checkpoint.saving import Box
 from phalanx.comm import Job
-from phalanx.comm.journal import name_of
+from phalanx.comm.journal import type_name
 from phalanx.errors import UsageError
 from phalanx.layout import Shard
 from phalanx.storage import Slab, Stores
@@ -24,7 +24,7 @@ def describe(shards: Sequence[Shard]) -> dict[str, Any]:
     return {
         shard.placement.names[0]: {
             "shape": shard.placement.whole_shape,
-            "slabs": {key: name_of(slab.dtype) for key, slab in _slabs(shard).items()},
+            "slabs": {key: type_name(slab.dtype) for key, slab in _slabs(shard).items()},
             "small": {key: value for key, value in shard.state.items() if not isinstance(value, Slab)},
         }
         for shard in shards
@@ -62,8 +62,8 @@ def restore(shards: Sequence[Shard], checkpoint: Checkpoint, described: Mapping[
             key: value.to(stores.update_device) if isinstance(value, Tensor) and value.dim() else value
             for key, value in described[name]["small"].items()
         }
-        for key, type_name in described[name]["slabs"].items():
-            slab, dtype = earlier.get(key), getattr(torch, type_name)
+        for key, kind in described[name]["slabs"].items():
+            slab, dtype = earlier.get(key), getattr(torch, kind)
             if slab is None or slab.dtype != dtype:
                 slab = stores.optimizer.allocate(shard.master.numel, dtype)
             shard.state[key] = slab

@@ -16,8 +16,8 @@ from phalanx.cli.launch import REFUSED, is_rank, launch, place_launch
 from phalanx.cli.plan import plan
 from phalanx.cli.report import report
 from phalanx.errors import ClusterError, ConfigError, Error
-from phalanx.finetune.data.json_values import escaped
 from phalanx.record.exits import report_failure
+from phalanx.wording import escaped
 
 app = typer.Typer(
     help="Train a PyTorch model on many processes, with the numbers of one.",

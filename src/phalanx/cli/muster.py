@@ -15,11 +15,11 @@ from typing import Any
 from phalanx.cli.hosts import Hosts
 from phalanx.comm import network
 from phalanx.comm.group import cause_of
-from phalanx.comm.meeting import name_ranks
 from phalanx.comm.store import knock, serve_store, visit_store, why_not_served
 from phalanx.errors import ClusterError, ConfigError
 from phalanx.finetune.signals import tell
 from phalanx.record.folders import new_attempt
+from phalanx.wording import name_ranks
 
 _QUIET_SECONDS = 10  # a longer wait is announced
 _GRACE_SECONDS = 5  # after another host has failed, this one's ranks may still give their own account

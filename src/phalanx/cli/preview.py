@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from phalanx.errors import DataError
-from phalanx.finetune.data.json_values import escaped
 from phalanx.finetune.job import Job
+from phalanx.wording import escaped
 
 if TYPE_CHECKING:
     from phalanx.finetune.data.reading import Fitted

@@ -42,7 +42,7 @@ class Journal:
     def collective(self, kind: str, tensor: Tensor, source: int | None, what: str) -> list[int]:
         """Returns the events that stand for it."""
         self._count += 1
-        peer, dtype = None if source is None else self.members[source], name_of(tensor.dtype)
+        peer, dtype = None if source is None else self.members[source], type_name(tensor.dtype)
         if kind != "exchange":  # whose ranks see each other's values, and may be in different calls
             text = f"{what} ({kind} of {tensor.numel()} {dtype}{'' if peer is None else f' from rank {peer}'})"
             self._checksum = zlib.crc32(text.encode(errors="replace"), self._checksum)
@@ -59,7 +59,7 @@ class Journal:
         for peer, (first, *rest) in by_peer.items():
             self._lanes[kind, peer] += 1 + len(rest)
             shape = [sum(math.prod(tensor.shape) for tensor in (first, *rest))] if rest else first.shape
-            details = self._lanes[kind, peer], kind, peer, shape, name_of(first.dtype), what
+            details = self._lanes[kind, peer], kind, peer, shape, type_name(first.dtype), what
             events.append(recorder.note("op", self.label, self._who, *details))
         return events
 
@@ -68,7 +68,7 @@ class NamedOperation:
     """One that the first `workers` ranks match by name, in any order. Each name is therefore a group of its own."""
 
     def __init__(self, line: str, round: int, workers: int, kind: str, tensor: Tensor, what: str) -> None:
-        self._details = SERVED + line, f"0:{workers}:1", round, kind, None, tensor.shape, name_of(tensor.dtype), what
+        self._details = SERVED + line, f"0:{workers}:1", round, kind, None, tensor.shape, type_name(tensor.dtype), what
         self._events = [recorder.note("op", *self._details)]
         mark("issued", self._events)
 
@@ -100,5 +100,5 @@ def mark(state: str, events: Sequence[int]) -> None:
         recorder.note(state, event)
 
 
-def name_of(dtype: torch.dtype) -> str:
+def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -13,11 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from phalanx.errors import ClusterError
-
-
-def name_ranks(ranks: Sequence[int], noun: str = "rank") -> str:
-    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
-    return f"{noun} {listed}" if len(ranks) == 1 else f"{noun}s {listed}"
+from phalanx.wording import name_ranks
 
 
 @lru_cache(1)  # which also keeps it: a file store that closes on a full disk aborts the process

@@ -1,16 +1,14 @@
 """A verdict as text and as JSON. No control character of the input gets through either."""
 
-import itertools
 import json
 import re
 import signal
-from collections.abc import Iterable
 from dataclasses import asdict
 
 from phalanx.doctor.findings import Evidence, Finding, Verdict
+from phalanx.wording import name_ranks
 
 MOST_RANKS = 1 << 20
-_MOST_RUNS = 8
 _HEADLINES = {"healthy": "healthy: no problem found", "unknown": "unknown: no cause found"}
 
 
@@ -21,15 +19,6 @@ def printable(text: str) -> str:
 def shorten(text: str, most: int = 300) -> str:
     text = text.strip()
     return text if len(text) <= most else text[: most - 3] + "..."
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """As in "rank 3" and "ranks 0-7, 9"."""
-    ranks = sorted(set(ranks))
-    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
-    names = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:_MOST_RUNS]]
-    rest = sum(map(len, runs[_MOST_RUNS:]))
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(names)}" + f" and {rest:,} more" * bool(rest)
 
 
 def name_signal(number: int) -> str:

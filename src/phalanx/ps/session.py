@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from phalanx.comm.journal import NamedOperation, name_of
+from phalanx.comm.journal import NamedOperation, type_name
 from phalanx.device import Copy
 from phalanx.errors import Error, UsageError, warn
 from phalanx.ps import values
@@ -93,10 +93,10 @@ class Session:
         line = hashlib.blake2b(f"{kind} {name or ''}".encode(errors="surrogatepass"), digest_size=8).hexdigest()
         self._rounds[line] += 1
         dtype = values.travelling_type(tensor.dtype, is_summed=kind == "push_pull")
-        shape = f"{name_of(tensor.dtype)} {list(tensor.shape)}"
+        shape = f"{type_name(tensor.dtype)} {list(tensor.shape)}"
         form = _fit(f"{'an' if operation == 'average' else 'a'} {operation} of {shape}{remark}")
         is_average = operation == "average"
-        ticket = Ticket(f"{line}:{self._rounds[line]}", label, form, name_of(dtype), is_average, float(priority))
+        ticket = Ticket(f"{line}:{self._rounds[line]}", label, form, type_name(dtype), is_average, float(priority))
         record = NamedOperation(line, self._rounds[line], self.seat.workers, kind, tensor, f"{kind} of {label}{remark}")
         if name and kind == "push_pull" and self._forms.setdefault(line, shape) != shape:
             reason = f"{label} was {self._forms[line]} before, and rank {self.seat.rank} now has {shape}"

@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
-from phalanx.doctor.wording import name_ranks, printable
+from phalanx.doctor.wording import printable
 from phalanx.report.charts import duration
 from phalanx.report.curves import curves, throughput
 from phalanx.report.run import Run
@@ -21,6 +21,7 @@ from phalanx.report.schedule import schedule
 from phalanx.report.series import known
 from phalanx.report.timelines import timelines
 from phalanx.report.tracks import by_step
+from phalanx.wording import name_ranks
 
 
 def render(run: Run, trace: Path | None) -> str:

@@ -9,7 +9,7 @@ from phalanx.doctor.dumps.schema import Dump
 from phalanx.doctor.dumps.stalls import Stalls, last_word
 from phalanx.doctor.findings import Finding, Verdict
 from phalanx.doctor.votes import dissenters
-from phalanx.doctor.wording import name_ranks
+from phalanx.wording import name_ranks
 
 # A straggler is this late so many times, and for this share of the time. Less may be the skew of the hosts' clocks.
 _LATE_NANOSECONDS, _LATE_TIMES, _LATE_SHARE = 200_000_000, 5, 0.3

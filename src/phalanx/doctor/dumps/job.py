@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from phalanx.doctor.dumps.schema import Dump, Operation
-from phalanx.doctor.wording import MOST_RANKS, name_ranks
+from phalanx.doctor.wording import MOST_RANKS
+from phalanx.wording import name_ranks
 
 
 def rank_in(file: str) -> int | None:

@@ -15,7 +15,7 @@ from phalanx.doctor.dumps.schema import Operation
 from phalanx.doctor.findings import Evidence, Finding
 from phalanx.doctor.votes import dissenters
 from phalanx.doctor.waits import dead_ends
-from phalanx.doctor.wording import name_ranks
+from phalanx.wording import name_ranks
 
 
 class _Meeting(NamedTuple):

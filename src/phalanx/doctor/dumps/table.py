@@ -4,7 +4,8 @@ import re
 
 from phalanx.doctor.advice import ADVICE
 from phalanx.doctor.findings import Evidence, Finding
-from phalanx.doctor.wording import name_ranks, ranks_in, shorten
+from phalanx.doctor.wording import ranks_in, shorten
+from phalanx.wording import name_ranks
 
 CUE = "NotIssued"
 

@@ -9,7 +9,8 @@ from phalanx.doctor.logs.reading import EXCEPTION, STALE, Attempt, Event, Log
 from phalanx.doctor.logs.tracebacks import is_notice
 from phalanx.doctor.logs.watchdog import Watchdogs
 from phalanx.doctor.signatures import Role, table
-from phalanx.doctor.wording import name_ranks, shorten
+from phalanx.doctor.wording import shorten
+from phalanx.wording import name_ranks
 
 _ENDED_BY_SCHEDULER = ("time_limit", "preemption")
 # A rank that fails of the second kind often reports the first as well, and sooner.

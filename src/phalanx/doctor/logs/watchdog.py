@@ -9,7 +9,7 @@ from phalanx.doctor.advice import ADVICE
 from phalanx.doctor.findings import Finding
 from phalanx.doctor.logs.lines import Line, Who
 from phalanx.doctor.votes import dissenters
-from phalanx.doctor.wording import name_ranks
+from phalanx.wording import name_ranks
 
 CUES = ("timeout: WorkNCCL(", "ast enqueued NCCL work", "ast enqueued work", "ncclUniqueId from [")
 

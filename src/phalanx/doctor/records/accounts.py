@@ -9,8 +9,9 @@ import phalanx
 from phalanx.doctor.findings import Evidence, Finding
 from phalanx.doctor.records.reading import Frame, Job, Rank
 from phalanx.doctor.signatures import classify
-from phalanx.doctor.wording import name_ranks, name_signal, shorten
+from phalanx.doctor.wording import name_signal, shorten
 from phalanx.record.folders import stack_path
+from phalanx.wording import name_ranks
 
 # What torch raises in a script's own collectives when a peer has gone.
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|remote process exited|Broken pipe|recvValue|sendBytes")

@@ -1,5 +1,6 @@
 """Puts the findings on a job in order. What a rank says of itself outranks what the others' waits imply."""
 
+import gc
 import os
 import signal
 from pathlib import Path
@@ -11,9 +12,9 @@ from phalanx.doctor.records.outside import missed_own_collective
 from phalanx.doctor.records.reading import Job, read_job
 from phalanx.doctor.records.stalls import explain_stall
 from phalanx.doctor.records.stragglers import find_stragglers
-from phalanx.doctor.wording import name_ranks
 from phalanx.errors import DataError
 from phalanx.record.reading import MALFORMED
+from phalanx.wording import name_ranks
 
 _MOST_FINDINGS = 5
 _LEAST_STALL_SECONDS, _STALL_IN_STEPS = 5, 3
@@ -21,11 +22,15 @@ _LEAST_STALL_SECONDS, _STALL_IN_STEPS = 5, 3
 
 def explain_records(folder: Path) -> Verdict:
     """Raises `DataError` if nothing in the attempt's folder can be read."""
-    job = read_job(folder)
+    collects = gc.isenabled()
+    gc.disable()  # a million events and no cycle: looking for one would take a third of the time
     try:
-        return _judge(job)
+        return _judge(read_job(folder))
     except MALFORMED as error:  # lines with a right checksum that no recorder wrote
         raise DataError(f"{folder}: its records are damaged ({error})") from error
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _judge(job: Job) -> Verdict:

@@ -5,14 +5,15 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 from phalanx.doctor.findings import Finding
 from phalanx.doctor.records.reading import Job, Rank
-from phalanx.doctor.wording import name_ranks
 from phalanx.record.reading import Operation
 from phalanx.record.recorder import ANY_CALL, COMPARING
 from phalanx.record.ring import cut_alike
+from phalanx.wording import name_ranks
 
 _ADVICE = (
     "All ranks must make the same engine calls in the same order, and the ranks of a tensor group must run the same "
@@ -34,7 +35,7 @@ def first_mismatch(job: Job) -> tuple[float, Finding] | None:
         for operation in rank.operations:
             if operation.what != ANY_CALL:
                 issued[place_in_line(number, operation), operation.sequence][number] = operation
-    odd = [each for each in issued.values() if len(set(_signatures(each).values())) > 1]
+    odd = [each for each in issued.values() if _differ(each)]
     if not odd:
         return _uneven(job)
     when, first = min(((max(op.time for op in each.values()), each) for each in odd), key=lambda pair: pair[0])
@@ -80,6 +81,11 @@ def disagreement(
         evidence.append(job.ranks[rank].cite(instead.number, f"{instead.what} in place of {usual.what}"))
     step = (strays[min(strays)][1] if strays else operations[min(culprits)]).step or None
     return Finding("collective_mismatch", tuple(sorted(culprits)), step, summary, _ADVICE, tuple(evidence))
+
+
+def _differ(operations: Mapping[int, Operation]) -> bool:
+    first, *others = map(attrgetter("kind", "peer", "shape", "dtype", "what"), operations.values())
+    return others.count(first) < len(others) and len(set(_signatures(operations).values())) > 1
 
 
 def _signatures(operations: Mapping[int, Operation]) -> dict[int, Hashable]:

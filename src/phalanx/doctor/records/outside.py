@@ -6,7 +6,7 @@ from typing import Any
 from phalanx.doctor.findings import Finding
 from phalanx.doctor.records.accounts import frames_of, is_echo, place_of
 from phalanx.doctor.records.reading import Job
-from phalanx.doctor.wording import name_ranks
+from phalanx.wording import name_ranks
 
 _TIMED_OUT = re.compile(r"Timed out waiting \d+ ?ms for (recv|send) operation")
 _ADVICE = (

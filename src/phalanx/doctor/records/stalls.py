@@ -10,8 +10,8 @@ from phalanx.doctor.records.accounts import ended, is_echo, place_of, stack_of
 from phalanx.doctor.records.mismatches import disagreement, place_in_line
 from phalanx.doctor.records.reading import Job, Rank
 from phalanx.doctor.waits import dead_ends
-from phalanx.doctor.wording import name_ranks
 from phalanx.record.reading import Operation
+from phalanx.wording import name_ranks
 
 _FROZEN_SECONDS = 3  # a running rank of this host whose pulse is this much older than the others'
 _STUCK = "Its stack shows where. If that is honest work, raise `timeout`, or have every rank do it at the same time."

@@ -49,11 +49,6 @@ def brief(value: Any) -> str:
     return text if len(text) <= 50 else f"{text[:47]}..."
 
 
-def escaped(text: str) -> str:
-    """With nothing in it that a terminal would obey."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
-
-
 class Window:
     """Python's JSON parser, on as much of a file as the next value needs. Streaming parsers respell numbers."""
 

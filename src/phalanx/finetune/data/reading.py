@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from phalanx.errors import DataError
 from phalanx.finetune.data.columns import Columns
 from phalanx.finetune.data.formats import as_document
-from phalanx.finetune.data.json_values import brief, escaped
+from phalanx.finetune.data.json_values import brief
 from phalanx.finetune.data.readers import Aside, Rows
 from phalanx.finetune.data.tokens import Draft, Encoder, Example
 from phalanx.finetune.data.tools import read_tools
 from phalanx.finetune.data_config import DataConfig
+from phalanx.wording import escaped
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 1 << 17  # the tokenizer takes a batch on all cores
 
