@@ -11,7 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from itertools import accumulate, compress, product, repeat
+from itertools import accumulate, compress, repeat
 
 import numpy as np
 
@@ -39,26 +39,25 @@ def _shapes_of(cues: tuple[str, ...]) -> dict[bytes, list[str]]:
 
 
 def _marks(text: bytes) -> np.ndarray:
-    """Hashes of its words of four bytes, and of their pairs."""
-    words = np.frombuffer(text, np.uint32, len(text) // 4) * _MIXER
-    return np.concatenate([words, (words[:-1] * _MIXER + words[1:]) * _MIXER]) >> (32 - _MARK_BITS)
+    """A hash of each run of four bytes."""
+    runs = np.ndarray(max(len(text) - 3, 0), np.uint32, text, strides=(1,))
+    return (runs * _MIXER >> (32 - _MARK_BITS)).astype(np.intp)
 
 
 @cache
-def _ways(keys: tuple[bytes, ...]) -> np.ndarray:
-    """A text that holds a key has all the marks in one of its four rows. Rows are filled up with 0."""
-    ways = np.zeros((len(keys), 4, max(map(len, keys), default=0) // 2), np.intp)
-    for index, skip in product(range(len(keys)), range(4)):
-        marks = _marks(keys[index][skip:])
-        ways[index, skip, : len(marks)] = marks
-    return ways
+def _marks_of_keys(keys: tuple[bytes, ...]) -> np.ndarray:
+    """A text that holds a key has all the marks in its row. Rows are filled up with 0."""
+    rows = np.zeros((len(keys), max(map(len, keys), default=0)), np.intp)
+    for row, marks in zip(rows, map(_marks, keys), strict=True):
+        row[: len(marks)] = marks
+    return rows
 
 
 class Sieve:
     def __init__(self, cues: Iterable[str], wants_next: Callable[[int], bool]) -> None:
         """`wants_next(number)` asks for a line whatever it holds."""
         self._cues, self._wants_next = _shapes_of(tuple(cues)), wants_next
-        self._ways = _ways(tuple(self._cues))
+        self._marks = _marks_of_keys(tuple(self._cues))
         self._known: dict[bytes, tuple[bytes, ...]] = {}
         self._kept = 0
         self._spent: Counter[bytes] = Counter()
@@ -117,13 +116,13 @@ class Sieve:
         return sorted(places)
 
     def _learn(self, shapes: list[bytes]) -> None:
-        """One pass over the text's words rules out most cues, each of which would cost a pass of its own."""
+        """One pass over the text rules out most cues, each of which would cost a pass of its own."""
         known, text = self._known, b"\n".join([b"", *shapes, b""])
         known.update(dict.fromkeys(shapes, ()))
         self._kept += len(text) + 100 * len(shapes)
         is_there = np.zeros(1 << _MARK_BITS, bool)
         is_there[_marks(text)] = is_there[0] = True
-        for key in compress(self._cues, is_there[self._ways].all(2).any(1)):
+        for key in compress(self._cues, is_there[self._marks].all(1)):
             end = 0
             while (at := text.find(key, end)) >= 0:
                 end = text.index(b"\n", at)
