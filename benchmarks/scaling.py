@@ -4,9 +4,12 @@ Usage: python benchmarks/scaling.py
 
 One ZeRO-3 rank runs on torch's fake process group, so nothing is sent or waited for. The model is a stack of small
 blocks, each a unit of its own. A step's own cost is its processor time, less that of a plain forward and backward.
+Its function calls are counted too, since they do not drift with the machine's speed.
 """
 
+import cProfile
 import gc
+import pstats
 import statistics
 import time
 from collections.abc import Callable
@@ -38,6 +41,12 @@ def seconds(work: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
+def calls(work: Callable[[], object]) -> int:
+    with cProfile.Profile() as profile:
+        work()
+    return pstats.Stats(profile).total_calls
+
+
 def build(size: Size) -> nn.Module:
     blocks = (
         nn.Sequential(nn.LayerNorm(64), nn.Linear(64, size.inner), nn.Linear(size.inner, 64))
@@ -46,8 +55,8 @@ def build(size: Size) -> nn.Module:
     return nn.Sequential(*blocks)
 
 
-def own_costs(size: Size) -> tuple[float, float]:
-    """Of `Engine()`, and of a step."""
+def own_costs(size: Size) -> tuple[float, float, int]:
+    """The milliseconds of `Engine()` and of a step, and a step's calls."""
     twin, rows = build(size), torch.randn(size.micro_batches, 64)
     config = {"zero": {"stage": 3}, "micro_batch_size": 1, "device": "cpu"}
     engines: list[phalanx.Engine] = []
@@ -68,8 +77,9 @@ def own_costs(size: Size) -> tuple[float, float]:
     with engines[0] as engine:
         assert not any(engine.train_step(rows, rows).skipped for _ in range(2))
         steps = [seconds(lambda: engine.train_step(rows, rows)) - seconds(plain) for _ in range(ROUNDS)]
+        called = calls(lambda: engine.train_step(rows, rows)) - calls(plain)
     dist.destroy_process_group()
-    return statistics.median(starts), statistics.median(steps)
+    return 1e3 * statistics.median(starts), 1e3 * statistics.median(steps), called
 
 
 if __name__ == "__main__":
@@ -78,10 +88,8 @@ if __name__ == "__main__":
         own_costs(base := Size())  # pays for the imports
         for name, value in base._asdict().items():
             small, large = own_costs(base), own_costs(base._replace(**{name: 10 * value}))
-            figures = (
-                f"{after / before:.1f}x ({1e3 * before:.0f} to {1e3 * after:.0f} ms)"
-                for before, after in zip(small, large, strict=True)
+            start, step, called = (
+                f"{after / before:.1f}x ({before:,.0f} to {after:,.0f} {unit})"
+                for before, after, unit in zip(small, large, ("ms", "ms", "calls"), strict=True)
             )
-            print(
-                "{} {} to {}: the start {}, a step {}; target 10x".format(name, value, 10 * value, *figures), flush=True
-            )
+            print(f"{name} {value} to {10 * value}: the start {start}, a step {step} and {called}; target 10x")
