@@ -1,4 +1,4 @@
-# Every target but test-gpu and bench-gpu sets up .venv first.
+# Every target but test-gpu, bench-gpu and gpu-check sets up .venv first.
 PYTHON ?= python3
 # The release that the tests and figures are from. Another, such as TORCH=torch==2.11.0, must pass too.
 TORCH ?= torch==2.13.0
@@ -35,6 +35,23 @@ test-gpu:
 
 bench-gpu:
 	$(OFFLINE) benchmarks/gpu.py
+
+# docs/gpu.md describes these two targets and their variables.
+.PHONY: gpu-wheels gpu-check
+WHEELS ?= gpu-wheels
+RESULTS ?= gpu-results
+LIMIT ?= 480
+TARGET_PYTHON ?= 3.12
+TARGET_PLATFORM ?= manylinux_2_28_x86_64
+CHECKED_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
+TOOLS := PYTHONPATH=tools$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+gpu-wheels: .venv/installed
+	$(TOOLS) $(BIN)/python -m gpu_check.wheels "$(WHEELS)" --python $(TARGET_PYTHON) --platform $(TARGET_PLATFORM) --has $(TARGET_HAS)
+
+gpu-check:
+	$(TOOLS) $(CHECKED_PYTHON) -m gpu_check $(STAGES) --wheels "$(WHEELS)" --results "$(RESULTS)" --limit $(LIMIT) \
+		--test-args="$(TEST_ARGS)" --bench-args="$(BENCH_ARGS)"
 
 lint: .venv/installed
 	$(BIN)/ruff check

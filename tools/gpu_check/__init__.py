@@ -1,0 +1,5 @@
+"""Runs the GPU tests and benchmarks on a machine that has no network. docs/gpu.md describes the commands."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
