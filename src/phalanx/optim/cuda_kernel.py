@@ -30,7 +30,9 @@ def _adam(
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < numel
     weight = tl.load(master + at, inside)
-    slope = tl.load(grad + at, inside).to(tl.float32) * grad_scale + l2 * weight
+    slope = tl.load(grad + at, inside).to(tl.float32) * grad_scale
+    if l2 != 0:  # 0 * inf would be NaN
+        slope += l2 * weight
     mean = tl.load(exp_avg + at, inside)
     mean += rest1 * (slope - mean)
     square = beta2 * tl.load(exp_avg_sq + at, inside) + rest2 * slope * slope
