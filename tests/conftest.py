@@ -1,9 +1,39 @@
 import pytest
 import torch
 
+import simulated_cuda
+from simulated_cuda.reports import Reports, collecting_reports
 
+REPORTS = pytest.StashKey[Reports]()
+
+
+def pytest_configure(config):
+    if simulated_cuda.is_active():
+        # The fork server outlives a test, so all tests of this process share one file.
+        collecting = collecting_reports()
+        config.stash[REPORTS] = collecting.__enter__()
+        config.add_cleanup(lambda: collecting.__exit__(None, None, None))
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if item.get_closest_marker("gpu_core") or item.get_closest_marker("simulated_gpu"):
+            item.add_marker(pytest.mark.gpu)
+        if item.get_closest_marker("simulated_gpu") and not simulated_cuda.is_active():
+            item.add_marker(pytest.mark.skip(reason="needs the simulated CUDA device"))
+        elif item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, or the simulated one of `make test-gpu`"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Fails a test if the simulated device found a fault in it, or in any process that it started."""
+    try:
+        return (yield)
+    finally:
+        if REPORTS in item.config.stash and (faults := item.config.stash[REPORTS].take()):
+            pytest.fail("\n".join([f"The simulated CUDA device found {len(faults)} faults:", *faults[:10]]))
+
+
+pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call

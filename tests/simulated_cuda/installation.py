@@ -1,0 +1,30 @@
+"""Gives this process's torch the simulated device."""
+
+import atexit
+import os
+from itertools import takewhile
+
+from simulated_cuda import GPUS
+
+
+def visible_gpus():
+    """Returns the node's number for each GPU that this process sees. CUDA ignores all from the first invalid entry."""
+    present = [str(number) for number in range(int(os.environ[GPUS]))]
+    wanted = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(present)).split(",")
+    return [int(number) for number in takewhile(present.__contains__, map(str.strip, wanted))]
+
+
+def install():
+    if not (gpus := visible_gpus()):
+        return
+    from simulated_cuda import distributed, flash_attention, operators, torch_cuda, triton_kernels
+    from simulated_cuda.extension import device
+
+    uuids = [f"simulated-{number}" for number in gpus]
+    device.register_device(len(gpus))
+    atexit.register(device.stop_streams)
+    torch_cuda.install(uuids)
+    distributed.install(uuids)
+    operators.install()
+    flash_attention.install()
+    triton_kernels.install()
