@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phalanx.device import upload
 from phalanx.errors import UsageError
 
 _SAMPLE = 4096  # elements of a tensor in a checksum
@@ -46,7 +47,7 @@ def place(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        leaf = leaf.to(device, non_blocking=device.type != "cpu")
+        leaf = upload(leaf, device)
         return leaf.to(dtype) if dtype and leaf.is_floating_point() else leaf
 
     return map_leaves(move, tree)

@@ -2,6 +2,7 @@
 
 The compiler sees none of the engine. For the length of a call, a block has plain tensors for parameters, and the
 engine's wrappers inside it are either taken off or hidden. So collectives stay outside every graph, in their order.
+The compiler fuses norms, activations and rotary embeddings itself, and keeps our attention and matmul as operators.
 """
 
 import os
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -42,14 +44,15 @@ class Compiler:
         self._inner: dict[nn.Module, Any] = {}
         self._modules = list(dict.fromkeys(modules))
         for module in self._modules:
-            wrap_method(module, "forward", partial(self._call, module, torch.compile(module.forward)), undo)
+            compiled = torch.compile(_traceable(module) or MethodType(type(module).forward, module))
+            wrap_method(module, "forward", partial(self._call, module, compiled), undo)
         if self._modules:
             keep_cache_on_host()
 
     def freeze_wrappers(self) -> None:
         """The wrappers that are there now also run inside a compiled call. Later ones do not."""
         for module in (inner for outer in self._modules for inner in outer.modules()):
-            forward = vars(module).get("forward")
+            forward = _traceable(module)
             self._inner[module] = torch.compiler.disable(forward) if is_wrapped(forward) else forward
 
     @contextmanager
@@ -76,6 +79,14 @@ class Compiler:
                     undo.callback(vars(inner).__setitem__, "forward", vars(inner).pop("forward"))
                     vars(inner).update({"forward": self._inner[inner]} if self._inner[inner] else {})
             return compiled(*args, **kwargs)
+
+
+def _traceable(module: nn.Module) -> Any:
+    """The module's own `forward` attribute as the compiler should see it. None stands for that of its class."""
+    forward: Any = vars(module).get("forward")
+    if not is_wrapped(forward) or forward.traced_as is None:
+        return forward
+    return None if forward.traced_as is type(module).forward else MethodType(forward.traced_as, module)
 
 
 def keep_cache_on_host() -> None:

@@ -105,10 +105,6 @@ class Config(Settings):
     timeout: Amount = 600
     run_dir: Folder | None = None
 
-    @property
-    def fuses_layers(self) -> bool:
-        return self.fuse_layers and not self.compile  # the compiler does its own
-
     def sums_in_fp32(self, data_size: int, *, accumulating: bool) -> bool:
         return accumulating or data_size > 8 if self.grad_dtype == "auto" else self.grad_dtype == "fp32"
 

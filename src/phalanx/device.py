@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from phalanx.errors import ConfigError
 
 HOST = torch.device("cpu")
+_PINNED_BYTES = 16 << 20  # the most that `upload` stages, since torch keeps pinned memory for the life of the process
+_host_copies = WeakIdKeyDictionary()  # of uploaded tensors, with the version at which both were equal
 
 
 def pick_device(setting: str, local_rank: int) -> torch.device:
@@ -68,6 +71,35 @@ def call_on(stream: torch.cuda.Stream | None, work: Callable[..., object], *argu
     here.wait_stream(stream)
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Moves a tensor without making the host wait. Token ids, labels and positions stay known to `host_copy_of`."""
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor.to(device, non_blocking=device.type != "cpu")
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    if not is_plain or tensor.requires_grad or not 0 < tensor.nbytes <= _PINNED_BYTES:
+        return tensor.to(device, non_blocking=True)
+    # A copy from pageable memory may wait for the stream. This one is ours, so the script can reuse its tensor too.
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=True).copy_(tensor)
+    uploaded = pinned.to(device, non_blocking=True)
+    if not (uploaded.is_floating_point() or uploaded.is_inference()):
+        _host_copies[uploaded] = pinned, uploaded._version
+    return uploaded
+
+
+def host_copy_of(tensor: Tensor) -> Tensor | None:
+    """The values of an integer tensor, if the host has them without waiting. They must not be written."""
+    if tensor.is_cpu:
+        return tensor
+    copy, version = _host_copies.get(tensor, (None, None))
+    return copy if copy is not None and version == tensor._version else None
+
+
+def keep_for_current_stream(tensor: Tensor, owner: torch.cuda.Stream | None) -> None:
+    """For a tensor that `owner` allocated: once it is freed, its memory is not reused before this stream is done."""
+    if owner is not None and owner != (here := torch.cuda.current_stream(owner.device)):
+        tensor.record_stream(here)
+
+
 def random_state(device: torch.device) -> Tensor | None:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else None
 
@@ -80,11 +112,11 @@ def set_random_state(device: torch.device, state: Tensor | None) -> None:
 @dataclass(frozen=True)
 class Copy:
     event: torch.cuda.Event
-    device: torch.device  # which need not be the calling thread's current one
+    origin: torch.cuda.Stream  # current when the copy began; the allocator reuses the GPU's buffer on this stream
 
     def order(self) -> None:
-        """Later work on the card waits for the copy. The host does not."""
-        torch.cuda.current_stream(self.device).wait_event(self.event)
+        """Later work on `origin` waits for the copy, and the host does not. Only then may the buffer be freed."""
+        self.origin.wait_event(self.event)
 
     def finish(self) -> None:
         self.event.synchronize()
@@ -102,12 +134,12 @@ class Copier:
 
     def start(self, target: Tensor, source: Tensor) -> Copy:
         stream, on_host = self._streams[target.is_cpu], target if target.is_cpu else source
-        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        stream.wait_stream(origin := torch.cuda.current_stream(stream.device))
         if earlier := self._last.get(address := on_host.untyped_storage().data_ptr()):
             stream.wait_event(earlier.event)
         with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
-        self._last[address] = Copy(stream.record_event(), stream.device)
+        self._last[address] = Copy(stream.record_event(), origin)
         return self._last[address]
 
     def finish(self) -> None:

@@ -20,7 +20,8 @@ SIZES = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "vo
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "bos_token_id": 0, "eos_token_id": 0}
 IDS = torch.arange(90).remainder(49).view(2, 45)
 POSITIONS = torch.stack([torch.arange(45) % 17, torch.arange(45)])
-ATTENTION, NORM, GATE, ROTARY = "_AttentionBackward", "_NormBackward", "_GateBackward", "_RotationBackward"
+ATTENTION = "GeneratedBackwardFor_phalanx_attend_defaultBackward"
+NORM, GATE, ROTARY = "_NormBackward", "_GateBackward", "_RotationBackward"
 
 
 def kernels_behind(loss):
@@ -51,10 +52,10 @@ def fused_kernels(model, **inputs):
     ("kind", "more", "expected"),
     [
         ("llama", {}, {ATTENTION, NORM, GATE, ROTARY}),
-        ("llama", {"hidden_act": "gelu", "attention_dropout": 0.1}, {NORM, ROTARY}),
-        ("llama", {"attn_implementation": "eager", "mlp_bias": True}, {NORM, GATE, ROTARY}),
+        ("llama", {"hidden_act": "gelu"}, {ATTENTION, NORM, ROTARY}),
+        ("llama", {"attn_implementation": "eager", "mlp_bias": True}, {ATTENTION, NORM, GATE, ROTARY}),
         ("qwen3", {}, {ATTENTION, NORM, GATE, ROTARY}),
-        ("mistral", {"sliding_window": 5}, {NORM, GATE, ROTARY}),
+        ("mistral", {"sliding_window": 5}, {ATTENTION, NORM, GATE, ROTARY}),
         ("mixtral", {"num_local_experts": 3}, {ATTENTION, NORM, ROTARY}),
         ("gemma", {}, {ATTENTION, ROTARY}),  # its norm adds 1 to the weight
         ("phi3", {}, {ATTENTION, NORM, ROTARY}),  # its gate is one matrix

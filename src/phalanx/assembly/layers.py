@@ -1,7 +1,7 @@
 """What the engine wraps around a model's layers. Each wrapper goes outside the earlier ones, so the order matters."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
 from phalanx.assembly.blueprint import Blueprint
@@ -9,7 +9,7 @@ from phalanx.batch_norm import BatchNorms
 from phalanx.blocks import find_blocks
 from phalanx.compiling import Compiler
 from phalanx.conveyor import Conveyor
-from phalanx.fusion import fuse_layers
+from phalanx.fusion import Fusion, fuse_layers
 from phalanx.mesh import Mesh
 from phalanx.objective import Objective
 from phalanx.precision import DTYPES, cast_layer_inputs
@@ -25,11 +25,14 @@ class Layers:
         self._blueprint, self._mesh, self.split = blueprint, mesh, split
         cast_layer_inputs(model, DTYPES[mesh.precision], undo)
         norms.attach(undo)
-        if config.fuses_layers:
+        self.fusion: Fusion | None = None
+        if config.fuse_layers:
             linear = mesh.precision == "bf16" and not blueprint.pipeline  # which splits their backward itself
-            fuse_layers(model, undo, on_card=mesh.device.type == "cuda", linear_layers=linear)
+            self.fusion = fuse_layers(model, undo, on_card=mesh.device.type == "cuda", linear_layers=linear)
         self._compiled = [*(find_blocks(model) or [model]), *split.plan.between_layers] if config.compile else []
         self._compiler = Compiler(self._compiled, undo)
+        if self.fusion:
+            self.fusion.attention.attach_to(self._compiled, undo)
         if not blueprint.pipeline:
             self._add_collectives(undo)
             if blueprint.recomputed:
@@ -51,6 +54,9 @@ class Layers:
         """The layers run as they were written, for a caller that gives them whole weights."""
         with self.split.suspended(), self._compiler.suspended():
             yield
+
+    def validating(self) -> AbstractContextManager[None]:
+        return self.fusion.validating() if self.fusion else nullcontext()
 
     def _add_collectives(self, undo: ExitStack) -> None:
         self.split.attach(self._blueprint.model, undo)

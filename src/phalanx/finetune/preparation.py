@@ -1,18 +1,18 @@
 """Everything before the first step. The cheap checks come first, and the model is never whole on its way in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from phalanx.engine import Engine, parts_of
 from phalanx.errors import ConfigError
 from phalanx.finetune.data.corpus import Corpus, write_corpus
-from phalanx.finetune.data.packing import PackedRows, one_a_row, pack
+from phalanx.finetune.data.packing import PackedRows, Row, collate, one_a_row, pack
 from phalanx.finetune.data.rows import load_hub_data, names_hub_data, read_rows
 from phalanx.finetune.data.sharing import share_corpus
 from phalanx.finetune.job import Job
@@ -58,6 +58,16 @@ class Prepared:
         in_body, in_head = (sum(self.numel(p) * (6 if p.requires_grad else 4) for p in part) for part in (body, head))
         return in_body, in_head
 
+    @cached_property
+    def collate(self) -> Callable[[Sequence[Row]], tuple[dict[str, Tensor], dict[str, Tensor]]]:
+        """A GPU's attention and matmul libraries plan anew for each shape, so there the widths are rounded up.
+
+        A router's loss counts padding, so its model gets no more than it needs.
+        """
+        has_router_loss = getattr(self.inputs.source.config.get_text_config(), "output_router_logits", False)
+        rounds = self.engine.device.type == "cuda" and not has_router_loss
+        return partial(collate, packed=self.job.data.packed, round_within=self.inputs.length if rounds else None)
+
     def numel(self, parameter: nn.Parameter) -> int:
         """Of the whole, which under tensor parallelism the parameter no longer is."""
         return parts_of(self.engine).zero.custody.shapes[parameter].numel()
@@ -90,7 +100,7 @@ def prepare(inputs: Inputs, team: Team) -> Prepared:
     engine = Engine(model, optimizer, job.engine, loss_fn=objective, weights=weights, init=base._init_weights)
     objective.squash, packed = _probe(engine, base, inputs, team)
     objective.compiles = job.engine.compile
-    objective.fuses, objective.on_card = job.engine.fuses_layers, engine.device.type == "cuda"
+    objective.fuses, objective.on_card = job.engine.fuse_layers, engine.device.type == "cuda"
     is_pipelined = job.engine.pipeline.size > 1  # and so looks up sparsely by itself
     objective.looks_up_sparsely = objective.fuses and not (objective.on_card or is_pipelined)
     objective.vocabulary = parts_of(engine).layers.split.vocabulary(base.get_output_embeddings())

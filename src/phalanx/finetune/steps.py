@@ -11,7 +11,7 @@ import torch
 
 from phalanx.engine import parts_of
 from phalanx.finetune.data.batches import Batches
-from phalanx.finetune.data.packing import Row, collate
+from phalanx.finetune.data.packing import Row
 from phalanx.finetune.preparation import Prepared
 from phalanx.finetune.saving.history import History
 from phalanx.finetune.schedule import rate_factor
@@ -72,7 +72,7 @@ def _validated(run: Prepared, history: History, metrics: Metrics, should_stop: C
 
 def _evaluate(run: Prepared, rows: list[Row]) -> EvalResult:
     engine = run.engine
-    return engine.eval_step(*collate(rows[engine.data_rank :: engine.data_size], run.job.data.packed))
+    return engine.eval_step(*run.collate(rows[engine.data_rank :: engine.data_size]))
 
 
 def _metrics(

@@ -1,5 +1,6 @@
 """When a kernel of ours may be handed tensors. On the meta device, as in a plan, it only allocates its results."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from types import ModuleType
@@ -46,9 +47,15 @@ def is_served(tensor: Tensor) -> bool:
     return bool(_cuda_kernels(tensor.device)) if tensor.is_cuda else tensor.is_meta or (tensor.is_cpu and has_kernels())
 
 
-def blank_heads(like: Tensor) -> Tensor:
+def sample(*shape: int) -> Tensor:
+    """Values of many sizes, on which to compare a model's function with a formula."""
+    count = math.prod(shape)
+    return (torch.arange(count, device="cpu").sin() * torch.logspace(-3, 3, count, device="cpu")).view(shape)
+
+
+def blank_heads(like: Tensor, device: str | None = None) -> Tensor:
     """With positions before heads in memory, which is how the layers around attention have it."""
-    return torch.empty_permuted(like.shape, (0, 2, 1, 3), dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(like.shape, (0, 2, 1, 3), dtype=like.dtype, device=device or like.device)
 
 
 def launch(kernel: str, like: Tensor, *arguments: object) -> None:

@@ -5,9 +5,8 @@ returns what the plain formula does. So no list of models is kept, and one that 
 """
 
 import inspect
-import math
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -17,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from phalanx.fusion.attention import causal_attention
-from phalanx.fusion.calls import has_kernels
-from phalanx.fusion.products import has_products, linear
+from phalanx.fusion.attention import AttentionBackend, DocumentMask, causal_attention
+from phalanx.fusion.calls import has_kernels, sample
+from phalanx.fusion.products import has_products, linear, traced_linear
 from phalanx.fusion.rotary import plain_rotate, rotate
 from phalanx.fusion.rowwise import plain_rms_norm, plain_swiglu, rms_norm, swiglu
 from phalanx.huggingface import is_hugging_face
@@ -31,47 +30,70 @@ _OWN_MODES = ("phalanx.", "torch.utils._device")
 _ROTARY = "apply_rotary_pos_emb"
 
 
-def fuse_layers(model: nn.Module, undo: ExitStack, *, on_card: bool, linear_layers: bool = False) -> None:
+def fuse_layers(model: nn.Module, undo: ExitStack, *, on_card: bool, linear_layers: bool = False) -> "Fusion | None":
     """Before any other wrapper. A `forward` that the script has replaced stays, as does a model that it compiled."""
     if any(module._compiled_call_impl or type(module).__name__ == "OptimizedModule" for module in model.modules()):
-        return
+        return None
     served = on_card or has_kernels()
     linear_layers &= not on_card and has_products()
-    switch = _Switch()
+    fusion = Fusion(AttentionBackend(model))
 
-    def wrap(module: nn.Module, fused: Callable[..., Any], *first: Any) -> None:
-        wrap_method(module, "forward", partial(switch.choose, module, partial(fused, *first)), undo)
+    def wrap(module: nn.Module, fused: Callable[..., Any], *first: Any, traced_as: Any = None) -> None:
+        wrapper = partial(fusion.choose, module, partial(fused, *first))
+        wrap_method(module, "forward", wrapper, undo, traced_as=traced_as or type(module).forward)
 
     for module in (module for module in model.modules() if "forward" not in vars(module)):
         kind = _kind(forward := inspect.getattr_static(type(module), "forward"))
         if forward is nn.Linear.forward:
             if linear_layers and type(module._parameters.get("weight")) is nn.Parameter:
-                wrap(module, _linear, module)
+                wrap(module, _linear, module, traced_as=traced_linear)
         elif kind == "attention":
             names = inspect.unwrap(forward).__globals__
             if served and names.get("__name__", "").startswith("transformers.models.") and _rotates(names.get(_ROTARY)):
                 wrap(module, _rotating, names, names[_ROTARY])
-            wrap(module, _attending, on_card)
+            if module not in fusion.attention.layers and not on_card:  # where torch's skips what is above the diagonal
+                wrap(module, _attending)
         elif kind == "norm" and served:
             wrap(module, _norm, module)
         elif kind == "gate" and served and "forward" not in getattr(module.act_fn, "__dict__", ()):
             wrap(module, _gate, module)
+    fusion.attention.attach(fusion.wants_attention, undo)
+    return fusion
 
 
-class _Switch:
-    """Between the kernels and the model's own code, which a prediction takes, so it has an exported model's bits."""
+class Fusion:
+    """Chooses between the kernels and the model's own code. A prediction takes the latter, for an export's bits."""
 
-    def __init__(self) -> None:
+    def __init__(self, attention: AttentionBackend) -> None:
+        self.attention, self._is_validating = attention, False
         # A script's mode may change the calls that a kernel would hide. It stays set, since a recomputed forward must
         # save what the first did, and runs outside the mode.
         self._saw_a_mode = False
 
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Validation uses our attention too, since a dense mask could take more memory than training does."""
+        self._is_validating = True
+        try:
+            yield
+        finally:
+            self._is_validating = False
+
+    def wants_attention(self, model: nn.Module) -> bool:
+        is_wanted = model.training or torch.is_grad_enabled() or self._is_validating
+        return is_wanted and self._may_fuse() and not torch._C._is_any_autocast_enabled()
+
     def choose(self, module: nn.Module, fused: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not (module.training or torch.is_grad_enabled()):
-            return forward(*args, **kwargs)
+        if (module.training or torch.is_grad_enabled()) and self._may_fuse():
+            return fused(forward, *args, **kwargs)
+        return forward(*args, **kwargs)
+
+    def _may_fuse(self) -> bool:
+        if torch.compiler.is_compiling():
+            return False
         homes = (type(mode).__module__ for mode in _get_current_function_mode_stack())
         self._saw_a_mode |= not all(home.startswith(_OWN_MODES) for home in homes)
-        return forward(*args, **kwargs) if self._saw_a_mode else fused(forward, *args, **kwargs)
+        return not self._saw_a_mode
 
 
 @cache
@@ -83,13 +105,8 @@ def _kind(forward: Callable[..., Tensor]) -> str | None:
     return _tried(forward) if is_theirs else None
 
 
-def _sample(*shape: int) -> Tensor:
-    count = math.prod(shape)
-    return (torch.arange(count, device="cpu").sin() * torch.logspace(-3, 3, count, device="cpu")).view(shape)
-
-
 def _tried(forward: Callable[..., Tensor]) -> str | None:
-    hidden, weight = _sample(2, 3, 8), _sample(8)
+    hidden, weight = sample(2, 3, 8), sample(8)
     norm = SimpleNamespace(weight=weight, variance_epsilon=0.25)
     gate = SimpleNamespace(gate_proj=weight.mul, up_proj=weight.add, down_proj=weight.sub, act_fn=functional.silu)
     trials = {
@@ -106,7 +123,7 @@ def _tried(forward: Callable[..., Tensor]) -> str | None:
 @cache
 def _rotates(function: Any) -> bool:
     """Whether a model's rotary function turns whole heads by halves."""
-    heads, angles = (_sample(2, 4, 3, 8), _sample(2, 2, 3, 8)), _sample(2, 2, 3, 8).unbind()
+    heads, angles = (sample(2, 4, 3, 8), sample(2, 2, 3, 8)), sample(2, 2, 3, 8).unbind()
     with suppress(Exception):  # it takes other arguments
         turned = zip(function(*heads, *angles), heads, strict=True)
         return all(torch.equal(theirs, plain_rotate(given, *angles)) for theirs, given in turned)
@@ -166,44 +183,39 @@ def _is_bare_silu(activation: Any) -> bool:
     )
 
 
-def _attending(on_card: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _Attending(on_card):
+def _attending(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _Attending():
         return forward(*args, **kwargs)
 
 
 class _Attending(TorchFunctionMode):
-    def __init__(self, on_card: bool) -> None:
-        super().__init__()
-        self._on_card = on_card
+    """For a layer that calls torch's attention itself, and not through transformers' interface."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is functional.scaled_dot_product_attention and (causal := self._as_causal(*args, **kwargs)):
+        if function is functional.scaled_dot_product_attention and (causal := _as_causal(*args, **kwargs)):
             return causal_attention(*causal)
         return function(*args, **kwargs)
 
-    def _as_causal(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> tuple[Any, ...] | None:
-        """The arguments of `causal_attention`, if the shapes allow it. They are all that a pipeline's stages share."""
-        if dropout_p or isinstance(scale, Tensor):
-            return None
-        if any(each.is_nested or each.dim() != 4 or not each.numel() for each in (query, key, value)):
-            return None
-        (rows, heads, length, width), shared = query.shape, key.shape[1]
-        scale = width**-0.5 if scale is None else scale
-        if attn_mask is None:  # torch's kernels for cards skip what is above the diagonal
-            is_masked = is_causal and not self._on_card
-        else:
-            is_masked = not is_causal and attn_mask.dtype == torch.bool and attn_mask.shape == (rows, 1, length, length)
-        is_grouped = heads % shared == 0 if enable_gqa else heads == shared
-        fits = is_masked and is_grouped and key.shape == value.shape == (rows, shared, length, width) and scale > 0
-        return (query, key, value, attn_mask, scale) if fits else None
+
+def _as_causal(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[Any, ...] | None:
+    """The arguments of `causal_attention`, if the shapes allow it. They are all that a pipeline's stages share."""
+    if dropout_p or isinstance(scale, Tensor) or attn_mask is not None or not is_causal:
+        return None
+    if any(each.is_nested or each.dim() != 4 or not each.numel() for each in (query, key, value)):
+        return None
+    (rows, heads, length, width), shared = query.shape, key.shape[1]
+    scale = width**-0.5 if scale is None else scale
+    is_grouped = heads % shared == 0 if enable_gqa else heads == shared
+    if not (is_grouped and key.shape == value.shape == (rows, shared, length, width) and scale > 0):
+        return None
+    return query, key, value, DocumentMask.of(range(0, rows * length + 1, length), length, query.device), scale

@@ -35,6 +35,38 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
+def traced_linear(layer: Any, x: Tensor) -> Tensor:
+    """`nn.Linear.forward` for the compiler, which keeps our kernel in its graph as an operator."""
+    weight, bias = layer.weight, layer.bias
+    is_bf16 = all(each is None or each.dtype == torch.bfloat16 for each in (x, weight, bias))
+    if not is_bf16 or type(x) is not Tensor or x.dim() < 2 or torch._C._is_any_autocast_enabled():
+        return functional.linear(x, weight, bias)
+    return _matmul(x.flatten(0, -2), weight.T, bias).unflatten(0, x.shape[:-1])
+
+
+@torch.library.custom_op("phalanx::matmul", mutates_args=())
+def _matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return multiply(left, right, bias)
+
+
+def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    for_left, for_right = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(inputs[0] if for_right else None, inputs[1] if for_left else None)
+
+
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    left, right = ctx.saved_tensors
+    return (
+        None if right is None else _matmul(grad, right.T, None),
+        None if left is None else _matmul(grad.T, left, None).T,  # which is laid out like the weight
+        grad.sum(0) if ctx.needs_input_grad[2] else None,
+    )
+
+
+_matmul.register_fake(lambda left, right, bias: left.new_empty(left.shape[0], right.shape[1]))
+_matmul.register_autograd(_matmul_backward, setup_context=_save_factors)
+
+
 def _is_ours(first: Tensor, *others: Tensor | None) -> bool:
     given = (each for each in others if each is not None)
     return first.is_cpu and first.dtype == torch.bfloat16 and are_plain(first, *given) and has_products()

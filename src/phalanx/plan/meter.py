@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from phalanx.fusion import causal_attention, rms_norm, rotate, swiglu
+from phalanx.fusion.attention.operator import attention
 from phalanx.plan.hardware import Device
 
 aten = torch.ops.aten
@@ -19,6 +20,10 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.addmm_.default, aten.bmm.
 _ATTENTION = {  # with the products of each, the place of its query, and that of `is_causal`
     aten._scaled_dot_product_flash_attention_for_cpu.default: (2, 0, 4),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (5, 1, 7),
+}
+_OUR_ATTENTION = {  # with the matmuls of each, and the place of its query
+    torch.ops.phalanx.attend.default: (2, 0),
+    torch.ops.phalanx.attend_backward.default: (5, 4),
 }
 _ATTENTION_RATE = 0.5  # of that of plain matrix products
 _BACKWARD = 2.5  # times the forward pass of a fused kernel
@@ -79,6 +84,11 @@ class Meter(TorchDispatchMode):
             products, query, causal = _ATTENTION[func]
             share = 0.5 if args[causal:] and args[causal] else 1
             flops = 2 * products * args[query].numel() * args[query + 1].shape[-2] * share / _ATTENTION_RATE
+        elif func in _OUR_ATTENTION:  # as if each row were one document
+            products, query = _OUR_ATTENTION[func]
+            length, window = args[query].shape[2], args[-3]
+            keys = length / 2 if window is None else window * (1 - window / (2 * length))  # of an average query
+            flops = 2 * products * args[query].numel() * keys / _ATTENTION_RATE
         elif func is aten.embedding.default:
             inputs = outputs
         computing = flops and flops / flop_rate(device, outputs[0].dtype)
@@ -130,7 +140,10 @@ class Kernels(TorchFunctionMode):
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         elif func is torch._grouped_mm:
             return _Experts.apply(args[0], args[1], self._meter, self._device)
-        elif func in (causal_attention, rms_norm, rotate, swiglu):
+        elif func is causal_attention:
+            with self:  # it may call torch's
+                return attention(*args, **kwargs)
+        elif func in (rms_norm, rotate, swiglu):
             return self._charged(func, args)
         return func(*args, **kwargs)
 
@@ -138,8 +151,6 @@ class Kernels(TorchFunctionMode):
         """The meter sees what one of our own kernels allocates, but not its work."""
         out, device, meter = kernel(*args), self._device, self._meter
         seconds = sum(tensor.nbytes for tensor in _tensors([*args[:3], out])) / device.bandwidth
-        if kernel is causal_attention:  # two products, of the causal half
-            seconds = 2 * out.numel() * out.shape[2] / _ATTENTION_RATE / flop_rate(device, out.dtype)
         meter.seconds += seconds
         if out.requires_grad:
             out.register_hook(lambda _: setattr(meter, "seconds", meter.seconds + _BACKWARD * seconds))

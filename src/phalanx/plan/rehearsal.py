@@ -72,7 +72,7 @@ def _rehearse(
     mesh: Any = SimpleNamespace(tensor=peers, tensor_host=peers, device=HOST, idle=False, warn=lambda _: None)
     cap = getattr(base.config.get_text_config(), "final_logit_softcapping", None)
     objective = Objective(base, Squash(cap=cap) if type(base.get_output_embeddings()) is nn.Linear else None)
-    objective.fuses, objective.on_card = subject.job.engine.fuses_layers, device.is_card
+    objective.fuses, objective.on_card = subject.job.engine.fuse_layers, device.is_card
     with ExitStack() as undo:
         split = SplitModel(tensor, mesh)
         objective.vocabulary = split.vocabulary(base.get_output_embeddings())
@@ -82,7 +82,7 @@ def _rehearse(
             parameter.data = torch.empty(shape, dtype=subject.dtypes[parameter], device="meta")
             if parameter.requires_grad:  # the engine takes each gradient as it appears
                 undo.enter_context(parameter.register_post_accumulate_grad_hook(_drop_gradient))
-        if subject.job.engine.fuses_layers:
+        if subject.job.engine.fuse_layers:
             fuse_layers(model, undo, on_card=device.is_card)
         split.attach(model, undo)
         recomputing = recomputers(model) if recomputes else {}

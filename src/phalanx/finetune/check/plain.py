@@ -16,7 +16,7 @@ from phalanx.batch import cut_batch
 from phalanx.engine import parts_of
 from phalanx.finetune.check.readings import Batch, State
 from phalanx.finetune.check.trial import without_dropout
-from phalanx.finetune.data.packing import IGNORED, collate
+from phalanx.finetune.data.packing import IGNORED
 from phalanx.finetune.job import LoraConfig
 from phalanx.finetune.preparation import Prepared
 
@@ -111,7 +111,7 @@ class Plain:
             return
         sizes = parts_of(self._run.engine).sizes
         for share in batch.shares:
-            for inputs, target, _ in cut_batch(*collate(share, self._run.job.data.packed), *sizes):
+            for inputs, target, _ in cut_batch(*self._run.collate(share), *sizes):
                 yield {**inputs, "labels": target["labels"].roll(1, dims=1)}  # the model shifts them back
 
 

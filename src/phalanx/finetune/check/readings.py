@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from phalanx.finetune.data.batches import open_loader
-from phalanx.finetune.data.packing import Row, collate
+from phalanx.finetune.data.packing import Row
 from phalanx.finetune.preparation import Prepared
 from phalanx.finetune.team import Team
 from phalanx.results import StepResult
@@ -41,12 +41,12 @@ class Reading:
 
 def first_batches(run: Prepared, team: Team, count: int) -> Iterator[Batch]:
     """Those of the job's own loader."""
-    engine, data = run.engine, run.job.data
+    engine = run.engine
     loader = open_loader(run, range(len(run.train)))
     for numbers in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), count):
         everyone = team.exchange(None if engine.idle else [engine.data_rank, numbers.tolist()], "a step's rows")
         shares = [[run.train[number] for number in share] for share in dict(filter(None, everyone)).values()]
-        yield Batch(collate([run.train[number] for number in numbers], data.packed), shares)
+        yield Batch(run.collate([run.train[number] for number in numbers]), shares)
 
 
 def read_step(run: Prepared, batch: Batch, weights: State, team: Team) -> Reading:

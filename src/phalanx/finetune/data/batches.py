@@ -1,10 +1,8 @@
 """A job's batches by their step, so that one can be left out, or looked at again."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
-from phalanx.finetune.data.packing import collate
 from phalanx.finetune.preparation import Prepared
 from phalanx.loader import Loader
 
@@ -19,7 +17,7 @@ def open_loader(run: Prepared, rows: Sequence[Any], **options: Any) -> Loader:
 
 class Batches:
     def __init__(self, run: Prepared) -> None:
-        self._loader = open_loader(run, run.train, collate_fn=partial(collate, packed=run.job.data.packed))
+        self._loader = open_loader(run, run.train, collate_fn=run.collate)
         self._pass: Iterator[Any] | None = None
 
     def of(self, step: int) -> Any:

@@ -63,15 +63,21 @@ def pack(examples: Examples, length: int, keep_order: bool) -> PackedRows:
     return PackedRows(examples, order, ends, np.bincount(row_of, np.square(lengths, dtype=float)))
 
 
-def collate(rows: Sequence[Row], packed: bool) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def collate(
+    rows: Sequence[Row], packed: bool, round_within: int | None = None
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The model's inputs, and the target: `labels[r, i]` is the token that position i predicts, `lengths[r]` the
     row's tokens.
 
     Padding is on the right, where a causal model cannot see it, so it needs neither a mask nor a pad token. A mask
     must not be passed: transformers isolates documents by their restarting positions only when there is none.
+    The engine reads the documents' lengths from those positions while they are on the host.
+
+    With `round_within`, the width is rounded up to one of a few sizes, but not beyond that length.
     """
     lengths = [sum(map(len, row)) for row in rows]
-    shape = (len(rows), max(lengths, default=0))
+    width = max(lengths, default=0)
+    shape = (len(rows), width if round_within is None else max(min(_rounded(width), round_within), width))
     ids, positions = torch.zeros(shape, dtype=torch.long), torch.zeros(shape, dtype=torch.long)
     labels = torch.full(shape, IGNORED)
     for index, row in enumerate(rows):
@@ -86,3 +92,9 @@ def collate(rows: Sequence[Row], packed: bool) -> tuple[dict[str, Tensor], dict[
         positions[index, start:] = torch.arange(shape[1] - start)
     inputs = {"input_ids": ids, "position_ids": positions} if packed else {"input_ids": ids}
     return inputs, {"labels": labels, "lengths": torch.tensor(lengths, dtype=torch.long)}
+
+
+def _rounded(width: int) -> int:
+    """A multiple of 64, of which there are at most eight from one power of two to the next."""
+    step = max(64, 2 ** width.bit_length() // 16)
+    return -(-width // step) * step

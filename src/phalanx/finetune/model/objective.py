@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from phalanx.device import host_copy_of, upload
 from phalanx.finetune.data.packing import IGNORED
 from phalanx.finetune.model.head import Squash, head_loss
 from phalanx.fusion import look_up_sparsely
@@ -44,10 +45,11 @@ class Objective:
                 look_up_sparsely(self.model, undo)
             yield
 
-    def __call__(self, output: Any, target: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        labelled = target["labels"].flatten() != IGNORED
-        places, count = labelled.nonzero()[:, 0], labelled.sum()  # a mask would wait for a card at each use
-        labels = target["labels"].flatten()[places]
+    def __call__(self, output: Any, target: Mapping[str, Tensor]) -> tuple[Tensor, int]:
+        # The batch came from the host, so its labels can be counted there without waiting for the GPU.
+        known = host_copy_of(labels := target["labels"])
+        places = upload(((labels if known is None else known).flatten() != IGNORED).nonzero()[:, 0], labels.device)
+        labels, count = labels.flatten()[places], len(places)
         if self.squash:
             hidden, self._hidden = self._hidden, None
             assert hidden is not None
