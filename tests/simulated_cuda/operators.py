@@ -33,7 +33,12 @@ def mm(left, right, out_dtype):
     return mm_out(left, right, out_dtype, out=left.new_empty(0, dtype=out_dtype))
 
 
+def bmm(left, right, out_dtype):
+    return torch.stack([mm(*factors, out_dtype) for factors in zip(left, right, strict=True)])
+
+
 def install():
+    ATEN.impl("bmm.dtype", bmm, "CUDA")
     overloads = {"mm.dtype": mm, "mm.dtype_out": mm_out, "addmm.dtype": addmm, "addmm.dtype_out": addmm_out}
     for name, function in overloads.items():
         ATEN.impl(name, function, "CUDA")
