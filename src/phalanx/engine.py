@@ -167,7 +167,7 @@ class Engine:
         self, inputs: Any = None, target: Any = None, *, micro_batches: MicroBatches | None = None
     ) -> EvalResult:
         """The loss over all ranks' rows, in eval mode."""
-        with self._evaluating("engine.eval_step()") as parts:
+        with self._evaluating("engine.eval_step()") as parts, parts.layers.validating():
             return parts.executor.evaluate(partial(cut_step, inputs, target, micro_batches, *parts.sizes))
 
     @_watched
@@ -250,6 +250,7 @@ class Engine:
         if self._parts is None:
             return
         parts, self._last_steps, self._parts, gather = self._parts, self.steps, None, False
+        are_in_step = False
         with self._undo:
             try:
                 if together:
@@ -258,13 +259,18 @@ class Engine:
                     in_parts = self.config.zero.stage == 3 or self._mesh.working > self.data_size
                     gather = not (parts.zero.custody.from_meta and in_parts)  # it may not fit
                     share_stage_buffers(parts.conveyor, self._mesh, parts.zero.custody)
+                    are_in_step = True
                 parts.saver.finish()
             except Error as error:
                 if together or exiting:  # an exit code must not vouch for a save that failed
                     raise
                 warn(str(error))  # the error that ends the block comes first
             finally:
+                if not (are_in_step or gather):  # copies from the GPU would wait for collectives that may never end
+                    self._mesh.close()
                 parts.zero.close(gather=gather)
+                if are_in_step:
+                    self._mesh.shut_down()
                 del parts  # a traceback would keep the buckets
                 self._player.issuers.clear()
                 self._player.notices.clear()

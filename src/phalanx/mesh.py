@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from phalanx.comm import Group, Watch, connect, join_world
+from phalanx.comm import Group, Watch, connect, join_world, leaving
 from phalanx.comm.alike import first_unlike
 from phalanx.comm.world import host_identity
 from phalanx.config import Config
@@ -94,10 +94,17 @@ class Mesh:
         if self.rank == 0:
             warn(message)
 
+    def shut_down(self) -> None:
+        """Before `close`, when all ranks close together. Collective."""
+        for group in self.groups:
+            group.shut_down()
+
     def close(self) -> None:
+        """Does not wait for other ranks. May be called again."""
         self.watch.close()  # first, since after an alarm the others must find this rank where it was
         for group in (self.saves, *self.groups):
             group.close()
+        leaving.await_aborts()
 
 
 def build_mesh(config: Config, model_facts: Mapping[str, str], ties: Sequence[tuple[int, ...]] = ()) -> Mesh:
@@ -125,6 +132,8 @@ def build_mesh(config: Config, model_facts: Mapping[str, str], ties: Sequence[tu
             for team in teams:
                 groups.append(connect(world, team, name=name, **options))
                 on_failure.callback(groups[-1].close)
+                if host:
+                    leaving.close_before_exit_waits(groups[-1])
             return max(groups, key=lambda group: group.size)
 
         host = join("host", range(world.size), host=True)

@@ -15,8 +15,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from phalanx.buffers import BufferPool, as_bytes
+from phalanx.comm.leaving import Communicator
 from phalanx.comm.solo import DONE
 from phalanx.comm.transport import Transport, Work
+from phalanx.device import current_stream
+from phalanx.record import exits
 
 # How long `close` lets a thread finish: one that returns from Gloo while Python exits aborts the process.
 CLOSING_SECONDS = 0.5
@@ -24,13 +27,14 @@ _Finish = Callable[[], object] | None
 
 
 class _Pending:
-    """The backend's requests, and what remains to be done here when they end. No pool lends `held` until then."""
+    """The backend's requests, and what remains to be done here when they end. Nothing reuses `held` until then."""
 
     def __init__(self, owner: "TorchTransport", requests: list[Any], finish: _Finish, held: object) -> None:
         self._owner, self._requests, self._finish, self._held = owner, requests, finish, held
         self._finished: torch.cuda.Event | None = None
         self._failure: str | None = None
-        owner.unfinished += 1
+        self._stream = current_stream(owner.device)  # which allocated the buffers
+        owner.unwaited += 1
 
     def is_done(self) -> bool:
         """From any thread."""
@@ -53,7 +57,12 @@ class _Pending:
             raise
         if self._finish is not None:
             self._finish()
-        self._finished = self._owner.note_finished()
+        self._owner.unwaited -= 1
+        if self._stream is not None:
+            stream = torch.cuda.current_stream(self._owner.device)
+            self._finished = stream.record_event()
+            if stream != self._stream:  # the allocator reuses a freed buffer at once, on the stream that allocated it
+                self._stream.wait_event(self._finished)
         self._requests, self._finish, self._held = [], None, None
 
 
@@ -64,29 +73,20 @@ class TorchTransport(Transport):
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size, self.device = rank, size, device
-        self.unfinished = 0
+        self.unwaited = 0  # operations
         self._pool = BufferPool(device)
-        self._last_use: dict[torch.cuda.Stream, torch.cuda.Event] = {}
 
     def all_gather(self, full: Tensor, shard: Tensor, pieces: Sequence[int]) -> Work:
         if not shard.numel():
             return DONE
         if len(pieces) == 1:
             return self._pending([self._gather(as_bytes(full), as_bytes(shard))], held=(full, shard))
-        staged = self._stage(full.numel(), full.dtype)
+        staged = self._pool.take(full.numel(), full.dtype)
         return self._pending(
             [self._gather(as_bytes(staged), as_bytes(shard))],
             lambda: torch.split_with_sizes_copy(staged.view(self.size, -1), pieces, 1, out=self._blocks(full, pieces)),
             held=shard,
         )
-
-    def note_finished(self) -> torch.cuda.Event | None:
-        self.unfinished -= 1
-        if self.device.type != "cuda":
-            return None
-        stream = torch.cuda.current_stream(self.device)
-        self._last_use[stream] = stream.record_event()
-        return self._last_use[stream]
 
     @abstractmethod
     def _gather(self, rows: Tensor, shard: Tensor) -> Any:
@@ -95,13 +95,6 @@ class TorchTransport(Transport):
     def _pending(self, requests: list[Any], finish: _Finish = None, held: object = None) -> Work:
         return _Pending(self, requests, finish, held) if requests else DONE
 
-    def _stage(self, numel: int, dtype: torch.dtype) -> Tensor:
-        # The host frees a buffer before the device has finished with it, which only that stream knows.
-        for stream, event in self._last_use.items():
-            if stream != (current := torch.cuda.current_stream(self.device)):
-                current.wait_event(event)
-        return self._pool.take(numel, dtype)
-
     def _blocks(self, full: Tensor, pieces: Sequence[int]) -> list[Tensor]:
         """Each piece of `full` as [rank, length]."""
         return [block.view(self.size, -1) for block in full.data.split([length * self.size for length in pieces])]
@@ -109,7 +102,7 @@ class TorchTransport(Transport):
     def _by_rank(self, full: Tensor, pieces: Sequence[int]) -> Tensor:
         if len(pieces) == 1:
             return full.data
-        staged = self._stage(full.numel(), full.dtype)
+        staged = self._pool.take(full.numel(), full.dtype)
         torch.cat(self._blocks(full, pieces), 1, out=staged.view(self.size, -1))
         return staged
 
@@ -129,7 +122,7 @@ class GlooTransport(TorchTransport):
         if not shard.numel():
             return DONE
         outgoing = self._by_rank(full, pieces)
-        incoming = self._stage(full.numel(), full.dtype) if len(pieces) == 1 else full.data
+        incoming = self._pool.take(full.numel(), full.dtype) if len(pieces) == 1 else full.data
 
         def add_up() -> None:
             rows, total = incoming.view(self.size, -1), outgoing[: shard.numel()] if accumulate else shard.data
@@ -162,7 +155,7 @@ class GlooTransport(TorchTransport):
     def close(self) -> None:
         self._pool.clear()
         last_reference, self.backend = [self.backend], None
-        if self.unfinished:  # Gloo's destructor waits for the operations in flight, and nothing can cancel them
+        if self.unwaited:  # Gloo's destructor waits for the operations in flight, and nothing can cancel them
             closer = threading.Thread(target=last_reference.clear, daemon=True)
             closer.start()
             closer.join(CLOSING_SECONDS)
@@ -176,7 +169,8 @@ class NcclTransport(TorchTransport):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group.rank(), group.size(), device)
-        self._group = group
+        self._group, self._communicator = group, Communicator(group, self._is_idle)
+        self._last: _Pending | None = None
         # torch 2.13 deprecates the names that 2.11 has.
         self._all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         self._reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -213,12 +207,23 @@ class NcclTransport(TorchTransport):
         ]
         return self._pending(dist.batch_isend_irecv(batch) if batch else [], held=batch)
 
+    def shut_down(self) -> None:
+        self._communicator.destroy()
+
     def close(self) -> None:
-        if dist.is_initialized() and self._group in dist.distributed_c10d._world.pg_map:
-            # Destroying flushes the operations in flight, which a lost peer would never let end.
-            end = dist.distributed_c10d._abort_process_group if self.unfinished else dist.destroy_process_group
-            end(self._group)
-        self._pool.clear()
+        if not exits.is_exiting_cleanly():  # the exit handler then destroys it
+            self._communicator.start_abort()
+
+    def _pending(self, requests: list[Any], finish: _Finish = None, held: object = None) -> Work:
+        work = super()._pending(requests, finish, held)
+        if isinstance(work, _Pending):
+            self._last = work
+        return work
+
+    def _is_idle(self) -> bool:
+        """The GPU runs a group's operations in order. That the host has waited for one says nothing of it."""
+        with torch.cuda.device(self.device):
+            return self._last is None or self._last.is_done()
 
     def _gather(self, rows: Tensor, shard: Tensor) -> Any:
         return self._all_gather(rows, shard, group=self._group, async_op=True)

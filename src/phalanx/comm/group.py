@@ -98,6 +98,12 @@ class Group:
             frames = self._gather_bytes(message, max(ends), what)
         return [json.loads(frame[_LENGTH:end]) for frame, end in zip(frames, ends, strict=True)]
 
+    def shut_down(self) -> None:
+        """Before `close`, when all ranks close together: completes what peers still need. Collective."""
+        if not self._closed:
+            with recorder.timed(self.timeout):
+                self._transport.shut_down()
+
     def close(self) -> None:
         """Releases the transport without waiting for peers. May be called again."""
         if not self._closed:

@@ -56,6 +56,9 @@ class Transport(ABC):
     def transfer(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> Work:
         """Sends and receives (tensor, peer) pairs as one batch, whose members cannot block each other."""
 
+    def shut_down(self) -> None:  # noqa: B027
+        """Before `close`, when all ranks close together: completes what peers still need. It may wait for them."""
+
     @abstractmethod
     def close(self) -> None:
         """Releases what the transport holds, without waiting for its peers."""

@@ -1,6 +1,5 @@
 """Finds the job's processes. Invariant: a process that was started as one of several never trains alone."""
 
-import atexit
 import os
 import socket
 import sys
@@ -14,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from phalanx.comm import network
+from phalanx.comm import leaving, network
 from phalanx.comm.group import cause_of
 from phalanx.comm.meeting import Meeting
 from phalanx.comm.slurm import Step, current_step
@@ -45,6 +44,7 @@ def join_world(timeout: float) -> World:
     rank, size = dist.get_rank(), dist.get_world_size()
     if dist.get_backend() == "fake":
         return World(rank, size, 0, 1, fake=True)
+    leaving.prepare_exit()
     local_rank, local_size = number_in("LOCAL_RANK"), number_in("LOCAL_WORLD_SIZE")
     if local_size is None and number_in("SLURM_STEP_NUM_TASKS") == size and (step := current_step()):
         local_rank, local_size = step.local_rank if local_rank is None else local_rank, step.tasks_by_host[step.host]
@@ -67,7 +67,7 @@ def join_with_a_group(timeout: float) -> World:
     if not dist.is_initialized():
         _keep_gloo_on_loopback()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        atexit.register(_leave, os.getpid())
+        leaving.end_default_group_at_exit()
     return world
 
 
@@ -117,7 +117,7 @@ def _start_group(store: dist.Store, rank: int, size: int, address: str, timeout:
     store.set_timeout(limit := timedelta(seconds=timeout))
     call_the_roll(meeting := Meeting("start", timeout, store, rank), size, address)
     dist.init_process_group("gloo", timeout=limit, store=meeting.corner("group").store, rank=rank, world_size=size)
-    atexit.register(_leave, os.getpid())
+    leaving.end_default_group_at_exit()
 
 
 def call_the_roll(meeting: Meeting, size: int, address: str) -> tuple[str, ...]:
@@ -134,9 +134,3 @@ def call_the_roll(meeting: Meeting, size: int, address: str) -> tuple[str, ...]:
 
 def _keep_gloo_on_loopback() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-
-
-def _leave(pid: int) -> None:
-    if os.getpid() == pid and dist.is_initialized():  # a forked child has none of the group's threads
-        with suppress(RuntimeError):
-            dist.destroy_process_group()

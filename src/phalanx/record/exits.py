@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
+from typing import Any, NoReturn
 
 from phalanx.errors import ClusterError, Error
 from phalanx.record.folders import LAUNCHER, REPEATS
 from phalanx.record.recorder import recorder
 
 SAVING_THREAD = "phalanx-save"
-PARTING_SECONDS = 10.0  # a rank that has crashed may keep the others waiting this long
+PARTING_SECONDS = 2.5  # a rank that has crashed may keep the others waiting this long
 
 after_failure: list[Callable[[], object]] = []
 
@@ -51,6 +52,31 @@ def watch_exits() -> None:
     atexit.register(at_exit, os.getpid())
 
 
+@functools.cache
+def note_exit_codes() -> None:
+    """Wraps `sys.exit`, since Python tells neither a hook nor an exit handler of it."""
+    usual = sys.exit
+
+    @functools.wraps(usual)
+    def noting(code: Any = None, /) -> NoReturn:
+        if threading.current_thread() is threading.main_thread():
+            recorder.fail(SystemExit(code))
+        usual(code)
+
+    sys.exit = noting
+
+
+def is_failing() -> bool:
+    """Whether this process ends, or is about to end, while the other ranks may be anywhere in a step."""
+    has_crashed = getattr(sys, "last_value", None) is not None or "failure" in recorder.ending
+    return has_crashed or recorder.exit_code != 0 or recorder.exits_in_a_call
+
+
+def is_exiting_cleanly() -> bool:
+    """Whether a `SystemExit` that means success is being handled."""
+    return isinstance(sys.exception(), SystemExit) and not is_failing()
+
+
 @contextmanager
 def closing_up() -> Iterator[None]:
     """Around the wait for other ranks in `engine.close()`, which a `finally` block may call as its rank fails."""
@@ -59,7 +85,7 @@ def closing_up() -> Iterator[None]:
     broke_a_call = error is not None and recorder.has_recorded(error) and not isinstance(error, Error)
     if error is not None:
         recorder.fail(error)
-    with _parting() if broke_a_call else ExitStack():
+    with _parting() if broke_a_call or (error and recorder.exits_in_a_call) else ExitStack():
         yield
 
 

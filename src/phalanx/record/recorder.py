@@ -39,6 +39,7 @@ class Recorder:
         self.waited = 0.0  # for other ranks or the device, since the last step
         self.device_memory: Callable[[], int | None] = lambda: None
         self.ending: dict[str, Any] = {}
+        self.exit_code, self.exits_in_a_call = 0, False  # of a `SystemExit`, which no exit handler can see
         self._events, self._steps = itertools.count(1), itertools.count()
         self._stepped_at = self._pulsed_at = time.monotonic()
         self._queued: dict[int, Callable[[], bool]] = {}
@@ -74,8 +75,12 @@ class Recorder:
             except Exception as error:  # the script may end it in ways that no hook sees
                 self.fail(error)
                 raise
+            except SystemExit:
+                self.exits_in_a_call = True
+                raise
             finally:
                 self.note("do", OUTSIDE)
+            self.exit_code, self.exits_in_a_call = 0, False
             if self.ending.pop("failure", None):  # the script has got over it
                 self.end()
 
@@ -154,6 +159,8 @@ class Recorder:
 
     def fail(self, error: BaseException, **facts: Any) -> None:
         """Keeps an earlier failure of which this may be the consequence, unless given `facts`."""
+        if isinstance(error, SystemExit):
+            self.exit_code = error.code if isinstance(error.code, int) else int(error.code is not None)
         if not isinstance(error, Exception) or (not facts and self._may_follow_from_the_last(error)):
             return
         frames = traceback.extract_tb(error.__traceback__)
