@@ -11,6 +11,12 @@ from torch import Tensor, UntypedStorage
 
 
 class BufferPool:
+    """On CUDA it keeps nothing, since torch's caching allocator is a pool that activations can use too.
+
+    That allocator reuses a freed buffer at once on the stream that took it. Whoever hands a buffer to another stream
+    must hold it until the first has been ordered after that work.
+    """
+
     def __init__(self, device: torch.device, *, pinned: bool = False) -> None:
         self._device, self._pinned = device, pinned
         self._storages: list[UntypedStorage] = []  # by size
@@ -18,6 +24,9 @@ class BufferPool:
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         """A flat tensor with arbitrary contents. Dropping it and all its views gives the memory back."""
+        if self._device.type == "cuda":
+            with torch.inference_mode(False):
+                return torch.empty(numel, dtype=dtype, device=self._device)
         nbytes = numel * dtype.itemsize
         start = bisect.bisect_left(self._storages, nbytes, key=UntypedStorage.nbytes)
         end = bisect.bisect_right(self._storages, 2 * nbytes, key=UntypedStorage.nbytes)

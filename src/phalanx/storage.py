@@ -12,21 +12,23 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from phalanx.buffers import BufferPool
-from phalanx.device import HOST, Copier, is_frugal
+from phalanx.device import HOST, Copier, Copy, is_frugal, keep_for_current_stream
 from phalanx.errors import ClusterError
 from phalanx.record import recorder
 
 Arrival = Callable[[], Tensor]  # waits for a fetch, and returns the flat tensor
+_Moves = deque[tuple[Callable[[], object], Tensor]]
 
-# Moves beyond either limit wait for earlier ones, which bounds the buffers.
+# A move is waited for once this many bytes or moves have followed it, which bounds the buffers.
 _IN_FLIGHT_BYTES, _IN_FLIGHT_MOVES = 64 << 20, 64
 
 
@@ -62,6 +64,25 @@ class Slab(ABC):
         return ((start, self.part(start, min(step, self.numel - start))) for start in range(0, self.numel, step))
 
 
+class _Upload:
+    """The arrival of a copy to the GPU. No stream waits for the copy until the values are needed, or given up."""
+
+    def __init__(self, copy: Copy, target: Tensor) -> None:
+        self._copy, self._target, self._is_ordered = copy, target, False
+
+    def __call__(self) -> Tensor:
+        stream = torch.cuda.current_stream(self._target.device)
+        stream.wait_event(self._copy.event)
+        keep_for_current_stream(self._target, self._copy.origin)
+        self._is_ordered |= stream == self._copy.origin
+        return self._target
+
+    def __del__(self) -> None:
+        if not self._is_ordered:
+            with suppress(RuntimeError):  # after a CUDA error, which has been raised elsewhere
+                self._copy.order()
+
+
 class Store(ABC):
     """One tier of one engine."""
 
@@ -72,7 +93,7 @@ class Store(ABC):
         self._copier = Copier(device)
         self._pools = {place: BufferPool(place, pinned=place != device) for place in (device, HOST)}
         # The moves under way in each direction: how to wait, and the buffer in use. Neither waits for the other's.
-        self._incoming: deque[tuple[Callable[[], object], Tensor]] = deque()
+        self._incoming: _Moves = deque()
         self._outgoing = self._incoming.copy()
 
     @abstractmethod
@@ -83,27 +104,26 @@ class Store(ABC):
         return self._pools[device].take(numel, dtype)
 
     def hold(self, wait: Callable[[], object], buffer: Tensor, *, incoming: bool = False) -> None:
-        """Keeps a buffer out of the pool until its move has ended."""
+        """Keeps a buffer until its move has ended. A large move goes on beside the small ones that follow it."""
         moving = self._incoming if incoming else self._outgoing
         moving.append((wait, buffer))
         while len(moving) > _IN_FLIGHT_MOVES or (
-            len(moving) > 1 and sum(held.nbytes for _, held in moving) > _IN_FLIGHT_BYTES
+            sum(held.nbytes for _, held in islice(moving, 1, None)) > _IN_FLIGHT_BYTES
         ):
-            moving.popleft()[0]()
+            _end_oldest(moving)
 
     def settle(self) -> None:
         for moving in (self._incoming, self._outgoing):
             while moving:
-                moving.popleft()[0]()
+                _end_oldest(moving)
         self._copier.finish()
 
     def to_device(self, source: Tensor, target: Tensor, *, lent: bool) -> Arrival:
         """The host waits only if the source is `lent`, and so will be written again soon."""
         copy = self._copier.start(target, source)
-        self.hold(copy.order, target, incoming=True)
         if lent:
             self.hold(copy.finish, source, incoming=True)
-        return partial(_after, copy.order, target)
+        return _Upload(copy, target)
 
     def to_host(self, source: Tensor, target: Tensor) -> Arrival:
         copy = self._copier.start(target, source)
@@ -273,7 +293,7 @@ class Stores:
         self._all, self._has_stepped = set(tiers.values()), False
 
     def buffer(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """On the device. Gathers, reductions and the update share one pool, since each is busiest at another time."""
+        """On the device. All-gathers, reductions and the update share one pool, as each is busiest at another time."""
         return self.optimizer.buffer(numel, dtype, self.device.place)
 
     def settle(self) -> None:
@@ -293,6 +313,12 @@ class Stores:
     def close(self) -> None:
         for store in self._all:
             store.close()
+
+
+def _end_oldest(moving: _Moves) -> None:
+    wait, buffer = moving.popleft()
+    wait()
+    del buffer  # not before the wait, or the allocator could lend it while it is in use
 
 
 def _after(wait: Callable[[], None], tensor: Tensor) -> Tensor:

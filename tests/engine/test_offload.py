@@ -247,6 +247,15 @@ def test_a_move_never_waits_for_one_in_the_other_direction():
     assert sorted(waited[2:]) == ["in 2", "out 2"]
 
 
+def test_a_large_move_goes_on_beside_the_small_ones_that_follow_it():
+    store, waited = storage.MemoryStore(torch.device("cpu")), []
+    for name, nbytes in [("large", 1 << 30), ("small", 1 << 20), ("small", 1 << 20)]:
+        store.hold(lambda name=name: waited.append(name), torch.empty(nbytes, dtype=torch.uint8, device="meta"))
+    assert waited == []
+    store.hold(lambda: waited.append("last"), torch.empty(1 << 30, device="meta"))
+    assert waited == ["large", "small", "small"]
+
+
 def gradients_are_freed():
     case = CASES["mlp"]
     for stage in STAGES:

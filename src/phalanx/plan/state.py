@@ -19,7 +19,7 @@ from phalanx.storage import MemoryStore
 from phalanx.tensor import TensorPlan
 from phalanx.zero.bucket import Bucket
 from phalanx.zero.plan import Plan
-from phalanx.zero.tape import GATHER, RESIDENT_UNITS, Slot, guess_trace, with_prefetch
+from phalanx.zero.tape import GATHER, REDUCE, RESIDENT_UNITS, Slot, guess_trace, with_prefetch
 
 META = torch.device("meta")
 
@@ -40,6 +40,19 @@ class _Size(NamedTuple):
     shard: int
     values: int
     master: int  # 0 where it is the values
+    is_staged: bool  # whether NCCL needs a second whole buffer to all-gather or reduce-scatter it
+
+
+class _Buffers(NamedTuple):
+    """The bytes that one unit borrows."""
+
+    wholes: tuple[int, ...]  # gathered weights, by bucket
+    locals: tuple[int, ...]  # this rank's gradients
+    shards: tuple[int, ...]  # in the update
+    # On a GPU, only while a collective is in flight:
+    gathering: int
+    reducing: int
+    spreading: int
 
 
 @dataclass(frozen=True)
@@ -96,7 +109,7 @@ def find_state(units: Units, layout: Layout, job: Job, micro_batches: int, *, on
     holds = in_pipeline or (layout.stage < 2 and micro_batches > 1)  # whole gradients, through the step
     moments = job.optimizer.moments
     tape = [] if in_pipeline else guess_trace(units.forward, _trainable(units), gathers=layout.stage == 3)
-    slots, pooled, laps, cast = Counter(tape), [], 1 if holds else micro_batches, 0
+    slots, pooled, laps = Counter(tape), [], 1 if holds else micro_batches
 
     def keep(size: int, kind: str, place: str, *, pinned: bool = False) -> None:
         size = 1 << (size - 1).bit_length() if pinned and place == "host" else size  # as torch rounds them
@@ -108,6 +121,7 @@ def find_state(units: Units, layout: Layout, job: Job, micro_batches: int, *, on
 
     for index, unit in enumerate(units.kinds):
         wholes, locals_, shards = [], [], []
+        gathering = reducing = spreading = 0
         for bucket in unit:
             stage = layout.stage if bucket.trains or layout.stage == 3 else 0
             parts, width = data // layout.replicas if stage else 1, bucket.dtype.itemsize
@@ -120,7 +134,9 @@ def find_state(units: Units, layout: Layout, job: Job, micro_batches: int, *, on
             move(gathers * size.values, for_parameters)
             wholes += [size.full * width] * (stage == 3)
             if stage == 3 and parts > 1 and size.values > size.shard * width:  # each gather casts a master
-                cast = max(cast, size.shard * width)
+                gathering += size.shard * width
+            if stage == 3:
+                gathering += size.full * width * size.is_staged + size.values * bool(for_parameters)
             if not bucket.trains:
                 continue
             grad = 4 if wide else width
@@ -132,6 +148,9 @@ def find_state(units: Units, layout: Layout, job: Job, micro_batches: int, *, on
                 keep(summed, "gradients", for_optimizer, pinned=True)
             is_cut = stage > 0 and data > 1  # if not, a first micro-batch's gradients go straight to their sum
             locals_ += [whole] * (not holds and bool(is_cut or for_optimizer or laps > 1))
+            reducing += whole * size.is_staged
+            if stage in (1, 2):
+                spreading = max(spreading, size.full * width * size.is_staged)
             if is_cut and (holds or for_optimizer):
                 shards.append(summed)
             elif stage in (1, 2) and width < 4:
@@ -147,8 +166,8 @@ def find_state(units: Units, layout: Layout, job: Job, micro_batches: int, *, on
             if not for_optimizer and job.optimizer.name == "sgd":  # torch's own step takes fp32 gradients
                 state.updating += 4 * size.shard * (grad < 4)
         state.buffers += sum(wholes) * in_pipeline
-        pooled.append((tuple(wholes), tuple(locals_), tuple(shards)))
-    state.buffers += cast + _pool_size(tuple(with_prefetch(tape)), tuple(pooled))
+        pooled.append(_Buffers(tuple(wholes), tuple(locals_), tuple(shards), gathering, reducing, spreading))
+    state.buffers += (_most_in_use if on_card else _pool_size)(tuple(with_prefetch(tape)), tuple(pooled))
     return state
 
 
@@ -177,12 +196,34 @@ def _size(kind: _Kind, stage: int, parts: int, in_one_store: bool, frugal: bool)
         bucket.packing.shard_numel,
         bucket.values.numel * bucket.values.dtype.itemsize,
         master,
+        parts > 1 and len(bucket.packing.pieces) > 1,
     )
 
 
 @lru_cache(maxsize=256)
-def _pool_size(tape: Sequence[Slot], units: Sequence[tuple[tuple[int, ...], ...]]) -> int:
-    """After a step's gathers, reductions and updates. Each unit has the bytes of its buffers for those three."""
+def _most_in_use(tape: Sequence[Slot], units: Sequence[_Buffers]) -> int:
+    """On a GPU, where a buffer goes back to torch's allocator as soon as it is idle."""
+    gathered: deque[_Buffers] = deque(maxlen=RESIDENT_UNITS + 1)
+    most = in_flight = sending = 0  # the last two are those of the latest all-gather and of the latest reduction
+    for kind, index in tape or [(REDUCE, index) for index in range(len(units))]:
+        unit = units[index]
+        if kind == GATHER:  # the one before is waited for only once this one is issued
+            gathered.append(unit)
+            busy, in_flight = in_flight + unit.gathering + sending, unit.gathering
+        else:  # the one before is waited for once this one's gradients are there
+            busy = in_flight + sum(unit.locals) + max(sending, unit.reducing)
+            sending = sum(unit.locals) + unit.reducing
+        most = max(most, busy + sum(sum(each.wholes) for each in gathered))
+    spread = 0
+    for unit in (unit for unit in units if unit.shards or unit.spreading):
+        most = max(most, sum(unit.shards) + max(spread, unit.spreading))
+        spread = sum(unit.shards) + unit.spreading
+    return most
+
+
+@lru_cache(maxsize=256)
+def _pool_size(tape: Sequence[Slot], units: Sequence[_Buffers]) -> int:
+    """On the CPU, where the pool keeps what a step's all-gathers, reductions and update have needed."""
     pool = BufferPool(META)
     gathered: deque[list[Tensor]] = deque()
     sending: deque[list[Tensor]] = deque()
@@ -193,13 +234,12 @@ def _pool_size(tape: Sequence[Slot], units: Sequence[tuple[tuple[int, ...], ...]
         held.append([pool.take(size, torch.uint8) for size in sizes])
 
     for kind, index in tape:
-        wholes, locals_, _ = units[index]
         if kind == GATHER:
-            take(gathered, RESIDENT_UNITS + 1, wholes)
+            take(gathered, RESIDENT_UNITS + 1, units[index].wholes)
         else:
-            take(sending, 2, locals_)
+            take(sending, 2, units[index].locals)
     gathered.clear()
     sending.clear()
-    for *_, shards in units:
-        take(sending, 2, shards)
+    for unit in units:
+        take(sending, 2, unit.shards)
     return pool.nbytes

@@ -2,7 +2,7 @@
 
 Autograd would keep every gathered weight alive until backward. It is handed a note of where the weight
 lies instead, and backward gathers the unit again when it opens the note. Whatever escapes this (a view kept
-by the model, another saved-tensor hook) simply keeps its buffer out of the pool, and stays correct.
+by the model, another saved-tensor hook) simply keeps its buffer alive, and stays correct.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from phalanx.comm import Work
 from phalanx.comm.solo import DONE
-from phalanx.device import call_on, current_stream
+from phalanx.device import call_on, current_stream, keep_for_current_stream
 from phalanx.errors import UsageError
 from phalanx.mesh import Mesh
 from phalanx.storage import Arrival, Stores
@@ -106,7 +106,8 @@ class Gatherer:
 
     def _buffer(self, unit: int, bucket: int) -> Tensor:
         call_on(self._stream, self._touch, unit)  # a model may read one unit on several streams
-        return self._resident[unit][bucket][0]
+        keep_for_current_stream(full := self._resident[unit][bucket][0], self._stream)
+        return full
 
     def _touch(self, unit: int) -> None:
         if unit in self._resident:
