@@ -18,23 +18,32 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/python examples/demo/demo.py
 
+# GPU tests have a pytest of their own, since on the simulated device `device: auto` means CUDA in every process.
+ON_A_GPU := -m simulated_cuda --prefer-real
+
 test: .venv/installed
-	$(BIN)/python -m pytest -m 'not full'
+	$(BIN)/python -m pytest -m 'not full and not gpu'
+	PYTHONPATH=tests $(BIN)/python $(ON_A_GPU) $(BIN)/python -m pytest -m gpu_core
 
 test-all: .venv/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m 'not gpu'
+	PYTHONPATH=tests $(BIN)/python $(ON_A_GPU) $(BIN)/python -m pytest -m gpu
 
 soak: .venv/installed
 	PYTHONPATH=tests $(BIN)/python -u -m finetune.soak
 
 # For a GPU machine without a network: they install nothing, and run the checkout on the Python that is there.
-OFFLINE := PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+OFFLINE := PYTHONPATH=src:tests$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+
+# Most tests start two ranks.
+GPU_WORKERS ?= $(shell n=$$(($$(getconf _NPROCESSORS_ONLN) / 2)); echo $$((n < 2 ? 0 : n > 8 ? 8 : n)))
 
 test-gpu:
-	$(OFFLINE) -m pytest -m gpu -n 8 $(shell grep -rl --include='test_*.py' mark.gpu tests)
+	$(OFFLINE) $(ON_A_GPU) $(lastword $(OFFLINE)) -m pytest -m gpu -n $(GPU_WORKERS) \
+		$(shell grep -rl --include='test_*.py' mark.gpu tests)
 
 bench-gpu:
-	$(OFFLINE) benchmarks/gpu.py
+	PYTHONPATH=src:tests$(if $(PYTHONPATH),:$(PYTHONPATH)) $(CHECKED_PYTHON) $(ON_A_GPU) $(CHECKED_PYTHON) benchmarks/gpu.py $(BENCH_ARGS)
 
 # docs/gpu.md describes these two targets and their variables.
 .PHONY: gpu-wheels gpu-check
@@ -71,5 +80,6 @@ bench: .venv/peers-installed
 	$(BIN)/python benchmarks/failures.py
 	$(BIN)/python benchmarks/doctor.py
 	$(BIN)/python benchmarks/plans.py
+	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/data.py
