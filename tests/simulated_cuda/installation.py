@@ -17,7 +17,7 @@ def visible_gpus():
 def install():
     if not (gpus := visible_gpus()):
         return
-    from simulated_cuda import distributed, flash_attention, operators, torch_cuda, triton_kernels
+    from simulated_cuda import ddp, distributed, flash_attention, operators, torch_cuda, triton_kernels
     from simulated_cuda.extension import device
 
     uuids = [f"simulated-{number}" for number in gpus]
@@ -25,6 +25,7 @@ def install():
     atexit.register(device.stop_streams)
     torch_cuda.install(uuids)
     distributed.install(uuids)
+    ddp.install()
     operators.install()
     flash_attention.install()
     triton_kernels.install()

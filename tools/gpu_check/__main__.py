@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from gpu_check.processes import run_limited
 TESTS = {"core": "gpu_core", "tests": "gpu and not gpu_core"}  # each stage's markers
 BENCHMARKS = ("packed", "accumulation", "widths", "lora", "zero0", "offload")
 OPTIONAL = ("llama3-8b-lora",)
+_MARKED = re.compile(rb"mark\.(simulated_)?gpu")
 _DESCRIBE = """
 import platform, torch, transformers
 gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "no GPU"
@@ -66,7 +68,7 @@ def plan_stage(name: str, options: argparse.Namespace, *, simulated: bool) -> St
     if name not in TESTS:
         return Stage(name, [*python, "benchmarks/gpu.py", name, *shlex.split(options.bench_args)], "benchmarks.txt")
     # Other test files may import packages that were not brought along.
-    files = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text("utf-8")]
+    files = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if _MARKED.search(path.read_bytes())]
     workers = min(len(os.sched_getaffinity(0)) // 2, 8)  # most tests start two ranks
     command = [*python, "-m", "pytest", "-q", "-m", TESTS[name], f"-n{workers if workers > 1 else 0}"]
     command += ["-p", "gpu_check.pytest_lines", f"--lines-in={options.results}", "--continue-on-collection-errors"]

@@ -1,0 +1,39 @@
+"""Phalanx's side of the GPU benchmarks: a step of `phalanx train`, with its collator, defaults and loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from gpu_workloads import Workload
+
+from phalanx import Engine
+from phalanx.finetune.data.packing import Row, collate
+from phalanx.finetune.job import ENGINE_DEFAULTS, OptimizerConfig
+from phalanx.finetune.model.head import Squash
+from phalanx.finetune.model.objective import Objective
+from phalanx.finetune.model.optimizers import build_optimizer
+from phalanx.settings import merged
+
+
+@dataclass(frozen=True)
+class Contender:
+    collate: Callable[[list[Row]], tuple[Any, ...]]  # the step's arguments, on the CPU; this is not timed
+    step: Callable[..., tuple[float, float]]  # returns the loss and the gradient norm over all ranks
+
+
+def phalanx_job(workload: Workload, **settings: Any) -> Contender:
+    """`settings` are what a job would have under `engine`."""
+    model = workload.build_model("sdpa")
+    objective = Objective(model, Squash())
+    fixed = {"device": "cuda", "precision": "bf16", "micro_batch_size": workload.micro_batch_size}
+    optimizer = build_optimizer(OptimizerConfig(lr=workload.lr), model)
+    engine = Engine(model, optimizer, merged(ENGINE_DEFAULTS, fixed | settings), loss_fn=objective)
+    objective.compiles, objective.fuses, objective.on_card = engine.config.compile, engine.config.fuse_layers, True
+
+    def step(inputs: Any, target: Any) -> tuple[float, float]:
+        with objective.installed():
+            result = engine.train_step(inputs, target)
+        return result.loss, result.grad_norm
+
+    return Contender(partial(collate, packed=True, round_within=workload.length), step)
