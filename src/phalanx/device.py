@@ -119,7 +119,8 @@ class Copy:
         self.origin.wait_event(self.event)
 
     def finish(self) -> None:
-        self.event.synchronize()
+        with torch.cuda.device(self.origin.device):  # or a new thread would take memory on the first GPU
+            self.event.synchronize()
 
 
 class Copier:

@@ -75,7 +75,6 @@ class Persistence:
         zero.prepare_read()
         self._stores.settle()
         described = joined(self._conveyor, mesh, shards.describe(zero.shards), "description of the parameters")
-        synchronize(mesh.device)  # a writer's thread is on another stream
 
         def prepare() -> Job:
             own: dict[str, Any] = {"random": randomness.capture(mesh.device), "expected": zero.reducer.expected}
@@ -97,6 +96,7 @@ class Persistence:
             return draft.name
 
         together(mesh.host, call, prepare())
+        synchronize(mesh.device)  # a writer's thread is on another stream
         name = together(mesh.host, call, make_draft() if mesh.rank == 0 else None)[0]
         self._saver.save(folder.absolute() / name, files[0], index, keep, wait=any(waits))
 

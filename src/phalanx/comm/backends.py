@@ -37,10 +37,11 @@ class _Pending:
         owner.unwaited += 1
 
     def is_done(self) -> bool:
-        """From any thread."""
-        if requests := self._requests:
-            return all(request.is_completed() for request in requests)
-        return self._finished is None or self._finished.query()
+        """On CUDA, from any thread."""
+        with torch.cuda.device(self._owner.device):  # or a new thread would take memory on the first GPU
+            if requests := self._requests:
+                return all(request.is_completed() for request in requests)
+            return self._finished is None or self._finished.query()
 
     def wait(self) -> None:
         if self._failure is not None:
@@ -222,8 +223,7 @@ class NcclTransport(TorchTransport):
 
     def _is_idle(self) -> bool:
         """The GPU runs a group's operations in order. That the host has waited for one says nothing of it."""
-        with torch.cuda.device(self.device):
-            return self._last is None or self._last.is_done()
+        return self._last is None or self._last.is_done()
 
     def _gather(self, rows: Tensor, shard: Tensor) -> Any:
         return self._all_gather(rows, shard, group=self._group, async_op=True)

@@ -104,19 +104,15 @@ class Gradients:
         )
 
     def _require_untouched(self) -> None:
-        for parameter, push in self._pushes.items():
-            now = parameter.grad
-            assert push.total is not None
-            if (
-                now is None
-                or now is not push.gradient
-                or now._version != push.version
-                or _differ(now.sum(), push.total)
-            ):
-                raise UsageError(
-                    f"the gradient of {self._names[parameter]} was changed while it was being averaged; call "
-                    "optimizer.synchronize() before clipping, unscaling or zeroing it, and step in skip_synchronize()"
-                )
+        untouched = {parameter: _is_untouched(parameter.grad, push) for parameter, push in self._pushes.items()}
+        devices = {flag.device for flag in untouched.values()}
+        by_device = ([flag for flag in untouched.values() if flag.device == device] for device in devices)
+        if not all(torch.stack(flags).all() for flags in by_device):  # one wait for the GPU, not one a parameter
+            changed = next(parameter for parameter, flag in untouched.items() if not flag)
+            raise UsageError(
+                f"the gradient of {self._names[changed]} was changed while it was being averaged; call "
+                "optimizer.synchronize() before clipping, unscaling or zeroing it, and step in skip_synchronize()"
+            )
 
 
 def _tell_follower(parameter: Tensor) -> None:
@@ -124,5 +120,9 @@ def _tell_follower(parameter: Tensor) -> None:
         living[max(living)]._count(parameter)
 
 
-def _differ(one: Tensor, other: Tensor) -> bool:
-    return not torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+def _is_untouched(gradient: Tensor | None, push: _Push) -> Tensor:
+    """A boolean scalar, which stays on the gradient's device."""
+    assert push.total is not None
+    if gradient is None or gradient is not push.gradient or gradient._version != push.version:
+        return torch.tensor(False, device="cpu")
+    return torch.isclose(gradient.sum(), push.total, rtol=0, atol=0, equal_nan=True)

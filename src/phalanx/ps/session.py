@@ -164,10 +164,10 @@ class Session:
         line, _, number = key.partition(":")
         return self._rounds[line] >= int(number)
 
-    def _push_after(self, copy: Copy, on_card: Tensor, job: Job) -> None:
+    def _push_after(self, copy: Copy, _source: Tensor, job: Job) -> None:
+        """The source on the GPU is held until its copy has ended."""
         try:
-            with torch.cuda.device(on_card.device):  # or this thread would take memory on the first card
-                copy.finish()
+            copy.finish()
         except RuntimeError as error:
             reason = f"rank {self.seat.rank} could not read {job.ticket.label}: {error}"
             self.member.station.spoil(job.ticket.key, reason)
