@@ -17,6 +17,7 @@ from phalanx.device import pick_device
 from phalanx.errors import UsageError
 from support.cards import on_cards
 from support.ranks import run_ranks
+from support.strict import strict_transport
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 ANY_TYPE = [*FLOATS, torch.int64, torch.int16, torch.uint8, torch.bool, torch.complex64]
@@ -25,8 +26,7 @@ CPU = torch.device("cpu")
 
 def open_group(kind, *, ranks=None, timeout=30.0, host=False, device=CPU):
     world = comm.join_world(timeout)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PHALANX_STRICT_TRANSPORT", str(int(kind == "strict")))
+    with strict_transport(kind == "strict"):
         transport = "auto" if kind == "strict" else kind
         members = range(world.size) if ranks is None else ranks
         return comm.connect(world, members, name="data", device=device, transport=transport, timeout=timeout, host=host)

@@ -10,8 +10,9 @@ from failures import faults
 from failures.unwatched import unwatched
 
 from phalanx.doctor import examine
+from support.strict import strict_transport
 
-TRANSPORTS = {"shm": {}, "strict": {"PHALANX_STRICT_TRANSPORT": "1"}}
+TRANSPORTS = ("shm", "strict")
 # The kind, and words that the verdict must hold.
 EXPECTED = {
     "exception": ("rank_exception", "ValueError: row 17 makes no sense", "in bad_input"),
@@ -37,9 +38,14 @@ CASES = [
 ]
 
 
+def train(transport, *arguments):
+    with strict_transport(transport == "strict"):
+        faults.train(*arguments)
+
+
 def started(layout, fault, culprit, folder, timeout=3, transport="shm"):
     size = faults.LAYOUTS[layout][0]
-    return unwatched(size, folder, faults.train, layout, fault, culprit, folder, timeout, env=TRANSPORTS[transport])
+    return unwatched(size, folder, train, transport, layout, fault, culprit, folder, timeout)
 
 
 @pytest.mark.parametrize(("fault", "layout", "transport"), CASES)

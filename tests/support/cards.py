@@ -1,8 +1,9 @@
-"""Runs a function on CUDA ranks: one alone, several that share a card over Gloo, or several on NCCL."""
+"""Runs a function on CUDA ranks: one alone, several that share a GPU over Gloo, or several on NCCL."""
 
 import os
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -10,6 +11,7 @@ from phalanx.comm import connection
 from support.ranks import run_ranks
 
 LINKS = ("alone", "gloo", "nccl")
+CORE_ON_NCCL = pytest.param("nccl", marks=pytest.mark.gpu_core)
 
 
 def on_cards(link, function, *args, ranks=2, **kwargs):
@@ -20,7 +22,7 @@ def linked(link, function, args, kwargs):
     if link != "nccl":
         os.environ["LOCAL_RANK"] = "0"
     elif torch.cuda.device_count() < dist.get_world_size():
-        # NCCL refuses two ranks on one card of one host, so each poses as a host, and they talk over loopback.
+        # NCCL refuses two ranks on one GPU of one node, so each poses as a node, and they talk over loopback.
         os.environ.update(NCCL_HOSTID=f"host{dist.get_rank()}", NCCL_IB_DISABLE="1", NCCL_MAX_NCHANNELS="2")
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.backends.cudnn.allow_tf32 = False

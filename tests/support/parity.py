@@ -4,7 +4,6 @@ Every layout goes through `check_parity`. It uses SGD by default, since Adam hid
 smaller than a layer, since large ones hide a wrong order.
 """
 
-import os
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -15,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 import phalanx
 from phalanx.zero import plan
 from support.models import Case
+from support.strict import strict_transport
 
 TOLERANCE = 1e-5
 STAGES = (0, 1, 2, 3)
@@ -49,8 +49,9 @@ def assert_same_history(actual, expected, label=""):
 
 def plain_update(model, optimizer, history, loss, clip=None):
     history.losses.append(float(loss.detach()))
-    history.norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))))
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))
     optimizer.step()
+    history.norms.append(float(norm))  # This waits for the update, so gradients from any stream may now be freed.
     model.zero_grad()
     history.state = {name: value.clone() for name, value in model.state_dict().items()}
 
@@ -70,7 +71,7 @@ def start_engine(model, optimizer=None, *, stage=0, transport="strict", unit=1, 
     config = {"zero": {"stage": stage}, "device": "cpu", "timeout": 60, **(config or {})}
     config["transport"] = "auto" if transport == "strict" else transport
     with (
-        mock.patch.dict(os.environ, PHALANX_STRICT_TRANSPORT="1" if transport == "strict" else ""),
+        strict_transport(transport == "strict"),
         mock.patch.object(plan, "UNIT_ELEMENTS", unit or plan.UNIT_ELEMENTS),
     ):
         engine = phalanx.Engine(model, optimizer, config, **arguments)

@@ -3,12 +3,12 @@
 Invariant: the choice is a function of facts that all ranks have shared, so they choose, or refuse, alike.
 """
 
-import os
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Literal
 
 import torch
@@ -23,7 +23,6 @@ from phalanx.comm.journal import Journal
 from phalanx.comm.meeting import Meeting
 from phalanx.comm.shm import ShmTransport, UnavailableError, shm_identity
 from phalanx.comm.solo import SoloTransport
-from phalanx.comm.strict import StrictTransport
 from phalanx.comm.transport import Transport
 from phalanx.comm.two_level import Grid, TwoLevelTransport
 from phalanx.comm.versions import loaded_versions, require_same_versions
@@ -41,7 +40,8 @@ class _Facts:
     request: str
     host: str
     shm: str | None
-    card: str | None
+    gpu: str | None
+    has_nccl: bool
     built: bool
 
 
@@ -72,12 +72,11 @@ def connect(
     if world.fake:
         link = FakeTransport(ranks.index(world.rank), len(ranks)) if world.rank in ranks else link
     elif len(ranks) > 1:
-        strict = os.environ.get("PHALANX_STRICT_TRANSPORT") == "1" and device.type == "cpu" and not host
         try:
             meeting = Meeting("groups", timeout).next()
             label, patience = f"{name}#{meeting.name.rpartition('/')[2]}", BACKEND_SECONDS if watched else timeout
             with recorder.timed(2 * timeout + 10):  # after the meeting's own limit, which names who did not come
-                link = _choose(meeting, world, ranks, device, "strict" if strict else transport, host, roomy, patience)
+                link = _choose(meeting, world, ranks, device, transport, host, roomy, patience)
         except (ClusterError, RuntimeError) as error:
             message = f"rank {world.rank} could not connect group '{name}': {cause_of(error)}"
             raise ClusterError(message).like(error) from error
@@ -103,11 +102,12 @@ def _choose(
     if wish == "shm" and hosts > 1:
         raise ConfigError(f"transport: shm needs all ranks on one host, and they are on {hosts}; use auto or torch")
 
-    # NCCL refuses two ranks on one card.
-    if device.type == "cuda" and dist.is_nccl_available() and len({member.card for member in members}) == len(ranks):
+    if device.type == "cuda" and not _why_not_nccl(members):
         with torch.cuda.device(device):
             group = dist.new_group(ranks, timedelta(seconds=patience), "nccl")
         return NcclTransport(group, device) if world.rank in ranks else SoloTransport()
+    if device.type == "cuda" and world.rank == 0:  # It speaks for all groups, so it names the cause in the whole job.
+        _warn_of_gloo(_why_not_nccl(everyone))
     if world.rank not in ranks:
         return SoloTransport()
 
@@ -128,8 +128,26 @@ def _choose(
         except UnavailableError as error:
             if speaks:
                 warn(f"{error}; using the slower torch transport. In a container, raise --shm-size")
-    wire = GlooTransport(meeting.store, ranks.index(world.rank), len(ranks), device, patience)
-    return StrictTransport(wire, ranks) if wish == "strict" else wire
+    return GlooTransport(meeting.store, ranks.index(world.rank), len(ranks), device, patience)
+
+
+def _why_not_nccl(ranks: list[_Facts]) -> str | None:
+    """Returns what keeps these CUDA ranks from using NCCL, and the way forward."""
+    first_on_gpu: dict[str | None, int] = {}
+    for rank, facts in enumerate(ranks):
+        if not facts.has_nccl:
+            return f"rank {rank}'s torch was built without NCCL. Install a CUDA build of torch for Linux"
+        if (first := first_on_gpu.setdefault(facts.gpu, rank)) != rank:
+            return (
+                f"ranks {first} and {rank} share a GPU, which NCCL refuses. Start one rank for each GPU (--nproc gpu), "
+                "and check that neither CUDA_VISIBLE_DEVICES nor `device: cuda:N` puts them on the same one"
+            )
+    return None
+
+
+@cache  # once in a process, however many groups fall back
+def _warn_of_gloo(cause: str) -> None:
+    warn(f"GPU collectives fall back to Gloo, which copies through the CPU and is much slower than NCCL: {cause}")
 
 
 def _in_two_levels(
@@ -158,7 +176,8 @@ def _share_facts(meeting: Meeting, world: World, request: str, device: torch.dev
         request=request,
         host=host_identity(),
         shm=shm_identity(),
-        card=card_identity(device),
+        gpu=card_identity(device),
+        has_nccl=dist.is_nccl_available(),
         built=native.extension is not None,
     )
     answers = meeting.share("facts", [loaded_versions(), socket.gethostname(), asdict(ours)], range(world.size))

@@ -12,17 +12,35 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, as_completed, wait
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from phalanx.buffers import as_bytes
+from phalanx.comm import connection
 from phalanx.comm.backends import CLOSING_SECONDS, GlooTransport
 from phalanx.comm.transport import Transport, Work
 
 _LABEL_BYTES = 128
 _OFFER, _ANSWER = 1, 2  # Gloo tags; the data itself travels under 0
+
+
+@contextmanager
+def strict_transport(enabled=True):
+    """Groups of CPU ranks that are connected inside it get the strict transport. Host groups keep their own."""
+    usual = connection._choose
+
+    def choose(meeting, world, ranks, device, wish, host, *rest):
+        if device.type != "cpu" or host:
+            return usual(meeting, world, ranks, device, wish, host, *rest)
+        wire = usual(meeting, world, ranks, device, "torch", host, *rest)
+        return StrictTransport(wire, ranks) if isinstance(wire, GlooTransport) else wire
+
+    with mock.patch.object(connection, "_choose", choose if enabled else usual):
+        yield
 
 
 def _fulfil(future: Future[None], job: Callable[[], object]) -> None:
