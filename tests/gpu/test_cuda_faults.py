@@ -1,4 +1,4 @@
-"""Faults on NCCL, whose operations return at once and leave the waiting to the card."""
+"""Faults on NCCL, whose operations return at once and leave the waiting to the GPU."""
 
 import pytest
 import torch
@@ -17,7 +17,10 @@ def train(layout, fault, folder):
     linked("nccl", faults.train, (layout, fault, 1, folder, 20 if fault == "loop" else 600, "cuda"), {})
 
 
-@pytest.mark.parametrize(("fault", "layout"), [*((fault, "pair") for fault in KINDS), ("exception", "pipeline")])
+@pytest.mark.parametrize(
+    ("fault", "layout"),
+    [*((fault, "pair") for fault in KINDS), pytest.param("exception", "pipeline", marks=pytest.mark.gpu_core)],
+)
 def test_a_fault_on_nccl_ends_the_job_and_names_its_rank(fault, layout, tmp_path):
     with unwatched(faults.LAYOUTS[layout][0], tmp_path, train, layout, fault, tmp_path) as job:
         assert 0 not in job.wait(), job.said

@@ -3,13 +3,14 @@
 from functools import partial
 
 import pytest
+import torch
 from finetune import tiny
 from finetune.jobs import rank_runs
-from finetune.plain import KEYS, assert_plain_loop_agrees, packed_rows
+from finetune.plain import KEYS, assert_plain_loop_agrees, load, packed_rows, train
 
-from support.cards import on_cards
+from support.cards import CORE_ON_NCCL, on_cards
 from support.models import CASES, Case, llama, token_batch
-from support.parity import adamw, check_parity
+from support.parity import STAGES, adamw, assert_close, check_parity
 
 pytestmark = pytest.mark.gpu
 EVEN = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -24,7 +25,12 @@ def check(link, case, *configs, ranks=2, **options):
     on_cards(link, check_parity, case, layouts, ranks=ranks, rows=(5, 1, 4), device="cuda", **options)
 
 
-@pytest.mark.parametrize("link", ["gloo", "nccl"])
+@pytest.mark.gpu_core
+def test_every_stage_in_fp32_equals_one_process():
+    check("nccl", CASES["mlp"], *({"zero": {"stage": stage}} for stage in STAGES))
+
+
+@pytest.mark.parametrize("link", ["gloo", CORE_ON_NCCL])
 @pytest.mark.parametrize(
     ("schedule", "shared", "more"),
     [
@@ -39,7 +45,7 @@ def test_every_schedule_equals_one_process(link, schedule, shared, more):
     check(link, TIED, {"pipeline": {"size": 2, "schedule": schedule, "shared_params": shared}, **more})
 
 
-@pytest.mark.parametrize("link", ["gloo", "nccl"])
+@pytest.mark.parametrize("link", ["gloo", CORE_ON_NCCL])
 def test_tensor_parallelism_equals_one_process(link):
     split = {"tensor": SEQUENCES, "activation_checkpointing": True, "zero": OFFLOADED}
     check(link, TIED, {"tensor": {"size": 2}}, split, make_optimizer=adamw)
@@ -51,6 +57,7 @@ def test_four_ranks_in_several_groups_equal_one_process(link):
     check(link, TIED, pipelined, {**pipelined, "tensor": SEQUENCES}, {"zero": {"stage": 3, "replicas": 2}}, ranks=4)
 
 
+@pytest.mark.gpu_core
 def test_compiled_blocks_equal_one_process():
     check("alone", CASES["mlp"], {"compile": True, "zero": {"stage": 3}})
 
@@ -61,7 +68,7 @@ def test_compiled_blocks_equal_one_process():
         ("alone", {}),
         ("alone", {"zero": OFFLOADED, "activation_checkpointing": True, "micro_batch_size": 1}),
         ("gloo", {}),
-        ("nccl", {}),
+        pytest.param("nccl", {}, marks=pytest.mark.gpu_core),
         ("nccl", {"pipeline": {"size": 2}}),
         ("nccl", {"tensor": {"size": 2}}),
     ],
@@ -69,5 +76,29 @@ def test_compiled_blocks_equal_one_process():
 def test_a_job_equals_a_plain_loop(tmp_path, link, engine):
     job = tiny.write_job(tmp_path, rows=25, batch_size=4, **{**KEYS, "engine": KEYS["engine"] | engine})
     [(code, out, err)], *_ = on_cards(link, rank_runs, [job])
-    assert (code, err) == (0, "") and " on cuda" in out
+    assert code == 0 and " on cuda" in out
+    assert ["share a GPU" in line for line in err.splitlines()] == [True] * (link == "gloo"), err
     assert_plain_loop_agrees(tmp_path, packed_rows(25), batch_size=4, epochs=1)
+
+
+@pytest.mark.parametrize(
+    ("link", "engine"),
+    [
+        ("alone", {}),
+        pytest.param("nccl", {"zero": OFFLOADED, "activation_checkpointing": True}, marks=pytest.mark.gpu_core),
+        ("nccl", {"pipeline": {"size": 2}}),
+    ],
+)
+def test_a_lora_job_equals_a_plain_loop_with_peft(tmp_path, link, engine):
+    import peft
+
+    targets, keys = ["q_proj", "down_proj"], {**KEYS, "engine": KEYS["engine"] | engine}
+    job = tiny.write_job(tmp_path, rows=25, batch_size=4, lora={"rank": 4, "alpha": 6, "targets": targets}, **keys)
+    [(code, out, err)], *_ = on_cards(link, rank_runs, [job])
+    assert (code, err) == (0, "") and " on cuda" in out
+    base = load(tmp_path / "base")
+    torch.manual_seed(0)
+    expected = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets))
+    train(expected, tmp_path, packed_rows(25), batch_size=4, epochs=1)
+    adapter = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out/model")
+    assert_close(adapter.state_dict(), expected.state_dict())

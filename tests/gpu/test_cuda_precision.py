@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from phalanx.precision import DTYPES
-from support.cards import LINKS, on_cards
+from support.cards import CORE_ON_NCCL, on_cards
 from support.models import CASES
 from support.parity import STAGES, History, adamw, assert_same_history, engine_for, history_of, plain_update, share
 
@@ -41,7 +41,7 @@ def check_every_mode(precision, modes):
         assert_same_history(history, train_mixed(case, batches, precision, engine.device), str(zero))
 
 
-@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("link", ["alone", "gloo", CORE_ON_NCCL])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_low_precision_equals_a_plain_mixed_loop(precision, link, tmp_path):
     tiers = ("none", "cpu", "disk")
@@ -50,4 +50,5 @@ def test_low_precision_equals_a_plain_mixed_loop(precision, link, tmp_path):
         for stage, optimizer, parameters in itertools.product(STAGES, tiers, tiers)
         if stage == 3 or parameters == "none"
     ]
-    on_cards(link, check_every_mode, precision, modes[1::4] if link == "nccl" else modes)
+    take_turns = link == "nccl" and torch.cuda.device_count() == 1  # on one GPU, at every operation, which is slow
+    on_cards(link, check_every_mode, precision, modes[1::4] if take_turns else modes)

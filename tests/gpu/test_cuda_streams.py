@@ -12,7 +12,7 @@ from phalanx.device import Copier
 from phalanx.engine import Engine, parts_of
 from phalanx.optim import adam
 from phalanx.zero import activations
-from support.cards import on_cards
+from support.cards import CORE_ON_NCCL, on_cards
 from support.models import CASES, Case, Mlp
 from support.parity import STAGES, adamw, check_parity, engine_for, share
 
@@ -24,14 +24,22 @@ DELAY = 2_000_000  # cycles of the card, about a millisecond
 
 @contextmanager
 def waits_for_the_card():
-    """A list of the calls that stop the host."""
-    usual = torch.cuda.Event.synchronize
+    """A list of the calls that stop the host. CUDA's sync debug mode misses some, so those are wrapped."""
 
-    def synchronize(event):
-        warnings.warn("Event.synchronize", stacklevel=2)
-        usual(event)
+    def counted(usual):
+        def synchronize(*arguments):
+            before = len(said)
+            usual(*arguments)
+            if len(said) == before:
+                warnings.warn(usual.__qualname__, stacklevel=2)
 
-    with warnings.catch_warnings(record=True) as said, mock.patch.object(torch.cuda.Event, "synchronize", synchronize):
+        return synchronize
+
+    with (
+        warnings.catch_warnings(record=True) as said,
+        mock.patch.object(torch.cuda.Event, "synchronize", counted(torch.cuda.Event.synchronize)),
+        mock.patch.object(torch.cuda, "synchronize", counted(torch.cuda.synchronize)),
+    ):
         torch.cuda.set_sync_debug_mode("warn")
         said.clear()
         warnings.simplefilter("always")
@@ -62,7 +70,7 @@ def waits_only_once(configs):
         assert len(whole) == 1 or config.get("zero") == OFFLOADED, (config, whole)  # an update on the host waits
 
 
-@pytest.mark.parametrize("link", ["alone", "nccl"])
+@pytest.mark.parametrize("link", ["alone", CORE_ON_NCCL])
 def test_the_host_waits_for_the_card_once_a_step_and_never_in_a_micro_batch(link):
     configs = [{"zero": {"stage": stage}} for stage in STAGES]
     configs += [{"precision": "fp16", "loss_scale": {"initial": 16}}, {"activation_checkpointing": True}]
@@ -117,7 +125,7 @@ def check_with_a_late(stream, layouts):
         check_parity(case, layouts, rows=(6, 5, 4), make_optimizer=adamw, device="cuda")
 
 
-@pytest.mark.parametrize("link", ["alone", "nccl"])
+@pytest.mark.parametrize("link", ["alone", CORE_ON_NCCL])
 @pytest.mark.parametrize("stream", ["compute", "uploads", "downloads", "script's own"])
 def test_a_late_stream_changes_nothing(stream, link, tmp_path):
     modes = [OFFLOADED, {"stage": 1, "offload_optimizer": "cpu"}, {"stage": 3, "offload_params": "cpu"}]
@@ -152,6 +160,7 @@ def check_forked():
     check_parity(Case(Forked, MLP.batch, MLP.loss_fn), layouts, rows=(6, 5, 4), device="cuda")
 
 
+@pytest.mark.gpu_core
 @pytest.mark.parametrize("link", ["alone", "nccl"])
 def test_a_model_may_read_one_unit_on_two_streams(link):
     on_cards(link, check_forked)

@@ -5,6 +5,7 @@ import socket
 from functools import partialmethod
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 
 from simulated_cuda.extension import device
@@ -60,5 +61,6 @@ def install(uuids):
     ProcessGroupNCCL.gpu_uuids = uuids
     dist.ProcessGroupNCCL = dist.distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
     dist.distributed_c10d._NCCL_AVAILABLE = True
+    torch.cuda.nccl.version = lambda: (2, 28, 0)
     for owner in (dist.ProcessGroup, dist.ProcessGroupGloo):
         owner.allreduce = partialmethod(all_reduce, owner.allreduce)

@@ -121,7 +121,7 @@ def install(uuids):
         _cuda_getCurrentStream=device.current_stream,
         _cuda_getDefaultStream=device.default_stream,
         _cuda_setStream=set_stream,
-        _cuda_synchronize=lambda: torch._C._accelerator_synchronizeDevice(device.current_gpu()),
+        _cuda_synchronize=device.synchronize,
         _cuda_sleep=lambda cycles: device.launch("sleep", device.current_gpu(), lambda: None, [], []),
         _cuda_set_sync_debug_mode=device.set_sync_debug_mode,
         _cuda_get_sync_debug_mode=device.sync_debug_mode,

@@ -11,15 +11,10 @@
 namespace simulated {
 namespace {
 
-struct RecordedEvent {
-  Clock clock;
-  std::chrono::steady_clock::time_point time;
-};
-
-// An event that was never recorded waits for nothing.
-RecordedEvent read_event(void* event) {
+// An event is a clock. One that was never recorded waits for nothing.
+Clock read_event(void* event) {
   Lock lock;
-  return event ? *static_cast<RecordedEvent*>(event) : RecordedEvent{};
+  return event ? *static_cast<Clock*>(event) : Clock{};
 }
 
 struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
@@ -66,18 +61,14 @@ struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
     TORCH_CHECK(gpu == -1 || gpu == stream.device_index(), "Event device index ", int(gpu),
                 " does not match recording stream's device index ", int(stream.device_index()), ".");
     Lock lock;
-    if (!*event) *event = new RecordedEvent;
-    *static_cast<RecordedEvent*>(*event) = {clock_of(index_of(stream)), std::chrono::steady_clock::now()};
+    if (!*event) *event = new Clock;
+    *static_cast<Clock*>(*event) = clock_of(index_of(stream));
   }
 
-  void block(void* event, const Stream& stream) const override { order_after(index_of(stream), read_event(event).clock); }
-  bool queryEvent(void* event) const override { return query(read_event(event).clock); }
-  void synchronizeEvent(void* event) const override { wait_on_host(read_event(event).clock, /*is_event=*/true); }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<RecordedEvent*>(event); }
-
-  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    return std::chrono::duration<double, std::milli>(read_event(end).time - read_event(start).time).count();
-  }
+  void block(void* event, const Stream& stream) const override { order_after(index_of(stream), read_event(event)); }
+  bool queryEvent(void* event) const override { return query(read_event(event)); }
+  void synchronizeEvent(void* event) const override { wait_on_host(read_event(event), /*is_event=*/true); }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Clock*>(event); }
 
   void recordDataPtrOnStream(const c10::DataPtr& memory, const Stream& stream) const override {
     record_stream(memory, index_of(stream));
@@ -96,7 +87,9 @@ struct Hooks : at::CUDAHooksInterface {
   bool isPinnedPtr(const void* address) const override { return pinned_block(address) != nullptr; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   c10::Allocator* getCUDADeviceAllocator() const override { return gpu_allocator(); }
-  at::Generator getNewGenerator(c10::DeviceIndex gpu) const override { return new_generator(gpu_of({c10::kCUDA, gpu})); }
+  at::Generator getNewGenerator(c10::DeviceIndex gpu) const override {
+    return new_generator(gpu_of({c10::kCUDA, gpu}));
+  }
 
   const at::Generator& getDefaultGenerator(c10::DeviceIndex gpu) const override {
     return default_generator(gpu_of({c10::kCUDA, gpu}));

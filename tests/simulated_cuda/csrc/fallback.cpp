@@ -46,7 +46,8 @@ c10::DeviceIndex gpu_of_call(const std::string& name, const Stack& arguments) {
     if (!device && argument.isDevice()) device = argument.toDevice();
   }
   for (const auto& tensor : tensors) {
-    bool may_be_on_host = !tensor.dim() || (is_indexing(name) && !tensor.is_same(tensors[0]) && !tensor.is_floating_point());
+    bool may_be_on_host =
+        !tensor.dim() || (is_indexing(name) && !tensor.is_same(tensors[0]) && !tensor.is_floating_point());
     TORCH_CHECK(tensor.device() == device || (tensor.is_cpu() && may_be_on_host),
                 "Expected all tensors to be on the same device, but found at least two devices, ",
                 device.value_or(c10::kCUDA), " and ", tensor.device(), "! (in ", name, ")");
@@ -108,7 +109,8 @@ class CpuCall {
 
   // Allocates the results now and computes them later. It returns nothing if their shapes cannot be found yet.
   std::optional<Stack> enqueue() {
-    std::optional<Stack> shapes = predict_results();
+    std::optional<Stack> shapes = returned_arguments();
+    if (!shapes) shapes = results_on_zeros();
     if (!shapes) return std::nullopt;
     std::vector<at::Tensor> targets;  // which are undefined for the results that are arguments
     Stack results = map_tensors(*shapes, [&](const at::Tensor& result) {
@@ -163,29 +165,47 @@ class CpuCall {
     return output;
   }
 
-  // Finds the results' shapes by running the kernel on zeros, unless it returns only its own arguments.
-  std::optional<Stack> predict_results() const {
+  // Returns the results, if they are all arguments that the kernel need not resize.
+  std::optional<Stack> returned_arguments() const {
     if (std::ranges::any_of(written_, [](const auto& pair) { return !pair.first.numel(); })) return std::nullopt;
     Stack results;
     for (const c10::Argument& returned : op_.schema().returns()) {
-      for (size_t index = 0; returned.alias_info() && index < arguments_.size(); index++) {
-        const auto* aliasing = op_.schema().arguments()[index].alias_info();
-        if (aliasing && aliasing->beforeSets() == returned.alias_info()->beforeSets()) results.push_back(arguments_[index]);
-      }
+      auto is_returned = [&](const c10::Argument& formal) {
+        return formal.alias_info() && formal.alias_info()->beforeSets() == returned.alias_info()->beforeSets();
+      };
+      if (!returned.alias_info()) return std::nullopt;
+      const auto& formals = op_.schema().arguments();
+      results.push_back(arguments_.at(std::ranges::find_if(formals, is_returned) - formals.begin()));
     }
-    if (results.size() == op_.schema().returns().size()) return results;
-    if (!results.empty()) return std::nullopt;
-    Stack zeros = map_tensors(arguments_, [](const at::Tensor& tensor) {
-      return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options()).zero_();
+    return results;
+  }
+
+  // Finds the shapes of the results by running the kernel on zeros, and resizes `out` arguments as that run did.
+  std::optional<Stack> results_on_zeros() {
+    std::unordered_map<c10::TensorImpl*, at::Tensor> zeros;
+    Stack trial = map_tensors(arguments_, [&](const at::Tensor& tensor) {
+      at::Tensor& blank = zeros[tensor.unsafeGetTensorImpl()];
+      if (!blank.defined()) blank = at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options()).zero_();
+      return blank;
     });
-    for (auto& value : zeros) {
+    for (auto& value : trial) {
       if (value.isGenerator()) value = at::detail::createCPUGenerator();
     }
     try {
-      return call(op_, std::move(zeros));
+      trial = call(op_, std::move(trial));
     } catch (const c10::Error&) {
       return std::nullopt;
     }
+    for (auto& [tensor, alias] : written_) {
+      const at::Tensor& blank = zeros[alias.unsafeGetTensorImpl()];
+      if (blank.sizes() != tensor.sizes()) {
+        resize_output(tensor, blank.sizes());
+        alias.set_(host_alias(tensor));
+      }
+      trial = map_tensors(trial,
+                          [&, &alias = alias](const at::Tensor& each) { return each.is_same(blank) ? alias : each; });
+    }
+    return trial;
   }
 
   const c10::OperatorHandle& op_;

@@ -23,12 +23,11 @@ thread_local int lock_depth = 0;
 thread_local std::vector<std::string>* unwritten_reports = nullptr;
 
 // A forked child, such as a data loader's worker, must not inherit the lock from another thread.
-[[maybe_unused]] const int fork_handlers = pthread_atfork(
-    [] { state_mutex.lock(); }, [] { state_mutex.unlock(); },
-    [] {
-      state_changed = new std::condition_variable;
-      state_mutex.unlock();
-    });
+[[maybe_unused]] const int fork_handlers = pthread_atfork([] { state_mutex.lock(); }, [] { state_mutex.unlock(); },
+                                                          [] {
+                                                            state_changed = new std::condition_variable;
+                                                            state_mutex.unlock();
+                                                          });
 
 std::string python_frames() {
   if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return "";
@@ -63,7 +62,8 @@ Lock::Lock() {
 Lock::~Lock() {
   if (--lock_depth > 0) return;
   state_mutex.unlock();
-  if (std::unique_ptr<std::vector<std::string>> faults{std::exchange(unwritten_reports, nullptr)}) write_reports(*faults);
+  if (std::unique_ptr<std::vector<std::string>> faults{std::exchange(unwritten_reports, nullptr)})
+    write_reports(*faults);
 }
 
 void wait_until(const std::function<bool()>& condition, bool polls) {

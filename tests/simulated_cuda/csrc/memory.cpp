@@ -72,7 +72,8 @@ void free_gpu_block(void* address) {
   for (const Access& access : block.accesses) {
     if (block.recorded_streams.contains(access.stream)) continue;
     if (is_ordered_after(block.stream, access.stream, access.tick)) continue;
-    report(c10::str("unordered free: memory returns to ", describe_stream(block.stream), " while ", describe_access(access)));
+    report(c10::str("unordered free: memory returns to ", describe_stream(block.stream), " while ",
+                    describe_access(access)));
     break;
   }
   gpu_stats[block.gpu].allocated -= block.size;
@@ -99,7 +100,9 @@ struct GpuAllocator : c10::Allocator {
     return {address, address, free_gpu_block, device};
   }
 
-  void copy_data(void* target, const void* source, size_t size) const override { default_copy_data(target, source, size); }
+  void copy_data(void* target, const void* source, size_t size) const override {
+    default_copy_data(target, source, size);
+  }
 };
 
 // Like torch's, it holds a freed block until the copies that use it have ended.
@@ -116,7 +119,9 @@ struct PinnedAllocator : c10::Allocator {
     return host_pointer(bytes.get(), bytes);
   }
 
-  void copy_data(void* target, const void* source, size_t size) const override { default_copy_data(target, source, size); }
+  void copy_data(void* target, const void* source, size_t size) const override {
+    default_copy_data(target, source, size);
+  }
 };
 
 void note_access(const Launch& launch, const at::Tensor& tensor, bool writes) {

@@ -1,5 +1,6 @@
 // What the Python half of the simulated device calls.
 #include <pybind11/chrono.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "device.h"
@@ -16,7 +17,8 @@ namespace py = pybind11;
 using TensorList = std::vector<at::Tensor>;
 
 // Launches a Python function as a kernel. It is called with host aliases of `reads` and then of `writes`.
-void launch_function(std::string name, c10::DeviceIndex gpu, py::function function, TensorList reads, TensorList writes) {
+void launch_function(std::string name, c10::DeviceIndex gpu, py::function function, TensorList reads,
+                     TensorList writes) {
   std::shared_ptr<py::function> held(new py::function(std::move(function)), [](py::function* released) {
     py::gil_scoped_acquire gil;
     delete released;
@@ -72,6 +74,8 @@ PYBIND11_MODULE(_simulated_cuda, module) {
     set_current_stream(c10::Stream(c10::Stream::UNSAFE, {c10::kCUDA, checked(gpu)}, id));
   });
 
+  // The wrapper turns the warning of the sync debug mode into a Python warning.
+  module.def("synchronize", torch::wrap_pybind_function([] { wait_on_host(clock_of_gpu(current_gpu())); }));
   module.def("host_wait_count", host_wait_count);
   module.def("queued_kernel_count", queued_kernel_count);
   module.def("set_patience", set_patience);
@@ -93,7 +97,8 @@ PYBIND11_MODULE(_simulated_cuda, module) {
 
   py::module_::import("torch.distributed");
   py::class_<NcclBackend, c10d::Backend, c10::intrusive_ptr<NcclBackend>>(module, "NcclBackend")
-      .def(py::init<c10::intrusive_ptr<c10d::Backend>, std::chrono::milliseconds, std::string, std::vector<std::string>>());
+      .def(py::init<c10::intrusive_ptr<c10d::Backend>, std::chrono::milliseconds, std::string,
+                    std::vector<std::string>>());
 }
 
 }  // namespace simulated

@@ -142,15 +142,18 @@ NcclBackend::WorkPtr NcclBackend::_reduce_scatter_base(at::Tensor& output, at::T
   check(input);
   check(output);
   TORCH_CHECK_TYPE(input.dtype() == output.dtype(), "input tensor must be the same type as the output tensor.");
-  TORCH_CHECK_VALUE(input.numel() == output.numel() * size_, "input tensor must be the same size as output size times world size");
+  TORCH_CHECK_VALUE(input.numel() == output.numel() * size_,
+                    "input tensor must be the same size as output size times world size");
   auto finish = reducing_into(flat_alias(output), options.reduceOp);
-  return issue({label_of("reduce_scatter", output), {input}, {output}, flat_shards(input, size_), finish, options.asyncOp});
+  return issue(
+      {label_of("reduce_scatter", output), {input}, {output}, flat_shards(input, size_), finish, options.asyncOp});
 }
 
 NcclBackend::WorkPtr NcclBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                                   const c10d::AllgatherOptions& options) {
   WorkPtr last;
-  for (size_t index = 0; index < inputs.size(); index++) last = _allgather_base(outputs.at(index), inputs[index], options);
+  for (size_t index = 0; index < inputs.size(); index++)
+    last = _allgather_base(outputs.at(index), inputs[index], options);
   return last;
 }
 
@@ -192,7 +195,8 @@ void NcclBackend::check(const at::Tensor& tensor) {
   TORCH_CHECK_TYPE(tensor.scalar_type() != at::kShort && !tensor.is_complex(),
                    "Input tensor data type is not supported for NCCL process group: ", tensor.scalar_type());
   if (!gpu_) gpu_ = tensor.get_device();
-  TORCH_CHECK(*gpu_ == tensor.get_device(), "the tensor is on ", tensor.device(), ", and the communicator on cuda:", int(*gpu_));
+  TORCH_CHECK(*gpu_ == tensor.get_device(), "the tensor is on ", tensor.device(),
+              ", and the communicator on cuda:", int(*gpu_));
 }
 
 void NcclBackend::connect() {
@@ -209,8 +213,8 @@ void NcclBackend::connect() {
   std::vector<int> neighbours;
   for (const Message& message : receives) {
     std::string theirs = tensor_as_text(message.data);
-    TORCH_CHECK_WITH(DistBackendError, theirs != ours, "NCCL error: invalid usage. Duplicate GPU detected : rank ", rank_,
-                     " and rank ", message.peer, " both on CUDA device ", int(*gpu_));
+    TORCH_CHECK_WITH(DistBackendError, theirs != ours, "NCCL error: invalid usage. Duplicate GPU detected : rank ",
+                     rank_, " and rank ", message.peer, " both on CUDA device ", int(*gpu_));
     if (theirs.starts_with(node_ + "\n")) neighbours.push_back(message.peer);
   }
   spans_nodes_ = neighbours.size() < receives.size();
@@ -245,7 +249,8 @@ NcclBackend::WorkPtr NcclBackend::issue(Collective collective) {
       sends.push_back({peer, collective.label, sends_data(rank) ? outgoing[peer] : nothing});
       receives.push_back({peer, collective.label, incoming[peer]});
     }
-    if (wire->attempt(collective.label, [&] { wire->exchange(sends, receives, kSharedLane); })) collective.finish(incoming);
+    if (wire->attempt(collective.label, [&] { wire->exchange(sends, receives, kSharedLane); }))
+      collective.finish(incoming);
   };
   launch.enqueue(body, /*waits_for_peers=*/true);
   auto work = c10::make_intrusive<NcclWork>(launch.stream, std::move(held));
@@ -266,7 +271,9 @@ NcclBackend::WorkPtr NcclBackend::issue(const std::vector<Transfer>& transfers, 
     std::vector<Message> sends, receives;
   };
 
-  Launch launch(transfers.size() > 1 ? "a batch of transfers" : transfers[0].is_send ? "a send" : "a receive",
+  Launch launch(transfers.size() > 1   ? "a batch of transfers"
+                : transfers[0].is_send ? "a send"
+                                       : "a receive",
                 stream_for(only_peer));
   std::map<int, WithPeer> by_peer;
   for (const auto& [tensor, peer, is_send] : transfers) {

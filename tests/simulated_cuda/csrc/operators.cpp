@@ -2,6 +2,7 @@
 #include <ATen/ATen.h>
 #include <ATen/NativeFunctions.h>
 #include <ATen/SDPBackend.h>
+#include <ATen/ops/linalg_vector_norm_compositeexplicitautogradnonfunctional_dispatch.h>
 #include <torch/library.h>
 
 #include "fallback.h"
@@ -10,7 +11,8 @@ namespace simulated {
 namespace {
 
 // CUDA's fused dropout takes no generator, so the CPU's kernel would draw from the CPU's.
-std::tuple<at::Tensor, at::Tensor> native_dropout(const at::Tensor& input, double probability, std::optional<bool> trains) {
+std::tuple<at::Tensor, at::Tensor> native_dropout(const at::Tensor& input, double probability,
+                                                  std::optional<bool> trains) {
   double kept = trains.value_or(true) ? 1 - probability : 1;
   at::Tensor mask = at::empty_like(input, input.options().dtype(at::kBool)).bernoulli_(kept);
   return {input.mul(mask).mul_(kept ? 1 / kept : 0), mask};
@@ -28,7 +30,16 @@ at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::T
   if (mask && mask->scalar_type() == at::kBool) {
     mask = at::zeros_like(*mask, query.options()).masked_fill(mask->logical_not(), -INFINITY);
   }
-  return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout, is_causal, mask, scale));
+  return std::get<0>(
+      at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout, is_causal, mask, scale));
+}
+
+// CUDA adds in a tree. The CPU's kernel adds in sequence, and is as accurate only in fp64.
+at::Tensor vector_norm(const at::Tensor& input, const c10::Scalar& order, at::OptionalIntArrayRef dims, bool keeps_dims,
+                       std::optional<c10::ScalarType> dtype) {
+  auto norm = at::compositeexplicitautogradnonfunctional::linalg_vector_norm;
+  if (!input.is_floating_point()) return norm(input, order, dims, keeps_dims, dtype);
+  return norm(input, order, dims, keeps_dims, at::kDouble).to(dtype.value_or(input.scalar_type()));
 }
 
 torch::CppFunction cpu_kernel() { return torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>(); }
@@ -40,9 +51,11 @@ TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(cpu_kernel()); }
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("native_dropout", native_dropout);
   library.impl("scaled_dot_product_attention", attention);
-  // These have a generic decomposition, which would outrank the fallback and round differently from a fused kernel.
-  library.impl("native_layer_norm", cpu_kernel());
-  library.impl("native_group_norm", cpu_kernel());
+  library.impl("linalg_vector_norm", vector_norm);
+  // A generic decomposition would outrank the fallback. It rounds the norms differently, and warns in the losses.
+  for (const char* name : {"native_layer_norm", "native_group_norm", "mse_loss", "smooth_l1_loss"}) {
+    library.impl(name, cpu_kernel());
+  }
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradCUDA, library) { library.impl("scaled_dot_product_attention", attention); }

@@ -1,8 +1,8 @@
 // Streams, their order, and when a kernel runs.
 //
 // Every launch takes the next tick of its stream. A vector clock holds, for each stream, the last tick that is known to
-// have finished. Events carry clocks between streams and to the host. Faults are found from the clocks alone, so they do
-// not depend on timing.
+// have finished. Events carry clocks between streams and to the host. Faults are found from the clocks alone, so they
+// do not depend on timing.
 //
 // A kernel normally runs at once, on the thread that launches it. If it is ordered after an NCCL operation whose peers
 // are late, it is queued for a thread of its stream instead, and the host goes on as it would on a GPU.

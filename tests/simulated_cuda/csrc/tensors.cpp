@@ -14,7 +14,8 @@ namespace {
 const c10::DispatchKeySet kCudaKeys(c10::DispatchKey::CUDA);
 
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
-                 std::optional<c10::Device> device, std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
+                 std::optional<c10::Device> device, std::optional<bool> pinned,
+                 std::optional<c10::MemoryFormat> format) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   c10::DeviceGuard guard(device.value_or(c10::kCUDA));
   return at::detail::empty_generic(sizes, gpu_allocator(), kCudaKeys, c10::dtype_or_default(dtype), format);
@@ -28,7 +29,8 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::
 }
 
 void grow_storage_to_fit(const at::Tensor& tensor) {
-  size_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  size_t bytes =
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
   if (bytes > tensor.storage().nbytes()) resize_storage(tensor.storage(), bytes);
 }
 
@@ -48,11 +50,11 @@ at::Tensor& set_storage(at::Tensor& tensor, c10::Storage storage, int64_t offset
   return tensor;
 }
 
-at::Tensor& set_empty(at::Tensor& tensor) {
-  return set_storage(tensor, tensor.new_empty({0}).storage(), 0, {0}, {});
-}
+at::Tensor& set_empty(at::Tensor& tensor) { return set_storage(tensor, tensor.new_empty({0}).storage(), 0, {0}, {}); }
 
-void record_tensor_on(at::Tensor& tensor, c10::Stream stream) { record_stream(tensor.storage().data_ptr(), index_of(stream)); }
+void record_tensor_on(at::Tensor& tensor, c10::Stream stream) {
+  record_stream(tensor.storage().data_ptr(), index_of(stream));
+}
 
 at::Tensor bytes_of(c10::Storage storage, int64_t count) {
   auto dtype = caffe2::TypeMeta::Make<uint8_t>();
@@ -63,7 +65,8 @@ at::Tensor bytes_of(c10::Storage storage, int64_t count) {
 
 }  // namespace
 
-const at::Tensor& resize_tensor(const at::Tensor& tensor, c10::IntArrayRef sizes, std::optional<c10::MemoryFormat> format) {
+const at::Tensor& resize_tensor(const at::Tensor& tensor, c10::IntArrayRef sizes,
+                                std::optional<c10::MemoryFormat> format) {
   if (tensor.sizes() != sizes) tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   if (format) tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   grow_storage_to_fit(tensor);

@@ -5,7 +5,8 @@
 
 namespace simulated {
 
-const at::Tensor& resize_tensor(const at::Tensor& tensor, c10::IntArrayRef sizes, std::optional<c10::MemoryFormat> format);
+const at::Tensor& resize_tensor(const at::Tensor& tensor, c10::IntArrayRef sizes,
+                                std::optional<c10::MemoryFormat> format);
 void resize_storage(const c10::Storage& storage, size_t bytes);
 
 }  // namespace simulated

@@ -54,7 +54,8 @@ bool Wire::attempt(const std::string& operation, const std::function<void()>& ex
     wait_until([&] { return is_aborted || std::chrono::steady_clock::now() >= deadline; }, /*polls=*/true);
   }
   if (is_aborted) return false;
-  std::string fault = c10::str("NCCL timeout: rank ", gloo_->getRank(), " waited ", timeout_.count(), " ms in ", operation);
+  std::string fault =
+      c10::str("NCCL timeout: rank ", gloo_->getRank(), " waited ", timeout_.count(), " ms in ", operation);
   report(fault);
   std::cerr << "Watchdog caught collective operation timeout. " << fault << std::endl;
   std::abort();
