@@ -112,12 +112,12 @@ def write_job(folder: Path, config: dict[str, Any], **keys: Any) -> str:
     return str(folder / "job.yaml")
 
 
-def write_data(folder: Path, case: Case) -> None:
-    """Rows are full: of four documents each, or of one where they are not packed."""
+def write_data(folder: Path, case: Case, documents: int = 4) -> None:
+    """Rows are full: of `documents` each, or of one where they are not packed."""
     core = Tokenizer(models.WordLevel({f"w{number}": number for number in range(WORDS)}, "w1"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0").save_pretrained(folder / "model")
-    dice, pieces = random.Random(0), 1 if "packed=false" in case.keys else 4
+    dice, pieces = random.Random(0), 1 if "packed=false" in case.keys else documents
     texts = (
         " ".join(f"w{dice.randrange(2, WORDS)}" for _ in range(case.length // pieces - 1))
         for _ in range(pieces * case.rows * STEPS)
@@ -156,13 +156,15 @@ def plan_case(folder: Path, case: Case, cluster: Cluster, device: str) -> list[t
     ]
 
 
-def runs(device: str, at_once: int, only: list[str]) -> list[dict[str, Any]]:
+def this_machine(device: str, cpu_ranks: int = 2) -> Cluster:
     if device == "cuda":
         card = torch.cuda.get_device_properties(0)
-        cluster = Cluster(find_card(card.name) or CARDS[0], 1, card.total_memory, 1, 64 * 10**9)
-    else:
-        cluster = Cluster(cpu(has_bf16=has_fast_bf16(torch.device("cpu"))), 2, 8 * 10**9, 2, None)
-    results = []
+        return Cluster(find_card(card.name) or CARDS[0], 1, card.total_memory, 1, 64 * 10**9)
+    return Cluster(cpu(has_bf16=has_fast_bf16(torch.device("cpu"))), cpu_ranks, 8 * 10**9, cpu_ranks, None)
+
+
+def runs(device: str, at_once: int, only: list[str]) -> list[dict[str, Any]]:
+    cluster, results = this_machine(device), []
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(at_once) as pool:
         cases = {label: case for label, case in CASES[device].items() if label in (only or [label])}
         planned = {label: plan_case(Path(scratch, label), case, cluster, device) for label, case in cases.items()}

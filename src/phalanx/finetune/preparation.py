@@ -21,7 +21,7 @@ from phalanx.finetune.model.lora import with_adapter
 from phalanx.finetune.model.objective import Objective
 from phalanx.finetune.model.optimizers import build_optimizer
 from phalanx.finetune.model.pretrained import Source, open_source
-from phalanx.finetune.model.probes import Widen, choose_objective, isolates_documents
+from phalanx.finetune.model.probes import Widen, choose_objective, isolates_documents, takes_positions
 from phalanx.finetune.schedule import count_steps, idle_keys, warmup_steps
 from phalanx.finetune.team import Team
 
@@ -47,6 +47,7 @@ class Prepared:
     validation: PackedRows
     steps_per_epoch: int
     steps: int
+    passes_positions: bool  # with rows that are not packed; transformers waits for the GPU to read ones that it made
 
     @cached_property
     def operations(self) -> tuple[int, int]:
@@ -66,7 +67,8 @@ class Prepared:
         """
         has_router_loss = getattr(self.inputs.source.config.get_text_config(), "output_router_logits", False)
         rounds = self.engine.device.type == "cuda" and not has_router_loss
-        return partial(collate, packed=self.job.data.packed, round_within=self.inputs.length if rounds else None)
+        limit = self.inputs.length if rounds else None
+        return partial(collate, packed=self.job.data.packed, round_within=limit, with_positions=self.passes_positions)
 
     def numel(self, parameter: nn.Parameter) -> int:
         """Of the whole, which under tensor parallelism the parameter no longer is."""
@@ -98,7 +100,7 @@ def prepare(inputs: Inputs, team: Team) -> Prepared:
     objective, weights = Objective(model, None), None if job.from_scratch else inputs.source.name
     torch.manual_seed(job.seed)
     engine = Engine(model, optimizer, job.engine, loss_fn=objective, weights=weights, init=base._init_weights)
-    objective.squash, packed = _probe(engine, base, inputs, team)
+    objective.squash, packed, passes_positions = _probe(engine, base, inputs, team)
     objective.compiles = job.engine.compile
     objective.fuses, objective.on_card = job.engine.fuse_layers, engine.device.type == "cuda"
     is_pipelined = job.engine.pipeline.size > 1  # and so looks up sparsely by itself
@@ -121,7 +123,7 @@ def prepare(inputs: Inputs, team: Team) -> Prepared:
         "engine": job.engine.model_copy(update={"precision": engine.precision}),
     }
     job = job.model_copy(update=settled)
-    return Prepared(job, inputs, engine, optimizer, objective, train, validation, per_epoch, steps)
+    return Prepared(job, inputs, engine, optimizer, objective, train, validation, per_epoch, steps, passes_positions)
 
 
 def _build(inputs: Inputs) -> tuple[Any, Any]:
@@ -134,8 +136,11 @@ def _build(inputs: Inputs) -> tuple[Any, Any]:
     return base, with_adapter(base, job.lora) if job.lora else base
 
 
-def _probe(engine: Engine, base: Any, inputs: Inputs, team: Team) -> tuple[Squash | None, bool]:
-    """How the head can be chunked, and whether to pack. Rank 0 finds out, with weights that the others serve."""
+def _probe(engine: Engine, base: Any, inputs: Inputs, team: Team) -> tuple[Squash | None, bool, bool]:
+    """How the head can be chunked, whether to pack, and whether to pass positions otherwise.
+
+    Rank 0 finds out, with weights that the others serve.
+    """
     name, wanted = type(base).__name__, inputs.job.data.packed
 
     def find() -> list[Any] | None:
@@ -143,14 +148,16 @@ def _probe(engine: Engine, base: Any, inputs: Inputs, team: Team) -> tuple[Squas
             if not team.is_main:
                 return None
             squash = choose_objective(base, inputs.length, widen).squash
-            return [squash and [squash.scale, squash.cap], wanted and isolates_documents(base, inputs.length, widen)]
+            packs = wanted and isolates_documents(base, inputs.length, widen)
+            positions = not packs and engine.device.type == "cuda" and takes_positions(base, inputs.length, widen)
+            return [squash and [squash.scale, squash.cap], packs, positions]
 
-    squash, packed = team.exchange(team.together("probing the model", find), "the probes' results")[0]
+    squash, packed, positions = team.exchange(team.together("probing the model", find), "the probes' results")[0]
     if not squash:
         team.say(f"warning: the head of {name} cannot be chunked, so each step holds all its logits")
     if packed != wanted:
         team.say(f"warning: {name} does not isolate packed documents, so each gets a row of its own")
-    return squash and Squash(*squash), packed
+    return squash and Squash(*squash), packed, positions
 
 
 @contextmanager

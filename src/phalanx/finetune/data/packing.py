@@ -64,7 +64,7 @@ def pack(examples: Examples, length: int, keep_order: bool) -> PackedRows:
 
 
 def collate(
-    rows: Sequence[Row], packed: bool, round_within: int | None = None
+    rows: Sequence[Row], packed: bool, round_within: int | None = None, *, with_positions: bool = False
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The model's inputs, and the target: `labels[r, i]` is the token that position i predicts, `lengths[r]` the
     row's tokens.
@@ -74,6 +74,7 @@ def collate(
     The engine reads the documents' lengths from those positions while they are on the host.
 
     With `round_within`, the width is rounded up to one of a few sizes, but not beyond that length.
+    `with_positions` gives position ids to rows that are not packed, too.
     """
     lengths = [sum(map(len, row)) for row in rows]
     width = max(lengths, default=0)
@@ -89,8 +90,8 @@ def collate(
             trained = torch.from_numpy(example.trained[1:])
             labels[index, start : stop - 1] = ids[index, start + 1 : stop].where(trained, IGNORED)
             start = stop
-        positions[index, start:] = torch.arange(shape[1] - start)
-    inputs = {"input_ids": ids, "position_ids": positions} if packed else {"input_ids": ids}
+        positions[index, start:] = torch.arange(shape[1] - start) + (0 if packed else start)
+    inputs = {"input_ids": ids, "position_ids": positions} if packed or with_positions else {"input_ids": ids}
     return inputs, {"labels": labels, "lengths": torch.tensor(lengths, dtype=torch.long)}
 
 

@@ -58,6 +58,17 @@ def isolates_documents(model: Any, length: int, widen: Widen = Tensor.float) -> 
     return _close(packed[0, len(first) :], plain[0, : len(first)])
 
 
+def takes_positions(model: Any, length: int, widen: Widen = Tensor.float) -> bool:
+    """Whether position ids that count from 0 give the logits that the model gives without any."""
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return False
+    ids = _documents(model, length)[:1]
+    positions = torch.arange(ids.shape[1], device=ids.device)[None]
+    with _probing(model, widen):
+        given = model(input_ids=ids, position_ids=positions, use_cache=False).logits
+        return _close(given, model(input_ids=ids, use_cache=False).logits)
+
+
 def _measure_squash(model: Any, ids: Tensor, shape: torch.Size) -> Squash | None:
     """Has the head put out known values, and fits a `Squash` to the logits that the model makes of them."""
     head = model.get_output_embeddings()

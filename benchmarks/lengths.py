@@ -1,0 +1,61 @@
+"""Peak memory of `phalanx train` on one packed row of 4k to 128k tokens, and the planner's estimate of it.
+
+    python benchmarks/lengths.py [--device cuda] [MODEL ...]
+
+Memory is `peak_memory_bytes` of metrics.jsonl: resident on CPU, allocated on CUDA. It is linear in the length if a
+further token costs the same at every length. Documents have 1,024 tokens, and each run is a process of its own.
+"""
+
+import argparse
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from plans import Case, decoder, this_machine, train, write_data, write_job
+
+from phalanx.cli.jobs import open_job
+from phalanx.plan.candidate import Layout
+from phalanx.plan.estimate import Estimator
+from phalanx.plan.hardware import in_units
+from phalanx.plan.subject import Subject, open_config
+
+LENGTHS, DOCUMENT = (4096, 32768, 131072), 1024
+SIZES = {"width": 128, "layers": 2, "inner": 256, "heads": 4, "keys": 2, "words": 1000}
+MODELS = {
+    "llama": decoder("llama", **SIZES),
+    "mistral": decoder("mistral", **SIZES, sliding_window=512),
+    "gemma2": decoder("gemma2", **SIZES, sliding_window=512),  # with a soft cap
+}
+
+
+def measure(config: dict[str, Any], length: int, device: str) -> tuple[float, int]:
+    """The real peak and the estimated one."""
+    cluster, config = this_machine(device, cpu_ranks=1), config | {"max_position_embeddings": max(LENGTHS)}
+    with tempfile.TemporaryDirectory() as scratch:
+        path = write_job(Path(scratch), config, batch_size=1, max_steps=2, engine={"zero": {"stage": 0}})
+        write_data(Path(scratch), Case(config, length, 1, []), documents=length // DOCUMENT)
+        overrides = [f"data.max_length={length}", f"engine.device={device}"]
+        job = open_job(path, overrides).job
+        subject = Subject(job, open_config(job.model), has_bf16=cluster.device.has_bf16)
+        estimate = Estimator(subject, cluster.device).estimate(Layout.of(job.engine), cluster, length)
+        return train(path, overrides, 1)["memory"], estimate.total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; by default all")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options = parser.parse_args()
+    for name in options.models or MODELS:
+        peaks = {}
+        for length in LENGTHS:
+            peaks[length], planned = measure(MODELS[name], length, options.device)
+            sizes = f"{in_units(peaks[length])}, planned {in_units(planned)} ({planned / peaks[length]:.2f}x)"
+            print(f"{name}, {length:,} tokens: {sizes}", flush=True)
+        costs = (f"{(peaks[b] - peaks[a]) / (b - a) / 1000:.1f} kB up to {b:,}" for a, b in pairwise(LENGTHS))
+        print(f"  a further token takes {', '.join(costs)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
