@@ -1,5 +1,6 @@
 """The simulated device itself: what it reports, what it counts, and where it must act like a GPU."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -211,7 +212,7 @@ def test_racing():
     subprocess.run([sys.executable, "-c", {RACE!r}], check=True)
 
 def test_after_it():
-    assert True
+    subprocess.run([sys.executable, "-c", ""], check=True)
 """
 
 
@@ -220,7 +221,7 @@ def run(*command, **options):
 
 
 def test_a_report_fails_the_command(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # The runner alone must install the device.
     done = run("-m", "simulated_cuda", sys.executable, "-c", RACE)
     assert done.returncode == 1 and "unordered access: aten::sum reads" in done.stderr, done.stderr
 
@@ -231,3 +232,23 @@ def test_a_report_from_a_subprocess_fails_its_test_and_no_other(tmp_path):
     (tmp_path / "test_race.py").write_text(TESTS_WITH_A_RACE)
     said = run("-m", "pytest", "-q", "-o", f"pythonpath={tests}", cwd=tmp_path).stdout
     assert "FAILED test_race.py::test_racing" in said and "1 failed, 1 passed" in said, said
+
+
+FUSED_STEPS = """
+import sys, warnings
+from phalanx.errors import PhalanxWarning
+from support.models import CASES
+from support.parity import adamw, check_parity
+
+warnings.simplefilter("error", PhalanxWarning)  # A kernel that fails gives way to torch's with a warning.
+check_parity(CASES["llama"], [{"transport": "torch", "unit": None}], rows=(2, 2), make_optimizer=adamw, device="cuda")
+print(sys.modules["phalanx.optim.cuda_kernel"].__file__, sys.modules["phalanx.fusion.cuda_kernels"].__file__)
+"""
+
+
+def test_the_real_triton_kernels_run_in_the_interpreter(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    done = run("-c", FUSED_STEPS)
+    assert done.returncode == 0 and "cuda_kernels.py" in done.stdout, done.stderr
