@@ -51,7 +51,7 @@ def test_tensor_parallelism_equals_one_process(link):
     check(link, TIED, {"tensor": {"size": 2}}, split, make_optimizer=adamw)
 
 
-@pytest.mark.parametrize("link", ["gloo", "nccl"])
+@pytest.mark.parametrize("link", ["gloo", CORE_ON_NCCL])
 def test_four_ranks_in_several_groups_equal_one_process(link):
     pipelined = {"pipeline": {"size": 2}, "zero": {"stage": 3}}
     check(link, TIED, pipelined, {**pipelined, "tensor": SEQUENCES}, {"zero": {"stage": 3, "replicas": 2}}, ranks=4)
