@@ -64,6 +64,7 @@ def waits_of_an_average():
         optimizer.synchronize()
 
     model(x).sum().backward()
+    torch.cuda.synchronize()  # or the change would race with the gradient's download
     model[5].bias.grad.data.mul_(2)
     with pytest.raises(UsageError, match=r"gradient of 5\.bias was changed"):
         optimizer.synchronize()

@@ -226,7 +226,8 @@ def test_a_report_fails_the_command(monkeypatch):
     assert done.returncode == 1 and "unordered access: aten::sum reads" in done.stderr, done.stderr
 
 
-def test_a_report_from_a_subprocess_fails_its_test_and_no_other(tmp_path):
+def test_a_report_from_a_subprocess_fails_its_test_and_no_other(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     tests = Path(__file__).parents[1]
     shutil.copy(tests / "conftest.py", tmp_path)
     (tmp_path / "test_race.py").write_text(TESTS_WITH_A_RACE)
