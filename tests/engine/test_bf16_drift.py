@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from phalanx.device import HOST, has_fast_bf16
+from support.bf16 import emulate_bf16_matmul
 from support.parity import start_engine
 from support.ranks import run_ranks
 
@@ -14,20 +14,13 @@ MODEL, STEPS, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 100, 64
 ADAMW = {"lr": 2e-5, "weight_decay": 0.01}
 # Both runs are one draw of rounding noise. The distance averages 135M weights, the loss gap only 100 steps.
 NOISE = {"loss": 1.25, "weights": 1.05}
-KERNELS = torch.library.Library("aten", "IMPL")
-
-
-def widened_product(left, right):
-    """What bf16 hardware computes: sums in fp32, rounded once. Torch's own fallback would take hours."""
-    return torch.mm(left.float(), right.float(), out=torch.empty(len(left), right.shape[1])).to(left.dtype)
 
 
 def load():
     """The model, and a row of Python's own manual for each step and rank."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    if not has_fast_bf16(HOST):
-        KERNELS.impl("mm", widened_product, "CPU")
+    emulate_bf16_matmul()
     text = "\n".join(topics[name] for name in sorted(topics))[:100_000]
     tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", verbose=False).input_ids
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_cache=False).train()

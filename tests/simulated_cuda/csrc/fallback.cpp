@@ -72,6 +72,14 @@ bool stops_the_host(const c10::OperatorHandle& op, const Stack& arguments) {
   return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
 }
 
+bool is_narrow_matmul(const c10::OperatorHandle& op, const Stack& arguments) {
+  const std::string& name = op.schema().name();
+  if (name != "aten::mm" && name != "aten::addmm" && name != "aten::addmm_" && name != "aten::bmm") return false;
+  auto tensors = tensors_in(arguments);
+  auto is_alike = [&](const at::Tensor& tensor) { return tensor.scalar_type() == tensors[0].scalar_type(); };
+  return at::isReducedFloatingType(tensors[0].scalar_type()) && std::ranges::all_of(tensors, is_alike);
+}
+
 // One call of an operator: its arguments as the CPU kernel takes them, and the way back for its results.
 class CpuCall {
  public:
@@ -130,8 +138,18 @@ class CpuCall {
 
  private:
   static Stack call(const c10::OperatorHandle& op, Stack stack) {
+    if (is_narrow_matmul(op, stack)) return multiply_in_fp32(op, stack);
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
     return stack;
+  }
+
+  // It sums in fp32 and rounds once, as a GPU does. Many CPUs' own 16-bit kernels are also ten times slower.
+  static Stack multiply_in_fp32(const c10::OperatorHandle& op, const Stack& stack) {
+    auto widen = [](const at::Tensor& tensor) { return tensor.to(at::kFloat); };
+    at::Tensor product = call(op, map_tensors(stack, widen))[0].toTensor();
+    if (!op.schema().is_mutable()) return {product.to(stack[0].toTensor().scalar_type())};
+    const at::Tensor& target = (op.schema().overload_name() == "out" ? stack.back() : stack[0]).toTensor();
+    return {target.resize_(product.sizes()).copy_(product)};
   }
 
   at::Tensor take(const at::Tensor& tensor, bool writes) {

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from phalanx.device import host_copy_of
@@ -18,7 +19,7 @@ from phalanx.tensor_calls import name_of
 _ON_BOTH = frozenset(
     {"__getitem__", "expand", "diff", "cumsum", "max", "all", "add", "sub", "__eq__", "eq", "ne", "gt"}
 )
-_ON_THE_HOST = frozenset({"__bool__", "__int__", "item"})
+_ON_THE_HOST = frozenset({"__bool__", "__int__", "item", "on_host"})
 
 
 class Mirrored(Tensor):
@@ -50,9 +51,10 @@ def unmirrored(value: Any) -> Any:
     return value._pair[0] if isinstance(value, Mirrored) else value
 
 
+@wrap_torch_function(lambda tensor: (tensor,))
 def on_host(tensor: Tensor) -> Tensor:
-    """This waits for the GPU only if the values are not known on the host."""
-    return tensor._pair[1] if _is_current(tensor) else tensor.cpu()  # type: ignore[attr-defined]
+    """This waits for the GPU only if the tensor is not mirrored. A pipeline sees one call either way."""
+    return tensor.cpu()
 
 
 def _mirror(tensor: Tensor, known: Tensor) -> Mirrored:

@@ -1,0 +1,71 @@
+"""`phalanx train` on its tuned CUDA path: bf16, packed rows and fused layers."""
+
+from collections import Counter
+from unittest import mock
+
+import pytest
+from finetune import tiny
+from finetune.jobs import rank_runs
+from gpu.test_cuda_streams import waits_for_the_card
+
+from phalanx.finetune import steps
+from phalanx.fusion.attention import operator
+from support.cards import on_cards
+
+pytestmark = pytest.mark.gpu
+core = pytest.mark.gpu_core
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+
+
+def watch_a_job(job):
+    """For each step after the first: where the host waited, and the batch's width. And attention's kernels."""
+    found, kernels, train, choose = [], Counter(), steps._train, operator.choose_kernel
+
+    def watched(run, inputs, target):
+        with waits_for_the_card() as waits:
+            result = train(run, inputs, target)
+        found.append(
+            ([f"{each.filename}:{each.lineno}: {each.message}" for each in waits], inputs["input_ids"].shape[1])
+        )
+        return result
+
+    def counted(problem):
+        kernels[type(kernel := choose(problem)).__name__] += 1
+        return kernel
+
+    with mock.patch.object(steps, "_train", watched), mock.patch.object(operator, "choose_kernel", counted):
+        [(code, _, err)] = rank_runs([job])
+    assert (code, err) == (0, ""), err
+    return found[1:], set(kernels)
+
+
+@pytest.mark.parametrize(
+    ("link", "kind", "changes", "keys", "kernel"),
+    [
+        pytest.param("nccl", "llama", {}, {"zero": {"stage": 3}}, "_Flash", marks=core),
+        pytest.param("alone", "gemma2", {"head_dim": 8, "sliding_window": 9}, {}, "Tiled", marks=core),
+        ("alone", "mistral", {"sliding_window": 9}, {"activation_checkpointing": True}, "_Flash"),
+        ("alone", "llama", {}, {"compile": True, "zero": {"stage": 3}}, "_Flash"),
+        ("alone", "gpt2", tiny.DROPOUT, {}, "_Flash"),
+        ("alone", "phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64}, {}, "_Flash"),
+        ("nccl", "llama", {}, {"tensor": {"size": 2}}, "_Flash"),
+        ("nccl", "llama", {}, {"pipeline": {"size": 2, "split": ["model.layers.1"]}}, "_Flash"),
+    ],
+)
+def test_the_host_waits_once_a_step_in_a_job(tmp_path, link, kind, changes, keys, kernel):
+    model = tiny.save(tmp_path / "base", kind, **changes)
+    engine = {"precision": "bf16", "micro_batch_size": 1, **keys}
+    job = tiny.write_job(
+        tmp_path, rows=70, model=model, batch_size=4, max_steps=3, data={"max_length": 120}, engine=engine
+    )
+    for found, kernels in on_cards(link, watch_a_job, job):
+        waits, width = found[-1]  # a tensor group also compares its weights at steps 1, 2, 4, 8 and so on
+        assert (len(waits), width) == (1, 120), waits
+        assert kernel in kernels
+
+
+def test_rows_of_one_document_come_in_few_widths(tmp_path):
+    data, engine = {"packed": False, "max_length": 128}, {"precision": "bf16"}
+    job = tiny.write_job(tmp_path, rows=12, batch_size=2, data=data, engine=engine, lora={"rank": 2})
+    [(found, _)] = on_cards("alone", watch_a_job, job)
+    assert [(len(waits), width) for waits, width in found] == [(1, 64)] * 5, found
