@@ -42,6 +42,13 @@ test-gpu:
 	$(OFFLINE) $(ON_A_GPU) $(lastword $(OFFLINE)) -m pytest -m gpu -n $(GPU_WORKERS) \
 		$(shell grep -rl --include='test_*.py' mark.gpu tests)
 
+.PHONY: coverage-gpu
+coverage-gpu: .venv/installed
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest tests/cuda_kernels
+	PYTHONPATH=tests $(BIN)/python $(ON_A_GPU) $(BIN)/coverage run -m pytest -m gpu
+	$(BIN)/python tools/cuda_coverage.py
+
 bench-gpu:
 	PYTHONPATH=src:tests$(if $(PYTHONPATH),:$(PYTHONPATH)) $(CHECKED_PYTHON) $(ON_A_GPU) $(CHECKED_PYTHON) benchmarks/gpu.py $(BENCH_ARGS)
 
@@ -60,7 +67,7 @@ gpu-wheels: .venv/installed
 
 gpu-check:
 	$(TOOLS) $(CHECKED_PYTHON) -m gpu_check $(STAGES) --wheels "$(WHEELS)" --results "$(RESULTS)" --limit $(LIMIT) \
-		--test-args="$(TEST_ARGS)" --bench-args="$(BENCH_ARGS)"
+		--test-args="$$TEST_ARGS" --bench-args="$$BENCH_ARGS"
 
 lint: .venv/installed
 	$(BIN)/ruff check

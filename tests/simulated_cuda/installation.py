@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from itertools import takewhile
 
 from simulated_cuda import GPUS
@@ -29,3 +30,5 @@ def install():
     operators.install()
     flash_attention.install()
     triton_kernels.install()
+    if "COVERAGE_RUN" in os.environ:  # coverage.py cannot follow backward into autograd's own threads.
+        sys.modules["torch"].autograd.set_multithreading_enabled(False)

@@ -3,6 +3,7 @@
 import io
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -36,6 +37,12 @@ class Died:
         self.exit_code = exit_code
 
 
+def save_coverage():
+    """A rank is killed once it has answered, so no exit handler would."""
+    if "coverage" in sys.modules and (measuring := sys.modules["coverage"].Coverage.current()):
+        measuring.save()
+
+
 def _main(rank, size, folder, env, pipe, function, args, kwargs):
     os.environ.update(env, LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
@@ -44,6 +51,7 @@ def _main(rank, size, folder, env, pipe, function, args, kwargs):
         outcome = (True, function(*args, **kwargs))
     except BaseException:
         outcome = (False, traceback.format_exc())
+    save_coverage()
     buffer = io.BytesIO()
     torch.save(outcome, buffer)
     pipe.send_bytes(buffer.getvalue())
