@@ -68,13 +68,13 @@ def _is_simulated() -> bool:
 
 
 def _rank(rank: int, folder: str, name: str, contenders: tuple[str, ...], options: argparse.Namespace) -> None:
+    sys.stdout = open(os.devnull if rank else os.dup(1), "w")  # noqa: SIM115
+    os.dup2(2, 1)  # Gloo and NCCL print to standard output, which is for results
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(options.ranks))
     torch.cuda.set_device(rank)
     torch.set_num_threads(max(torch.get_num_threads() // options.ranks, 1))
     store = dist.FileStore(f"{folder}/store", options.ranks)
     dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=rank, world_size=options.ranks)
-    if rank:
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     builds = {contender: CONTENDERS[contender] for contender in contenders}
     measure(_title(name, contenders), builds, _workload(name, options), options.rounds)
     dist.destroy_process_group()

@@ -65,6 +65,8 @@ class Results:
 
 def plan_stage(name: str, options: argparse.Namespace, *, simulated: bool) -> Stage:
     python = [sys.executable, "-m", "simulated_cuda", sys.executable] if simulated else [sys.executable]
+    if name == "lengths":
+        return Stage(name, [*python, "benchmarks/lengths.py", "--device=cuda"], "benchmarks.txt")
     if name not in TESTS:
         return Stage(name, [*python, "benchmarks/gpu.py", name, *shlex.split(options.bench_args)], "benchmarks.txt")
     # Other test files may import packages that were not brought along.
@@ -85,7 +87,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--limit", type=float, default=480, help="the seconds that each stage may take")
     parser.add_argument("--test-args", default="", help="more arguments for pytest")
     parser.add_argument("--bench-args", default="", help="more arguments for benchmarks/gpu.py")
-    options, known = parser.parse_args(arguments), ["setup", *TESTS, *BENCHMARKS, *OPTIONAL]
+    options, known = parser.parse_args(arguments), ["setup", *TESTS, *BENCHMARKS, *OPTIONAL, "lengths"]
     if unknown := [name for name in options.stages if name not in known]:
         parser.error(f"there is no stage {unknown[0]}; the stages are {', '.join(known)}")
     options.stages = [name for name in options.stages or [*TESTS, *BENCHMARKS] if name != "setup"]
