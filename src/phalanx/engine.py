@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from phalanx.assembly import Layers, build_objective, connect, draw_up, hand_over, open_updater, shard
-from phalanx.batch import cut_batch, cut_step, place, place_inputs
+from phalanx.batch import MicroBatch, cut_batch, cut_step, place, place_inputs
 from phalanx.batch_norm import BatchNorms
 from phalanx.checkpoint import Saver, open_weights
 from phalanx.config import Config, as_config
@@ -24,12 +24,12 @@ from phalanx.model_state import ModelState
 from phalanx.modes import eval_mode
 from phalanx.own_batches import in_step
 from phalanx.parts import Parts
+from phalanx.patching import restore_wrappers
 from phalanx.persistence import Persistence
 from phalanx.precision import DTYPES
 from phalanx.record import recorder
 from phalanx.record.exits import closing_up
 from phalanx.results import EvalResult, StepResult
-from phalanx.running_stats import RunningStats
 from phalanx.settlement import Settlement
 from phalanx.start import fill
 from phalanx.stopping import StopRequest
@@ -48,6 +48,7 @@ def _watched(method: Method) -> Method:
     def call(engine: "Engine", /, *args: Any, **kwargs: Any) -> Any:
         if engine._trains:  # another engine may have counted since
             recorder.step = engine.steps + 1
+        restore_wrappers()
         with recorder.call(name, engine.config.timeout):
             return method(engine, *args, **kwargs)
 
@@ -86,6 +87,7 @@ class Engine:
 
             # Nothing is refused below this line, so a refusal leaves the model as it was.
             layers = Layers(blueprint, mesh, norms, split, undo)
+            zero.scopes.append(layers.mixed_types.scope)
             hand_over(blueprint, mesh, player, zero, undo)
 
             # Program
@@ -102,7 +104,7 @@ class Engine:
             kept = Persistence(mesh, player, zero, stores, blueprint.optimizers, executor, loaders, saver, conveyor)
             self._stop = stop = undo.enter_context(closing(StopRequest()))
             player.notices |= {"stop": lambda: stop.made, "failed save": saver.has_failed}
-            self._drift, self._statistics = BufferDrift(model, mesh, player), RunningStats(model)
+            self._drift, self._statistics = BufferDrift(model, mesh, player), executor.statistics
             self._undo = undo.pop_all()
         self._parts: Parts | None = Parts(
             mesh, layers, zero, loaders, saver, settlement, executor, conveyor, state, kept, blueprint.micro_batches
@@ -125,7 +127,7 @@ class Engine:
 
     @property
     def should_stop(self) -> bool:
-        """Whether any rank had received SIGTERM or SIGUSR1 by the last engine call. Equal on all ranks."""
+        """Whether any rank had received SIGTERM, SIGUSR1 or SIGHUP by the last engine call. Equal on all ranks."""
         self._stop.watched = True
         return "stop" in self._player.noticed
 
@@ -159,7 +161,7 @@ class Engine:
         self, inputs: Any = None, target: Any = None, *, micro_batches: MicroBatches | None = None
     ) -> StepResult:
         """One update from this rank's rows and all other ranks'."""
-        cut = partial(cut_step, inputs, target, micro_batches, *parts_of(self).sizes)
+        cut = partial(self._cut, cut_step, inputs, target, micro_batches)
         return self._stepped(self._executor(training=True).train(cut))
 
     @_watched
@@ -168,13 +170,13 @@ class Engine:
     ) -> EvalResult:
         """The loss over all ranks' rows, in eval mode."""
         with self._evaluating("engine.eval_step()") as parts, parts.layers.validating():
-            return parts.executor.evaluate(partial(cut_step, inputs, target, micro_batches, *parts.sizes))
+            return parts.executor.evaluate(partial(self._cut, cut_step, inputs, target, micro_batches))
 
     @_watched
     def predict(self, inputs: Any) -> Any:
         """The model's output for this rank's rows, in eval mode; None for no rows."""
         with self._evaluating("engine.predict()") as parts:
-            return parts.executor.predict(partial(cut_batch, inputs, None, *parts.sizes))
+            return parts.executor.predict(partial(self._cut, cut_batch, inputs, None))
 
     # The manual loop
 
@@ -182,6 +184,7 @@ class Engine:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._executor(manual=True).require_same_inputs((args, kwargs))
         args, kwargs = place(args, self.device, self._dtype), place_inputs(kwargs, self.device, self._dtype)
+        parts_of(self).layers.mixed_types.notice((args, kwargs))
         with self._executor().forward_pass():
             return self.model(*args, **kwargs)
 
@@ -283,6 +286,12 @@ class Engine:
         if manual and parts_of(self).conveyor:
             raise UsageError("a pipeline has no manual loop; call engine.train_step(), eval_step() or predict()")
         return parts_of(self).executor
+
+    def _cut(self, cut: Callable[..., list[MicroBatch]], *batch: Any) -> list[MicroBatch]:
+        parts = parts_of(self)
+        batches = cut(*batch, *parts.sizes)
+        parts.layers.mixed_types.notice([each.inputs for each in batches])
+        return batches
 
     def _stepped(self, result: StepResult) -> StepResult:
         if result.skipped:

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and SIGUSR1 into a request to stop, which the script answers by reading `engine.should_stop`.
+"""Turns SIGTERM, SIGUSR1 and SIGHUP into a request to stop, which the script reads in `engine.should_stop`.
 
 A script that never reads it would become deaf to `kill`, so for such a script the signal is only put off.
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 GRACE_SECONDS = 10.0
 _ORPHAN_SECONDS = 0.5
 
@@ -26,7 +26,9 @@ class StopRequest:
     def __init__(self) -> None:
         self.made = self.watched = False
         if not self._earlier and threading.current_thread() is threading.main_thread():
-            self._earlier.update({number: signal.signal(number, StopRequest._handle) for number in SIGNALS})
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            heard = [number for number in SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+            self._earlier.update({number: signal.signal(number, StopRequest._handle) for number in heard})
             StopRequest._owner = os.getpid()
         self._open.append(self)
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 from finetune import tiny
@@ -39,7 +40,8 @@ for batch in engine.loader(rows, 2, num_workers=1):
 def phalanx(*arguments, **env):
     command = [sys.executable, "-m", "phalanx", *map(str, arguments)]
     pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command, text=True, env=os.environ | env, **pipes) as job:
+    without_nohup = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    with subprocess.Popen(command, text=True, env=os.environ | env, preexec_fn=without_nohup, **pipes) as job:
         try:
             yield job
         finally:
@@ -56,6 +58,8 @@ def stop_after(start, job, number):
     ("number", "options", "slow"),
     [
         (signal.SIGINT, ["--nproc", 2], False),
+        (signal.SIGHUP, ["--nproc", 2], False),
+        pytest.param(signal.SIGHUP, [], False, marks=FULL),
         pytest.param(signal.SIGUSR1, ["--nproc", 2], False, marks=FULL),
         pytest.param(signal.SIGTERM, ["--nproc", 2], True, marks=FULL),
         pytest.param(signal.SIGINT, [], False, marks=FULL),

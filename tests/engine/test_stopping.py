@@ -1,4 +1,4 @@
-"""SIGTERM and SIGUSR1 become `engine.should_stop`."""
+"""SIGTERM, SIGUSR1 and SIGHUP become `engine.should_stop`."""
 
 import os
 import signal
@@ -15,6 +15,7 @@ from support.resuming import DATA, start
 
 
 def stop_when_one_rank_is_told(number, folder):
+    signal.signal(number, signal.SIG_DFL)  # the tests may run under nohup
     engine, _ = start(zero={"stage": 3})
     batches = iter(engine.loader(DATA, 2, num_workers=1, multiprocessing_context="fork"))
     for batch in batches:
@@ -69,6 +70,18 @@ def ignore_should_stop():
 
 def test_a_script_that_never_asks_can_still_be_ended():
     assert run_ranks(1, ignore_should_stop, may_die=True)[0].exit_code == -signal.SIGTERM
+
+
+def hang_up_under_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    engine, loader = start()
+    signal.raise_signal(signal.SIGHUP)
+    engine.train_step(*next(iter(loader)))
+    return engine.should_stop
+
+
+def test_under_nohup_sighup_asks_for_nothing():
+    assert run_ranks(1, hang_up_under_nohup) == [False]
 
 
 def keep_own_handler():

@@ -104,6 +104,7 @@ def _rank(rank, size, scratch, arguments, first):
     for number, name in enumerate(("out", "err"), 1):
         os.dup2(os.open(f"{scratch}/{name}", os.O_WRONLY | os.O_APPEND), number)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     for function in first:
         function()
     dist.init_process_group("gloo", store=dist.FileStore(f"{scratch}/store", size), rank=rank, world_size=size)

@@ -78,6 +78,18 @@ def test_each_signal_saves_on_each_layout(tmp_path, number, ranks, engine):
     assert results(tmp_path / "out") == results(tmp_path / "unbroken")
 
 
+def test_a_job_under_nohup_ignores_sighup(unbroken, tmp_path):
+    nohup = partial(signal.signal, signal.SIGHUP, signal.SIG_IGN)
+    run(
+        unbroken[0],
+        f"output_dir={tmp_path}",
+        "max_steps=2",
+        ranks=1,
+        first=[nohup, *at("train_step", 1, signal.SIGHUP)],
+    )
+    assert len(results(tmp_path)[0]) == 2
+
+
 def test_other_ranks_another_rate_and_more_epochs_are_applied_and_announced(tmp_path):
     keys = plain.KEYS | {"schedule": {"warmup_steps": 0}}
     job = tiny.write_job(tmp_path, rows=25, batch_size=4, **keys)

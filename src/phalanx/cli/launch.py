@@ -72,8 +72,7 @@ def launch(
         from phalanx.cli.muster import Ended, Muster
 
         os.environ.update(rank_environment(ranks, hosts.count, is_job=is_job))
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # which the agent's own handler would undo
-        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT" if under_nohup else "SIGQUIT,SIGHUP"
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"  # the listener passes the others on to the ranks
         task = Task(work, flags.max_restarts or 0, is_job)
         try:
             muster = Muster(hosts, received, (ranks, servers))

@@ -1,4 +1,4 @@
-"""What SIGTERM, SIGUSR1 and Ctrl-C do to a job. It imports no torch, so that it can listen from the start.
+"""What SIGTERM, SIGUSR1, SIGHUP and Ctrl-C do to a job. It imports no torch, so that it can listen from the start.
 
 Python runs a handler only between two instructions of the main thread, which may be waiting inside a library for a
 rank that has already gone. So whatever must happen at once happens on a thread of its own.
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT)
 UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
 ECHO_SECONDS = 1.0  # a wrapper such as `timeout` delivers one Ctrl-C twice
 INSISTED = "stopped at once by a second Ctrl-C"
@@ -29,8 +29,10 @@ class Listener:
         os.set_blocking(self._writer, False)
         signal.set_wakeup_fd(self._writer)
         threading.Thread(target=self._listen, args=(reader,), daemon=True).start()
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # child processes then inherit that too
         for number in STOP_SIGNALS:
-            signal.signal(number, self._note)
+            if not (number == signal.SIGHUP and under_nohup):
+                signal.signal(number, self._note)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the launcher holds them back until now
 
     def close(self) -> None:
@@ -58,7 +60,7 @@ class Listener:
 def tell(line: str) -> None:
     """Safe on any thread, and when the same Ctrl-C has ended the reader of a pipe."""
     with suppress(OSError):
-        os.write(2, f"phalanx: {line}\n".encode(errors="backslashreplace"))
+        os.write(2, f"phalanx: {escaped_lines(line)}\n".encode(errors="backslashreplace"))
 
 
 class Interrupts(Listener):
