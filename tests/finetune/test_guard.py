@@ -99,7 +99,7 @@ def test_a_stop_leaves_the_last_healthy_checkpoint_and_a_lower_rate_goes_on_from
 
     assert "resuming after step 8" in run(job, "optimizer.lr=0.001", ranks=1, first=[poisoned(9)]).out
     assert_plain_loop_agrees(tmp_path, rate=lambda step: RATE if step <= 8 else 0.001)
-    assert [path.name for path in out.glob("checkpoints/*")] == ["000024-step-24"]
+    assert (saved_steps(out), (out / "checkpoints/diverged/000018-step-18/index.json").is_file()) == ([24], True)
 
 
 def hold_one_model_at_a_time():

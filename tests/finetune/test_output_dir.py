@@ -17,6 +17,7 @@ from finetune import tiny
 from finetune.jobs import Running, SmallDisk, before_call, fill, rank_runs, results, run, saved_steps
 
 from phalanx.finetune.saving import lease, space
+from phalanx.finetune.saving.output import Output
 from phalanx.finetune.saving.readback import read_back
 from support.ranks import run_ranks
 
@@ -143,6 +144,24 @@ def test_hazard_22_a_live_owner_blocks_and_a_dead_hosts_job_is_taken_over(tmp_pa
     heir = elsewhere()
     assert ("taking over after 1 s of silence" in heir.out, "resuming after step 2" in heir.out) == (True, True)
     assert not (tmp_path / "out/.lock").exists()
+
+
+def test_a_job_whose_lock_is_deleted_takes_it_again_and_saves(tmp_path):
+    job, lock = tiny.write_job(tmp_path, max_steps=9), tmp_path / "out/.lock"
+    events = [(2, lock.unlink), (3, lock.stat), (4, lock.unlink), (4, signal.SIGTERM)]
+    run(job, ranks=1, first=[partial(before_call, "train_step", *event) for event in events], code=75)
+    assert (saved_steps(tmp_path / "out"), lock.exists()) == ([4], False)
+
+
+def test_checkpoints_that_diverged_in_two_runs_are_all_kept(tmp_path):
+    output = Output(str(tmp_path))
+    output.claim(print)
+    for mark in ("first", "second"):
+        (output.checkpoints / "000007-step-5" / mark).mkdir(parents=True)
+        assert output.set_aside(3, keep=True) == (0, None, True)
+    output.release()
+    kept = sorted(str(path.relative_to(output.diverged)) for path in output.diverged.glob("*/*"))
+    assert kept == ["000007-step-5/first", "000008-step-5/second"]
 
 
 @FULL

@@ -57,9 +57,24 @@ def publish(draft: Path, index: Mapping[str, Any]) -> Generator[None, None, None
     index = {"format": FORMAT, **index}
     yield from write_file(draft / INDEX, [json.dumps({**index, "crc32": _checksum(index)}).encode()])
     sync(draft)
-    number = max((int(path.name.split("-")[0]) for path, _ in checkpoints_in(draft.parent)), default=0) + 1
-    draft.rename(draft.with_name(f"{number:06}-step-{index['step']}"))
+    draft.rename(draft.with_name(f"{_next_number(draft.parent):06}-step-{index['step']}"))
     sync(draft.parent)
+
+
+def move_into(folder: Path, checkpoint: Path) -> None:
+    """It keeps its name, unless `folder` has a checkpoint with that number or a later one."""
+    folder.mkdir(exist_ok=True)
+    number, _, rest = checkpoint.name.partition("-")
+    checkpoint.rename(folder / f"{max(int(number), _next_number(folder)):06}-{rest}")
+
+
+def as_scrap(checkpoint: Path) -> Path:
+    """Renames a checkpoint that is to be deleted. If a kill cuts the deletion short, the next save finishes it."""
+    return checkpoint.rename(checkpoint.with_name(f".pruned-{uuid.uuid4().hex}"))
+
+
+def _next_number(folder: Path) -> int:
+    return max((int(path.name.split("-")[0]) for path, _ in checkpoints_in(folder)), default=0) + 1
 
 
 def prune(
@@ -84,7 +99,7 @@ def prune(
     older = judged[max(map(judged.index, kept)) :] if len(kept) >= keep else []
     for path in judged:
         if path not in kept and (path in whole or path in older) and not path.is_symlink():
-            for file in _children(scrap := path.rename(folder / f".pruned-{uuid.uuid4().hex}")):
+            for file in _children(scrap := as_scrap(path)):
                 with suppress(OSError):
                     file.unlink()
                 yield

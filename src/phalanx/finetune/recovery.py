@@ -66,7 +66,7 @@ class Recovery:
             team.say(f"{news} leaves out {rollback}, and need not go back, since the weights are sound")
             self.checkpoints.save()
             return
-        step, _, _ = self._set_aside(trouble)
+        step, _, _ = self._set_aside(trouble, keep=False)
         copy = team.from_main("copying the metrics", self._output.copy_metrics)
         back = f"step {step}" if step else "the starting weights"
         team.say(f"{news} goes back to {back} and leaves out {rollback}; the metrics so far are copied to {copy}")
@@ -76,18 +76,19 @@ class Recovery:
         history = self._history
         if trouble.healthy == history.step and history.updates:
             self.checkpoints.try_to_save()
-        step, path, moved = self._set_aside(trouble)
+        step, path, moved = self._set_aside(trouble, keep=True)
         next_run = "No checkpoint is from before the trouble, so the next run starts at step 1"
         if step:
             next_run = f"The next run goes on after step {step}, from {path}"
         if moved:
-            next_run += f"; until then, the later checkpoints are in {self._output.diverged}"
+            next_run += f"; the later checkpoints are in {self._output.diverged} until you remove them"
         remedies = self._remedies(trouble, goes_past=step == history.step)
         message = f"{trouble.finding}, so no model is saved; {remedies}. {next_run}"
         raise Diverged(message, trouble.kind, trouble.step)
 
-    def _set_aside(self, trouble: Trouble) -> tuple[int, str | None, bool]:
-        return self._team.from_main("setting checkpoints aside", partial(self._output.set_aside, trouble.healthy))
+    def _set_aside(self, trouble: Trouble, *, keep: bool) -> tuple[int, str | None, bool]:
+        set_aside = partial(self._output.set_aside, trouble.healthy, keep=keep)
+        return self._team.from_main("setting checkpoints aside", set_aside)
 
     def _remedies(self, trouble: Trouble, *, goes_past: bool) -> str:
         history, settings = self._history, self._settings

@@ -7,10 +7,13 @@ Invariant: the same command does the right thing after a kill at any line.
 
 import gc
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from phalanx import native
 from phalanx.comm.slurm import seconds_left
+from phalanx.config import Config
 from phalanx.errors import ClusterError, ConfigError
 from phalanx.finetune.data.batches import Batches
 from phalanx.finetune.data.reading import counted
@@ -20,6 +23,7 @@ from phalanx.finetune.job import Job
 from phalanx.finetune.logs.progress import progress
 from phalanx.finetune.preparation import Inputs, Prepared, prepare, read_inputs
 from phalanx.finetune.recovery import GoBack, Recovery
+from phalanx.finetune.saving.earlier import kept_data_keys
 from phalanx.finetune.saving.history import History, changes_since_finishing
 from phalanx.finetune.saving.output import Output
 from phalanx.finetune.saving.resuming import resume
@@ -29,26 +33,29 @@ from phalanx.finetune.steps import take_steps
 from phalanx.finetune.team import Team
 
 _TIME_LIMIT = "Slurm's time limit"
+Replan = Callable[[int], Config]  # the layout of `engine: auto`, once the data has shown the sequence length
 
 
-def train(job: Job, team: Team, interrupts: Interrupts) -> bool:
+def train(job: Job, team: Team, interrupts: Interrupts, replan: Replan | None = None) -> bool:
     """Whether the job is finished. If not, a signal or Slurm's time limit has stopped it, and it is saved.
 
     If the guard ends the job, every rank raises `Diverged`.
     """
     team.require_same_job(job)
     with team.opening(job):
-        return _claim_and_train(job, team, interrupts)
+        return _claim_and_train(job, team, interrupts, replan)
 
 
-def _claim_and_train(job: Job, team: Team, interrupts: Interrupts) -> bool:
+def _claim_and_train(job: Job, team: Team, interrupts: Interrupts, replan: Replan | None) -> bool:
     output = Output(job.output_dir)
     interrupts.before_exit = output.release
     try:
         token = team.from_main("claiming output_dir", partial(output.claim, team.say))
         team.together("sharing output_dir", partial(output.require_shared, token, across_hosts=team.spans_hosts))
         team.record_in(output.records)
-        inputs = read_inputs(job, team)
+        inputs = read_inputs(job, team, team.from_main("reading the last run", partial(kept_data_keys, job, output)))
+        if replan and not isinstance(job.data.max_length, int) and inputs.length > inputs.source.max_length(None):
+            inputs = replace(inputs, job=job.model_copy(update={"engine": replan(inputs.length)}))
         if team.from_main("looking for a finished model", partial(_is_finished, inputs, output, team)):
             return True
         rollbacks: list[Rollback] = []
@@ -73,7 +80,6 @@ def _take_up(run: Prepared, rollbacks: list[Rollback], output: Output, team: Tea
     with team.within(run.job.engine.timeout):
         team.together("writing in output_dir", output.require_writable)
         history = resume(run, output, team, rollbacks)
-        team.on_main("removing diverged checkpoints", output.drop_diverged)
         team.on_main("measuring output_dir", partial(require_space, run, history.step, team, output.checkpoints))
         interrupts.defer()
         team.on_main("opening output_dir", partial(output.begin, run.job, history, team.say))

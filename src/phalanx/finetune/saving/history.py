@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from phalanx.errors import ConfigError
 from phalanx.finetune.differences import differences
@@ -35,6 +35,8 @@ _EXCEPT = ("optimizer.name", "engine.loss_scale.initial")
 _SPARE_THE_MODEL = (*_SOURCE_OF_DATA, "checkpoint", "guard", "eval", "log", "engine")
 _EXCEPT_OF_ENGINE = ("engine.precision", "engine.clip_grad_norm", "engine.loss_scale")
 _CHOOSE_THE_EXPORT = ("epochs", "max_steps", "lora.merge")
+# How a run read its data, if its history lacks these keys.
+READING_UNLESS_STORED = {"sample_by": "line", "ignore": ["markers", "omissions"]}
 
 
 class History(BaseModel):
@@ -54,7 +56,9 @@ class History(BaseModel):
 
     @field_validator("given", "resolved")
     @classmethod
-    def _fill_defaults(cls, settings: dict[str, Any]) -> dict[str, Any]:
+    def _fill_defaults(cls, settings: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if info.field_name == "resolved" and isinstance(settings.get("data"), dict):
+            settings = settings | {"data": READING_UNLESS_STORED | settings["data"]}
         return _with_defaults(Job, settings)
 
 

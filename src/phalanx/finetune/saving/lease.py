@@ -56,11 +56,20 @@ class Lease:
                 f"output_dir: {self._folder} is in use by {self._owner()}; stop that job, or choose another output_dir"
             ) from None
 
-    def confirm(self) -> None:
-        """Before each write: a job that was suspended for longer than the lease may have been replaced."""
-        if (token := self.token) is None or token != self._lock.token:
-            cause = f"{self._owner()} has taken it over" if token else f"{self._path} is gone"
-            raise ConfigError(f"output_dir: this job no longer holds {self._folder}: {cause}")
+    def confirm(self, was_used_by_another: Callable[[], bool]) -> None:
+        """Before each write: a job that was suspended for longer than the lease may have been replaced.
+
+        A lock that was merely deleted, as by a cleaner of scratch space, is taken again.
+        """
+        if (token := self.token) is not None and token == self._lock.token:
+            return
+        if token is None and not was_used_by_another():
+            self.release()
+            with suppress(Timeout):
+                self._lock.acquire(timeout=5 * BEAT_SECONDS)  # it also makes the folder again
+                return
+        cause = f"{self._owner()} has taken it over" if self.token else "another job has used it meanwhile"
+        raise ConfigError(f"output_dir: this job no longer holds {self._folder}: {cause}")
 
     def release(self) -> None:
         with suppress(OSError):

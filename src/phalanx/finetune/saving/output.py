@@ -10,10 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
 from pydantic import BaseModel, ValidationError
 
-from phalanx.checkpoint.catalog import checkpoints_in
+from phalanx.checkpoint.catalog import as_scrap, checkpoints_in, move_into
 from phalanx.checkpoint.files import sync
 from phalanx.errors import ConfigError
 from phalanx.finetune.job import Job
@@ -23,6 +22,7 @@ from phalanx.finetune.preparation import Prepared
 from phalanx.finetune.saving.history import History
 from phalanx.finetune.saving.lease import Lease
 from phalanx.finetune.saving.readback import read_back
+from phalanx.settings import as_yaml
 
 RECEIPT = "phalanx.json"
 VISIBLE_SECONDS = 10.0  # a shared file system may take this long to show one host's file to another
@@ -45,6 +45,8 @@ class Output:
         self.loggers = Loggers(self.folder)
         self._lease = Lease(self.folder)
         self._made: list[Path] = []
+        self._resolved = self.folder / "resolved.yaml"
+        self._own_stamp: tuple[int, int] | None = None
 
     def claim(self, say: Callable[[str], object]) -> str | None:
         """Returns the token by which the other ranks know the folder."""
@@ -52,6 +54,7 @@ class Output:
             self._made = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
             self.folder.mkdir(parents=True, exist_ok=True)
             self._lease.acquire(say)
+            self._own_stamp = self._stamp()
             shutil.rmtree(self.draft, ignore_errors=True)
         return self._lease.token
 
@@ -103,7 +106,7 @@ class Output:
 
     def begin(self, job: Job, history: History, say: Callable[[str], object]) -> None:
         """A job that starts at step 1 has no claim to the files that it finds, unless it has rolled back to there."""
-        resolved, text = self.folder / "resolved.yaml", OmegaConf.to_yaml(job.model_dump(mode="json")).encode()
+        resolved, text = self._resolved, as_yaml(job.model_dump(mode="json")).encode()
         recorded, is_new = history.step - bool(history.unvalidated), history.step == 0 and not history.guard.rollbacks
         with self._writing():
             for path in (self._metrics, resolved) if is_new else ():
@@ -112,6 +115,7 @@ class Output:
                     say(f"no step is saved, so the job starts at step 1; the earlier {path.name} is now {aside}")
             (draft := self.folder / ".resolved.yaml").write_bytes(text)
             draft.replace(resolved)
+            self._own_stamp = self._stamp()
             rewind(self._metrics, recorded, say)
         self.loggers.begin(recorded, job.model_dump(mode="json"), is_new=is_new)
 
@@ -130,20 +134,21 @@ class Output:
         with self._writing():
             return str(shutil.copyfile(self._metrics, unused_name(self._metrics)))
 
-    def set_aside(self, healthy: int) -> tuple[int, str | None, bool]:
-        """Moves the checkpoints after that step. Returns the newest one's step and path, and whether any was moved."""
+    def set_aside(self, healthy: int, *, keep: bool) -> tuple[int, str | None, bool]:
+        """Moves the checkpoints after that step to `diverged` if `keep`, and otherwise removes them.
+
+        Returns the step and the path of the newest one that is left, and whether there was any later one.
+        """
         with self._writing():
             later = [path for path, step in checkpoints_in(self.checkpoints) if step > healthy]
             for path in reversed(later):  # after a kill, the newest leads the next run to the same verdict
-                self.diverged.mkdir(exist_ok=True)
-                path.rename(self.diverged / path.name)
+                if keep:
+                    move_into(self.diverged, path)
+                else:
+                    shutil.rmtree(as_scrap(path), ignore_errors=True)
             sync(self.checkpoints)
         newest, step = next(iter(checkpoints_in(self.checkpoints)), (None, 0))
         return step, str(newest) if newest else None, bool(later)
-
-    def drop_diverged(self) -> None:
-        with self._writing():
-            shutil.rmtree(self.diverged, ignore_errors=True)
 
     def publish(self, run: Prepared, history: History) -> str | None:
         """Returns the name of a weight that is not finite, if there is one. Nothing is published then."""
@@ -167,10 +172,17 @@ class Output:
             sync(self.folder)
         return None
 
+    def _stamp(self) -> tuple[int, int] | None:
+        """Tells runs apart, since each replaces `resolved.yaml` before it writes anything else."""
+        with suppress(FileNotFoundError):
+            status = self._resolved.stat()
+            return status.st_ino, status.st_mtime_ns
+        return None
+
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        self._lease.confirm()
         with self._reporting():
+            self._lease.confirm(lambda: self._stamp() not in (None, self._own_stamp))
             yield
 
     @contextmanager

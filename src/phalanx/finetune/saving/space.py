@@ -38,9 +38,12 @@ def require_space(run: Prepared, done: int, team: Team, checkpoints: Path) -> No
         f"checkpoint and {decimal(model)} for the model"
     )
     if is_refused:
-        raise ConfigError(
-            f"output_dir: {finding}; free some space" + ", or lower checkpoint.keep" * (need(saves, 1) < needed)
-        )
+        advice = "free some space"
+        if checkpoints_in(diverged := checkpoints / "diverged"):
+            advice += f", as by removing {diverged}"
+        if need(saves, 1) < needed:
+            advice += ", or lower checkpoint.keep"
+        raise ConfigError(f"output_dir: {finding}; {advice}")
     team.say(f"warning: {finding}; unless space is freed, the model is exported without the last checkpoint")
 
 
