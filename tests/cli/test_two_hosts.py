@@ -24,6 +24,19 @@ SHOWS = """
 import os
 os.write(1, "{} {} {}\\n".format(*map(os.getenv, ["RANK", "WORLD_SIZE", "GLOO_SOCKET_IFNAME"])).encode())
 """
+LISTENS = """
+import os, psutil, torch
+from phalanx import comm
+world = comm.join_world(120)
+sockets = psutil.Process(os.getppid() if "PHALANX_ATTEMPT" in os.environ else None).net_connections()
+ours = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+os.write(1, f"{world.rank} {' '.join(sorted(ours))}\\n".encode())
+torch.distributed.barrier()
+"""
+BY_ANOTHER_ADDRESS = (
+    "The store listens on 10.0.0.1, since node08 does not resolve to a public address of this node; if the others "
+    "reach it by another address, give that one in place of the name"
+)
 FAILS = """
 import os, sys, time
 sys.exit(7) if os.environ["RANK"] == "1" else time.sleep(int(sys.argv[1]))
@@ -72,6 +85,17 @@ def test_ranks_share_memory_inside_a_host_and_find_the_link_between_hosts(way, h
     assert lines_of(started) == [f"{rank} {rank % 2} shm+torch 10" for rank in range(4)]
 
 
+@pytest.mark.parametrize("way", ["variables", pytest.param("flags", marks=FULL)])
+def test_the_store_of_a_node_that_knows_itself_as_loopback_listens_on_its_link_alone(way, hosts, script):
+    path = script(LISTENS)
+    if way == "flags":
+        started = [hosts.phalanx(host, "run", path) for host in range(2)]
+    else:
+        common = {"WORLD_SIZE": "2", "MASTER_ADDR": NAMES[0], "MASTER_PORT": "5000"}
+        started = [hosts.python(host, path, RANK=str(host), **common) for host in range(2)]
+    assert lines_of(started)[0] == f"0 {ADDRESSES[0]}"
+
+
 @FULL
 def test_under_c10d_the_endpoints_host_is_first_and_hosts_may_differ_in_size(hosts, script):
     flags = ["-m", "phalanx", "run", "--nnodes=2", "--rdzv_backend=c10d", f"--rdzv_endpoint={ADDRESSES[1]}:5000"]
@@ -84,7 +108,7 @@ def test_under_c10d_the_endpoints_host_is_first_and_hosts_may_differ_in_size(hos
 @pytest.mark.parametrize(
     ("host", "cause"),
     [
-        (0, "host 1 did not come within 1 s"),
+        (0, f"host 1 did not come within 1 s. {BY_ANOTHER_ADDRESS}"),
         pytest.param(1, "nothing answered at node08:29500 within 1 s (Connection refused)", marks=FULL),
     ],
 )

@@ -15,7 +15,7 @@ from typing import Any
 from phalanx.cli.hosts import Hosts
 from phalanx.comm import network
 from phalanx.comm.group import cause_of
-from phalanx.comm.store import knock, serve_store, visit_store, why_not_served
+from phalanx.comm.store import knock, serve_store, visit_store, where_served, why_not_served
 from phalanx.errors import ClusterError, ConfigError
 from phalanx.finetune.signals import tell
 from phalanx.record.folders import new_attempt
@@ -56,6 +56,7 @@ class Muster:
             _use_interface_of(hosts.local_address)
         with self._meeting("meet"):
             self._seat = self._take_a_place()
+            self.address = self._store.host
             self._call_the_roll()
 
     def failure_elsewhere(self) -> tuple[int, str] | None:
@@ -179,7 +180,8 @@ class Muster:
 
     def _require_patience(self, start: float, late: list[int] | None) -> None:
         if time.monotonic() - start > self._hosts.timeout and (late := late or self._late()):
-            raise ClusterError(f"{name_ranks(late, 'host')} did not come within {self._hosts.timeout:g} s")
+            hint = where_served(self._hosts.address, self.address) if self._is_first and not self.restarts else ""
+            raise ClusterError(f"{name_ranks(late, 'host')} did not come within {self._hosts.timeout:g} s{hint}")
 
     def _late(self) -> list[int]:
         return [seat for seat in self._seats if not self._store.check([self._key(seat)])]

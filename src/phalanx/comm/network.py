@@ -1,6 +1,7 @@
 """Which of a host's addresses and interfaces a job uses. Nothing here sends a packet."""
 
 import ipaddress
+import os
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,6 +9,8 @@ from contextlib import suppress
 import psutil
 
 LOOPBACK = "127.0.0.1"
+_FAR_AWAY = ("192.0.2.1", "2001:db8::1")  # reserved for documentation, so only a default route leads there
+_FAMILIES = (socket.AF_INET, socket.AF_INET6)
 
 
 def resolve(name: str) -> list[str]:
@@ -31,13 +34,24 @@ def is_ours(address: str) -> bool:
 
 
 def listen(name: str, port: int) -> socket.socket:
-    """On that address alone if `name` is one of ours. Others may resolve a host's name to any of its addresses."""
-    address = LOOPBACK if name == "localhost" else name
-    if address in resolve(address) and is_ours(address):
-        return socket.create_server((address, port), family=_family(address), backlog=socket.SOMAXCONN)
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN)
-    return socket.create_server(("", port), backlog=socket.SOMAXCONN)
+    """Listens on one address, and never on every interface."""
+    address = address_to_serve(name)
+    return socket.create_server((address, port), family=_family(address), backlog=socket.SOMAXCONN)
+
+
+def address_to_serve(name: str) -> str:
+    """Returns the address of this node at which others arrive when they connect to `name`."""
+    ours = _best_first(filter(is_ours, resolve(name)))
+    if ours and not _is_own_name_for_loopback(name):
+        return ours[0]
+    # Others resolve the name to a real address, or a gateway forwards it to one.
+    outward = _outward_address()
+    return ours[0] if ours and is_loopback(outward) else outward
+
+
+def addresses_to_visit(name: str) -> list[str]:
+    """Returns where a server that was opened for `name` may listen, as seen from this node."""
+    return [name, *_own_addresses(psutil.net_if_addrs())] if _is_own_name_for_loopback(name) else [name]
 
 
 def has_public_name() -> bool:
@@ -63,6 +77,31 @@ def interface_of(address: str) -> str | None:
         if packed in (held[:1] if family == socket.AF_INET else held):
             return name
     return None
+
+
+def _is_own_name_for_loopback(name: str) -> bool:
+    """Debian gives a node's own name the address 127.0.1.1."""
+    label = name.lower().partition(".")[0]
+    is_own = label == socket.gethostname().lower().partition(".")[0] and label != "localhost"
+    return is_own and name not in (addresses := resolve(name)) and all(map(is_loopback, addresses))
+
+
+def _outward_address() -> str:
+    """Returns the address of Gloo's interface if one is set, else that of the default route, else any but loopback."""
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("DMLC_INTERFACE") or interface_towards(_FAR_AWAY)
+    running = [name for name, state in psutil.net_if_stats().items() if state.isup]
+    return next(iter(_own_addresses((chosen or "").split(",")[:1]) or _own_addresses(running)), LOOPBACK)
+
+
+def _own_addresses(interfaces: Iterable[str]) -> list[str]:
+    held = psutil.net_if_addrs()
+    entries = (entry for name in interfaces for entry in held.get(name, ()))
+    return _best_first(filter(is_ours, (each.address for each in entries if each.family in _FAMILIES)))
+
+
+def _best_first(addresses: Iterable[str]) -> list[str]:
+    """Puts loopback last, and IPv4 before IPv6, since fewer nodes lack it."""
+    return sorted(addresses, key=lambda address: (is_loopback(address), ":" in address))
 
 
 def _family(address: str) -> socket.AddressFamily:

@@ -4,11 +4,12 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
 
-from phalanx.comm.network import listen
+from phalanx.comm import network
 from phalanx.errors import ClusterError
 
 _NAME = "phalanx/job"
@@ -20,8 +21,10 @@ def serve_store(address: str, port: int, job: str, timeout: float) -> dist.TCPSt
     """Raises OSError if the port is taken. With port 0 it takes a free one."""
     # A store opens its own socket on every interface. Given one that is bound, it keeps it, so no other job can take
     # the port in between; an agent's store then shares this one's server.
-    listener = listen(address, port)
-    port, limit = listener.getsockname()[1], timedelta(seconds=timeout)
+    listener, limit = network.listen(address, port), timedelta(seconds=timeout)
+    bound, port = listener.getsockname()[:2]
+    if bound not in network.resolve(address):
+        address = bound
     store = dist.TCPStore(
         address, port, is_master=True, timeout=limit, multi_tenant=True, master_listen_fd=listener.detach()
     )
@@ -34,9 +37,24 @@ def why_not_served(error: OSError) -> str:
     return os.strerror(error.errno) if error.errno else str(error)
 
 
-def knock(address: str, port: int) -> None:
-    """Raises OSError unless something listens there."""
-    socket.create_connection((address, port), timeout=_KNOCK_SECONDS).close()
+def where_served(name: str, host: str) -> str:
+    """Returns a hint for nodes that never came, if the store's `host` is not what `name` resolves to."""
+    if host == name:
+        return ""
+    return (
+        f". The store listens on {host}, since {name} does not resolve to a public address of this node; if the "
+        "others reach it by another address, give that one in place of the name"
+    )
+
+
+def knock(name: str, port: int) -> str:
+    """Returns the name or address at which something listens, or raises OSError."""
+    *first, last = network.addresses_to_visit(name)
+    for address in first:
+        with suppress(OSError), socket.create_connection((address, port), timeout=_KNOCK_SECONDS):
+            return address
+    with socket.create_connection((last, port), timeout=_KNOCK_SECONDS):
+        return last
 
 
 def visit_store(
@@ -49,14 +67,14 @@ def visit_store(
     deadline = time.monotonic() + timeout
     while True:
         try:
-            knock(address, port)
+            host = knock(address, port)
             break
         except (OSError, UnicodeError) as error:
             if time.monotonic() > deadline:
                 cause = getattr(error, "strerror", None) or error
                 raise ClusterError(f"nothing answered at {address}:{port} within {timeout:g} s ({cause})") from None
         pause(0.1)
-    store = dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
+    store = dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
     if job is None:
         return store
     deadline = time.monotonic() + _NAMING_SECONDS

@@ -1,5 +1,6 @@
 """Finds the job's processes. Invariant: a process that was started as one of several never trains alone."""
 
+import errno
 import os
 import socket
 import sys
@@ -99,9 +100,27 @@ def _start_as_rank(size: int, timeout: float) -> None:
     rank, address = number_in("RANK") or 0, os.environ["MASTER_ADDR"]
     if rank >= size:
         raise ConfigError(f"RANK is {rank} but WORLD_SIZE is {size}")
-    with _joining(rank, address, number_in("MASTER_PORT")):
-        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    if (port := number_in("MASTER_PORT") or 0) >= 2**16:
+        raise ConfigError(f"MASTER_PORT should be below 65536, not {port}")
+    if number_in("LOCAL_WORLD_SIZE") == size:
+        _keep_gloo_on_loopback()
+    with _joining(rank, address, port):
+        if rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            store = _serve_or_share(address, port, timeout)
+        else:
+            store = visit_store(address, port, None, timeout)
         _start_group(store, rank, size, address, timeout)
+
+
+def _serve_or_share(address: str, port: int, timeout: float) -> dist.TCPStore:
+    """Torch's own `env://` would listen on every interface."""
+    try:
+        return serve_store(address, port, "a job that RANK and WORLD_SIZE describe", timeout)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise ClusterError(f"{why_not_served(error)}; export another MASTER_PORT") from error
+    # Torch shares a store that this process already serves on the port, and fails if another process has it.
+    return dist.TCPStore(address, port, is_master=True, timeout=timedelta(seconds=timeout), multi_tenant=True)
 
 
 @contextmanager
