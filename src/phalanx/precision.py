@@ -1,10 +1,13 @@
 """Chooses each parameter's compute type. Buffers are never cast, so the model must still work with fp32 ones."""
 
+import copy
+import re
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
@@ -14,10 +17,15 @@ from phalanx.huggingface import is_hugging_face
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _SAME_TYPE_LAYERS = (nn.Linear, _ConvNd, nn.LayerNorm, nn.GroupNorm, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+# What peft adds to the name of a parameter that it wraps.
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
 def compute_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[nn.Parameter, torch.dtype]:
     dtypes = {p: dtype if p.is_floating_point() else p.dtype for p in model.parameters()}
+    if dtype != torch.float32:
+        for part in _transformers_models(model):
+            dtypes |= dict.fromkeys(_kept_in_fp32(part, dtype), torch.float32)
     for module in model.modules():
         # Torch's kernels want a norm's weights in the type of its running statistics.
         if isinstance(module, _NormBase) and module.running_mean is not None:
@@ -29,13 +37,54 @@ def compute_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[nn.Parameter, t
     return dtypes
 
 
+def _transformers_models(module: nn.Module) -> Iterator[Any]:
+    """The outermost ones, which speak for those inside them."""
+    if is_hugging_face(module, "PreTrainedModel"):
+        yield module
+    else:
+        for child in module.children():
+            yield from _transformers_models(child)
+
+
+def _kept_in_fp32(model: Any, dtype: torch.dtype) -> Iterator[nn.Parameter]:
+    """The parameters that `from_pretrained(dtype=dtype)` leaves in fp32."""
+    globs = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16:
+        globs += model._keep_in_fp32_modules or ()
+    patterns = [re.compile(glob.replace("*", ".*")) for glob in globs]
+    built_wide = _built_in_fp32(model, dtype)
+    for wrapped_name, parameter in model.named_parameters(remove_duplicate=False):
+        name = _WRAPPERS.sub("", wrapped_name)
+        if parameter.is_floating_point() and (name in built_wide or any(p.search(name) for p in patterns)):
+            yield parameter
+
+
+def _built_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
+    """The names of parameters whose constructor asks for fp32, as many routers do. An empty copy in `dtype` tells."""
+    theirs = (cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models."))
+    if (architecture := next(theirs, None)) is None:  # a script's own constructor may have side effects
+        return set()
+    try:
+        configs = [config := copy.deepcopy(model.config)]
+        for each in configs:
+            each.dtype = dtype
+            configs += filter(None, (getattr(each, key, None) for key in each.sub_configs))
+        with torch.random.fork_rng([]), torch.device("meta"):
+            empty = architecture._from_config(config, dtype=dtype)
+    except Exception:  # it cannot be built from its config alone, so `from_pretrained` did not make it
+        return set()
+    return {name for name, parameter in empty.named_parameters() if parameter.dtype == torch.float32}
+
+
 def cast_layer_inputs(model: nn.Module, dtype: torch.dtype, undo: ExitStack) -> None:
-    """Adding an fp32 buffer, such as a table of positions, widens an activation that the next layer would refuse."""
+    """An fp32 input, or an fp32 buffer such as a table of positions, makes activations that a layer would refuse."""
     if dtype == torch.float32 or is_hugging_face(model, "PreTrainedModel", "PeftModel"):  # those cast by themselves
         return
     for module in model.modules():
-        if isinstance(module, _SAME_TYPE_LAYERS):
-            undo.callback(module.register_forward_pre_hook(_cast_arguments, with_kwargs=True).remove)
+        if isinstance(module, (*_SAME_TYPE_LAYERS, nn.RMSNorm, jit.ScriptModule)):
+            # A ScriptModule refuses this method, yet runs such a hook when Python calls it.
+            hook = nn.Module.register_forward_pre_hook(module, _cast_arguments, with_kwargs=True)
+            undo.callback(hook.remove)
 
 
 def _cast_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
