@@ -14,6 +14,7 @@ from phalanx.device import upload
 from phalanx.errors import UsageError
 
 _SAMPLE = 4096  # elements of a tensor in a checksum
+_EMBEDDINGS = ("inputs_embeds", "decoder_inputs_embeds")
 
 
 class MicroBatch(NamedTuple):
@@ -41,23 +42,43 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return function(tree, *others)
 
 
+def tensors_of(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        return leaf
+
+    map_leaves(note, tree)
+    return found
+
+
+def versions_of(tree: Any) -> list[int]:
+    """They change when one of its tensors is written in place."""
+    return [tensor._version for tensor in tensors_of(tree) if not tensor.is_inference()]
+
+
 def place(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
-    """Moves the tensors, and casts the floating ones if a type is given."""
+    """Moves the tensors. If a compute type is given, floating ones that are no wider get a type that holds both."""
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
         leaf = upload(leaf, device)
-        return leaf.to(dtype) if dtype and leaf.is_floating_point() else leaf
+        if not dtype or not leaf.is_floating_point() or leaf.dtype == dtype or leaf.itemsize > dtype.itemsize:
+            return leaf
+        return leaf.to(dtype if leaf.itemsize < dtype.itemsize else torch.float32)
 
     return map_leaves(move, tree)
 
 
 def place_inputs(inputs: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """A `labels` keyword is a target, and so keeps its type."""
-    if isinstance(inputs, Mapping):
-        return {key: place(value, device, None if key == "labels" else dtype) for key, value in inputs.items()}
-    return place(inputs, device, dtype)
+    """No input is rounded, except embeddings: transformers takes the type of all its activations from them."""
+    if not isinstance(inputs, Mapping):
+        return place(inputs, device, dtype)
+    placed = {key: place(value, device, None if key == "labels" else dtype) for key, value in inputs.items()}
+    return placed | {key: placed[key].to(dtype) for key in _EMBEDDINGS if isinstance(placed.get(key), Tensor)}
 
 
 def cut_step(

@@ -152,7 +152,7 @@ class Engine:
 
     def batches(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """This rank's own batches, then batches of zero rows until every rank has run out."""
-        return in_step(iterable, self._player.meet, idle=self.idle)
+        return in_step(iterable, self._player.meet, idle=self.idle, timeout=self.config.timeout)
 
     # Steps
 

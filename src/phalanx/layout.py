@@ -141,7 +141,7 @@ class Shard:
     parameter: nn.Parameter
     placement: Placement
     part: int
-    master: Slab  # fp32; a frozen parameter's is its compute copy
+    master: Slab  # fp32; a frozen parameter's is its compute copy, unless that is rounded
     owned: bool = True  # of the ranks that hold this box, one measures and saves it
     state: dict[str, Any] = field(default_factory=dict)  # the optimizer's: slabs, and small values
     grad: Slab | None = None  # summed over the data ranks; None when no rank used the parameter

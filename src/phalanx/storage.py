@@ -55,6 +55,11 @@ class Slab(ABC):
     def snapshot(self) -> Tensor:
         """A new copy on the host. Any thread may call it, once the store has settled."""
 
+    @property
+    def widest(self) -> torch.dtype:
+        """The widest type that `put` stores without rounding."""
+        return self.dtype
+
     def read(self, device: torch.device) -> Tensor:
         return self.fetch(device)()
 
@@ -289,6 +294,7 @@ class Stores:
             assert folder is not None
             tiers["disk"] = DiskStore(device, folder)
         self.optimizer, self.parameters = tiers[optimizer], tiers[parameters]
+        self.cold = tiers.get("disk", tiers["cpu"])  # for what no step reads
         self.update_device = device if optimizer == "none" else HOST
         self._all, self._has_stepped = set(tiers.values()), False
 

@@ -99,11 +99,10 @@ class WithTable(nn.Module):
         self.layers = nn.Sequential(nn.Linear(7, 9), nn.BatchNorm1d(9), nn.LayerNorm(9), nn.Linear(9, 5))
 
     def forward(self, x):
-        assert x.dtype == torch.bfloat16
         return self.layers(x + self.table)
 
 
-def test_bf16_casts_parameters_and_inputs_but_no_buffer():
+def test_bf16_casts_parameters_but_no_buffer():
     case = Case(WithTable, mlp_batch, F.mse_loss)
     with engine_for(case, adamw, stage=3, config={"precision": "bf16"}) as engine:
         losses = [engine.train_step(*case.batches([8])[0]).loss for _ in range(5)]

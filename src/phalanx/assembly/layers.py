@@ -11,7 +11,9 @@ from phalanx.compiling import Compiler
 from phalanx.conveyor import Conveyor
 from phalanx.fusion import Fusion, fuse_layers
 from phalanx.mesh import Mesh
+from phalanx.mixed_types import MixedTypes
 from phalanx.objective import Objective
+from phalanx.patching import keep_wrapped
 from phalanx.precision import DTYPES, cast_layer_inputs
 from phalanx.recompute import recompute_blocks, train_without_caches
 from phalanx.tensor import SplitModel
@@ -24,6 +26,7 @@ class Layers:
         model, config = blueprint.model, blueprint.config
         self._blueprint, self._mesh, self.split = blueprint, mesh, split
         cast_layer_inputs(model, DTYPES[mesh.precision], undo)
+        self.mixed_types = MixedTypes(DTYPES[mesh.precision])
         norms.attach(undo)
         self.fusion: Fusion | None = None
         if config.fuse_layers:
@@ -39,6 +42,7 @@ class Layers:
                 recompute_blocks(model, undo)
             if blueprint.recomputed or self._compiled:
                 train_without_caches(model, undo)
+            keep_wrapped(model, undo)
 
     def stage(self, player: Player, zero: ShardedModel, objective: Objective, undo: ExitStack) -> Conveyor | None:
         """Adds a pipeline's wrappers: the split backward, the collectives, then the replay."""
@@ -47,6 +51,7 @@ class Layers:
         recomputed, between = self._blueprint.recomputed, partial(self._add_collectives, undo)
         conveyor = Conveyor(plan, self._mesh, player, zero, objective, recomputed, self._compiled, undo, between)
         self._compiler.needs_calls = conveyor.needs_calls
+        keep_wrapped(self._blueprint.model, undo)
         return conveyor
 
     @contextmanager

@@ -71,7 +71,7 @@ def restore(shards: Sequence[Shard], checkpoint: Checkpoint, described: Mapping[
 
 
 def _fill(slab: Slab, shard: Shard, checkpoint: Checkpoint, key: str) -> Job:
-    read_box = partial(checkpoint.read, key, shard.placement.whole_shape, dtype=slab.dtype)
+    read_box = partial(checkpoint.read, key, shard.placement.whole_shape, dtype=slab.widest)
     for start, values in shard.placement.read(shard.part, read_box):
         yield slab.part(start, values.numel()).put(values)
 

@@ -43,7 +43,7 @@ def _run_stages(
             run, cargo = Survey(parts.staged.setting, stage, cargo, absent), None
             findings.append(run.findings)
             try:
-                with task.running(index, stage):
+                with task.running(index, stage), parts.zero.scoped():
                     parts.staged.run(run, lambda model: task.work(index, model, True))
                 if stage + 1 < flow.stages:
                     cargo = run.cargo()

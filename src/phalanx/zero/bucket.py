@@ -5,8 +5,9 @@
 | 1, 2  | whole        | this rank's shard |
 | 3     | shard        | this rank's shard |
 
-In fp32 the two are one slab where their form and their store agree. A frozen bucket has only the compute copy.
-At stage 3 a card keeps no compute copy beside a master: each gather casts the master.
+In fp32 the two are one slab where their form and their store agree. A frozen bucket has only the compute copy,
+and `frozen.py` keeps what that would round.
+At stage 3 a GPU keeps no compute copy beside a master: each gather casts the master.
 """
 
 from collections.abc import Sequence
@@ -68,11 +69,11 @@ class Bucket:
         master = shard.master.read(mine.device).view(shard.shape)
         return torch.where(master.to(self.dtype) == mine, master, mine)
 
-    def whole(self, index: int, dtype: torch.dtype | None = None) -> Tensor:
+    def whole(self, index: int, dtype: torch.dtype) -> Tensor:
         """A new whole copy of one parameter on the device, from the master. Collective."""
         shard, device = self.shards[index], self._stores.device.place
         alone = Packing([shard.placement], shard.part)
-        mine = torch.empty(alone.shard_numel, dtype=dtype or shard.master.dtype, device=device)
+        mine = torch.empty(alone.shard_numel, dtype=dtype, device=device)
         for start, run in shard.master.runs(16 << 20):
             mine[start : start + run.numel] = run.read(device)
         if self.group.size == 1:

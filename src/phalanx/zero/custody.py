@@ -42,7 +42,10 @@ class Custody:
         self._trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
 
     def master_dtype(self, parameter: nn.Parameter) -> torch.dtype:
-        return torch.float32 if parameter in self._trainable else self.dtypes[parameter]
+        if parameter in self._trainable:
+            return torch.float32
+        dtype, own = self.dtypes[parameter], self.origins[parameter][1]
+        return dtype if dtype == own or own.itemsize == 1 else torch.promote_types(dtype, own)
 
     def local_shape(self, parameter: nn.Parameter) -> tuple[int, ...]:
         split = self.splits.get(parameter)

@@ -18,6 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from phalanx.device import call_on, current_stream
 from phalanx.errors import UsageError
 from phalanx.mesh import Mesh
+from phalanx.record import recorder
 from phalanx.norm import sum_of_squares
 from phalanx.storage import Stores
 from phalanx.zero.bucket import Bucket
@@ -178,6 +179,7 @@ class Reducer:
 
     def _note_arrival(self, unit: int, gradients: _Gradients, index: int) -> None:
         assert self._arrivals is not None
+        recorder.progress()  # no module is called in a long backward pass
         gradients.arrived.add(index)
         gradients.held |= not self._sending
         self._used |= 1 << (gradients.first_bit + index)

@@ -1,7 +1,7 @@
 """A model under ZeRO: composes the plan, the buckets, the gatherer and the reducer."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import count
 from typing import Any
 
@@ -18,6 +18,7 @@ from phalanx.storage import MemorySlab, Slab, Stores
 from phalanx.zero.activations import Kept, Offloader
 from phalanx.zero.bucket import Bucket
 from phalanx.zero.custody import Custody
+from phalanx.zero.frozen import FrozenMaster
 from phalanx.zero.gatherer import Gatherer
 from phalanx.zero.plan import plan_units
 from phalanx.zero.player import Player
@@ -54,15 +55,23 @@ class ShardedModel:
         self._places = {p: (bucket, index) for bucket in self._buckets for index, p in enumerate(bucket.parameters)}
         self.shards = [shard for bucket in self._buckets for shard in bucket.shards]
         self.rounds = [bucket.shards for bucket in self._buckets if bucket.trains]
+        self._keepers: dict[nn.Parameter, int] = {}  # the one data rank that has a frozen parameter's exact values
         turns = count()
         for bucket in self._buckets:
             copies = mesh.replicas if bucket.stage else mesh.data
             for shard in bucket.shards:
                 first = holders[shard.parameter][0] == place and bool(shard.placement.split or not mesh.tensor.rank)
-                shard.owned = next(turns) % copies.size == copies.rank and first
+                turn = next(turns) % copies.size
+                shard.owned = turn == copies.rank and first
+                if not bucket.trains and (widest := custody.master_dtype(shard.parameter)) != bucket.dtype:
+                    if not bucket.stage:
+                        self._keepers[shard.parameter] = turn
+                    if bucket.stage or turn == copies.rank:
+                        shard.master = FrozenMaster.beside(shard.master, stores.cold, widest)
             bucket.copies = mesh.ties.get(holders[bucket.parameters[0]])
         self._gatherer: Gatherer | None = None
         self.offloader: Offloader | None = None
+        self.scopes: list[Callable[[], AbstractContextManager[Any]]] = []  # around each forward and backward pass
         self._writing = False
         player.notices["torn"] = lambda: self._writing
 
@@ -96,7 +105,7 @@ class ShardedModel:
 
     @contextmanager
     def saving_activations(self) -> Iterator[None]:
-        with self._saving(self.offloader):
+        with self.scoped(), self._saving(self.offloader):
             yield
         if self.offloader:
             self.offloader.end_forward()
@@ -104,7 +113,8 @@ class ShardedModel:
     @contextmanager
     def collecting(self, *, reduce: bool) -> Iterator[None]:
         self.reducer.hook(self.custody.displaced())
-        with self.reducer.collecting(send=reduce), self._saving(None):  # a recomputed forward saves tensors too
+        # A recomputed forward saves tensors too.
+        with self.scoped(), self.reducer.collecting(send=reduce), self._saving(None):
             yield
 
     def gather_all(self) -> None:
@@ -195,13 +205,15 @@ class ShardedModel:
     def prepare_read(self) -> None:
         self._release()
         self.custody.adopt_edits(self._buckets)
+        for shard in self.shards if self.stage < 3 else ():
+            if isinstance(shard.master, FrozenMaster):
+                shard.master.adopt_edits()
 
     def gather(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
         """A new whole copy on the CPU, on all ranks but idle ones. Collective."""
         mesh, owner = self._mesh, self.holders[parameter][0]
         if mesh.pipeline.rank == owner:
-            bucket, index = self._places[parameter]
-            whole = bucket.whole(index, dtype)
+            whole = self._local_whole(parameter, dtype or self.custody.master_dtype(parameter))
             if self.custody.displaced([parameter]):
                 whole.copy_(parameter.detach())
             if split := self.custody.splits.get(parameter):
@@ -231,6 +243,15 @@ class ShardedModel:
         finally:
             self.reducer.close()
             self.custody.give_back(values)
+
+    def _local_whole(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
+        """A new copy of the master on the device; under tensor parallelism, of this rank's part. Collective."""
+        bucket, index = self._places[parameter]
+        whole = bucket.whole(index, dtype)
+        if parameter in self._keepers and dtype != bucket.dtype:
+            what = f"broadcast of {self.names[parameter][0]}"
+            self._mesh.data.broadcast(whole, self._keepers[parameter], what=what).wait()
+        return whole
 
     def _blank(self, parameter: nn.Parameter, dtype: torch.dtype | None, device: torch.device) -> Tensor:
         dtype = dtype or self.custody.master_dtype(parameter)
@@ -281,6 +302,13 @@ class ShardedModel:
         for shards in self._rounds():
             for shard in shards:
                 shard.refresh_copy(self._stores.update_device)
+
+    @contextmanager
+    def scoped(self) -> Iterator[None]:
+        with ExitStack() as entered:
+            for scope in self.scopes:
+                entered.enter_context(scope())
+            yield
 
     def _saving(self, offloader: Offloader | None) -> AbstractContextManager[Any]:
         save = offloader.save if offloader else Kept
