@@ -12,6 +12,7 @@ from phalanx.comm import Group, all_or_none
 from phalanx.conveyor.conveyor import Conveyor
 from phalanx.errors import UsageError, failing_as
 from phalanx.mesh import Mesh
+from phalanx.pipeline.pickling import dump, load
 from phalanx.zero import Custody
 
 
@@ -20,14 +21,12 @@ def joined(conveyor: Conveyor | None, mesh: Mesh, own: Mapping[str, Any], what: 
     if conveyor is None:
         return dict(own)
     with all_or_none(mesh.host, f"the {what}"), failing_as(UsageError, f"the {what} failed"):
-        torch.save(dict(own), buffer := io.BytesIO())
-    ours = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+        ours = _packed(dict(own))
     parts = [_broadcast(mesh.headers, ours, source, what) for source in range(mesh.headers.size)]
     if mesh.has_idle_ranks:
         first = [_broadcast(mesh.host, parts[place % len(parts)], 0, what) for place in range(mesh.pipeline_size)]
         parts = first if mesh.idle else parts
-    mappings = (torch.load(io.BytesIO(part.numpy().data), "cpu", weights_only=False) for part in parts)
-    return {name: value for mapping in mappings for name, value in mapping.items()} | dict(own)
+    return {name: value for mapping in map(_unpacked, parts) for name, value in mapping.items()} | dict(own)
 
 
 def share_stage_buffers(conveyor: Conveyor | None, mesh: Mesh, custody: Custody) -> None:
@@ -62,6 +61,23 @@ def share_stage_buffers(conveyor: Conveyor | None, mesh: Mesh, custody: Custody)
             extra[name] = value
     if extra:
         model.load_state_dict(extra, strict=False)
+
+
+def _packed(value: Any) -> Tensor:
+    tensors: list[Tensor] = []
+
+    def number(tensor: Tensor) -> int:
+        tensors.append(tensor.detach())
+        return len(tensors) - 1
+
+    outline = torch.frombuffer(bytearray(dump(value, number)), dtype=torch.uint8)
+    torch.save([outline, tensors], buffer := io.BytesIO())
+    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+
+
+def _unpacked(data: Tensor) -> Any:
+    outline, tensors = torch.load(io.BytesIO(data.numpy().data), "cpu", weights_only=True)
+    return load(outline.numpy().tobytes(), tensors.__getitem__)
 
 
 def _broadcast(group: Group, data: Tensor, source: int, what: str) -> Tensor:

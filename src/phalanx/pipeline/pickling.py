@@ -1,12 +1,12 @@
-"""Pickles any value apart from its tensors. Only ranks of one job read the result, and it is never stored."""
+"""Pickles a value for another stage, apart from its tensors. The result is never stored."""
 
-import io
 import pickle
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from phalanx.comm import pickles
 from phalanx.errors import UsageError
 
 
@@ -14,34 +14,18 @@ class UnsendableError(UsageError):
     """A value cannot be rebuilt on another rank."""
 
 
-class _Pickler(pickle.Pickler):
-    describe: Callable[[Tensor], Any]
-
-    def persistent_id(self, item: Any) -> Any:
-        return self.describe(item) if isinstance(item, Tensor) else None
-
-
-class _Unpickler(pickle.Unpickler):
-    build: Callable[[Any], Tensor]
-
-    def persistent_load(self, description: Any) -> Tensor:
-        return self.build(description)
-
-
 def dump(value: Any, describe: Callable[[Tensor], Any]) -> bytes:
-    pickler = _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-    pickler.describe = describe
     try:
-        pickler.dump(value)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        return pickles.dumps(value, describe)
+    except pickle.PicklingError as error:
         raise UnsendableError(f"a {type(value).__name__} cannot be sent to another stage: {error}") from None
-    return file.getvalue()
 
 
 def load(data: bytes | bytearray, build: Callable[[Any], Tensor]) -> Any:
-    unpickler = _Unpickler(io.BytesIO(data))
-    unpickler.build = build
-    return unpickler.load()
+    try:
+        return pickles.loads(data, build)
+    except pickle.UnpicklingError as error:
+        raise UsageError(f"a value from another stage cannot be rebuilt: {error}") from None
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Gives every worker one worker's values. They travel as bytes, so any type arrives exactly."""
 
+import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,8 +8,8 @@ import cloudpickle
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from phalanx.comm import pickles
 from phalanx.errors import UsageError
 from phalanx.ps.ops import current_session
 from phalanx.ps.values import require_dense
@@ -37,25 +38,31 @@ def broadcast_parameters(
 
 
 def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
-    """Returns the root's object, which travels as a pickle."""
-    is_root, prefix = current_session().seat.rank == root_rank, f"Object.{name or ''}."
-    data = bytearray(cloudpickle.dumps(obj) if is_root else b"")
-    length = torch.tensor(len(data), device="cpu")
-    broadcast_parameters({"length": length}, root_rank, prefix)
-    data = data or bytearray(int(length))
-    broadcast_parameters({"bytes": torch.frombuffer(data, dtype=torch.uint8)}, root_rank, prefix)
+    """Returns the root's object. It travels as a pickle that may name any class, and so can run code."""
+    is_root = current_session().seat.rank == root_rank
+    data = _broadcast_bytes(cloudpickle.dumps(obj) if is_root else b"", root_rank, name or "")
     return obj if is_root else cloudpickle.loads(data)
 
 
 def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, prefix: str = "Parameter.") -> None:
     """Its state and its settings, also where only the root has loaded or made any state."""
-    state = optimizer.state_dict()
-    outline = tree_map_only(Tensor, lambda tensor: torch.empty_like(tensor, device="meta"), state)
-    outline = broadcast_object(outline, root_rank, f"{prefix}optimizer")
     is_root = current_session().seat.rank == root_rank
-    if not is_root:
-        state = tree_map_only(Tensor, lambda tensor: torch.empty_like(tensor, device="cpu"), outline)
-    tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]
+    tensors: list[Tensor] = []
+
+    def describe(tensor: Tensor) -> Any:
+        tensors.append(tensor)
+        return tuple(tensor.shape), tensor.dtype
+
+    def build(description: Any) -> Tensor:
+        tensors.append(torch.empty(description[0], dtype=description[1], device="cpu"))
+        return tensors[-1]
+
+    try:
+        outline = pickles.dumps(optimizer.state_dict(), describe) if is_root else b""
+        data = _broadcast_bytes(outline, root_rank, f"{prefix}optimizer")
+        state = {} if is_root else pickles.loads(data, build)
+    except pickle.PickleError as error:
+        raise UsageError(f"the optimizer's state cannot be broadcast: {error}") from None
     broadcast_parameters(tensors, root_rank, f"{prefix}optimizer.")
     if not is_root:
         for ours, theirs in zip(optimizer.param_groups, state["param_groups"], strict=False):
@@ -64,6 +71,14 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, prefix: str 
                     theirs[key] = value.to(ours[key].device)
         optimizer.load_state_dict(state)
         _restore_types(optimizer, state["state"])
+
+
+def _broadcast_bytes(ours: bytes, root_rank: int, name: str) -> bytearray:
+    length, prefix = torch.tensor(len(ours), device="cpu"), f"Object.{name}."
+    broadcast_parameters({"length": length}, root_rank, prefix)
+    data = bytearray(ours or int(length))
+    broadcast_parameters({"bytes": torch.frombuffer(data, dtype=torch.uint8)}, root_rank, prefix)
+    return data
 
 
 def _restore_types(optimizer: Optimizer, states: Mapping[Any, Any]) -> None:
