@@ -11,13 +11,12 @@ from phalanx.cli.bpslaunch import bpslaunch
 from phalanx.cli.convert import convert
 from phalanx.cli.doctor import doctor
 from phalanx.cli.flags import Flags, with_flags
-from phalanx.cli.hosts import is_slurm_task
-from phalanx.cli.launch import REFUSED, is_rank, launch, place_launch
+from phalanx.cli.launch import REFUSED, is_one_of_several, launch, place_launch
 from phalanx.cli.plan import plan
 from phalanx.cli.report import report
 from phalanx.errors import ClusterError, ConfigError, Error
 from phalanx.record.exits import report_failure
-from phalanx.wording import escaped
+from phalanx.wording import escaped_lines
 
 app = typer.Typer(
     help="Train a PyTorch model on many processes, with the numbers of one.",
@@ -52,8 +51,10 @@ def train(
         if check:
             raise ConfigError("--preview trains nothing, so --check has nothing to compare; give one of them")
         return show_preview(open_job(job, overrides).job)
+    if flags.given or not is_one_of_several():  # a launcher's ranks inherit the variables that it has read
+        flags = flags.with_variables()
     if not flags.given:
-        if not (is_rank() or is_slurm_task()):  # where one rank reports a fault for all
+        if not is_one_of_several():  # where one rank reports a fault for all
             open_job(job, overrides)  # before the process pays for importing torch
         raise typer.Exit(run_job(job, overrides, check=check))
     ranks, hosts = place_launch(flags, flags.given[0], "remove it")
@@ -73,6 +74,7 @@ def run(
 ) -> None:
     """Run a script on several processes."""
     _refuse_option(script)
+    flags = flags.with_variables()
     ranks, hosts = place_launch(flags, "phalanx run", "run the script itself", servers)
     if ranks and not Path(script).is_file():
         raise ConfigError(f"{script}: no such file")
@@ -98,6 +100,6 @@ def main() -> None:
     try:
         app(prog_name="phalanx")
     except Error as error:
-        print(*map(escaped, f"phalanx: {error}".split("\n")), sep="\n", file=sys.stderr, flush=True)
+        print(escaped_lines(f"phalanx: {error}"), file=sys.stderr, flush=True)
         report_failure(error)
         sys.exit(1 if isinstance(error, ClusterError) else REFUSED)

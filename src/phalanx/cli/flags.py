@@ -1,12 +1,19 @@
 """The launcher's flags, declared once for every command that starts ranks."""
 
 import inspect
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
+
+from phalanx.settings import number_in
+
+# torchrun reads each of its options from a variable too.
+_TEXTS = ("nnodes", "master_addr", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf", "local_addr")
+_NUMBERS = ("node_rank", "master_port", "max_restarts")
 
 
 def _of_hosts(text: str, *names: str, **options: Any) -> Any:
@@ -45,6 +52,22 @@ class Flags:
     @property
     def given(self) -> list[str]:
         return [f"--{each.name.replace('_', '-')}" for each in fields(self) if getattr(self, each.name) is not None]
+
+    def with_defaults(self, **defaults: Any) -> "Flags":
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    def with_variables(self) -> "Flags":
+        """Takes the flags that were not typed from torchrun's PET_* variables, as Kubeflow sets them."""
+        flags = self.with_defaults(
+            nproc=os.environ.get("PET_NPROC_PER_NODE") or None,
+            standalone=(self.nnodes is None and bool(number_in("PET_STANDALONE"))) or None,
+        )
+        if flags.standalone:
+            return flags.with_defaults(max_restarts=number_in("PET_MAX_RESTARTS"))
+        texts = {name: os.environ.get(f"PET_{name.upper()}") or None for name in _TEXTS}
+        if self.master_addr:  # which an endpoint would outrank
+            del texts["rdzv_endpoint"]
+        return flags.with_defaults(**texts, **{name: number_in(f"PET_{name.upper()}") for name in _NUMBERS})
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -12,6 +12,7 @@ from phalanx.cli.hosts import Hosts, count_ranks, find_hosts, is_slurm_task, usa
 from phalanx.cli.inquest import use_run_dir
 from phalanx.errors import ConfigError
 from phalanx.finetune.signals import UNFINISHED, Listener, tell
+from phalanx.mpi import MpiTask, current_mpi_task
 
 REFUSED = 2  # the exit code that follows a message about a setting, the data or output_dir
 
@@ -21,13 +22,21 @@ def is_rank() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def is_one_of_several() -> bool:
+    """Whether this command may be a rank of a job, under any launcher."""
+    return is_rank() or is_slurm_task() or current_mpi_task() is not None
+
+
 def place_launch(flags: Flags, what: str, remedy: str, servers: int = 0) -> tuple[int, Hosts]:
     """The number of ranks to start, and among which hosts. `what` is refused where it would be a second launch."""
     refusal = f"{what} would start a job inside each"
-    if is_rank():
+    is_pod = "PET_NNODES" in os.environ and "LOCAL_RANK" not in os.environ  # where Kubeflow's RANK is the node's
+    if is_rank() and not is_pod:
         raise ConfigError(f"{refusal} rank of another (RANK and WORLD_SIZE are set); {remedy}")
     step = None
-    if is_slurm_task():
+    if task := current_mpi_task():
+        flags = flags if flags.standalone else _under_mpi(flags, task, refusal, remedy)
+    elif is_slurm_task():
         from phalanx.comm.slurm import current_step
 
         try:
@@ -40,6 +49,17 @@ def place_launch(flags: Flags, what: str, remedy: str, servers: int = 0) -> tupl
                 f"{refusal} of the {tasks} tasks that srun started on one host; {remedy}, or use --ntasks-per-node=1"
             )
     return 0 if servers and flags.nproc == "0" else count_ranks(flags.nproc), find_hosts(flags, step)
+
+
+def _under_mpi(flags: Flags, task: MpiTask, refusal: str, remedy: str) -> Flags:
+    """Each task launches its node's ranks. A flag outranks what MPI says."""
+    has_address = flags.master_addr or flags.rdzv_endpoint
+    if flags.nnodes and has_address:
+        return flags
+    if task.local_rank or (task.local_size or 1) > 1:
+        raise ConfigError(f"{refusal} of the tasks that mpirun started on one node; {remedy}, or start one a node")
+    flags = flags.with_defaults(nnodes=str(task.size), node_rank=task.rank, rdzv_id=task.job)
+    return flags if has_address else flags.with_defaults(master_addr=task.address, master_port=task.port)
 
 
 def rank_environment(ranks: int, hosts: int = 1, *, is_job: bool = False) -> dict[str, str]:

@@ -10,9 +10,9 @@ import time
 from dataclasses import dataclass
 
 from phalanx.errors import ConfigError
+from phalanx.mpi import PORTS
 from phalanx.settings import number_in
 
-_PORTS = range(10_000, 29_000)  # below torchrun's defaults, and the range that Linux gives to outgoing connections
 _STEPS_APART = 97  # so that the steps of consecutive jobs get different ports
 _SQUEUE_SECONDS = 20
 
@@ -41,7 +41,7 @@ class Step:
 
     @property
     def port(self) -> int:
-        return number_in("MASTER_PORT") or _PORTS[(self.job * _STEPS_APART + self.number) % len(_PORTS)]
+        return number_in("MASTER_PORT") or PORTS[(self.job * _STEPS_APART + self.number) % len(PORTS)]
 
 
 def current_step() -> Step | None:

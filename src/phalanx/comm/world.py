@@ -20,6 +20,7 @@ from phalanx.comm.meeting import Meeting
 from phalanx.comm.slurm import Step, current_step
 from phalanx.comm.store import serve_store, visit_store, why_not_served
 from phalanx.errors import ClusterError, ConfigError
+from phalanx.mpi import MpiTask, current_mpi_task
 from phalanx.settings import number_in
 
 
@@ -33,12 +34,16 @@ class World:
 
 
 def join_world(timeout: float) -> World:
-    """Joins the default process group, starts one from torchrun's or Slurm's variables, or is alone. Idempotent."""
+    """Joins the default process group, starts one from a launcher's variables, or is alone. Idempotent."""
     if not dist.is_initialized():
         size = number_in("WORLD_SIZE")
-        if (size is None or number_in("RANK") is None) and (step := current_step()):
-            _start_as_task(step, timeout)
+        is_described = size is not None and number_in("RANK") is not None
+        if not is_described and (task := current_mpi_task()):
+            _start_under_mpi(task, timeout)
+        elif not is_described and (step := current_step()):
+            _start_under_slurm(step, timeout)
         elif size is None or size == 1:
+            _require_one_node(is_described)
             return World(0, 1, number_in("LOCAL_RANK") or 0, 1)
         else:
             _start_as_rank(size, timeout)
@@ -47,7 +52,9 @@ def join_world(timeout: float) -> World:
         return World(rank, size, 0, 1, fake=True)
     leaving.prepare_exit()
     local_rank, local_size = number_in("LOCAL_RANK"), number_in("LOCAL_WORLD_SIZE")
-    if local_size is None and number_in("SLURM_STEP_NUM_TASKS") == size and (step := current_step()):
+    if local_size is None and (task := current_mpi_task()) and (task.rank, task.size) == (rank, size):
+        local_rank, local_size = task.local_rank if local_rank is None else local_rank, task.local_size
+    elif local_size is None and number_in("SLURM_STEP_NUM_TASKS") == size and (step := current_step()):
         local_rank, local_size = step.local_rank if local_rank is None else local_rank, step.tasks_by_host[step.host]
     if local_rank is None or local_size is None:
         try:
@@ -79,19 +86,49 @@ def host_identity() -> str:
     return socket.gethostname()
 
 
-def _start_as_task(step: Step, timeout: float) -> None:
-    address, port, local_size = step.address, step.port, step.tasks_by_host[step.host]
-    cores = number_in("SLURM_CPUS_PER_TASK") or (number_in("SLURM_CPUS_ON_NODE") or 0) // local_size
-    if cores and "OMP_NUM_THREADS" not in os.environ:  # unless Slurm binds its tasks, each would use every core
+def _require_one_node(is_described: bool) -> None:
+    """Kubeflow and others give each node torchrun's options, and expect a launcher to read them."""
+    nodes = os.environ.get("PET_NNODES", "").strip()
+    if not is_described and (fewest := nodes.partition(":")[0]).isdecimal() and int(fewest) > 1:
+        raise ConfigError(
+            f"PET_NNODES is {nodes}, but no launcher started this process, so each node would train alone; start the "
+            "script with `phalanx run` or torchrun, or unset PET_NNODES"
+        )
+
+
+def _start_under_slurm(step: Step, timeout: float) -> None:
+    local_size = step.tasks_by_host[step.host]
+    _limit_threads(number_in("SLURM_CPUS_PER_TASK") or (number_in("SLURM_CPUS_ON_NODE") or 0) // local_size)
+    _start_as_task(step, timeout, serves=step.host == step.local_rank == 0)
+
+
+def _start_under_mpi(task: MpiTask, timeout: float) -> None:
+    _limit_threads(max((os.cpu_count() or 1) // (task.local_size or 1), 1))
+    try:
+        _start_as_task(task, timeout, serves=task.rank == 0)
+    except ClusterError as error:
+        if task.local_size is not None or os.environ.get("MASTER_ADDR"):
+            raise
+        raise ClusterError(f"{error}; on several nodes, set MASTER_ADDR to rank 0's node").like(error) from error
+
+
+def _limit_threads(cores: int) -> None:
+    """Unless their launcher binds the tasks, each would use every core."""
+    if cores and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(cores, torch.get_num_threads()))
-    with _joining(step.rank, address, port):
+
+
+def _start_as_task(task: Step | MpiTask, timeout: float, *, serves: bool) -> None:
+    address, port = task.address, task.port
+    with _joining(task.rank, address, port):
         try:
-            open_store = serve_store if step.host == step.local_rank == 0 else visit_store
-            store = open_store(address, port, step.name, timeout)
+            store = (serve_store if serves else visit_store)(address, port, task.name, timeout)
         except OSError as error:
-            cause = why_not_served(error)
-            raise ClusterError(f"{cause}; export another MASTER_PORT") from error
-        _start_group(store, step.rank, step.size, address, timeout)
+            raise ClusterError(f"{why_not_served(error)}; export another MASTER_PORT") from error
+        # Not every MPI launcher names its jobs, so the store's name may not tell two of them apart.
+        if isinstance(task, MpiTask) and store.add(f"phalanx/claims/{task.rank}", 1) > 1:
+            raise ClusterError(f"the job there has a rank {task.rank} already; export another MASTER_PORT")
+        _start_group(store, task.rank, task.size, address, timeout)
 
 
 def _start_as_rank(size: int, timeout: float) -> None:
