@@ -92,6 +92,18 @@ def in_multiprocessing(file, exception):
     )
 
 
+def root_cause(rank, code):
+    return (
+        f"Root Cause (first observed failure):\n[0]:\n  host      : b2\n  rank      : {rank} (local_rank: {rank % 8})\n"
+        f"  exitcode  : {code} (pid: 19)\n  error_file: <N/A>\n"
+    )
+
+
+def in_an_object_collective(rank, exception):
+    return raised(rank, exception).replace("nn/modules/module.py", "distributed/distributed_c10d.py")
+
+
+EXABYTE = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory."
 CALM = steps([2.0] * 30)
 NOT_SAVED = (
     "torch.distributed.checkpoint.api.CheckpointException: CheckpointException ranks:dict_keys([3])\n"
@@ -378,6 +390,34 @@ FAILURES = {
         "collective_mismatch",
         [],
     ),
+    "a timeout, then an impossible size": (timed_out(1) + in_an_object_collective(1, EXABYTE), "timeout", []),
+    "the same on another rank": (timed_out(1) + raised(2, OOM.replace("2.00", "131072.00")), "timeout", []),
+    "the same on the cpu": (
+        timed_out(1)
+        + raised(
+            2,
+            "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 4611686018427387904 bytes",
+        ),
+        "timeout",
+        [],
+    ),
+    "an impossible size alone": (in_an_object_collective(1, EXABYTE) + agent(1, 1), "collective_mismatch", []),
+    "an impossible size of the model's own": (raised(1, EXABYTE) + timed_out(0), "cuda_oom", [1]),
+    "an ordinary size on a rank that did not wait": (timed_out(0) + raised(1, OOM), "cuda_oom", [1]),
+    "an exit, then a timeout": (root_cause(9, 1) + timed_out(2), "rank_exception", [9]),
+    "the root among several exits": (
+        "Failures:\n[1]:\n  rank      : 8 (local_rank: 0)\n  exitcode  : 1 (pid: 17)\n"
+        + root_cause(9, 3)
+        + timed_out(2),
+        "rank_exception",
+        [9],
+    ),
+    "a launcher's exit, then a timeout": (CALM + agent(1, 1, 9) + timed_out(2) + agent(-6, 2), "rank_exception", [9]),
+    "a task's exit, then the fabric": ("srun: error: b2: task 9: Exited with exit code 3\n" + IB, "rank_exception", []),
+    "a timeout, then an exit": (timed_out(2) + root_cause(9, 1), "timeout", []),
+    "the summary of a rank that timed out": (root_cause(2, 1) + timed_out(2), "timeout", []),
+    "a scale that falls and falls": (overflows(128, 64, 32, 16, 8, 4), "loss_scale_collapse", []),
+    "a scale that plunges in mid-run": (CALM + overflows(*(2**n for n in range(16, 7, -1))), "loss_scale_collapse", []),
     "an exception group": (traceback("ExceptionGroup: two (2 sub-exceptions)", "  | "), "rank_exception", []),
 }
 
@@ -393,6 +433,34 @@ def test_the_first_cause_and_its_ranks(verdict_on, name):
             evidence.text.strip(".")[-12:]
             in text.replace("\x1b[0m", "").replace("\x1b[35m", "").split("\n")[evidence.line - 1]
         )
+
+
+JOINED = [
+    *("an echo comes first", "out of memory on two", "the launcher names the rank", "srun labels", "mpirun", "sigkill"),
+    *("a wrapped cause", "an unreachable address", "the fabric", "the time limit", "a hang until the time limit"),
+    *("other sizes", "an exit, then a timeout", "a timeout, then an impossible size", "a scale that falls and falls"),
+    *("a host never came", "a nan printed as zero"),
+]
+
+
+@pytest.mark.parametrize("end", [" ", "", "\\n", "collapsed"])
+@pytest.mark.parametrize("name", JOINED)
+def test_hazard_48_a_log_without_its_line_ends_gets_the_same_verdict(verdict_on, name, end):
+    text, kind, ranks = FAILURES[name]
+    first = verdict_on(" ".join(text.split()) if end == "collapsed" else text.replace("\n", end)).findings[0]
+    assert (first.kind, list(first.ranks)) == (kind, ranks)
+
+
+def test_an_exit_on_one_node_explains_the_timeouts_in_anothers_log(tmp_path):
+    (tmp_path / "a.log").write_text(CALM + timed_out(2) + agent(-6, 2))
+    (tmp_path / "b.log").write_text(agent(1, 1, 9))
+    first = examine([tmp_path]).findings[0]
+    assert (first.kind, first.ranks) == ("rank_exception", (9,))
+
+
+def test_a_scale_that_finds_its_level_is_no_collapse(verdict_on):
+    assert verdict_on(overflows(*(2**n for n in range(32, 12, -1)))).status == "unknown"
+    assert verdict_on(overflows(*(2**n for n in range(16, 3, -1))) + steps([2.0] * 9) + FINISHED).status == "healthy"
 
 
 HARMLESS = {

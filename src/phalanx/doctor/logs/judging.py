@@ -1,5 +1,6 @@
 """Parts the first cause from its echoes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +16,9 @@ from phalanx.wording import name_ranks
 _ENDED_BY_SCHEDULER = ("time_limit", "preemption")
 # A rank that fails of the second kind often reports the first as well, and sooner.
 _SHARPER = {"cuda_error": ("gpu_hardware", "cuda_oom", "duplicate_gpu"), "disk_full": ("shm_too_small",)}
+_OUT_OF_MEMORY = ("cuda_oom", "host_oom")
+_IMPOSSIBLE = re.compile(r"allocate (?:more than 1EB|\d{4,}\.\d+ GiB|\d{13,} bytes)")  # a size read from garbage
+_EXIT = re.compile(r"(?:exitcode *: |return code = |exit code )(?:[1-9]|(?P<abort>-6\b))")
 _NEAR = 200  # lines in which an exception may be followed by the one that it passes on
 _MOST_EVIDENCE, _MOST_FINDINGS = 4, 8
 
@@ -67,12 +71,49 @@ def _failure(attempts: list[Attempt]) -> list[Finding]:
     events = [event for attempt in attempts for event in _before_the_end(attempt.events)]
     if not any(map(_shows_failure, events)):
         return []
+    events = _with_first_exit(_without_garbage(events))
     first = min(events, key=_weight)
     if first.signature.kind in _ENDED_BY_SCHEDULER:  # it may have hung until then
         earlier = [event for event in events if event.signature.kind not in _ENDED_BY_SCHEDULER]
         if earlier and _weight(cause := min(earlier, key=_weight))[0] < Role.HINT and _came_before(cause, first):
             return [*_findings(cause, earlier, attempts), _tell(first, events, attempts)]
     return _findings(first, events, attempts)
+
+
+def _without_garbage(events: list[Event]) -> list[Event]:
+    """An operation that timed out leaves garbage, from which any of its ranks may then read a size."""
+    waits = [event for event in events if event.role is Role.WAIT and not event.is_survived]
+    return [
+        event
+        for event in events
+        if not (_IMPOSSIBLE.search(event.line.body) and any(_came_before(wait, event) for wait in waits))
+    ]
+
+
+def _with_first_exit(events: list[Event]) -> list[Event]:
+    """A launcher's report of an exit is usually secondary, but not if other ranks lose that one only afterwards."""
+    victims = [
+        event
+        for event in events
+        if event.role in (Role.NETWORK, Role.WAIT) or event.signature.kind == "missing_rank"
+        if not event.is_survived
+    ]
+    if not any(victim.role < Role.HINT for victim in victims):
+        return events
+    speakers = {victim.line.who for victim in victims}
+    files = {victim.line.file for victim in victims}
+    troubled: set[str] = set()  # the files in which a victim has spoken so far
+    is_victim = set(map(id, victims))
+    for index, event in enumerate(events):
+        if id(event) in is_victim:
+            troubled.add(event.line.file)
+        elif event.role is Role.ECHO and event.line.file not in troubled and (code := _EXIT.search(event.line.body)):
+            # Across files there is no order, so the rank must be known, and known not to have waited.
+            is_named = any(who.scope == "rank" for who in event.culprits) and None not in speakers
+            is_first = event.line.file in files or (is_named and not code["abort"])
+            if is_first and speakers.isdisjoint(event.culprits):
+                return [*events[:index], replace(event, role=Role.KILL), *events[index + 1 :]]
+    return events
 
 
 def _findings(first: Event, events: list[Event], attempts: list[Attempt]) -> list[Finding]:
@@ -101,6 +142,7 @@ def _before_the_end(events: list[Event]) -> list[Event]:
     for event in events:
         kind = event.signature.kind
         is_vague = kind in ("rank_exception", "cuda_error") and event.line.who in timed_out
+        is_vague |= kind in _OUT_OF_MEMORY and bool(event.line.who) and event.line.who in timed_out
         is_late = event.role in (Role.KILL, Role.NETWORK) and timed_out and kind not in ("missing_rank", "infiniband")
         is_late = is_late or (event.role is Role.KILL and is_cancelled)
         is_cancelled |= "CANCELLED AT" in event.line.body
@@ -119,7 +161,7 @@ def _shows_failure(event: Event) -> bool:
 
 
 def _came_before(event: Event, other: Event) -> bool:
-    return event.line.file != other.line.file or event.line.number < other.line.number
+    return event.line.file != other.line.file or event.line.number <= other.line.number
 
 
 def _weight(event: Event) -> tuple[int, int]:

@@ -66,6 +66,11 @@ def parse(file: str, number: int, text: str, owner: Who | None) -> Line:
     return Line(file, number, text, match[0], text[match.end() :], who, match.groups())
 
 
+def prefix_of(text: str) -> str:
+    match = _PREFIX.match(text)
+    return match[0] if match else ""
+
+
 def owner_of(file: str) -> Who | None:
     if match := re.search(r"attempt_\d+/(\d{1,7})/[^/]*$", file):
         return Who("local", int(match[1]))

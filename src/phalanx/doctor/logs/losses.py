@@ -40,11 +40,24 @@ _RECOVERED = 10  # losses, whose median is back near the old level
 _STUCK = 10  # logged steps in a row whose gradient is not finite
 _FAR_FROM_ZERO = 0.1  # no loss falls from here to exactly zero by learning
 _CALM = 20  # losses with no overflow between them, at the least scale
+_LOW_SCALE, _FALL = 16, 16  # a scale that is divided by the second and ends at the first or below has collapsed
+_DEEP_FALL = 256  # so has one that is divided by this after training was under way; at the start it is usual
+_STILL_FALLING = 3  # steps since the last overflow
 
 
 class _Place(NamedTuple):
     line: Line
     step: int | None
+
+
+class _Fall(NamedTuple):
+    """A run of overflows in which the loss scale never rose or held."""
+
+    start: _Place
+    top: float
+    scale: float
+    advances: int  # at the last overflow
+    was_under_way: bool
 
 
 class Losses:
@@ -66,6 +79,7 @@ class Losses:
         self._nan: _Place | None = None
         self._bad_gradient: _Place | None = None
         self._collapse: _Place | None = None
+        self._fall: _Fall | None = None
         self._zero: _Place | None = None
         self._bad_gradients = self._zeros = self._overflows = self._calm = 0
         self.recoveries: list[str] = []
@@ -105,8 +119,21 @@ class Losses:
         self.step, self._has_own_steps = step, True
 
     def _overflow(self, place: _Place, scale: float) -> None:
+        fall = self._fall
+        if not (fall and (scale < fall.scale or (scale == fall.scale and self._is_falling(fall)))):
+            fall = _Fall(place, scale, scale, self.advances, self._calm >= _CALM)
+        self._fall = fall._replace(scale=scale, advances=self.advances)
         self._collapse = (self._collapse or place) if scale <= 1 else None
         self._overflows, self._calm = self._overflows + 1 if scale <= 1 else 0, 0
+
+    def _is_falling(self, fall: _Fall) -> bool:
+        return self.advances - fall.advances <= _STILL_FALLING and self._calm <= _STILL_FALLING
+
+    def _fall_at_the_end(self) -> _Fall | None:
+        if not ((fall := self._fall) and self._is_falling(fall)):
+            return None
+        is_low = fall.scale <= _LOW_SCALE and fall.top >= fall.scale * _FALL
+        return fall if is_low or (fall.was_under_way and fall.top >= fall.scale * _DEEP_FALL) else None
 
     def _weigh(self, place: _Place, loss: float, *, is_counted: bool, is_null: bool) -> None:
         if not math.isfinite(loss):
@@ -175,6 +202,12 @@ class Losses:
         has_collapsed = self._collapse is not None and self._overflows > is_finished
         if self._collapse and has_collapsed:
             found.append((self._collapse, "loss_scale_collapse", "The loss scale fell to 1 or less, and stayed there."))
+        elif fall := self._fall_at_the_end():
+            has_collapsed = True
+            says = (
+                f"The loss scale fell from {fall.top:g} to {fall.scale:g}, and gradients still overflowed at the end."
+            )
+            found.append((fall.start, "loss_scale_collapse", says))
         if self._nan:
             found.append((self._nan, "nan_loss", "The loss stopped being finite, and did not recover."))
         elif self._bad_gradient and self._bad_gradients >= _STUCK and not has_collapsed:

@@ -29,13 +29,14 @@ _ENDS = (
 )
 _SPAWNED, _EXITED = "spawned with command", "exits successfully"  # DeepSpeed's launcher, of each process
 _SAVES = ("Model weights saved in", "is bigger than the maximum size per", "Saving the full checkpoint instead")
-_SUMMARY = ("(local_rank: ", "terminated with the following error", "closing signal SIG")
+_ROOT_CAUSE = "Root Cause (first observed failure)"
+_SUMMARY = ("(local_rank: ", "terminated with the following error", "closing signal SIG", _ROOT_CAUSE)
 _SIGNS = {*_STARTS, *_RESTARTS, *_ENDS, _SPAWNED, _EXITED, *_SAVES, *_SUMMARY, *tracebacks.CHAINED}
 _OF_LOSSES = set(losses.CUES)
 _CODE = re.compile(r"""\++ |\s*(?:#|(?:raise|if|elif|except|assert|echo|grep|print)\b.*["'(])""")
 _OF_A_PART = re.compile(r"(?:training|completed?|finished)(?: for)? (?i:epoch|fold|stage) \d")
 _SIGNAL = re.compile(r"(?:exitcode *: |code = |code )-(\d+)")
-_ENDED = re.compile(r"exitcode  : -\d+ \(pid: (\d+)\)")
+_ENDED = re.compile(r"exitcode  : (?P<sign>-?)\d+ \(pid: (?P<pid>\d+)\)")
 _RETOLD = 150  # lines in which a launcher retells a rank's traceback
 _MOST_EVENTS, _MOST_ATTEMPTS = 2000, 100  # events of one signature in an attempt
 _SURVIVED = 3  # steps
@@ -128,6 +129,7 @@ class _Reader:
         self._handled: dict[Who | None, Event] = {}  # the exception that a rank was handling when it raised its next
         self._reported: tuple[Who, int] | None = None  # the rank whose end a launcher is telling, and from which line
         self._closed: set[str] = set()  # the processes that the launcher itself ended
+        self._is_at_root = False  # whether the launcher's summary has come to the rank that failed first
 
     def read(self, line: Line, cues: list[str]) -> None:
         if _OF_LOSSES.issuperset(cues) and not self.tracebacks.wants(line.number):
@@ -171,6 +173,7 @@ class _Reader:
         if is_end or (_EXITED in cues and attempt.running <= 0):
             attempt.end, attempt.losses_at_end = line, attempt.series.count
         attempt.has_saved |= not cues.isdisjoint(_SAVES)
+        self._is_at_root |= _ROOT_CAUSE in cues
         if summary := re.search(r"rank +: (\d{1,7}) \(local_rank: (\d{1,7})\)", line.body):
             attempt.ranks.setdefault(int(summary[2]), int(summary[1]))
             self._reported = Who("rank", int(summary[1])), line.number
@@ -190,8 +193,10 @@ class _Reader:
         attempt = self.log.attempts[-1]
         if attempt.failed_at is not None and attempt.series.advances >= attempt.failed_at + STALE:
             attempt = self._start_again(attempt.series)  # with no banner
-        if (ended := _ENDED.search(line.body)) and ended[1] in self._closed:
-            return
+        if ended := _ENDED.search(line.body):
+            is_root, self._is_at_root = self._is_at_root, False
+            if ended["pid"] in self._closed or not (ended["sign"] or is_root):
+                return
         role, summary, evidence = signature.role, signature.says, [line.around(match.start() if match else 0)]
         is_fatal = signature.fatal
         if raised:

@@ -16,12 +16,14 @@ from itertools import accumulate, compress, repeat
 import numpy as np
 
 from phalanx.doctor.inputs import MIB, MOST_LOG, Source, Unreadable
+from phalanx.doctor.logs.joined_lines import lines_in
 
 MOST_LINE, MOST_LINES = 16 * MIB, 100_000_000
 IN_FULL = 100_000  # lines of one cue, after which they are sampled
 _SAMPLED = 16  # shapes in a block
 _KEPT = 16 * MIB  # of shapes
 _READ = 2000  # characters of a line, from each end
+_ANY_PARTED, _MOST_PARTED = MIB // 16, 16 * MIB  # of any lines, and of long ones, searched for lost line ends
 _MARK_BITS, _MIXER = 20, np.uint32(2654435761)
 
 _VARYING = b"0123456789abcdef .+-#\t" + bytes(range(128, 256))
@@ -59,12 +61,12 @@ class Sieve:
         self._cues, self._wants_next = _shapes_of(tuple(cues)), wants_next
         self._marks = _marks_of_keys(tuple(self._cues))
         self._known: dict[bytes, tuple[bytes, ...]] = {}
-        self._kept = 0
+        self._kept = self._parted = 0
         self._spent: Counter[bytes] = Counter()
         self.is_sampled = False
 
     def lines(self, source: Source) -> Iterator[tuple[int, str, list[str]]]:
-        """Each line's number, its text, and the cues in it. What a carriage return parts has one number."""
+        """Each line's number, its text, and the cues in it. Those that no line feed parts have one number."""
         first, total = 1, 0
         for block in _whole_lines(source):
             shapes = block.translate(_LINE_ENDS, _VARYING).split(b"\n")[:-1]
@@ -88,11 +90,19 @@ class Sieve:
                 if index < place and not self._wants_next(numbers[index]):
                     index = place
                     continue
-                line = lines[index] if len(lines[index]) < 2 * _READ else lines[index][:_READ] + lines[index][-_READ:]
-                text = line.decode("utf-8-sig", "replace").rstrip()
-                found = [cue for key in self._known[shapes[index]] for cue in self._cues[key] if cue in text]
-                yield numbers[index], text, found
+                cues = [cue for key in self._known[shapes[index]] for cue in self._cues[key]]
+                for part in self._parts(lines[index]):
+                    text = part if len(part) < 2 * _READ else part[:_READ] + part[-_READ:]
+                    yield numbers[index], text, [cue for cue in cues if cue in text]
                 index += 1
+
+    def _parts(self, line: bytes) -> list[str]:
+        """Lost line ends leave few lines or long ones, so most lines of a large log need not be searched."""
+        if self._parted > (_MOST_PARTED if len(line) > _READ else _ANY_PARTED):
+            line = line if len(line) < 2 * _READ else line[:_READ] + line[-_READ:]
+            return [line.decode("utf-8-sig", "replace").rstrip()]
+        self._parted += len(line)
+        return lines_in(line.decode("utf-8-sig", "replace").rstrip())
 
     def _places(self, shapes: list[bytes]) -> list[int]:
         present = dict.fromkeys(shapes)
