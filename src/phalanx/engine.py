@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, cast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from phalanx.assembly import Layers, build_objective, connect, draw_up, hand_over, open_updater, shard
+from phalanx.assembly import Layers, NewParameters, build_objective, connect, draw_up, hand_over, open_updater, shard
 from phalanx.batch import MicroBatch, cut_batch, cut_step, place, place_inputs
 from phalanx.batch_norm import BatchNorms
 from phalanx.checkpoint import Saver, open_weights
@@ -38,6 +38,7 @@ from phalanx.zero import Player
 
 MicroBatches = Iterable[tuple[Any, Any]]
 Method = TypeVar("Method", bound=Callable[..., Any])
+_BLIND_TO_NEW_PARAMETERS = ("loader", "backward", "zero_grad", "close")
 
 
 def _watched(method: Method) -> Method:
@@ -50,6 +51,8 @@ def _watched(method: Method) -> Method:
             recorder.step = engine.steps + 1
         restore_wrappers()
         with recorder.call(name, engine.config.timeout):
+            if engine._parts and method.__name__ not in _BLIND_TO_NEW_PARAMETERS:
+                engine._parts.new_parameters.admit()
             return method(engine, *args, **kwargs)
 
     return cast(Method, call)
@@ -83,7 +86,8 @@ class Engine:
             # Shards
             self._split = split = SplitModel(blueprint.tensor, mesh)
             zero, stores = shard(blueprint, mesh, player, norms, split, undo)
-            fill(zero, mesh, None if weights is None else open_weights(model, weights, mesh), init)
+            files = None if weights is None else open_weights(model, weights, mesh)
+            fill(zero, mesh, files, init)
 
             # Nothing is refused below this line, so a refusal leaves the model as it was.
             layers = Layers(blueprint, mesh, norms, split, undo)
@@ -100,14 +104,26 @@ class Engine:
             executor = Executor(config, mesh, player, zero, objective, settlement, conveyor, reduce_each=reduce_each)
 
             # State
-            state = ModelState(mesh, player, zero, saver, conveyor)
+            state = ModelState(mesh, player, zero, saver, conveyor, files.origin if files else None)
             kept = Persistence(mesh, player, zero, stores, blueprint.optimizers, executor, loaders, saver, conveyor)
+            new_parameters = NewParameters(mesh, player, zero, updater, saver)
             self._stop = stop = undo.enter_context(closing(StopRequest()))
             player.notices |= {"stop": lambda: stop.made, "failed save": saver.has_failed}
             self._drift, self._statistics = BufferDrift(model, mesh, player), executor.statistics
             self._undo = undo.pop_all()
         self._parts: Parts | None = Parts(
-            mesh, layers, zero, loaders, saver, settlement, executor, conveyor, state, kept, blueprint.micro_batches
+            mesh,
+            layers,
+            zero,
+            loaders,
+            saver,
+            settlement,
+            executor,
+            conveyor,
+            state,
+            kept,
+            new_parameters,
+            blueprint.micro_batches,
         )
         self._trains, self._dtype = blueprint.trains, DTYPES[mesh.precision]
         self._last_steps, self._loss_scale = 0, settlement.loss_scale

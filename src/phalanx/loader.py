@@ -89,7 +89,8 @@ class Loader:
         starts = range(self._pass.rows, rows - self._drop_last * (self.batch_size - 1), self.batch_size)
         batches = [order[start : start + self.batch_size] for start in starts]
         self._sampler.shares = partial(map, self._share, batches)
-        iterator = self._fetch(self._pass, zip(batches, self._loader, strict=True))
+        with recorder.loading(self._mesh.host.timeout):
+            iterator = self._fetch(self._pass, zip(batches, self._loader, strict=True))
         self._pass.iterator = ref(iterator)
         return iterator
 
@@ -134,9 +135,13 @@ class Loader:
         """What decides the rows of each global batch, in words."""
         return self.identity.replace(",", f" in {len(self)} batches of {self.batch_size},")
 
-    def _fetch(self, this: _Pass, fetched: Iterable[tuple[np.ndarray, Any]]) -> Iterator[Any]:
+    def _fetch(self, this: _Pass, fetched: Iterator[tuple[np.ndarray, Any]]) -> Iterator[Any]:
         short = False
-        for rows, batch in fetched:
+        while True:
+            with recorder.loading(self._mesh.host.timeout):
+                rows, batch = next(fetched, (None, None))
+            if rows is None:
+                break
             this.rows, short = this.rows + len(rows), len(rows) < self._mesh.data_size
             self.on_batch(self)
             recorder.progress()

@@ -10,15 +10,19 @@ from torch.utils.data import DataLoader
 
 from phalanx.batch import count_rows, without_rows
 from phalanx.comm.journal import type_name
+from phalanx.record import recorder
 from phalanx.stopping import shield_worker
 
 
-def in_step(batches: Iterable[Any], meet: Callable[[str, Any], list[Any]], *, idle: bool) -> Iterator[Any]:
+def in_step(
+    batches: Iterable[Any], meet: Callable[[str, Any], list[Any]], *, idle: bool, timeout: float
+) -> Iterator[Any]:
     """Yields this rank's batches, then empty ones for as long as any rank has more."""
     iterator, end = _with_shielded_workers(() if idle else batches), object()
     outline = last = None
     while True:
-        batch = next(iterator, end)
+        with recorder.loading(timeout):
+            batch = next(iterator, end)
         if batch is not end:
             outline, last = outline or _outline(batch), batch
         reports = meet("engine.batches()", [batch is not end, outline is not None])

@@ -51,6 +51,13 @@ def keep_progressing():
         recorder.progress()
 
 
+def evaluate_alone():
+    model = nn.Linear(4, 4)
+    for _ in range(20):
+        time.sleep(LONG / 20)
+        model(ROWS)
+
+
 def one_rank_works(folder, work, transport):
     if work is compile_slowly:  # the first call's imports can take longer than this short timeout
         torch.compile(lambda x: x, backend="eager")(ROWS)
@@ -62,7 +69,8 @@ def one_rank_works(folder, work, transport):
 
 
 @pytest.mark.parametrize(
-    ("work", "transport"), [(compile_slowly, "shm"), (sit_in_a_debugger, "shm"), (keep_progressing, "torch")]
+    ("work", "transport"),
+    [(compile_slowly, "shm"), (sit_in_a_debugger, "shm"), (keep_progressing, "torch"), (evaluate_alone, "shm")],
 )
 def test_a_rank_that_is_busy_may_keep_the_others_waiting_past_the_backends_timer(work, transport, tmp_path):
     with unwatched(2, tmp_path, one_rank_works, tmp_path, work, transport) as job:
@@ -75,9 +83,53 @@ def all_ranks_rest(folder):
         engine.train_step(ROWS, ROWS)
 
 
-def test_time_in_which_no_rank_is_in_the_engine_is_not_counted(tmp_path):
+def test_hazard_44_ranks_that_are_all_silent_in_their_own_code_save_their_stacks_and_go_on(tmp_path):
     with unwatched(2, tmp_path, all_ranks_rest, tmp_path) as job:
         assert job.wait() == [0, 0], job.said
+    assert job.said.count("phalanx: warning: no rank has made progress") == 1
+    assert ["in all_ranks_rest" in path.read_text() for path in tmp_path.glob("records/*/*.silent.stack")] == [True] * 2
+    assert examine([str(tmp_path)]).status == "healthy"
+
+
+class Slow(nn.Linear):
+    def forward(self, x):
+        time.sleep(LONG / 12)
+        (output := super().forward(x)).register_hook(lambda _: time.sleep(LONG / 12))
+        return output
+
+
+def take_one_long_step(folder):
+    model = nn.Sequential(*(Slow(4, 4) for _ in range(9)))
+    config = {"timeout": TIMEOUT, "run_dir": folder, "device": "cpu"}
+    with phalanx.Engine(model, torch.optim.SGD(model.parameters(), lr=0.1), config, loss_fn=nn.MSELoss()) as engine:
+        engine.train_step(ROWS, ROWS)
+    assert not nn.modules.module._global_forward_pre_hooks
+
+
+def test_hazard_45_a_forward_and_a_backward_pass_may_each_outlast_the_timeout(tmp_path):
+    with unwatched(1, tmp_path, take_one_long_step, tmp_path) as job:
+        assert (job.wait(), job.said) == ([0], "")
+
+
+def never_collate(samples):
+    threading.Event().wait()
+
+
+def all_loaders_hang(folder, way):
+    engine = start(folder)
+    if way == "batches":
+        next(engine.batches(map(never_collate, ROWS)))
+    workers = {"num_workers": 1, "multiprocessing_context": "fork"} if way == "workers" else {}
+    next(iter(engine.loader(ROWS, 2, collate_fn=never_collate, **workers)))
+
+
+@pytest.mark.parametrize("way", ["workers", "batches", pytest.param("no workers", marks=pytest.mark.full)])
+def test_hazard_44_a_job_whose_loaders_all_hang_is_ended_and_explained(way, tmp_path):
+    with unwatched(2, tmp_path, all_loaders_hang, tmp_path, way) as job:
+        assert job.wait() == [1, 1]
+    [finding] = examine([str(tmp_path)]).findings
+    assert (finding.kind, finding.ranks) == ("timeout", (0, 1))
+    assert "is stuck in loading of a batch" in job.said and "num_workers=0" in job.said and "warning" not in job.said
 
 
 def all_ranks_hang(folder):

@@ -9,9 +9,11 @@ from phalanx.cli.chatter import quieten
 from phalanx.cli.jobs import open_job
 from phalanx.cli.launch import REFUSED
 from phalanx.cli.streams import expendable_streams
+from phalanx.config import Config
 from phalanx.errors import Error
 from phalanx.finetune.signals import UNFINISHED, Interrupts
 from phalanx.record import recorder
+from phalanx.wording import escaped_lines
 
 
 def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
@@ -24,23 +26,25 @@ def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
         from phalanx.finetune.training import train
         from phalanx.plan.at_hand import fit_job
 
-        with closing(Team()) as team:
+        with closing(Team(_timeout_of(path, overrides))) as team:
             try:
                 opened = team.together("reading the job", partial(open_job, path, overrides, team.size))
                 for remark in opened.remarks:
                     team.say(remark)
-                job = fit_job(
-                    opened.job,
-                    team,
-                    lambda ranks: open_job(path, overrides, ranks).job,
+                fit = partial(
+                    fit_job,
+                    team=team,
+                    job_on=lambda ranks: open_job(path, overrides, ranks).job,
                     is_auto=opened.is_auto,
                     pinned=opened.pinned,
                     must_fit=not check,
                 )
+                job = fit(opened.job)
                 if check:
                     check_job(job, team)
                     return 0
-                if train(job, team, interrupts):
+                replan = (lambda length: fit(opened.job.with_length(length)).engine) if opened.is_auto else None
+                if train(job, team, interrupts, replan):
                     return 0
                 recorder.end(stop=interrupts.first and interrupts.first.name)
                 return UNFINISHED
@@ -50,6 +54,14 @@ def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
                 if not (isinstance(error, Error) and team.all_meet_with(error)):
                     raise
                 if team.is_main:
-                    print(f"phalanx: {error}", file=sys.stderr, flush=True)
+                    print(escaped_lines(f"phalanx: {error}"), file=sys.stderr, flush=True)
                 team.exchange(None, "stopping")  # so that none exits before rank 0 has spoken
                 return REFUSED
+
+
+def _timeout_of(path: str, overrides: Sequence[str]) -> float:
+    """A job that cannot be read is refused once the ranks have met, so that one can speak for all."""
+    try:
+        return open_job(path, overrides).job.engine.timeout
+    except Error:
+        return Config().timeout

@@ -4,18 +4,18 @@ import atexit
 import errno
 import os
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
 
 from phalanx.comm.meeting import Meeting
+from phalanx.comm.module_probe import ModuleProbe
 from phalanx.comm.world import World
 from phalanx.errors import ClusterError, ConfigError, warn
 from phalanx.record import exits, recorder
-from phalanx.record.attempt import Attempt, Identity
+from phalanx.record.attempt import Attempt, Identity, claim_launcher
 from phalanx.record.folders import ATTEMPT, RUN_DIR, default_run_dir, new_attempt
-from phalanx.record.watchdog import ALARMED, Counter, Watchdog
+from phalanx.record.watchdog import ALARMED, PROGRESS, Counter, Watchdog
 
 
 class Watch:
@@ -33,16 +33,19 @@ class Watch:
         *,
         will_move: bool = False,
         store: dist.Store | None = None,
+        joining: float | None = None,
     ) -> None:
         """`run_dir` outranks the launcher's. Without either, the record stays with the other open shares.
 
-        A `store` is for a world that is not the default process group.
+        A `store` is for a world that is not the default process group. `joining` limits the wait for the other ranks,
+        if `timeout` should not.
         """
         self._world, self._timeout = world, timeout
         self._counter: Counter | None = None
         if world.fake:
             return
-        name = self._meet(store) if world.size > 1 else _proposed_name()
+        claim_launcher()
+        name = self._meet(store, joining or timeout) if world.size > 1 else _proposed_name()
         identity, earlier = Identity(world.rank, world.size, world.local_rank, world.local_size), Watch._attempt
         if not (earlier and earlier.identity == identity and (self._open or earlier.is_temporary)):
             if earlier:
@@ -88,11 +91,11 @@ class Watch:
         if self._world.rank == 0 and Watch._watchdog:
             Watch._watchdog.take_leave()
 
-    def _meet(self, store: dist.Store | None) -> str:
+    def _meet(self, store: dist.Store | None, timeout: float) -> str:
         """Takes the ranks' counter in the store, and returns rank 0's name for the attempt."""
         try:
-            meeting = Meeting("watch", self._timeout, store, self._world.rank)
-            self._counter = partial(meeting.apart().store.add, "progress")
+            meeting = Meeting("watch", timeout, store, self._world.rank)
+            self._counter = meeting.apart().store.add
             return meeting.next().share("attempt", _proposed_name(), range(self._world.size))[0]
         except (ClusterError, RuntimeError) as error:
             raise ClusterError(f"rank {self._world.rank} could not join the job: {error}").like(error) from error
@@ -103,7 +106,8 @@ class Watch:
             cls._watchdog.close()
         cls._watchdog = None
         if cls._open and cls._attempt:
-            cls._watchdog = Watchdog(cls._attempt, cls._open[-1]._counter, min(each._timeout for each in cls._open))
+            timeout = min(each._timeout for each in cls._open)
+            cls._watchdog = Watchdog(cls._attempt, cls._open[-1]._counter, timeout, ModuleProbe())
 
     @classmethod
     def _forget(cls) -> None:
@@ -113,7 +117,7 @@ class Watch:
 
 def has_given_up(store: dist.Store) -> bool:
     """Whether a watchdog is ending the job that meets there."""
-    return Meeting("watch", 0, store, 0).store.add("progress", 0) >= ALARMED
+    return Meeting("watch", 0, store, 0).store.add(PROGRESS, 0) >= ALARMED
 
 
 def _proposed_name() -> str:

@@ -15,6 +15,7 @@ from phalanx.errors import ClusterError, ConfigError, DataError, Error, UsageErr
 from phalanx.finetune.differences import differences
 from phalanx.finetune.job import Job
 from phalanx.mesh import OWN_TO_A_HOST
+from phalanx.wording import escaped_lines
 
 T = TypeVar("T")
 JOINING_SECONDS = 600
@@ -29,12 +30,15 @@ class Stopped(Error):
 
 
 class Team:
-    def __init__(self) -> None:
-        self._world = world = join_world(JOINING_SECONDS)
+    def __init__(self, timeout: float = JOINING_SECONDS) -> None:
+        """`timeout` limits the wait for the other ranks to connect."""
+        self._world = world = join_world(timeout)
         self.rank, self.size, self.is_main = world.rank, world.size, world.rank == 0
         self.spans_hosts = world.local_size < world.size
-        self._watch = Watch(world, JOINING_SECONDS, will_move=True)
-        self._group = self._join("job", JOINING_SECONDS, watched=True)
+        patience = max(timeout, JOINING_SECONDS)
+        self._watch = Watch(world, patience, will_move=True, joining=timeout)
+        self._group = self._join("job", timeout, watched=True)
+        self._group.timeout = patience
         self._errors, self._has_parted = self._join("errors", ERROR_SECONDS), False
         self.console = Console(quiet=not self.is_main)
 
@@ -49,6 +53,11 @@ class Team:
 
     def opening(self, job: Job) -> AbstractContextManager[None]:
         return self.within(max(job.engine.timeout, OPENING_SECONDS))
+
+    @property
+    def group(self) -> Group:
+        """For the collective work that a job has in common with the engine."""
+        return self._group
 
     def record_in(self, records: Path) -> None:
         self._watch.move(records.parent)
@@ -106,7 +115,7 @@ class Team:
         return self.together(what, lambda: early[0] if first else load(False))
 
     def say(self, line: str) -> None:
-        self.console.out(line, highlight=False)
+        self.console.out(escaped_lines(line), highlight=False)
 
     def close(self) -> None:
         self._watch.close()

@@ -12,11 +12,24 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO
 
-from phalanx.record.folders import ALARM, DIAGNOSIS, LAUNCHER, LINK, attempt_folder, prune, ring_path, stack_path
+import psutil
+
+from phalanx.record.folders import (
+    ALARM,
+    ATTEMPT,
+    DIAGNOSIS,
+    LAUNCHER,
+    LINK,
+    attempt_folder,
+    prune,
+    ring_path,
+    silence_path,
+    stack_path,
+)
 from phalanx.record.recorder import recorder
 from phalanx.record.ring import Ring
 
-_SPEAKER = "speaker"
+_SPEAKER, _SILENCE = "speaker", "silence"  # the rank that creates one speaks for all
 _ANSWER_SECONDS = 3.0  # for every rank to save its stack
 _ECHO_SECONDS = 0.3  # for the ranks that a crash takes with it
 _DOCTOR_SECONDS = 15.0
@@ -37,6 +50,21 @@ def host_mark() -> str | None:
     return None
 
 
+def claim_launcher() -> None:
+    """Notes that this process keeps a rank's record, unless one of its ancestors does.
+
+    A rank's children inherit its variables. With those, a child's engine would write over the rank's record, and the
+    launcher would take the child's failures for the job's. So a child drops them, and records as a job of its own.
+    """
+    if launcher := os.environ.get(LAUNCHER):
+        with suppress(OSError, psutil.Error):
+            if any(Path(launcher, f"recording-{parent.pid}").exists() for parent in psutil.Process().parents()):
+                os.environ.pop(LAUNCHER)
+                os.environ.pop(ATTEMPT, None)
+            else:
+                Path(launcher, f"recording-{os.getpid()}").touch()
+
+
 @dataclass(frozen=True)
 class Identity:
     rank: int
@@ -55,6 +83,7 @@ class Attempt:
         self.folder: Path | None = None
         self.stack: IO[bytes] | None = None
         self.is_temporary = False  # whether nobody chose its folder
+        self._has_warned = False
         recorder.is_one_of_several = self.size > 1
 
     def record_in(self, run_dir: Path, *, is_temporary: bool) -> None:
@@ -62,6 +91,8 @@ class Attempt:
         folder, rank = attempt_folder(run_dir, self.name), self.identity.rank
         if folder == self.folder and ring_path(folder, rank).exists():
             return
+        for path in (ring_path(folder, rank), stack_path(folder, rank)):
+            path.unlink(missing_ok=True)  # a child that began to record first may still be writing to it
         ring = Ring(ring_path(folder, rank), asdict(self.identity))
         stack = stack_path(folder, rank).open("wb", buffering=0)
         if _CATCHES_FAULTS:  # so that a segmentation fault leaves its stack too
@@ -100,6 +131,24 @@ class Attempt:
         with suppress(OSError):
             (folder / ALARM).touch()
         self._explain(lambda: all(_size(stack_path(folder, rank)) for rank in range(self.size)), _ANSWER_SECONDS)
+
+    def report_silence(self, quiet: float) -> None:
+        """Saves the stack, and warns once for the job. No rank is in the engine, so this may be expected."""
+        if hasattr(sys, "ps1") or "ipykernel" in sys.modules:  # someone is at a prompt
+            return
+        speaks, where = not self._has_warned and self.identity.local_rank == 0, ""
+        if self.folder:
+            with suppress(OSError), silence_path(self.folder, self.identity.rank).open("wb") as file:
+                faulthandler.dump_traceback(file)
+                where, speaks = f" Their stacks are in {self.folder}.", False
+                (self.folder / _SILENCE).touch(exist_ok=False)
+                speaks = True
+        self._has_warned = True
+        if speaks:
+            _say(
+                f"phalanx: warning: no rank has made progress for {quiet:.0f} s. All are in the script's own code, so "
+                f"the job is not ended.{where}\n"
+            )
 
     def explain_failure(self) -> None:
         if self.size > 1 and self.folder and LAUNCHER not in os.environ:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from phalanx.record.ring import MAGIC
+from phalanx.record.ring import ENDING, MAGIC, PULSE, read_region
 
 RUN_DIR = "PHALANX_RUN_DIR"
 LAUNCHER = "PHALANX_LAUNCHER"  # a launcher's own folder, where its ranks leave word for it
@@ -21,12 +21,13 @@ LINK, REPEATS = "records", "repeats"  # in the launcher's folder: the attempt's,
 ALARM, DIAGNOSIS = "alarm", "diagnosis.txt"  # in an attempt's
 KEPT = 10
 _IDLE_SECONDS = 120  # a running job writes far more often
+_TIME = "%Y%m%d-%H%M%S-%f"
 _ATTEMPT = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{6}")
 
 
 def new_attempt() -> str:
     """Names sort by time."""
-    return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:6]}"
+    return f"{datetime.now(UTC):{_TIME}}-{uuid.uuid4().hex[:6]}"
 
 
 def default_run_dir(*, spans_hosts: bool) -> Path:
@@ -54,6 +55,11 @@ def stack_path(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank:05}.stack"
 
 
+def silence_path(folder: Path, rank: int) -> Path:
+    """Returns the file for the stack of a rank that was silent outside the engine, and may have gone on."""
+    return folder / f"rank-{rank:05}.silent.stack"
+
+
 def attempts_in(records: Path) -> list[Path]:
     return sorted(path for path in records.iterdir() if _ATTEMPT.fullmatch(path.name)) if records.is_dir() else []
 
@@ -67,11 +73,23 @@ def prune(records: Path) -> None:
 
 
 def find_records(path: Path) -> Path | None:
-    """The folder of the attempt that `path` is in, or of the newest that it holds."""
+    """The folder of the attempt that `path` is in, or of the last to end among those that it holds."""
     if path.is_file():
         with path.open("rb") as file:
             return path.parent if file.read(len(MAGIC)) == MAGIC or path.suffix == ".record" else None
-    for folder in (path, *attempts_in(path)[::-1], *attempts_in(path / "records")[::-1]):
+    inside, below = (sorted(attempts_in(each), key=_last_heard_of)[::-1] for each in (path, path / "records"))
+    for folder in (path, *inside, *below):
         if any(folder.glob("rank-*.record")) or any(folder.glob("launcher-*.json")):
             return folder
     return None
+
+
+def _last_heard_of(folder: Path) -> str:
+    """Returns a time in the form of an attempt's name. A job that a rank has started is newer, but ends sooner."""
+    with suppress(OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+        with min(folder.glob("rank-*.record")).open("rb") as file:
+            head = file.read(ENDING.end)
+        failure = dict(*read_region(head, ENDING)).get("failure", {})
+        seconds = max(read_region(head, PULSE)[0][0], failure.get("time", 0))
+        return max(folder.name, f"{datetime.fromtimestamp(seconds, UTC):{_TIME}}")
+    return folder.name

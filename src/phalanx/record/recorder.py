@@ -8,6 +8,7 @@ import math
 import os
 import resource
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from phalanx.errors import Error
 from phalanx.record.ring import ENDING, EVENTS, PULSE, STEPS, Ring
 
 OUTSIDE = "its own code, outside the engine"
+LOADING = "loading of a batch"
 ANY_CALL = "a vote for a lap"  # the one exchange that may meet any other
 COMPARING = "comparing operations"  # the exchange that follows when the ranks' checksums differ
 SERVED = "ps#"  # begins the group of an operation that parameter servers take part in
@@ -92,6 +94,19 @@ class Recorder:
             yield
         finally:
             del self.limits[token]
+
+    @contextmanager
+    def loading(self, timeout: float) -> Iterator[None]:
+        """Around the wait for one batch. A thread that prefetches says nothing of where the rank is."""
+        is_main = threading.current_thread() is threading.main_thread()
+        with self.timed(timeout):
+            if is_main:
+                self.note("do", LOADING)
+            try:
+                yield
+            finally:
+                if is_main:
+                    self.note("do", OUTSIDE)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -15,13 +15,16 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from phalanx.record.attempt import Attempt
 from phalanx.record.folders import ALARM
 from phalanx.record.recorder import recorder
 
-Counter = Callable[[int], int]  # adds to a number that all ranks share, and returns it; may raise RuntimeError
+Counter = Callable[
+    [str, int], int
+]  # adds to a named number that all ranks share, and returns it; may raise RuntimeError
+PROGRESS, _WAITING = "progress", "waiting"  # the second counts the ranks that have long been still in the engine
 
 BACKEND_SECONDS = 7 * 24 * 3600  # the timer of a backend that the watchdog watches
 ALARMED = 1 << 44
@@ -32,9 +35,19 @@ _DEBUGGERS = ("/bdb.py", "/pydevd.py")
 _SILENT_SECONDS, _LAST_SECONDS = 1.5, 30.0  # from an alarm until the native thread saves the stack, and exits
 
 
+class Probe(Protocol):
+    """Finds progress that is too costly to look for all the time."""
+
+    def arm(self) -> None: ...
+
+    def disarm(self) -> None: ...
+
+
 class Watchdog:
-    def __init__(self, attempt: Attempt, counter: Counter | None, timeout: float) -> None:
-        self.attempt, self.timeout = attempt, timeout
+    def __init__(self, attempt: Attempt, counter: Counter | None, timeout: float, probe: Probe) -> None:
+        self.attempt, self.timeout, self._probe = attempt, timeout, probe
+        self._quiet = 0.0  # the seconds for which no rank has moved
+        self._will_be_ended = False  # whether some rank is in the engine, and so will raise the alarm
         self._counter, self._closed = counter, threading.Event()
         self._news = self._alarm = 0  # how often another rank was heard to move; whether one has given up
         self._excused_at = 0.0
@@ -49,6 +62,7 @@ class Watchdog:
         self._closed.set()
         self._threads[0].join()
         self._threads[-1].join(1)  # one that returns from torch while Python exits aborts the process
+        self._probe.disarm()
         self._backstop = None
         if self.attempt.identity.rank == 0 and not threading.main_thread().is_alive():
             self.take_leave()
@@ -57,8 +71,8 @@ class Watchdog:
         """Unless a launcher holds the store, it ends with this process, and torch prints a stack at a later call."""
         with suppress(RuntimeError):
             if self._counter and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-                is_first = not self._counter(0) & _LEAVING
-                self._counter(_LEAVING * is_first)
+                is_first = not self._counter(PROGRESS, 0) & _LEAVING
+                self._counter(PROGRESS, _LEAVING * is_first)
                 time.sleep(2 * self._tick * is_first)
 
     @property
@@ -67,33 +81,47 @@ class Watchdog:
 
     def _watch(self) -> None:
         quiet, seen, looked_at = 0.0, None, time.monotonic()
+        reported = None
         while not self._closed.wait(self._tick):
             recorder.poll()
             self._excuse_long_work()
             now, moves = time.monotonic(), (recorder.moved_at, self._excused_at, self._news)
             # The time that a whole job spends suspended is no rank's fault.
             quiet = quiet + min(now - looked_at, 4 * self._tick) if moves == seen else 0.0
-            seen, looked_at = moves, now
+            seen, looked_at, self._quiet = moves, now, quiet
             recorder.pulse(quiet)
             limit = min(list(recorder.limits.values()), default=None)
             if self._alarm or (limit is not None and quiet > limit + self._tick):
                 self._give_up(quiet)
+            if quiet > self.timeout / 4:
+                self._probe.arm()
+            else:
+                self._probe.disarm()
+            if limit is None and quiet > self.timeout + self._tick and not self._will_be_ended and moves != reported:
+                reported = moves
+                self.attempt.report_silence(quiet)
 
     def _gossip(self) -> None:
         assert self._counter
-        told, heard = None, 0
+        told, heard, was_waiting = None, 0, False
         with suppress(RuntimeError):  # the store has gone with the rank or the host that held it
             while not self._closed.wait(self._tick * max(1, self.attempt.size / 1000)):
                 moves = recorder.moved_at, self._excused_at
                 mine = ALARMED if self._alarm else int(moves != told)
                 if heard & _LEAVING and not (mine or recorder.limits):
                     continue
-                total = self._counter(mine)
+                total = self._counter(PROGRESS, mine)
                 self._news += total > heard + mine
                 told, heard = moves, total
                 if total >= ALARMED:
                     self._alarm = True
                     return
+                if (is_late := self._quiet > self.timeout / 3) or was_waiting:
+                    is_waiting = is_late and bool(recorder.limits)
+                    self._will_be_ended = self._counter(_WAITING, is_waiting - was_waiting) > 0
+                    was_waiting = is_waiting
+            if was_waiting and not heard & _LEAVING:
+                self._counter(_WAITING, -1)
 
     def _excuse_long_work(self) -> None:
         """A compiler gives no sign of progress, nor does someone at a debugger's prompt."""

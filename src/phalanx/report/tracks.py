@@ -24,7 +24,7 @@ FORWARD, BACKWARD, WEIGHTS, UPDATE = "forward", "backward", "weight gradients", 
 ENGINE, OWN, WAIT, STUCK = "other engine work", "outside the engine", "waiting", "wait that did not end"
 INSTRUCTION = re.compile(r"(?:forward|backward|weights) of micro-batch (\d+) on stage (\d+)")
 _KINDS = {"forward": FORWARD, "engine(...)": FORWARD, "backward": BACKWARD, "engine.backward()": BACKWARD}
-_KINDS |= {"weights": WEIGHTS, "reduce": UPDATE, "update": UPDATE}
+_KINDS |= {"weights": WEIGHTS, "reduce": UPDATE, "update": UPDATE, "loading": OWN}
 _BETWEEN = "between instructions"
 
 

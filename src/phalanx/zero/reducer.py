@@ -18,8 +18,8 @@ from torch.autograd.graph import get_gradient_edge
 from phalanx.device import call_on, current_stream
 from phalanx.errors import UsageError
 from phalanx.mesh import Mesh
-from phalanx.record import recorder
 from phalanx.norm import sum_of_squares
+from phalanx.record import recorder
 from phalanx.storage import Stores
 from phalanx.zero.bucket import Bucket
 from phalanx.zero.player import Player

@@ -13,6 +13,7 @@ from phalanx.doctor.records.reading import Job, read_job
 from phalanx.doctor.records.stalls import explain_stall
 from phalanx.doctor.records.stragglers import find_stragglers
 from phalanx.errors import DataError
+from phalanx.record.folders import silence_path
 from phalanx.record.reading import MALFORMED
 from phalanx.wording import name_ranks
 
@@ -44,6 +45,8 @@ def _judge(job: Job) -> Verdict:
     running = [rank for rank in job.ranks.values() if not rank.has_ended and rank.is_running]
     if running and not (job.is_alarmed or job.has_failures or job.exits):
         remarks.append(f"the job is still running{f', at step {running[0].step}' * bool(running[0].step)}")
+    if silent := [path for number in job.ranks if (path := silence_path(job.folder, number)).exists()]:
+        remarks.append(f"all ranks were once silent in the script's own code for `timeout`; {silent[0]} shows where")
     if len(findings) > _MOST_FINDINGS:
         remarks.append(f"{len(findings) - _MOST_FINDINGS} more findings are left out")
     is_whole = not (running or absent or job.remarks or job.is_alarmed or job.has_failures)

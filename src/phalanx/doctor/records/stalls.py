@@ -11,10 +11,15 @@ from phalanx.doctor.records.mismatches import disagreement, place_in_line
 from phalanx.doctor.records.reading import Job, Rank
 from phalanx.doctor.waits import dead_ends
 from phalanx.record.reading import Operation
+from phalanx.record.recorder import LOADING
 from phalanx.wording import name_ranks
 
 _FROZEN_SECONDS = 3  # a running rank of this host whose pulse is this much older than the others'
 _STUCK = "Its stack shows where. If that is honest work, raise `timeout`, or have every rank do it at the same time."
+_LOADING = (
+    "Check the data set's code and its storage; with num_workers=0 the stack shows where it stops. If a batch is "
+    "expected to take this long, increase `timeout`."
+)
 _NETWORK = "Check the links between these hosts, and on GPUs `nvidia-smi` and the Xid lines of `dmesg -T`."
 _UNSEEN = "Read those hosts' output, or give all hosts one folder with --run-dir or run_dir."
 # What a culprit did, and what to do about it.
@@ -115,6 +120,8 @@ def _of_culprits(
                 findings.append(Finding("missing_rank", (), None, summary, _UNSEEN, _witness(job, ranks, waiting)))
             continue
         first = job.ranks.get(ranks[0])
+        if first and state == "stuck" and first.doing[1] == LOADING:
+            advice = _LOADING
         summary = f"{name_ranks(ranks)}{': each' * (len(ranks) > 1)} {verb}"
         if first and state != "absent":
             summary += f" {place_of(first)}"
