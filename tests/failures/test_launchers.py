@@ -28,6 +28,17 @@ def die():
 if (os.getenv("RANK"), os.getenv("TORCHELASTIC_RESTART_COUNT")) == ("1", "0"):
     threading.Thread(target=die, daemon=True).start()
 """
+DIES_AT_THE_START = """
+import os, pathlib, signal, time
+ready = pathlib.Path(__file__).with_name("ready")
+if os.getenv("RANK") == "0":
+    usual = signal.set_wakeup_fd
+    signal.set_wakeup_fd = lambda fd: ready.touch() or usual(fd)
+if os.getenv("RANK") == "1":
+    while not ready.exists():
+        time.sleep(0.01)
+    signal.raise_signal(signal.SIGKILL)
+"""
 
 
 def run(*command):
@@ -82,6 +93,13 @@ def test_under_srun_on_two_hosts(tmp_path):
         tasks = [hosts.python(rank, *arguments, **task_variables(rank, [1, 1], "node[08-09]")) for rank in range(2)]
         codes, said = zip(*(task.end() for task in tasks), strict=True)
     assert codes == (1, 1) and "".join(said).count("problem: missing_rank on rank 0 at step 4\n") == 1, said
+
+
+def test_a_rank_that_is_killed_at_the_start_is_not_taken_for_a_stop(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(DIES_AT_THE_START)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    code, said = run(*PHALANX, "train", tiny.write_job(tmp_path), "--nproc=2")
+    assert (code, said) == (137, "phalanx: rank 1 was killed by SIGKILL (often for lack of memory)\n")
 
 
 def test_restarts_are_bounded_and_counted(tmp_path):

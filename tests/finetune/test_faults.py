@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 from finetune import tiny
-from finetune.jobs import before_call, run
+from finetune.jobs import Running, before_call, run
 
 from phalanx.doctor import examine
 from phalanx.engine import Engine
@@ -94,6 +94,27 @@ def signal_and_wait():
 def test_the_one_rank_that_is_signalled_while_starting_says_so(job):
     codes, _, err = run(job, first=[partial(before_call, "predict", 1, signal_and_wait, rank=1)], code=None)
     assert (codes[1], err.startswith("phalanx: stopped by SIGTERM on rank 1 while starting")) == (75, True)
+
+
+def as_under_torchrun():
+    os.environ["TORCHELASTIC_RUN_ID"] = "none"
+
+
+def test_another_launchers_sigterm_at_the_start_may_follow_from_a_failure(job):
+    err = run(job, ranks=1, first=[as_under_torchrun, partial(before_call, "predict", 1, signal_and_wait)], code=75).err
+    assert err.startswith("phalanx: received SIGTERM while starting; a launcher also sends it when another rank has")
+
+
+def never_connect():
+    delay(team, "join_world", 600, rank=1)
+
+
+def test_hazard_44_the_timeout_holds_while_ranks_connect(job):
+    with Running(job, "engine.timeout=2", first=[never_connect]) as running:
+        running.wait_for(lambda: running.codes[0] is not None)
+        running.kill()
+        codes, _, err = running.wait()
+    assert (codes[0], err) == (1, "phalanx: rank 0 could not join the job: rank 1 did not come within 2 s\n")
 
 
 def log_to_a_full_disk(*descriptors):

@@ -127,6 +127,8 @@ class _Agent(LocalElasticAgent):
         own = {rank: code for rank, code in self._codes.items() if rank in failures or code in (0, UNFINISHED)}
         self._inquest.note(self._crew.size, own, sorted(ranks.keys() - own.keys()), next(iter(self._received), None))
         self.outcome = self._conclude(failures, elsewhere if len(self._codes) < len(ranks) else None)
+        if self.outcome.failed:
+            self._inquest.silence_ranks()
         if self._inquest.is_alarmed:  # those that are left would not hear SIGTERM
             self.kill_all()
         self._remaining_restarts = 0  # the hosts must meet again first
@@ -134,8 +136,13 @@ class _Agent(LocalElasticAgent):
 
     @property
     def _has_stopped(self) -> bool:
-        """A job's rank exits with 75 only when no rank has anything left to save."""
-        return self._task.is_job and UNFINISHED in self._codes.values()
+        """A job's rank exits with 75 only when no rank has anything left to save, or before any has begun."""
+        codes = list(self._codes.values())
+        if not (self._task.is_job and UNFINISHED in codes):
+            return False
+        earlier = codes[: codes.index(UNFINISHED)]
+        # A backend may abort a rank that loses a peer which has stopped.
+        return not any(code < 0 and code != -signal.SIGABRT and not self._is_orderly(code) for code in earlier)
 
     def _is_orderly(self, code: int) -> bool:
         """Whether a rank has finished, or has stopped as it was asked to."""

@@ -48,6 +48,11 @@ class Inquest:
     def is_alarmed(self) -> bool:
         return bool(self.records and (self.records / folders.ALARM).exists())
 
+    def silence_ranks(self) -> None:
+        """Keeps ranks that are ended because of a failure from saying that the job was merely stopped."""
+        with suppress(OSError):
+            Path(os.environ[FIRST_WORD]).touch()
+
     def note(self, size: int, exits: Mapping[int, int], ended: Sequence[int], received: signal.Signals | None) -> None:
         """`exits` are the codes of the ranks that ended by themselves, and `ended` the ranks that were told to."""
         note = {"format": FORMAT, "size": size, "exits": exits, "ended": ended, "signal": received and received.name}

@@ -12,6 +12,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from phalanx.mpi import current_mpi_task
+from phalanx.wording import escaped_lines
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT)
 UNFINISHED = os.EX_TEMPFAIL  # 75: the same command goes on
 ECHO_SECONDS = 1.0  # a wrapper such as `timeout` delivers one Ctrl-C twice
@@ -68,7 +71,10 @@ class Interrupts(Listener):
 
     def __init__(self) -> None:
         self.before_exit: Callable[[], object] = lambda: None
-        self._rank, self._deferred = os.environ.get("RANK") or os.environ.get("SLURM_PROCID", "0"), False
+        task, self._deferred = current_mpi_task(), False
+        self._rank = os.environ.get("RANK") or (str(task.rank) if task else os.environ.get("SLURM_PROCID", "0"))
+        is_launched = task or "TORCHELASTIC_RUN_ID" in os.environ or os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+        self._has_other_launcher = bool(is_launched) and FIRST_WORD not in os.environ
         super().__init__(self._stop, lambda: self._exit(128 + signal.SIGINT, INSISTED))
 
     def defer(self) -> None:
@@ -77,6 +83,9 @@ class Interrupts(Listener):
     def _stop(self, number: signal.Signals) -> None:
         if not self._deferred:
             where = "" if self._rank == "0" else f" on rank {self._rank}"
+            if number == signal.SIGTERM and self._has_other_launcher:
+                cause = "a launcher also sends it when another rank has failed, so read the launcher's report"
+                self._exit(UNFINISHED, f"received SIGTERM{where} while starting; {cause}")
             self._exit(UNFINISHED, f"stopped by {number.name}{where} while starting; nothing is lost")
         if number == signal.SIGINT and self._rank == "0":
             tell("saving before the job stops; Ctrl-C again stops it without saving")
