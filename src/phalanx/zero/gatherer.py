@@ -6,6 +6,7 @@ by the model, another saved-tensor hook) simply keeps its buffer alive, and stay
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import saved_tensors_hooks
 
 from phalanx.comm import Work
@@ -70,7 +72,9 @@ class Gatherer:
 
     def read(self, parameter: nn.Parameter) -> Tensor:
         unit, bucket, index = self._places[parameter]
-        return _Read.apply(parameter, self._units[unit][bucket].packing.whole(self._buffer(unit, bucket), index))
+        # To a transform of torch.func, a parameter that the function captures is a constant from outside.
+        with temporarily_clear_interpreter_stack() if torch._C._are_functorch_transforms_active() else nullcontext():
+            return _Read.apply(parameter, self._units[unit][bucket].packing.whole(self._buffer(unit, bucket), index))
 
     def saving_notes(self, save_other: Callable[[Tensor], Kept]) -> saved_tensors_hooks:
         self._stream = current_stream(self._device)

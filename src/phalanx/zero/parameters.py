@@ -4,12 +4,17 @@ The objects stay the same, so ties, optimizers and references in the script stay
 changes, and it changes back when the engine closes.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
+from torch.autograd.graph import get_gradient_edge
+from torch.optim.swa_utils import AveragedModel
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._pytree import tree_map_only
 
 from phalanx.errors import ElsewhereError, UsageError
 from phalanx.tensor_calls import METADATA, name_of
@@ -28,12 +33,24 @@ def _changes_nothing(name: str, function: Any, args: Sequence[Any], kwargs: Any)
     if name not in _CONVERSIONS:
         return False
     with DisableTorchFunctionSubclass():
-        probe = args[0].new_empty([0] * args[0].dim() or [0])
+        probe = torch.empty([0] * args[0].dim() or [0], dtype=args[0].dtype, device=args[0].device)
         return function(probe, *args[1:], **(kwargs or {})) is probe and "memory_format" not in (kwargs or {})
 
 
 class HeldParameter(nn.Parameter):
-    """A parameter that belongs to an open engine."""
+    """A parameter that belongs to an open engine. A copy or a moving average of it is made of its master weights."""
+
+    master_copy: ClassVar[Callable[..., Tensor]]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        values = type(self).master_copy(self, for_new_module=True)
+        return memo.setdefault(id(self), nn.Parameter(values, self.requires_grad))
+
+    def detach(self) -> Tensor:
+        """`AveragedModel` has no hook for where its values come from, so it is recognised as the caller."""
+        if (caller := sys._getframe(1)).f_code is not AveragedModel.update_parameters.__code__:
+            return Tensor.detach(self)
+        return type(self).master_copy(self, for_new_module=False).to(caller.f_locals.get("p_averaged", self).dtype)
 
     def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
         raise UsageError(f"a parameter {NO_ACCUMULATION}")
@@ -56,9 +73,6 @@ class WholeParameter(HeldParameter):
         type(self).on_touch(self)
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
-
 
 class StandIn(HeldParameter):
     """Stage 3: a parameter without values. Any operation on it runs on the gathered tensor instead.
@@ -75,6 +89,8 @@ class StandIn(HeldParameter):
         if name in _METADATA:
             with DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
+        if function is torch.autograd.grad:
+            return cls._gradients(*args, **kwargs)
         if _changes_nothing(name, function, args, kwargs):
             return args[0]
         if name == "data":
@@ -87,6 +103,31 @@ class StandIn(HeldParameter):
         return result
 
     @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Serves what bypasses `__torch_function__`: TorchScript, torch.func, `torch.tensor` and C++ extensions.
+
+        Autograd has already recorded the call, with the parameter itself as its input.
+        """
+        for argument, value in zip(function._schema.arguments, args, strict=False):
+            if isinstance(value, StandIn) and argument.alias_info and argument.alias_info.is_write:
+                raise UsageError("native code changed a parameter in place, which ZeRO-3 would lose; use zero.stage 2")
+        with torch.no_grad():
+            args, kwargs = tree_map_only(StandIn, lambda each: type(each).read(each), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    @classmethod
+    def _gradients(cls, outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Tensor | None, ...]:
+        """`autograd.grad`. A new gathered tensor would be in no graph, so each parameter's own node is asked for."""
+        with DisableTorchFunctionSubclass():
+            edges = [get_gradient_edge(each) if isinstance(each, StandIn) else each for each in inputs]
+        materializes = options.pop("materialize_grads", False)  # torch cannot do that for a node
+        grads = torch.autograd.grad(cls._gathered(outputs), edges, **options)
+        return tuple(
+            torch.zeros(each.shape, dtype=each.dtype, device=each.device) if grad is None and materializes else grad
+            for each, grad in zip(inputs, grads, strict=True)
+        )
+
+    @classmethod
     def _gathered(cls, value: Any) -> Any:
         if type(value) is cls:
             return cls.read(value)
@@ -97,10 +138,14 @@ class StandIn(HeldParameter):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Parameter(shape={tuple(self.shape)}, dtype={self.dtype}, sharded by ZeRO-3)"
 
-    def __deepcopy__(self, _: Any) -> Any:
-        raise UsageError("a model under ZeRO-3 or a pipeline cannot be copied or pickled; use engine.full_state_dict()")
+    @staticmethod
+    def master_copy(*_: Any, **__: Any) -> Tensor:  # type: ignore[override]
+        raise UsageError(
+            "this rank does not hold the model's weights, so it cannot copy them; use engine.full_state_dict()"
+        )
 
-    __reduce_ex__ = __deepcopy__
+    def __reduce_ex__(self, _: Any) -> Any:
+        raise UsageError("a model under ZeRO-3 or a pipeline cannot be pickled; use engine.full_state_dict()")
 
 
 class Absent(StandIn):
@@ -136,6 +181,31 @@ class Blank(StandIn):
         return super().__torch_function__(function, types, args, kwargs)
 
 
+class Placeholder(nn.Parameter):
+    """A parameter without values, before it becomes a `StandIn`. Only a new tensor can ask for Python's dispatch."""
+
+    @classmethod
+    def like(cls, parameter: Tensor, dtype: torch.dtype, device: torch.device, shape: Sequence[int]) -> Tensor:
+        values = hollow(torch.empty(shape, device="meta"), dtype, device)
+        torch._C._set_throw_on_mutable_data_ptr(values)
+        return Tensor._make_subclass(cls, values, parameter.requires_grad)
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with no_dispatch():
+            return function(*args, **(kwargs or {}))
+
+
+def exchange(parameter: nn.Parameter, other: Tensor) -> None:
+    """Swaps the two objects' tensors and classes. The parameter keeps its gradient hooks."""
+    with DisableTorchFunctionSubclass():
+        hooks = parameter._backward_hooks
+        torch._C._swap_tensor_impl(parameter, other)
+        parameter.__class__, other.__class__ = type(other), type(parameter)  # type: ignore[assignment]
+        if hooks is not None:
+            parameter._backward_hooks = hooks
+
+
 class GradientGuard(Tensor):
     """Stands in `.grad`. Were that None, clipping by hand would do nothing and say nothing."""
 
@@ -156,5 +226,5 @@ class GradientGuard(Tensor):
 
 
 def hollow(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor of this shape with one element of storage: NaN, in case native code reads it unasked."""
+    """A tensor of this shape with one element of storage, which is NaN."""
     return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(like.shape)

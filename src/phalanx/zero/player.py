@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 class Player:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self.issuers: dict[str, Callable[[int], None]] = {}  # by kind of slot
+        self.issuers: dict[str, Callable[[int], object]] = {}  # by kind of slot
         self.notices: dict[str, Callable[[], bool]] = {}  # things that one rank may find and all must learn at once
         self.noticed: set[str] = set()  # by any rank, at the last meeting
         self._orders: dict[str, list[Slot]] = {}
@@ -49,6 +49,10 @@ class Player:
             if set(order) == set(self._orders[tape]):
                 self.load(tape, order)
                 self._learned.add(tape)
+
+    def forget_tapes(self) -> None:
+        """After new tapes were guessed for other units."""
+        self._learned.clear()
 
     def agree(self, tape: str, laps: int) -> None:
         self._agreed = [tape] * laps
@@ -116,6 +120,13 @@ class Player:
         self._playing, self._cursor = tape, 0
         self._pass_laps += 1
 
+    def request(self, slot: Slot) -> None:
+        """Returns once the other ranks issue this slot, which is on no tape. The caller must then do so too."""
+        self._play_agreed()
+        wanted = f"{slot[0]} {slot[1]}"
+        while (chosen := self._vote({"lap": wanted}, ANY_CALL)[0]) != wanted:
+            self._play(chosen)
+
     def finish_lap(self) -> None:
         if self._playing:
             self._issue_until(len(self._tapes[self._playing]))
@@ -171,6 +182,10 @@ class Player:
             self.issuers[kind](index)
 
     def _play(self, tape: str) -> None:
+        if tape not in self._tapes:  # a request
+            kind, index = tape.split()
+            self.issuers[kind](int(index))
+            return
         self._playing, self._cursor = tape, 0
         self.finish_lap()
 

@@ -11,6 +11,7 @@ Slot = tuple[str, int]  # a kind, and the unit or module that it serves
 
 GATHER, REDUCE = "gather", "reduce"
 NORM, NORM_GRAD = "norm", "norm_grad"  # a synchronised BatchNorm's statistics, and their gradient
+MASTER = "master"  # on no tape: a rank asks for one parameter's master weights
 TRAIN, EVAL = "train", "eval"  # the two tapes: forward with backward, and forward alone
 
 RESIDENT_UNITS = 2  # under ZeRO-3, the most recently used units stay gathered

@@ -1,0 +1,29 @@
+"""Explains the errors of native code that cannot be served a sharded parameter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from phalanx.errors import UsageError
+
+_EXPLANATIONS = {
+    "Cannot access data pointer of Tensor": (
+        "native code, such as to_dlpack or an extension, asked for the memory of a parameter that this rank does not "
+        "hold whole; pass `weight.view_as(weight)`, which fetches it, or use zero.stage 2 without a pipeline"
+    ),
+    "don't yet support saved tensor hooks": (
+        "torch.func's grad, vjp, jacrev and hessian cannot run under the saved-tensor hooks of ZeRO-3 or a "
+        "pipeline; use torch.autograd.grad, or zero.stage 2 without a pipeline"
+    ),
+}
+
+
+@contextmanager
+def explaining_native_errors() -> Iterator[None]:
+    """Around a forward or backward pass. Torch's own words name neither the cause nor a way forward."""
+    try:
+        yield
+    except RuntimeError as error:
+        for symptom, explanation in _EXPLANATIONS.items():
+            if symptom in str(error):
+                raise UsageError(explanation) from error
+        raise
