@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from phalanx.assembly import Layers
+from phalanx.assembly import Layers, NewParameters
 from phalanx.checkpoint import Saver
 from phalanx.conveyor import Conveyor
 from phalanx.executor import Executor
@@ -26,4 +26,5 @@ class Parts:
     conveyor: Conveyor | None
     state: ModelState
     persistence: Persistence
+    new_parameters: NewParameters
     sizes: tuple[int | None, int]  # a micro-batch's rows, and how many to make where that is None

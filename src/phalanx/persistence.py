@@ -124,7 +124,8 @@ class Persistence:
         except UsageError as error:
             raise UsageError(f"{path} is of another run: {error}") from None
         self._zero.prepare_write()
-        together(mesh.host, call, shards.restore(self._zero.shards, checkpoint, parameters, self._stores))
+        members = self._optimizers.members
+        together(mesh.host, call, shards.restore(self._zero.shards, checkpoint, parameters, self._stores, members))
         self._zero.finish_write()
         if optimizers:
             self._optimizers.restore(optimizers)

@@ -1,7 +1,7 @@
 """Plain-PyTorch habits either work or raise an error that names the engine's call."""
 
-import copy
 import os
+import pickle
 
 import pytest
 import torch
@@ -109,7 +109,7 @@ def test_sharded_weights_cannot_be_saved_or_edited_behind_the_engine(tmp_path):
             model.state_dict,
             model.transformer.h[1].state_dict,
             lambda: model.save_pretrained(tmp_path),
-            lambda: copy.deepcopy(model),
+            lambda: pickle.dumps(model.lm_head.weight),
         ):
             with pytest.raises(UsageError, match=r"engine\.full_state_dict"):
                 habit()
@@ -150,17 +150,6 @@ def edit_between_steps():
 
 def test_edits_of_whole_parameters_reach_the_masters():
     run_ranks(3, edit_between_steps)
-
-
-def test_unfreezing_after_the_start_is_refused():
-    model = MLP.model()
-    model.gain.requires_grad_(False)
-    with (
-        engine_for(Case(lambda: model, None, F.mse_loss)) as engine,
-        pytest.raises(UsageError, match="gain was frozen"),
-    ):
-        model.gain.requires_grad_(True)
-        engine.train_step(X, Y)
 
 
 def tied_by_data():

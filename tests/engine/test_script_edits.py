@@ -66,7 +66,7 @@ def test_a_parameter_that_is_pointed_at_other_memory_goes_on_learning():
 
 
 @pytest.mark.parametrize("stage", [0, 3])
-def test_a_move_that_changes_nothing_is_harmless_and_a_new_parameter_is_refused(stage):
+def test_a_move_that_changes_nothing_is_harmless_and_a_replaced_parameter_is_refused(stage):
     with engine_for(MLP, stage=stage) as engine:
         engine.model.to(engine.device).float()
         assert_same_history(history_of(engine, [engine.train_step(*BATCHES[0])]), train_plain(MLP, BATCHES[:1]))

@@ -2,6 +2,7 @@
 
 from phalanx.assembly.blueprint import draw_up
 from phalanx.assembly.layers import Layers
+from phalanx.assembly.new_parameters import NewParameters
 from phalanx.assembly.steps import build_objective, connect, hand_over, open_updater, shard
 
-__all__ = ["Layers", "build_objective", "connect", "draw_up", "hand_over", "open_updater", "shard"]
+__all__ = ["Layers", "NewParameters", "build_objective", "connect", "draw_up", "hand_over", "open_updater", "shard"]

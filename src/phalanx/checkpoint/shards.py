@@ -51,11 +51,18 @@ def require_same_shapes(saved: Mapping[str, Sequence[int] | None], ours: Mapping
             raise UsageError(f"it holds {name} with shape {saved[name]}, and this model with {ours[name]}")
 
 
-def restore(shards: Sequence[Shard], checkpoint: Checkpoint, described: Mapping[str, Any], stores: Stores) -> Job:
+def restore(
+    shards: Sequence[Shard],
+    checkpoint: Checkpoint,
+    described: Mapping[str, Any],
+    stores: Stores,
+    optimized: Collection[Tensor],
+) -> Job:
+    """A frozen parameter that an optimizer holds gets its state too, since the script may unfreeze it again."""
     for shard in (shard for shard in shards if shard.master.numel):
         name = shard.placement.names[0]
         yield from _fill(shard.master, shard, checkpoint, f"weights/{name}")
-        if not shard.parameter.requires_grad:
+        if not shard.parameter.requires_grad and shard.parameter not in optimized:
             continue
         earlier = _slabs(shard)
         shard.state = {

@@ -46,6 +46,13 @@ class Optimizers:
         text = repr(tree_map_only(Tensor, Tensor.tolist, values))
         return f"a first rate of {self.lr:g} (checksum of all groups {zlib.crc32(text.encode()):08x})"
 
+    def allow(self, parameters: Collection[nn.Parameter]) -> None:
+        self._parameters.update(parameters)
+
+    @property
+    def members(self) -> set[Tensor]:
+        return {p for optimizer in self.all for group in optimizer.param_groups for p in group["params"]}
+
     def check_groups(self) -> None:
         """Groups may be added at any time, so this runs before every step."""
         seen: set[Tensor] = set()

@@ -4,12 +4,12 @@ The optimizers stay live: their groups are read at every update. Their state liv
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from phalanx.errors import UsageError
@@ -24,26 +24,37 @@ from phalanx.storage import DiskStore, Slab, Stores
 class Updater:
     def __init__(self, optimizers: Optimizers, rounds: Sequence[Sequence[Shard]], stores: Stores) -> None:
         """`rounds` holds the trainable shards, bucket by bucket."""
-        self.optimizers, self._rounds, self._stores = optimizers, rounds, stores
-        self._shards: dict[Tensor, Shard] = {shard.parameter: shard for shards in rounds for shard in shards}
+        self.optimizers, self._stores = optimizers, stores
+        self._waiting: dict[Tensor, dict[str, Any]] = {}  # the state that frozen parameters came with
+        self.follow(rounds, ())
         self._hooks: list[Any] = []
         self._stepping = False
         for optimizer in optimizers.all:
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    state = optimizer.state.pop(parameter, None)
-                    if state and (shard := self._shards.get(parameter)):
-                        self._keep_state(shard, _cut_state(shard, state, optimizer, group, stores.update_device))
             self._hooks += [
                 optimizer.register_step_pre_hook(self._refuse_step),
                 optimizer.register_state_dict_pre_hook(_refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(_refuse_state_dict),
             ]
 
+    def follow(self, rounds: Sequence[Sequence[Shard]], parameters: Collection[nn.Parameter]) -> None:
+        """Updates these shards from now on, and moves the state that the optimizers have for them into them."""
+        self._rounds = rounds
+        self._shards: dict[Tensor, Shard] = {shard.parameter: shard for shards in rounds for shard in shards}
+        self.optimizers.allow(parameters)
+        for optimizer in self.optimizers.all:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    state = optimizer.state.pop(parameter, None) or self._waiting.pop(parameter, None)
+                    shard, device = self._shards.get(parameter), self._stores.update_device
+                    if state and shard and not shard.state:
+                        self._keep_state(shard, _cut_state(shard, state, optimizer, group, device))
+                    elif state and not parameter.requires_grad:
+                        self._waiting[parameter] = state
+
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._rounds, self._shards = (), {}
+        self._rounds, self._shards, self._waiting = (), {}, {}
 
     @torch.no_grad()
     def update(self, rounds: Iterable[Sequence[Shard]], grad_scale: float) -> None:

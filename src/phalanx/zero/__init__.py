@@ -1,7 +1,7 @@
 """ZeRO: parameters, gradients and master weights in flat buckets, moved in the order of a shared tape."""
 
 from phalanx.zero.activations import open_offloader
-from phalanx.zero.admission import check_model
+from phalanx.zero.admission import check_additions, check_model
 from phalanx.zero.custody import Custody
 from phalanx.zero.parameters import Blank
 from phalanx.zero.player import Player
@@ -17,6 +17,7 @@ __all__ = [
     "Custody",
     "Player",
     "ShardedModel",
+    "check_additions",
     "check_model",
     "open_offloader",
 ]

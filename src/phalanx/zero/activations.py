@@ -57,12 +57,15 @@ class _Moved(Kept):
 
 class Offloader:
     def __init__(self, store: Store, device: torch.device, weights: Collection[Tensor]) -> None:
-        """Views of `weights` stay, since moving them would free nothing."""
         self._store, self._device, self._pinned = store, device, BufferPool(HOST, pinned=True)
-        self._weights = {tensor.untyped_storage().data_ptr() for tensor in weights}
+        self.spare(weights)
         self._live: weakref.WeakSet[_Moved] = weakref.WeakSet()
         self._free: defaultdict[tuple[int, torch.dtype], list[Slab]] = defaultdict(list)  # places in the file
         self._last: tuple[Tensor, int, _Moved] | None = None  # several layers often save the same input
+
+    def spare(self, weights: Collection[Tensor]) -> None:
+        """Views of `weights` stay, since moving them would free nothing."""
+        self._weights = {tensor.untyped_storage().data_ptr() for tensor in weights}
 
     def save(self, tensor: Tensor) -> Kept:
         if (

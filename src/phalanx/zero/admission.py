@@ -1,8 +1,10 @@
 """Refuses, before anything is changed, a model that cannot be trained correctly."""
 
 from torch import jit, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from phalanx.errors import UsageError
+from phalanx.zero.custody import Custody
 from phalanx.zero.parameters import NO_ACCUMULATION, HeldParameter
 
 
@@ -34,6 +36,38 @@ def check_model(model: nn.Module, stage: int) -> dict[str, str]:
     for name, buffer in model.named_buffers():
         facts[f"buffer {name}"] = f"{tuple(buffer.shape)} {buffer.dtype}" + " on the meta device" * buffer.is_meta
     return facts
+
+
+def check_additions(custody: Custody, stage: int, *, is_split: bool) -> dict[str, str]:
+    """The same for what was unfrozen or added since. `is_split` says whether a pipeline or tensor plan was made."""
+    model, newcomers = custody.model, custody.newcomers()
+    added = {name: parameter for name, parameter in newcomers.items() if parameter not in custody.origins}
+    for name, parameter in added.items():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if not custody.origins.keys() <= set(model.parameters()):
+            complaint = (
+                "was added or replaced, and another parameter has left the model; close the engine and build a new one"
+            )
+        elif is_split:
+            complaint = (
+                "was added after the model was split into a pipeline or for tensor parallelism; "
+                "add it frozen before building the engine, and unfreeze it when it should train"
+            )
+        elif isinstance(owner, _BatchNorm):
+            complaint = (
+                "belongs to a new BatchNorm, which the ranks cannot synchronize; add it before building the engine"
+            )
+        elif parameter.is_meta:
+            complaint = "was added on the meta device; give it values"
+        elif not (complaint := _parameter_complaint(parameter) or _module_complaint(owner, stage) or ""):
+            continue
+        raise UsageError(f"parameter {name} {complaint}")
+    return {
+        f"parameter {name}": f"new with shape {tuple(p.shape)} {p.dtype}, requires_grad={p.requires_grad}"
+        if name in added
+        else "unfrozen"
+        for name, p in newcomers.items()
+    }
 
 
 def _module_complaint(module: nn.Module, stage: int) -> str | None:

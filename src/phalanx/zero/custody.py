@@ -13,7 +13,7 @@ from phalanx.errors import UsageError
 from phalanx.layout import Split
 from phalanx.zero.bucket import Bucket
 from phalanx.zero.gatherer import Gatherer
-from phalanx.zero.parameters import Absent, GradientGuard, StandIn, WholeParameter, hollow
+from phalanx.zero.parameters import Absent, GradientGuard, Placeholder, StandIn, WholeParameter, exchange, hollow
 
 
 class Custody:
@@ -30,7 +30,6 @@ class Custody:
         self.from_meta = any(parameter.is_meta for parameter in model.parameters())
         self.origins = {p: (HOST if p.is_meta else p.device, p.dtype) for p in model.parameters()}
         self._buffer_origins = {name: HOST if b.is_meta else b.device for name, b in model.named_buffers()}
-        self._frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
         self._guards: dict[nn.Parameter, Tensor] = {}
         self._homes: dict[nn.Parameter, Tensor] = {}  # stages 0 to 2: each one's place in its bucket
         self._versions: dict[nn.Parameter, int] = {}
@@ -38,7 +37,7 @@ class Custody:
         self._hooks: list[Any] = []
         self._held_class: type = nn.Parameter
         self._absent: Collection[nn.Parameter] = ()
-        self._state_dict_allowed = False
+        self._refuser = _StateDictRefuser()
         self._trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
 
     def master_dtype(self, parameter: nn.Parameter) -> torch.dtype:
@@ -47,9 +46,40 @@ class Custody:
         dtype, own = self.dtypes[parameter], self.origins[parameter][1]
         return dtype if dtype == own or own.itemsize == 1 else torch.promote_types(dtype, own)
 
+    @property
+    def ever_trained(self) -> set[nn.Parameter]:
+        """Also those that the script has frozen since."""
+        return self._trainable | {parameter for parameter in self.origins if parameter.requires_grad}
+
     def local_shape(self, parameter: nn.Parameter) -> tuple[int, ...]:
         split = self.splits.get(parameter)
         return split.shape_of(split.part) if split else tuple(self.shapes[parameter])
+
+    def newcomers(self) -> dict[str, nn.Parameter]:
+        """Those that the script has unfrozen or added since the buckets were built."""
+        with DisableTorchFunctionSubclass():
+            others = ((name, p) for name, p in self.model.named_parameters() if p not in self._trainable)
+            return {name: p for name, p in others if p.requires_grad or p not in self.origins}
+
+    @contextmanager
+    def admitting(self, dtypes: Mapping[nn.Parameter, torch.dtype]) -> Iterator[None]:
+        """Around new buckets and another `take`. What has ever trained keeps its master and its optimizer state."""
+        newcomers = self.newcomers().values()
+        self._unguard()
+        for parameter in self.origins:
+            _make_plain(parameter)
+        self._guards, self._homes = {}, {}
+        for parameter in (parameter for parameter in newcomers if parameter not in self.origins):
+            self.shapes[parameter], self.origins[parameter] = parameter.shape, (parameter.device, parameter.dtype)
+        self.dtypes = {**dtypes, **self.dtypes}
+        self._buffer_origins = {name: b.device for name, b in self.model.named_buffers()} | self._buffer_origins
+        self._trainable |= {parameter for parameter in newcomers if parameter.requires_grad}
+        resting = [parameter.requires_grad_() for parameter in self._trainable if not parameter.requires_grad]
+        try:
+            yield
+        finally:
+            for parameter in resting:
+                parameter.requires_grad_(False)
 
     def take(self, buckets: Sequence[Bucket], absent: Collection[nn.Parameter]) -> None:
         """Points the parameters at their buckets, which frees the originals. An idle rank has none."""
@@ -59,25 +89,29 @@ class Custody:
         for bucket in (bucket for bucket in buckets if bucket.stage < 3):
             self._homes |= {p: bucket.packing.whole(bucket.full, i) for i, p in enumerate(bucket.parameters)}
         for parameter, dtype in self.dtypes.items():
+            shape, parameter.grad = self.local_shape(parameter), None
             if parameter in self._homes:
-                values = self._homes[parameter]
-            elif buckets or parameter in absent or parameter.is_meta:
-                values = hollow(torch.empty(self.local_shape(parameter), device="meta"), dtype, self._device)
+                _point(parameter, self._homes[parameter])
+            elif buckets or parameter in absent:
+                exchange(parameter, original := Placeholder.like(parameter, dtype, self._device, shape))
+                original.data = hollow(original, original.dtype, original.device)  # an earlier graph may hold it
+            elif parameter.is_meta:
+                _point(parameter, hollow(torch.empty(shape, device="meta"), dtype, self._device))
             else:
-                values = parameter.data.to(self._device, dtype)
-            _point(parameter, values)
+                _point(parameter, parameter.data.to(self._device, dtype))
             if parameter in self._trainable:
                 self._guards[parameter] = hollow(parameter, dtype, self._device).as_subclass(GradientGuard)
 
-    def guard(self, gatherer: Gatherer | None) -> None:
+    def guard(self, gatherer: Gatherer | None, master_copy: Callable[..., Tensor]) -> None:
+        methods: dict[str, Any] = {"master_copy": master_copy}
         if gatherer is None:
-            self._held_class = type("Parameter", (WholeParameter,), {"on_touch": self._touched.add})
+            self._held_class = type("Parameter", (WholeParameter,), methods | {"on_touch": self._touched.add})
         else:
-            methods = {"read": gatherer.read, "check_unchanged": gatherer.after_read}
+            methods |= {"read": gatherer.read, "check_unchanged": gatherer.after_read}
             self._held_class = type("Parameter", (StandIn,), methods)
         if gatherer or self._absent or self.splits:
             owners = [module for module in self.model.modules() if next(module.parameters(False), None) is not None]
-            self._hooks = [module.register_state_dict_pre_hook(self._refuser()) for module in owners]
+            self._hooks = [module.register_state_dict_pre_hook(self._refuser) for module in owners]
         for parameter in self.origins:
             parameter.__class__ = Absent if parameter in self._absent else self._held_class
         self.inspect(holds_gradients=False)
@@ -86,24 +120,20 @@ class Custody:
     @contextmanager
     def lending(self, parameter: nn.Parameter, value: Tensor) -> Iterator[None]:
         """Gives an absent parameter its owner's value for a while."""
-        parameter.__class__ = nn.Parameter
-        empty, parameter.data = parameter.data, value
+        exchange(parameter, other := nn.Parameter(value.detach(), parameter.requires_grad))
         try:
             yield
         finally:
-            parameter.data = empty
-            parameter.__class__ = Absent
+            exchange(parameter, other)
 
     def inspect(self, *, holds_gradients: bool) -> None:
         """Refuses what the script has done to the parameters and the engine cannot follow."""
-        self._require_same_parameters()
+        for name in self.newcomers():
+            raise UsageError(
+                f"parameter {name} was unfrozen, added or replaced in the middle of a step, so it would miss its "
+                "gradient; change the model between steps"
+            )
         with DisableTorchFunctionSubclass():
-            for name, parameter in self._frozen.items():
-                if parameter.requires_grad:
-                    raise UsageError(
-                        f"parameter {name} was frozen when the engine was built, and has no gradient buffer; "
-                        "close the engine and build a new one to train it"
-                    )
             for parameter, guard in self._guards.items():
                 if parameter.grad is not guard:
                     if holds_gradients or parameter.grad is not None:
@@ -142,30 +172,24 @@ class Custody:
     def state_entries(self) -> dict[str, Any]:
         """The model's state dict, with the parameter objects themselves."""
         self._require_same_parameters()
-        self._state_dict_allowed = True
+        self._refuser.is_on = False
         try:
             return self.model.state_dict(keep_vars=True)
         finally:
-            self._state_dict_allowed = False
+            self._refuser.is_on = True
 
     def give_back(self, values: Mapping[nn.Parameter, Tensor] | None) -> None:
         """Makes the parameters plain again, as they came. Without `values`, stand-ins have nothing to become."""
-        for hook in self._hooks:
-            hook.remove()
-        for parameter in self._guards:
-            parameter.grad = None
+        self._unguard()
         lost = {*self._absent, *self.splits}
         for parameter in lost:
             parameter.__class__ = _Lost
-        if issubclass(self._held_class, StandIn):  # a class is freed only by the collector, and these hold the buckets
-            self._held_class.read = _refuse_read
-            self._held_class.check_unchanged = lambda: None
-            if values is None:
-                return
+        if issubclass(self._held_class, StandIn) and values is None:
+            return
         for parameter, (device, dtype) in self.origins.items():
             if values is None and parameter in lost:
                 continue
-            parameter.__class__ = nn.Parameter
+            _make_plain(parameter)
             if values is not None or parameter.is_contiguous():  # an idle rank's may be hollow
                 parameter.data = (parameter.data if values is None else values[parameter]).to(device, dtype)
         for name, buffer in self.model.named_buffers():
@@ -179,29 +203,50 @@ class Custody:
                     "change the model first, or close the engine and build a new one"
                 )
 
-    def _refuser(self) -> Callable[..., None]:
-        def refuse(*_: Any) -> None:
-            if not self._state_dict_allowed:
-                raise UsageError(
-                    "under ZeRO-3, a pipeline or tensor parallelism each rank holds only a part of the weights, so "
-                    "state_dict() and save_pretrained() cannot work; call engine.full_state_dict() or engine.export() "
-                    "on every rank"
-                )
+    def _unguard(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for parameter in self._guards:
+            parameter.grad = None
+        # A class is freed only by the collector, and its methods hold the buckets.
+        if "master_copy" in vars(self._held_class):
+            delattr(self._held_class, "master_copy")
+        if issubclass(self._held_class, StandIn):
+            self._held_class.read = _refuse_read
+            self._held_class.check_unchanged = lambda: None
 
-        return refuse
+
+class _StateDictRefuser:
+    def __init__(self, *, is_on: bool = True) -> None:
+        self.is_on = is_on
+
+    def __call__(self, *_: Any) -> None:
+        if self.is_on:
+            raise UsageError(
+                "under ZeRO-3, a pipeline or tensor parallelism each rank holds only a part of the weights, so "
+                "state_dict() and save_pretrained() cannot work; call engine.full_state_dict() or engine.export() "
+                "on every rank"
+            )
+
+    def __deepcopy__(self, _: Any) -> "_StateDictRefuser":
+        """A copy of the model is whole."""
+        return _StateDictRefuser(is_on=False)
 
 
 def _point(parameter: nn.Parameter, values: Tensor) -> None:
-    parameter.grad = None
-    if not parameter.is_meta:
+    if parameter.is_meta:
+        # `.data =` cannot leave meta. `values.data` has a version of its own, and `values` has the whole bucket's.
+        exchange(parameter, nn.Parameter(values.data, parameter.requires_grad))
+    else:
         parameter.data = values
-        return
-    hooks = list((parameter._backward_hooks or {}).values())
-    # `.data =` cannot leave meta. `values.data` has a version of its own, and `values` has the whole bucket's.
-    torch._C._swap_tensor_impl(parameter, nn.Parameter(values.data, parameter.requires_grad))
-    parameter._backward_hooks = None
-    for hook in hooks:
-        parameter.register_hook(hook)
+
+
+def _make_plain(parameter: nn.Parameter) -> None:
+    """One that had no values gets a tensor that can be pointed at some."""
+    if torch._C._dispatch_keys(parameter).has(torch._C.DispatchKey.Python):
+        exchange(parameter, nn.Parameter(hollow(parameter, parameter.dtype, parameter.device), parameter.requires_grad))
+    else:
+        parameter.__class__ = nn.Parameter
 
 
 def _refuse_read(parameter: nn.Parameter) -> NoReturn:

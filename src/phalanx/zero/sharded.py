@@ -1,7 +1,9 @@
 """A model under ZeRO: composes the plan, the buckets, the gatherer and the reducer."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from phalanx.comm import Work
 from phalanx.device import HOST
 from phalanx.errors import UsageError, warn
-from phalanx.layout import Holders, Placement, Shard, Split, parameter_names
+from phalanx.layout import Holders, Placement, Shard, parameter_names
 from phalanx.mesh import Mesh
 from phalanx.storage import MemorySlab, Slab, Stores
 from phalanx.zero.activations import Kept, Offloader
@@ -20,10 +22,12 @@ from phalanx.zero.bucket import Bucket
 from phalanx.zero.custody import Custody
 from phalanx.zero.frozen import FrozenMaster
 from phalanx.zero.gatherer import Gatherer
+from phalanx.zero.hooks import whole_gradients
+from phalanx.zero.native_reads import explaining_native_errors
 from phalanx.zero.plan import plan_units
 from phalanx.zero.player import Player
 from phalanx.zero.reducer import Reducer
-from phalanx.zero.tape import EVAL, TRAIN, guess_trace
+from phalanx.zero.tape import EVAL, MASTER, TRAIN, guess_trace
 
 _TORN = "an error cut an update or a load short, so the weights are partly old and partly new"
 
@@ -42,33 +46,9 @@ class ShardedModel:
         holders: Holders | None = None,
     ) -> None:
         self.custody, self._mesh, self._player, self._stores = custody, mesh, player, stores
-        self.stage = stage = 0 if mesh.idle else stage
-        self.names = parameter_names(custody.model)
-        self.holders = holders = holders or dict.fromkeys(self.names, (0,))
-        place = -1 if mesh.idle and mesh.pipeline_size > 1 else mesh.pipeline.rank
-        self.absent = {parameter for parameter in self.names if place not in holders[parameter]}
-        copied = [p for p in self.names if len(holders[p]) > 1 and p not in self.absent]  # each is a unit of its own
-        self._plan = plan_units(custody.model, norms, {*self.absent, *copied})
-        units = [] if mesh.idle else [*self._plan.units, *([parameter] for parameter in copied)]
-        self._units = [self._build_unit(parameters) for parameters in units]
-        self._buckets = [bucket for unit in self._units for bucket in unit]
-        self._places = {p: (bucket, index) for bucket in self._buckets for index, p in enumerate(bucket.parameters)}
-        self.shards = [shard for bucket in self._buckets for shard in bucket.shards]
-        self.rounds = [bucket.shards for bucket in self._buckets if bucket.trains]
-        self._keepers: dict[nn.Parameter, int] = {}  # the one data rank that has a frozen parameter's exact values
-        turns = count()
-        for bucket in self._buckets:
-            copies = mesh.replicas if bucket.stage else mesh.data
-            for shard in bucket.shards:
-                first = holders[shard.parameter][0] == place and bool(shard.placement.split or not mesh.tensor.rank)
-                turn = next(turns) % copies.size
-                shard.owned = turn == copies.rank and first
-                if not bucket.trains and (widest := custody.master_dtype(shard.parameter)) != bucket.dtype:
-                    if not bucket.stage:
-                        self._keepers[shard.parameter] = turn
-                    if bucket.stage or turn == copies.rank:
-                        shard.master = FrozenMaster.beside(shard.master, stores.cold, widest)
-            bucket.copies = mesh.ties.get(holders[bucket.parameters[0]])
+        self.stage = 0 if mesh.idle else stage
+        self._norms, self._stages = norms, holders
+        self._build_buckets()
         self._gatherer: Gatherer | None = None
         self.offloader: Offloader | None = None
         self.scopes: list[Callable[[], AbstractContextManager[Any]]] = []  # around each forward and backward pass
@@ -81,11 +61,43 @@ class ShardedModel:
         self.custody.take(self._buckets, self.absent)
         self.reducer = Reducer(self._units, self._mesh, self._stores, self._player)
         self._gatherer = Gatherer(self._units, self._mesh, self._stores, self._player) if self.stage == 3 else None
-        self.custody.guard(self._gatherer)
+        self.custody.guard(self._gatherer, self._master_copy)
+        self._numbers = {parameter: number for number, parameter in enumerate(self.names)}
+        self._player.issuers[MASTER] = partial(self._serve_master, list(self.names))
         trainable = {u for u, unit in enumerate(self._units) if any(bucket.trains for bucket in unit)}
         forward = self._plan.forward if self._mesh.pipeline_size == 1 else []  # laps could deadlock with sends
         self._player.load(TRAIN, guess_trace(forward, trainable, gathers=self.stage == 3))
         self._player.load(EVAL, guess_trace(forward, None, gathers=self.stage == 3))
+
+    def regroup(self, dtypes: Mapping[nn.Parameter, torch.dtype]) -> None:
+        """Moves to new buckets, in which the custody's newcomers have their place. Collective, between steps."""
+        self.prepare_read()
+        self.prepare_write()
+        before, wide = copy.copy(self), self.reducer.wide
+        self.reducer.close()
+        with self.custody.admitting(dtypes):
+            self._build_buckets()
+            for parameter in self.names:
+                if parameter not in before.names:
+                    self.put(parameter, parameter.detach())
+                elif parameter in self._places:
+                    self._take_over(parameter, before)
+            self.start()
+        self.reducer.wide, self._writing = wide, False
+        self._player.forget_tapes()
+        if self.offloader:
+            self.offloader.spare(self.resident_weights)
+
+    def _take_over(self, parameter: nn.Parameter, before: "ShardedModel") -> None:
+        """The optimizer state stays where it is, unless a frozen parameter had it whole from a checkpoint."""
+        old, new = (bucket.shards[index] for bucket, index in (before._places[parameter], self._places[parameter]))
+        whole = before._local_whole(parameter, self.custody.master_dtype(parameter))
+        new.master.put(new.placement.cut(whole, new.part).clone())
+        new.state = dict(old.state)
+        for key, slab in old.state.items():
+            if isinstance(slab, Slab) and old.placement.parts != new.placement.parts:
+                new.state[key] = self._stores.optimizer.allocate(new.master.numel, slab.dtype)
+                new.state[key].put(new.placement.cut(slab.read(self._stores.update_device).view(old.shape), new.part))
 
     @property
     def resident_weights(self) -> list[Tensor]:
@@ -113,8 +125,9 @@ class ShardedModel:
     @contextmanager
     def collecting(self, *, reduce: bool) -> Iterator[None]:
         self.reducer.hook(self.custody.displaced())
+        hooks = whole_gradients(self.custody.splits, self._joined)
         # A recomputed forward saves tensors too.
-        with self.scoped(), self.reducer.collecting(send=reduce), self._saving(None):
+        with hooks, self.scoped(), self.reducer.collecting(send=reduce), self._saving(None):
             yield
 
     def gather_all(self) -> None:
@@ -211,17 +224,20 @@ class ShardedModel:
 
     def gather(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
         """A new whole copy on the CPU, on all ranks but idle ones. Collective."""
+        return self._gather_on_device(parameter, dtype).to(HOST)
+
+    def _gather_on_device(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
         mesh, owner = self._mesh, self.holders[parameter][0]
         if mesh.pipeline.rank == owner:
             whole = self._local_whole(parameter, dtype or self.custody.master_dtype(parameter))
             if self.custody.displaced([parameter]):
                 whole.copy_(parameter.detach())
-            if split := self.custody.splits.get(parameter):
-                whole = self._joined(whole, split, f"gather of {self.names[parameter][0]}")
+            if parameter in self.custody.splits:
+                whole = self._joined(parameter, whole)
         else:
             whole = self._blank(parameter, dtype, mesh.device)
         mesh.pipeline.broadcast(whole, owner, what=f"broadcast of {self.names[parameter][0]}").wait()
-        return whole.to(HOST)
+        return whole
 
     def whole(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
         """The same on idle ranks too; by default in the master's type."""
@@ -244,6 +260,34 @@ class ShardedModel:
             self.reducer.close()
             self.custody.give_back(values)
 
+    def _master_copy(self, parameter: nn.Parameter, *, for_new_module: bool) -> Tensor:
+        """Whole, and at least fp32 if the engine trains. One rank alone may ask, as for a read at stage 3."""
+        mesh, custody, name = self._mesh, self.custody, self.names[parameter][0]
+        if mesh.pipeline_size > 1:
+            raise UsageError("a model under a pipeline cannot be copied or averaged; use engine.full_state_dict()")
+        if for_new_module and parameter in custody.splits:
+            raise UsageError(
+                f"{name} cannot be copied, since tensor parallelism has split its layer; copy the model, or make its "
+                "AveragedModel, before building the engine"
+            )
+        dtype = custody.master_dtype(parameter)
+        with torch.inference_mode(False), torch.no_grad():
+            is_here = self.stage < 3 and parameter not in custody.splits
+            if mesh.idle or (is_here and dtype == parameter.dtype):
+                whole = Tensor.detach(parameter).clone()
+            else:
+                if not is_here or self._places[parameter][0].group.size > 1 or parameter in self._keepers:
+                    self._player.request((MASTER, self._numbers[parameter]))
+                whole = self._gather_on_device(parameter)
+                if is_here:  # the script may have edited the parameter since the last update
+                    whole = torch.where(whole.to(parameter.dtype) == parameter, whole, parameter)
+            return whole.float() if self.rounds and whole.dtype in (torch.bfloat16, torch.float16) else whole
+
+    def _serve_master(self, parameters: list[nn.Parameter], number: int) -> None:
+        if not self._mesh.idle:
+            with torch.inference_mode(False), torch.no_grad():
+                self._gather_on_device(parameters[number])
+
     def _local_whole(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
         """A new copy of the master on the device; under tensor parallelism, of this rank's part. Collective."""
         bucket, index = self._places[parameter]
@@ -257,11 +301,42 @@ class ShardedModel:
         dtype = dtype or self.custody.master_dtype(parameter)
         return torch.empty(self.custody.shapes[parameter], dtype=dtype, device=device)
 
-    def _joined(self, ours: Tensor, split: Split, what: str) -> Tensor:
+    def _joined(self, parameter: nn.Parameter, ours: Tensor) -> Tensor:
+        """All-gathers a split parameter's values, or its gradient, within the tensor group."""
+        split, what = self.custody.splits[parameter], f"gather of {self.names[parameter][0]}"
         parts = [ours if part == split.part else ours.new_empty(split.shape_of(part)) for part in range(split.parts)]
         for source, part in enumerate(parts):
             self._mesh.tensor.broadcast(part, source, what=what).wait()
         return split.join(parts)
+
+    def _build_buckets(self) -> None:
+        custody, mesh = self.custody, self._mesh
+        self.names = parameter_names(custody.model)
+        self.holders = holders = self._stages or dict.fromkeys(self.names, (0,))
+        place = -1 if mesh.idle and mesh.pipeline_size > 1 else mesh.pipeline.rank
+        self.absent = {parameter for parameter in self.names if place not in holders[parameter]}
+        copied = [p for p in self.names if len(holders[p]) > 1 and p not in self.absent]  # each is a unit of its own
+        self._plan = plan_units(custody.model, self._norms, {*self.absent, *copied})
+        units = [] if mesh.idle else [*self._plan.units, *([parameter] for parameter in copied)]
+        self._units = [self._build_unit(parameters) for parameters in units]
+        self._buckets = [bucket for unit in self._units for bucket in unit]
+        self._places = {p: (bucket, index) for bucket in self._buckets for index, p in enumerate(bucket.parameters)}
+        self.shards = [shard for bucket in self._buckets for shard in bucket.shards]
+        self.rounds = [bucket.shards for bucket in self._buckets if bucket.trains]
+        self._keepers: dict[nn.Parameter, int] = {}  # the one data rank that has a frozen parameter's exact values
+        turns = count()
+        for bucket in self._buckets:
+            copies = mesh.replicas if bucket.stage else mesh.data
+            for shard in bucket.shards:
+                first = holders[shard.parameter][0] == place and bool(shard.placement.split or not mesh.tensor.rank)
+                turn = next(turns) % copies.size
+                shard.owned = turn == copies.rank and first
+                if not bucket.trains and (widest := custody.master_dtype(shard.parameter)) != bucket.dtype:
+                    if not bucket.stage:
+                        self._keepers[shard.parameter] = turn
+                    if bucket.stage or turn == copies.rank:
+                        shard.master = FrozenMaster.beside(shard.master, self._stores.cold, widest)
+            bucket.copies = mesh.ties.get(holders[bucket.parameters[0]])
 
     def _build_unit(self, parameters: list[nn.Parameter]) -> list[Bucket]:
         kinds: dict[tuple[torch.dtype, bool], list[nn.Parameter]] = {}
@@ -306,6 +381,8 @@ class ShardedModel:
     @contextmanager
     def scoped(self) -> Iterator[None]:
         with ExitStack() as entered:
+            if self._gatherer or self.absent:
+                entered.enter_context(explaining_native_errors())
             for scope in self.scopes:
                 entered.enter_context(scope())
             yield

@@ -155,6 +155,7 @@ class DeepSpeedEngine(nn.Module):
     ) -> bool:
         """The whole state dict in the compute type, whatever the config says. Only rank 0 holds it."""
         with recorder.call(call := "save_16bit_model()", self.engine.config.timeout):
+            parts_of(self.engine).new_parameters.admit()
             state = parts_of(self.engine).state.read_on_main(call, frozen=not exclude_frozen_parameters)
         self._write(call, Path(save_dir, save_filename), lambda path: torch.save(state, path))
         return True
