@@ -2,23 +2,28 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from phalanx.batch import MicroBatch, checksum, join_rows
+from phalanx.batch import MicroBatch, checksum, join_rows, versions_of
 from phalanx.comm.alike import first_odd
 from phalanx.config import Config
 from phalanx.conveyor import Conveyor
 from phalanx.device import seeded
 from phalanx.errors import UsageError
+from phalanx.losses import GlobalBatch, Term
 from phalanx.mesh import Mesh
-from phalanx.objective import Objective, Term
+from phalanx.objective import Objective
 from phalanx.program import Backward, Forward, Program, Reduce, Update, evaluation, training
 from phalanx.program.wording import describe
 from phalanx.record import recorder
 from phalanx.results import EvalResult, Loss, StepResult
+from phalanx.rewind import Rewind
+from phalanx.running_stats import RunningStats
 from phalanx.settlement import Settlement, Step
 from phalanx.stopping import ctrl_c_put_off
 from phalanx.tally import Tally, Totals
@@ -47,6 +52,9 @@ class Executor:
         self._zero, self._objective, self._settlement = zero, objective, settlement
         self._conveyor, self._reduce_each = conveyor, reduce_each
         self._seed, self._evaluations = mesh.seed, 0
+        self._rewind = Rewind(zero.custody.model, objective.loss_fn, mesh.device)
+        self._may_repeat, self._has_repeated = True, False  # whether the next step is likely to run twice; and any has
+        self.statistics = RunningStats(zero.custody.model)
         self._manual: Step
         self._forwards: int  # in this step
         self._unfinished: bool  # whether a train_step raised and left gradients behind
@@ -59,30 +67,13 @@ class Executor:
     def train(self, cut: Cut) -> StepResult:
         if self._manual.backwards:
             raise UsageError("engine.backward() left gradients; call engine.step() or engine.zero_grad() first")
-        step = self._new_step("engine.train_step()")
-        batches, reports = self._begin(step.call, cut)
-        self._zero.reducer.clear()
-        self._settlement.most_micro_batches = most = max(report["batches"] for report in reports)
-        self._player.agree(TRAIN, most if self._reduce_each else min(most, 1))
-        self._zero.reducer.wide = self._config.sums_in_fp32(self._mesh.data_size, accumulating=most > 1)
-        counts = [report["count"] for report in reports]
-        exact = 0 if None in counts else sum(counts)
-        step.divisor = exact or self._settlement.last_total or sum(report["rows"] for report in reports) or 1
-        self._unfinished = True
-        if self._conveyor:
-            return self._run(training(0, reduce_each=False), [], self._convey(step, batches, trains=True))
-        with torch.enable_grad():
-            return self._run(training(len(batches), reduce_each=self._reduce_each), batches, step)
+        batches, reports = self._begin("engine.train_step()", cut)
+        return self._weighted("engine.train_step()", batches, reports, partial(self._train, batches, reports))
 
     @torch.no_grad()
     def evaluate(self, cut: Cut) -> EvalResult:
-        step = self._new_step("engine.eval_step()")
-        batches, reports = self._begin(step.call, cut)
-        self._agree_on_evaluation(max(report["batches"] for report in reports))
-        if self._conveyor:
-            totals = self._run(evaluation(0), [], self._convey(step, batches, trains=False))
-        else:
-            totals = self._run(evaluation(len(batches)), batches, step)
+        batches, reports = self._begin("engine.eval_step()", cut)
+        totals = self._weighted("engine.eval_step()", batches, reports, partial(self._evaluate, batches, reports))
         return EvalResult(loss=totals.loss, count=totals.count, metrics=totals.metrics)
 
     @torch.no_grad()
@@ -163,8 +154,58 @@ class Executor:
         self._settlement.restore(state)
         self._discard_gradients()
 
+    def _weighted(
+        self, call: str, batches: list[MicroBatch], reports: Sequence[Any], run: Callable[[Step], Any]
+    ) -> Any:
+        """Runs a step, and once more if the terms of its loss turn out to need weights of their own."""
+        rows, parts = (sum(report[key] for report in reports) for key in ("rows", "batches"))
+        step = replace(self._new_step(call), whole=GlobalBatch(rows or 1, parts > 1, self.steps))
+        undo = [self._rewind.keep_generators()] if parts > 1 else []
+        if parts > 1 and (self._may_repeat or self._has_repeated):
+            undo = [self._rewind.keep_all(), *([self._conveyor.keep_state()] if self._conveyor else [])]
+        elif call == "engine.train_step()":
+            undo.append(self.statistics.restore)
+        versions, forwards = versions_of(batches), (self._forwards, self._evaluations)
+        result = run(step)
+        if not isinstance(result, Totals) or result.true_counts is None:
+            return result
+
+        def rewind() -> None:
+            if versions != versions_of(batches):
+                raise UsageError(
+                    "the terms of the loss have different counts, so the step must run twice, but the model or the "
+                    "loss changed the batch in place; change a copy, or return a pair (sum, count) from loss_fn"
+                )
+            for restore in undo:
+                restore()
+
+        self._player.meet_after(f"the second run of {call}", rewind)
+        self._has_repeated, (self._forwards, self._evaluations) = True, forwards
+        whole = replace(step.whole, counts=result.true_counts, weight=result.count)
+        return run(replace(self._new_step(call), whole=whole))
+
+    def _train(self, batches: list[MicroBatch], reports: Sequence[Any], step: Step) -> StepResult | Totals:
+        self._zero.reducer.clear()
+        self._settlement.most_micro_batches = most = max(report["batches"] for report in reports)
+        self._player.agree(TRAIN, most if self._reduce_each else min(most, 1))
+        self._zero.reducer.wide = self._config.sums_in_fp32(self._mesh.data_size, accumulating=most > 1)
+        counts = [report["count"] for report in reports]
+        exact = step.whole.weight or (0 if None in counts else sum(counts))
+        step.divisor = exact or self._settlement.last_total or step.whole.rows
+        self._unfinished = True
+        if self._conveyor:
+            return self._run(training(0, reduce_each=False), [], self._convey(step, batches, trains=True))
+        with torch.enable_grad():
+            return self._run(training(len(batches), reduce_each=self._reduce_each), batches, step)
+
+    def _evaluate(self, batches: list[MicroBatch], reports: Sequence[Any], step: Step) -> Totals:
+        self._agree_on_evaluation(max(report["batches"] for report in reports))
+        if self._conveyor:
+            return self._run(evaluation(0), [], self._convey(step, batches, trains=False))
+        return self._run(evaluation(len(batches)), batches, step)
+
     def _run(self, program: Program, batches: Sequence[MicroBatch], step: Step) -> Any:
-        """Returns the last instruction's result."""
+        """Returns the last instruction's result. A step whose terms were weighted wrongly makes no update."""
         trains = isinstance(program[-1], Update)
         result: Any = None
         for instruction in program:
@@ -172,13 +213,14 @@ class Executor:
             match instruction:
                 case Forward(index):
                     with self.forward_pass():
-                        step.terms[index] = self._objective.term(batches[index])
+                        step.terms[index] = self._objective.term(step.whole, batches[index])
                     step.tally.add(step.terms[index])
                 case Backward(index, reduce=reduce):
                     self._backward(step, step.terms.pop(index), reduce=reduce)
                 case Reduce():
                     result = self._settlement.reduce(step) if trains else self._total_evaluation(step)
-                case Update():
+                case Update() if result.true_counts is None:
+                    self._may_repeat = result.may_repeat
                     with ctrl_c_put_off():
                         result = self._update(step, result)
         return result
@@ -187,7 +229,7 @@ class Executor:
         """Runs a pipeline's program up to its `Reduce`."""
         assert self._conveyor
         factor = self._settlement.loss_scale.value / step.divisor if trains else None
-        for term in self._conveyor.terms(step.call, batches, (self._seed, self.steps), factor):
+        for term in self._conveyor.terms(step.call, step.whole, batches, (self._seed, self.steps), factor):
             step.tally.add(term)
         return step
 
@@ -226,7 +268,7 @@ class Executor:
         self._zero.backward(term.sum / (step.divisor / self._settlement.loss_scale.value), reduce=reduce)
 
     def _total_evaluation(self, step: Step) -> Totals:
-        return step.tally.total(self._player.meet(f"the end of {step.call}", step.tally.metric_names), None)
+        return step.tally.total(self._player.meet(f"the end of {step.call}", step.tally.report), None)
 
     def _update(self, step: Step, totals: Totals) -> StepResult:
         result = self._settlement.update(step, totals)

@@ -1,95 +1,43 @@
-"""Runs the model on a micro-batch, and turns whatever the loss returns into a sum and a count.
+"""Runs the model on a micro-batch, and turns whatever the loss returns into its share of the step's loss."""
 
-Means of different micro-batches can be added only when each is multiplied by its own denominator. That of
-torch's cross-entropy depends on ignored and weighted targets, so its calls are watched, wherever they are. The same
-watch knows the result of any torch loss with `reduction="sum"`, which is added up and never divided.
-"""
-
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, has_torch_function
 
-from phalanx.batch import MicroBatch, place, place_inputs
+from phalanx.batch import MicroBatch, place, place_inputs, tensors_of, versions_of
 from phalanx.errors import UsageError
 from phalanx.huggingface import base_of, is_hugging_face
+from phalanx.losses import (
+    Addend,
+    GlobalBatch,
+    Kind,
+    LossTrace,
+    Reading,
+    Run,
+    Term,
+    guess,
+    is_torch_loss,
+    outline,
+    scalar,
+    try_on_parts,
+    weigh,
+)
+from phalanx.modes import eval_mode
 from phalanx.results import Loss
 
-_AUGMENTED = [f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod")]
-# Known by identity, since the compiler cannot read a function's name.
-_IN_PLACE = (
-    *(getattr(owner, name) for owner in (operator, Tensor) for name in _AUGMENTED),
-    *(getattr(Tensor, name) for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")),
-)
-
-
-@dataclass(frozen=True)
-class Term:
-    """One micro-batch's loss. Everything is a scalar on the device, so that nothing waits for it."""
-
-    sum: Tensor
-    count: Tensor
-    metrics: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    doubt: Tensor | None = None  # non-zero if a part of it has another denominator than the count
-    is_sum: bool = False  # whether the step's loss is the total itself
-
-
-class _LossWatch(TorchFunctionMode):
-    def __init__(self, compiled: Callable[..., Tensor] | None) -> None:
-        super().__init__()
-        self._compiled = compiled
-        self.means: list[tuple[Tensor, Tensor, int]] = []  # result, denominator, and the number of targets
-        self.sums: list[Tensor] = []
-
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        is_loss = function is functional.cross_entropy or function is functional.nll_loss
-        if self._compiled and function is functional.cross_entropy and not has_torch_function(args):
-            function = self._compiled
-        if self.sums and args and function in _IN_PLACE:  # after `loss /= n` it is the same object, and no sum
-            self.sums = [total for total in self.sums if total is not args[0]]
-        if kwargs and _asks_for_sum(kwargs):
-            self.sums.append(total := function(*args, **kwargs))
-            return total
-        if not is_loss or kwargs["reduction"] != "mean":
-            return function(*args, **(kwargs or {}))
-        count, targets = _denominator(args[0], args[1], kwargs["weight"], kwargs["ignore_index"])
-        if kwargs["weight"] is None:
-            result = function(*args, **kwargs)
-        else:  # where all weights are zero, torch's own mean has a gradient of NaN
-            total = function(*args, **{**kwargs, "reduction": "sum"})
-            result = total / torch.where(count != 0, count, 1).to(total.dtype)
-        self.means.append((result, count, targets))
-        return result
-
-
-def _asks_for_sum(options: Mapping[str, Any]) -> bool:
-    return options.get("reduction") == "sum" or options.get("size_average") is False
+Scope = Callable[[], AbstractContextManager[Any]]
+_TRIALS = 4
+_ROUTER_LOSSES = ("aux_loss", "z_loss")  # how their names end in transformers' outputs
 
 
 def _cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
     return functional.cross_entropy(*args, **kwargs)
-
-
-def _denominator(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, int]:
-    if target.is_floating_point():  # class probabilities
-        places = scores.numel() // scores.shape[min(1, scores.dim() - 1)]
-        return scalar(places, scores.device), places
-    kept = target != ignore_index
-    return (kept if weight is None else weight[(target * kept).long()] * kept).sum(), target.numel()
-
-
-def scalar(value: Tensor | float, device: torch.device) -> Tensor:
-    if isinstance(value, Tensor):
-        if not value.is_cpu or device.type == "cpu":
-            return value.detach().reshape(()).to(device, torch.float64)
-        value = value.item()  # a copy to the card would wait for it
-    return torch.full((), float(value), dtype=torch.float64, device=device)
 
 
 class Objective:
@@ -99,13 +47,17 @@ class Objective:
         loss_fn: Callable[[Any, Any], Any] | None,
         device: torch.device,
         dtype: torch.dtype,
-        around_loss: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        around_loss: Scope = nullcontext,
         *,
+        around_trial: Scope = nullcontext,
         compiles: bool = False,
     ) -> None:
+        """`around_trial` undoes the side effects of the calls that try a loss on parts of a batch."""
         self._compiled = torch.compile(_cross_entropy) if compiles else None
-        self._around_loss = around_loss
+        self._around_loss, self._around_trial = around_loss, around_trial
         self._model, self.loss_fn, self._device, self._dtype = model, loss_fn, device, dtype
+        self._readings: dict[Any, list[Reading]] = {}
+        self._returns_pairs = self._runs_eagerly = False  # of `loss_fn`
 
     def output(self, inputs: Any, model: Callable[..., Any] | None = None) -> Any:
         """`model` is called in the model's place, as a pipeline's stage is."""
@@ -123,23 +75,39 @@ class Objective:
         tokens = self._predicted_tokens(batch.inputs) if self.loss_fn is None else None
         return int(tokens) if tokens is not None and tokens.is_cpu else None
 
-    def term(self, batch: MicroBatch, model: Callable[..., Any] | None = None) -> Term:
-        watch = _LossWatch(self._compiled)
+    def term(self, whole: GlobalBatch, batch: MicroBatch, model: Callable[..., Any] | None = None) -> Term:
+        """`model` is as for `output`."""
+        trace, trial = LossTrace(batch.rows, self._compiled), None
         has_own_loss = self.loss_fn is None or (isinstance(batch.inputs, Mapping) and "labels" in batch.inputs)
-        with self._around_loss(), watch if has_own_loss else nullcontext():
-            output = self.output(batch.inputs, model)
+        with self._around_loss():
+            output = (
+                self._traced_output(batch.inputs, trace, model) if has_own_loss else self.output(batch.inputs, model)
+            )
+        if is_hugging_face(output, "ModelOutput"):
+            self._declare_losses(output, trace, batch)
         if self.loss_fn is None:
-            return self._weigh(_own_loss(output), watch, batch, is_hugging_face(output, "ModelOutput"))
-        if isinstance(output, Tensor) and output.is_floating_point():
-            output = output.float()  # a loss computed in bf16 has three digits
-        target = place(batch.target, self._device)
-        with watch:
-            loss = self.loss_fn(output, target)
-        if isinstance(loss, tuple | list) and len(loss) == 2:
-            loss = Loss(*loss)
-        if isinstance(loss, Loss):
-            return self.summed(loss)
-        return self._weigh(loss, watch, batch, is_hugging_face(output, "ModelOutput") and loss is output.get("loss"))
+            loss = _own_loss(output)
+            if model is None and not self._is_language_model():
+                trial = partial(self._try_model, batch)
+        else:
+            if isinstance(output, Tensor) and output.is_floating_point():
+                output = output.float()  # a loss computed in bf16 has three digits
+            target = place(batch.target, self._device)
+            versions = versions_of(target)
+            loss = self._traced_loss(output, target, trace)
+            if isinstance(loss, tuple | list) and len(loss) == 2:
+                loss = Loss(*loss)
+            self._returns_pairs = isinstance(loss, Loss)
+            if isinstance(loss, Loss):
+                return self.summed(loss)
+            if not (is_torch_loss(self.loss_fn) or trace.is_open) and versions == versions_of(target):
+                trial = partial(self._try_loss_fn, output, target)
+        checked, run = _checked(loss), Run(loss, trace, batch.rows)
+        reading = self._read(run, trial if whole.is_split else None, whole.step)
+        if isinstance(batch.inputs, Mapping) and batch.inputs.get("num_items_in_batch") is not None:
+            reading = replace(reading, lengths={})  # transformers' name for the count of the whole batch
+        term = weigh(checked, reading.apply(*run), batch.rows, whole, self._device)
+        return replace(term, refusal=reading.refusal if whole.is_split else None)
 
     def summed(self, loss: Loss) -> Term:
         count = scalar(loss.count, self._device)
@@ -152,22 +120,88 @@ class Objective:
         # The mean of nothing is NaN, and so is any multiple of it: only selecting gives zero.
         return Term(torch.where(count != 0, _checked(loss.sum), 0), count, metrics)
 
-    def _weigh(self, loss: Any, watch: _LossWatch, batch: MicroBatch, hugging_face: bool) -> Term:
-        if any(total is loss for total in watch.sums):
-            return Term(_checked(loss), scalar(batch.rows, self._device), is_sum=True)
-        # A Hugging Face model may add an auxiliary loss to its cross-entropy, or use a fused one.
-        count = next((count for result, count, _ in watch.means if result is loss or hugging_face), None)
-        if count is None and hugging_face:
-            count = self._predicted_tokens(batch.inputs)
-        weight = scalar(batch.rows if count is None else count, self._device)
-        term = self.summed(Loss(_checked(loss) * weight.float(), weight))
-        if count is None and watch.means:
-            doubts = [own != targets for _, own, targets in watch.means]
-        elif hugging_face and len(watch.means) > 1:
-            doubts = [own != weight for _, own, _ in watch.means]
-        else:
-            return term
-        return Term(term.sum, term.count, doubt=scalar(torch.stack(doubts).any(), self._device))
+    def _traced_output(self, inputs: Any, trace: LossTrace, model: Callable[..., Any] | None = None) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            trace.follows_tensors = not self._is_language_model()  # whose many calls need not be slowed down
+            trace.admit(tensors_of((args, kwargs)))
+            with trace:
+                return (self._model if model is None else model)(*args, **kwargs)
+
+        return self.output(inputs, call)
+
+    def _traced_loss(self, output: Any, target: Any, trace: LossTrace) -> Any:
+        """A compiled loss hides its reductions. If it turns out to do so, it runs as written from then on."""
+        assert self.loss_fn is not None
+        trace.follows_tensors, trace.met_compiler = not self._returns_pairs, False
+        trace.is_open = trace.has_measured = False
+        trace.admit(tensors_of((output, target)) if trace.follows_tensors else ())
+        with torch.compiler.set_stance("force_eager") if self._runs_eagerly else nullcontext(), trace:
+            loss = self.loss_fn(output, target)
+        if trace.met_compiler and not self._runs_eagerly and isinstance(loss, Tensor) and loss.numel() == 1:
+            kinds = {addend.kind for addend in trace.addends(loss)} - {Kind.FIXED}
+            if kinds != {Kind.MEAN}:
+                self._runs_eagerly = True
+                return self._traced_loss(output, target, trace)
+        return loss
+
+    def _declare_losses(self, output: Any, trace: LossTrace, batch: MicroBatch) -> None:
+        """A router's loss is defined on a micro-batch, and takes its weight. A fused cross-entropy shows no count."""
+        routed = [
+            value for name, value in output.items() if name.endswith(_ROUTER_LOSSES) and isinstance(value, Tensor)
+        ]
+        for value in (value for value in routed if value.numel() == 1):
+            trace.declare(value, [Addend(Kind.FIXED, value.reshape(()).float())])
+        if not isinstance(loss := output.get("loss"), Tensor) or loss.numel() != 1:
+            return
+        addends = trace.addends(loss)
+        unknown = [
+            each for each in addends if each.kind is Kind.UNKNOWN and (self._is_language_model() or not each.problem)
+        ]
+        if routed or unknown or all(each.kind is Kind.FIXED for each in addends):
+            count = trace.class_counts[0] if trace.class_counts else self._predicted_tokens(batch.inputs)
+            if count is not None:
+                trace.declare(loss, [Addend(Kind.MEAN, loss.reshape(()).float(), "model", count, follows_data=True)])
+
+    def _read(self, run: Run, trial: Callable[[Run], Reading] | None, step: int) -> Reading:
+        """A trial makes the host wait, so a loss has one only at first, and again at steps 16, 512 and 16,384."""
+        if trial is None:
+            return guess(*run)
+        addends = run.trace.addends(run.loss)
+        key = outline(addends), run.rows % 2, step.bit_length() // 5
+        found = self._readings.setdefault(key, [])
+        # One odd micro-batch can fit a reading that overrules the trace, so that must hold for several.
+        if not found or (found[-1].whole and len(found) < _TRIALS):
+            lacks_pairs = any(not addend.follows_data and addend.count == 0 for addend in addends)
+            if not (lacks_pairs or 0 < abs(run.loss.item()) < torch.inf):  # it would fit any reading, or none
+                return found[-1] if found else guess(*run)
+            found.append(trial(run))
+        return found[-1]
+
+    def _try_loss_fn(self, output: Any, target: Any, run: Run) -> Reading:
+        def compute(output: Any, target: Any, rows: int) -> Run:
+            trace = LossTrace(rows)
+            return Run(self._traced_loss(output, target, trace), trace, rows)
+
+        with self._around_trial():
+            return try_on_parts(compute, run, output, target, self._device)
+
+    def _try_model(self, batch: MicroBatch, run: Run) -> Reading:
+        """The whole model must run again, so it does only if the trace leaves doubt."""
+        addends, inputs = run.trace.addends(run.loss), batch.inputs
+        kinds = {addend.kind for addend in addends} - {Kind.FIXED}
+        if kinds == {Kind.MEAN} and not guess(*run).whole:
+            return guess(*run)
+        labels = {"labels": inputs["labels"]} if isinstance(inputs, Mapping) and "labels" in inputs else {}
+
+        def compute(inputs: Any, labels: Any, rows: int) -> Run:
+            trace = LossTrace(rows)
+            return Run(_own_loss(self._traced_output({**inputs, **labels} if labels else inputs, trace)), trace, rows)
+
+        with self._around_trial(), eval_mode(self._model):
+            return try_on_parts(compute, run, inputs, labels, self._device)
+
+    def _is_language_model(self) -> bool:
+        return is_hugging_face(base_of(self._model), "GenerationMixin")
 
     def _predicted_tokens(self, inputs: Any) -> Tensor | None:
         """For a Hugging Face language model. A decoder alone does not predict its first token."""

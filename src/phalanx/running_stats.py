@@ -8,7 +8,9 @@ from torch.nn.modules.batchnorm import _NormBase
 class RunningStats:
     def __init__(self, model: nn.Module) -> None:
         norms = [module for module in model.modules() if isinstance(module, _NormBase)]
-        found = [statistic for norm in norms for statistic in (norm.running_mean, norm.running_var)]
+        found = [
+            statistic for norm in norms for statistic in (norm.running_mean, norm.running_var, norm.num_batches_tracked)
+        ]
         self._statistics: list[Tensor] = [statistic for statistic in found if statistic is not None]
         self._kept = [statistic.clone() for statistic in self._statistics]
 
@@ -16,6 +18,10 @@ class RunningStats:
     def keep(self) -> None:
         if self._statistics:
             torch._foreach_copy_(self._kept, self._statistics)
+
+    def restore(self) -> None:
+        for statistic, kept in zip(self._statistics, self._kept, strict=True):
+            statistic.data.copy_(kept)
 
     def mend(self) -> None:
         """Finite values stay, as under torch's own loss scaler."""

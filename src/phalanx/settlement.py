@@ -15,8 +15,8 @@ from phalanx.comm.alike import first_odd
 from phalanx.config import Config
 from phalanx.errors import UsageError
 from phalanx.loader import Loaders, require_same_epochs
+from phalanx.losses import GlobalBatch, Term
 from phalanx.mesh import Mesh
-from phalanx.objective import Term
 from phalanx.optim.loss_scale import LossScale
 from phalanx.optim.updater import Updater
 from phalanx.record import recorder
@@ -32,6 +32,7 @@ class Step:
     call: str
     tally: Tally
     manual: bool = False
+    whole: GlobalBatch = field(default_factory=GlobalBatch)
     divisor: float = 1.0
     backwards: int = 0
     counted: bool | None = None  # whether a manual loop passes counts
@@ -64,10 +65,10 @@ class Settlement:
     def reduce(self, step: Step) -> Totals:
         reducer = self._zero.reducer
         reducer.send_rest()
-        report: list[Any] = [step.tally.metric_names, reducer.unused, step.counted, step.backwards]
+        report: list[Any] = [step.tally.report, reducer.unused, step.counted, step.backwards]
         report += [self.optimizers.settings, self._loaders.note_step(), reducer.used_copies]
         reports = self._player.meet(f"the end of {step.call}", report)
-        names, unused, counted, backwards, settings, epochs, copies = zip(*reports, strict=True)
+        tallies, unused, counted, backwards, settings, epochs, copies = zip(*reports, strict=True)
         self._zero.require_whole()
         require_same_epochs(epochs)
         if odd := first_odd(settings[: self._mesh.working]):
@@ -79,7 +80,9 @@ class Settlement:
             raise UsageError("some ranks passed `count` to engine.backward() and others did not")
         if step.manual:  # a rank without rows learns the kind of step only now
             step.divisor, self.most_micro_batches = self.manual_divisor(counted=True in counted), max(backwards)
-        totals = step.tally.total(names, reducer.finish(self._mesh.of_data_ranks(unused), set().union(*copies)))
+        totals = step.tally.total(tallies, reducer.finish(self._mesh.of_data_ranks(unused), set().union(*copies)))
+        if totals.true_counts is not None:
+            return totals
         if totals.count and not any(unused):
             raise UsageError("the loss depends on no trainable parameter; is it detached, or is everything frozen?")
         if totals.count and math.isfinite(totals.squared_norm):

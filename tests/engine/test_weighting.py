@@ -213,12 +213,6 @@ def test_a_compiled_loss_tells_a_sum_from_a_mean(loss_fn):
     check_parity(case, [{"config": {"micro_batch_size": 2}}], rows=(4,))
 
 
-def test_a_loss_that_hides_a_denominator_is_pointed_out():
-    case = Case(Mlp, class_batch, lambda output, target: 0.5 * F.cross_entropy(output, target, ignore_index=-1))
-    with engine_for(case) as engine, pytest.warns(UserWarning, match=r"returns a pair \(sum, count\)"):
-        engine.train_step(torch.randn(3, 7), torch.tensor([1, -1, 2]))
-
-
 def sums_and_metrics():
     def loss_fn(output, target):
         errors = (output - target)[target > 0]
@@ -299,12 +293,3 @@ def test_a_micro_batch_whose_class_weights_are_all_zero_adds_nothing():
     case, batch = Case(Mlp, None, loss_fn), (torch.randn(4, 7), torch.tensor([0, 0, 1, 3]))
     with engine_for(case, config={"micro_batch_size": 2}) as engine:
         assert_same_history(history_of(engine, [engine.train_step(*batch)]), train_plain(case, [batch]))
-
-
-def test_a_model_with_two_denominators_gets_a_warning():
-    from transformers import BertForPreTraining
-
-    inputs = {**CASES["bert"].batches([4])[0][0], "next_sentence_label": torch.tensor([0, 1, 1, 0])}
-    case = Case(lambda: BertForPreTraining(CASES["bert"].model().config), None)
-    with engine_for(case) as engine, pytest.warns(UserWarning, match="whose denominator"):
-        engine.train_step(inputs)

@@ -20,6 +20,7 @@ from phalanx.optim.updater import Updater
 from phalanx.patching import wrap_method
 from phalanx.precision import DTYPES, compute_dtypes
 from phalanx.record import recorder
+from phalanx.rewind import Rewind
 from phalanx.storage import Stores
 from phalanx.tensor import SplitModel
 from phalanx.zero import Custody, Player, ShardedModel, open_offloader
@@ -68,7 +69,10 @@ def build_objective(
     blueprint: Blueprint, mesh: Mesh, split: SplitModel, loss_fn: Callable[[Any, Any], Any] | None
 ) -> Objective:
     dtype, compiles = DTYPES[mesh.precision], blueprint.config.compile
-    return Objective(blueprint.model, loss_fn, mesh.device, dtype, split.keeping_logits, compiles=compiles)
+    model, around_trial = blueprint.model, Rewind(blueprint.model, loss_fn, mesh.device).afterwards
+    return Objective(
+        model, loss_fn, mesh.device, dtype, split.keeping_logits, around_trial=around_trial, compiles=compiles
+    )
 
 
 def _generate(player: Player, zero: ShardedModel, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -20,8 +20,9 @@ from phalanx.conveyor.plan import Plan
 from phalanx.conveyor.surveying import remarks, survey
 from phalanx.errors import ClusterError, ElsewhereError, Error, UsageError
 from phalanx.fusion import look_up_sparsely
+from phalanx.losses import GlobalBatch, Term
 from phalanx.mesh import Mesh
-from phalanx.objective import Objective, Term
+from phalanx.objective import Objective
 from phalanx.pipeline import (
     Dataflow,
     Deferral,
@@ -80,9 +81,15 @@ class Conveyor:
         self._evaluations = 0
         self.schedule = plan.schedules[0] if len(plan.schedules) == 1 else "auto"  # of the last training step
 
-    def terms(self, call: str, batches: Sequence[MicroBatch], seed: Any, factor: float | None = None) -> list[Term]:
+    def keep_state(self) -> Callable[[], None]:
+        """Returns what sets each stage's Python variables back."""
+        return self._parts.timelines.keep()
+
+    def terms(
+        self, call: str, whole: GlobalBatch, batches: Sequence[MicroBatch], seed: Any, factor: float | None = None
+    ) -> list[Term]:
         """Each micro-batch's loss, on the last stage's rank. With a `factor`, it is multiplied and backpropagated."""
-        return self._run(call, batches, seed, self._objective.term, factor)
+        return self._run(call, batches, seed, partial(self._objective.term, whole), factor)
 
     def outputs(self, call: str, batches: Sequence[MicroBatch], seed: Any) -> list[Any]:
         """The model's output for each micro-batch, on all ranks of the pipeline."""

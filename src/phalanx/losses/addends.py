@@ -1,0 +1,99 @@
+"""A scalar as a sum of addends, and what arithmetic does to them.
+
+The loss of a whole batch follows from its micro-batches' if each addend is a sum over samples, a mean with a known
+count, or independent of the batch. Any other function of these has a `problem`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+_EPSILON = 1e-4  # an added number up to this only guards a division
+
+
+class Kind(Enum):
+    SUM = auto()
+    MEAN = auto()
+    FIXED = auto()  # the same for any batch, such as a penalty on the weights
+    UNKNOWN = auto()  # made where the trace could not see it, or in a way that it cannot follow
+
+
+@dataclass(frozen=True)
+class Addend:
+    kind: Kind
+    value: Tensor | float
+    key: str = ""  # where in the script it was reduced; the same in every micro-batch and on every rank
+    count: Tensor | float = 1.0  # a mean's denominator; a sum's number of elements
+    follows_data: bool = False  # whether the count depends on values, as that of a mask does
+    factor: float = 1.0  # the product of the Python numbers that it was multiplied by
+    divisors: tuple[float, ...] = ()  # those that it was divided by; a length looks like any other number
+    problem: str | None = None
+    inverse_of: "Addends | None" = None
+
+
+Addends = Sequence[Addend]
+
+
+def of_batch(addends: Addends) -> list[Addend]:
+    return [addend for addend in addends if addend.kind is not Kind.FIXED]
+
+
+def needs_gradient(addends: Addends) -> bool:
+    return any(isinstance(addend.value, Tensor) and addend.value.requires_grad for addend in addends)
+
+
+def total(addends: Addends) -> Tensor | float:
+    return sum((addend.value for addend in addends[1:]), addends[0].value) if addends else 0.0
+
+
+def add(left: Addends, right: Addends) -> Addends:
+    def is_guard(addend: Addend) -> bool:
+        return not isinstance(addend.value, Tensor) and abs(addend.value) <= _EPSILON
+
+    return [addend for addend in (*left, *right) if not is_guard(addend)]
+
+
+def times(addends: Addends, by: Tensor | float) -> Addends:
+    if isinstance(by, Tensor):
+        return [replace(each, value=each.value * by, inverse_of=None) for each in addends]
+    if by == 0:  # as in `logits.sum() * 0`, which keeps the graph of a micro-batch without labels
+        return [Addend(Kind.FIXED, total(addends) * 0)]
+    return [replace(each, value=each.value * by, factor=each.factor * by) for each in addends]
+
+
+def multiply(left: Addends, right: Addends) -> Addends | None:
+    """None if the product is no sum of addends, here and below."""
+    for one, other in ((left, right), (right, left)):
+        if not of_batch(other):
+            return times(one, total(other))
+        if len(other) == 1 and other[0].inverse_of is not None:
+            return divide(times(one, other[0].factor), other[0].inverse_of)
+    return None
+
+
+def divide(left: Addends, right: Addends) -> Addends | None:
+    if not of_batch(right):
+        if isinstance(by := total(right), Tensor):
+            return times(left, 1 / by)
+        return [replace(each, value=each.value / (by or 1), divisors=(*each.divisors, by)) for each in left]
+    count = as_count(right)
+    if count is None or any(each.kind is not right[0].kind for each in left):
+        return None
+    by = nonzero(torch.as_tensor(total(right)))
+    return [Addend(Kind.MEAN, each.value / by, each.key, count, follows_data=True) for each in left]
+
+
+def as_count(addends: Addends) -> Tensor | None:
+    """What a denominator counts, such as a mask's sum or mean. None if it is no count."""
+    kinds = {addend.kind for addend in addends}
+    if needs_gradient(addends) or not (kinds == {Kind.SUM} or (kinds == {Kind.MEAN} and len(addends) == 1)):
+        return None
+    return torch.as_tensor(total(addends) * (addends[0].count if kinds == {Kind.MEAN} else 1))
+
+
+def nonzero(count: Tensor) -> Tensor:
+    """A micro-batch without labels must give zero, where a division by its count would give a gradient of NaN."""
+    return count.masked_fill(count == 0, 1)
