@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from phalanx.comm.mounts import file_system_of
 from phalanx.huggingface import passes_cache
-from phalanx.patching import is_wrapped, wrap_method
+from phalanx.patching import count_wrappers, forward_in_graph, wrap_method
 
 _SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse")
 
@@ -41,19 +40,18 @@ class _Plain(torch.autograd.Function):
 class Compiler:
     def __init__(self, modules: Iterable[nn.Module], undo: ExitStack) -> None:
         self.needs_calls: Callable[[nn.Module], bool] = lambda _: False  # whether a pipeline must see inside it
-        self._inner: dict[nn.Module, Any] = {}
+        self._inner: dict[nn.Module, int] = {}  # how many of each module's wrappers run inside a compiled call
+        self._compile = cache(torch.compile)
         self._modules = list(dict.fromkeys(modules))
         for module in self._modules:
-            compiled = torch.compile(_traceable(module) or MethodType(type(module).forward, module))
-            wrap_method(module, "forward", partial(self._call, module, compiled), undo)
+            wrap_method(module, "forward", partial(self._call, module, count_wrappers(module)), undo, role="optional")
         if self._modules:
             keep_cache_on_host()
 
     def freeze_wrappers(self) -> None:
         """The wrappers that are there now also run inside a compiled call. Later ones do not."""
         for module in (inner for outer in self._modules for inner in outer.modules()):
-            forward = _traceable(module)
-            self._inner[module] = torch.compiler.disable(forward) if is_wrapped(forward) else forward
+            self._inner[module] = count_wrappers(module)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -63,12 +61,16 @@ class Compiler:
         finally:
             self.needs_calls = usual
 
-    def _call(self, module: nn.Module, compiled: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, module: nn.Module, wrappers: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.needs_calls(module) or passes_cache(args, kwargs):
             return forward(*args, **kwargs)
         with ExitStack() as undo:
+            modes = []
             while type(_get_current_function_mode()).__module__.startswith("phalanx."):
-                undo.enter_context(_pop_mode_temporarily())
+                modes.append(undo.enter_context(_pop_mode_temporarily()))
+            for mode in modes:
+                if hasattr(mode, "in_graph"):  # it changes what the block computes
+                    undo.enter_context(mode.in_graph((args, kwargs)))
             undo.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))  # or blocks lose hooks
             views = cache(lambda parameter: _Plain.apply(parameter.view_as(parameter)))  # ZeRO-3 gathers it here
             for inner in module.modules():
@@ -76,17 +78,10 @@ class Compiler:
                 undo.callback(inner._parameters.update, held)
                 inner._parameters.update({key: views(parameter) for key, parameter in held.items()})
                 if inner is not module and "forward" in vars(inner):
+                    in_graph = forward_in_graph(inner, self._inner.get(inner, 0))
                     undo.callback(vars(inner).__setitem__, "forward", vars(inner).pop("forward"))
-                    vars(inner).update({"forward": self._inner[inner]} if self._inner[inner] else {})
-            return compiled(*args, **kwargs)
-
-
-def _traceable(module: nn.Module) -> Any:
-    """The module's own `forward` attribute as the compiler should see it. None stands for that of its class."""
-    forward: Any = vars(module).get("forward")
-    if not is_wrapped(forward) or forward.traced_as is None:
-        return forward
-    return None if forward.traced_as is type(module).forward else MethodType(forward.traced_as, module)
+                    vars(inner).update({"forward": in_graph} if in_graph else {})
+            return self._compile(forward_in_graph(module, wrappers, is_whole_graph=True))(*args, **kwargs)
 
 
 def keep_cache_on_host() -> None:

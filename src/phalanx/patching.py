@@ -1,18 +1,38 @@
-"""Replaces a method of one module, until the engine closes."""
+"""Wraps a module's method until the engine closes, and keeps it wrapped when other code sets or removes that method.
+
+transformers, accelerate, TRL and many scripts write to a module's `forward` attribute. So the wrappers are kept here,
+and `restore_wrappers` puts them back around whatever the module would call without us.
+"""
 
 import copy
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial, update_wrapper
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import nn
+
+from phalanx.errors import UsageError
+
+Method = Callable[..., Any]
+# Results are wrong without a required wrapper. A shortcut computes what the method would, so it is dropped when the
+# method is replaced.
+Role = Literal["required", "optional", "shortcut"]
+
+
+@dataclass(frozen=True, eq=False)
+class _Wrapper:
+    function: Method
+    role: Role
+    in_graph: Callable[[Method], Method] | None
+    made_for: Any  # the function of the method, at the time of wrapping
 
 
 class _Wrapped(partial[Any]):
-    traced_as: Callable[..., Any] | None
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the model belongs to no engine, so it gets the plain method."""
         return copy.deepcopy(self.args[-1], memo)
@@ -21,28 +41,192 @@ class _Wrapped(partial[Any]):
         return itemgetter(-1), (self.args[-1:],)
 
 
-def is_wrapped(method: Any) -> bool:
-    return isinstance(method, _Wrapped)
+def _wrap(function: Method, method: Method) -> _Wrapped:
+    wrapped = _Wrapped(function, method)
+    update_wrapper(wrapped, method)  # transformers reads the signature
+    return wrapped
+
+
+class _Patch:
+    """All wrappers of one method of one module, from the innermost.
+
+    The module's attribute is an entry point, which runs them. It is held only weakly here: if it dies when other code
+    replaces it, then that code cannot call it.
+    """
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name = module, name
+        self.wrappers: list[_Wrapper] = []
+        self.is_enclosed = False  # whether other code has put its own function around the entry point
+        self._calls = 0
+        self._adopt(vars(module).get(name))
+
+    def add(self, wrapper: _Wrapper) -> None:
+        self.wrappers.append(wrapper)
+        self._link()
+
+    def remove(self, wrapper: _Wrapper) -> None:
+        self.restore()
+        self.wrappers.remove(wrapper)
+        self._link()
+        if not self.wrappers:
+            del _patches[id(self.module), self.name]
+            installed = vars(self.module).pop(self.name)
+            if self.is_enclosed or self.attribute is not None:
+                vars(self.module)[self.name] = installed.args[-1]
+
+    def active(self, wrappers: list[_Wrapper]) -> list[_Wrapper]:
+        return [each for each in wrappers if each.role != "shortcut" or each.made_for is _function_of(self.method)]
+
+    def chain_of(self, wrappers: list[_Wrapper]) -> Method:
+        method = self.method
+        for wrapper in self.active(wrappers):
+            method = _wrap(wrapper.function, method)
+        return method
+
+    def restore(self) -> None:
+        found = vars(self.module).get(self.name)
+        if found is not None and found is self._installed():
+            is_inherited = self.attribute is None and not self.is_enclosed
+            if is_inherited and getattr(type(self.module), self.name, None) is not self._of_class:
+                self._adopt(None)
+        elif isinstance(found, _Wrapped) and found.func == self._enter:  # other code has put back what it once took
+            method = found.args[-1]
+            self._adopt(None if _function_of(method) is getattr(type(self.module), self.name, None) else method)
+        elif found is None or self._entry() is None:
+            self._adopt(found)
+        else:
+            is_checked = isinstance(found, _Wrapped) and found.func == self._check
+            self._install(found if is_checked else _wrap(self._check, found), is_enclosed=True)
+
+    def _adopt(self, attribute: Method | None) -> None:
+        """Wraps the module's own `attribute`, or else its class's method."""
+        self.attribute = attribute
+        vars(self.module).pop(self.name, None)
+        self._of_class = getattr(type(self.module), self.name, None)
+        self.method: Method = getattr(self.module, self.name, _missing) if attribute is None else attribute
+        self._link()
+        entry = _wrap(self._enter, self.method)
+        self._entry = weakref.ref(entry)
+        self._install(entry, is_enclosed=False)
+
+    def _link(self) -> None:
+        self._chain = self.chain_of(self.wrappers)
+        self.in_graphs: dict[object, Method | None] = {}  # kept, since the compiler knows a function by its identity
+
+    def _install(self, function: Any, *, is_enclosed: bool) -> None:
+        vars(self.module)[self.name] = function
+        self._installed, self.is_enclosed = weakref.ref(function), is_enclosed
+        self.in_graphs.clear()
+
+    def _enter(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """An entry point that other code kept from before a replacement leads to its own method, unwrapped."""
+        if method is not self.method and method != self.method:
+            return method(*args, **kwargs)
+        self._calls += 1
+        return self._chain(*args, **kwargs)
+
+    def _check(self, enclosing: Method, /, *args: Any, **kwargs: Any) -> Any:
+        calls, result = self._calls, enclosing(*args, **kwargs)
+        if calls == self._calls and any(wrapper.role == "required" for wrapper in self.wrappers):
+            raise UsageError(
+                f"{type(self.module).__name__}.{self.name} was replaced after the engine was built, by a function that "
+                "does not call the old one, which this layout needs; replace it before you build the engine"
+            )
+        return result
+
+
+_patches: weakref.WeakValueDictionary[tuple[int, str], _Patch] = weakref.WeakValueDictionary()
 
 
 def wrap_method(
     module: nn.Module,
     name: str,
-    wrapper: Callable[..., Any],
+    wrapper: Method,
     undo: ExitStack,
     *,
-    traced_as: Callable[..., Any] | None = None,
+    role: Role = "required",
+    in_graph: Callable[[Method], Method] | None = None,
 ) -> None:
-    """Calls become `wrapper(method, *args, **kwargs)`. The signature stays visible, since transformers reads it.
+    """Calls become `wrapper(method, *args, **kwargs)`, outside all earlier wrappers.
 
-    Inside a compiled block, `traced_as(module, *args, **kwargs)` takes its place. Without one, it breaks the graph.
+    In a compiled block, `in_graph(method)` takes the wrapper's place. Without one, the wrapper breaks the graph.
     """
-    method = getattr(module, name)
-    if name in vars(module):
-        undo.callback(setattr, module, name, method)
+    if patch := _patches.get((id(module), name)):
+        patch.restore()
     else:
-        undo.callback(delattr, module, name)
-    wrapped = _Wrapped(wrapper, method)
-    update_wrapper(wrapped, method)
-    wrapped.traced_as = traced_as
-    setattr(module, name, wrapped)
+        patch = _patches[id(module), name] = _Patch(module, name)
+    patch.add(added := _Wrapper(wrapper, role, in_graph, _function_of(patch.method)))
+    undo.callback(patch.remove, added)
+
+
+def restore_wrappers() -> None:
+    """Follows what other code has done to wrapped methods since the last call."""
+    for patch in list(_patches.values()):
+        patch.restore()
+
+
+def keep_wrapped(model: nn.Module, undo: ExitStack) -> None:
+    """Restores the wrappers for a script that calls the model directly, where no engine call would."""
+    patches = [_patches.get((id(module), "forward")) for module in model.modules()]
+    if any(wrapper.role == "required" for patch in filter(None, patches) for wrapper in patch.wrappers):
+        wrap_method(model, "forward", _restore_first, undo, role="optional", in_graph=untraced)
+    for module in model.modules():
+        if type(module).train is not nn.Module.train:  # transformers chooses its layers' kernels anew for each mode
+            wrap_method(module, "train", _restore_after, undo, role="optional")
+
+
+def _restore_first(method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        restore_wrappers()
+    return method(*args, **kwargs)
+
+
+def _restore_after(method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    result = method(*args, **kwargs)
+    restore_wrappers()
+    return result
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether other code has given this module a `forward` of its own."""
+    patch = _patches.get((id(module), "forward"))
+    return patch.attribute is not None or patch.is_enclosed if patch else "forward" in vars(module)
+
+
+def count_wrappers(module: nn.Module) -> int:
+    return len(patch.wrappers) if (patch := _patches.get((id(module), "forward"))) else 0
+
+
+def forward_in_graph(module: nn.Module, count: int, *, is_whole_graph: bool = False) -> Method | None:
+    """The `forward` that the compiler should see, with the first `count` wrappers. None stands for that of the class.
+
+    Inside a graph, wrappers that cannot be traced are hidden from the compiler.
+    """
+    if not (patch := _patches.get((id(module), "forward"))):
+        return vars(module).get("forward")
+    if (key := (count, is_whole_graph)) not in patch.in_graphs:
+        wrappers, method = patch.active(patch.wrappers[:count]), patch.method
+        if patch.is_enclosed and not is_whole_graph:
+            method = torch.compiler.disable(vars(module)["forward"])
+        elif any(wrapper.in_graph is None for wrapper in wrappers):
+            method = patch.chain_of(wrappers) if is_whole_graph else torch.compiler.disable(patch.chain_of(wrappers))
+        else:
+            for in_graph in filter(None, (wrapper.in_graph for wrapper in wrappers)):
+                method = in_graph(method)
+        is_inherited = method is patch.method and patch.attribute is None
+        patch.in_graphs[key] = None if is_inherited and not is_whole_graph else method
+    return patch.in_graphs[key]
+
+
+def untraced(method: Method) -> Method:
+    """As `in_graph`, it leaves a wrapper out of compiled blocks."""
+    return method
+
+
+def _missing(*_: Any, **__: Any) -> Any:
+    raise AttributeError("a wrapped method was deleted")
+
+
+def _function_of(method: Method) -> Any:
+    return getattr(method, "__func__", method)

@@ -28,14 +28,14 @@ def recomputers(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
 
 def recompute_blocks(model: nn.Module, undo: ExitStack) -> None:
     for block, recomputer in recomputers(model).items():
-        wrap_method(block, "forward", recomputer, undo)
+        wrap_method(block, "forward", recomputer, undo, role="optional")
 
 
 def train_without_caches(model: nn.Module, undo: ExitStack) -> None:
     """A key-value cache makes each block change its argument, which can be neither recomputed nor compiled once."""
     for module in model.modules():
         if is_hugging_face(module, "PreTrainedModel") and hasattr(module.config, "use_cache"):
-            wrap_method(module, "forward", partial(_without_cache, module.config), undo)
+            wrap_method(module, "forward", partial(_without_cache, module.config), undo, role="optional")
 
 
 def _checkpointed(

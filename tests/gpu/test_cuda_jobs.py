@@ -43,7 +43,7 @@ def watch_a_job(job):
     ("link", "kind", "changes", "keys", "kernel"),
     [
         pytest.param("nccl", "llama", {}, {"zero": {"stage": 3}}, "_Flash", marks=core),
-        pytest.param("alone", "gemma2", {"head_dim": 8, "sliding_window": 9}, {}, "Tiled", marks=core),
+        pytest.param("alone", "gemma2", {"head_dim": 264, "sliding_window": 9}, {}, "Tiled", marks=core),
         ("alone", "mistral", {"sliding_window": 9}, {"activation_checkpointing": True}, "_Flash"),
         ("alone", "llama", {}, {"compile": True, "zero": {"stage": 3}}, "_Flash"),
         ("alone", "gpt2", tiny.DROPOUT, {}, "_Flash"),

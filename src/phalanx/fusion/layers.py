@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from phalanx.fusion.rotary import plain_rotate, rotate
 from phalanx.fusion.rowwise import plain_rms_norm, plain_swiglu, rms_norm, swiglu
 from phalanx.huggingface import is_hugging_face
 from phalanx.native import KERNEL_TYPES
-from phalanx.patching import wrap_method
+from phalanx.patching import has_own_forward, untraced, wrap_method
 
 _ATTENDS = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
 _OWN_MODES = ("phalanx.", "torch.utils._device")
@@ -38,15 +38,15 @@ def fuse_layers(model: nn.Module, undo: ExitStack, *, on_card: bool, linear_laye
     linear_layers &= not on_card and has_products()
     fusion = Fusion(AttentionBackend(model))
 
-    def wrap(module: nn.Module, fused: Callable[..., Any], *first: Any, traced_as: Any = None) -> None:
+    def wrap(module: nn.Module, fused: Callable[..., Any], *first: Any, in_graph: Any = untraced) -> None:
         wrapper = partial(fusion.choose, module, partial(fused, *first))
-        wrap_method(module, "forward", wrapper, undo, traced_as=traced_as or type(module).forward)
+        wrap_method(module, "forward", wrapper, undo, role="shortcut", in_graph=in_graph)
 
     for module in (module for module in model.modules() if "forward" not in vars(module)):
         kind = _kind(forward := inspect.getattr_static(type(module), "forward"))
         if forward is nn.Linear.forward:
             if linear_layers and type(module._parameters.get("weight")) is nn.Parameter:
-                wrap(module, _linear, module, traced_as=traced_linear)
+                wrap(module, _linear, module, in_graph=lambda own: MethodType(traced_linear, own.__self__))
         elif kind == "attention":
             names = inspect.unwrap(forward).__globals__
             if served and names.get("__name__", "").startswith("transformers.models.") and _rotates(names.get(_ROTARY)):
@@ -55,7 +55,7 @@ def fuse_layers(model: nn.Module, undo: ExitStack, *, on_card: bool, linear_laye
                 wrap(module, _attending)
         elif kind == "norm" and served:
             wrap(module, _norm, module)
-        elif kind == "gate" and served and "forward" not in getattr(module.act_fn, "__dict__", ()):
+        elif kind == "gate" and served:
             wrap(module, _gate, module)
     fusion.attention.attach(fusion.wants_attention, undo)
     return fusion
@@ -178,9 +178,9 @@ def _is_bare_silu(activation: Any) -> bool:
     """Nobody would miss its call."""
     is_silu = type(activation) is nn.SiLU or is_hugging_face(activation, "SiLUActivation")
     hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return is_silu and not any(
-        getattr(activation, name) or getattr(nn.modules.module, f"_global{name}") for name in hooks
-    )
+    if not is_silu or has_own_forward(activation):
+        return False
+    return not any(getattr(activation, name) or getattr(nn.modules.module, f"_global{name}") for name in hooks)
 
 
 def _attending(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from phalanx.patching import wrap_method
 def look_up_sparsely(model: nn.Module, undo: ExitStack) -> None:
     for layer in model.modules():
         if isinstance(layer, nn.Embedding) and "weight" in layer._parameters:
-            wrap_method(layer, "forward", partial(_look_up, layer, layer.weight), undo)
+            wrap_method(layer, "forward", partial(_look_up, layer, layer.weight), undo, role="optional")
 
 
 def _look_up(layer: nn.Embedding, weight: Tensor, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

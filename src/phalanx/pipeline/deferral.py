@@ -37,7 +37,7 @@ class Deferral:
         self.active = False  # for a whole step, so that a checkpoint's second run saves what the first did
         self.take: Callable[[Product], None] | None = None  # set during the engine's backward
         for layer in layers:
-            wrap_method(layer, "forward", partial(self._forward, layer, layer.weight), undo)
+            wrap_method(layer, "forward", partial(self._forward, layer, layer.weight), undo, role="shortcut")
 
     def _forward(self, layer: Any, weight: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         plain = len(args) == 1 and type(args[0]) is Tensor and args[0].layout == torch.strided and not args[0].is_nested

@@ -57,9 +57,12 @@ def _own_attention(layer: type, name: str) -> OwnAttention | None:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     if name == "sdpa":
-        function = AttentionInterface()[name]
-        others = ("softcap", *_other_options(function))  # releases differ in what they do with a cap
-        return OwnAttention(function, function is sdpa_attention_forward, other_options=others)
+        if (function := AttentionInterface()[name]) is not sdpa_attention_forward:
+            return None
+        others = tuple(_other_options(function))
+        if "softcap" in function.__code__.co_consts:  # it refuses a cap, where earlier releases ignore one
+            others += ("softcap",)
+        return OwnAttention(function, is_known=True, other_options=others)
     defaults = {
         method.__globals__[name]
         for method in _methods(layer)
