@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from phalanx.errors import ConfigError
+from phalanx.setting_limits import MOST_CHARACTERS, require_few_references, require_shallow
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
@@ -95,11 +96,15 @@ def read_settings(path: str | PathLike[str], overrides: Sequence[str] = ()) -> d
 
 def read_text(path: str | PathLike[str]) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        with Path(path).open(encoding="utf-8-sig") as file:
+            text = file.read(MOST_CHARACTERS + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror or error}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: this is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > MOST_CHARACTERS:
+        raise ConfigError(f"{path}: it has over {MOST_CHARACTERS:,} characters, which is too many for settings")
+    return text
 
 
 def parse_settings(
@@ -114,10 +119,14 @@ def parse_settings(
             text = json.dumps(json.loads(text, object_pairs_hook=once_each), ensure_ascii=False)
         stream = io.StringIO(text)
         stream.name = str(path)  # for YAML's messages
+        for written in (stream, *(override.partition("=")[2] for override in overrides)):
+            require_shallow(written, _LOADER)
+        stream.seek(0)
         if (root := yaml.compose(stream, _LOADER)) and not isinstance(root, yaml.MappingNode):
             raise ConfigError(f"{path}: expected keys and values, found {'a list' if root.tag == _LIST else 'text'}")
         stream.seek(0)
         whole = OmegaConf.merge(OmegaConf.load(stream), OmegaConf.from_dotlist(list(overrides)))
+        require_few_references(OmegaConf.to_container(whole))
         values = OmegaConf.to_container(whole, resolve=resolve)
         _refuse_other_bases(root, "", f"{path}: ")
         for key, _, value in (override.partition("=") for override in overrides):
@@ -135,7 +144,7 @@ def parse_settings(
 
 def as_yaml(values: Mapping[str, Any]) -> str:
     """Text that `parse_settings` reads as these values."""
-    return OmegaConf.to_yaml(json.loads(json.dumps(values, default=str).replace("${", r"\\${")))
+    return OmegaConf.to_yaml(_literal(json.loads(json.dumps(values, default=str))))
 
 
 def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -149,6 +158,15 @@ def merged(defaults: Any, given: Any) -> Any:
     if isinstance(defaults, Mapping) and isinstance(given, Mapping):
         return {**defaults, **{key: merged(defaults.get(key), value) for key, value in given.items()}}
     return given
+
+
+def _literal(value: Any) -> Any:
+    """OmegaConf takes `\\${` for the text `${`, and halves the backslashes before it."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _spelled(value: Any, annotation: Any) -> Any:

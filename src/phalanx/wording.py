@@ -18,3 +18,8 @@ def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
 def escaped(text: str) -> str:
     """With nothing in it that a terminal would obey."""
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def escaped_lines(text: str) -> str:
+    """The same for a message of several lines."""
+    return "\n".join(map(escaped, text.split("\n")))

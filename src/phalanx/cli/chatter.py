@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from phalanx.errors import PhalanxWarning
+from phalanx.wording import escaped_lines
 
 
 def quieten() -> None:
@@ -26,6 +27,8 @@ def quieten() -> None:
     usual = warnings.formatwarning
 
     def formatted(message: Warning | str, category: type[Warning], *place: Any, **named: Any) -> str:
-        return f"warning: {message}\n" if category is PhalanxWarning else usual(message, category, *place, **named)
+        if category is PhalanxWarning:
+            return f"warning: {escaped_lines(str(message))}\n"
+        return usual(message, category, *place, **named)
 
     warnings.formatwarning = formatted

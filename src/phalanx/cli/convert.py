@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from phalanx.errors import ConfigError
+from phalanx.wording import escaped
 
 
 def convert(
@@ -18,7 +19,7 @@ def convert(
     """Print a DeepSpeed or torchtune config as Phalanx's YAML."""
     text, remarks = converted(file, overrides or [], devices)
     for remark in remarks:
-        print(remark, file=sys.stderr)
+        print(escaped(remark), file=sys.stderr)
     sys.stdout.buffer.write(text.encode())  # a job's file is UTF-8, whatever the terminal takes
 
 

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from phalanx.wording import escaped
+
 NOTHING_FITS = 1
 
 
@@ -41,7 +43,7 @@ def plan(
         devices, gpu or ("cpu" if engine.device == "cpu" else None), memory, per_host, host_memory
     )
     for remark in opened.remarks:
-        print(remark, file=sys.stderr)
+        print(escaped(remark), file=sys.stderr)
     gc.disable()  # the collector would spend seconds on the libraries' objects, and nothing here is large
     context.call_on_close(gc.enable)
     context.call_on_close(gc.freeze)
