@@ -27,7 +27,7 @@ run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port
 
 
 @contextmanager
-def hub(root):
+def hub(root, is_limited=lambda request: False):
     """Serves root/models/OWNER/NAME and root/datasets/OWNER/NAME. Yields its address and the files downloaded."""
     downloads = []
 
@@ -42,6 +42,8 @@ def hub(root):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if is_limited((self.command, self.path)):
+                return self.answer(429, b"", "")
             parts = unquote(urlsplit(self.path).path).strip("/").split("/")
             is_api = parts[0] == "api"
             kind, *parts = parts[1:] if is_api else parts if parts[0] == "datasets" else ["models", *parts]

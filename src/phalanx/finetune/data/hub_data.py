@@ -1,0 +1,69 @@
+"""Loads a data set from the hub, or the same subset from the cache."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import DatasetCard, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
+
+from phalanx.checkpoint.locate import is_repo_id
+from phalanx.checkpoint.rate_limit import retrying_rate_limits
+from phalanx.errors import DataError, first_line
+from phalanx.finetune.data.readers import SUFFIXES, type_of
+from phalanx.finetune.data_config import DataConfig
+from phalanx.finetune.hub import hub_answers
+from phalanx.record import recorder
+
+_CARD = "README.md"
+
+
+def names_hub_data(source: str) -> bool:
+    path = Path(source)
+    is_local = os.path.exists(path) or type_of(path) in SUFFIXES or ("/" in source and os.path.isdir(path.parent))
+    return not is_local and is_repo_id(source)
+
+
+def load_hub_data(data: DataConfig, split: str, may_download: bool) -> Any:
+    """From the cache if the hub is down or not to be asked. It stays on disk."""
+    import datasets
+
+    reachable = may_download and hub_answers(data.path, _CARD, "dataset")
+    offline, datasets.config.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE, not reachable
+    try:
+        with recorder.busy(), retrying_rate_limits():
+            return datasets.load_dataset(data.path, data.subset or _default_subset(data.path, reachable), split=split)
+    except DataError:
+        raise
+    except Exception as error:  # each builder and file system under load_dataset has errors of its own
+        if reachable:
+            cause = first_line(error)
+        elif isinstance(error, ValueError):  # it lists the subsets or splits that the cache has
+            cause = f"the hub is unreachable: {'. '.join(str(error).splitlines())}; check data.subset and data.split"
+        else:
+            cause = "the hub is unreachable, and it is not in the cache"
+        raise DataError(f"{data.path}: no such file, and it cannot be loaded as a hub data set: {cause}") from None
+    finally:
+        datasets.config.HF_HUB_OFFLINE = offline
+
+
+def _default_subset(name: str, reachable: bool) -> str | None:
+    """The subset that the data set's card names as its default, or None if it has only one.
+
+    Left to itself, `datasets` takes whichever subset is cached when it cannot reach the hub.
+    """
+    from datasets.utils.metadata import MetadataConfigs
+
+    if reachable:
+        with suppress(EntryNotFoundError, RepositoryNotFoundError):  # load_dataset explains the second
+            hf_hub_download(name, _CARD, repo_type="dataset")
+    card = try_to_load_from_cache(name, _CARD, repo_type="dataset")
+    if not isinstance(card, str):
+        return None if reachable else "default"
+    subsets = MetadataConfigs.from_dataset_card_data(DatasetCard.load(card, ignore_metadata_errors=True).data)
+    if (default := subsets.get_default_config_name()) is None and subsets:
+        raise DataError(
+            f"{name}: it has several subsets and no default; set data.subset to one of {', '.join(subsets)}"
+        )
+    return default
