@@ -89,7 +89,8 @@ def test_an_answer_that_cannot_be_found_is_refused(template):
     tokenizer = tiny.tokenizer(template)
     with pytest.raises(DataError, match="message 2 cannot be told from the prompt"):
         encode(Encoder(tokenizer, "messages", False), turns("red", "blue"))
-    assert encode(Encoder(tokenizer, "messages", True), turns("red", "blue")).trained[1:].all()
+    encoder = Encoder(tokenizer, "messages", train_on_prompt=True, accepts_omissions=True)
+    assert encode(encoder, turns("red", "blue")).trained[1:].all()
 
 
 @pytest.mark.parametrize(

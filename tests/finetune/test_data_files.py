@@ -13,7 +13,8 @@ from finetune import tiny
 
 from phalanx import DataError
 from phalanx.finetune.data.corpus import open_corpus, write_corpus
-from phalanx.finetune.data.rows import names_hub_data, read_rows
+from phalanx.finetune.data.hub_data import names_hub_data
+from phalanx.finetune.data.rows import read_rows
 from phalanx.finetune.data.store import Store
 from phalanx.finetune.data_config import DataConfig
 
@@ -37,7 +38,7 @@ def new_store(say=print):
 
 
 def corpus(path, length=512, template=tiny.CHATML, seed=0, **keys):
-    data = DataConfig(**{"path": str(path), "shuffle": False, **keys})
+    data = DataConfig(**{"path": str(path), "shuffle": False, "max_length": length, **keys})
     splits, store = [read_rows(data, split) for split in data.splits], new_store()
     found = open_corpus(store, write_corpus(store, splits, data, tiny.tokenizer(template), length, seed))
     return SimpleNamespace(**found.contents._asdict() | {"train": found.train[:], "validation": found.validation[:]})
@@ -138,9 +139,9 @@ def test_the_first_row_may_lack_a_mapped_column_that_is_optional(tmp_path):
 
 def test_unused_columns_and_message_fields_are_named(tmp_path):
     messages = tiny.conversation("red", "blue")
-    rows = [{"chat": messages, "id": 1}, {"chat": [messages[0], {**messages[1], "masked": True}], "Context": "a"}]
+    rows = [{"chat": messages, "id": 1}, {"chat": [messages[0], {**messages[1], "mood": "calm"}], "Context": "a"}]
     found = corpus(write(tmp_path / "a.jsonl", rows), columns={"messages": "chat"})
-    assert found.remarks[0].endswith("2 rows of messages data, 0 for validation; not used: 'context', 'id', 'masked'")
+    assert found.remarks[0].endswith("2 rows of messages data, 0 for validation; not used: 'context', 'id', 'mood'")
     assert corpus(write(tmp_path / "b.jsonl", [{"messages": messages}])).remarks[0].endswith("0 for validation")
 
 
@@ -173,12 +174,21 @@ def test_train_on_prompt_spares_answers_that_are_muted_or_empty(tmp_path, muted)
     assert found.remarks[1:] == ["warning: 1 row dropped for having no answer (first: line 2)"]
 
 
-def test_text_that_the_template_leaves_out_is_reported(tmp_path):
+def test_the_template_may_shorten_earlier_answers_but_not_the_last(tmp_path):
     template = tiny.CHATML.replace("m.content", "m.content.split('</think>')[-1] | trim")
-    rows = [FORMATS["messages"]("red", answer) for answer in (" blue\n", "<think>the</think>blue")]
-    found = corpus(write(tmp_path / "a.jsonl", rows), template=template)
-    assert answers(found.train) == ["blue<|close|>"] * 2
+    thought = "<think>the</think>blue"
+    rows = [
+        {"messages": tiny.conversation("red", " blue\n")},
+        {"messages": tiny.conversation("red", thought, "a", "b")},
+    ]
+    found = corpus(path := write(tmp_path / "a.jsonl", rows), template=template)
+    assert answers(found.train) == ["blue<|close|>", "blue<|close|>b<|close|>"]
     assert found.remarks[1:] == ["warning: 1 row shortened or rewritten by the chat template (first: line 2)"]
+    with pytest.raises(DataError, match=r"line 1: .* a part of the last answer.*data\.ignore=\[omissions\]"):
+        corpus(write(path, [FORMATS["messages"]("red", thought)]), template=template)
+    assert answers(corpus(path, template=template, ignore=["omissions"]).train) == ["blue<|close|>"]
+    spacing = tiny.CHATML.replace("m.content", "m.content | replace('think>', 'think>\n')")
+    assert answers(corpus(path, template=spacing).train) == ["<think>\nthe</think>\nblue<|close|>"]
 
 
 def test_empty_and_untemplated_prompts_are_reported(tmp_path):

@@ -46,7 +46,7 @@ def test_the_order_packing_and_fingerprint_are_those_in_existing_checkpoints(
         else {"messages": tiny.conversation(*[a * (n % 5), b] * (1 + n % 3))}
         for n, (a, b) in enumerate(tiny.exchanges(700))
     ]
-    data, store = DataConfig(path=tiny.write_lines(tmp_path / "a.jsonl", rows), **keys), new_store()
+    data, store = DataConfig(path=tiny.write_lines(tmp_path / "a.jsonl", rows), max_length=length, **keys), new_store()
     found = open_corpus(store, write_corpus(store, [read_rows(data, "train")], data, tiny.tokenizer(), length, seed))
     packed = [
         [[example.ids.tolist() for example in row] for row in pack(examples, length, not data.shuffle)]

@@ -116,21 +116,6 @@ def test_arguments_that_are_encoded_twice_and_parts_that_have_content(tmp_path):
     assert runs(write(tmp_path / "a.jsonl", [row]))[0] == f"the{WRITTEN}<|close|>"
 
 
-@pytest.mark.parametrize("mark", [{"masked": True}, {"loss": False}, {"train": False}, {"training": False}])
-def test_answers_that_are_marked_as_unwanted_are_reported(tmp_path, mark):
-    ask, answer = tiny.conversation("red", "blue")
-    rows = [
-        {"messages": [ask | mark, answer], "Label": True},
-        {"messages": [ask, answer], "Label": False},
-        {"messages": [ask, answer | mark]},
-        {"messages": [ask, answer | {"weight": 0}], "Label": False},
-    ]
-    label, masked, dropped = corpus(write(tmp_path / "a.jsonl", rows)).remarks[1:]
-    assert label.startswith("warning: 1 row trained although 'label' is false") and label.endswith("line 2)")
-    assert masked.startswith("warning: 1 row trained although an answer is marked") and masked.endswith("line 3)")
-    assert dropped.startswith("warning: 1 row dropped")
-
-
 @pytest.mark.parametrize("day", ["strftime_now('%d %b %Y')", 'strftime_now("%d %b %Y") if strftime_now is defined'])
 def test_the_tokens_do_not_depend_on_the_day(tmp_path, day):
     template = "<|open|>{{ " + day + " }}<|close|>" + tiny.CHATML

@@ -122,9 +122,12 @@ def test_a_template_that_drops_anything_of_tools_is_refused(tmp_path, template, 
         runs(write(tmp_path / "a.jsonl", [openai()]), template, train_on_prompt=train_on_prompt)
 
 
-def test_a_dropped_turn_is_reported_even_if_its_text_is_elsewhere(tmp_path):
+def test_a_dropped_turn_is_refused_even_if_its_text_is_elsewhere(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"system": "red", "prompt": "red", "completion": "blue"}])
-    found = corpus(path, template=tiny.CHATML.replace("in messages", "in messages if m.role != 'system'"))
+    template = tiny.CHATML.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.raises(DataError, match=r"line 1: .* leaves out a message by the system"):
+        corpus(path, template=template)
+    found = corpus(path, template=template, ignore=["omissions"])
     assert found.remarks[1:] == [
         "warning: 1 row trained without the text of a message by the system, which the chat template leaves out "
         "(first: line 1)"

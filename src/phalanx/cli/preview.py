@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -32,12 +33,13 @@ def show_preview(job: Job) -> None:
 
 def _lines(job: Job) -> Iterator[tuple[str, bool]]:
     from phalanx.finetune.data.corpus import held_out
+    from phalanx.finetune.data.hub_data import load_hub_data, names_hub_data
     from phalanx.finetune.data.reading import Reading, counted
-    from phalanx.finetune.data.rows import load_hub_data, names_hub_data, read_rows
+    from phalanx.finetune.data.rows import read_rows
     from phalanx.finetune.model.pretrained import open_source
 
     data, source = job.data, open_source(job.model, may_download=True)
-    reading = Reading(data, source.tokenizer, source.max_length(data.max_length))
+    reading = Reading(data, source.tokenizer, source.max_length(data.max_length or "longest"))
     rows = tokens = trained = 0
     totals: list[int] = []
     explained: set[str] = set()
@@ -80,12 +82,13 @@ def _shown(row: "Fitted", tokenizer: Any) -> Iterator[tuple[str, bool]]:
 
 
 def _runs(example: "Example", tokenizer: Any) -> Iterator[tuple[str, bool]]:
-    """Each is decoded after those before it, since a tokenizer may drop the space that a text begins with."""
-    from phalanx.finetune.data.tokens import shared_start
+    """Each is decoded after the one before it, since a tokenizer may drop the space that a text begins with."""
+    from phalanx.finetune.data.answers import shared_start
 
-    stop, before = 0, ""
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    context = start = 0
     for is_trained, run in itertools.groupby(example.trained.tolist()):
-        stop += len(list(run))
-        text = tokenizer.decode(example.ids[:stop], clean_up_tokenization_spaces=False)
-        yield text[shared_start(before, text) :], is_trained
-        before = text
+        stop = start + len(list(run))
+        text = decode(example.ids[context:stop])
+        yield text[shared_start(decode(example.ids[context:start]), text) :], is_trained
+        context, start = start, stop

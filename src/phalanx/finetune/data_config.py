@@ -38,6 +38,8 @@ class DataConfig(Section):
     split: str = "train"
     format: Literal["auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text"] = "auto"
     columns: dict[str, str] = Field(default={})
+    sample_by: Literal["auto", "line", "paragraph", "file"] = "auto"
+    ignore: list[Literal["markers", "omissions"]] = Field(default=[])
     system: str | None = None
     alpaca_prompt: bool = False
     max_length: Annotated[int, Field(strict=True, ge=2)] | Literal["longest"] | None = None

@@ -42,9 +42,9 @@ class Columns:
                 raise DataError(f"Phalanx trains on text alone, and does not support '{name}'")
         return {ours: cells.get(theirs) for ours, theirs in self._sources.items()}
 
-    def is_labelled_false(self, row: Mapping[str, Any]) -> bool:
-        """As a bad answer is in unpaired preference data."""
-        return self._is_free("label") and str(row.get(self._seen.get("label", "label"))).lower() == "false"
+    def free(self, cells: Mapping[str, Any]) -> dict[str, Any]:
+        """The cells of the columns that the format does not read."""
+        return {name: value for name, value in cells.items() if self._is_free(name)}
 
     def unused(self) -> set[str]:
         return self._seen.keys() - self._sources.values() - self._also_read

@@ -23,6 +23,7 @@ class Contents(NamedTuple):
     fingerprint: int  # of the tokens and their order; checkpoints hold it
     highest: int  # token
     longest: int  # example
+    longest_place: str
     train: tuple[int, int]  # where its index is
     validation: tuple[int, int]
 
@@ -67,7 +68,8 @@ def write_corpus(
             f"({seen:,} of {len(validation):,})"
         )
     longest = int(entries["length"].max())
-    return Contents(reading.format, remarks, fingerprint, highest, longest, *map(store.add_index, (train, validation)))
+    indices = map(store.add_index, (train, validation))
+    return Contents(reading.format, remarks, fingerprint, highest, longest, reading.longest_place, *indices)
 
 
 def held_out(data: DataConfig, totals: list[int], seed: int) -> np.ndarray:

@@ -26,16 +26,17 @@ def as_document(row: Mapping[str, Any], format: str, data: DataConfig) -> Docume
             raise DataError(f"'{column}' is missing")
     if format == "text":
         return as_text(row["text"], "'text'")
+    obeys_markers = "markers" not in data.ignore
     if format == "alpaca":
         parts = [as_text(row.get(column), f"'{column}'") for column in ("instruction", "input")]
         question = Turn("user", _alpaca(*parts) if data.alpaca_prompt else "\n\n".join(filter(str.strip, parts)))
         turns = [*_history(row.get("history")), question, _answer(row["output"], "output")]
     elif format == "prompt_completion":
-        prompt, completion = _prompt_and_completion(row["prompt"], row["completion"])
+        prompt, completion = _prompt_and_completion(row["prompt"], row["completion"], obeys_markers)
         turns = [replace(turn, trained=turn.trained and data.train_on_prompt) for turn in prompt] + completion
     else:
         [column] = REQUIRED[format]
-        turns = read_turns(row[column], column)
+        turns = read_turns(row[column], column, obeys_markers)
     system = as_text(row.get("system") if data.system is None else data.system, "'system'")
     if data.system is not None:
         turns = [turn for turn in turns if turn.role != "system"]
@@ -53,14 +54,18 @@ def _alpaca(instruction: str, given: str) -> str:
     )
 
 
-def _prompt_and_completion(prompt: Any, completion: Any) -> tuple[list[Turn], list[Turn]]:
+def _prompt_and_completion(prompt: Any, completion: Any, obeys_markers: bool) -> tuple[list[Turn], list[Turn]]:
     """A table holds messages as JSON. After a prompt that is text, such JSON is an answer like any other."""
     if _holds_messages(prompt := _decode_messages(prompt)):
-        asked, completion = read_turns(prompt, "prompt"), _decode_messages(completion)
+        asked, completion = read_turns(prompt, "prompt", obeys_markers), _decode_messages(completion)
     else:
         asked = [Turn("user", as_text(prompt, "'prompt'"))]
+    if (
+        isinstance(completion, dict) and {"role", "from"} & completion.keys()
+    ):  # one message, as preference data holds its answers
+        completion = [completion]
     if _holds_messages(completion):
-        return asked, read_turns(completion, "completion")
+        return asked, read_turns(completion, "completion", obeys_markers)
     return asked, [_answer(completion, "completion")]
 
 
@@ -69,7 +74,10 @@ def _decode_messages(value: Any) -> Any:
         names = set(map(plain_name, item)) if isinstance(item, dict) else set()
         return {"from", "value"} <= names or ("role" in names and not names.isdisjoint(_SAID))
 
-    items = decoded(value)
+    try:
+        items = decoded(value)
+    except DataError:  # too deep for messages, but any text may be a prompt
+        return value
     if items is None and isinstance(value, str) and all(re.search(pattern, value) for pattern in _PRINTED):
         raise DataError(f"{brief(value)} holds messages as Python prints them; write them with json.dumps")
     return items if _holds_messages(items) and all(map(is_message, items)) else value

@@ -5,16 +5,18 @@ import re
 from collections import Counter
 from typing import Any, TextIO
 
+from phalanx.errors import DataError
+from phalanx.finetune.data import limits
+from phalanx.finetune.data.limits import Unreadable
+
 CHUNK = 1 << 20
 _SPACE = re.compile(r"[ \t\n\r]*")
 
 
-class Unreadable(Exception):
-    """A place in the file, and what is wrong there."""
-
-
 class Number(str):
     """An answer of 1.10 is text to learn. In a tool's arguments it is a number again."""
+
+    __slots__ = ()
 
 
 class Ambiguous(dict[str, Any]):
@@ -38,10 +40,16 @@ parse_json = _decoder.decode
 
 def decoded(value: Any) -> Any:
     """A table's cell holds a list or an object as JSON. None if it is other text."""
+    if not isinstance(value, str):
+        return value
     try:
-        return parse_json(value) if isinstance(value, str) else value
-    except (json.JSONDecodeError, RecursionError):
+        value = parse_json(value)
+    except json.JSONDecodeError:
         return None
+    except RecursionError:
+        raise DataError(limits.TOO_DEEP) from None
+    limits.require_within_limits(value)
+    return value
 
 
 def brief(value: Any) -> str:
@@ -57,8 +65,12 @@ class Window:
 
     def peek(self) -> str:
         """The next character that is not a space; none at the end."""
+        spaces = 0
         while True:
-            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            end = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if (spaces := spaces + end - self._at) > limits.MOST_CHARACTERS:
+                raise Unreadable(f"line {self.line}: {limits.TOO_BLANK}")
+            self._move(end)
             if self._at < len(self._text) or not self._read():
                 return self._text[self._at : self._at + 1]
 
@@ -73,9 +85,13 @@ class Window:
                 value, end = _decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos + len("\\ud83d\\ude00") > len(self._text)
+                if may_go_on and len(self._text) - self._at > limits.MOST_CHARACTERS:
+                    raise Unreadable(f"line {self.line}: {limits.TOO_LARGE}") from None
                 if not (may_go_on and self._read()):
                     self._move(error.pos)
                     raise Unreadable(f"line {self.line}: not valid JSON ({error.msg.removesuffix(' at')})") from None
+            except RecursionError:
+                raise Unreadable(f"line {self.line}: {limits.TOO_DEEP}") from None
             else:
                 self._move(end)
                 return value
@@ -84,6 +100,7 @@ class Window:
         self.line, self._at = self.line + self._text.count("\n", self._at, to), to
 
     def _read(self) -> bool:
-        if more := self._file.read(max(CHUNK, len(self._text) - self._at)):
+        held = len(self._text) - self._at
+        if more := self._file.read(max(CHUNK, min(held, limits.MOST_CHARACTERS - held))):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

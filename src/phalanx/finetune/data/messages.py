@@ -8,6 +8,8 @@ from typing import Any
 from phalanx.errors import DataError
 from phalanx.finetune.data.columns import with_plain_names
 from phalanx.finetune.data.json_values import Number, brief, decoded
+from phalanx.finetune.data.limits import MOST_CALLS, MOST_MESSAGES
+from phalanx.finetune.data.markers import SPARING, WAY_OUT, is_spared
 from phalanx.finetune.data.tools import Call, as_json, read_calls
 
 _ROLES = {
@@ -21,7 +23,6 @@ _FIELDS = {"role", "from", "content", "value", "weight", "loss_weight", "tool_ca
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PARTS = (*_TEXT_PARTS, "image", "image_url", "input_image", "audio", "input_audio", "video")
 _UNSUPPORTED = ("reasoning", "reasoning_content", "thinking")
-_MASKS = {"masked": True, "loss": False, "train": False, "training": False}  # how other trainers spare an answer
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,6 @@ class Turn:
     unused: frozenset[str] = field(default=frozenset(), compare=False)  # the message's other fields
     calls: tuple[Call, ...] = ()
     answers: Call | None = None  # of a tool's result
-    is_masked: bool = False  # by one of the unused fields
 
 
 def with_results_matched(turns: list[Turn]) -> list[Turn]:
@@ -52,17 +52,35 @@ def with_results_matched(turns: list[Turn]) -> list[Turn]:
     return matched
 
 
-def read_turns(value: Any, column: str) -> list[Turn]:
+def read_turns(value: Any, column: str, obeys_markers: bool) -> list[Turn]:
     turns: list[Turn] = []
     for number, message in enumerate(as_list(value, column), 1):
         turn = _turn(message, f"message {number}")
+        if obeys_markers:
+            turn = _as_marked(turn, with_plain_names(message), f"message {number}")
         if turn.role == "call":  # ShareGPT gives each call a message; they belong to the answer that is under way
             before = (
                 turns.pop() if turns and (turns[-1].role, turns[-1].trained) == ("assistant", turn.trained) else None
             )
             turn = replace(before, calls=before.calls + turn.calls) if before else replace(turn, role="assistant")
+        if len(turn.calls) > MOST_CALLS:
+            raise DataError(f"message {number} has more tool calls than the limit of {MOST_CALLS:,}; split it")
         turns.append(turn)
     return turns
+
+
+def _as_marked(turn: Turn, fields: dict[str, Any], name: str) -> Turn:
+    """Only answers are trained, so a marker on another message changes nothing."""
+    if turn.unused:
+        turn = replace(turn, unused=turn.unused.difference(SPARING))
+    if not turn.trained:
+        return turn
+    if is_spared(fields, name):
+        return replace(turn, trained=False)
+    content = fields.get("content") or fields.get("value")
+    if turn.content and isinstance(content, list) and any(is_spared(with_plain_names(part), name) for part in content):
+        raise DataError(f"{name}: a part of an answer is marked as not to train; mark whole answers only; {WAY_OUT}")
+    return turn
 
 
 def _turn(message: Any, name: str) -> Turn:
@@ -95,8 +113,7 @@ def _turn(message: Any, name: str) -> Turn:
     if weight in ("0", "0.0", "false"):
         return Turn(role, text, False, unused, calls, answers)
     if weight in ("1", "1.0", "true") and is_answer:
-        is_masked = any(fields.get(key) is value for key, value in _MASKS.items())
-        return Turn(role, text, bool(text.strip() or calls), unused, calls, is_masked=is_masked)
+        return Turn(role, text, bool(text.strip() or calls), unused, calls)
     raise DataError(f"{name}: a weight should be 0, or 1 on an answer, not {weight} on a {role} message")
 
 
@@ -110,6 +127,8 @@ def as_list(value: Any, column: str) -> list[Any]:
     items = decoded(value)
     if not isinstance(items, list):
         raise DataError(f"'{column}' should be a JSON list, not {brief(value)}")
+    if len(items) > MOST_MESSAGES:
+        raise DataError(f"'{column}' has more messages than the limit of {MOST_MESSAGES:,}; split the conversation")
     return items
 
 

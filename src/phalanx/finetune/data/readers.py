@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from phalanx.finetune.data.json_values import CHUNK, Unreadable, Window, brief, fields_of, parse_json
+from phalanx.finetune.data import limits, plain_text
+from phalanx.finetune.data.json_values import CHUNK, Window, brief, fields_of, parse_json
+from phalanx.finetune.data.limits import Unreadable, bounded_lines
 from phalanx.finetune.data_config import plain_name
 
 Rows = Iterator[tuple[str, Any]]
@@ -20,11 +22,13 @@ Evidence = Callable[[list[str]], int]  # how many of a format's columns these ce
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
 _TITLE_LINES = 20
+_TITLE_CHARACTERS = 1 << 16  # of each line that may be the header
+_PARQUET_ROWS = 32  # that are decoded at once
 _FENCES = ("```", "~~~")
 
 
 class Aside(dict[str, Any]):
-    """Stands in the rows for a line or a file that is left out, so that it is reported."""
+    """Stands in the rows for a line or a file that is left out or read in another way, so that it is reported."""
 
     def __init__(self, noun: str, fate: str) -> None:
         self.noun, self.fate = noun, fate
@@ -35,21 +39,24 @@ def type_of(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def read_file(path: Path, evidence: Evidence) -> Rows:
+def read_file(path: Path, evidence: Evidence, sample_by: str) -> Rows:
     if (kind := type_of(path)) in (".parquet", ".arrow"):
         yield from from_arrow(_arrow_rows(path, kind))
         return
     try:
         with _open(path) as file:
             if kind in (".csv", ".tsv"):
-                yield from _table(file, "\t,;|" if kind == ".tsv" else ",\t;|", evidence)
+                yield from _table(bounded_lines(file), "\t,;|" if kind == ".tsv" else ",\t;|", evidence)
             elif kind == ".txt":
-                yield from ((f"line {n}", {"text": line.removesuffix("\n")}) for n, line in enumerate(file, 1))
+                yield from _text(bounded_lines(file), sample_by)
             else:
-                yield from _json(file) if kind == ".json" else _json_lines(file)
+                yield from _json(file) if kind == ".json" else _json_lines(bounded_lines(file))
     except UnicodeDecodeError:
         with _open(path, "surrogateescape") as file:
-            line = next(n for n, line in enumerate(file, 1) if re.search("[\udc80-\udcff]", line))
+            line = 1
+            while (text := file.read(CHUNK)) and not (found := re.search("[\udc80-\udcff]", text)):
+                line += text.count("\n")
+            line += text.count("\n", 0, found.start()) if text and found else 0
         raise Unreadable(f"line {line}: this is not UTF-8 text; save the file as UTF-8") from None
     except (lzma.LZMAError, EOFError) as error:
         raise OSError(error) from None
@@ -78,14 +85,25 @@ def _open(path: Path, errors: str = "strict") -> TextIO:
     return io.TextIOWrapper(raw, encoding="utf-8-sig", errors=errors)
 
 
-def _json_lines(file: TextIO) -> Rows:
-    for number, line in enumerate(file, 1):
+def _text(lines: Iterator[str], unit: str) -> Rows:
+    if unit == "auto":
+        unit, lines = plain_text.choose_unit(lines)
+        if unit == "paragraph":
+            yield "line 1", Aside("file", "read by paragraph, because its lines are wrapped; see data.sample_by")
+    for number, text in plain_text.samples(lines, unit):
+        yield f"line {number}", {"text": text}
+
+
+def _json_lines(lines: Iterator[str]) -> Rows:
+    for number, line in enumerate(lines, 1):
         try:
             if line.strip():
                 yield f"line {number}", parse_json(line.rstrip())
         except json.JSONDecodeError as error:
             hint = "; a file that holds one list should end in .json" if line.strip() == "[" else ""
             raise Unreadable(f"line {number}: not valid JSON ({error.msg}: column {error.colno}){hint}") from None
+        except RecursionError:
+            raise Unreadable(f"line {number}: {limits.TOO_DEEP}") from None
 
 
 def _json(file: TextIO) -> Rows:
@@ -109,26 +127,39 @@ def _json(file: TextIO) -> Rows:
         raise Unreadable(f"line {window.line}: not valid JSON (there is more after the end of the list)")
 
 
-def _table(file: TextIO, separators: str, evidence: Evidence) -> Rows:
+def _table(file: Iterator[str], separators: str, evidence: Evidence) -> Rows:
     def dialect(line: str) -> dict[str, Any]:
         """A header holds only names, so it shows the separator and any space after it; rows of prose would not."""
         separator = max(separators, key=line.count)
         return {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
 
+    def measured(lines: Iterator[str]) -> Iterator[str]:
+        """A quote that is never closed would make one row of the rest of the file."""
+        nonlocal characters
+        for line in lines:
+            if (characters := characters + len(line)) > limits.MOST_CHARACTERS + 1:
+                raise Unreadable(f"{place}: {limits.TOO_LARGE}, or close its quotes")
+            yield line
+
     csv.field_size_limit(2**31 - 1)
-    top = list(itertools.islice(file, _TITLE_LINES))
-    above = _find_header([next(csv.reader([line], **dialect(line))) for line in top], evidence)
+    top, characters = [], 0
+    for line in itertools.islice(file, _TITLE_LINES):
+        top.append(line)
+        if (characters := characters + len(line)) > limits.MOST_CHARACTERS:
+            break
+    starts = (line[:_TITLE_CHARACTERS] for line in top)
+    above = _find_header([next(csv.reader([line], **dialect(line))) for line in starts], evidence)
     for number, line in enumerate(top[:above], 1):
         if line.strip(f' \n"{separators}'):
             yield f"line {number}", Aside("line", "above the header left out")
     is_fenced = sum(line.lstrip().startswith(_FENCES) for line in top[:above]) % 2
     lines, first = itertools.tee(itertools.chain(top[above:], file))
-    reader = csv.reader(lines, **dialect(next(filter(str.strip, first), "")), strict=True)
+    reader = csv.reader(measured(lines), **dialect(next(filter(str.strip, first), "")), strict=True)
     del first  # or it would keep every line
     header: list[str] = []
     names: list[str] = []
     for number in itertools.count(above + 1):
-        start = above + reader.line_num + 1
+        start, characters = above + reader.line_num + 1, 0
         place = f"row {number}" if start == number else f"row {number} (line {start})"
         try:
             cells = next(reader, None)
@@ -137,6 +168,7 @@ def _table(file: TextIO, separators: str, evidence: Evidence) -> Rows:
         if cells is None:
             return
         if not "".join(cells).strip():
+            yield place, {}
             continue
         if is_fenced and len(cells) == 1 and cells[0].strip() in _FENCES:
             raise Unreadable(f"{place}: this closes a Markdown code block; keep only the table that is inside it")
@@ -179,6 +211,18 @@ def _find_header(lines: list[list[str]], evidence: Evidence) -> int:
     return first
 
 
+def _parquet_batches(parquet: Any) -> Iterator[Any]:
+    """A row group's metadata shows samples that are far too large before they are decompressed."""
+    first = 1
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        size = group.total_byte_size // max(group.num_rows, 1)
+        if size > 4 * limits.MOST_CHARACTERS:  # UTF-8 takes up to four bytes a character
+            raise Unreadable(f"row {first} or one of the next: {limits.TOO_LARGE}")
+        yield from parquet.iter_batches(1 if size > CHUNK else _PARQUET_ROWS, [number], use_threads=False)
+        first += group.num_rows
+
+
 def _arrow_rows(path: Path, kind: str) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet
 
@@ -188,7 +232,7 @@ def _arrow_rows(path: Path, kind: str) -> Iterator[dict[str, Any]]:
                 batches = pyarrow.ipc.open_stream(file)
             else:
                 parquet = pyarrow.parquet.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)
-                batches = parquet.iter_batches(batch_size=256, use_threads=False)
+                batches = _parquet_batches(parquet)
             for batch in batches:
                 # Widened directly, a float32 1.1 would be learned as 1.100000023841858.
                 columns = (c.cast("string").cast("double") if c.type == "float" else c for c in batch.columns)

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from phalanx.checkpoint.locate import is_repo_id
 from phalanx.errors import DataError, first_line
-from phalanx.finetune.data.json_values import Unreadable, brief
+from phalanx.finetune.data import limits
+from phalanx.finetune.data.json_values import brief
+from phalanx.finetune.data.limits import Unreadable
 from phalanx.finetune.data.readers import COMPRESSIONS, SUFFIXES, Aside, Rows, from_arrow, read_file, type_of
 from phalanx.finetune.data_config import REQUIRED, SPLIT, DataConfig, plain_name
-from phalanx.finetune.hub import hub_answers
 from phalanx.record import recorder
 
 _HELD_OUT = "test|testing|validation|valid|val|dev|eval|evaluation"
@@ -42,29 +42,6 @@ def read_rows(data: DataConfig, split: str, hub_data: Iterable[Any] | None = Non
         number += not isinstance(row, Aside)
 
 
-def names_hub_data(source: str) -> bool:
-    path = Path(source)
-    is_local = os.path.exists(path) or type_of(path) in SUFFIXES or ("/" in source and os.path.isdir(path.parent))
-    return not is_local and is_repo_id(source)
-
-
-def load_hub_data(data: DataConfig, split: str, may_download: bool) -> Any:
-    """From the cache if the hub is down or not to be asked. It stays on disk."""
-    import datasets
-
-    reachable = may_download and hub_answers(data.path, "README.md", "dataset")
-    offline, datasets.config.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE, not reachable
-    try:
-        with recorder.busy():
-            return datasets.load_dataset(data.path, data.subset, split=split)
-    except Exception as error:  # each builder and file system under load_dataset has errors of its own
-        is_told = reachable or isinstance(error, ValueError)  # of a split or a subset that the cache lacks
-        cause = first_line(error) if is_told else "the hub is unreachable, and it is not in the cache"
-        raise DataError(f"{data.path}: no such file, and it cannot be loaded as a hub data set: {cause}") from None
-    finally:
-        datasets.config.HF_HUB_OFFLINE = offline
-
-
 def _row_number(bound: str, count: int) -> int:
     """Percentages round as they do in `datasets`."""
     number = round(int(bound[:-1]) * count / 100) if bound.endswith("%") else int(bound)
@@ -84,7 +61,7 @@ def _rows_of_files(data: DataConfig, split: str) -> Rows:
     for name in unread if split == "train" else ():
         yield name, Aside("file", "left out for being named as another split than train")
     for name in files:
-        yield from _checked(name, read_file(Path(os.path.expanduser(name)), evidence))
+        yield from _checked(name, read_file(Path(os.path.expanduser(name)), evidence, data.sample_by))
 
 
 def _files(source: str, split: str, splits: list[str]) -> tuple[list[str], list[str]]:
@@ -140,18 +117,26 @@ def _walk(folder: Path) -> Iterator[str]:
 
 
 def _checked(source: str, rows: Rows) -> Rows:
+    blanks = 0
     try:
         for place, row in rows:
             recorder.progress()
+            try:
+                limits.require_within_limits(row)
+            except DataError as error:
+                raise Unreadable(f"{place}: {error}") from None
             if not isinstance(row, dict):
                 raise DataError(f"{source}, {place}: a row should hold keys and values, not {brief(row)}")
             is_blank = all(value is None or (isinstance(value, str) and not value.strip()) for value in row.values())
             if isinstance(row, Aside) or not is_blank:
+                blanks = 0
                 yield f"{source}, {place}", row
+            elif (blanks := blanks + 1) > limits.MOST_BLANKS:
+                raise Unreadable(f"{place}: {limits.TOO_BLANK}")
     except Unreadable as fault:
         raise DataError(f"{source}, {fault}") from None
     except RecursionError:
-        raise DataError(f"{source}: a row is nested too deeply") from None
+        raise DataError(f"{source}: {limits.TOO_DEEP}") from None
     except OSError as error:
         raise DataError(f"{source}: {error.strerror or first_line(error)}") from None
 

@@ -34,7 +34,7 @@ class Template:
         needed: dict[str, str] = {}
 
         def mark(what: str) -> str:
-            needed[number := f"7{len(needed):05}913"] = what
+            needed[number := f"7{len(needed):07}913"] = what
             return number
 
         turns: list[Turn] = []
@@ -54,7 +54,8 @@ class Template:
             text = self.render(turns, tools)
         except DataError:  # it wants something of the texts, and has rendered the real ones
             return None
-        missing = [what for number, what in needed.items() if number not in text]
+        written = set(re.findall(r"(?=(7\d{7}913))", text))
+        missing = [what for number, what in needed.items() if number not in written]
         if of_tools := [what for what in missing if "tool" in what]:
             raise DataError(f"{self.name} leaves out {of_tools[0]}; use a model whose template writes tool calls")
         return next(iter(missing), None)

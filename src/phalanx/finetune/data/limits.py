@@ -1,0 +1,58 @@
+"""Limits on one sample, so that any file is read in bounded memory and time. docs/data.md states them."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from phalanx.errors import DataError
+
+MOST_CHARACTERS = 32_000_000
+MOST_DEPTH = 128
+MOST_MESSAGES = 100_000
+MOST_CALLS = 1000  # in one answer
+MOST_BLANKS = 2_000_000  # consecutive; a spreadsheet may save all of its 1,048,576 rows
+
+TOO_LARGE = f"the sample is larger than the limit of {MOST_CHARACTERS:,} characters; split it into several samples"
+TOO_DEEP = f"lists and objects are nested more deeply than the limit of {MOST_DEPTH} levels; flatten the sample"
+TOO_BLANK = f"over {MOST_BLANKS:,} consecutive lines, or {MOST_CHARACTERS:,} characters, are blank; remove them"
+
+
+class Unreadable(Exception):
+    """A place in the file, and what is wrong there."""
+
+
+def bounded_lines(file: TextIO) -> Iterator[str]:
+    """Yields the file's lines, and never reads more of one than a sample may hold."""
+    blanks = blank_characters = 0
+    for number in itertools.count(1):
+        if not (line := file.readline(MOST_CHARACTERS + 1)):
+            return
+        if len(line) > MOST_CHARACTERS and not line.endswith("\n"):
+            raise Unreadable(f"line {number}: {TOO_LARGE}")
+        if line.isspace():
+            blanks, blank_characters = blanks + 1, blank_characters + len(line)
+            if blanks > MOST_BLANKS or blank_characters > MOST_CHARACTERS:
+                raise Unreadable(f"line {number}: {TOO_BLANK}")
+        else:
+            blanks = blank_characters = 0
+        yield line
+
+
+def require_within_limits(value: Any) -> None:
+    """Refuses a value that is too large or too deep. It goes level by level, so it needs no recursion."""
+    level, characters = [value], 0
+    for _ in range(MOST_DEPTH + 1):
+        inner: list[Any] = []
+        for item in level:
+            if isinstance(item, str):
+                characters += len(item)
+            elif isinstance(item, dict):
+                inner += item.values()
+            elif isinstance(item, list):
+                inner += item
+        if characters > MOST_CHARACTERS:
+            raise DataError(TOO_LARGE)
+        if not inner:
+            return
+        level = inner
+    raise DataError(TOO_DEEP)

@@ -1,0 +1,99 @@
+"""The ways in which data says that something is not to be trained. Each is obeyed or refused."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from phalanx.errors import DataError
+from phalanx.finetune.data.json_values import brief
+
+WAY_OUT = "if it means something else, set data.ignore=[markers]"
+# Each marker, with the value at which it spares what it stands on.
+SPARING = {
+    **dict.fromkeys(["masked", "ignore", "skip"], True),
+    **dict.fromkeys(["weight", "loss_weight", "sample_weight", "loss", "loss_scale"], False),
+    **dict.fromkeys(["loss_mask", "step_loss_mask", "train", "training", "trainable", "learn"], False),
+}
+# `mask` is true for trained text in some data, and for spared text in other data. The others mark character ranges.
+_UNCLEAR = ("mask", "train_detail", "training_detail")
+_OFTEN_DATA = ("loss", "train", "training", "learn", "ignore", "skip")  # as columns, unless they hold true or false
+_VERDICTS = ("label", "kto_tag")  # of unpaired preference data
+_PREFERENCE = re.compile(
+    r"(chosen|rejected|(non_|dis)?preferred)(_(response|answer|completion|output|message|text)s?)?"
+)
+_TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
+
+
+def is_spared(fields: Mapping[str, Any], where: str) -> bool:
+    """Whether a marker among these fields of a message, or of a part of one, says not to train it."""
+    for name in _UNCLEAR:
+        if not _is_empty(fields.get(name)):
+            raise DataError(f"{where}: '{name}' is not supported; give an answer a weight of 0 to spare it; {WAY_OUT}")
+    spared = False
+    for name in sorted(SPARING.keys() & fields.keys()):
+        if _is_empty(value := fields[name]):
+            continue
+        if (truth := _truth(value)) is None:
+            raise DataError(f"{where}: '{name}' should be true or false, or 1 or 0, not {brief(value)}; {WAY_OUT}")
+        spared |= truth == SPARING[name]
+    return spared
+
+
+class SampleMarkers:
+    """Reads the markers among the columns that a format leaves free."""
+
+    def __init__(self, is_text: bool) -> None:
+        self._verdicts = () if is_text else _VERDICTS
+        self._zeros: dict[str, str] = {}  # where a column of verdicts first holds a 0
+        self._classes: set[str] = set()  # those that hold more than 0 and 1, and so are not verdicts
+        self.obeyed: set[str] = set()
+
+    def spare(self, free: Mapping[str, Any], place: str) -> bool:
+        for name in self._verdicts:
+            if _is_empty(value := free.get(name)):
+                continue
+            if str(value).strip().lower() == "false":
+                raise DataError(_bad_answer(name, "false"))
+            if (truth := _truth(value)) is None:
+                self._classes.add(name)
+            elif not truth:
+                self._zeros.setdefault(name, f"{place}: {_bad_answer(name, value)}")
+        markers = {
+            name: value
+            for name, value in free.items()
+            if (name in SPARING and (name not in _OFTEN_DATA or _truth(value) is not None)) or name in _UNCLEAR
+        }
+        self.obeyed |= markers.keys()
+        return is_spared(markers, "a column")
+
+    def complaint(self) -> str | None:
+        """After the last sample: a column of nothing but 0 and 1 may hold verdicts."""
+        return next((text for name, text in self._zeros.items() if name not in self._classes), None)
+
+
+def refuse_preferences(cells: Mapping[str, Any], mapped: set[str]) -> None:
+    """A job that maps one of these columns has said which answer it trains."""
+    names = sorted(filter(_PREFERENCE.fullmatch, cells))
+    held = [name for name in names if not _is_empty(cells[name]) and str(cells[name])[:6].lower() != "false"]
+    if held and mapped.isdisjoint(names):
+        listed = " and ".join(f"'{name}'" for name in held)
+        raise DataError(
+            f"it holds preference data in {listed}, which phalanx train does not support; to train on the better "
+            "answers alone, map their column, as in data.columns.completion=chosen or data.columns.messages=chosen, "
+            "or set data.ignore=[markers] to train on the other columns"
+        )
+
+
+def _bad_answer(name: str, value: Any) -> str:
+    return (
+        f"'{name}' is {value}, which marks a bad answer in preference data; remove these samples, or give them a "
+        f"weight of 0; {WAY_OUT}"
+    )
+
+
+def _truth(value: Any) -> bool | None:
+    return None if isinstance(value, list | dict) else _TRUTHS.get(str(value).strip().lower())
+
+
+def _is_empty(value: Any) -> bool:
+    return value in (None, "", [], {}, "[]")
