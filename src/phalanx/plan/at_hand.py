@@ -14,17 +14,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from pydantic import ValidationError
 
-from phalanx.checkpoint.catalog import DamageError, checkpoints_in
-from phalanx.checkpoint.loading import Checkpoint
 from phalanx.comm.world import host_identity
 from phalanx.config import Config
 from phalanx.device import has_fast_bf16, pick_device
 from phalanx.errors import ConfigError, Error, UsageError
 from phalanx.finetune.host_memory import free_memory, memory_limit
 from phalanx.finetune.job import Job
-from phalanx.finetune.saving.history import History
+from phalanx.finetune.saving.earlier import earlier_history
 from phalanx.finetune.saving.output import Output
 from phalanx.finetune.team import Team
 from phalanx.plan.candidate import Layout, find_pins
@@ -127,9 +124,10 @@ def _choose(
 
 def _earlier_layout(output: Output, engine: Config, pins: Mapping[str, Any], ranks: int) -> Layout | None:
     """That of the finished model, or of the newest checkpoint if it had these ranks."""
-    with suppress(Error, DamageError, ValidationError, OSError):  # the job names each in its turn
-        newest = (Checkpoint(path, 0).shared("extra") for path, _ in checkpoints_in(output.checkpoints))
-        history = (finished := output.finished()) or History.model_validate(next(newest, None))
+    if (history := earlier_history(output)) is None:
+        return None
+    finished = os.path.lexists(output.model)
+    with suppress(Error):  # the job names each in its turn
         layout = Layout.of(Config.from_mapping(history.resolved["engine"]))
         layout.applied_to(engine)  # which raises if it offloads to a folder that the job no longer names
         return layout if (finished or history.ranks == ranks) and layout == layout._replace(**pins) else None
