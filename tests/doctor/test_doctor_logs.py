@@ -586,6 +586,12 @@ def test_a_loss_that_goes_bad(verdict_on, form, after, kind):
     assert (finding.kind, finding.step) == (kind, 41)
 
 
+@pytest.mark.parametrize("form", FORMS[:3])
+def test_a_loss_that_goes_bad_in_a_log_without_line_ends(verdict_on, form):
+    (finding,) = verdict_on(" ".join((steps([2.0] * 40 + [7.0] * 40, form=form) + "\n" + FINISHED).split())).findings
+    assert (finding.kind, finding.step) == ("divergence", 41)
+
+
 @pytest.mark.parametrize("between", [[7.0] * 30, ["nan"] * 3, [9.0]])
 def test_a_loss_that_recovers(verdict_on, between):
     assert verdict_on(steps([2.0] * 40 + between + [2.0] * 40) + FINISHED).status == "healthy"

@@ -4,6 +4,7 @@ Invariant: a line is parted only if it shows something that no program prints on
 """
 
 import re
+from bisect import bisect
 from itertools import pairwise
 
 from phalanx.doctor.logs.lines import prefix_of
@@ -17,7 +18,7 @@ _TIME = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d"
 _ESCAPED_END = re.compile(r"(?:\\r)?\\n|#012")  # in a JSON string, and in syslog
 _LABEL = re.compile(r"(?<!\S)(\d{1,7}): ")  # of srun
 _SUMMARY = re.compile(r"(?:rank|exitcode) +: -?\d+ \((?:local_rank|pid): ")
-_STEP = re.compile(r"\{'loss': |(?<![\w'\"/])(?:[Ss]tep|iter(?:ation)?):? +\d")
+_STEP = re.compile(r"\{'loss': |(?<!\d)\d{1,6}\|\d{1,12}\|Loss: |(?<![\w'\"/])(?:[Ss]tep|iter(?:ation)?):? +\d")
 # What lines begin with.
 _HEAD = re.compile(
     r"\[(?:rank|default)\d{1,7}\]:|\[\d+,\d{1,7}\]<std...>:|slurmstepd: |srun: |Root Cause \(first"
@@ -47,8 +48,9 @@ def _starts(text: str) -> list[int]:
     repeats = len(labels) - len({found[1] for found in labels})
     if len(labels) > 2 and (_LABEL.match(text.lstrip()) or (repeats > 1 and re.search(_FRAME, text))):
         marks += [found.start() for found in labels]
-    if len(steps := [found.start() for found in _STEP.finditer(text)]) > 2 and len(marks) < len(steps):
-        marks += steps
+    if len(steps := [found.start() for found in _STEP.finditer(text)]) > 2:
+        heads = sorted(marks)
+        marks += [step for last, step in pairwise(steps) if bisect(heads, last) == bisect(heads, step)]
     starts = [0]
     for mark in sorted(marks):
         before = text[starts[-1] : mark]
