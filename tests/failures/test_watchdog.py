@@ -2,6 +2,7 @@
 
 import bdb
 import os
+import socket
 import sys
 import threading
 import time
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from failures.faults import endless_loop
 from failures.unwatched import unwatched
 from torch import nn
 
@@ -109,6 +111,27 @@ def take_one_long_step(folder):
 def test_hazard_45_a_forward_and_a_backward_pass_may_each_outlast_the_timeout(tmp_path):
     with unwatched(1, tmp_path, take_one_long_step, tmp_path) as job:
         assert (job.wait(), job.said) == ([0], "")
+
+
+def wait_in_a_barrier(folder, port, work):
+    rank = dist.get_rank()
+    dist.barrier()
+    dist.destroy_process_group()  # so that Phalanx starts its own
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    with start(folder) as engine:
+        if engine.is_main:
+            work()
+        dist.barrier()
+
+
+@pytest.mark.parametrize(("work", "code"), [(evaluate_alone, 0), (endless_loop, 1)])
+def test_hazard_45_the_scripts_own_barrier_waits_only_while_a_rank_makes_progress(work, code, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    with unwatched(2, tmp_path, wait_in_a_barrier, tmp_path, port, work) as job:
+        assert job.wait() == [code] * 2, job.said
+    assert [(each.kind, each.ranks) for each in examine([str(tmp_path)]).findings] == [("missing_rank", (0,))] * code
+    assert ("in endless_loop" in job.said, "warning" in job.said) == (bool(code), False)
 
 
 def never_collate(samples):

@@ -83,6 +83,10 @@ def end_default_group_at_exit() -> None:
     prepare_exit()
 
 
+def has_started_default_group() -> bool:
+    return dist.is_initialized() and dist.group.WORLD in _default_groups
+
+
 def close_before_exit_waits(host: Group) -> None:
     """A peer that goes on without this rank then fails at its next engine call, instead of waiting for it."""
     _host_groups.add(host)

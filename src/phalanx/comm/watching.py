@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from phalanx.comm.meeting import Meeting
 from phalanx.comm.module_probe import ModuleProbe
+from phalanx.comm.own_collectives import OwnCollectives
 from phalanx.comm.world import World
 from phalanx.errors import ClusterError, ConfigError, warn
 from phalanx.record import exits, recorder
@@ -107,7 +108,7 @@ class Watch:
         cls._watchdog = None
         if cls._open and cls._attempt:
             timeout = min(each._timeout for each in cls._open)
-            cls._watchdog = Watchdog(cls._attempt, cls._open[-1]._counter, timeout, ModuleProbe())
+            cls._watchdog = Watchdog(cls._attempt, cls._open[-1]._counter, timeout, ModuleProbe(), OwnCollectives())
 
     @classmethod
     def _forget(cls) -> None:

@@ -43,11 +43,22 @@ class Probe(Protocol):
     def disarm(self) -> None: ...
 
 
+class OwnWaits(Protocol):
+    """Finds the script's waits for other ranks, which no record holds."""
+
+    def limit(self) -> float | None: ...
+
+    def close(self) -> None: ...
+
+
 class Watchdog:
-    def __init__(self, attempt: Attempt, counter: Counter | None, timeout: float, probe: Probe) -> None:
-        self.attempt, self.timeout, self._probe = attempt, timeout, probe
+    def __init__(
+        self, attempt: Attempt, counter: Counter | None, timeout: float, probe: Probe, own_waits: OwnWaits
+    ) -> None:
+        self.attempt, self.timeout, self._probe, self._own_waits = attempt, timeout, probe, own_waits
         self._quiet = 0.0  # the seconds for which no rank has moved
-        self._will_be_ended = False  # whether some rank is in the engine, and so will raise the alarm
+        self._limit: float | None = None  # of what this rank waits in
+        self._will_be_ended = False  # whether some rank has a limit, and so will raise the alarm
         self._counter, self._closed = counter, threading.Event()
         self._news = self._alarm = 0  # how often another rank was heard to move; whether one has given up
         self._excused_at = 0.0
@@ -63,6 +74,7 @@ class Watchdog:
         self._threads[0].join()
         self._threads[-1].join(1)  # one that returns from torch while Python exits aborts the process
         self._probe.disarm()
+        self._own_waits.close()
         self._backstop = None
         if self.attempt.identity.rank == 0 and not threading.main_thread().is_alive():
             self.take_leave()
@@ -91,6 +103,9 @@ class Watchdog:
             seen, looked_at, self._quiet = moves, now, quiet
             recorder.pulse(quiet)
             limit = min(list(recorder.limits.values()), default=None)
+            if limit is None and quiet > self.timeout / 4:
+                limit = self._own_waits.limit()
+            self._limit = limit
             if self._alarm or (limit is not None and quiet > limit + self._tick):
                 self._give_up(quiet)
             if quiet > self.timeout / 4:
@@ -108,7 +123,7 @@ class Watchdog:
             while not self._closed.wait(self._tick * max(1, self.attempt.size / 1000)):
                 moves = recorder.moved_at, self._excused_at
                 mine = ALARMED if self._alarm else int(moves != told)
-                if heard & _LEAVING and not (mine or recorder.limits):
+                if heard & _LEAVING and not (mine or recorder.limits or self._limit):
                     continue
                 total = self._counter(PROGRESS, mine)
                 self._news += total > heard + mine
@@ -117,7 +132,7 @@ class Watchdog:
                     self._alarm = True
                     return
                 if (is_late := self._quiet > self.timeout / 3) or was_waiting:
-                    is_waiting = is_late and bool(recorder.limits)
+                    is_waiting = is_late and self._limit is not None
                     self._will_be_ended = self._counter(_WAITING, is_waiting - was_waiting) > 0
                     was_waiting = is_waiting
             if was_waiting and not heard & _LEAVING:
@@ -139,7 +154,8 @@ class Watchdog:
             self._alarm = True
             if threading.main_thread().is_alive():
                 recorder.forget_refusal()
-            recorder.end(alarm=round(quiet, 1))
+            where = {"in_own_collective": True} if self._own_waits.limit() else {}
+            recorder.end(alarm=round(quiet, 1), **where)
             recorder.ring = None  # what the ranks do from here on is no part of the story
             self.attempt.answer_alarm(quiet)
             sys.stdout.flush()

@@ -1,11 +1,11 @@
-"""Ranks that never came to a collective of the script's own, which no record holds and only the backend times."""
+"""Ranks that never came to a collective of the script's own, which no record holds."""
 
 import re
 from typing import Any
 
 from phalanx.doctor.findings import Finding
-from phalanx.doctor.records.accounts import frames_of, is_echo, place_of
-from phalanx.doctor.records.reading import Job
+from phalanx.doctor.records.accounts import frames_of, is_echo, place_of, stack_of
+from phalanx.doctor.records.reading import Job, Rank
 from phalanx.wording import name_ranks
 
 _TIMED_OUT = re.compile(r"Timed out waiting \d+ ?ms for (recv|send) operation")
@@ -16,6 +16,21 @@ _ADVICE = (
 
 
 def missed_own_collective(job: Job) -> list[Finding]:
+    return _by_the_watchdog(job) or _by_the_backend(job)
+
+
+def _by_the_watchdog(job: Job) -> list[Finding]:
+    waiting = [number for number, rank in job.ranks.items() if rank.ending.get("in_own_collective")]
+    culprits = sorted(job.ranks.keys() - set(waiting))
+    if not (waiting and culprits) or any(rank.unfinished or rank.failure for rank in job.ranks.values()):
+        return []
+    first = job.ranks[culprits[0]]
+    evidence = *(stack_of(first) or (first.cite(*first.doing),)), *stack_of(job.ranks[waiting[0]])
+    summary = _summary(first, culprits, "did not come to", waiting)
+    return [Finding("missing_rank", tuple(culprits), first.step, summary, _ADVICE, evidence)]
+
+
+def _by_the_backend(job: Job) -> list[Finding]:
     """Only if nothing else went wrong: the ranks that raised are then the victims."""
     failed = {number: rank.failure for number, rank in job.ranks.items() if rank.failure}
     others = {number: rank for number, rank in job.ranks.items() if number not in failed}
@@ -30,12 +45,16 @@ def missed_own_collective(job: Job) -> list[Finding]:
         return []
     first, witness = others[culprits[0]], (timed_out or [*failed])[0]
     deed = "did not come to" if timed_out else "exited before"
-    summary = (
-        f"{name_ranks(culprits)} {deed} a collective of the script's own, in which {name_ranks(failed)} waited; "
-        f"rank {culprits[0]} was last {place_of(first)}"
-    )
+    summary = _summary(first, culprits, deed, [*failed])
     evidence = first.cite(*first.doing), *frames_of(job.ranks[witness], failed[witness])
     return [Finding("missing_rank", tuple(culprits), first.step, summary, _ADVICE, evidence)]
+
+
+def _summary(first: Rank, culprits: list[int], deed: str, waiting: list[int]) -> str:
+    return (
+        f"{name_ranks(culprits)} {deed} a collective of the script's own, in which {name_ranks(waiting)} waited; "
+        f"rank {culprits[0]} was last {place_of(first)}"
+    )
 
 
 def _gave_up_waiting(failure: dict[str, Any]) -> bool:
