@@ -181,7 +181,7 @@ def changing_widths():
     torch.compile = partial(torch.compile, backend="aot_eager")
     lengths = iter([23, 31, 9, 40, 17] * 2)
     case = Case(partial(build, "plain"), lambda rows, generator: packed_batch(rows, generator, 14 + next(lengths)))
-    check_parity(case, [{"config": {"compile": True}}], rows=(2,) * 5)
+    check_parity(case, [{"config": {"compile": True}}], rows=(2,) * 5, validates=False)
     return counters["stats"]["unique_graphs"]
 
 

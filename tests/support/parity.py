@@ -4,7 +4,9 @@ Every layout goes through `check_parity`. It uses SGD by default, since Adam hid
 smaller than a layer, since large ones hide a wrong order.
 """
 
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
+from functools import partial
 from unittest import mock
 
 import torch
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 import phalanx
+from phalanx.huggingface import is_hugging_face
 from phalanx.zero import plan
 from support.models import Case
 from support.strict import strict_transport
@@ -101,15 +104,45 @@ def history_of(engine, results):
     return History([r.loss for r in results], [r.grad_norm for r in results], engine.full_state_dict())
 
 
-def check_parity(case: Case, layouts, *, rows=(9, 7, 2, 8), make_optimizer=sgd, device="cpu"):
-    """Runs on every rank. A layout holds `start_engine`'s keywords; a batch of 2 rows leaves ranks without any."""
+def as_users_load_it(build):
+    """A model of transformers' comes from `from_pretrained`, unless the test has changed more than its weights.
+
+    It differs from a new model: for one, `eval()` and `train()` then reset its layers' `forward`.
+    """
+    model = build()
+    if not (is_hugging_face(model, "PreTrainedModel") and type(model).__module__.startswith("transformers.")):
+        return model
+    sys.modules["transformers"].logging.disable_progress_bar()
+    loaded = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict(), dtype=model.dtype)
+    return loaded if _outline(loaded) == _outline(model) else model
+
+
+def _outline(model):
+    modules = [
+        (type(m), "forward" in vars(m), vars(m).get("gradient_checkpointing"), m._forward_hooks, m._forward_pre_hooks)
+        for m in model.modules()
+    ]
+    return modules, [(p.dtype, p.requires_grad, bool(p._backward_hooks)) for p in model.parameters()]
+
+
+def check_parity(case: Case, layouts, *, rows=(9, 7, 2, 8), make_optimizer=sgd, device="cpu", validates=True):
+    """Runs on every rank. A layout holds `start_engine`'s keywords; a batch of 2 rows leaves ranks without any.
+
+    A Hugging Face model is also validated before the last step.
+    """
     torch.backends.cudnn.allow_tf32 = False
+    case = replace(case, build=partial(as_users_load_it, case.build))
     batches, references = case.batches(rows), {}
     for layout in layouts:
         config = {"device": device, **layout.get("config", {})}
         with engine_for(case, make_optimizer, **{**layout, "config": config}) as engine:
-            history = history_of(engine, [engine.train_step(*share(batch, engine)) for batch in batches])
+            validates &= is_hugging_face(engine.model, "PreTrainedModel", "PeftModel")
+            results = [engine.train_step(*share(batch, engine)) for batch in batches[:-1]]
+            validation = engine.eval_step(*share(batches[-1], engine)).loss if validates else None
+            history = history_of(engine, [*results, engine.train_step(*share(batches[-1], engine))])
         clip = config.get("clip_grad_norm")
         if clip not in references:
             references[clip] = train_plain(case, batches, make_optimizer, clip, engine.device)
         assert_same_history(history, references[clip], str(layout))
+        if validates:  # these models have no dropout, so the last step's loss is that of validating on its batch
+            assert_close(validation, references[clip].losses[-1], f"validation of {layout}")

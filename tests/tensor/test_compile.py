@@ -25,7 +25,7 @@ RECOMPUTED = {"activation_checkpointing": True}
 def compiled(name, stage, config, rows):
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     layout = {"transport": "shm", "stage": stage, "config": {"compile": True, **config}}
-    check_parity({"llama": DEEP, "homemade": HOMEMADE}[name], [layout], rows=rows)
+    check_parity({"llama": DEEP, "homemade": HOMEMADE}[name], [layout], rows=rows, validates=False)
     return counters["stats"]["unique_graphs"]
 
 

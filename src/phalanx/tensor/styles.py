@@ -1,5 +1,6 @@
 """Says which style each layer has: from the user's plan, the model's own `tp_plan`, or a built-in one."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -79,6 +80,10 @@ def _automatic(model: Any, modules: dict[str, nn.Module]) -> Styles:
     odd = {name: style for name, style in by_name.items() if not _is_usable(modules[name], style)}
     parameters = dict(model.named_parameters())
     odd |= {name: style for pattern, style in plan.items() for name in _matches(pattern, parameters)}
+    # The result of a row-wise layer is whole on every rank, so inside a module it would meet that rank's heads alone.
+    row_wise = [name for name, style in by_name.items() if style == "rowwise"]
+    parents = Counter(name.rpartition(".")[0] for name in row_wise)
+    odd |= {name: "rowwise" for name in row_wise if parents[name.rpartition(".")[0]] > 1}
     left_whole = tuple(f"{name.rpartition('.')[0]}." for name in odd)
     for name, style in list(odd.items())[:1]:
         styles.remarks.append(f"{name} cannot be split as {style!r}, so it and the layers beside it stay whole")
