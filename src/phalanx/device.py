@@ -79,7 +79,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     if not is_plain or tensor.requires_grad or not 0 < tensor.nbytes <= _PINNED_BYTES:
         return tensor.to(device, non_blocking=True)
     # A copy from pageable memory may wait for the stream. This one is ours, so the script can reuse its tensor too.
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=True).copy_(tensor)
+    pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     uploaded = pinned.to(device, non_blocking=True)
     if not (uploaded.is_floating_point() or uploaded.is_inference()):
         _host_copies[uploaded] = pinned, uploaded._version
