@@ -40,6 +40,7 @@ class _Plain(torch.autograd.Function):
 class Compiler:
     def __init__(self, modules: Iterable[nn.Module], undo: ExitStack) -> None:
         self.needs_calls: Callable[[nn.Module], bool] = lambda _: False  # whether a pipeline must see inside it
+        self.needs_casts: Callable[[nn.Module, Any], bool] = lambda *_: False  # for arguments wider than its weights
         self._inner: dict[nn.Module, int] = {}  # how many of each module's wrappers run inside a compiled call
         self._compile = cache(torch.compile)
         self._modules = list(dict.fromkeys(modules))
@@ -62,15 +63,11 @@ class Compiler:
             self.needs_calls = usual
 
     def _call(self, module: nn.Module, wrappers: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.needs_calls(module) or passes_cache(args, kwargs):
+        if self.needs_calls(module) or passes_cache(args, kwargs) or self.needs_casts(module, (args, kwargs)):
             return forward(*args, **kwargs)
         with ExitStack() as undo:
-            modes = []
             while type(_get_current_function_mode()).__module__.startswith("phalanx."):
-                modes.append(undo.enter_context(_pop_mode_temporarily()))
-            for mode in modes:
-                if hasattr(mode, "in_graph"):  # it changes what the block computes
-                    undo.enter_context(mode.in_graph((args, kwargs)))
+                undo.enter_context(_pop_mode_temporarily())
             undo.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))  # or blocks lose hooks
             views = cache(lambda parameter: _Plain.apply(parameter.view_as(parameter)))  # ZeRO-3 gathers it here
             for inner in module.modules():

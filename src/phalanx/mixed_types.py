@@ -4,7 +4,7 @@ Such an input keeps its type, and torch promotes what is computed from it. Only 
 changed: a matmul or a convolution runs in the narrow type, and any other call that torch refuses runs in fp32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -26,24 +26,30 @@ _NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
 class MixedTypes(TorchFunctionMode):
     """A model that only ever gets integers, or the compute type, never runs under this mode."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, casting: Collection[nn.Module]) -> None:
+        """The `casting` layers cast their own inputs."""
         super().__init__()
-        self._dtype, self._is_needed = dtype, False
+        self._dtype, self._casting, self._is_needed = dtype, casting, False
 
     def notice(self, inputs: Any) -> None:
         """Looks at a call's inputs before the model runs."""
-
-        def look(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor) and leaf.is_floating_point():
-                self._is_needed |= not _holds(self._dtype, leaf.dtype)
-            return leaf
-
-        if not self._is_needed:
-            map_leaves(look, inputs)
+        self._is_needed = self._is_needed or self._has_wide(inputs)
 
     def scope(self) -> AbstractContextManager[Any]:
         """For a forward pass, and for a backward pass too, since that may recompute the forward pass."""
         return self if self._is_needed else nullcontext()
+
+    def is_needed_in(self, block: nn.Module, arguments: Any) -> bool:
+        """Whether a wide argument may meet a weight whose layer does not cast it. The compiler cannot see this mode."""
+        if not (self._is_needed and self._has_wide(arguments)):
+            return False
+        owners = (module for module in block.modules() if any(p is not None for p in module._parameters.values()))
+        return not all(module in self._casting for module in owners)
+
+    def _has_wide(self, tree: Any) -> bool:
+        leaves: list[Any] = []
+        map_leaves(lambda leaf: leaves.append(leaf) or leaf, tree)  # type: ignore[func-returns-value]
+        return any(t.is_floating_point() and not _holds(self._dtype, t.dtype) for t in tensors_among(leaves))
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}

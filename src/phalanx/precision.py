@@ -61,7 +61,7 @@ def _kept_in_fp32(model: Any, dtype: torch.dtype) -> Iterator[nn.Parameter]:
 
 def _built_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
     """The names of parameters whose constructor asks for fp32, as many routers do. An empty copy in `dtype` tells."""
-    theirs = (cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models."))
+    theirs: Iterator[Any] = (cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models."))
     if (architecture := next(theirs, None)) is None:  # a script's own constructor may have side effects
         return set()
     try:
@@ -76,15 +76,17 @@ def _built_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
     return {name for name, parameter in empty.named_parameters() if parameter.dtype == torch.float32}
 
 
-def cast_layer_inputs(model: nn.Module, dtype: torch.dtype, undo: ExitStack) -> None:
-    """An fp32 input, or an fp32 buffer such as a table of positions, makes activations that a layer would refuse."""
+def cast_layer_inputs(model: nn.Module, dtype: torch.dtype, undo: ExitStack) -> set[nn.Module]:
+    """An fp32 input or buffer makes activations that a layer would refuse. Returns the layers that now cast theirs."""
     if dtype == torch.float32 or is_hugging_face(model, "PreTrainedModel", "PeftModel"):  # those cast by themselves
-        return
-    for module in model.modules():
-        if isinstance(module, (*_SAME_TYPE_LAYERS, nn.RMSNorm, jit.ScriptModule)):
-            # A ScriptModule refuses this method, yet runs such a hook when Python calls it.
-            hook = nn.Module.register_forward_pre_hook(module, _cast_arguments, with_kwargs=True)
-            undo.callback(hook.remove)
+        return set()
+    layers: set[nn.Module] = {
+        module for module in model.modules() if isinstance(module, (*_SAME_TYPE_LAYERS, nn.RMSNorm, jit.ScriptModule))
+    }
+    for layer in layers:
+        # A ScriptModule refuses this method, yet runs such a hook when Python calls it.
+        undo.callback(nn.Module.register_forward_pre_hook(layer, _cast_arguments, with_kwargs=True).remove)
+    return layers
 
 
 def _cast_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:

@@ -1,5 +1,8 @@
 """Under bf16 a floating input keeps its precision until it meets a weight."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from phalanx.compat import deepspeed
-from support.models import Case, llama
+from support.models import CASES, Case, llama
 from support.parity import engine_for, share
 from support.ranks import run_ranks
 
@@ -93,6 +96,19 @@ def train_on_one_gpu():
     with engine_for(DENOISER, stage=3, config={**BF16, "device": "cuda", "activation_checkpointing": True}) as engine:
         assert_near(engine.predict(inputs).cpu(), plain(**inputs))
         assert engine.train_step(inputs, target).loss == pytest.approx(F.mse_loss(plain(**inputs), target).item(), 0.01)
+
+
+def train_compiled():
+    with mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
+        train_denoiser([(0, {"compile": True}), (3, {"compile": True, "activation_checkpointing": True})])
+        plain, (x, _) = CASES["mlp"].model().layers, CASES["mlp"].batches([4])[0]
+        with engine_for(Case(lambda: CASES["mlp"].build().layers, None), config={**BF16, "compile": True}) as engine:
+            assert_near(engine.predict(x), plain(x))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]  # torch's own layers are compiled all the same
+
+
+def test_a_timestep_is_not_rounded_in_a_compiled_block():
+    run_ranks(1, train_compiled)
 
 
 def deepspeed_forward():

@@ -25,8 +25,8 @@ class Layers:
         """A pipeline's outer wrappers need the sharded model, so they wait for `stage`."""
         model, config = blueprint.model, blueprint.config
         self._blueprint, self._mesh, self.split = blueprint, mesh, split
-        cast_layer_inputs(model, DTYPES[mesh.precision], undo)
-        self.mixed_types = MixedTypes(DTYPES[mesh.precision])
+        dtype = DTYPES[mesh.precision]
+        self.mixed_types = MixedTypes(dtype, cast_layer_inputs(model, dtype, undo))
         norms.attach(undo)
         self.fusion: Fusion | None = None
         if config.fuse_layers:
@@ -34,6 +34,7 @@ class Layers:
             self.fusion = fuse_layers(model, undo, on_card=mesh.device.type == "cuda", linear_layers=linear)
         self._compiled = [*(find_blocks(model) or [model]), *split.plan.between_layers] if config.compile else []
         self._compiler = Compiler(self._compiled, undo)
+        self._compiler.needs_casts = self.mixed_types.is_needed_in
         if self.fusion:
             self.fusion.attention.attach_to(self._compiled, undo)
         if not blueprint.pipeline:
