@@ -7,7 +7,7 @@ process, branches on data included. The run is abandoned where the next stage be
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
@@ -228,7 +228,8 @@ def _saving_unseen() -> AbstractContextManager[Any]:
         return nullcontext()
 
     def pack(tensor: Tensor) -> Any:
-        with DisableTorchFunction():
+        with DisableTorchFunction(), suppress(ElsewhereError):  # a replay may also save another stage's parameter
             return None if isinstance(tensor, Ghost) else hooks[0](tensor)
+        return None
 
     return saved_tensors_hooks(pack, hooks[1])

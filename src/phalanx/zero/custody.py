@@ -74,7 +74,9 @@ class Custody:
         self.dtypes = {**dtypes, **self.dtypes}
         self._buffer_origins = {name: b.device for name, b in self.model.named_buffers()} | self._buffer_origins
         self._trainable |= {parameter for parameter in newcomers if parameter.requires_grad}
-        resting = [parameter.requires_grad_() for parameter in self._trainable if not parameter.requires_grad]
+        resting = [parameter for parameter in self._trainable if not parameter.requires_grad]
+        for parameter in resting:
+            parameter.requires_grad_(True)
         try:
             yield
         finally:

@@ -108,6 +108,8 @@ class StandIn(HeldParameter):
 
         Autograd has already recorded the call, with the parameter itself as its input.
         """
+        if function is torch.ops.aten.set_.source_Tensor and args[0] is args[1]:  # as a new parametrization does
+            return args[0]
         for argument, value in zip(function._schema.arguments, args, strict=False):
             if isinstance(value, StandIn) and argument.alias_info and argument.alias_info.is_write:
                 raise UsageError("native code changed a parameter in place, which ZeRO-3 would lose; use zero.stage 2")

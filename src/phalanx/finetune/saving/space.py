@@ -7,6 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from phalanx.checkpoint.catalog import checkpoints_in
+from phalanx.engine import parts_of
 from phalanx.errors import ConfigError
 from phalanx.finetune.preparation import Prepared
 from phalanx.finetune.team import Team
@@ -66,18 +67,27 @@ def _peak(checkpoints: Path, saves: int, keep: int, checkpoint: int, model: int)
 def checkpoint_bytes(run: Prepared, ranks: int) -> int:
     model, copies = run.engine.model, 1 + run.job.optimizer.moments  # with the master
     total = sum(buffer.nbytes for buffer in model.buffers()) + ranks * _SMALL_BYTES
+    # A frozen weight is saved in a type that holds the base's values. This rank's share tells how wide that is.
+    frozen = [s.master for s in parts_of(run.engine).zero.shards if s.owned and not s.parameter.requires_grad]
+    width = sum(slab.numel * slab.dtype.itemsize for slab in frozen) / max(sum(slab.numel for slab in frozen), 1)
     for parameter in model.parameters():
-        total += run.numel(parameter) * (4 * copies if parameter.requires_grad else parameter.itemsize)
+        total += round(
+            run.numel(parameter) * (4 * copies if parameter.requires_grad else max(parameter.itemsize, width))
+        )
         total += copies * (ranks + 1) * _TENSOR_BYTES
     return total
 
 
 def _model_bytes(run: Prepared) -> int:
     model: Any = run.engine.model
-    kept = set(model.parameters())
+    kept, copied = set(model.parameters()), sum(run.carried.values())
     if run.job.lora and not run.job.lora.merge:  # peft keeps both tables with an adapter on either
         tables = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
         trained = {parameter for parameter in kept if parameter.requires_grad}
-        kept = trained | tables if trained & tables else trained
+        kept = trained | tables if trained & tables and not run.inputs.lora_tokens else trained
+        copied = sum(4 * run.numel(parameter) for parameter in kept) if run.carried else 0  # under a second name
+    copied += sum(
+        path.stat().st_size for path in run.inputs.base.companions if path.name != "tokenizer.json" and path.exists()
+    )
     tokenizer = run.inputs.source.tokenizer.backend_tokenizer.to_str(pretty=True).encode()
-    return sum(4 * run.numel(parameter) + _TENSOR_BYTES for parameter in kept) + len(tokenizer) + _SMALL_BYTES
+    return sum(4 * run.numel(parameter) + _TENSOR_BYTES for parameter in kept) + copied + len(tokenizer) + _SMALL_BYTES
