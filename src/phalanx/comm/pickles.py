@@ -82,7 +82,7 @@ class _Pickler(pickle.Pickler):
         if item is Ellipsis:
             return _ellipsis, ()
         is_code = isinstance(item, type | FunctionType | BuiltinFunctionType)
-        named = item if is_code else type(item)
+        named: Any = item if is_code else type(item)
         if _may_call(named):
             return NotImplemented
         if named is np.ndarray or isinstance(item, np.generic):
