@@ -17,6 +17,11 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if is_hugging_face(model, "PeftModel") else model
 
 
+def inside_token_wrapper(layer: Any) -> Any:
+    """PEFT's wrapper for trainable tokens computes as this layer does, but with a `weight` of its own."""
+    return layer.original_module if is_hugging_face(layer, "TrainableTokensWrapper") else layer
+
+
 def passes_cache(args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     """Whether a call has a key-value cache among its arguments."""
     return any(is_hugging_face(value, "Cache") for value in (*args, *kwargs.values()))

@@ -8,13 +8,24 @@ from typing import Any
 from torch import Tensor, nn
 
 from phalanx.checkpoint import Saver, export_model, share_buffers, split_state, whole_state
+from phalanx.checkpoint.contents import Request
+from phalanx.checkpoint.origin import Origin
 from phalanx.conveyor import Conveyor, share_stage_buffers
 from phalanx.mesh import Mesh
 from phalanx.zero import Player, ShardedModel
 
 
 class ModelState:
-    def __init__(self, mesh: Mesh, player: Player, zero: ShardedModel, saver: Saver, conveyor: Conveyor | None) -> None:
+    def __init__(
+        self,
+        mesh: Mesh,
+        player: Player,
+        zero: ShardedModel,
+        saver: Saver,
+        conveyor: Conveyor | None,
+        origin: Origin | None,
+    ) -> None:
+        self.origin = origin  # of the model's first weights
         self._mesh, self._player, self._zero, self._saver, self._conveyor = mesh, player, zero, saver, conveyor
 
     def read(self) -> dict[str, Any]:
@@ -49,7 +60,8 @@ class ModelState:
         entries, custody = self.begin_reading("engine.export()"), self._zero.custody
         dtypes = {parameter: dtype for parameter, (_, dtype) in custody.origins.items()}
         path = Path(folder).expanduser()
-        export_model(custody.model, entries, dtypes, custody.shapes, self._zero.gather, self._mesh, path, merge=merge)
+        request = Request(custody.model, entries, merge, custody.ever_trained, self.origin)
+        export_model(request, dtypes, custody.shapes, self._zero.gather, self._mesh, path)
 
     def begin_reading(self, call: str) -> dict[str, Any]:
         """The model's state dict with its own parameters in it, once every value is settled."""

@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 import phalanx
-from phalanx.errors import PhalanxWarning
 from support.models import CASES, Case, gpt2, llama, token_batch
 from support.parity import adamw, assert_close, check_parity, engine_for, share, start_engine
 from support.pretrained import MODELS, assert_same_bits, on_meta, reopened, with_lora
@@ -20,6 +19,7 @@ ADAPTERS = {
     "transposed": (gpt2, {}),
     "copied head": (llama, {"use_dora": True, "modules_to_save": ["lm_head"]}),
     "one side of a tie": (partial(llama, tie_word_embeddings=True), {"target_modules": ["embed_tokens", "v_proj"]}),
+    "trainable tokens": (llama, {"trainable_token_indices": [3, 5]}),
     "experts": (MODELS["mixtral"], {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
 }
 
@@ -61,13 +61,31 @@ def test_a_peft_model_exports_its_adapter_or_the_merged_model(tmp_path):
             assert_same_bits(merged.state_dict(), model.merge_and_unload().state_dict())
 
 
-@pytest.mark.filterwarnings("ignore:.*no part of the adapter")
-def test_what_an_adapter_cannot_hold_or_merge_is_named(tmp_path):
+def train_beside_the_adapter(folder):
+    model = with_lora(on_meta(llama), target_modules=["q_proj"], init_lora_weights=False)
+    inner = model.get_base_model().model
+    for module in (inner.norm, inner.layers[0].self_attn.q_proj, inner.layers[1].mlp):
+        module.requires_grad_(True)
+    start = {"weights": folder / "base", "init": inner._init_weights}
+    with start_engine(model, adamw(p for p in model.parameters() if p.requires_grad), stage=3, **start) as engine:
+        engine.train_step(*share(CASES["llama"].batches([5])[0], engine))
+        inner.norm.requires_grad_(False)
+        engine.export(folder / "adapter")
+        return engine.full_state_dict()
+
+
+def test_an_adapter_holds_the_base_weights_that_were_trained_or_that_the_files_lack(tmp_path):
+    state = (base := llama()).state_dict()
+    base.save_pretrained(tmp_path / "base", state_dict={key: state[key] for key in state if key != "lm_head.weight"})
+    trained, _ = run_ranks(2, train_beside_the_adapter, tmp_path)
+    assert_same_bits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter").state_dict(), trained)
+    assert not [key for key in load_file(tmp_path / "adapter/adapter_model.safetensors") if "k_proj" in key]
+
+
+def test_what_an_adapter_cannot_share_or_merge_is_named(tmp_path):
     model = adapted("linear")
-    model.get_base_model().model.norm.requires_grad_(True)
     with start_engine(model, adamw(model.parameters())) as engine:
-        with pytest.warns(PhalanxWarning, match=r"model\.norm\.weight trains, but is no part of the adapter"):
-            engine.export(tmp_path / "adapter")
+        engine.export(tmp_path / "adapter")
         engine.export(tmp_path / "merged", merge=True)
         for folder, merge, message in (("adapter", True, "holds an adapter"), ("merged", False, "holds a model")):
             with pytest.raises(phalanx.UsageError, match=message):

@@ -74,11 +74,18 @@ def train_from(folder):
         meta_engine(llama, stage=3, weights=folder / "absent" if dist.get_rank() == 1 else folder)
     with pytest.raises(phalanx.ConfigError, match="ranks 0 and 2 have different versions"):
         meta_engine(llama, stage=3, weights=folder / "narrow" if dist.get_rank() == 2 else folder)
+    with pytest.raises(phalanx.ConfigError, match=r"ranks 0 and 1 have different versions .* in lm_head\.weight;"):
+        meta_engine(llama, stage=3, weights=folder / "edited" if dist.get_rank() else folder)
+    with meta_engine(llama, stage=3, weights=folder / "shards" if dist.get_rank() else folder) as engine:
+        assert_same_bits(engine.full_state_dict(), CASES["llama"].model().state_dict())
 
 
 def test_training_from_files_equals_one_process(tmp_path):
     CASES["llama"].model().save_pretrained(tmp_path)
     CASES["llama"].model().bfloat16().save_pretrained(tmp_path / "narrow")
+    (model := CASES["llama"].model()).save_pretrained(tmp_path / "shards", max_shard_size="10KB")
+    model.lm_head.weight.data[-1, -1] += 1e-3
+    model.save_pretrained(tmp_path / "edited")
     run_ranks(3, train_from, tmp_path)
 
 
@@ -116,6 +123,19 @@ def test_the_folders_generation_settings_come_along(tmp_path):
     with meta_engine(llama, weights=tmp_path / "base") as engine:
         engine.export(tmp_path / "out")
     assert json.loads((tmp_path / "out" / "generation_config.json").read_text())["eos_token_id"] == [2, 7]
+
+
+def test_an_export_copies_what_the_model_has_no_place_for_unless_that_has_changed(tmp_path):
+    scrambled(llama).save_pretrained(tmp_path)
+    rewrite(tmp_path, lambda state: {**state, "mtp.fc.weight": torch.arange(3.0)})
+    with meta_engine(llama, weights=tmp_path) as engine:
+        for _ in range(2):  # over the files that it copies from
+            engine.export(tmp_path)
+            assert load_file(tmp_path / "model.safetensors")["mtp.fc.weight"].tolist() == [0, 1, 2]
+        for changed in (torch.ones(3), None):
+            rewrite(tmp_path, lambda state, changed=changed: {**state, "mtp.fc.weight": changed})
+            with pytest.raises(phalanx.UsageError, match=r"copies mtp\.fc\.weight from .* have changed"):
+                engine.export(tmp_path / "out")
 
 
 NORM = "model.norm.weight"

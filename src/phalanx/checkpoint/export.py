@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from phalanx.checkpoint.contents import ADAPTER_FILE, Plan, plan_export
+from phalanx.checkpoint.adapters import ADAPTER_FILE
+from phalanx.checkpoint.contents import Plan, Request, plan_export
 from phalanx.checkpoint.files import RUN_BYTES, file_bytes, header, read_seal, sync, write_file
 from phalanx.checkpoint.lazy import Box, Lazy
 from phalanx.checkpoint.stored import ENTRY_FILES, stored_tensors
@@ -33,20 +34,17 @@ _ENTRIES = (*ENTRY_FILES[:2], ADAPTER_FILE)
 
 
 def export_model(
-    model: nn.Module,
-    entries: Mapping[str, Any],
+    request: Request,
     dtypes: Mapping[nn.Parameter, torch.dtype],
     shapes: Mapping[Any, torch.Size],
     gather: Gather,
     mesh: Mesh,
     folder: Path,
-    *,
-    merge: bool,
 ) -> None:
-    """`entries` is the model's state dict with `keep_vars`, and `shapes` are whole. Collective."""
+    """`shapes` are whole. Collective."""
     relay = _Relay(dtypes, shapes, gather, mesh)
     if mesh.rank == 0:
-        relay.lead(_export(partial(plan_export, model, entries, relay.lazy, merge=merge), folder))
+        relay.lead(_export(partial(plan_export, request, relay.lazy), folder))
     else:
         relay.follow()
 

@@ -24,6 +24,7 @@ def merged_state(model: nn.Module, lazy: Callable[[Tensor], Lazy]) -> tuple[Any,
     if not plain.layers:
         raise UsageError(f"merge=True is for a model with a LoRA adapter, and this {type(model).__name__} has none")
     state = {name: lazy(tensor) for name, tensor in plain.model.state_dict(keep_vars=True).items()}
+    tables: dict[Any, Lazy] = {}  # merged with their trainable tokens, which a tied head shares
     for path, module in plain.model.named_modules(remove_duplicate=False):
         if (layer := plain.layers.get(module)) is not None:
             _require_mergeable(path, layer)
@@ -31,6 +32,8 @@ def merged_state(model: nn.Module, lazy: Callable[[Tensor], Lazy]) -> tuple[Any,
             for name, parameter in module.named_parameters(recurse=False):
                 before = lazy(parameter)
                 state[f"{path}.{name}"] = Lazy(before.dtype, before.shape, partial(latest.read, merge, name))
+            if is_hugging_face(layer, "TrainableTokensLayer"):
+                state[f"{path}.weight"] = tables.setdefault(layer.tied_adapter or layer, state[f"{path}.weight"])
     return plain.model, state, _breaks_a_tie(Unwrapped(model).model, state)
 
 
@@ -38,7 +41,7 @@ def _require_mergeable(path: str, layer: Any) -> None:
     known = is_hugging_face(layer, "LoraLayer") and is_hugging_face(
         layer, "Linear", "Embedding", "_ConvNd", "ParamWrapper"
     )
-    if not known:
+    if not (known or is_hugging_face(layer, "TrainableTokensLayer")):
         raise UsageError(f"{path} cannot be merged, since its adapter is a {type(layer).__name__}")
     if getattr(layer, "parameter_name", "weight") not in layer.get_base_layer()._parameters:
         raise UsageError(f"{path} cannot be merged, since its weight is computed from other parameters")
