@@ -68,6 +68,7 @@ def test_what_a_file_leaves_out_is_torchtunes_default():
         "rank": 8,
         "alpha": 16,
         "targets": ["q_proj", "o_proj"],
+        "tokens": "auto",
         "dropout": 0,
         "merge": True,
     }

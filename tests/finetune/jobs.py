@@ -37,7 +37,7 @@ def rank_runs(*jobs):
 
 def finish(ranks, *jobs):
     first, *others = run_ranks(ranks, rank_runs, *jobs)
-    assert [(code, err) for code, _, err in first] == [(0, "")] * len(jobs)
+    assert [(code, err) for code, _, err in first] == [(0, "")] * len(jobs), first
     assert others == [[(0, "", "")] * len(jobs)] * (ranks - 1)
     return [out for _, out, _ in first]
 

@@ -47,15 +47,6 @@ def test_from_scratch_starts_from_the_seed_on_every_layout(tmp_path, kind):
         torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=1e-25)
 
 
-def test_missing_weights_start_at_random_with_a_warning(tmp_path):
-    job = tiny.write_job(tmp_path, max_steps=1)
-    model = tiny.model()
-    kept = {name: weight for name, weight in model.state_dict().items() if name != "lm_head.weight"}
-    model.save_pretrained(tmp_path / "base", state_dict=kept)
-    assert "has no values for lm_head.weight" in run(job).err
-    assert plain.load(tmp_path / "out/model").lm_head.weight.std().item() == pytest.approx(0.2, rel=0.1)
-
-
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(
     ("kind", "targets", "ranks", "engine"),

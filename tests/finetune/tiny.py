@@ -47,7 +47,9 @@ def model(kind="llama", **changes):
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(kind, **{**sizes, **tokens, "initializer_range": 0.2, **changes})
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    built = transformers.AutoModelForCausalLM.from_config(config)
+    built.generation_config.eos_token_id = [1, 3]  # as a chat model, it stops at the template's end token too
+    return built
 
 
 def save(folder, kind="llama", template=CHATML, **changes):

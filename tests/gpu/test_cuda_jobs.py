@@ -64,8 +64,9 @@ def test_the_host_waits_once_a_step_in_a_job(tmp_path, link, kind, changes, keys
         assert kernel in kernels
 
 
-def test_rows_of_one_document_come_in_few_widths(tmp_path):
+@pytest.mark.parametrize("tokens", [[], ["<|close|>"]])
+def test_rows_of_one_document_come_in_few_widths(tmp_path, tokens):
     data, engine = {"packed": False, "max_length": 128}, {"precision": "bf16"}
-    job = tiny.write_job(tmp_path, rows=12, batch_size=2, data=data, engine=engine, lora={"rank": 2})
+    job = tiny.write_job(tmp_path, rows=12, batch_size=2, data=data, engine=engine, lora={"rank": 2, "tokens": tokens})
     [(found, _)] = on_cards("alone", watch_a_job, job)
     assert [(len(waits), width) for waits, width in found] == [(1, 64)] * 5, found

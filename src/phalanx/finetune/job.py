@@ -66,6 +66,7 @@ class LoraConfig(Section):
     rank: Count = 16
     alpha: Amount = 32
     targets: Literal["all-linear"] | Annotated[list[Name], Field(min_length=1)] = "all-linear"
+    tokens: Literal["auto"] | list[Name] = "auto"
     dropout: Fraction = 0
     merge: bool = False
 
@@ -123,6 +124,9 @@ class Job(Settings):
     log: LogConfig = LogConfig()
     output_dir: Name
     engine: Config = Field(default={}, validate_default=True)
+
+    def with_length(self, length: int) -> Self:
+        return self.model_copy(update={"data": self.data.model_copy(update={"max_length": length})})
 
     @field_validator("guard", mode="before")
     @classmethod

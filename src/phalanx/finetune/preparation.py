@@ -1,8 +1,9 @@
 """Everything before the first step. The cheap checks come first, and the model is never whole on its way in."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,30 +11,38 @@ import torch
 from torch import Tensor, nn
 
 from phalanx.engine import Engine, parts_of
-from phalanx.errors import ConfigError
+from phalanx.errors import ConfigError, some
 from phalanx.finetune.data.corpus import Corpus, write_corpus
+from phalanx.finetune.data.hub_data import load_hub_data, names_hub_data
 from phalanx.finetune.data.packing import PackedRows, Row, collate, one_a_row, pack
-from phalanx.finetune.data.rows import load_hub_data, names_hub_data, read_rows
+from phalanx.finetune.data.rows import read_rows
 from phalanx.finetune.data.sharing import share_corpus
 from phalanx.finetune.job import Job
+from phalanx.finetune.model.base_files import BaseFiles, fetch_base_files, require_all_weights
 from phalanx.finetune.model.head import Squash
 from phalanx.finetune.model.lora import with_adapter
 from phalanx.finetune.model.objective import Objective
 from phalanx.finetune.model.optimizers import build_optimizer
 from phalanx.finetune.model.pretrained import Source, open_source
 from phalanx.finetune.model.probes import Widen, choose_objective, isolates_documents, takes_positions
+from phalanx.finetune.model.special_tokens import SpecialTokens, find_special_tokens, untrained_tokens
 from phalanx.finetune.schedule import count_steps, idle_keys, warmup_steps
 from phalanx.finetune.team import Team
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What is known before any weight is read."""
+    """What is known before the model is built."""
 
     job: Job  # as it was given
     source: Source
     corpus: Corpus
     length: int
+    kept: dict[str, Any]  # keys of `data` that an earlier run has settled
+    base: BaseFiles
+    tokens: SpecialTokens
+    lora_tokens: list[int] | None = None  # whose embeddings the adapter trains, once that is settled
+    is_resumed: bool = False  # so a checkpoint has every weight
 
 
 @dataclass(frozen=True)
@@ -70,15 +79,21 @@ class Prepared:
         limit = self.inputs.length if rounds else None
         return partial(collate, packed=self.job.data.packed, round_within=limit, with_positions=self.passes_positions)
 
+    @cached_property
+    def carried(self) -> dict[str, int]:
+        """The sizes in bytes of the tensors that a whole export copies from the base model, such as a vision tower."""
+        origin = parts_of(self.engine).state.origin
+        return {key: tensor.nbytes for key, tensor in origin.carried.items()} if origin else {}
+
     def numel(self, parameter: nn.Parameter) -> int:
         """Of the whole, which under tensor parallelism the parameter no longer is."""
         return parts_of(self.engine).zero.custody.shapes[parameter].numel()
 
 
-def read_inputs(job: Job, team: Team) -> Inputs:
+def read_inputs(job: Job, team: Team, kept: dict[str, Any] | None = None) -> Inputs:
     source = team.download_once("opening the model", partial(open_source, job.model))
-    length = team.together("checking the length", partial(source.max_length, job.data.max_length))
-    data, splits = job.data, []
+    data, splits = job.data.model_copy(update=kept), []
+    length = team.together("checking the length", partial(source.max_length, data.max_length or "longest"))
     for split in data.splits:
         load = partial(load_hub_data, data, split)
         hub_data = team.download_once("fetching the data", load) if names_hub_data(data.path) else None
@@ -88,16 +103,32 @@ def read_inputs(job: Job, team: Team) -> Inputs:
     rows, fingerprint = len(corpus.train) + len(corpus.validation), corpus.contents.fingerprint
     team.require_same({"the number of rows in the data": rows, "the checksum of the data's tokens": fingerprint})
     team.require_same({f"the checksum of the config.json of {job.model}": source.fingerprint})
-    return Inputs(job, source, corpus, corpus.contents.longest if data.max_length == "longest" else length)
+    if not isinstance(data.max_length, int):
+        length = max(corpus.contents.longest, 0 if data.max_length else source.max_length(None))
+    base, tokens = fetch_base_files(job, source, team), find_special_tokens(source.tokenizer, corpus, team)
+    return Inputs(job, source, corpus, length, kept or {}, base, tokens)
 
 
 def prepare(inputs: Inputs, team: Team) -> Prepared:
     job, corpus, length = inputs.job, inputs.corpus, inputs.length
     for remark in corpus.contents.remarks:
         team.say(remark)
+    if inputs.kept:
+        keys = " ".join(f"data.{key}={json.dumps(value)}" for key, value in inputs.kept.items())
+        team.say(f"this run goes on reading its data as it began, with {keys}")
+    elif job.data.max_length is None and length > inputs.source.max_length(None):
+        team.say(
+            f"sequences have up to {length:,} tokens, to hold the longest sample ({corpus.contents.longest_place}); "
+            "a lower data.max_length takes less memory, and cuts what is longer"
+        )
+    if job.lora and inputs.lora_tokens is None:
+        inputs = replace(inputs, lora_tokens=team.from_main("looking for new tokens", partial(_lora_tokens, inputs)))
+    if job.lora and inputs.lora_tokens:
+        names = inputs.source.tokenizer.convert_ids_to_tokens(inputs.lora_tokens)
+        team.say(f"the adapter also trains the embeddings of {some(names)}; lora.tokens chooses them")
     base, model = team.together("building the model", partial(_build, inputs))
     optimizer = build_optimizer(job.optimizer, model)
-    objective, weights = Objective(model, None), None if job.from_scratch else inputs.source.name
+    objective, weights = Objective(model, None), None if job.from_scratch else inputs.source.folder
     torch.manual_seed(job.seed)
     engine = Engine(model, optimizer, job.engine, loss_fn=objective, weights=weights, init=base._init_weights)
     objective.squash, packed, passes_positions = _probe(engine, base, inputs, team)
@@ -118,7 +149,9 @@ def prepare(inputs: Inputs, team: Team) -> Prepared:
     if idle := idle_keys(job.schedule):
         team.say(f"warning: schedule.name is constant, which ignores {' and '.join(idle)}; choose linear or cosine")
     settled = {
-        "data": job.data.model_copy(update={"format": corpus.contents.format, "max_length": length, "packed": packed}),
+        "data": job.data.model_copy(
+            update=inputs.kept | {"format": corpus.contents.format, "max_length": length, "packed": packed}
+        ),
         "schedule": job.schedule.model_copy(update={"warmup_steps": warmup}),
         "engine": job.engine.model_copy(update={"precision": engine.precision}),
     }
@@ -128,12 +161,29 @@ def prepare(inputs: Inputs, team: Team) -> Prepared:
 
 def _build(inputs: Inputs) -> tuple[Any, Any]:
     """The language model, and what trains: the same, or peft's wrapper around it."""
+    job, source, base = inputs.job, inputs.source, _empty_model(inputs)
+    if not (job.from_scratch or inputs.is_resumed):
+        require_all_weights(base, source)
+    return base, with_adapter(base, job.lora, inputs.lora_tokens or (), source.revision) if job.lora else base
+
+
+def _lora_tokens(inputs: Inputs) -> list[int]:
+    source, model = inputs.source, _empty_model(inputs)
+    if not (inputs.job.lora and isinstance(named := inputs.job.lora.tokens, list)):
+        return untrained_tokens(model, source, inputs.tokens)
+    vocabulary, embeddings = source.tokenizer.get_vocab(), len(model.get_input_embeddings().weight)
+    if unknown := [token for token in named if vocabulary.get(token, embeddings) >= embeddings]:
+        raise ConfigError(f"lora.tokens: {source.name} has no token {unknown[0]!r}")
+    return sorted({vocabulary[token] for token in named})
+
+
+def _empty_model(inputs: Inputs) -> Any:
     job, highest = inputs.job, inputs.corpus.contents.highest
     base: Any = inputs.source.empty_model()
     if highest >= (embeddings := base.get_input_embeddings().weight.shape[0]):
         token = inputs.source.tokenizer.convert_ids_to_tokens(highest)
         raise ConfigError(f"model: the data holds token {highest} ({token}), but {job.model} embeds only {embeddings}")
-    return base, with_adapter(base, job.lora) if job.lora else base
+    return base
 
 
 def _probe(engine: Engine, base: Any, inputs: Inputs, team: Team) -> tuple[Squash | None, bool, bool]:

@@ -23,7 +23,8 @@ from phalanx.finetune.job import Job
 from phalanx.finetune.logs.progress import progress
 from phalanx.finetune.preparation import Inputs, Prepared, prepare, read_inputs
 from phalanx.finetune.recovery import GoBack, Recovery
-from phalanx.finetune.saving.earlier import kept_data_keys
+from phalanx.finetune.saving.companions import GENERATION, new_stop_tokens
+from phalanx.finetune.saving.earlier import earlier_history, kept_data_keys
 from phalanx.finetune.saving.history import History, changes_since_finishing
 from phalanx.finetune.saving.output import Output
 from phalanx.finetune.saving.resuming import resume
@@ -58,6 +59,8 @@ def _claim_and_train(job: Job, team: Team, interrupts: Interrupts, replan: Repla
             inputs = replace(inputs, job=job.model_copy(update={"engine": replan(inputs.length)}))
         if team.from_main("looking for a finished model", partial(_is_finished, inputs, output, team)):
             return True
+        if (tokens := team.from_main("reading the last run", partial(_earlier_lora_tokens, output))) is not None:
+            inputs = replace(inputs, is_resumed=True, lora_tokens=tokens)
         rollbacks: list[Rollback] = []
         with output.loggers.started(job.log.to if team.is_main else [], team.say):
             while True:
@@ -99,6 +102,11 @@ def _take_up(run: Prepared, rollbacks: list[Rollback], output: Output, team: Tea
         _export(run, output, team)
     if weight := team.from_main("saving the model", partial(output.publish, run, history)):
         recovery.refuse_export(weight)
+    if run.job.lora and not run.job.lora.merge and new_stop_tokens(run.inputs):
+        team.say(
+            f"peft does not read an adapter's {GENERATION}, which has the trained end token; give generate() "
+            f'generation_config=GenerationConfig.from_pretrained("{output.model}")'
+        )
     team.say(f"saved {output.model}")
     return True
 
@@ -174,6 +182,11 @@ def _is_finished(inputs: Inputs, output: Output, team: Team) -> bool:
         team.say(f"{change}, which leaves the finished model as it is")
     team.say(f"this job finished at step {history.step}, and its model is in {output.model}")
     return True
+
+
+def _earlier_lora_tokens(output: Output) -> list[int] | None:
+    """None if there is no checkpoint. A job keeps the trainable weights that it began with."""
+    return history.lora_tokens if (history := earlier_history(output)) else None
 
 
 def _say_stopped(cause: str, run: Prepared, history: History) -> None:

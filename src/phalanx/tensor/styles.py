@@ -77,6 +77,8 @@ def _automatic(model: Any, modules: dict[str, nn.Module]) -> Styles:
     styles = Styles(counts_heads=kind is None or kind in _BUILT_IN)
     plan |= _FUSED_MLP if kind == "phi3" else {}
     by_name = {name: style for pattern, style in plan.items() for name in _matches(pattern, modules)}
+    # A table with peft's trainable tokens stays whole, which does not concern the layers beside it.
+    by_name = {n: style for n, style in by_name.items() if not is_hugging_face(modules[n], "TrainableTokensWrapper")}
     odd = {name: style for name, style in by_name.items() if not _is_usable(modules[name], style)}
     parameters = dict(model.named_parameters())
     odd |= {name: style for pattern, style in plan.items() for name in _matches(pattern, parameters)}

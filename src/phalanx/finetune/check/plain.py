@@ -18,6 +18,7 @@ from phalanx.finetune.check.readings import Batch, State
 from phalanx.finetune.check.trial import without_dropout
 from phalanx.finetune.data.packing import IGNORED
 from phalanx.finetune.job import LoraConfig
+from phalanx.finetune.model.lora import routers, tokens_by_layer
 from phalanx.finetune.preparation import Prepared
 
 
@@ -40,7 +41,7 @@ class Plain:
             model = AutoModelForCausalLM.from_config(config, **options)
         else:  # the engine has fetched the files
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                run.inputs.source.name, config=config, local_files_only=True, output_loading_info=True, **options
+                run.inputs.source.folder, config=config, local_files_only=True, output_loading_info=True, **options
             )
             model, loading = loaded
             entries = model.state_dict(keep_vars=True)
@@ -48,7 +49,9 @@ class Plain:
         with torch.no_grad():
             output = model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
         self.couples_rows = isinstance(getattr(output, "aux_loss", None), Tensor)
-        self.model = without_dropout(_adapted(model, run.job.lora) if run.job.lora else model).train()
+        self.model = without_dropout(
+            _adapted(model, run.job.lora, run.inputs.lora_tokens or []) if run.job.lora else model
+        ).train()
 
     def misread(self, weights: State) -> str | None:
         """The first of the engine's starting weights that is not the files'."""
@@ -115,9 +118,10 @@ class Plain:
                 yield {**inputs, "labels": target["labels"].roll(1, dims=1)}  # the model shifts them back
 
 
-def _adapted(model: Any, lora: LoraConfig) -> Any:
+def _adapted(model: Any, lora: LoraConfig, tokens: list[int]) -> Any:
     import peft  # it takes seconds, which other jobs are spared
 
     alpha: Any = lora.alpha
     config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=lora.targets, task_type="CAUSAL_LM")
+    config.trainable_token_indices, config.exclude_modules = tokens_by_layer(model, lora, tokens), routers(model, lora)
     return peft.get_peft_model(model, config)

@@ -1,5 +1,6 @@
 """Puts a LoRA adapter on a model on the meta device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,14 +9,22 @@ from phalanx.errors import ConfigError, first_line
 from phalanx.finetune.job import LoraConfig
 
 
-def with_adapter(model: Any, lora: LoraConfig) -> Any:
+def with_adapter(model: Any, lora: LoraConfig, tokens: Sequence[int] = (), revision: str | None = None) -> Any:
+    """The adapter also trains the embeddings of `tokens`. `revision` is the model's on the hub."""
     import peft  # it takes seconds, which other jobs are spared
 
     layers = {name.rpartition(".")[2] for name, module in model.named_modules() if _holds_a_matrix(module)}
     advice = f"the layers of {type(model).__name__} are {', '.join(sorted(layers))}"
     alpha: Any = int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha  # servers read it as an integer
     config = peft.LoraConfig(
-        r=lora.rank, lora_alpha=alpha, lora_dropout=lora.dropout, target_modules=lora.targets, task_type="CAUSAL_LM"
+        r=lora.rank,
+        lora_alpha=alpha,
+        lora_dropout=lora.dropout,
+        target_modules=lora.targets,
+        task_type="CAUSAL_LM",
+        trainable_token_indices=tokens_by_layer(model, lora, tokens),
+        exclude_modules=routers(model, lora),
+        revision=revision,
     )
     try:
         with torch.device("meta"):
@@ -27,7 +36,35 @@ def with_adapter(model: Any, lora: LoraConfig) -> Any:
     for target in sorted(adapted.active_peft_config.target_modules) if isinstance(lora.targets, list) else ():
         if not any(name.endswith(f".{target}") for name in found):
             raise ConfigError(f"lora.targets: there is no layer '{target}'; {advice}")
+    if config.trainable_token_indices:
+        from phalanx.finetune.model.token_layer import spare_host_waits
+
+        spare_host_waits(adapted)
     return adapted
+
+
+def routers(model: Any, lora: LoraConfig) -> list[str] | None:
+    """Those that `all-linear` would take for linear layers, although they return several tensors, as Llama 4's do."""
+    linear = [(name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    names = [name for name, module in linear if type(module).__name__.endswith("Router")]
+    return names if names and lora.targets == "all-linear" else None
+
+
+def tokens_by_layer(model: Any, lora: LoraConfig, tokens: Sequence[int]) -> dict[str, list[int]] | None:
+    """For the embedding and the head, unless LoRA is on that table anyway. peft lets a tied head follow by itself."""
+    names = {module: f".{name}" for name, module in model.named_modules()}
+    targets = tuple(f".{target}" for target in lora.targets) if isinstance(lora.targets, list) else ()
+    layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
+    taken = {layer.weight for layer in layers if names[layer].endswith(targets)}
+    by_layer = {}
+    for layer in layers:
+        if tokens and layer.weight not in taken:
+            taken.add(layer.weight)
+            # The last component is also the layer's name inside a model with a vision tower.
+            last = names[layer].rpartition(".")[2]
+            is_unique = sum(name.endswith(last) for name in names.values()) == 1
+            by_layer[last if is_unique else names[layer][1:]] = list(tokens)
+    return by_layer or None
 
 
 def _holds_a_matrix(module: torch.nn.Module) -> bool:

@@ -15,6 +15,7 @@ from phalanx.device import host_copy_of, upload
 from phalanx.finetune.data.packing import IGNORED
 from phalanx.finetune.model.head import Squash, head_loss
 from phalanx.fusion import look_up_sparsely
+from phalanx.huggingface import inside_token_wrapper
 from phalanx.patching import wrap_method
 from phalanx.tensor import Vocabulary
 
@@ -56,7 +57,7 @@ class Objective:
             total = head_loss(
                 hidden.flatten(0, -2).index_select(0, places),
                 self._head.weight,
-                self._head.bias,
+                inside_token_wrapper(self._head).bias,
                 labels,
                 self.squash,
                 self.vocabulary,
@@ -72,4 +73,4 @@ class Objective:
 
     def _hand_over(self, _: Any, hidden: Tensor) -> Tensor:
         self._hidden = hidden
-        return hidden.new_zeros(*hidden.shape[:-2], 0, self._head.out_features)
+        return hidden.new_zeros(*hidden.shape[:-2], 0, inside_token_wrapper(self._head).out_features)

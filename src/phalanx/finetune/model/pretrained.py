@@ -7,12 +7,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from phalanx.checkpoint.locate import is_repo_id
+from phalanx.checkpoint.locate import cached_file, is_repo_id
+from phalanx.checkpoint.rate_limit import retrying_rate_limits
 from phalanx.errors import ConfigError, first_line
 from phalanx.finetune.hub import hub_answers
 from phalanx.record import recorder
@@ -28,6 +30,20 @@ class Source:
     config: Any
     fingerprint: int  # of config.json as it is written; the parsed config changes with transformers' version
     tokenizer: Any
+    folder: Path = Path()  # where the files are: its own, or a snapshot in the hub's cache
+    revision: str | None = None  # on the hub
+    is_online: bool = False
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those at which `generate` stops, once the companion files are fetched."""
+        path = self.folder / "generation_config.json"
+        with _loading(self.name, path.name):
+            own = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
+        configs = (self.config, self.config.get_text_config())
+        stops = [own, *(getattr(config, "eos_token_id", None) for config in configs)]
+        first = next((each for each in stops if each is not None), [])
+        return [first] if isinstance(first, int) else list(first)
 
     def max_length(self, wanted: int | str | None) -> int:
         """For `longest`, the most that the model takes."""
@@ -81,7 +97,12 @@ def open_source(name: str, may_download: bool) -> Source:
         raise ConfigError(f"model: the tokenizer of {name} gives no offsets, so answers cannot be found in its tokens")
     written, _ = config.get_config_dict(name, **_options(online=False))
     settings = {key: value for key, value in written.items() if not key.startswith("_")}
-    return Source(name, config, zlib.crc32(json.dumps(settings, sort_keys=True).encode()), tokenizer)
+    fingerprint = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
+    if is_folder:
+        return Source(name, config, fingerprint, tokenizer, Path(name))
+    if not (cached := cached_file(name, "config.json")):
+        raise ConfigError(f"model: {name} changed on the hub while the job started; run the same command again")
+    return Source(name, config, fingerprint, tokenizer, cached.parent, cached.parent.name, online)
 
 
 def why_untrainable(config: Any) -> str | None:
@@ -100,7 +121,7 @@ def _options(online: bool) -> dict[str, Any]:
 @contextmanager
 def _loading(name: str, part: str, *, online: bool = False) -> Iterator[None]:
     try:
-        with recorder.busy() if online else nullcontext():
+        with recorder.busy() if online else nullcontext(), retrying_rate_limits():
             yield
     except ConfigError:
         raise

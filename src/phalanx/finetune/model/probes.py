@@ -18,6 +18,7 @@ from phalanx.errors import ConfigError
 from phalanx.finetune.data.packing import IGNORED
 from phalanx.finetune.model.head import Squash
 from phalanx.finetune.model.objective import Objective
+from phalanx.huggingface import inside_token_wrapper
 
 Widen = Callable[[Any], Tensor]  # a parameter's whole value in fp32
 
@@ -72,7 +73,7 @@ def takes_positions(model: Any, length: int, widen: Widen = Tensor.float) -> boo
 def _measure_squash(model: Any, ids: Tensor, shape: torch.Size) -> Squash | None:
     """Has the head put out known values, and fits a `Squash` to the logits that the model makes of them."""
     head = model.get_output_embeddings()
-    if type(head) is not nn.Linear or head.out_features != shape[-1]:
+    if type(linear := inside_token_wrapper(head)) is not nn.Linear or linear.out_features != shape[-1]:
         return None
     tiny, huge = 2.0**-20, 2.0**40
     known = torch.linspace(-100, 100, shape.numel(), device=ids.device)
@@ -91,7 +92,7 @@ def _measure_squash(model: Any, ids: Tensor, shape: torch.Size) -> Squash | None
 
 
 def _documents(model: Any, length: int) -> Tensor:
-    table = model.get_input_embeddings().weight
+    table = inside_token_wrapper(model.get_input_embeddings()).weight
     vocabulary, size = table.shape[0], min(6, length // 2)
     return (torch.arange(3 * size, device=table.device) * 7 + vocabulary // 3).remainder(vocabulary).view(3, size)
 

@@ -49,6 +49,9 @@ class History(BaseModel):
     config: int
     ranks: int
     base: str | None = None  # the model's folder, however it was spelled
+    weights: int | None = None  # the checksum of that model's weights
+    revision: str | None = None  # and its commit on the hub
+    lora_tokens: list[int] = []  # whose embeddings the adapter trains
     step: int = 0
     updates: int = 0  # the steps that were not skipped
     unvalidated: dict[str, Any] | None = None  # the metrics of `step`, if a stop cut its validation short
@@ -96,7 +99,17 @@ def new_history(run: Prepared, ranks: int) -> History:
     inputs = run.inputs
     given, resolved = _settings(inputs.job), _settings(run.job)
     data, config = inputs.corpus.contents.fingerprint, inputs.source.fingerprint
-    return History(given=given, resolved=resolved, data=data, config=config, ranks=ranks, base=_folder(run.job.model))
+    return History(
+        given=given,
+        resolved=resolved,
+        data=data,
+        config=config,
+        ranks=ranks,
+        base=_folder(run.job.model),
+        weights=inputs.base.checksum,
+        revision=inputs.source.revision,
+        lora_tokens=inputs.lora_tokens or [],
+    )
 
 
 def changes_on_resuming(then: History, run: Prepared) -> list[str]:
@@ -153,10 +166,15 @@ def _shaping(changes: list[_Change]) -> list[_Change]:
 def _obstacle(then: History, inputs: Inputs, refused: list[_Change]) -> str | None:
     if refused:
         return ", ".join(map(str, refused))
+    model, earlier = inputs.job.model, ""
+    if then.revision and inputs.source.revision not in (None, then.revision):
+        earlier = f" (to go on, set model to the folder that `hf download {model} --revision {then.revision}` prints)"
     if then.config != inputs.source.fingerprint:
-        return f"the config.json of {inputs.job.model} has changed"
+        return f"the config.json of {model} has changed{earlier}"
+    if then.weights is not None and then.weights != inputs.base.checksum:
+        return f"the weights of {model} have changed{earlier}"
     if then.data != inputs.corpus.contents.fingerprint:
-        return f"the data has changed: {inputs.job.data.path} and the model's tokenizer give other tokens"
+        return f"the data has changed: {inputs.job.data.path} and the model's tokenizer give other tokens{earlier}"
     return None
 
 
@@ -171,7 +189,9 @@ def _changes(then: History, settings: Mapping[str, Any], job: Job) -> list[_Chan
 
 def _is_respelling(change: _Change, then: History) -> bool:
     if change.key == "model":
-        return (folder := _folder(change.now)) is not None and folder == (then.base or _folder(change.then))
+        if (folder := _folder(change.now)) is None:
+            return False
+        return folder == (then.base or _folder(change.then)) or os.path.basename(folder) == then.revision
     if change.key == "data.path":
         return _real(change.then) == _real(change.now)
     return change.key == "lora.targets" and set(change.then) == set(change.now)

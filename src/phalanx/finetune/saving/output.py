@@ -19,6 +19,7 @@ from phalanx.finetune.job import Job
 from phalanx.finetune.logs.loggers import Loggers
 from phalanx.finetune.logs.metrics import rewind, unused_name
 from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.saving.companions import add_companions
 from phalanx.finetune.saving.history import History
 from phalanx.finetune.saving.lease import Lease
 from phalanx.finetune.saving.readback import read_back
@@ -154,11 +155,8 @@ class Output:
         """Returns the name of a weight that is not finite, if there is one. Nothing is published then."""
         with self._writing(), ExitStack() as on_failure:
             on_failure.callback(shutil.rmtree, self.draft, ignore_errors=True)
-            try:
-                run.inputs.source.tokenizer.save_pretrained(self.draft)
-            except Exception as error:  # the tokenizers library raises this very class for a full disk
-                raise OSError(error) from error
-            if weight := read_back(self.draft, run):
+            add_companions(self.draft, run.inputs)
+            if weight := read_back(self.draft, run, copied=run.carried):
                 return weight
             files = [path for path in self.draft.rglob("*") if path.is_file()]
             # peft's model card is there to be edited.

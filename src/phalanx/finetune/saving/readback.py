@@ -1,5 +1,6 @@
 """Opens an exported folder as its user will, a tensor at a time. The engine has already compared the weights' bytes."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from torch import nn
@@ -10,8 +11,8 @@ from phalanx.errors import ConfigError, first_line
 from phalanx.finetune.preparation import Prepared
 
 
-def read_back(folder: Path, run: Prepared) -> str | None:
-    """Returns the name of a weight that is not finite, if there is one."""
+def read_back(folder: Path, run: Prepared, copied: Collection[str] = ()) -> str | None:
+    """Returns the name of a weight that is not finite, if there is one. Those that were `copied` are not judged."""
     source = run.inputs.source
     try:
         if run.job.lora and not run.job.lora.merge:
@@ -31,7 +32,7 @@ def read_back(folder: Path, run: Prepared) -> str | None:
     # No loss shows a weight that no row has used. A buffer, such as a mask, may hold infinities.
     for file in sorted(folder.glob("*.safetensors")):
         for key, tensor in stored_tensors(file).items():
-            if not (tensor.read(()).isfinite().all() or _is_buffer(key, run.engine.model)):
+            if not (key in copied or tensor.read(()).isfinite().all() or _is_buffer(key, run.engine.model)):
                 return key
     return None
 
