@@ -4,14 +4,16 @@ Each layer's sums, and their gradients, are slots of the tape. A rank that has n
 part, with zeros, and its running statistics still move.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from phalanx.errors import ConfigError, UsageError
 from phalanx.mesh import Mesh
@@ -30,25 +32,45 @@ class _Sum(torch.autograd.Function):
         return ctx.join(NORM_GRAD, grads[0]), None
 
 
+class _Diverting(TorchFunctionMode):
+    """Sends the call of `batch_norm` in a subclass's own forward to another function."""
+
+    def __init__(self, replacement: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self._replacement, self.was_called = replacement, False
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function is functional.batch_norm:
+            self.was_called = True
+            if kwargs["training"]:
+                return self._replacement(args[0], kwargs["weight"], kwargs["bias"])
+        return function(*args, **(kwargs or {}))
+
+
 class BatchNorms:
     def __init__(self, model: nn.Module, mesh: Mesh, player: Player, *, synchronise: bool) -> None:
         named = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
-        self._layers, self._mesh, self._player = list(named.values()), mesh, player
-        self._joining = synchronise and mesh.data_size > 1
+        self._names, self._layers, self._mesh, self._player = list(named), list(named.values()), mesh, player
+        self._synchronise = synchronise
+        self._joining = synchronise and mesh.data_size > 1 and mesh.pipeline_size == 1
         self._warned = False
         self._sums: dict[tuple[str, int], Tensor] = {}  # this rank's, for the slot that it is about to reach
-        if self._joining and named and mesh.pipeline_size > 1:
-            raise ConfigError(
-                "sync_batch_norm: the data ranks of a pipeline do not run in step, so they cannot join a BatchNorm; "
-                "switch it off, or use a norm that needs no batch, such as GroupNorm"
-            )
+        self.check_pipeline(cuts_unasked=False)
         for name, layer in named.items():
-            if self._joining and type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
-                raise UsageError(
-                    f"sync_batch_norm cannot join {name}, since {type(layer).__name__} has its own forward"
-                )
             if isinstance(layer, nn.SyncBatchNorm) and mesh.data_size > 1 and not synchronise:
-                raise UsageError(f"{name} is a SyncBatchNorm; set sync_batch_norm in the config to join it")
+                raise UsageError(f"{name} is a SyncBatchNorm, but sync_batch_norm is false; remove that setting")
+
+    def check_pipeline(self, *, cuts_unasked: bool) -> None:
+        """`cuts_unasked` says that the engine makes micro-batches for which the script has not asked."""
+        if not self._synchronise or self._mesh.pipeline_size == 1:
+            return
+        for name in (name for name, layer in zip(self._names, self._layers, strict=True) if _uses_batch(layer)):
+            if self._mesh.data_size > 1 or cuts_unasked:
+                raise ConfigError(
+                    f"sync_batch_norm: the micro-batches and data ranks of a pipeline do not run in step, so {name} "
+                    "cannot see the whole batch; set it to false for statistics of each micro-batch, put the layer in "
+                    "eval mode, or use a norm that needs no batch, such as GroupNorm"
+                )
 
     @property
     def joined(self) -> dict[nn.Module, int]:
@@ -64,7 +86,7 @@ class BatchNorms:
         split_by_rank = self._mesh.data_size > 1 and not self._joining
         if not self._warned and (split_by_rank or micro_batches > 1) and any(map(_uses_batch, self._layers)):
             self._warned = True
-            advice = "set sync_batch_norm to join the ranks" if split_by_rank else "use a single micro-batch"
+            advice = "sync_batch_norm is false" if split_by_rank else "use a single micro-batch"
             self._mesh.warn(f"BatchNorm sees a part of the batch, so results differ from one process; {advice}")
 
     def share_statistics(self, call: str) -> None:
@@ -76,10 +98,31 @@ class BatchNorms:
             for buffer in layer.buffers(recurse=False):
                 self._mesh.data.broadcast(buffer.data, 0, what="broadcast of BatchNorm statistics").wait()
 
-    def _forward(self, index: int, plain_forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def _forward(self, index: int, plain_forward: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
         layer = self._layers[index]
         if not _uses_batch(layer):
-            return plain_forward(x)
+            return plain_forward(x, *args, **kwargs)
+        if type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+            return self._normalize(index, x, layer.weight, layer.bias)
+        counter = layer.num_batches_tracked
+        batches = None if counter is None else counter.clone()
+
+        def normalize(*arguments: Any) -> Tensor:
+            if counter is not None and batches is not None:  # `_issue` counts, on all ranks
+                counter.data.copy_(batches)
+            return self._normalize(index, *arguments)
+
+        with _Diverting(normalize) as diverting:
+            output = plain_forward(x, *args, **kwargs)
+        if not diverting.was_called:
+            raise UsageError(
+                f"sync_batch_norm cannot join {self._names[index]}, since {type(layer).__name__}.forward does not call "
+                "torch.nn.functional.batch_norm; set sync_batch_norm to false for statistics of each rank's samples"
+            )
+        return output
+
+    def _normalize(self, index: int, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        layer = self._layers[index]
         wide, shape = x.float(), (-1, *[1] * (x.dim() - 2))
         variance, mean = (part.double() for part in torch.var_mean(wide, [0, *range(2, x.dim())], correction=0))
         count = x.numel() // layer.num_features
@@ -88,9 +131,9 @@ class BatchNorms:
         sums = torch.cat([header, count * mean, count * (variance + mean * mean)])
         _, mean, variance = _moments(_Sum.apply(sums, partial(self._join, index)))
         y = (wide - mean.float().view(shape)) * torch.rsqrt(variance + layer.eps).float().view(shape)
-        if layer.weight is not None:
-            y = y * layer.weight.view(shape)
-        return (y if layer.bias is None else y + layer.bias.view(shape)).to(x.dtype)
+        if weight is not None:
+            y = y * weight.view(shape)
+        return (y if bias is None else y + bias.view(shape)).to(x.dtype)
 
     def _join(self, index: int, kind: str, sums: Tensor) -> Tensor:
         self._sums[kind, index] = total = sums.clone()

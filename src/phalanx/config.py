@@ -97,7 +97,8 @@ class Config(Settings):
     clip_grad_norm: Amount | None = None
     activation_checkpointing: bool = False
     activation_offload: bool = False
-    sync_batch_norm: bool = False
+    sync_batch_norm: bool = True
+    per_rank_buffers: bool = False
     compile: bool = False
     fuse_layers: bool = True
     device: str = "auto"

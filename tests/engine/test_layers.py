@@ -68,7 +68,7 @@ NORMED = Case(normed_convnet, image_batch, F.cross_entropy)
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_synchronised_batch_norm_equals_one_process(ranks):
     layouts = [
-        {"stage": stage, "config": {"sync_batch_norm": True, "activation_checkpointing": recompute}}
+        {"stage": stage, "config": {"activation_checkpointing": recompute}}
         for stage in STAGES
         for recompute in (False, True)
     ]
@@ -76,7 +76,7 @@ def test_synchronised_batch_norm_equals_one_process(ranks):
 
 
 def separate_batch_norm():
-    with engine_for(NORMED, stage=2) as engine, warnings.catch_warnings(record=True) as said:
+    with engine_for(NORMED, stage=2, config={"sync_batch_norm": False}) as engine, warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         for batch in NORMED.batches([6, 6]):
             engine.train_step(*share(batch, engine))

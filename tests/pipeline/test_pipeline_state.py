@@ -78,7 +78,7 @@ def run_to_the_end(folder, config, wait, seed):
 def resume(folder, cases):
     for number, (stage, precision, wait) in enumerate(cases):
         config = piped(stage, precision=precision, micro_batch_size=3, loss_scale={"initial": 64, "window": 2})
-        config["pipeline"]["split"] = ["1"]
+        config["pipeline"]["split"], config["sync_batch_norm"] = ["1"], False
         place = folder / str(number)
         unbroken = run_to_the_end(place, config, wait, seed=0)
         resuming.assert_same_bits(run_to_the_end(place, config, wait, seed=1), unbroken)
