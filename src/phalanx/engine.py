@@ -16,7 +16,6 @@ from phalanx.batch_norm import BatchNorms
 from phalanx.checkpoint import Saver, open_weights
 from phalanx.config import Config, as_config
 from phalanx.conveyor import layout_lines, share_stage_buffers
-from phalanx.drift import BufferDrift
 from phalanx.errors import Error, UsageError, warn
 from phalanx.executor import Executor
 from phalanx.loader import Loader, Loaders
@@ -30,6 +29,7 @@ from phalanx.precision import DTYPES
 from phalanx.record import recorder
 from phalanx.record.exits import closing_up
 from phalanx.results import EvalResult, StepResult
+from phalanx.seeds import move_on
 from phalanx.settlement import Settlement
 from phalanx.start import fill
 from phalanx.stopping import StopRequest
@@ -109,7 +109,8 @@ class Engine:
             new_parameters = NewParameters(mesh, player, zero, updater, saver)
             self._stop = stop = undo.enter_context(closing(StopRequest()))
             player.notices |= {"stop": lambda: stop.made, "failed save": saver.has_failed}
-            self._drift, self._statistics = BufferDrift(model, mesh, player), executor.statistics
+            player.notices["drew"] = lambda: executor.has_drawn
+            self._statistics = executor.statistics
             self._undo = undo.pop_all()
         self._parts: Parts | None = Parts(
             mesh,
@@ -177,6 +178,7 @@ class Engine:
         self, inputs: Any = None, target: Any = None, *, micro_batches: MicroBatches | None = None
     ) -> StepResult:
         """One update from this rank's rows and all other ranks'."""
+        self._norms.check_pipeline(cuts_unasked=micro_batches is None and self.config.micro_batch_size is None)
         cut = partial(self._cut, cut_step, inputs, target, micro_batches)
         return self._stepped(self._executor(training=True).train(cut))
 
@@ -275,6 +277,8 @@ class Engine:
                 if together:
                     with closing_up():
                         self._player.meet("engine.close()")
+                    if "drew" in self._player.noticed:
+                        move_on()
                     in_parts = self.config.zero.stage == 3 or self._mesh.working > self.data_size
                     gather = not (parts.zero.custody.from_meta and in_parts)  # it may not fit
                     share_stage_buffers(parts.conveyor, self._mesh, parts.zero.custody)
@@ -314,7 +318,6 @@ class Engine:
             self._statistics.mend()
         self._statistics.keep()
         self._norms.warn_if_split(parts_of(self).settlement.most_micro_batches)
-        self._drift.check(self.steps)
         if "failed save" in self._player.noticed:
             parts_of(self).saver.finish()
         return result

@@ -24,6 +24,7 @@ from phalanx.record import recorder
 from phalanx.results import EvalResult, Loss, StepResult
 from phalanx.rewind import Rewind
 from phalanx.running_stats import RunningStats
+from phalanx.seeds import generator_states
 from phalanx.settlement import Settlement, Step
 from phalanx.stopping import ctrl_c_put_off
 from phalanx.tally import Tally, Totals
@@ -56,7 +57,8 @@ class Executor:
         self._may_repeat, self._has_repeated = True, False  # whether the next step is likely to run twice; and any has
         self.statistics = RunningStats(zero.custody.model)
         self._manual: Step
-        self._forwards: int  # in this step
+        self._forwards = self._discarded = 0  # since the last update; and those of them before `zero_grad`
+        self.has_drawn = conveyor is not None  # whether a forward pass may have drawn from the engine's seed
         self._unfinished: bool  # whether a train_step raised and left gradients behind
         self._discard_gradients()
 
@@ -99,7 +101,9 @@ class Executor:
             (self._seed, mesh.leader_of(mesh.rank), self.steps, self._forwards if trains else -self._evaluations)
         )
         with seeded(self._mesh.device, seed) if reseed else nullcontext(), self._zero.forward_pass():
+            before = generator_states(mesh.device) if reseed and not self.has_drawn else None
             yield
+            self.has_drawn |= before is not None and before != generator_states(mesh.device)
 
     def require_same_inputs(self, inputs: Any) -> None:
         """For a manual loop, among the ranks of a tensor group."""
@@ -132,12 +136,14 @@ class Executor:
 
     def zero_grad(self) -> None:
         self._player.meet("engine.zero_grad()")
+        self._discarded = self._forwards
         self._discard_gradients()
 
     def state(self) -> dict[str, Any]:
         if self._manual.backwards:
             raise UsageError("a checkpoint holds no gradients; call engine.step() or engine.zero_grad() first")
-        return {"seed": self._seed, **self._settlement.state()}
+        discarded = {"discarded_forwards": self._discarded} if self._discarded else {}
+        return {"seed": self._seed, **discarded, **self._settlement.state()}
 
     @contextmanager
     def gradients_aside(self) -> Iterator[None]:
@@ -151,6 +157,7 @@ class Executor:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._seed = state["seed"]
+        self._forwards = self._discarded = state.get("discarded_forwards", 0)
         self._settlement.restore(state)
         self._discard_gradients()
 
@@ -192,7 +199,7 @@ class Executor:
         counts = [report["count"] for report in reports]
         exact = step.whole.weight or (0 if None in counts else sum(counts))
         step.divisor = exact or self._settlement.last_total or step.whole.rows
-        self._unfinished = True
+        step.micro_batches, self._unfinished = len(batches), True
         if self._conveyor:
             return self._run(training(0, reduce_each=False), [], self._convey(step, batches, trains=True))
         with torch.enable_grad():
@@ -272,6 +279,7 @@ class Executor:
 
     def _update(self, step: Step, totals: Totals) -> StepResult:
         result = self._settlement.update(step, totals)
+        self._forwards = self._discarded = 0
         self._discard_gradients()  # before the record reads the memory in use
         role = None if self._mesh.idle else self._mesh.pipeline.rank
         recorder.end_step(self.steps, role, result.loss, result.grad_norm, result.lr)
@@ -281,7 +289,7 @@ class Executor:
         self._zero.reducer.clear()
         # A manual loop may follow.
         self._zero.reducer.wide = self._config.sums_in_fp32(self._mesh.data_size, accumulating=True)
-        self._manual, self._forwards, self._unfinished = self._new_step("engine.step()", manual=True), 0, False
+        self._manual, self._unfinished = self._new_step("engine.step()", manual=True), False
 
     def _require_no_leftovers(self) -> None:
         if self._unfinished:

@@ -20,6 +20,7 @@ from phalanx.comm.world import host_identity
 from phalanx.config import Config
 from phalanx.device import has_fast_bf16, pick_device
 from phalanx.errors import ConfigError, UsageError, warn
+from phalanx.seeds import hold, release, unused_seed
 
 OWN_TO_A_HOST: Any = {"device": True, "run_dir": True, "zero": {"offload_dir"}}
 
@@ -105,6 +106,7 @@ class Mesh:
         for group in (self.saves, *self.groups):
             group.close()
         leaving.await_aborts()
+        release(self.seed)
 
 
 def build_mesh(config: Config, model_facts: Mapping[str, str], ties: Sequence[tuple[int, ...]] = ()) -> Mesh:
@@ -140,7 +142,7 @@ def build_mesh(config: Config, model_facts: Mapping[str, str], ties: Sequence[tu
         shared = config.model_dump(exclude=OWN_TO_A_HOST)
         settings = {f"the setting {key}": str(value) for key, value in shared.items()}
         _require_same(host, {**settings, "the device": device.type, **model_facts})
-        seeds, fast_bf16 = zip(*host.exchange([torch.initial_seed(), has_fast_bf16(device)], what="start"), strict=True)
+        seeds, fast_bf16 = zip(*host.exchange([unused_seed(), has_fast_bf16(device)], what="start"), strict=True)
         shards = data = join("data", *_lines(grid, 1))
         replicas = alone = join("alone", [world.rank])
         if config.zero.stage and config.zero.replicas > 1:  # neighbours share a host, and so share the shards
@@ -163,6 +165,7 @@ def build_mesh(config: Config, model_facts: Mapping[str, str], ties: Sequence[tu
     precision = config.precision if config.precision != "auto" else "bf16" if all(fast_bf16) else "fp32"
     groups = host, data, shards, replicas, tensor, tensor_host, pipeline, headers, tied, alone, saves
     mesh = Mesh(*groups, size, width, depth, device, precision, seeds[0], watch)
+    hold(mesh.seed)
     if mesh.has_idle_ranks:
         layout = f"data_size is {size}" + "".join(f" and {key} {n}" for key, n in _above_one(1, depth, width))
         mesh.warn(f"{layout}, so {world.size - mesh.working} of the {world.size} ranks are idle")

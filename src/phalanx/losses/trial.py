@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from phalanx.batch import map_leaves, tensors_of
-from phalanx.device import random_state
 from phalanx.losses.addends import Kind, of_batch
 from phalanx.losses.reading import Reading, first_problem, guess, place_of
 from phalanx.losses.trace import LossTrace
+from phalanx.seeds import generator_states
 
 _ELEMENTS = 2**25  # of the samples that are tried; an LLM's logits would not fit twice more
 _COUPLED = "is not the sum or the mean of what it gives on parts of a batch"
@@ -61,9 +61,9 @@ def try_on_parts(compute: Compute, real: Run, free: Any, given: Any, device: tor
             return None
         return found if math.isfinite(found.loss) else None
 
-    states = _random_states(device)
+    states = generator_states(device), random.getstate()
     first, again = run((0, used, 1)), run((0, used, 1))
-    is_random = states != _random_states(device)
+    is_random = states != (generator_states(device), random.getstate())
     second, both = run((0, used, 0.5)), run((0, used, 1), (0, used, 0.5))
     if not (first and again and second and both):
         return fallback
@@ -112,11 +112,6 @@ def _can_be_cut(tensor: Tensor, real: Run) -> bool:
         return False
     may_be_second = tensor.dim() > 2 and tensor.shape[1] == real.rows
     return not may_be_second or (len(tensor) == real.rows and not real.trace.is_loose)
-
-
-def _random_states(device: torch.device) -> list[Any]:
-    states = (torch.get_rng_state(), random_state(device))
-    return [random.getstate(), *(state.numpy().tobytes() for state in states if state is not None)]
 
 
 def _lengths(small: Run, large: Run) -> dict[str, Any]:
