@@ -13,6 +13,7 @@ from typing import Any
 from phalanx.agreement import require_agreement
 from phalanx.comm.alike import first_odd
 from phalanx.config import Config
+from phalanx.drift import Drift
 from phalanx.errors import UsageError
 from phalanx.loader import Loaders, require_same_epochs
 from phalanx.losses import GlobalBatch, Term
@@ -34,6 +35,7 @@ class Step:
     manual: bool = False
     whole: GlobalBatch = field(default_factory=GlobalBatch)
     divisor: float = 1.0
+    micro_batches: int = 0  # this rank's, unless it is a manual loop
     backwards: int = 0
     counted: bool | None = None  # whether a manual loop passes counts
     terms: dict[int, Term] = field(default_factory=dict)  # micro-batches between forward and backward
@@ -53,6 +55,7 @@ class Settlement:
         self._mesh, self._player, self._zero, self._updater = mesh, player, zero, updater
         self._loaders, self._before_update, self._limit = loaders, before_update, config.clip_grad_norm
         self.optimizers = updater.optimizers
+        self._drift = Drift(zero, mesh, player, per_rank_buffers=config.per_rank_buffers)
         self.loss_scale = LossScale(config.loss_scale if mesh.precision == "fp16" else None)
         self.steps, recorder.step = 0, 1
         self.last_total = 0.0  # the newest count that was not zero
@@ -67,8 +70,9 @@ class Settlement:
         reducer.send_rest()
         report: list[Any] = [step.tally.report, reducer.unused, step.counted, step.backwards]
         report += [self.optimizers.settings, self._loaders.note_step(), reducer.used_copies]
+        report.append(self._drift.report(self.steps + 1, step.micro_batches or step.backwards))
         reports = self._player.meet(f"the end of {step.call}", report)
-        tallies, unused, counted, backwards, settings, epochs, copies = zip(*reports, strict=True)
+        tallies, unused, counted, backwards, settings, epochs, copies, writes = zip(*reports, strict=True)
         self._zero.require_whole()
         require_same_epochs(epochs)
         if odd := first_odd(settings[: self._mesh.working]):
@@ -83,6 +87,7 @@ class Settlement:
         totals = step.tally.total(tallies, reducer.finish(self._mesh.of_data_ranks(unused), set().union(*copies)))
         if totals.true_counts is not None:
             return totals
+        self._drift.check(writes)
         if totals.count and not any(unused):
             raise UsageError("the loss depends on no trainable parameter; is it detached, or is everything frozen?")
         if totals.count and math.isfinite(totals.squared_norm):

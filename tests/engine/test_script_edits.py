@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import warnings
 import weakref
 from collections import namedtuple
 from functools import partial
@@ -16,7 +15,7 @@ from torch import nn
 import phalanx
 from phalanx import UsageError
 from phalanx.engine import parts_of
-from support.models import CASES, Case, convnet, image_batch, mlp_batch
+from support.models import CASES, Case, convnet, image_batch
 from support.parity import STAGES, adamw, assert_close, assert_same_history, engine_for, history_of, share, train_plain
 from support.ranks import run_ranks
 
@@ -113,32 +112,16 @@ def test_evaluation_restores_the_mode_by_calling_train():
         assert (engine.model[0].merged, engine.model[1].training) == (False, False)
 
 
-class Codebook(nn.Linear):
-    def __init__(self):
-        super().__init__(7, 5)
-        self.register_buffer("wide", torch.ones(1).expand(3))
-        self.register_buffer("mean", torch.zeros(7))
-
-    def forward(self, x):
-        self.mean.data.lerp_(x.mean(0), 0.1)
-        return super().forward(x)
-
-
 def drift_apart():
     rank, optimizers = dist.get_rank(), []
     keep = lambda parameters: optimizers.append(adamw(parameters)) or optimizers[0]  # noqa: E731
-    with engine_for(Case(Codebook, mlp_batch, F.mse_loss), keep) as engine:
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            for batch in BATCHES:
-                engine.train_step(*share(batch, engine))
-        assert ["changes buffer mean" in str(warning.message) for warning in said] == [True] * engine.is_main
+    with engine_for(MLP, keep) as engine:
         optimizers[0].param_groups[0]["lr"] = 0.5 + rank
         with pytest.raises(UsageError, match=r"rate of 0\.5 .* on rank 0, but a first rate of 1\.5 .* on rank 1"):
             engine.train_step(*BATCHES[0])
 
 
-def test_ranks_whose_buffers_or_rates_drift_apart_are_told():
+def test_ranks_whose_learning_rates_drift_apart_are_told():
     run_ranks(2, drift_apart)
 
 

@@ -156,6 +156,16 @@ class Custody:
         for parameter in self.displaced():
             parameter.data = self._homes[parameter].copy_(parameter.clone())
 
+    @property
+    def resident(self) -> Collection[nn.Parameter]:
+        """Those that a script can write in place: all of this rank's, below stage 3."""
+        return self._homes.keys()
+
+    def edited(self) -> list[nn.Parameter]:
+        """Those that the script may have written since the engine did. A frozen one shows only a use of `.data`."""
+        versions = self._versions
+        return [p for p in self._homes if p in self._touched or (p in versions and p._version != versions[p])]
+
     def adopt_edits(self, buckets: Sequence[Bucket]) -> None:
         """Stages 0 to 2: what the script wrote into a parameter must reach its master, or the update undoes it."""
         for bucket in buckets:
