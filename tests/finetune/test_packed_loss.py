@@ -86,6 +86,19 @@ def test_chunked_loss_and_gradients_are_the_models_own(name):
         assert_equals_own_loss(model, objective, pack(examples([9, 2, 17, 30, 5]), 32, True), packed=True)
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])
+def test_a_router_loss_leaves_out_padding(kind):
+    model = tiny.model(kind, output_router_logits=True, router_aux_loss_coef=0.5)
+    objective = choose_objective(model, 32)
+    inputs, target = collate([[example] for example in examples([23, 3, 9])], packed=False)
+    mask = torch.arange(23) < target["lengths"][:, None]
+    expected = model(**inputs, attention_mask=mask.long(), labels=target["labels"].roll(1, 1)).loss
+    with objective.installed():
+        total, count = objective(model(**inputs), target)
+    found, wanted = ([x, *torch.autograd.grad(x, list(model.parameters()))] for x in (total / count, expected))
+    torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-5)
+
+
 def test_logits_are_made_a_chunk_at_a_time_and_only_where_there_are_labels():
     model, made = tiny.model(), []
 

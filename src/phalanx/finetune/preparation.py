@@ -70,13 +70,8 @@ class Prepared:
 
     @cached_property
     def collate(self) -> Callable[[Sequence[Row]], tuple[dict[str, Tensor], dict[str, Tensor]]]:
-        """A GPU's attention and matmul libraries plan anew for each shape, so there the widths are rounded up.
-
-        A router's loss counts padding, so its model gets no more than it needs.
-        """
-        has_router_loss = getattr(self.inputs.source.config.get_text_config(), "output_router_logits", False)
-        rounds = self.engine.device.type == "cuda" and not has_router_loss
-        limit = self.inputs.length if rounds else None
+        """A GPU's attention and matmul libraries plan anew for each shape, so there the widths are rounded up."""
+        limit = self.inputs.length if self.engine.device.type == "cuda" else None
         return partial(collate, packed=self.job.data.packed, round_within=limit, with_positions=self.passes_positions)
 
     @cached_property

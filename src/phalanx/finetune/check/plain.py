@@ -19,6 +19,7 @@ from phalanx.finetune.check.trial import without_dropout
 from phalanx.finetune.data.packing import IGNORED
 from phalanx.finetune.job import LoraConfig
 from phalanx.finetune.model.lora import routers, tokens_by_layer
+from phalanx.finetune.model.router import RouterLoss
 from phalanx.finetune.preparation import Prepared
 
 
@@ -97,14 +98,19 @@ class Plain:
             self.model.to(device)
             for piece, count in pieces:
                 if count:
-                    output = self.model(**{key: value.to(device) for key, value in piece.items()}, use_cache=False)
-                    term = output.loss * (count / total)
+                    term = self._loss_of({key: value.to(device) for key, value in piece.items()}) * (count / total)
                     if term.requires_grad:
                         term.backward()
                     loss += term.item()
         finally:
             self.model.cpu()
         return loss
+
+    def _loss_of(self, inputs: dict[str, Tensor]) -> Tensor:
+        lengths, router = inputs.pop("lengths", None), RouterLoss(self.model)
+        output = self.model(**inputs, use_cache=False)
+        unpadded = router(output, lengths, inputs["input_ids"].shape[1])
+        return output.loss if unpadded is None else output.loss + router.weight * (unpadded - output.aux_loss)
 
     def _pieces(self, batch: Batch) -> Iterator[dict[str, Tensor]]:
         if not self.couples_rows:
@@ -115,7 +121,7 @@ class Plain:
         sizes = parts_of(self._run.engine).sizes
         for share in batch.shares:
             for inputs, target, _ in cut_batch(*self._run.collate(share), *sizes):
-                yield {**inputs, "labels": target["labels"].roll(1, dims=1)}  # the model shifts them back
+                yield {**inputs, **target, "labels": target["labels"].roll(1, dims=1)}  # the model shifts them back
 
 
 def _adapted(model: Any, lora: LoraConfig, tokens: list[int]) -> Any:

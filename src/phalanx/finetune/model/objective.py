@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from phalanx.device import host_copy_of, upload
 from phalanx.finetune.data.packing import IGNORED
 from phalanx.finetune.model.head import Squash, head_loss
+from phalanx.finetune.model.router import RouterLoss
 from phalanx.fusion import look_up_sparsely
 from phalanx.huggingface import inside_token_wrapper
 from phalanx.patching import wrap_method
@@ -29,9 +30,7 @@ class Objective:
         self.compiles = self.fuses = self.on_card = self.looks_up_sparsely = False
         self._head = model.get_output_embeddings()
         self._hidden: Tensor | None = None
-        owners = (model, model.config.get_text_config())
-        names = ("router_aux_loss_coef", "aux_loss_coef")
-        self._router_weight = next((getattr(o, name) for o in owners for name in names if hasattr(o, name)), 0.0)
+        self._router = RouterLoss(model)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -67,8 +66,8 @@ class Objective:
             )
         else:
             total = cross_entropy(output.logits.flatten(0, -2)[places].float(), labels, reduction="sum")
-        if isinstance(router_loss := getattr(output, "aux_loss", None), Tensor):
-            total = total + self._router_weight * router_loss.float() * count
+        if (router_loss := self._router(output, target.get("lengths"), target["labels"].shape[-1])) is not None:
+            total = total + self._router.weight * router_loss * count
         return total, count
 
     def _hand_over(self, _: Any, hidden: Tensor) -> Tensor:

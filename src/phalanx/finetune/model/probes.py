@@ -29,6 +29,7 @@ def choose_objective(model: Any, length: int, widen: Widen = Tensor.float) -> Ob
     first, second, third = _documents(model, length)
     ids = torch.stack([torch.cat([first, second]), torch.cat([first, third])])
     target = {"labels": nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORED)}
+    target["lengths"] = ids.new_full((len(ids),), ids.shape[1])
     with _probing(model, widen):
         own = model(input_ids=ids, labels=ids, use_cache=False)
         if not own.loss.isfinite():
