@@ -13,6 +13,7 @@ from phalanx.cli.inquest import use_run_dir
 from phalanx.errors import ConfigError
 from phalanx.finetune.signals import UNFINISHED, Listener, tell
 from phalanx.mpi import MpiTask, current_mpi_task
+from phalanx.open_files import require_open_files
 
 REFUSED = 2  # the exit code that follows a message about a setting, the data or output_dir
 
@@ -85,6 +86,7 @@ def launch(
 
     `is_job` says that the ranks are those of `phalanx train`, which give the reason for a refusal or a stop themselves.
     """
+    require_open_files((ranks + servers) * hosts.count)
     use_run_dir(flags.run_dir)
     received: list[signal.Signals] = []
     with contextlib.closing(Listener(received.append, lambda: received.append(signal.SIGKILL))):

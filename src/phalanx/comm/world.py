@@ -21,6 +21,7 @@ from phalanx.comm.slurm import Step, current_step
 from phalanx.comm.store import serve_store, visit_store, why_not_served
 from phalanx.errors import ClusterError, ConfigError
 from phalanx.mpi import MpiTask, current_mpi_task
+from phalanx.open_files import require_open_files
 from phalanx.settings import number_in
 
 
@@ -46,6 +47,7 @@ def join_world(timeout: float) -> World:
             _require_one_node(is_described)
             return World(0, 1, number_in("LOCAL_RANK") or 0, 1)
         else:
+            require_open_files(size)
             _start_as_rank(size, timeout)
     rank, size = dist.get_rank(), dist.get_world_size()
     if dist.get_backend() == "fake":
