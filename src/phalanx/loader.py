@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -59,6 +60,7 @@ class Loader:
         self.shuffle, self._seed, self._mesh = shuffle, _whole_number(seed), mesh
         self.on_batch: Callable[[Loader], object] = lambda _: None
         self.on_short_pass: Callable[[], object] = lambda: None  # ends a pass that left some rank without rows
+        self.around_fetch: Callable[[], AbstractContextManager[None]] = nullcontext
         self._costs: np.ndarray | None = None
         self._drop_last = options.pop("drop_last", False)
         self._sampler = _Shares()
@@ -89,7 +91,7 @@ class Loader:
         starts = range(self._pass.rows, rows - self._drop_last * (self.batch_size - 1), self.batch_size)
         batches = [order[start : start + self.batch_size] for start in starts]
         self._sampler.shares = partial(map, self._share, batches)
-        with recorder.loading(self._mesh.host.timeout):
+        with self.around_fetch():
             iterator = self._fetch(self._pass, zip(batches, self._loader, strict=True))
         self._pass.iterator = ref(iterator)
         return iterator
@@ -138,7 +140,7 @@ class Loader:
     def _fetch(self, this: _Pass, fetched: Iterator[tuple[np.ndarray, Any]]) -> Iterator[Any]:
         short = False
         while True:
-            with recorder.loading(self._mesh.host.timeout):
+            with self.around_fetch():
                 rows, batch = next(fetched, (None, None))
             if rows is None:
                 break
@@ -198,6 +200,7 @@ class Loaders:
         if self._gathers:  # a rank that skipped a forward pass must serve it before the script's own collectives
             loader.on_short_pass = lambda: self._meet("the end of a loader's pass", None)
         loader.on_batch = partial(self._drawn.__setitem__, self._count)
+        loader.around_fetch = partial(recorder.loading, self._mesh.host.timeout)
         self._claim(loader)
         self._made[self._count] = loader
         self._count += 1
