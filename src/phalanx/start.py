@@ -8,10 +8,11 @@ weights that `model.apply(init)` gives in one process.
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from phalanx.buffers import as_bytes, bytes_to_read, is_shared
 from phalanx.checkpoint.fresh import Init, completed
@@ -85,7 +86,10 @@ def fill(zero: ShardedModel, mesh: Mesh, weights: Weights | None, init: Init | N
         if weights:
             weights.finish()
         if stranded := _stranded(model):
-            mesh.warn(f"{some(stranded)} stayed on the meta device, being neither parameter nor buffer; set it anew")
+            names = some(list(stranded))
+            mesh.warn(f"{names} stayed on the meta device, being neither parameter nor buffer; set it anew")
+        for name, tensor in stranded.items():
+            tensor.__class__ = type("Tensor", (_Stranded,), {"attribute": name})
         undo.pop_all()
 
 
@@ -198,11 +202,27 @@ def _complaint(left: list[str], weights: Weights | None, init: Init | None) -> s
     return f"{weights.name} has no values for {what}{advice}"
 
 
-def _stranded(model: nn.Module) -> list[str]:
+class _Stranded(Tensor):
+    """A tensor attribute on the meta device. A matmul with a plain one would return uninitialised memory."""
+
+    attribute: ClassVar[str]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if any(isinstance(leaf, Tensor) and not leaf.is_meta for leaf in tree_leaves((args, kwargs))):
+                raise UsageError(
+                    f"{cls.attribute} was made on the meta device, and has no values; register it as a buffer and "
+                    "give `init`, or set it anew after building the engine"
+                )
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def _stranded(model: nn.Module) -> dict[str, Tensor]:
     """Plain tensor attributes on the meta device, except those that a hook recomputes, as weight norm's does."""
     modules = [(name, module) for name, module in model.named_modules() if not module._forward_pre_hooks]
     attributes = ((f"{name}.{key}".lstrip("."), value) for name, m in modules for key, value in vars(m).items())
-    return [name for name, value in attributes if type(value) is Tensor and value.is_meta]
+    return {name: value for name, value in attributes if type(value) is Tensor and value.is_meta}
 
 
 def _named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -125,6 +125,8 @@ def test_extra_state_is_loaded_and_a_loose_tensor_is_reported(tmp_path):
     with pytest.warns(PhalanxWarning, match="mask stayed on the meta device"):
         engine = meta_engine(Scaled, weights=tmp_path)
     with engine:
+        with pytest.raises(phalanx.UsageError, match="mask was made on the meta device"):
+            torch.ones(1, 1) @ engine.model.mask.reshape(1, -1)
         assert_same_bits(engine.full_state_dict(), source.state_dict())
 
 

@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from os import PathLike
 from pathlib import Path
 
+from phalanx.checkpoint.rate_limit import retrying_rate_limits
 from phalanx.checkpoint.stored import ENTRY_FILES, files_of
 from phalanx.comm import Group, Job, together
 from phalanx.comm.world import host_identity
@@ -84,7 +85,8 @@ def _download_if_absent(name: str) -> Job:
 
     def run() -> None:
         try:
-            _download(name)
+            with retrying_rate_limits():
+                _download(name)
             outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)

@@ -42,7 +42,7 @@ class Source:
             own = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
         configs = (self.config, self.config.get_text_config())
         stops = [own, *(getattr(config, "eos_token_id", None) for config in configs)]
-        first = next((each for each in stops if each is not None), [])
+        first: Any = next((each for each in stops if each is not None), [])
         return [first] if isinstance(first, int) else list(first)
 
     def max_length(self, wanted: int | str | None) -> int:
