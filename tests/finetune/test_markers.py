@@ -42,7 +42,10 @@ def test_marked_calls_are_context_and_an_answer_marked_to_train_is_trained(tmp_p
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
-@pytest.mark.parametrize(("name", "off", "on"), [("weight", 0, 1), ("Train", False, True), ("masked", True, False)])
+@pytest.mark.parametrize(
+    ("name", "off", "on"),
+    [("weight", "0.00", "1E+00"), ("train", "N", "Y"), ("Train", False, True), ("masked", True, False)],
+)
 def test_a_marked_sample_is_dropped(tmp_path, name, off, on, suffix):
     rows = [{"prompt": "a", "completion": "red", name: on}, {"prompt": "a", "completion": "blue", name: off}]
     found = corpus(write(tmp_path / f"a{suffix}", rows))
@@ -85,6 +88,12 @@ def test_preference_pairs_are_refused_until_the_better_answer_is_mapped(tmp_path
     with pytest.raises(DataError, match="preference data in 'chosen' and 'rejected'"):
         corpus(path := write(tmp_path / "a.jsonl", [row]))
     assert answers(corpus(path, columns=columns).train) == ["blue<|close|>"]
+
+
+def test_a_column_that_is_a_marker_in_some_samples_only_is_refused(tmp_path):
+    rows = [{"prompt": "a", "completion": "b", "loss": value} for value in (0.5, 0)]
+    with pytest.raises(DataError, match=r"line 2: 'loss' is 0, .* but the column also holds '0\.5'"):
+        corpus(write(tmp_path / "a.jsonl", rows))
 
 
 def test_columns_that_only_share_a_markers_name_are_not_used(tmp_path):

@@ -21,7 +21,10 @@ _VERDICTS = ("label", "kto_tag")  # of unpaired preference data
 _PREFERENCE = re.compile(
     r"(chosen|rejected|(non_|dis)?preferred)(_(response|answer|completion|output|message|text)s?)?"
 )
-_TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
+_TRUTHS = {
+    **dict.fromkeys(["true", "t", "yes", "y", "on"], True),
+    **dict.fromkeys(["false", "f", "no", "n", "off"], False),
+}
 
 
 def is_spared(fields: Mapping[str, Any], where: str) -> bool:
@@ -44,8 +47,10 @@ class SampleMarkers:
 
     def __init__(self, is_text: bool) -> None:
         self._verdicts = () if is_text else _VERDICTS
-        self._zeros: dict[str, str] = {}  # where a column of verdicts first holds a 0
-        self._classes: set[str] = set()  # those that hold more than 0 and 1, and so are not verdicts
+        # By column: the complaint about the first 0 among verdicts, or about the first sample that a marker spared.
+        self._zeros: dict[str, str] = {}
+        self._spared: dict[str, str] = {}
+        self._others: dict[str, str] = {}  # the first value that is neither true nor false
         self.obeyed: set[str] = set()
 
     def spare(self, free: Mapping[str, Any], place: str) -> bool:
@@ -55,20 +60,24 @@ class SampleMarkers:
             if str(value).strip().lower() == "false":
                 raise DataError(_bad_answer(name, "false"))
             if (truth := _truth(value)) is None:
-                self._classes.add(name)
+                self._others.setdefault(name, brief(value))
             elif not truth:
                 self._zeros.setdefault(name, f"{place}: {_bad_answer(name, value)}")
-        markers = {
-            name: value
-            for name, value in free.items()
-            if (name in SPARING and (name not in _OFTEN_DATA or _truth(value) is not None)) or name in _UNCLEAR
-        }
+        markers = {name: value for name, value in free.items() if name in SPARING or name in _UNCLEAR}
+        for name in markers.keys() & _OFTEN_DATA:
+            if (truth := _truth(markers[name])) == SPARING[name]:
+                self._spared.setdefault(name, f"{place}: '{name}' is {markers[name]}, which marks it as not to train")
+            elif truth is None and not _is_empty(value := markers.pop(name)):
+                self._others.setdefault(name, brief(value))
         self.obeyed |= markers.keys()
         return is_spared(markers, "a column")
 
     def complaint(self) -> str | None:
-        """After the last sample: a column of nothing but 0 and 1 may hold verdicts."""
-        return next((text for name, text in self._zeros.items() if name not in self._classes), None)
+        """After the last sample, a column's values show whether it holds verdicts, markers or other data."""
+        for name, text in self._spared.items():
+            if name in self._others:
+                return f"{text}, but the column also holds {self._others[name]}; write true or false; {WAY_OUT}"
+        return next((text for name, text in self._zeros.items() if name not in self._others), None)
 
 
 def refuse_preferences(cells: Mapping[str, Any], mapped: set[str]) -> None:
@@ -92,7 +101,12 @@ def _bad_answer(name: str, value: Any) -> str:
 
 
 def _truth(value: Any) -> bool | None:
-    return None if isinstance(value, list | dict) else _TRUTHS.get(str(value).strip().lower())
+    if isinstance(value, list | dict):
+        return None
+    try:
+        return {0.0: False, 1.0: True}.get(float(text := str(value).strip().lower()))
+    except ValueError:
+        return _TRUTHS.get(text)
 
 
 def _is_empty(value: Any) -> bool:

@@ -133,6 +133,8 @@ def _table(file: Iterator[str], separators: str, evidence: Evidence) -> Rows:
         separator = max(separators, key=line.count)
         return {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
 
+    characters = 0
+
     def measured(lines: Iterator[str]) -> Iterator[str]:
         """A quote that is never closed would make one row of the rest of the file."""
         nonlocal characters
@@ -142,7 +144,7 @@ def _table(file: Iterator[str], separators: str, evidence: Evidence) -> Rows:
             yield line
 
     csv.field_size_limit(2**31 - 1)
-    top, characters = [], 0
+    top = []
     for line in itertools.islice(file, _TITLE_LINES):
         top.append(line)
         if (characters := characters + len(line)) > limits.MOST_CHARACTERS:
