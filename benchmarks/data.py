@@ -83,7 +83,8 @@ def write(path: Path, rows: Iterator[dict[str, str]]) -> Path:
 def train(data: Path, *options: str, limit: int = 0) -> tuple[float, float]:
     """Seconds, and the peak of resident memory in MB."""
     with tempfile.TemporaryDirectory() as output:
-        job: dict[str, Any] = {"model": str(data.parent / "model"), "from_scratch": True, "data": {"path": str(data)}}
+        job: dict[str, Any] = {"model": str(data.parent / "model"), "from_scratch": True}
+        job["data"] = {"path": str(data), "max_length": 512}
         job |= {"max_steps": 3, "batch_size": 2, "output_dir": output, "engine": {"device": "cpu"}}
         (path := data.parent / "job.yaml").write_text(json.dumps(job))
         start = time.perf_counter()

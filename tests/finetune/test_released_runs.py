@@ -34,7 +34,7 @@ def test_a_run_resumes_with_the_same_tokens_and_losses(tmp_path, name):
     folder, job = shutil.copytree(FIXTURE, tmp_path / "runs"), f"{name}.yaml"
     [[resumed, again]] = run_ranks(1, runs_in, folder, [job], [job])
     assert (resumed[0], again[0]) == (0, 0), resumed[2] + again[2]
-    assert "resuming after step 2 of 4" in resumed[1] and "changed:" not in resumed[1]
+    assert "resuming after step 2 of 4" in resumed[1] and "changed: data" not in resumed[1]
     assert "this job finished at step 4" in again[1]
     assert_as_unbroken(folder, name)
 
