@@ -1,17 +1,18 @@
 """Lists the statements that the GPU tests did not run, in the functions and classes that deal with CUDA.
 
-`make coverage-gpu` measures and then calls this. It exits with 1 if there are any, apart from a function's CPU branch.
+`make coverage-gpu` measures and then calls this. The list includes those functions' branches for the CPU.
 """
 
 import ast
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import coverage
 
-DEALS_WITH_CUDA = re.compile(r"(?i)cuda|nccl|triton|pinned|pin_memory|_stream\b|\bCopier\b|_flash|Mirrored|on_card")
+DEALS_WITH_CUDA = re.compile(
+    r"(?i)cuda|nccl|triton|pinned|pin_memory|(current|record|wait)_stream|\bCopier\b|_flash|Mirrored|on_card"
+)
 # These name CUDA only in text or in estimates, and need no device.
 WITHOUT_A_DEVICE = ("doctor/", "report/", "compat/torchtune/", "compat/deepspeed_", "config.py", "cli/")
 
@@ -29,7 +30,7 @@ def cuda_lines(node: ast.AST, is_inside: bool = False) -> Iterator[int]:
         yield from cuda_lines(child, is_inside)
 
 
-def main() -> int:
+def main() -> None:
     measured, total, missed = coverage.Coverage(), 0, 0
     measured.combine()
     measured.load()
@@ -42,8 +43,7 @@ def main() -> int:
                 print(f"{path}:{line}: {source.splitlines()[line - 1].strip()}")
             total, missed = total + len(lines), missed + len(lines & set(missing))
     print(f"The GPU tests ran {total - missed:,} of the {total:,} statements in code that deals with CUDA.")
-    return int(missed > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

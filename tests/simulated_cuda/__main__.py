@@ -44,8 +44,10 @@ def describe_real_gpus():
 def run(command, variables):
     """Returns the command's exit status. Programs of this Python's environment come first on its PATH."""
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+    # On CUDA, transformers would swap in binary kernels from the hub, which need a network and a real GPU.
+    defaults = {"USE_HUB_KERNELS": "0"}
     try:
-        process = subprocess.Popen(command, env=os.environ | {"PATH": path} | variables)
+        process = subprocess.Popen(command, env=defaults | os.environ | {"PATH": path} | variables)
     except OSError as error:
         sys.exit(f"cannot run {command[0]}: {error.strerror}")
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to the command too.

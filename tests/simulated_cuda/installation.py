@@ -18,7 +18,16 @@ def visible_gpus():
 def install():
     if not (gpus := visible_gpus()):
         return
-    from simulated_cuda import ddp, distributed, flash_attention, operators, rms_norm, torch_cuda, triton_kernels
+    from simulated_cuda import (
+        convolution,
+        ddp,
+        distributed,
+        flash_attention,
+        operators,
+        rms_norm,
+        torch_cuda,
+        triton_kernels,
+    )
     from simulated_cuda.extension import device
 
     uuids = [f"simulated-{number}" for number in gpus]
@@ -30,6 +39,7 @@ def install():
     operators.install()
     flash_attention.install()
     rms_norm.install()
+    convolution.install()
     triton_kernels.install()
     if "COVERAGE_RUN" in os.environ:  # coverage.py cannot follow backward into autograd's own threads.
         sys.modules["torch"].autograd.set_multithreading_enabled(False)

@@ -1,4 +1,4 @@
-"""The matrix products with an fp32 result from 16-bit factors, which have no CPU kernel."""
+"""Operators without a CPU kernel: matmuls with an fp32 result from 16-bit factors, and histograms of integers."""
 
 import torch
 
@@ -37,7 +37,16 @@ def bmm(left, right, out_dtype):
     return torch.stack([mm(*factors, out_dtype) for factors in zip(left, right, strict=True)])
 
 
+def histc(values, bins=100, min=0, max=0):
+    def count(values, counts):
+        counts.copy_(torch.histc(values.double(), bins, min, max))
+
+    launch("histc", count, reads=[values], writes=[counts := values.new_empty(bins)])
+    return counts
+
+
 def install():
+    ATEN.impl("histc", histc, "CUDA")
     ATEN.impl("bmm.dtype", bmm, "CUDA")
     overloads = {"mm.dtype": mm, "mm.dtype_out": mm_out, "addmm.dtype": addmm, "addmm.dtype_out": addmm_out}
     for name, function in overloads.items():

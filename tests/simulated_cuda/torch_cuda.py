@@ -19,6 +19,8 @@ class Properties:
     major: int = 9
     minor: int = 0
     multi_processor_count: int = 132
+    memory_clock_rate: int = 2_619_000  # kHz
+    memory_bus_width: int = 5120  # bits
 
 
 def index_of(given):

@@ -110,7 +110,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     setup = Stage("setup", [sys.executable, "-um", "gpu_check.install", str(options.wheels), str(options.private)])
     passed = {"setup": results.run(setup, with_first(os.environ, "PYTHONPATH", ROOT / "tools"), options.limit)}
-    environment = using(options.private) | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    environment = using(options.private) | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "PYTHONUNBUFFERED": "1"}
     # src comes last, for when the build has failed.
     environment["PYTHONPATH"] += "".join(f"{os.pathsep}{ROOT / name}" for name in ("tools", "tests", "src"))
     for name in options.stages:
