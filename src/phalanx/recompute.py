@@ -13,6 +13,7 @@ from torch import Tensor, jit, nn
 from torch.utils.checkpoint import checkpoint
 
 from phalanx.blocks import find_blocks
+from phalanx.device import host_copy_of
 from phalanx.errors import UsageError
 from phalanx.huggingface import is_hugging_face, passes_cache
 from phalanx.patching import wrap_method
@@ -36,6 +37,30 @@ def train_without_caches(model: nn.Module, undo: ExitStack) -> None:
     for module in model.modules():
         if is_hugging_face(module, "PreTrainedModel") and hasattr(module.config, "use_cache"):
             wrap_method(module, "forward", partial(_without_cache, module.config), undo, role="optional")
+
+
+def refuse_implicit_caches(model: nn.Module, undo: ExitStack) -> None:
+    """For layouts that turn the cache off. With one, transformers lets packed documents see each other."""
+    for module in model.modules():
+        if is_hugging_face(module, "PreTrainedModel"):
+            if getattr(module.config.get_text_config(), "use_cache", False):
+                wrap_method(module, "forward", partial(_unless_ambiguous, module), undo, role="optional")
+            return
+
+
+def _unless_ambiguous(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    positions = kwargs.get("position_ids")
+    is_implicit = kwargs.get("use_cache") is None and kwargs.get("attention_mask") is None
+    if is_implicit and type(positions) is Tensor and not passes_cache(args, kwargs):
+        with torch._C.DisableTorchFunction():
+            known = host_copy_of(positions)
+            is_packed = bool(((positions if known is None else known).diff() != 1).any())
+        if is_packed and not model.is_gradient_checkpointing:  # which turns the cache off in one process too
+            raise UsageError(
+                "position_ids restart, but the model's config has use_cache on, with which transformers lets packed "
+                "documents see each other; this layout trains without a cache, so pass use_cache=False in the inputs"
+            )
+    return forward(*args, **kwargs)
 
 
 def _checkpointed(

@@ -10,7 +10,9 @@ import transformers
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import phalanx
 from phalanx.fusion import DocumentMask, fuse_layers, products
+from support.cards import on_cards
 from support.models import Case
 from support.parity import assert_close, check_parity, engine_for, share
 from support.ranks import run_ranks
@@ -161,6 +163,13 @@ def test_no_layout_builds_a_dense_mask_in_training_recomputation_or_validation(n
     run_ranks(2, without_dense_masks, name, LAYOUTS + more)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["soft cap", "sinks", "chunks", "wide heads"])
+def test_nor_does_any_on_gpus(name):
+    layouts = [layout | {"transport": "torch"} for layout in LAYOUTS]
+    on_cards("nccl", without_dense_masks, name, layouts, "cuda")
+
+
 @pytest.mark.parametrize("name", ["plain", "soft cap"])
 def test_compiled_blocks_keep_our_attention_in_one_graph_for_any_documents(name):
     layouts = [{"stage": 3, "config": {"compile": True, **RECOMPUTED}}]
@@ -175,6 +184,20 @@ def test_compiled_blocks_keep_our_attention_in_one_graph_for_any_documents(name)
 def test_inductor_compiles_around_our_attention(name):
     layouts = [{"stage": 3, "config": {"compile": True, **RECOMPUTED}}]
     run_ranks(1, without_dense_masks, name, layouts, backend="inductor", limit=800)
+
+
+def leaving_the_cache_open(configs):
+    case = Case(partial(build, "plain"), packed_batch)
+    [(inputs, _)] = case.batches([2])
+    del inputs["use_cache"]
+    for config in configs:
+        with pytest.raises(phalanx.UsageError, match="pass use_cache=False"):
+            engine_for(case, config=config).train_step(inputs)
+
+
+def test_a_layout_does_not_decide_whether_documents_see_each_other():
+    run_ranks(1, leaving_the_cache_open, [RECOMPUTED, {"compile": True}])
+    run_ranks(2, leaving_the_cache_open, [{"pipeline": {"size": 2}}])
 
 
 def changing_widths():

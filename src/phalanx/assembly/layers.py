@@ -15,7 +15,7 @@ from phalanx.mixed_types import MixedTypes
 from phalanx.objective import Objective
 from phalanx.patching import keep_wrapped
 from phalanx.precision import DTYPES, cast_layer_inputs
-from phalanx.recompute import recompute_blocks, train_without_caches
+from phalanx.recompute import recompute_blocks, refuse_implicit_caches, train_without_caches
 from phalanx.tensor import SplitModel
 from phalanx.zero import Player, ShardedModel
 
@@ -43,6 +43,7 @@ class Layers:
                 recompute_blocks(model, undo)
             if blueprint.recomputed or self._compiled:
                 train_without_caches(model, undo)
+                refuse_implicit_caches(model, undo)
             keep_wrapped(model, undo)
 
     def stage(self, player: Player, zero: ShardedModel, objective: Objective, undo: ExitStack) -> Conveyor | None:
@@ -52,6 +53,7 @@ class Layers:
         recomputed, between = self._blueprint.recomputed, partial(self._add_collectives, undo)
         conveyor = Conveyor(plan, self._mesh, player, zero, objective, recomputed, self._compiled, undo, between)
         self._compiler.needs_calls = conveyor.needs_calls
+        refuse_implicit_caches(self._blueprint.model, undo)
         keep_wrapped(self._blueprint.model, undo)
         return conveyor
 
