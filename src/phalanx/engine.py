@@ -231,7 +231,8 @@ class Engine:
     @_watched
     def load(self, folder: str | PathLike[str], step: int | None = None, missing_ok: bool = False) -> Any:
         """Goes on from the newest whole checkpoint in `folder`, or that of `step`, and returns its `extra`."""
-        extra = parts_of(self).persistence.load(Path(folder).expanduser(), step, missing_ok=missing_ok)
+        with parts_of(self).state.watching_the_base():
+            extra = parts_of(self).persistence.load(Path(folder).expanduser(), step, missing_ok=missing_ok)
         self._statistics.keep()
         return extra
 

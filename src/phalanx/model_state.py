@@ -1,6 +1,8 @@
 """A model's state as its user knows it: whole, and under its own names. Every method is collective."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,14 @@ from torch import Tensor, nn
 
 from phalanx.checkpoint import Saver, export_model, share_buffers, split_state, whole_state
 from phalanx.checkpoint.contents import Request
+from phalanx.checkpoint.files import RUN_BYTES, file_bytes
 from phalanx.checkpoint.origin import Origin
+from phalanx.checkpoint.twins import Unwrapped, has_adapters
 from phalanx.conveyor import Conveyor, share_stage_buffers
+from phalanx.device import HOST
+from phalanx.errors import some
 from phalanx.mesh import Mesh
+from phalanx.record import recorder
 from phalanx.zero import Player, ShardedModel
 
 
@@ -26,6 +33,7 @@ class ModelState:
         origin: Origin | None,
     ) -> None:
         self.origin = origin  # of the model's first weights
+        self._replaced: set[nn.Parameter] = set()  # frozen ones, to which a checkpoint gave other values
         self._mesh, self._player, self._zero, self._saver, self._conveyor = mesh, player, zero, saver, conveyor
 
     def read(self) -> dict[str, Any]:
@@ -60,8 +68,39 @@ class ModelState:
         entries, custody = self.begin_reading("engine.export()"), self._zero.custody
         dtypes = {parameter: dtype for parameter, (_, dtype) in custody.origins.items()}
         path = Path(folder).expanduser()
-        request = Request(custody.model, entries, merge, custody.ever_trained, self.origin)
+        request = Request(custody.model, entries, merge, custody.ever_trained | self._replaced, self.origin)
         export_model(request, dtypes, custody.shapes, self._zero.gather, self._mesh, path)
+
+    @contextmanager
+    def watching_the_base(self) -> Iterator[None]:
+        """Around a load. An adapter's export must hold the frozen weights that its base model no longer has."""
+        zero, custody = self._zero, self._zero.custody
+        if not has_adapters(custody.model):
+            yield
+            return
+        before = self._frozen_checksums()
+        yield
+        own = [zero.names[p][0] for p, checksum in self._frozen_checksums().items() if checksum != before[p]]
+        has_base = self.origin is not None or not custody.from_meta
+        by_rank = self._mesh.host.exchange([has_base, own], what="engine.load()")
+        if by_rank[0][0] and (names := {name for _, found in by_rank for name in found}):
+            self._replaced |= {parameter for parameter, known in zero.names.items() if known[0] in names}
+            self._mesh.warn(
+                f"the checkpoint's frozen {some(sorted(names))} differ from the base model's; training goes on with "
+                "the checkpoint's, and an exported adapter will hold them too"
+            )
+
+    def _frozen_checksums(self) -> dict[nn.Parameter, int]:
+        """Of this rank's shards in the compute type, to which a checkpoint may have rounded them."""
+        custody, checksums = self._zero.custody, {}
+        frozen = set(Unwrapped(custody.model).model.parameters()) - custody.ever_trained
+        for shard in (shard for shard in self._zero.shards if shard.parameter in frozen and shard.master.numel):
+            checksum = 0
+            for _, run in shard.master.runs(RUN_BYTES):
+                checksum = zlib.crc32(file_bytes(run.read(HOST).to(custody.dtypes[shard.parameter])), checksum)
+                recorder.progress()
+            checksums[shard.parameter] = checksum
+        return checksums
 
     def begin_reading(self, call: str) -> dict[str, Any]:
         """The model's state dict with its own parameters in it, once every value is settled."""

@@ -1,6 +1,7 @@
 """Exports of PEFT models, against peft's own loading and merging."""
 
 import copy
+import warnings
 from functools import partial
 
 import peft
@@ -80,6 +81,29 @@ def test_an_adapter_holds_the_base_weights_that_were_trained_or_that_the_files_l
     trained, _ = run_ranks(2, train_beside_the_adapter, tmp_path)
     assert_same_bits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter").state_dict(), trained)
     assert not [key for key in load_file(tmp_path / "adapter/adapter_model.safetensors") if "k_proj" in key]
+
+
+def resume_on_another_base(folder):
+    for name in ("first", "first", "second"):
+        model = with_lora(type(llama()).from_pretrained(folder / name), init_lora_weights=False)
+        layout = {"stage": 3, "config": {"precision": "bf16"}}
+        with start_engine(model, **layout) as engine, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            engine.load(folder / "checkpoints", missing_ok=True)
+            engine.save(folder / "checkpoints")
+            engine.export(folder / f"adapter-{name}")
+            state = engine.full_state_dict()
+    return state, [str(each.message) for each in caught]
+
+
+def test_an_adapter_that_resumed_on_a_changed_base_holds_the_weights_that_it_was_trained_on(tmp_path):
+    (base := llama()).save_pretrained(tmp_path / "first")
+    base.lm_head.weight.data[-1] += 0.01
+    base.save_pretrained(tmp_path / "second")
+    (state, said), _ = run_ranks(2, resume_on_another_base, tmp_path)
+    assert any("frozen base_model.model.lm_head.weight differ" in line for line in said), said
+    assert_same_bits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter-second").state_dict(), state)
+    assert all("lora_" in key for key in load_file(tmp_path / "adapter-first/adapter_model.safetensors"))
 
 
 def test_what_an_adapter_cannot_share_or_merge_is_named(tmp_path):

@@ -39,7 +39,7 @@ class Request:
     model: Any
     entries: Mapping[str, Any]  # its state dict, with `keep_vars`
     merge: bool
-    trained: Collection[Tensor]  # the parameters that have been trainable at any time
+    trained: Collection[Tensor]  # the parameters that may differ from the base model's
     origin: Origin | None
 
 
