@@ -76,6 +76,7 @@ class Executor:
     def evaluate(self, cut: Cut) -> EvalResult:
         batches, reports = self._begin("engine.eval_step()", cut)
         totals = self._weighted("engine.eval_step()", batches, reports, partial(self._evaluate, batches, reports))
+        self._may_repeat = totals.may_repeat or (self._may_repeat and self._settlement.steps > 0)
         return EvalResult(loss=totals.loss, count=totals.count, metrics=totals.metrics)
 
     @torch.no_grad()

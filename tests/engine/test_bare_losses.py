@@ -1,5 +1,6 @@
 """A loss_fn that returns a bare scalar gives the gradient of the whole batch, or is refused once the batch is split."""
 
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +11,7 @@ from torch import nn
 
 import phalanx
 from phalanx.losses import trial
+from support.cards import on_cards
 from support.models import CASES, Case, Mlp, mlp_batch
 from support.parity import assert_close, assert_same_history, check_parity, engine_for, history_of, share, train_plain
 from support.ranks import run_ranks
@@ -180,6 +182,7 @@ COUPLED = {
     "dice": lambda y, t: 1 - (y.sigmoid() * (t > 0)).sum() / (y.sigmoid().sum() + (t > 0).sum()),
     "largest error": lambda y, t: errors(y, t).max(),
     "centred": lambda y, t: F.mse_loss(y - y.mean(0), t),
+    "masked mean of each column": lambda y, t: (masked(y, t).sum(0) / (t > 0).sum(0).clamp(min=1)).mean(),
     "halves": lambda y, t: -F.logsigmoid(y[: len(y) // 2] - y[len(y) // 2 :]).mean(),
 }
 
@@ -244,3 +247,33 @@ def test_a_mean_over_sequences_of_different_lengths_counts_their_elements():
     whole = [torch.cat(parts, 1) for parts in zip(*pieces, strict=True)]
     with engine_for(case) as engine:
         assert_same_history(history_of(engine, [engine.train_step(micro_batches=pieces)]), train_plain(case, [whole]))
+
+
+def test_terms_stay_the_same_while_python_specializes_the_bytecode():
+    def loss_fn(y, t):
+        return sum(F.l1_loss(y[:, column], t[:, column]) for column in range(5))
+
+    check_parity(Case(Mlp, mlp_batch, loss_fn), [{"config": {"micro_batch_size": 1}}], rows=(40,))
+
+
+def on_cuda():
+    for name in ("sum", "over a mask's sum", "clamped count", "two counts"):
+        check_parity(Case(Mlp, masked_batch, LOSSES[name]), [{"stage": 2, "transport": "torch"}], device="cuda")
+    for name in ("sum over len", "clamped count", "scaled cross-entropy", "sum and mean"):
+        case, config = Case(Mlp, masked_batch, LOSSES[name]), {"device": "cuda", "micro_batch_size": 2}
+        with engine_for(case, transport="torch", config=config) as engine:
+            first, second = (share(batch, engine) for batch in case.batches([8, 8]))
+            engine.train_step(*first)
+            with warnings.catch_warnings(record=True) as waits:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn")
+                try:
+                    engine.train_step(*second)
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+            assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 1, name
+
+
+@pytest.mark.gpu
+def test_a_traced_loss_is_right_on_cuda_and_adds_no_wait():
+    on_cards("nccl", on_cuda)

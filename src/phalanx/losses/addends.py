@@ -11,6 +11,8 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
+# A problem that no trial can rule out, since it shows only where the parts of a batch have different masks.
+RATIOS = "divides sums over the samples by other such sums, for each class or position"
 _EPSILON = 1e-4  # an added number up to this only guards a division
 
 

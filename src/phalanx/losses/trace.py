@@ -10,7 +10,9 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
+from itertools import islice
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +21,17 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, has_torch_function
 
 from phalanx.losses import addends as algebra
-from phalanx.losses.addends import Addend, Addends, Kind, as_count, needs_gradient, nonzero, of_batch
+from phalanx.losses.addends import RATIOS, Addend, Addends, Kind, as_count, needs_gradient, nonzero, of_batch
 from phalanx.losses.reductions import CLASS_LOSSES, LOSSES, reduction_of
 from phalanx.tensor_calls import METADATA, name_of, tensors_among
 
 # What a tensor's values come from.
-_BATCH, _SELECTED, _PAIRED, _LOOSE = 1, 2, 4, 8  # samples; a mask's choice; pairs of samples; single samples or scalars
+_BATCH = 1  # the samples
+_SELECTED = 2  # those of their elements that a mask chose
+_PAIRED = 4  # pairs of samples
+_LOOSE = 8  # single samples, or scalars that were reduced before
+_POOLED = 16  # sums over the samples, such as one for each class
+_RATIOS = 32  # such sums, divided by others
 
 _UNCHANGED = "float double half bfloat16 long int to type type_as cpu cuda clone contiguous view reshape squeeze"
 _UNCHANGED += " unsqueeze flatten nan_to_num sum mean __getitem__"
@@ -48,7 +55,7 @@ class _Known(NamedTuple):
     origin: int
     addends: Addends | None = None  # of a scalar
     stacked: Sequence[Addends] = ()  # of a vector of scalars
-    count: Tensor | None = None  # that its elements were divided by, as in `mask / mask.sum()`
+    denominator: Tensor | None = None  # the count that its elements were divided by, as in `mask / mask.sum()`
     divisor: float | None = None  # the Python number that the last call divided them by
 
 
@@ -147,7 +154,7 @@ class LossTrace(TorchFunctionMode):
         for tensor in tensors_among((*args, *kwargs.values())):
             if known := self._find(tensor):
                 origin |= known.origin
-                count = count if known.count is None else known.count
+                count = count if known.denominator is None else known.denominator
                 if known.origin and (known.addends or known.stacked):
                     origin |= _LOOSE
             elif _has_history(tensor):
@@ -160,7 +167,7 @@ class LossTrace(TorchFunctionMode):
     def _follow(self, name: str, result: Any, args: Sequence[Any], kwargs: Any, divided: Tensor | None) -> None:
         origin, count = self._origin(args, kwargs)
         if origin:
-            origin |= self._choice(name, result, args)
+            origin |= self._choice(name, result, args) | (0 if origin & _LOOSE else self._pooling(name, args, kwargs))
             origin &= ~_PAIRED if name in ("diag", "diagonal") else -1
         stacked: Sequence[Addends] = ()
         if name in ("stack", "cat") and args and all(_is_scalar(t) and self._is_reduced(t) for t in args[0]):
@@ -185,6 +192,15 @@ class LossTrace(TorchFunctionMode):
             is_square = result.shape[0] == result.shape[1] and len(result) in (self._rows, 2 * self._rows)
             return _PAIRED if is_square and len(factors) == 2 and all(factors) else 0
         return _LOOSE if name in ("unbind", "__iter__") else 0
+
+    def _pooling(self, name: str, args: Sequence[Any], kwargs: Any) -> int:
+        if _OPERATIONS.get(name.strip("_")) == "div" and len(args) == 2:
+            return _RATIOS if all(self._origin([each], {})[0] & _POOLED for each in args) else 0
+        if name not in ("sum", "mean") or not args or args[0].shape[:1] != (self._rows,):
+            return 0
+        dims = args[1] if args[1:] else kwargs.get("dim", kwargs.get("axis"))
+        may_be_time = args[0].shape[1:2] == (self._rows,)  # with the samples along the second dimension
+        return _POOLED if not may_be_time and 0 in (dims if isinstance(dims, Sequence) else [dims]) else 0
 
     # Scalars
 
@@ -218,6 +234,9 @@ class LossTrace(TorchFunctionMode):
             return result
         self.is_loose |= bool(origin & _LOOSE)
         reduced = reduced or reduction_of(name, args, kwargs)
+        if origin & _RATIOS:
+            self.declare(result, [Addend(Kind.UNKNOWN, _copy(result), self._key(), problem=RATIOS)])
+            return result
         if reduced is None or origin & _PAIRED:
             problem = f"applies {name.strip('_')} to all samples" if reduced is None else "compares samples in pairs"
             self.declare(result, [Addend(Kind.UNKNOWN, _copy(result), self._key(), problem=problem)])
@@ -272,7 +291,7 @@ class LossTrace(TorchFunctionMode):
         calls = []
         while frame and (module := frame.f_globals.get("__name__", "")) != "phalanx.objective":
             if not module.startswith(("torch.", "phalanx.")):
-                calls.append((frame.f_code.co_name, frame.f_lasti))
+                calls.append((frame.f_code.co_name, _position(frame.f_code, frame.f_lasti)))
             frame = frame.f_back
         place = zlib.crc32(repr(calls).encode())
         self._places[place] += 1
@@ -304,6 +323,12 @@ def _calculate(operation: str, operands: Sequence[Addends], args: Sequence[Any],
         case "where", [left, right] if not (of_batch(left) and of_batch(right)):
             return left if of_batch(left) else right if of_batch(right) else None
     return None
+
+
+@lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> object:
+    """In the source. The offset of a call changes when Python specializes the bytecode, and its position does not."""
+    return next(islice(code.co_positions(), offset // 2, None), None)
 
 
 def _is_scalar(value: Any) -> bool:

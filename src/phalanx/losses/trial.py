@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from phalanx.batch import map_leaves, tensors_of
-from phalanx.losses.addends import Kind, of_batch
+from phalanx.losses.addends import RATIOS, Kind, of_batch
 from phalanx.losses.reading import Reading, first_problem, guess, place_of
 from phalanx.losses.trace import LossTrace
 from phalanx.seeds import generator_states
@@ -38,7 +38,7 @@ def try_on_parts(compute: Compute, real: Run, free: Any, given: Any, device: tor
     """`real` is the run on the micro-batch that `free` and `given` hold."""
     fallback, rows = guess(*real), real.rows
     tensors = [tensor for tensor in tensors_of([free, given]) if _has_samples(tensor)]
-    if not tensors or not all(_can_be_cut(tensor, real) for tensor in tensors):
+    if fallback.refusal == RATIOS or not tensors or not all(_can_be_cut(tensor, real) for tensor in tensors):
         return fallback
     fitting = _ELEMENTS * rows // max(sum(tensor.numel() for tensor in tensors), 1)
     used = rows if fitting >= rows else fitting - fitting % 2
