@@ -93,6 +93,6 @@ def test_an_overflow_in_forward_spares_the_running_statistics():
         train(engine, loader, 1)
         before, (inputs, target) = engine.model.norm.running_var.clone(), DATA[:4]
         with pytest.warns(UserWarning, match="skipped"):
-            assert engine.train_step(torch.full_like(inputs, 1e6), target).skipped
+            assert engine.train_step(torch.full_like(inputs, torch.inf), target).skipped
         assert_same_bits(engine.model.norm.running_var, before)
         assert engine.eval_step(inputs, target).loss < 100
