@@ -87,4 +87,5 @@ def test_an_edit_of_a_frozen_weight_replaces_only_what_it_changes():
     expected.layers[0].weight.data[1] = 0.5
     with start_engine(model := CASES["mlp"].model(), config=BF16) as engine:
         model.layers[0].weight.data[1] = 0.5
+        model.layers[2].weight.data = model.layers[2].weight.data.clone()  # as cuDNN's RNNs move their weights
         assert_same_bits(engine.full_state_dict(), expected.state_dict())

@@ -231,7 +231,7 @@ class ShardedModel:
         if mesh.pipeline.rank == owner:
             whole = self._local_whole(parameter, dtype or self.custody.master_dtype(parameter))
             if self.custody.displaced([parameter]):
-                whole.copy_(parameter.detach())
+                whole = _with_edits(whole, parameter)
             if parameter in self.custody.splits:
                 whole = self._joined(parameter, whole)
         else:
@@ -280,7 +280,7 @@ class ShardedModel:
                     self._player.request((MASTER, self._numbers[parameter]))
                 whole = self._gather_on_device(parameter)
                 if is_here:  # the script may have edited the parameter since the last update
-                    whole = torch.where(whole.to(parameter.dtype) == parameter, whole, parameter)
+                    whole = _with_edits(whole, parameter)
             return whole.float() if self.rounds and whole.dtype in (torch.bfloat16, torch.float16) else whole
 
     def _serve_master(self, parameters: list[nn.Parameter], number: int) -> None:
@@ -396,6 +396,12 @@ class ShardedModel:
     def _release(self, *, weights_changed: bool = False) -> None:
         if self._gatherer:
             self._gatherer.release(weights_changed=weights_changed)
+
+
+def _with_edits(master: Tensor, parameter: nn.Parameter) -> Tensor:
+    """The parameter's values, but with the master's bits in the elements that the script has left alone."""
+    values = Tensor.detach(parameter)
+    return torch.where(master.to(values.dtype) == values, master, values.to(master.dtype)).contiguous()
 
 
 def _land(in_flight: tuple[Bucket, Work] | None) -> None:
