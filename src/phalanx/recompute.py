@@ -41,11 +41,9 @@ def train_without_caches(model: nn.Module, undo: ExitStack) -> None:
 
 def refuse_implicit_caches(model: nn.Module, undo: ExitStack) -> None:
     """For layouts that turn the cache off. With one, transformers lets packed documents see each other."""
-    for module in model.modules():
-        if is_hugging_face(module, "PreTrainedModel"):
-            if getattr(module.config.get_text_config(), "use_cache", False):
-                wrap_method(module, "forward", partial(_unless_ambiguous, module), undo, role="optional")
-            return
+    outermost: Any = next((module for module in model.modules() if is_hugging_face(module, "PreTrainedModel")), None)
+    if outermost is not None and getattr(outermost.config.get_text_config(), "use_cache", False):
+        wrap_method(outermost, "forward", partial(_unless_ambiguous, outermost), undo, role="optional")
 
 
 def _unless_ambiguous(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
