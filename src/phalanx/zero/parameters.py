@@ -141,7 +141,7 @@ class StandIn(HeldParameter):
         return f"Parameter(shape={tuple(self.shape)}, dtype={self.dtype}, sharded by ZeRO-3)"
 
     @staticmethod
-    def master_copy(*_: Any, **__: Any) -> Tensor:  # type: ignore[override]
+    def master_copy(*_: Any, **__: Any) -> Tensor:
         raise UsageError(
             "this rank does not hold the model's weights, so it cannot copy them; use engine.full_state_dict()"
         )
