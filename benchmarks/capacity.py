@@ -24,10 +24,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig, Qwen3
 
 import phalanx
 from phalanx.checkpoint import Saver
+from phalanx.distributed.mesh import build_mesh
 from phalanx.engine import parts_of
-from phalanx.mesh import build_mesh
-from phalanx.storage import Stores
-from phalanx.zero import Custody, Player, ShardedModel
+from phalanx.parallel.zero import CollectiveScheduler, ParamRegistry, ShardedModel
+from phalanx.runtime.storage import Stores
 
 ON_DISK = {"stage": 3, "offload_optimizer": "disk", "offload_params": "disk"}
 
@@ -122,8 +122,10 @@ def experts(_: str, ranks: int = 512) -> None:
         for rank in range(ranks):
             dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
             with closing(build_mesh(phalanx.Config(device="cpu"), {})) as mesh:
-                custody = Custody(model, meta, dict.fromkeys(model.parameters(), torch.bfloat16))
-                zero = ShardedModel(custody, mesh, Player(mesh), Stores(meta, "none", "none", None), 3, {})
+                registry = ParamRegistry(model, meta, dict.fromkeys(model.parameters(), torch.bfloat16))
+                zero = ShardedModel(
+                    registry, mesh, CollectiveScheduler(mesh), Stores(meta, "none", "none", None), 3, {}
+                )
                 held.append(sum(bucket.master.numel for bucket in zero._buckets))
             dist.destroy_process_group()
         ratio = max(held) * ranks / model.num_parameters()

@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from phalanx.finetune.job import read_job
-from phalanx.mesh import build_mesh
-from phalanx.storage import Stores
-from phalanx.tensor import SplitModel, plan_tensor
-from phalanx.zero import Custody, Player, ShardedModel
+from phalanx.distributed.mesh import build_mesh
+from phalanx.finetune.config import read_job
+from phalanx.parallel.tensor import TensorParallelModel, plan_tensor
+from phalanx.parallel.zero import CollectiveScheduler, ParamRegistry, ShardedModel
+from phalanx.runtime.storage import Stores
 
 JOB = Path(__file__).parents[1] / "examples" / "llama_70b" / "job.yaml"
 RANKS = 16
@@ -27,10 +27,12 @@ def model_state(rank: int = 0) -> dict[str, int]:
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=RANKS)
     try:
         with closing(build_mesh(job.engine, {})) as mesh:
-            splits = SplitModel(plan_tensor(model, job.engine.tensor), mesh).splits
-            custody = Custody(model, meta, dict.fromkeys(model.parameters(), torch.bfloat16), splits)
+            splits = TensorParallelModel(plan_tensor(model, job.engine.tensor), mesh).splits
+            registry = ParamRegistry(model, meta, dict.fromkeys(model.parameters(), torch.bfloat16), splits)
             stores = Stores(meta, "none", "none", None)
-            buckets = ShardedModel(custody, mesh, Player(mesh), stores, job.engine.zero.stage, {})._buckets
+            buckets = ShardedModel(
+                registry, mesh, CollectiveScheduler(mesh), stores, job.engine.zero.stage, {}
+            )._buckets
     finally:
         dist.destroy_process_group()
     shard = sum(bucket.master.numel for bucket in buckets)

@@ -27,7 +27,7 @@ def cost_of_an_event() -> float:
     """Seconds, with the group's checksum and the watchdog's bookkeeping. An operation on `shm` is two events."""
     import torch
 
-    from phalanx.comm.journal import Journal, blocking, mark
+    from phalanx.distributed.journal import Journal, blocking, mark
 
     journal, tensor, count = Journal("data#1", range(2)), torch.empty(1 << 10), 50_000
     what = "reduction of model.layers.10.self_attn.q_proj.weight .. model.layers.10.post_attention_layernorm.weight"
@@ -71,7 +71,7 @@ def seconds_to_report(fault: str) -> float:
 
 def seconds_to_explain(size: int) -> float:
     """Full rings, in which all ranks wait for one."""
-    from phalanx.doctor import examine
+    from phalanx.diagnose.doctor import examine
     from phalanx.record import folders, ring
     from phalanx.record.attempt import Identity
     from phalanx.record.recorder import Recorder

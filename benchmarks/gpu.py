@@ -19,7 +19,7 @@ from gpu_measuring import Build, measure
 from gpu_peers import fsdp2, plain
 from gpu_workloads import Workload
 
-from phalanx import native
+from phalanx.runtime import native
 
 _PRELOADED = ["phalanx.engine", "torch._dynamo", "torch.distributed.fsdp", "transformers.models.llama.modeling_llama"]
 _OFFLOAD = {"offload_optimizer": "cpu", "offload_params": "cpu"}

@@ -8,12 +8,12 @@ from typing import Any
 from gpu_workloads import Workload
 
 from phalanx import Engine
+from phalanx.config.sections import merged
+from phalanx.finetune.config import ENGINE_DEFAULTS, OptimizerConfig
 from phalanx.finetune.data.packing import Row, collate
-from phalanx.finetune.job import ENGINE_DEFAULTS, OptimizerConfig
-from phalanx.finetune.model.head import Squash
-from phalanx.finetune.model.objective import Objective
 from phalanx.finetune.model.optimizers import build_optimizer
-from phalanx.settings import merged
+from phalanx.finetune.tasks.sft.head import LogitTransform
+from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Contender:
 def phalanx_job(workload: Workload, **settings: Any) -> Contender:
     """`settings` are what a job would have under `engine`."""
     model = workload.build_model("sdpa")
-    objective = Objective(model, Squash())
+    objective = CausalLMLoss(model, LogitTransform())
     fixed = {"device": "cuda", "precision": "bf16", "micro_batch_size": workload.micro_batch_size}
     optimizer = build_optimizer(OptimizerConfig(lr=workload.lr), model)
     engine = Engine(model, optimizer, merged(ENGINE_DEFAULTS, fixed | settings), loss_fn=objective)
-    objective.compiles, objective.fuses, objective.on_card = engine.config.compile, engine.config.fuse_layers, True
+    objective.compiles, objective.fuses, objective.on_gpu = engine.config.compile, engine.config.fuse_layers, True
 
     def step(inputs: Any, target: Any) -> tuple[float, float]:
         with objective.installed():

@@ -18,8 +18,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from phalanx.finetune.config import ENGINE_DEFAULTS
 from phalanx.finetune.data.packing import Row
-from phalanx.finetune.job import ENGINE_DEFAULTS
 
 _LOSS_CHUNKS = 4
 _IGNORED = -100  # the default of cross_entropy

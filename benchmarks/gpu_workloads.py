@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from phalanx.finetune.config import LoraConfig
 from phalanx.finetune.data.packing import Row
 from phalanx.finetune.data.tokens import Example
-from phalanx.finetune.job import LoraConfig
 
 
 def _llama(*, layers: int, hidden: int, intermediate: int, heads: tuple[int, int], vocabulary: int) -> dict[str, int]:

@@ -13,14 +13,14 @@ import torch
 from contenders import RANKS, RESHARDING, SMALL_BUCKETS, Step, Workload, deepspeed_zero, fsdp
 from torch import nn
 
+from phalanx.data.loader import Loader
+from phalanx.finetune.config import read_job
 from phalanx.finetune.data.batches import Batches
 from phalanx.finetune.data.packing import IGNORED, collate, pack
-from phalanx.finetune.job import read_job
+from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.output.history import new_history
 from phalanx.finetune.preparation import prepare, read_inputs
-from phalanx.finetune.saving.history import new_history
 from phalanx.finetune.steps import take_steps
-from phalanx.finetune.team import Team
-from phalanx.loader import Loader
 
 FOLDER = "PHALANX_BENCHMARK_JOB"  # the variable that names the folder of job.yaml and batches.pt
 
@@ -42,7 +42,7 @@ WORKLOADS = {"job": JobWorkload("HuggingFaceTB/SmolLM2-135M-Instruct", length=51
 
 def write_batches(folder: Path, steps: int) -> str:
     """Those that the job takes, and what they hold in words."""
-    inputs = read_inputs(job := read_job(str(folder / "job.yaml"), []), Team())
+    inputs = read_inputs(job := read_job(str(folder / "job.yaml"), []), JobGroup())
     rows = pack(inputs.corpus.train, inputs.length, keep_order=False)
     meshes: Any = [SimpleNamespace(data_size=RANKS, share=rank) for rank in range(RANKS)]
     loaders = [Loader(rows, job.batch_size, True, job.seed, mesh, {"collate_fn": list}) for mesh in meshes]
@@ -60,7 +60,7 @@ def write_batches(folder: Path, steps: int) -> str:
 
 def ours(_: Any, __: Workload, *, transport: str) -> Step:
     """The job's own preparation and loop. Only its files and its guard are left out."""
-    job, team = read_job(f"{os.environ[FOLDER]}/job.yaml", [f"engine.transport={transport}"]), Team()
+    job, team = read_job(f"{os.environ[FOLDER]}/job.yaml", [f"engine.transport={transport}"]), JobGroup()
     run = prepare(read_inputs(job, team), team)
     assert run.engine.transport == transport
 

@@ -15,10 +15,10 @@ from typing import Any
 from plans import Case, decoder, this_machine, train, write_data, write_job
 
 from phalanx.cli.jobs import open_job
-from phalanx.plan.candidate import Layout
-from phalanx.plan.estimate import Estimator
-from phalanx.plan.hardware import in_units
-from phalanx.plan.subject import Subject, open_config
+from phalanx.finetune.planner.candidate import Layout
+from phalanx.finetune.planner.estimate import Estimator
+from phalanx.finetune.planner.hardware import in_units
+from phalanx.finetune.planner.meta_model import MetaModel, open_config
 
 LENGTHS, DOCUMENT = (4096, 32768, 131072), 1024
 SIZES = {"width": 128, "layers": 2, "inner": 256, "heads": 4, "keys": 2, "words": 1000}
@@ -37,8 +37,8 @@ def measure(config: dict[str, Any], length: int, device: str) -> tuple[float, in
         write_data(Path(scratch), Case(config, length, 1, []), documents=length // DOCUMENT)
         overrides = [f"data.max_length={length}", f"engine.device={device}"]
         job = open_job(path, overrides).job
-        subject = Subject(job, open_config(job.model), has_bf16=cluster.device.has_bf16)
-        estimate = Estimator(subject, cluster.device).estimate(Layout.of(job.engine), cluster, length)
+        meta_model = MetaModel(job, open_config(job.model), has_bf16=cluster.device.has_bf16)
+        estimate = Estimator(meta_model, cluster.device).estimate(Layout.of(job.engine), cluster, length)
         return train(path, overrides, 1)["memory"], estimate.total
 
 

@@ -14,9 +14,10 @@ import torch.distributed as dist
 from race import print_ratio, take_turns
 from ranks import on_ranks
 
-from phalanx import comm, native
-from phalanx.norm import sum_of_squares
+from phalanx import distributed
 from phalanx.optim.fused import AdamSettings, AdamSlice, adam_update
+from phalanx.runtime import native
+from phalanx.runtime.norm import sum_of_squares
 
 CPU = torch.device("cpu")
 SETTINGS = AdamSettings(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.01, decoupled=True)
@@ -58,7 +59,7 @@ def race_update(numel: int = 64 << 20) -> None:
         print_ratio(f"update, {threads} thread{'s' * (threads > 1)}", times, "Phalanx", "DeepSpeed", 1.3)
 
 
-def race_all_reduce(group: comm.Group, title: str, nbytes: int, calls: int, target: float) -> None:
+def race_all_reduce(group: distributed.Group, title: str, nbytes: int, calls: int, target: float) -> None:
     ours = torch.randn(nbytes // 4)
     theirs = ours.clone()
     contenders = {"shm": lambda: group.all_reduce(ours, what=title).wait(), "Gloo": partial(dist.all_reduce, theirs)}
@@ -71,7 +72,7 @@ def race_all_reduce(group: comm.Group, title: str, nbytes: int, calls: int, targ
         print_ratio(title, times, "shm", "Gloo", target)
 
 
-def race_buckets(group: comm.Group, buckets: int = 16) -> None:
+def race_buckets(group: distributed.Group, buckets: int = 16) -> None:
     """A ZeRO bucket against one plain copy of it. Buckets take turns too, so that none is found in the cache."""
     shards = [torch.ones(sum(BUCKET), dtype=torch.bfloat16) for _ in range(buckets)]
     fulls = [shard.repeat(group.size) for shard in shards]
@@ -96,7 +97,9 @@ def race_buckets(group: comm.Group, buckets: int = 16) -> None:
 
 def transport_rank() -> None:
     torch.manual_seed(dist.get_rank())
-    group = comm.connect(comm.join_world(120), range(2), name="race", device=CPU, transport="shm", timeout=120)
+    group = distributed.connect(
+        distributed.join_world(120), range(2), name="race", device=CPU, transport="shm", timeout=120
+    )
     assert group.transport_name == "shm"
     race_all_reduce(group, "all-reduce, 4 KB", 4 << 10, calls=100, target=10)
     race_all_reduce(group, "all-reduce, 64 MB", 64 << 20, calls=1, target=4)

@@ -30,9 +30,9 @@ def timed_steps(precision: str, schedule: str) -> dict[str, Any]:
     from contenders import WORKLOADS
     from pipeline_contenders import pipeline_engine
 
-    from phalanx.conveyor.course import Course
     from phalanx.engine import parts_of
-    from phalanx.executor import Executor
+    from phalanx.engine.executor import Executor
+    from phalanx.parallel.pipeline.runtime.runner import ScheduleRunner
 
     workload = WORKLOADS["pipeline"]
     engine = pipeline_engine(workload.model(), workload, precision=precision, transport="shm", schedule=schedule)
@@ -49,25 +49,25 @@ def timed_steps(precision: str, schedule: str) -> dict[str, Any]:
         return mock.patch.object(owner, method, timed)
 
     with (
-        timing(Course, "_compute", lambda _, instruction: f"{type(instruction).__name__} {instruction.stage}"),
+        timing(ScheduleRunner, "_compute", lambda _, instruction: f"{type(instruction).__name__} {instruction.stage}"),
         timing(Executor, "_update", lambda *_: "Update"),
         timing(type(engine), "train_step", lambda *_: "step"),
     ):
         for step in range(2 + ROUNDS):
             steps.append(defaultdict(list))
             engine.train_step(*workload.batch(step, 0))
-    plan, skips = parts_of(engine).conveyor.plan, parts_of(engine).conveyor.dataflow.skips
+    plan, skips = parts_of(engine).pipeline_runtime.plan, parts_of(engine).pipeline_runtime.dataflow.skips
     return {"steps": steps[2:], "ranks": plan.ranks, "skips": list(skips), "estimate": vars(plan.costs)}
 
 
 def judge_simulator(precision: str) -> None:
     """Each step is simulated from its own instructions' mean times. Transfers and waits are not measured."""
-    from phalanx.program import SCHEDULES, Costs, Flow, pipeline_training, simulate
+    from phalanx.parallel.pipeline.schedule import SCHEDULES, Costs, StageGraph, pipeline_training, simulate
 
     print("\nThe simulated time of a step, over the real one")
     for schedule in SCHEDULES:
         first, second = on_ranks(2, timed_steps, precision, schedule)
-        flow = Flow(tuple(first["ranks"]), frozenset(map(tuple, first["skips"])))
+        flow = StageGraph(tuple(first["ranks"]), frozenset(map(tuple, first["skips"])))
         programs, ratios = pipeline_training(schedule, flow, 8, Costs(**first["estimate"])), []
         for by_rank in zip(first["steps"], second["steps"], strict=True):
             means = {key: statistics.mean(seconds) for found in by_rank for key, seconds in found.items()}
@@ -84,9 +84,9 @@ def time_planning() -> None:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from phalanx.config import PipelineConfig
-    from phalanx.conveyor import plan_pipeline
-    from phalanx.program import SCHEDULES, Costs, Flow, pipeline_training, place_stages, verify
+    from phalanx.config.engine import PipelineConfig
+    from phalanx.parallel.pipeline.runtime import plan_pipeline
+    from phalanx.parallel.pipeline.schedule import SCHEDULES, Costs, StageGraph, pipeline_training, place_stages, verify
 
     def report(title: str, work: Callable[[], object], limit: float) -> None:
         start, _ = time.perf_counter(), work()
@@ -94,7 +94,7 @@ def time_planning() -> None:
         print(f"{title:<58}{seconds:5.2f} s  target {limit:g} s {'met' if seconds < limit else 'MISSED'}", flush=True)
 
     def build_and_verify(schedule: str) -> None:
-        flow = Flow(place_stages(schedule, 32, 64) or place_stages(schedule, 64, 64))
+        flow = StageGraph(place_stages(schedule, 32, 64) or place_stages(schedule, 64, 64))
         verify(pipeline_training(schedule, flow, 256, Costs(*[(1.0,) * 64] * 3)), flow, 256)
 
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
@@ -110,7 +110,7 @@ def time_planning() -> None:
 
 def main() -> None:
     set_up(in_bf16=False)
-    from phalanx.device import HOST, has_fast_bf16
+    from phalanx.runtime.device import HOST, has_fast_bf16
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help="any of race, simulator, planning; all by default")

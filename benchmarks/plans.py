@@ -24,13 +24,13 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from phalanx.cli.jobs import open_job
-from phalanx.device import has_fast_bf16
-from phalanx.plan.candidate import Layout, find_pins
-from phalanx.plan.estimate import Estimate, Estimator
-from phalanx.plan.hardware import CARDS, Cluster, cpu, describe_cluster, find_card, in_units
-from phalanx.plan.search import Search
-from phalanx.plan.subject import Subject, open_config
-from phalanx.plan.wording import name
+from phalanx.finetune.planner.candidate import Layout, find_pins
+from phalanx.finetune.planner.estimate import Estimate, Estimator
+from phalanx.finetune.planner.formatting import name
+from phalanx.finetune.planner.hardware import CARDS, Cluster, cpu, describe_cluster, find_gpu, in_units
+from phalanx.finetune.planner.meta_model import MetaModel, open_config
+from phalanx.finetune.planner.search import Search
+from phalanx.runtime.device import has_fast_bf16
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "llama_70b" / "job.yaml"
 WORDS, STEPS = 1000, 5
@@ -143,7 +143,7 @@ def plan_case(folder: Path, case: Case, cluster: Cluster, device: str) -> list[t
     write_data(folder, case)
     common = [f"data.max_length={case.length}", f"engine.device={device}", *case.keys.split()]
     job = open_job(path, common).job
-    estimator = Estimator(Subject(job, open_config(job.model), has_bf16=cluster.device.has_bf16), cluster.device)
+    estimator = Estimator(MetaModel(job, open_config(job.model), has_bf16=cluster.device.has_bf16), cluster.device)
     layouts = [Search(estimator, cluster, {}, case.length).ranked()[0].layout]
     layouts += [Layout.of(open_job(path, [f"engine.{key}" for key in keys.split()]).job.engine) for keys in case.others]
     return [
@@ -159,7 +159,7 @@ def plan_case(folder: Path, case: Case, cluster: Cluster, device: str) -> list[t
 def this_machine(device: str, cpu_ranks: int = 2) -> Cluster:
     if device == "cuda":
         card = torch.cuda.get_device_properties(0)
-        return Cluster(find_card(card.name) or CARDS[0], 1, card.total_memory, 1, 64 * 10**9)
+        return Cluster(find_gpu(card.name) or CARDS[0], 1, card.total_memory, 1, 64 * 10**9)
     return Cluster(cpu(has_bf16=has_fast_bf16(torch.device("cpu"))), cpu_ranks, 8 * 10**9, cpu_ranks, None)
 
 
@@ -221,7 +221,7 @@ def incident() -> None:
         for rows in (32, 16, 8):
             overrides = [f"engine.{key}" for key in (*keys.split(), f"micro_batch_size={rows}")]
             opened = open_job(path, [*overrides, f"batch_size={64 * rows}", "data.max_length=1024"])
-            estimator = Estimator(Subject(opened.job, open_config(opened.job.model), has_bf16=False), cluster.device)
+            estimator = Estimator(MetaModel(opened.job, open_config(opened.job.model), has_bf16=False), cluster.device)
             found = Search(estimator, cluster, find_pins(opened.job.engine, opened.pinned), 1024).leanest()
             kinds = ", ".join(f"{kind} {in_units(size)}" for kind, size in found.memory.items() if size)
             verdict = "fits" if found.fits(cluster) else "does not fit"

@@ -22,7 +22,7 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import phalanx
-from phalanx.zero import plan
+from phalanx.parallel.zero import units
 
 ROUNDS = 9
 
@@ -84,7 +84,7 @@ def own_costs(size: Size) -> tuple[float, float, int]:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    with mock.patch.object(plan, "UNIT_ELEMENTS", 1):
+    with mock.patch.object(units, "UNIT_ELEMENTS", 1):
         own_costs(base := Size())  # pays for the imports
         for name, value in base._asdict().items():
             small, large = own_costs(base), own_costs(base._replace(**{name: 10 * value}))

@@ -171,7 +171,7 @@ def race(
 
 def set_up(*, in_bf16: bool = True) -> None:
     os.environ.update(ENVIRONMENT)
-    from phalanx.device import HOST, has_fast_bf16
+    from phalanx.runtime.device import HOST, has_fast_bf16
 
     if in_bf16 and not has_fast_bf16(HOST):
         sys.exit("this CPU has no bf16 instructions, so a race would time torch's emulation of them, for hours")

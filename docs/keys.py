@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from phalanx import Config
-from phalanx.finetune.job import ENGINE_DEFAULTS, Job
-from phalanx.settings import Section
+from phalanx.config.sections import Section
+from phalanx.finetune.config import ENGINE_DEFAULTS, JobConfig
 
 PAGE, MEANINGS = Path(__file__).with_name("config.md"), Path(__file__).with_name("keys.toml")
 
@@ -93,7 +93,7 @@ def read_meanings() -> dict[str, dict[str, str]]:
 
 
 def page(meanings: Mapping[str, Mapping[str, str]]) -> str:
-    return _TEMPLATE.format(engine=_table(Config, meanings["engine"]), job=_table(Job, meanings["job"]))
+    return _TEMPLATE.format(engine=_table(Config, meanings["engine"]), job=_table(JobConfig, meanings["job"]))
 
 
 if __name__ == "__main__":

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from phalanx import native
 from phalanx.errors import PhalanxWarning
-from phalanx.norm import sum_of_squares
 from phalanx.optim.fused import AdamSettings, AdamSlice, _cuda_kernel, adam_update
-from phalanx.zero.sums import accumulate
+from phalanx.parallel.zero.grad_sums import accumulate
+from phalanx.runtime import native
+from phalanx.runtime.norm import sum_of_squares
 from support.ranks import run_ranks
 
 TYPES = [torch.float32, torch.bfloat16, torch.float16]

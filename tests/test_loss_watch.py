@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from phalanx.divergence import LASTING, LossWatch
+from phalanx.record.divergence import LASTING, LossWatch
 
 INCIDENT = Path(__file__).parents[2] / "shared/incidents/finetune-diverged.log"
 RUNS = json.loads((Path(__file__).parent / "fixtures/healthy_losses.json").read_text())["runs"]

@@ -14,7 +14,7 @@ DEALS_WITH_CUDA = re.compile(
     r"(?i)cuda|nccl|triton|pinned|pin_memory|(current|record|wait)_stream|\bCopier\b|_flash|Mirrored|on_card"
 )
 # These name CUDA only in text or in estimates, and need no device.
-WITHOUT_A_DEVICE = ("doctor/", "report/", "compat/torchtune/", "compat/deepspeed_", "config.py", "cli/")
+WITHOUT_A_DEVICE = ("diagnose/", "compat/torchtune/", "compat/deepspeed_", "config/", "cli/")
 
 
 def cuda_lines(node: ast.AST, is_inside: bool = False) -> Iterator[int]:

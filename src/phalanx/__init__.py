@@ -9,8 +9,8 @@ from phalanx.errors import ClusterError, ConfigError, DataError, Error, UsageErr
 if TYPE_CHECKING:
     from phalanx.config import Config
     from phalanx.engine import Engine
-    from phalanx.pipeline import pipe_split
-    from phalanx.results import EvalResult, Loss, StepResult
+    from phalanx.model.results import EvalResult, Loss, StepResult
+    from phalanx.parallel.pipeline.partition.split_points import pipe_split
 
 __all__ = [
     "ClusterError",
@@ -30,10 +30,10 @@ __all__ = [
 _HOMES = {
     "Config": "config",
     "Engine": "engine",
-    "EvalResult": "results",
-    "Loss": "results",
-    "StepResult": "results",
-    "pipe_split": "pipeline",
+    "EvalResult": "model.results",
+    "Loss": "model.results",
+    "StepResult": "model.results",
+    "pipe_split": "parallel.pipeline.partition.split_points",
 }
 
 if "PHALANX_LAUNCHER" in os.environ:  # which must hear of a bad config, even if no engine is ever built

@@ -1,9 +1,12 @@
-"""What Phalanx raises, named by who must act, and how it warns."""
+"""The errors that Phalanx raises, named by who must act; its warning; and the phrases that their messages share."""
 
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Self
+
+_MOST_RUNS = 8  # of consecutive ranks, in one message
 
 
 class Error(Exception):
@@ -11,10 +14,10 @@ class Error(Exception):
 
     # For the doctor; both are private.
     culprits: tuple[int, ...] = ()  # the ranks where the trouble arose, if they are known
-    is_echo = False  # whether it arose on other ranks, or between them
+    is_secondary = False  # whether it arose on other ranks, or between them
 
     def blaming(self, ranks: Iterable[int] = (), *, here: bool = False) -> Self:
-        self.culprits, self.is_echo = tuple(ranks), not here
+        self.culprits, self.is_secondary = tuple(ranks), not here
         return self
 
     def like(self, cause: BaseException) -> Self:
@@ -69,3 +72,23 @@ def failing_as(error_class: type[Error], what: str) -> Iterator[None]:
     except Exception as error:
         kind, cause = type(error).__name__, first_line(error)
         raise error_class(f"{what} ({kind})" if cause == kind else f"{what} ({kind}: {cause})") from error
+
+
+def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
+    """Formats ranks for a message, as in "rank 3" and "ranks 0-7, 9"."""
+    ranks = sorted(set(ranks))
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    names = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:_MOST_RUNS]]
+    rest = sum(map(len, runs[_MOST_RUNS:]))
+    listed = f"{noun}s {', '.join(names)}" if len(ranks) > 1 else f"{noun} {', '.join(names)}"
+    return f"{listed} and {rest:,} more" if rest else listed
+
+
+def escaped(text: str) -> str:
+    """Escapes control characters, so that a terminal shows the text and does not obey it."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def escaped_lines(text: str) -> str:
+    """Like `escaped`, but keeps line breaks."""
+    return "\n".join(map(escaped, text.split("\n")))

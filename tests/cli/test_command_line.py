@@ -5,7 +5,7 @@ import pytest
 
 from phalanx import cli
 from phalanx.cli import main
-from phalanx.cli.hosts import Hosts
+from phalanx.cli.launch.nodes import Nodes
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["train", "absent.yaml", "--nproc", "2"]])
@@ -63,18 +63,18 @@ def test_refusals_are_one_line(arguments, is_rank, message, tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("flags", "ranks", "hosts"),
     [
-        ("--nproc 2", 2, Hosts()),
-        ("--nnodes 1:1 --master-addr elsewhere --nproc_per_node=3", 3, Hosts()),
-        ("--nnodes 2 --node_rank 1 --master_addr a", 1, Hosts(2, 1, "a", 29500, "a job of 2 hosts")),
+        ("--nproc 2", 2, Nodes()),
+        ("--nnodes 1:1 --master-addr elsewhere --nproc_per_node=3", 3, Nodes()),
+        ("--nnodes 2 --node_rank 1 --master_addr a", 1, Nodes(2, 1, "a", 29500, "a job of 2 hosts")),
         (
             "--nnodes 3 --node-rank 0 --rdzv-backend c10d --rdzv-endpoint [::1] --rdzv-id my_id --local-addr b",
             1,
-            Hosts(3, None, "::1", 29400, "job 'my_id' of 3 hosts", local_address="b"),
+            Nodes(3, None, "::1", 29400, "job 'my_id' of 3 hosts", local_address="b"),
         ),
         (
             "--nnodes 2 --rdzv_backend=c10d --rdzv_endpoint=a:7 --rdzv_conf=join_timeout=5,is_host=1,read_timeout=9",
             1,
-            Hosts(2, 0, "a", 7, "a job of 2 hosts", timeout=5),
+            Nodes(2, 0, "a", 7, "a job of 2 hosts", timeout=5),
         ),
     ],
 )

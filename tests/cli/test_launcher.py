@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from phalanx.cli.launch import rank_environment
-from phalanx.finetune.signals import ECHO_SECONDS
+from phalanx.cli.launch.launcher import rank_environment
+from phalanx.runtime.signals import ECHO_SECONDS
 
 PHALANX = [sys.executable, "-m", "phalanx"]
 WAITS = """

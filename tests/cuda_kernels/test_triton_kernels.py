@@ -23,7 +23,7 @@ FENCE = 7.0
 
 
 def layers():
-    return importlib.import_module("phalanx.fusion.cuda_kernels")
+    return importlib.import_module("phalanx.model.fusion.cuda_kernels")
 
 
 def adam(*arguments):

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from phalanx import DataError
-from phalanx.doctor import examine, inputs
-from phalanx.doctor.records import explain_records
+from phalanx.diagnose.doctor import examine, inputs
+from phalanx.diagnose.doctor.records import explain_records
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from phalanx import DataError
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
 from support.ranks import run_ranks
 
 pytestmark = pytest.mark.timeout(120)
@@ -149,7 +149,7 @@ def test_a_batch_of_transfers_is_retired_as_a_whole(tmp_path):
 
 
 def test_a_stall_far_behind_the_host(tmp_path, monkeypatch):
-    monkeypatch.setattr("phalanx.doctor.dumps.loading._ENTRIES", 0)
+    monkeypatch.setattr("phalanx.diagnose.doctor.dumps.loading._ENTRIES", 0)
     job = stalled(4)
     for _ in range(200):
         job.issue("0", on=[0, 1, 2, 3, 5])

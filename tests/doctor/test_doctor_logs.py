@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from phalanx.doctor import examine
-from phalanx.doctor.advice import ADVICE
-from phalanx.doctor.logs import sieve
-from phalanx.doctor.signatures import classify, table
+from phalanx.diagnose.doctor import examine
+from phalanx.diagnose.doctor.advice import ADVICE
+from phalanx.diagnose.doctor.logs import prefilter
+from phalanx.diagnose.doctor.signatures import classify, table
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -607,7 +607,7 @@ def test_a_rise_across_an_epoch_whose_steps_start_again(verdict_on):
 
 
 def test_sampling_misses_neither_a_nan_nor_a_failure(verdict_on, monkeypatch):
-    monkeypatch.setattr(sieve, "IN_FULL", 100)
+    monkeypatch.setattr(prefilter, "IN_FULL", 100)
     verdict = verdict_on(steps([2.0] * 20000 + ["nan"] * 20000) + TIME_LIMIT)
     assert [(each.kind, each.step) for each in verdict.findings] == [("nan_loss", 20001), ("time_limit", 40000)]
     assert "sampled" in verdict.remarks[0]
@@ -617,7 +617,7 @@ def test_sampling_misses_neither_a_nan_nor_a_failure(verdict_on, monkeypatch):
 def test_chatter_and_the_edges_of_blocks_change_no_verdict(verdict_on, monkeypatch, seed):
     dice = random.Random(seed)
     text, kind, ranks = FAILURES[dice.choice(sorted(FAILURES))]
-    monkeypatch.setattr("phalanx.doctor.inputs.BLOCK", dice.randrange(40, 400))
+    monkeypatch.setattr("phalanx.diagnose.doctor.inputs.BLOCK", dice.randrange(40, 400))
     chatter = [f"a:1:2 [0] NCCL INFO Channel {dice.getrandbits(40):x}\n" for _ in range(dice.randrange(200))]
     first = verdict_on("".join(chatter) + text.replace("\n", dice.choice(["\n", "\r\n"]))).findings[0]
     assert (first.kind, list(first.ranks)) == (kind, ranks)
@@ -629,7 +629,7 @@ def test_a_block_may_end_anywhere_in_a_line_end(verdict_on, monkeypatch, end):
     whole = verdict_on(text)
     assert whole.findings[0].kind == "rank_exception"
     for size in range(8, 120):
-        monkeypatch.setattr("phalanx.doctor.inputs.BLOCK", size)
+        monkeypatch.setattr("phalanx.diagnose.doctor.inputs.BLOCK", size)
         assert verdict_on(text) == whole
 
 

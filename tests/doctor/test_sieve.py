@@ -3,14 +3,14 @@ import random
 
 import pytest
 
-from phalanx.doctor.inputs import Source
-from phalanx.doctor.logs.sieve import Sieve
+from phalanx.diagnose.doctor.inputs import Source
+from phalanx.diagnose.doctor.logs.prefilter import Sieve
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_it_finds_what_a_search_of_each_line_finds(seed, monkeypatch):
     dice = random.Random(seed)
-    monkeypatch.setattr("phalanx.doctor.inputs.BLOCK", dice.randrange(8, 400))
+    monkeypatch.setattr("phalanx.diagnose.doctor.inputs.BLOCK", dice.randrange(8, 400))
 
     def word(most):
         return "".join(dice.choices("ghijKL:%a1 ", k=dice.randrange(most))) + dice.choice("mN|")

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from phalanx.pipeline.tensor_values import TensorValues
+from phalanx.parallel.pipeline.replay.tensor_values import TensorValues
 from support.parity import assert_close, start_engine
 from support.ranks import run_ranks
 

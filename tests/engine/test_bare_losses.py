@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import phalanx
-from phalanx.losses import trial
-from support.cards import on_cards
+from phalanx.model.losses import probe
+from support.cards import on_gpus
 from support.models import CASES, Case, Mlp, mlp_batch
 from support.parity import assert_close, assert_same_history, check_parity, engine_for, history_of, share, train_plain
 from support.ranks import run_ranks
@@ -127,7 +127,7 @@ def test_sums_masked_means_and_several_terms_equal_one_process():
 
 
 def test_a_loss_too_large_for_a_trial_is_read_from_its_trace(monkeypatch):
-    monkeypatch.setattr(trial, "_ELEMENTS", 0)
+    monkeypatch.setattr(probe, "_ELEMENTS", 0)
     for name in (
         "half a sum",
         "sum over len",
@@ -276,4 +276,4 @@ def on_cuda():
 
 @pytest.mark.gpu
 def test_a_traced_loss_is_right_on_cuda_and_adds_no_wait():
-    on_cards("nccl", on_cuda)
+    on_gpus("nccl", on_cuda)

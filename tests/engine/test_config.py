@@ -8,7 +8,7 @@ from torch import nn
 
 import phalanx
 from phalanx.config import as_config
-from phalanx.settings import read_settings
+from phalanx.config.sections import read_settings
 
 
 def test_a_config_is_an_object_a_dict_or_a_file(tmp_path):

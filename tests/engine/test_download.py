@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 import phalanx
-from phalanx.checkpoint import locate
+from phalanx.checkpoint.hf import locate
 from support.models import gpt2
 from support.pretrained import assert_same_bits, meta_engine, scrambled
 from support.ranks import run_ranks

@@ -16,9 +16,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import phalanx
-from phalanx import storage
-from phalanx.checkpoint import contents, export
+from phalanx.checkpoint import export
+from phalanx.checkpoint.hf import export_plan
 from phalanx.errors import PhalanxWarning
+from phalanx.runtime import storage
 from support.models import CASES, Case, gpt2, llama, token_batch
 from support.parity import adamw, assert_close, engine_for, share, start_engine, train_plain
 from support.pretrained import MODELS, PeakBytes, assert_same_bits, meta_engine, on_meta, reopened, scrambled, with_lora
@@ -51,7 +52,7 @@ def test_from_pretrained_opens_an_export_with_the_master_weights(model, stage, p
 
 
 def export_each(folder, names, **layout):
-    contents.SHARD_BYTES = 4000
+    export_plan.SHARD_BYTES = 4000
     for name in names:
         with start_engine(scrambled(MODELS[name]), **layout) as engine:
             engine.export(folder / name)
@@ -231,13 +232,13 @@ def test_at_every_moment_a_folder_holds_the_old_export_the_new_one_or_none(old_b
         os.replace(source, target)
         seen.append(which())
 
-    with start_engine(copy.deepcopy(models[0])) as engine, mock.patch.object(contents, "SHARD_BYTES", old_bytes):
+    with start_engine(copy.deepcopy(models[0])) as engine, mock.patch.object(export_plan, "SHARD_BYTES", old_bytes):
         engine.export(tmp_path)
     (tmp_path / "tokenizer.json").write_text("mine")
     (tmp_path / ".export-killed").mkdir()
     with (
         start_engine(copy.deepcopy(models[1])) as engine,
-        mock.patch.object(contents, "SHARD_BYTES", new_bytes),
+        mock.patch.object(export_plan, "SHARD_BYTES", new_bytes),
         mock.patch.object(Path, "replace", look_around),
     ):
         engine.export(tmp_path)

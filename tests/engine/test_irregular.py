@@ -190,9 +190,9 @@ def changing_order():
         warnings.simplefilter("always")
         laps = []
         for route in ("543210", "543210", "012345", "012345", "543210"):
-            before = engine._player.extra_laps
+            before = engine._collectives.extra_rounds
             engine.train_step((torch.randn(2, 5), route), torch.randn(2, 5))
-            laps.append(engine._player.extra_laps > before)
+            laps.append(engine._collectives.extra_rounds > before)
     assert laps == [True, False, True, False, False]
     assert ["extra laps" in str(warning.message) for warning in said] == [True] * engine.is_main
 

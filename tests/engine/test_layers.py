@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from phalanx.blocks import find_blocks
+from phalanx.model.blocks import find_blocks
 from support.models import CASES, Case, convnet, gpt2, image_batch, mlp_batch, token_batch
 from support.parity import STAGES, adamw, assert_close, assert_same_history, check_parity, engine_for, history_of, share
 from support.ranks import run_ranks
@@ -76,7 +76,10 @@ def test_synchronised_batch_norm_equals_one_process(ranks):
 
 
 def separate_batch_norm():
-    with engine_for(NORMED, stage=2, config={"sync_batch_norm": False}) as engine, warnings.catch_warnings(record=True) as said:
+    with (
+        engine_for(NORMED, stage=2, config={"sync_batch_norm": False}) as engine,
+        warnings.catch_warnings(record=True) as said,
+    ):
         warnings.simplefilter("always")
         for batch in NORMED.batches([6, 6]):
             engine.train_step(*share(batch, engine))

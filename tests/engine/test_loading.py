@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import phalanx
-from phalanx.batch import cut_batch, join_rows
-from phalanx.loader import Loader
+from phalanx.data.loader import Loader
+from phalanx.model.batch import join_rows, split_batch
 from support.models import CASES
 from support.parity import engine_for
 from support.ranks import run_ranks
@@ -89,7 +89,7 @@ class Record:
 def test_cutting_and_joining_nested_batches_changes_nothing(rows, size):
     x = torch.arange(rows * 2).view(rows, 2)
     inputs = {"pair": Pair(x, [x + 1, None]), "record": Record(-x, "fast"), "text": list(map(str, range(rows))), "k": 3}
-    pieces = cut_batch(inputs, x[:, 0], size)
+    pieces = split_batch(inputs, x[:, 0], size)
     assert [piece.rows for piece in pieces] == [len(part) for part in x.split(size)]
     assert torch.equal(torch.cat([piece.target for piece in pieces]), x[:, 0])
     assert repr(join_rows([piece.inputs for piece in pieces], [piece.rows for piece in pieces])) == repr(inputs)

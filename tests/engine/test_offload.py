@@ -15,12 +15,12 @@ import torch.distributed as dist
 from torch import nn
 
 import phalanx
-from phalanx import storage
 from phalanx.engine import parts_of
 from phalanx.optim import adam
-from phalanx.zero import activations
-from phalanx.zero.sums import GradientSum
-from support.cards import on_cards
+from phalanx.parallel.zero import activation_offload
+from phalanx.parallel.zero.grad_sums import GradientSum
+from phalanx.runtime import storage
+from support.cards import on_gpus
 from support.models import CASES, Case, mlp_batch
 from support.parity import STAGES, adamw, check_parity, engine_for, history_of, sgd, share, start_engine
 from support.ranks import run_ranks
@@ -40,7 +40,7 @@ def every_mode(folder):
 
 def in_small_pieces(check, *arguments, **keywords):
     """Windows smaller than a parameter, and every activation moved."""
-    with mock.patch.object(adam, "WINDOW", 100), mock.patch.object(activations, "SMALLEST_BYTES", 0):
+    with mock.patch.object(adam, "WINDOW", 100), mock.patch.object(activation_offload, "SMALLEST_BYTES", 0):
         return check(*arguments, **keywords)
 
 
@@ -68,7 +68,7 @@ def test_every_offload_mode_equals_one_process(model, ranks, make_optimizer, tra
 @pytest.mark.parametrize("more", [{}, {**ACCUMULATING, "activation_offload": True}], ids=["plain", "accumulating"])
 def test_every_offload_mode_equals_one_process_on_cuda(link, make_optimizer, more, tmp_path):
     layouts = [{"transport": "torch", "unit": 100, "config": {"zero": m, **more}} for m in every_mode(tmp_path)]
-    on_cards(link, in_small_pieces, check_parity, CASES["mlp"], layouts, make_optimizer=make_optimizer, device="cuda")
+    on_gpus(link, in_small_pieces, check_parity, CASES["mlp"], layouts, make_optimizer=make_optimizer, device="cuda")
 
 
 def same_bits_in_bf16(folder):
@@ -134,7 +134,7 @@ def test_activation_offload_on_the_cpu_needs_a_folder():
 def test_buffers_and_the_file_stop_growing(tmp_path, parameters):
     case, files, buffers = CASES["llama"], [], []
     config = {"zero": zero(3, "disk", parameters, tmp_path), "activation_offload": True}
-    with mock.patch.object(activations, "SMALLEST_BYTES", 0), engine_for(case, adamw, config=config) as engine:
+    with mock.patch.object(activation_offload, "SMALLEST_BYTES", 0), engine_for(case, adamw, config=config) as engine:
         stores = parts_of(engine).zero._stores.optimizer, parts_of(engine).zero.offloader._store
         for batch in case.batches([2] * 12):
             engine.train_step(*batch)

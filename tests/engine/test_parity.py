@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.cards import LINKS, on_cards
+from support.cards import LINKS, on_gpus
 from support.models import CASES
 from support.parity import STAGES, TRANSPORTS, adamw, check_parity, sgd
 from support.ranks import run_ranks
@@ -65,4 +65,4 @@ def test_every_stage_equals_one_process_on_cuda(model, link):
     layouts = every_stage("torch")
     if link == "nccl":  # ranks that share a card take turns on it, at every operation
         layouts = layouts[1::2] if model in ("mlp", "llama") else layouts[-1:]
-    on_cards(link, by_both_optimizers, CASES[model], layouts)
+    on_gpus(link, by_both_optimizers, CASES[model], layouts)

@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import phalanx
-from phalanx import start
-from phalanx.checkpoint import stored
+from phalanx.checkpoint.hf import weight_files
+from phalanx.engine import initialization
 from phalanx.errors import PhalanxWarning
 from support.models import CASES, Case, bert, gpt2, llama, token_batch
 from support.parity import assert_same_history, history_of, share, start_engine, train_plain
@@ -31,7 +31,7 @@ def assert_starts_as(expected, build, **arguments):
 
 
 def load_each(folder, names, layouts):
-    start._READ_ELEMENTS, stored.RUN_BYTES = 100, 200  # so that a box takes several reads
+    initialization._READ_ELEMENTS, weight_files.RUN_BYTES = 100, 200  # so that a box takes several reads
     for name in names:
         for layout in layouts:
             assert_starts_as(scrambled(MODELS[name]), MODELS[name], weights=folder / name, **layout)

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from phalanx import stopping
+from phalanx.runtime import stopping
 from support.ranks import run_ranks
 from support.resuming import DATA, start
 

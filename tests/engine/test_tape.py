@@ -4,11 +4,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phalanx.buffers import BufferPool
-from phalanx.layout import Placement
-from phalanx.program import Backward, Forward, Reduce, Update, training
-from phalanx.zero.packing import ALIGNMENT, Packing
-from phalanx.zero.tape import GATHER, REDUCE, guess_trace, merge, with_prefetch
+from phalanx.distributed.layout import Placement
+from phalanx.parallel.pipeline.schedule import Backward, Forward, Reduce, Update, training
+from phalanx.parallel.zero.bucket_layout import ALIGNMENT, BucketLayout
+from phalanx.parallel.zero.schedule import GATHER, REDUCE, guess_trace, merge, with_prefetch
+from phalanx.runtime.buffers import BufferPool
 
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 traces = st.lists(st.tuples(st.sampled_from([GATHER, REDUCE]), st.integers(0, 5)), min_size=1, max_size=20)
@@ -35,7 +35,7 @@ def test_a_merged_order_holds_both_traces_and_loses_no_slot(old, first, second, 
 def test_shards_of_any_shape_gather_to_the_whole_and_scatter_back(shapes, ranks):
     placements = [Placement(("p",), shape, ranks) for shape in shapes]
     wholes = [torch.rand(shape) for shape in shapes]
-    packings = [Packing(placements, rank) for rank in range(ranks)]
+    packings = [BucketLayout(placements, rank) for rank in range(ranks)]
     first = packings[0]
     rows = [torch.full((first.shard_numel,), torch.nan) for _ in range(ranks)]
     for rank, packing in enumerate(packings):

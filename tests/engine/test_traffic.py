@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
-from phalanx.buffers import BufferPool
-from phalanx.comm import Group
+from phalanx.distributed import Group
 from phalanx.engine import parts_of
+from phalanx.runtime.buffers import BufferPool
 from support.models import CASES, Case, llama, token_batch
 from support.parity import STAGES, engine_for, share
 from support.ranks import run_ranks
@@ -35,14 +35,14 @@ def third_step(case, stage, micro_batch_size=None):
         *first, last = (share(batch, engine) for batch in case.batches([8, 8, 8]))
         for batch in first:
             engine.train_step(*batch)
-        laps, before = engine._player.extra_laps, sum(pool.nbytes for pool in pools)
+        laps, before = engine._collectives.extra_rounds, sum(pool.nbytes for pool in pools)
         for name, module in engine.model.named_modules():
             if name.endswith(".input_layernorm"):
                 module.register_forward_pre_hook(lambda *_, name=name: events.append(("forward", name)))
                 module.register_full_backward_hook(lambda *_, name=name: events.append(("backward", name)))
         with mock.patch.object(Group, "_issue", record):
             engine.train_step(*last)
-        assert engine._player.extra_laps == laps
+        assert engine._collectives.extra_rounds == laps
         return events, before, sum(pool.nbytes for pool in pools)
 
 
@@ -103,7 +103,7 @@ def test_frozen_parameters_get_no_master_gradient_or_moments():
 
 def one_long_pass():
     with engine_for(DEEP, stage=3, transport="shm") as engine:
-        batch, tapes = share(DEEP.batches([4])[0], engine), engine._player._tapes
+        batch, tapes = share(DEEP.batches([4])[0], engine), engine._collectives._tapes
         pool = parts_of(engine).zero._stores.device._pools[engine.device]
 
         def sizes(steps):

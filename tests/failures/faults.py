@@ -13,8 +13,8 @@ from torch import nn
 
 import phalanx
 from phalanx.checkpoint import saving
-from phalanx.comm import Group
-from phalanx.comm.solo import DONE
+from phalanx.distributed import Group
+from phalanx.distributed.transports.single_rank import DONE
 
 TENSOR = {"size": 2, "plan": {"*.up": "colwise", "*.down": "rowwise"}}
 LAYOUTS = {

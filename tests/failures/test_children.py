@@ -8,9 +8,9 @@ from failures.unwatched import unwatched
 from torch import nn
 
 import phalanx
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
 from phalanx.record import folders
-from phalanx.record.reading import read_record
+from phalanx.record.decoding import read_record
 
 ROWS = torch.ones(2, 4)
 

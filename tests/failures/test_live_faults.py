@@ -9,7 +9,7 @@ import pytest
 from failures import faults
 from failures.unwatched import unwatched
 
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
 from support.strict import strict_transport
 
 TRANSPORTS = ("shm", "strict")

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import phalanx
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
 from support.ranks import run_ranks
 from support.strict import strict_transport
 

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import phalanx
-from phalanx.doctor.records import explain_records
-from phalanx.doctor.records.reading import Rank
+from phalanx.diagnose.doctor.records import explain_records
+from phalanx.diagnose.doctor.records.loading import Rank
 from phalanx.errors import DataError
 from phalanx.record import find_records, folders, ring
 from phalanx.record.attempt import Identity

@@ -16,7 +16,7 @@ from failures.unwatched import unwatched
 from torch import nn
 
 import phalanx
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
 from phalanx.record import exits
 from phalanx.record.attempt import process_mark
 from support.hosts import two_hosts

@@ -17,10 +17,10 @@ from failures.unwatched import unwatched
 from torch import nn
 
 import phalanx
-from phalanx.comm import Group
-from phalanx.comm.journal import Journal
-from phalanx.comm.solo import SoloTransport
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
+from phalanx.distributed import Group
+from phalanx.distributed.journal import Journal
+from phalanx.distributed.transports.single_rank import SingleRankTransport
 from phalanx.record import recorder, watchdog
 from phalanx.record.folders import ALARM
 
@@ -170,7 +170,7 @@ def test_a_step_in_which_every_rank_is_stuck_ends_too(size, tmp_path):
     assert "stuck in forward of micro-batch 0" in job.said and "in <lambda>" in job.said
 
 
-class RunsAhead(SoloTransport):
+class RunsAhead(SingleRankTransport):
     """As on NCCL, `wait` returns at once. An operation ends when every rank has left a file for it."""
 
     def __init__(self, folder):

@@ -37,7 +37,7 @@ class Launched(Running):
 class Soak:
     def __init__(self, folder, steps, seed, say=print):
         self.folder, self.steps, self.random, self.say = folder, steps, random.Random(seed), say
-        self.tally = Counter()
+        self.accumulator = Counter()
         model = tiny.save(folder / "base", "gpt2", hidden_size=128, **tiny.DROPOUT)
         keys = {"batch_size": 3, "max_steps": steps, "optimizer": {"lr": 0.001}, "schedule": {"name": "cosine"}}
         self.job = tiny.write_job(folder, 40, {"validation": 8}, model=model, checkpoint={"every": 3}, **keys)
@@ -75,7 +75,7 @@ class Soak:
                 assert (codes, err.count("\n"), "No space left on device" in err) == ([2, 2], 1, True), err
                 assert run(self.job, f"output_dir={out}", first=[disk.enter], code=2).err.count("output_dir: ") == 1
                 self.say(f"disk filled at step {step}; checkpoints {saved_steps(seen)}; {err.strip()}")
-                self.tally["full disks"] += 1
+                self.accumulator["full disks"] += 1
                 (disk.outside / "ballast").unlink()
                 self._finish(out, seen, first=[disk.enter])
         return True
@@ -108,9 +108,11 @@ class Soak:
         found = "in a save" if scraps(out) - stale else "in steps" if "step " in said else "while starting"
         found = "in the export" if (out / "model.partial").exists() and "step " in said else found
         found = "after the export" if (out / "model").exists() else found
-        self.tally.update(["kills", f"kills {found}"] + ["kills of the launcher"] * (kind is Launched))
+        self.accumulator.update(["kills", f"kills {found}"] + ["kills of the launcher"] * (kind is Launched))
         who = "the launcher" if kind is Launched else f"rank {victim}"
-        self.say(f"kill {self.tally['kills']}: {who} {found}; {recorded(out)} steps, checkpoints {saved_steps(out)}")
+        self.say(
+            f"kill {self.accumulator['kills']}: {who} {found}; {recorded(out)} steps, checkpoints {saved_steps(out)}"
+        )
         return 1
 
     def _finish(self, out, seen, **options):
@@ -120,7 +122,7 @@ class Soak:
         if not is_finished:
             require_resumed(done.out, saved)
         assert results(seen) == self.expected, f"{out} differs from the unbroken job"
-        self.tally["jobs equal to the unbroken one"] += 1
+        self.accumulator["jobs equal to the unbroken one"] += 1
 
 
 def recorded(out):
@@ -149,7 +151,7 @@ def main():
         soak.kill(options.kills, launch_every=5)
         if not soak.fill_disk(options.disks):
             sys.exit("the disk could not be filled: mounting a tmpfs in a namespace is not permitted here")
-    for what, count in sorted(soak.tally.items()):
+    for what, count in sorted(soak.accumulator.items()):
         print(f"{count:4} {what}")
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from finetune import tiny
 
+from phalanx.data.loader import Loader
 from phalanx.finetune.data.packing import pack
-from phalanx.loader import Loader
 
 
 def shares(rows, batch_size, ranks, costs):

@@ -14,16 +14,16 @@ import transformers
 from finetune import tiny
 from finetune.jobs import run
 
-from phalanx.checkpoint.pretrained import Pretrained
+from phalanx.checkpoint.hf.pretrained import Pretrained
 from phalanx.cli.rank import run_job
-from phalanx.comm import Group
-from phalanx.comm.solo import DONE
+from phalanx.distributed import Group
+from phalanx.distributed.transports.single_rank import DONE
 from phalanx.engine import Engine
 from phalanx.errors import UsageError
 from phalanx.finetune.check import memory, trial
 from phalanx.finetune.check.memory import Room
-from phalanx.zero import plan
-from phalanx.zero.reducer import Reducer
+from phalanx.parallel.zero import units
+from phalanx.parallel.zero.reducer import Reducer
 from support.ranks import run_ranks
 
 FULL = pytest.mark.full
@@ -248,7 +248,7 @@ def without_reduction(of, rank=None):
             return usual(group, tensor, what=what)
         return DONE if rank is None else usual(group, tensor.clone(), what=what)
 
-    with patch.object(Group, "all_reduce", all_reduce), patch.object(plan, "UNIT_ELEMENTS", 1):  # a bucket a block
+    with patch.object(Group, "all_reduce", all_reduce), patch.object(units, "UNIT_ELEMENTS", 1):  # a bucket a block
         yield
 
 

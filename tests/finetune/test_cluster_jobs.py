@@ -8,7 +8,7 @@ import torch.distributed as dist
 from finetune import tiny
 from finetune.jobs import before_call, finish, rank_runs, results, saved_steps
 
-from phalanx.comm import connection
+from phalanx.distributed import connection
 from phalanx.finetune import deadline
 from phalanx.finetune.deadline import Deadline
 from support.ranks import run_ranks
@@ -82,7 +82,7 @@ def test_ranks_with_other_jobs_folders_or_models_are_told_before_any_step(tmp_pa
 
 
 def on_two_hosts(*jobs):
-    connection.host_identity = lambda: str(dist.get_rank() // 2)
+    connection.node_identity = lambda: str(dist.get_rank() // 2)
     return rank_runs(*jobs)
 
 

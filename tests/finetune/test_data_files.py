@@ -12,11 +12,11 @@ import pytest
 from finetune import tiny
 
 from phalanx import DataError
+from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.corpus import open_corpus, write_corpus
 from phalanx.finetune.data.hub_data import names_hub_data
 from phalanx.finetune.data.rows import read_rows
-from phalanx.finetune.data.store import Store
-from phalanx.finetune.data_config import DataConfig
+from phalanx.finetune.data.store import TokenStore
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "data"
 PAIRS = [('a "red" stone', "sits,\nunder; é"), ("the river", "1.10"), ("blue", "NA")]
@@ -34,7 +34,7 @@ FORMATS = {
 
 def new_store(say=print):
     with tempfile.TemporaryFile() as file:
-        return Store(os.dup(file.fileno()), say)
+        return TokenStore(os.dup(file.fileno()), say)
 
 
 def corpus(path, length=512, template=tiny.CHATML, seed=0, **keys):

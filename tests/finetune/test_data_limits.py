@@ -12,8 +12,8 @@ from finetune.test_tool_calls import TEMPLATE, openai
 
 from phalanx import DataError
 from phalanx.finetune.data import limits
+from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.rows import read_rows
-from phalanx.finetune.data_config import DataConfig
 
 
 def endless(path, start, unit):

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from finetune import tiny
 from finetune.jobs import Running, before_call, run
 
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
 from phalanx.engine import Engine
-from phalanx.finetune import preparation, team
+from phalanx.finetune import job_group, preparation
 from phalanx.finetune.data import rows
-from phalanx.finetune.model.pretrained import Source
-from phalanx.finetune.saving import output
+from phalanx.finetune.model.pretrained import ModelSource
+from phalanx.finetune.output import folder
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_a_rank_that_stalls_between_steps_meets_the_engines_timeout(job, tmp_pat
 
 
 def hurry():
-    team.OPENING_SECONDS = 0
+    job_group.OPENING_SECONDS = 0
 
 
 def delay(owner, name, seconds, rank=0):
@@ -51,11 +51,11 @@ def delay(owner, name, seconds, rank=0):
 
 
 def stall_while_building():
-    delay(Source, "empty_model", 600, rank=1)
+    delay(ModelSource, "empty_model", 600, rank=1)
 
 
 def stall_while_reading_back():
-    delay(output, "read_back", 600)
+    delay(folder, "read_back", 600)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_another_launchers_sigterm_at_the_start_may_follow_from_a_failure(job):
 
 
 def never_connect():
-    delay(team, "join_world", 600, rank=1)
+    delay(job_group, "join_world", 600, rank=1)
 
 
 def test_hazard_44_the_timeout_holds_while_ranks_connect(job):

@@ -13,16 +13,16 @@ from finetune import plain, tiny
 from finetune.jobs import before_call, results, run, saved_steps
 from finetune.test_divergence import spoil
 
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
 from phalanx.engine import Engine, parts_of
 from phalanx.finetune import preparation
-from phalanx.finetune.guard_state import GuardState
-from phalanx.finetune.job import read_job
-from phalanx.finetune.recovery import Diverged
-from phalanx.finetune.saving.history import History
-from phalanx.finetune.signals import Interrupts
-from phalanx.finetune.team import Team
+from phalanx.finetune.config import read_job
+from phalanx.finetune.guard.recovery import Diverged
+from phalanx.finetune.guard.state import GuardState
+from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.output.history import History
 from phalanx.finetune.training import train
+from phalanx.runtime.signals import RankSignals
 from support.ranks import run_ranks
 
 pytestmark = pytest.mark.timeout(120)
@@ -223,7 +223,7 @@ def test_harder_rows_do_not_stop_a_job(tmp_path):
 def verdict(job, overrides, fault):
     usual = Engine.train_step
     fault()
-    with closing(Interrupts()) as interrupts, closing(Team()) as team, pytest.raises(Diverged) as caught:
+    with closing(RankSignals()) as interrupts, closing(JobGroup()) as team, pytest.raises(Diverged) as caught:
         train(read_job(job, overrides), team, interrupts)
     Engine.train_step = usual
     return caught.value.kind, caught.value.step

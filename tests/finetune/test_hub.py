@@ -9,7 +9,7 @@ from finetune import tiny
 from finetune.jobs import rank_runs
 from huggingface_hub import constants
 
-from phalanx.checkpoint import rate_limit
+from phalanx.checkpoint.hf import rate_limit
 from support.ranks import run_ranks
 
 CARD = """---

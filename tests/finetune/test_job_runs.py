@@ -13,7 +13,7 @@ from finetune.jobs import before_call, finish, rank_runs
 from finetune.plain import SGD, assert_plain_loop_agrees, document, load, mean_loss, rows_of
 from rich.console import Console
 
-from phalanx.finetune.job import read_job
+from phalanx.finetune.config import read_job
 from phalanx.finetune.logs.progress import progress
 from support.ranks import run_ranks
 

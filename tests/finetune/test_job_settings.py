@@ -6,8 +6,8 @@ import torch
 
 from phalanx import ConfigError
 from phalanx.finetune import training
-from phalanx.finetune.job import ScheduleConfig, read_job
-from phalanx.finetune.saving.history import History
+from phalanx.finetune.config import ScheduleConfig, read_job
+from phalanx.finetune.output.history import History
 from phalanx.finetune.schedule import count_steps, rate_factor
 
 

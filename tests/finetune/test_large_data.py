@@ -18,13 +18,13 @@ from finetune.test_data_files import corpus, new_store, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phalanx.finetune.data import json_values, reading, sharing
+from phalanx.finetune.data import examples, json_values, sharing
+from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.corpus import open_corpus, write_corpus
 from phalanx.finetune.data.packing import one_a_row, pack
 from phalanx.finetune.data.rows import read_rows
-from phalanx.finetune.data.store import Store
+from phalanx.finetune.data.store import TokenStore
 from phalanx.finetune.data.tokens import Example
-from phalanx.finetune.data_config import DataConfig
 
 
 @pytest.mark.parametrize(
@@ -123,9 +123,9 @@ def test_tokens_take_no_memory_once_they_are_stored(tmp_path):
 
 
 def note_writers(folder, ranks_a_host):
-    usual = reading.Reading.fit
-    reading.Reading.fit = lambda *arguments: (folder / f"read-{dist.get_rank()}").touch() or usual(*arguments)
-    sharing.host_identity = lambda: str(dist.get_rank() // ranks_a_host)
+    usual = examples.ExampleReader.fit
+    examples.ExampleReader.fit = lambda *arguments: (folder / f"read-{dist.get_rank()}").touch() or usual(*arguments)
+    sharing.node_identity = lambda: str(dist.get_rank() // ranks_a_host)
 
 
 def test_one_rank_of_each_host_tokenizes(tmp_path):
@@ -137,8 +137,8 @@ def test_one_rank_of_each_host_tokenizes(tmp_path):
 
 
 def die_after_storing():
-    usual = Store.add_index
-    Store.add_index = lambda *arguments: usual(*arguments) and signal.raise_signal(signal.SIGKILL)
+    usual = TokenStore.add_index
+    TokenStore.add_index = lambda *arguments: usual(*arguments) and signal.raise_signal(signal.SIGKILL)
 
 
 def test_a_kill_leaves_no_tokens_behind(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from phalanx import ConfigError
-from phalanx.settings import as_yaml, parse_settings
+from phalanx.config.sections import as_yaml, parse_settings
 
 PARTS = ["${", "${a}", "}", "\\", "$", "{", "a", "???", "\n", "'", '"', " ", "1e3", "010", "1:30", "é"]
 

@@ -16,9 +16,9 @@ import transformers
 from finetune import tiny
 from finetune.jobs import Running, SmallDisk, before_call, fill, rank_runs, results, run, saved_steps
 
-from phalanx.finetune.saving import lease, space
-from phalanx.finetune.saving.output import Output
-from phalanx.finetune.saving.readback import read_back
+from phalanx.finetune.output import disk_space, lease
+from phalanx.finetune.output.folder import OutputFolder
+from phalanx.finetune.output.readback import read_back
 from support.ranks import run_ranks
 
 FULL = pytest.mark.full
@@ -39,7 +39,7 @@ def job_on_disk(tmp_path, **keys):
 
 
 def say_exact_sizes():
-    space.decimal = str
+    disk_space.decimal = str
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_a_job_whose_lock_is_deleted_takes_it_again_and_saves(tmp_path):
 
 
 def test_checkpoints_that_diverged_in_two_runs_are_all_kept(tmp_path):
-    output = Output(str(tmp_path))
+    output = OutputFolder(str(tmp_path))
     output.claim(print)
     for mark in ("first", "second"):
         (output.checkpoints / "000007-step-5" / mark).mkdir(parents=True)

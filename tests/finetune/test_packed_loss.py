@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from phalanx import ConfigError
 from phalanx.finetune.data.packing import IGNORED, collate, pack
 from phalanx.finetune.data.tokens import Example
-from phalanx.finetune.model import head
-from phalanx.finetune.model.objective import Objective
-from phalanx.finetune.model.probes import choose_objective, isolates_documents
-from phalanx.tensor.logits import SplitLogits, Vocabulary
+from phalanx.finetune.tasks.sft import head
+from phalanx.finetune.tasks.sft.loss import CausalLMLoss
+from phalanx.finetune.tasks.sft.probes import choose_objective, isolates_documents
+from phalanx.parallel.tensor.logits import VocabParallelLogits, VocabShard
 
 MODELS = {
     "plain": ("llama", {}),
@@ -79,7 +79,7 @@ def test_chunked_loss_and_gradients_are_the_models_own(name):
     if model.lm_head.bias is not None:
         torch.nn.init.normal_(model.lm_head.bias)
     objective = choose_objective(model, 32)
-    assert objective.squash is not None
+    assert objective.transform is not None
     assert isolates_documents(model, 32)
     assert_equals_own_loss(model, objective, [examples([23])], packed=False)
     if name != "router loss":  # it couples the tokens of a batch
@@ -120,7 +120,7 @@ def test_logits_are_made_a_chunk_at_a_time_and_only_where_there_are_labels():
 
 def test_no_labels_give_zero_and_zero_gradients():
     hidden, weight = torch.zeros(0, 4, requires_grad=True), torch.randn(9, 4, requires_grad=True)
-    total = head.head_loss(hidden, weight, None, torch.zeros(0, dtype=torch.long), head.Squash())
+    total = head.head_loss(hidden, weight, None, torch.zeros(0, dtype=torch.long), head.LogitTransform())
     total.backward()
     assert total == 0
     assert not weight.grad.any()
@@ -141,7 +141,7 @@ def test_many_chunks_in_bf16_are_as_exact_as_one_product(device, fuses):
         return cross_entropy(linear(states, leaf).float(), labels, reduction="sum")
 
     exact = gradient(plain, torch.float32)
-    ours = partial(head.head_loss, bias=None, labels=labels, squash=head.Squash(), fuses=fuses)
+    ours = partial(head.head_loss, bias=None, labels=labels, transform=head.LogitTransform(), fuses=fuses)
     chunked = gradient(ours, torch.bfloat16)
     assert (chunked - exact).norm() <= 1.5 * (gradient(plain, torch.bfloat16) - exact).norm()
 
@@ -152,7 +152,7 @@ def test_a_sum_beyond_fp16_is_scaled_before_it_is_rounded(device, fuses, monkeyp
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1000 * 8)
     hidden, labels = torch.full((4500, 8), 100.0, device=device).half(), torch.zeros(4500, device=device).long()
     weight = torch.zeros(8, 8, device=device).half().requires_grad_()
-    (head.head_loss(hidden, weight, None, labels, head.Squash(), fuses=fuses) / 4500).backward()
+    (head.head_loss(hidden, weight, None, labels, head.LogitTransform(), fuses=fuses) / 4500).backward()
     assert weight.grad[:, 0].tolist() == [-87.5] + [12.5] * 7
 
 
@@ -160,15 +160,15 @@ def test_a_head_that_cannot_be_chunked_keeps_its_logits():
     model = tiny.model()
     model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Softsign())
     objective = choose_objective(model, 32)
-    assert objective.squash is None
+    assert objective.transform is None
     assert_equals_own_loss(model, objective, pack(examples([9, 17, 5]), 32, True), packed=True)
 
 
 def test_such_a_heads_logits_stay_split_over_a_tensor_group(monkeypatch):
-    monkeypatch.setattr("phalanx.tensor.logits.join", lambda part, *_: part)  # as in a group of one
+    monkeypatch.setattr("phalanx.parallel.tensor.logits.join", lambda part, *_: part)  # as in a group of one
     local, labels = torch.randn(2, 3, 7, requires_grad=True), torch.tensor([[1, IGNORED, 6], [IGNORED, 0, 2]])
-    logits = SplitLogits.of(local, Vocabulary(SimpleNamespace(size=1, rank=0), 7))
-    total, _ = Objective(tiny.model(), None)(SimpleNamespace(logits=logits), {"labels": labels})
+    logits = VocabParallelLogits.of(local, VocabShard(SimpleNamespace(size=1, rank=0), 7))
+    total, _ = CausalLMLoss(tiny.model(), None)(SimpleNamespace(logits=logits), {"labels": labels})
     torch.testing.assert_close(total, cross_entropy(local.flatten(0, 1), labels.flatten(), reduction="sum"))
     assert logits.gathered is None
 
@@ -203,9 +203,9 @@ def test_a_model_that_numbers_its_positions_otherwise_is_not_packed():
 def test_a_model_in_bf16_is_probed_in_fp32_and_left_as_it_was(name):
     kind, changes = MODELS[name]
     model = tiny.model(kind, **changes)
-    expected = choose_objective(model, 32).squash
+    expected = choose_objective(model, 32).transform
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
-    assert choose_objective(model, 32).squash == expected
+    assert choose_objective(model, 32).transform == expected
     assert isolates_documents(model, 32)
     assert model.lm_head.weight.dtype == torch.bfloat16

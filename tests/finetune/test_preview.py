@@ -13,7 +13,7 @@ def show(tmp_path, rows, *overrides):
     job = tiny.write_job(tmp_path, data={"path": tiny.write_lines(tmp_path / "a.jsonl", rows)})
     (tmp_path / "base" / "model.safetensors").unlink()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("phalanx.cli.chatter.quieten", lambda: None)  # it would outlast the test
+        patch.setattr("phalanx.cli.library_logs.silence_libraries", lambda: None)  # it would outlast the test
         result = CliRunner().invoke(app, ["train", job, "--preview", *overrides], catch_exceptions=False)
     assert result.exit_code == 0 and not os.path.exists(tmp_path / "out")
     return result.output.replace(f"{tmp_path}/", "")

@@ -12,7 +12,8 @@ from finetune import plain, tiny
 from finetune.jobs import Running, before_call, finish, rank_runs, results, run, saved_steps
 
 from phalanx.engine import Engine
-from phalanx.finetune import signals, training
+from phalanx.finetune import training
+from phalanx.runtime import signals
 from support.ranks import run_ranks
 
 FULL = pytest.mark.full

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from phalanx import native
-from phalanx.fusion.calls import has_kernels
+from phalanx.model.fusion.dispatch import has_kernels
+from phalanx.runtime import native
 
 VARIANTS = native.extension.variants() if has_kernels() else []
 # Of a whole result's norm. A narrow type allows for three roundings, of half a unit in the last place each.

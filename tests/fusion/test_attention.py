@@ -10,9 +10,9 @@ from fusion.exact import assert_computes, each_type, kernel_device, with_gradien
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from phalanx.fusion import DocumentMask, causal_attention
-from phalanx.fusion.attention import kernels, tiled
-from phalanx.fusion.calls import has_kernels, misses_amx
+from phalanx.model.fusion import DocumentMask, causal_attention
+from phalanx.model.fusion.attention import kernels, tiled
+from phalanx.model.fusion.dispatch import has_kernels, misses_amx
 
 each_device = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu])])
 
@@ -102,7 +102,7 @@ def test_windows_soft_caps_sinks_and_wide_heads_in_any_mixture(place, dtype, see
 def test_a_gpu_takes_flash_attention_where_it_can(width, dtype, options, kernel, monkeypatch):
     chosen, options = [], dict(options)
     monkeypatch.setattr(
-        "phalanx.fusion.attention.operator.choose_kernel",
+        "phalanx.model.fusion.attention.operator.choose_kernel",
         lambda problem: chosen.append(kernels.choose_kernel(problem)) or chosen[-1],
     )
     inputs = [torch.randn(2, 70, heads, width, device="cuda").to(dtype).transpose(1, 2) for heads in (4, 2, 2)]

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from support.cards import on_cards
+from support.cards import on_gpus
 from support.models import Case, llama
 from support.parity import assert_same_history, check_parity, engine_for, history_of, share, train_plain
 from support.ranks import run_ranks
@@ -93,4 +93,4 @@ def test_packed_rows_in_bf16_stay_near_fp32():
 
 @pytest.mark.gpu
 def test_packed_rows_on_flash_attention_stay_near_fp32():
-    on_cards("alone", _packed_in_bf16, "cuda")
+    on_gpus("alone", _packed_in_bf16, "cuda")

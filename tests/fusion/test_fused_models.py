@@ -10,8 +10,8 @@ import transformers
 from torch import nn
 
 import phalanx
-from phalanx.fusion import fuse_layers
-from phalanx.fusion.calls import has_kernels
+from phalanx.model.fusion import fuse_layers
+from phalanx.model.fusion.dispatch import has_kernels
 from support.models import llama
 from support.parity import assert_close, sgd
 
@@ -41,7 +41,7 @@ def fused_kernels(model, **inputs):
             torch.manual_seed(0)
             loss = model(input_ids=IDS, labels=IDS, use_cache=False, **inputs).loss
             results.append((loss, torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)))
-            fuse_layers(model, undo, on_card=False)
+            fuse_layers(model, undo, on_gpu=False)
     assert_close(*results)
     return kernels_behind(loss)
 
@@ -97,7 +97,7 @@ def test_a_norm_keeps_its_own_casts(kind, given, weights):
     nn.init.normal_(norm.weight)
     plain = norm(hidden)
     with ExitStack() as undo:
-        fuse_layers(model, undo, on_card=False)
+        fuse_layers(model, undo, on_gpu=False)
         torch.testing.assert_close(norm(hidden), plain, rtol=0, atol=0)
 
 
@@ -105,7 +105,7 @@ def test_a_model_that_turns_narrow_heads_by_wide_angles_keeps_their_type():
     model = transformers.Olmo2ForCausalLM(transformers.Olmo2Config(**SIZES, **HEADS)).bfloat16()
     plain = model(IDS).past_key_values.layers[0].keys
     with ExitStack() as undo:
-        fuse_layers(model.model.layers[0].self_attn.apply(keep_norm), undo, on_card=False)
+        fuse_layers(model.model.layers[0].self_attn.apply(keep_norm), undo, on_gpu=False)
         torch.testing.assert_close(model(IDS, use_cache=True).past_key_values.layers[0].keys, plain, rtol=0, atol=0)
 
 
@@ -121,7 +121,7 @@ def test_a_graph_module_keeps_its_own_code():
     model, x = torch.fx.symbolic_trace(nn.Linear(8, 8)), torch.randn(3, 8)
     plain = model(x)
     with ExitStack() as undo:
-        fuse_layers(model, undo, on_card=False)
+        fuse_layers(model, undo, on_gpu=False)
         assert torch.equal(model(x), plain)
 
 
@@ -133,7 +133,7 @@ def test_several_gradients_can_be_taken_at_once():
         for _ in ("plain", "fused"):
             out = model(inputs_embeds=hidden, position_ids=POSITIONS, use_cache=False).last_hidden_state
             results.append(torch.autograd.grad(out, hidden, grads, is_grads_batched=True))
-            fuse_layers(model, undo, on_card=False)
+            fuse_layers(model, undo, on_gpu=False)
     assert_close(*results)
 
 

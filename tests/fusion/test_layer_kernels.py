@@ -12,8 +12,8 @@ from torch.nn.functional import cross_entropy, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from phalanx.errors import PhalanxWarning
-from phalanx.fusion import DocumentMask, causal_attention, cross_entropy_, rms_norm, rotate, swiglu
-from phalanx.fusion.calls import _cuda_kernels, has_kernels
+from phalanx.model.fusion import DocumentMask, causal_attention, cross_entropy_, rms_norm, rotate, swiglu
+from phalanx.model.fusion.dispatch import _cuda_kernels, has_kernels
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
@@ -56,8 +56,8 @@ def without_a_compiler(*_):
 
 @pytest.mark.parametrize(("kernel", "words"), [(without_a_compiler, "no C compiler"), (lambda *_: None, "not close")])
 def test_triton_kernels_that_fail_or_miscompute_give_way_with_a_warning(kernel, words, monkeypatch):
-    monkeypatch.setitem(sys.modules, "phalanx.fusion.cuda_kernels", SimpleNamespace(swiglu=kernel))
-    monkeypatch.delattr("phalanx.fusion.cuda_kernels", raising=False)
+    monkeypatch.setitem(sys.modules, "phalanx.model.fusion.cuda_kernels", SimpleNamespace(swiglu=kernel))
+    monkeypatch.delattr("phalanx.model.fusion.cuda_kernels", raising=False)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     with pytest.warns(PhalanxWarning, match=words):
         assert _cuda_kernels.__wrapped__(torch.device("cpu")) is None

@@ -11,8 +11,8 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import phalanx
-from phalanx.fusion import DocumentMask, fuse_layers, products
-from support.cards import on_cards
+from phalanx.model.fusion import DocumentMask, fuse_layers, matmul
+from support.cards import on_gpus
 from support.models import Case
 from support.parity import assert_close, check_parity, engine_for, share
 from support.ranks import run_ranks
@@ -68,7 +68,7 @@ def test_a_model_keeps_its_numbers_without_a_dense_mask(name, packed):
     inputs |= {} if packed else {"position_ids": None}
     implementation, expected = model.config._attn_implementation, loss_and_gradients(model, inputs)
     with ExitStack() as undo, NoSquares():
-        fuse_layers(model, undo, on_card=False)
+        fuse_layers(model, undo, on_gpu=False)
         assert_close(loss_and_gradients(model, inputs), expected)
         assert model.config._attn_implementation == implementation
 
@@ -76,7 +76,7 @@ def test_a_model_keeps_its_numbers_without_a_dense_mask(name, packed):
 def test_dropout_needs_no_dense_mask_either():
     model = transformers.GPT2LMHeadModel(transformers.AutoConfig.for_model("gpt2", **SIZES)).train()
     with ExitStack() as undo, NoSquares():
-        fuse_layers(model, undo, on_card=False)
+        fuse_layers(model, undo, on_gpu=False)
         assert loss_and_gradients(model, packed_batch(2, torch.default_generator)[0])[0].isfinite()
 
 
@@ -98,7 +98,7 @@ def test_what_transformers_would_do_otherwise_is_still_done(name, habit):
         )
     expected = loss_and_gradients(model, inputs), model(**inputs).attentions
     with ExitStack() as undo:
-        fuse_layers(model, undo, on_card=False)
+        fuse_layers(model, undo, on_gpu=False)
         assert_close((loss_and_gradients(model, inputs), model(**inputs).attentions), expected)
 
 
@@ -114,7 +114,7 @@ def test_an_eager_function_that_computes_something_else_is_kept(monkeypatch):
     model.model.layers[0].self_attn.heat = 500
     expected = loss_and_gradients(model, inputs)
     with ExitStack() as undo:
-        fuse_layers(model, undo, on_card=False)
+        fuse_layers(model, undo, on_gpu=False)
         assert_close(loss_and_gradients(model, inputs), expected)
 
 
@@ -145,7 +145,7 @@ def own_mask(name):
 def only_outside_the_engine(usual, **request):
     """The reference runs in the same process, after its engine has closed."""
     caller = traceback.extract_stack()
-    assert not any(frame.filename.endswith("phalanx/engine.py") for frame in caller), "a dense mask was built"
+    assert not any(frame.filename.endswith("phalanx/engine/engine.py") for frame in caller), "a dense mask was built"
     return usual(**request)
 
 
@@ -167,7 +167,7 @@ def test_no_layout_builds_a_dense_mask_in_training_recomputation_or_validation(n
 @pytest.mark.parametrize("name", ["soft cap", "sinks", "chunks", "wide heads"])
 def test_nor_does_any_on_gpus(name):
     layouts = [layout | {"transport": "torch"} for layout in LAYOUTS]
-    on_cards("nccl", without_dense_masks, name, layouts, "cuda")
+    on_gpus("nccl", without_dense_masks, name, layouts, "cuda")
 
 
 @pytest.mark.parametrize("name", ["plain", "soft cap"])
@@ -215,7 +215,7 @@ def test_changing_widths_compile_once_more_and_no_further():
 def test_the_compiler_keeps_our_matmul_in_its_graph():
     layer, x = torch.nn.Linear(24, 16).bfloat16(), torch.randn(2, 5, 24).bfloat16().requires_grad_()
     graphs = []
-    compiled = torch.compile(products.traced_linear, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled = torch.compile(matmul.traced_linear, backend=lambda graph, _: graphs.append(graph) or graph)
     found, expected = (
         [out, *torch.autograd.grad(out.square().sum(), [x, *layer.parameters()])]
         for out in (compiled(layer, x), layer(x))

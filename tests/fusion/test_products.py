@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from phalanx import native
-from phalanx.finetune.model.head import Squash, head_loss
-from phalanx.fusion import fuse_layers, multiply, products
-from phalanx.fusion.products import has_products, linear
+from phalanx.finetune.tasks.sft.head import LogitTransform, head_loss
+from phalanx.model.fusion import fuse_layers, matmul, matmul_bf16
+from phalanx.model.fusion.matmul import has_products, linear
+from phalanx.runtime import native
 from support.models import CASES, Case, llama
 from support.parity import engine_for, share
 from support.ranks import run_ranks
@@ -32,7 +32,7 @@ def kernel(request, monkeypatch):
     threads = torch.get_num_threads()
     torch.manual_seed(0)
     native.extension.use_variant(request.param)
-    monkeypatch.setattr(products, "_LEAST", 0)
+    monkeypatch.setattr(matmul, "_LEAST", 0)
     with mock.patch.object(native.extension, "multiply", wraps=native.extension.multiply) as counted, torch.no_grad():
         yield counted
     native.extension.use_variant(VARIANTS[0])
@@ -62,7 +62,7 @@ def test_any_shape_and_layout_is_summed_exactly_and_rounded_once(seed, kernel):
         bias = draw.choice([bias, None])
         around = torch.full((rows + 2, columns), 7.0, dtype=torch.bfloat16)
         torch.set_num_threads(draw.randint(1, 5))
-        multiply(laid_out(left, draw), laid_out(right, draw), bias, around[1:-1])
+        matmul_bf16(laid_out(left, draw), laid_out(right, draw), bias, around[1:-1])
         exact = left.double() @ right.double() + (0 if bias is None else bias)
         assert torch.equal(around[1:-1], exact.bfloat16()), (rows, terms, columns)
         assert around[[0, -1]].eq(7).all()
@@ -71,7 +71,7 @@ def test_any_shape_and_layout_is_summed_exactly_and_rounded_once(seed, kernel):
 
 def test_it_is_as_close_as_torchs_and_the_same_on_any_threads(kernel):
     left, right = torch.randn(530, 1300).bfloat16(), torch.randn(1300, 1100).bfloat16()
-    results = [torch.set_num_threads(threads) or multiply(left, right) for threads in (1, 2, 7)]
+    results = [torch.set_num_threads(threads) or matmul_bf16(left, right) for threads in (1, 2, 7)]
     assert all(torch.equal(results[0], other) for other in results[1:])
     exact = left.double() @ right.double()
     assert (results[0] - exact).norm() <= 1.001 * (left @ right - exact).norm()
@@ -80,14 +80,14 @@ def test_it_is_as_close_as_torchs_and_the_same_on_any_threads(kernel):
 def test_nan_and_infinity_reach_only_their_own_row_and_column(kernel):
     left, right = torch.ones(9, 33, dtype=torch.bfloat16), torch.ones(33, 35, dtype=torch.bfloat16)
     left[8, 32], right[32, 34] = torch.inf, torch.nan
-    torch.testing.assert_close(multiply(left, right), (left.float() @ right.float()).bfloat16(), equal_nan=True)
+    torch.testing.assert_close(matmul_bf16(left, right), (left.float() @ right.float()).bfloat16(), equal_nan=True)
 
 
 def test_what_does_not_fit_gets_torchs_error(kernel):
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         linear(whole_numbers(3, 4), whole_numbers(5, 6), None)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        multiply(whole_numbers(3, 4), whole_numbers(5, 6))
+        matmul_bf16(whole_numbers(3, 4), whole_numbers(5, 6))
     with pytest.raises(RuntimeError, match="dtype"):
         linear(whole_numbers(3, 4), torch.ones(5, 4), None)
     assert linear(whole_numbers(0, 4), whole_numbers(5, 4), None).shape == (0, 5) and not kernel.called
@@ -122,7 +122,7 @@ def test_a_gradient_penalty_and_a_count_of_operations(kernel):
 def test_a_layer_whose_weight_is_computed_keeps_its_own_code(kernel):
     model = nn.Sequential(nn.Linear(4, 4), nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))).bfloat16()
     with ExitStack() as undo:
-        fuse_layers(model, undo, on_card=False, linear_layers=True)
+        fuse_layers(model, undo, on_gpu=False, linear_layers=True)
         model(whole_numbers(3, 4))
         model.eval()(whole_numbers(3, 4))
     assert kernel.call_count == 1
@@ -144,7 +144,7 @@ def test_a_scripts_mode_sees_the_layer_and_its_compiler_traces_it(kernel):
     layer, x = nn.Linear(4, 4).bfloat16(), whole_numbers(3, 4).requires_grad_()
     expected = layer(x)
     with ExitStack() as undo, torch.enable_grad():
-        fuse_layers(layer, undo, on_card=False, linear_layers=True)
+        fuse_layers(layer, undo, on_gpu=False, linear_layers=True)
         assert torch.equal(torch.compile(lambda x: layer(x), backend="eager", fullgraph=True)(x), expected)
         with Doubling():
             out = checkpoint(layer, x, use_reentrant=False)
@@ -157,7 +157,7 @@ def test_the_head_takes_it_only_where_layers_are_fused(kernel):
     inputs, results = [each.requires_grad_() for each in (hidden, weight, torch.randn(50).bfloat16())], []
     for fuses in (False, True):
         with torch.enable_grad():
-            loss = head_loss(*inputs, labels, Squash(scale=0.5), fuses=fuses)
+            loss = head_loss(*inputs, labels, LogitTransform(scale=0.5), fuses=fuses)
             results.append((loss, torch.autograd.grad(loss, inputs)))
         assert kernel.call_count == 3 * fuses
     torch.testing.assert_close(*results)
@@ -172,7 +172,7 @@ def adapted():
 
 
 def _train_with_and_without():
-    products._LEAST = 0
+    matmul._LEAST = 0
     configs = [{"zero": {"stage": stage}} for stage in (0, 2, 3)]
     configs += [{"activation_checkpointing": True, "zero": {"stage": 3}}, {"tensor": {"size": 2}}]
     for case in (Case(build, CASES["llama"].batch) for build in (biased, adapted)):

@@ -6,17 +6,17 @@ from unittest import mock
 
 import pytest
 import torch
-from plan.planning import Planner, write_job
-from plan.test_plan_estimates import WIDE, build
+from planner.planning import Planner, write_job
+from planner.test_plan_estimates import WIDE, build
 from torch import nn
 
-from phalanx import storage
-from phalanx.buffers import BufferPool
-from phalanx.device import HOST, Copier
 from phalanx.engine import Engine
-from phalanx.finetune.job import read_job
-from phalanx.plan.candidate import Layout
-from support.cards import on_cards
+from phalanx.finetune.config import read_job
+from phalanx.finetune.planner.candidate import Layout
+from phalanx.runtime import storage
+from phalanx.runtime.buffers import BufferPool
+from phalanx.runtime.device import HOST, Copier
+from support.cards import on_gpus
 from support.parity import adamw, start_engine
 
 pytestmark = pytest.mark.gpu
@@ -84,7 +84,7 @@ def overlap_of_uploads():
 
 @pytest.mark.parametrize("link", ["alone", pytest.param("nccl", marks=pytest.mark.gpu_core)])
 def test_offloaded_weights_are_uploaded_beside_the_blocks_before_them(link):
-    for passes in on_cards(link, overlap_of_uploads):
+    for passes in on_gpus(link, overlap_of_uploads):
         assert len(passes) >= 2 * BLOCKS - 3
         assert passes[:2] == [0, 0] and all(passes[2:]), passes  # nothing runs before a step's first two units
 
@@ -93,7 +93,7 @@ def end_moves_early():
     """Each frees a buffer whose copy is late, and then takes memory of the same size."""
     gpu, numel = torch.device("cuda", torch.cuda.current_device()), 1 << 16
     store = storage.MemoryStore(gpu, on_host=True)
-    slab = store.allocate(numel, torch.float32, travels=True)
+    buffer = store.allocate(numel, torch.float32, travels=True)
 
     def delay_copies():
         for stream in store._copier._streams:
@@ -101,18 +101,18 @@ def end_moves_early():
                 torch.cuda._sleep(DELAY)
 
     delay_copies()
-    slab.fetch(gpu)  # a prefetch that nobody uses
+    buffer.fetch(gpu)  # a prefetch that nobody uses
     assert torch.ones(numel, device=gpu).eq(1).all()
 
     delay_copies()
     with mock.patch.object(storage, "_IN_FLIGHT_BYTES", 0):
-        slab.put(torch.full((numel,), 2.0, device=gpu))
+        buffer.put(torch.full((numel,), 2.0, device=gpu))
         with torch.cuda.stream(torch.cuda.Stream()):  # which ends the first move, though it did not allocate its buffer
             store.allocate(1, torch.float32, travels=True).put(torch.zeros(1, device=gpu))
     torch.full((numel,), 3.0, device=gpu)
-    assert slab.read(HOST).eq(2).all()
+    assert buffer.read(HOST).eq(2).all()
 
-    arrival = slab.fetch(gpu)
+    arrival = buffer.fetch(gpu)
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(DELAY)
         total = arrival().sum()
@@ -125,7 +125,7 @@ def end_moves_early():
 
 @pytest.mark.gpu_core
 def test_a_buffer_is_not_reused_while_a_copy_or_another_stream_needs_it():
-    on_cards("alone", end_moves_early)
+    on_gpus("alone", end_moves_early)
 
 
 class Borrowed:
@@ -164,7 +164,7 @@ def buffers_through_a_step(stage):
 @pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.gpu_core)])
 def test_idle_buffers_go_back_to_the_allocator(stage):
     unit = 4 * sum(parameter.numel() for parameter in Adapted().parameters())
-    for at_the_loss, most, after in on_cards("nccl", buffers_through_a_step, stage):
+    for at_the_loss, most, after in on_gpus("nccl", buffers_through_a_step, stage):
         assert most > 0 and after == 0
         # Two resident units, and one that is prefetched through a staging buffer. Backward gathers the others again.
         assert at_the_loss == (4 * unit if stage == 3 else 0)
@@ -186,6 +186,6 @@ def test_the_planner_knows_the_most_that_buffers_take(tmp_path):
     layouts = [Layout(stage=0), Layout(stage=1), Layout(stage=2, rows=1), Layout(stage=3)]
     layouts.append(Layout(stage=3, offload_params="cpu"))
     path = write_job(tmp_path, sizes=WIDE, batch_size=4, engine={"precision": "bf16", "device": "cuda"})
-    planner, (measured, _) = Planner(path, devices=2, gpu="h100"), on_cards("nccl", most_borrowed, path, layouts)
+    planner, (measured, _) = Planner(path, devices=2, gpu="h100"), on_gpus("nccl", most_borrowed, path, layouts)
     planned = [planner.estimator.states(each, 2, planner.estimate(each).micro_batches)[0].buffers for each in layouts]
     assert planned == pytest.approx(measured, rel=0.1)

@@ -7,17 +7,17 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from comm.test_operations import open_group
+from distributed.test_operations import open_group
 from finetune import tiny
 from finetune.test_check import rank_checks
 
 import phalanx
-from phalanx import device
-from phalanx.finetune.check.plain import Plain
-from phalanx.finetune.model import head
-from phalanx.fusion import calls, swiglu
+from phalanx.finetune.check.reference import Plain
+from phalanx.finetune.tasks.sft import head
+from phalanx.model.fusion import dispatch, swiglu
 from phalanx.optim import fused
-from support.cards import on_cards
+from phalanx.runtime import device
+from support.cards import on_gpus
 from support.models import CASES, Case, token_batch
 from support.parity import adamw, check_parity
 
@@ -25,17 +25,17 @@ pytestmark = pytest.mark.gpu
 
 
 def without_triton():
-    for name in ("phalanx.optim.cuda_kernel", "phalanx.fusion.cuda_kernels"):
+    for name in ("phalanx.optim.cuda_kernel", "phalanx.model.fusion.cuda_kernels"):
         sys.modules[name] = None
-    vars(phalanx.fusion).pop("cuda_kernels", None)
+    vars(phalanx.model.fusion).pop("cuda_kernels", None)
     with pytest.warns(phalanx.errors.PhalanxWarning) as said, mock.patch.dict(fused._BATCH, cuda=500):
         check_parity(CASES["llama"], [{"transport": "torch"}], rows=(3, 2), make_optimizer=adamw, device="cuda")
     assert sum("Triton" in str(each.message) for each in said) == 2
-    assert not calls.is_served(gate := torch.ones(3, device="cuda")) and swiglu(gate, gate).is_cuda
+    assert not dispatch.has_kernel(gate := torch.ones(3, device="cuda")) and swiglu(gate, gate).is_cuda
 
 
 def test_without_triton_torchs_operations_give_the_same_numbers():
-    on_cards("alone", without_triton)
+    on_gpus("alone", without_triton)
 
 
 def test_a_gpu_that_is_not_there_is_refused():
@@ -67,7 +67,7 @@ def with_nothing_to_send():
 
 
 def test_an_empty_reduce_scatter_leaves_nccl_in_step():
-    on_cards("nccl", with_nothing_to_send)
+    on_gpus("nccl", with_nothing_to_send)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -92,7 +92,7 @@ def checked(job, runs_out):
 
 @pytest.mark.parametrize("runs_out", [False, True], ids=["beside the engine", "on the CPU, for lack of room"])
 def test_a_job_on_gpus_passes_its_check_against_plain_pytorch(tmp_path, runs_out):
-    outcome, _ = on_cards("nccl", checked, tiny.write_job(tmp_path, batch_size=4), runs_out)
+    outcome, _ = on_gpus("nccl", checked, tiny.write_job(tmp_path, batch_size=4), runs_out)
     assert outcome[0] == 0, outcome
 
 
@@ -105,4 +105,4 @@ def hybrid():
 @pytest.mark.parametrize("build", [hybrid, partial(tiny.model, "qwen3_moe", num_experts=4, num_experts_per_tok=2)])
 def test_a_hybrid_and_a_mixture_of_experts_equal_one_process(build):
     layouts = [{"transport": "torch", "stage": 3, "unit": 3000}]
-    on_cards("nccl", check_parity, Case(build, token_batch), layouts, rows=(4, 3), device="cuda")
+    on_gpus("nccl", check_parity, Case(build, token_batch), layouts, rows=(4, 3), device="cuda")

@@ -5,7 +5,7 @@ import torch
 from failures import faults
 from failures.unwatched import unwatched
 
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
 from support.cards import linked
 
 pytestmark = pytest.mark.gpu

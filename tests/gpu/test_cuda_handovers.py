@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torch.distributed as dist
-from gpu.test_cuda_streams import waits_for_the_card
+from gpu.test_cuda_streams import waits_for_the_gpu
 from ps.cluster import on_workers
 from torch import nn
 
 import phalanx.ps as bps
-from phalanx.comm import connect, join_world
+from phalanx.distributed import connect, join_world
 from phalanx.errors import UsageError
-from support.cards import on_cards
+from support.cards import on_gpus
 from support.parity import adamw, sgd, start_engine
 
 pytestmark = pytest.mark.gpu
@@ -32,7 +32,7 @@ def wait_on_another_stream():
 
 
 def test_a_collective_may_be_waited_for_on_another_stream_than_it_was_issued_on():
-    assert on_cards("nccl", wait_on_another_stream) == [[0, 1, 10, 11, 2, 12]] * 2
+    assert on_gpus("nccl", wait_on_another_stream) == [[0, 1, 10, 11, 2, 12]] * 2
 
 
 def save_swapped_weights_from_a_side_stream(folder):
@@ -49,7 +49,7 @@ def save_swapped_weights_from_a_side_stream(folder):
 
 
 def test_a_background_save_reads_only_what_the_scripts_stream_has_finished(tmp_path):
-    [weight] = on_cards("alone", save_swapped_weights_from_a_side_stream, tmp_path)
+    [weight] = on_gpus("alone", save_swapped_weights_from_a_side_stream, tmp_path)
     assert weight.eq(3).all()
 
 
@@ -60,7 +60,7 @@ def waits_of_an_average():
     model(x).sum().backward()
     for push in optimizer._ps_gradients._pushes.values():
         push.pending.job.done.wait()  # so that the thread that stages them waits no more
-    with waits_for_the_card() as said:
+    with waits_for_the_gpu() as said:
         optimizer.synchronize()
 
     model(x).sum().backward()

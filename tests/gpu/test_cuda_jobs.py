@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 from finetune import tiny
 from finetune.jobs import rank_runs
-from gpu.test_cuda_streams import waits_for_the_card
+from gpu.test_cuda_streams import waits_for_the_gpu
 
 from phalanx.finetune import steps
-from phalanx.fusion.attention import operator
-from support.cards import on_cards
+from phalanx.model.fusion.attention import operator
+from support.cards import on_gpus
 
 pytestmark = pytest.mark.gpu
 core = pytest.mark.gpu_core
@@ -22,7 +22,7 @@ def watch_a_job(job):
     found, kernels, train, choose = [], Counter(), steps._train, operator.choose_kernel
 
     def watched(run, inputs, target):
-        with waits_for_the_card() as waits:
+        with waits_for_the_gpu() as waits:
             result = train(run, inputs, target)
         found.append(
             ([f"{each.filename}:{each.lineno}: {each.message}" for each in waits], inputs["input_ids"].shape[1])
@@ -58,7 +58,7 @@ def test_the_host_waits_once_a_step_in_a_job(tmp_path, link, kind, changes, keys
     job = tiny.write_job(
         tmp_path, rows=70, model=model, batch_size=4, max_steps=3, data={"max_length": 120}, engine=engine
     )
-    for found, kernels in on_cards(link, watch_a_job, job):
+    for found, kernels in on_gpus(link, watch_a_job, job):
         waits, width = found[-1]  # a tensor group also compares its weights at steps 1, 2, 4, 8 and so on
         assert (len(waits), width) == (1, 120), waits
         assert kernel in kernels
@@ -68,5 +68,5 @@ def test_the_host_waits_once_a_step_in_a_job(tmp_path, link, kind, changes, keys
 def test_rows_of_one_document_come_in_few_widths(tmp_path, tokens):
     data, engine = {"packed": False, "max_length": 128}, {"precision": "bf16"}
     job = tiny.write_job(tmp_path, rows=12, batch_size=2, data=data, engine=engine, lora={"rank": 2, "tokens": tokens})
-    [(found, _)] = on_cards("alone", watch_a_job, job)
+    [(found, _)] = on_gpus("alone", watch_a_job, job)
     assert [(len(waits), width) for waits, width in found] == [(1, 64)] * 5, found

@@ -8,7 +8,7 @@ from finetune import tiny
 from finetune.jobs import rank_runs
 from finetune.plain import KEYS, assert_plain_loop_agrees, load, packed_rows, train
 
-from support.cards import CORE_ON_NCCL, on_cards
+from support.cards import CORE_ON_NCCL, on_gpus
 from support.models import CASES, Case, llama, token_batch
 from support.parity import STAGES, adamw, assert_close, check_parity
 
@@ -22,7 +22,7 @@ SEQUENCES = {"size": 2, "sequence_parallel": True}
 def check(link, case, *configs, ranks=2, **options):
     common = {"micro_batch_size": 2, "clip_grad_norm": 0.5}
     layouts = [{"transport": "torch", "unit": 3000, "config": common | config} for config in configs]
-    on_cards(link, check_parity, case, layouts, ranks=ranks, rows=(5, 1, 4), device="cuda", **options)
+    on_gpus(link, check_parity, case, layouts, ranks=ranks, rows=(5, 1, 4), device="cuda", **options)
 
 
 @pytest.mark.gpu_core
@@ -75,7 +75,7 @@ def test_compiled_blocks_equal_one_process():
 )
 def test_a_job_equals_a_plain_loop(tmp_path, link, engine):
     job = tiny.write_job(tmp_path, rows=25, batch_size=4, **{**KEYS, "engine": KEYS["engine"] | engine})
-    [(code, out, err)], *_ = on_cards(link, rank_runs, [job])
+    [(code, out, err)], *_ = on_gpus(link, rank_runs, [job])
     assert code == 0 and " on cuda" in out
     assert ["share a GPU" in line for line in err.splitlines()] == [True] * (link == "gloo"), err
     assert_plain_loop_agrees(tmp_path, packed_rows(25), batch_size=4, epochs=1)
@@ -94,7 +94,7 @@ def test_a_lora_job_equals_a_plain_loop_with_peft(tmp_path, link, engine):
 
     targets, keys = ["q_proj", "down_proj"], {**KEYS, "engine": KEYS["engine"] | engine}
     job = tiny.write_job(tmp_path, rows=25, batch_size=4, lora={"rank": 4, "alpha": 6, "targets": targets}, **keys)
-    [(code, out, err)], *_ = on_cards(link, rank_runs, [job])
+    [(code, out, err)], *_ = on_gpus(link, rank_runs, [job])
     assert (code, err) == (0, "") and " on cuda" in out
     base = load(tmp_path / "base")
     torch.manual_seed(0)

@@ -17,7 +17,7 @@ from torch import nn
 import phalanx
 from phalanx.cli import main
 from phalanx.compat import deepspeed
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
 from support.cards import linked
 
 pytestmark = pytest.mark.gpu

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from phalanx.precision import DTYPES
-from support.cards import CORE_ON_NCCL, on_cards
+from phalanx.model.precision import DTYPES
+from support.cards import CORE_ON_NCCL, on_gpus
 from support.models import CASES
 from support.parity import STAGES, History, adamw, assert_same_history, engine_for, history_of, plain_update, share
 
@@ -51,4 +51,4 @@ def test_low_precision_equals_a_plain_mixed_loop(precision, link, tmp_path):
         if stage == 3 or parameters == "none"
     ]
     take_turns = link == "nccl" and torch.cuda.device_count() == 1  # on one GPU, at every operation, which is slow
-    on_cards(link, check_every_mode, precision, modes[1::4] if take_turns else modes)
+    on_gpus(link, check_every_mode, precision, modes[1::4] if take_turns else modes)

@@ -8,11 +8,11 @@ from unittest import mock
 import pytest
 import torch
 
-from phalanx.device import Copier
 from phalanx.engine import Engine, parts_of
 from phalanx.optim import adam
-from phalanx.zero import activations
-from support.cards import CORE_ON_NCCL, on_cards
+from phalanx.parallel.zero import activation_offload
+from phalanx.runtime.device import Copier
+from support.cards import CORE_ON_NCCL, on_gpus
 from support.models import CASES, Case, Mlp
 from support.parity import STAGES, adamw, check_parity, engine_for, share
 
@@ -23,7 +23,7 @@ DELAY = 2_000_000  # cycles of the card, about a millisecond
 
 
 @contextmanager
-def waits_for_the_card():
+def waits_for_the_gpu():
     """A list of the calls that stop the host. CUDA's sync debug mode misses some, so those are wrapped."""
 
     def counted(usual):
@@ -55,10 +55,10 @@ def count_waits(config):
         first, *rest = (share(batch, engine) for batch in MLP.batches([12] * 3))
         for batch in rest:
             engine.train_step(*batch)
-        settlement = parts_of(engine).settlement
-        usual, early = settlement.reduce, []
-        settlement.reduce = lambda step: early.extend(said) or usual(step)
-        with waits_for_the_card() as said:
+        optimizer_step = parts_of(engine).optimizer_step
+        usual, early = optimizer_step.reduce, []
+        optimizer_step.reduce = lambda step: early.extend(said) or usual(step)
+        with waits_for_the_gpu() as said:
             engine.train_step(*first)
         return [[f"{each.filename}:{each.lineno}: {each.message}" for each in found] for found in (said, early)]
 
@@ -75,7 +75,7 @@ def test_the_host_waits_for_the_card_once_a_step_and_never_in_a_micro_batch(link
     configs = [{"zero": {"stage": stage}} for stage in STAGES]
     configs += [{"precision": "fp16", "loss_scale": {"initial": 16}}, {"activation_checkpointing": True}]
     configs += [{"zero": OFFLOADED, "activation_offload": True}]
-    on_cards(link, waits_only_once, configs + [{"pipeline": {"size": 2}}] * (link == "nccl"))
+    on_gpus(link, waits_only_once, configs + [{"pipeline": {"size": 2}}] * (link == "nccl"))
 
 
 class Late(torch.autograd.Function):
@@ -118,7 +118,7 @@ def check_with_a_late(stream, layouts):
     with (
         mock.patch.object(Copier, "start", start),
         mock.patch.object(adam, "WINDOW", 40),
-        mock.patch.object(activations, "SMALLEST_BYTES", 0),
+        mock.patch.object(activation_offload, "SMALLEST_BYTES", 0),
         mock.patch.object(Engine, "train_step", step_aside if stream == "script's own" else usual_step),
     ):
         case = MLP if stream.endswith("loads") else Case(slow_mlp, MLP.batch, MLP.loss_fn)
@@ -132,7 +132,7 @@ def test_a_late_stream_changes_nothing(stream, link, tmp_path):
     modes += [{"stage": 3, "offload_optimizer": "disk", "offload_params": "disk", "offload_dir": tmp_path}]
     more = {"micro_batch_size": 2, "activation_offload": True}
     layouts = [{"transport": "torch", "unit": 100, "config": {"zero": zero, **more}} for zero in modes]
-    on_cards(link, check_with_a_late, stream, layouts[:1] if link == "nccl" else layouts)
+    on_gpus(link, check_with_a_late, stream, layouts[:1] if link == "nccl" else layouts)
 
 
 class Forked(torch.nn.Module):
@@ -163,4 +163,4 @@ def check_forked():
 @pytest.mark.gpu_core
 @pytest.mark.parametrize("link", ["alone", "nccl"])
 def test_a_model_may_read_one_unit_on_two_streams(link):
-    on_cards(link, check_forked)
+    on_gpus(link, check_forked)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from phalanx.errors import PhalanxWarning
-from support.cards import on_cards
+from support.cards import on_gpus
 from support.models import CASES
 from support.parity import engine_for
 
@@ -32,18 +32,18 @@ def warnings_of_two_engines(rank_without_nccl=None):
 
 
 def test_ranks_that_share_a_gpu_get_one_warning_with_the_way_forward():
-    [message], *others = on_cards("gloo", warnings_of_two_engines, ranks=4)
+    [message], *others = on_gpus("gloo", warnings_of_two_engines, ranks=4)
     assert all(words in message for words in ("fall back to Gloo", "ranks 0 and 1 share a GPU", "--nproc gpu"))
     assert others == [[]] * 3
 
 
 def test_one_torch_without_nccl_moves_all_ranks_to_gloo_with_one_warning():
-    [message], [] = on_cards("gloo", warnings_of_two_engines, rank_without_nccl=1)
+    [message], [] = on_gpus("gloo", warnings_of_two_engines, rank_without_nccl=1)
     assert "rank 1's torch was built without NCCL. Install" in message
 
 
 def test_ranks_on_nccl_get_no_warning():
-    assert on_cards("nccl", warnings_of_two_engines) == [[], []]
+    assert on_gpus("nccl", warnings_of_two_engines) == [[], []]
 
 
 SCRIPT = """

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from gpu.test_cuda_streams import MLP, OFFLOADED, Forked
 
-from phalanx.comm import connection
-from phalanx.comm.backends import NcclTransport
+from phalanx.distributed import connection
+from phalanx.distributed.transports.torch_backends import NcclTransport
 from phalanx.errors import Error
 from phalanx.optim import adam
 from simulated_cuda import REPORTS
 from simulated_cuda.reports import collecting_reports
-from support.cards import linked, on_cards
+from support.cards import linked, on_gpus
 from support.models import Case
 from support.parity import adamw, engine_for, share
 from support.ranks import Died, run_ranks
@@ -68,7 +68,7 @@ def train_every_workload():
 
 
 def test_without_a_fault_nothing_is_reported():
-    on_cards("nccl", train_every_workload)
+    on_gpus("nccl", train_every_workload)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_without_a_fault_nothing_is_reported():
     ids=["a copy's start", "an upload's end", "a buffer's release", "the host's wait", "a model's own stream"],
 )
 def test_a_missing_wait_is_reported(method, caller, case, zero, fault):
-    [found] = on_cards("alone", reports_without, method, caller, case, {"zero": zero})
+    [found] = on_gpus("alone", reports_without, method, caller, case, {"zero": zero})
     assert any(fault in report and "/phalanx/" in report for report in found), found[:5]
 
 
@@ -93,7 +93,7 @@ def read_downloads_too_early():
 
 
 def test_a_host_that_reads_a_download_too_early_gets_nan():
-    [(before_the_update, after_it)] = on_cards("alone", read_downloads_too_early)
+    [(before_the_update, after_it)] = on_gpus("alone", read_downloads_too_early)
     assert math.isfinite(before_the_update) and math.isnan(after_it)
 
 
@@ -128,7 +128,7 @@ def reports_with(method, fault):
     ids=["an all-gather is not waited for", "a reduce-scatter's output is written"],
 )
 def test_a_buffer_that_nccl_still_uses_is_reported(method, fault, words):
-    for found in on_cards("nccl", reports_with, method, fault):
+    for found in on_gpus("nccl", reports_with, method, fault):
         assert any(words in report for report in found), found[:5]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from gpu.test_cuda_streams import waits_for_the_card
+from gpu.test_cuda_streams import waits_for_the_gpu
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -138,7 +138,7 @@ def test_each_wait_of_the_host_is_counted_once():
     counts = {}
     for name, call in (WAITING | NOT_WAITING).items():
         tensor = ones()
-        with waits_for_the_card() as waits:
+        with waits_for_the_gpu() as waits:
             call(tensor)
         counts[name] = len(waits)
     assert counts == dict.fromkeys(WAITING, 1) | dict.fromkeys(NOT_WAITING, 0)
@@ -243,7 +243,7 @@ from support.parity import adamw, check_parity
 
 warnings.simplefilter("error", PhalanxWarning)  # A kernel that fails gives way to torch's with a warning.
 check_parity(CASES["llama"], [{"transport": "torch", "unit": None}], rows=(2, 2), make_optimizer=adamw, device="cuda")
-print(sys.modules["phalanx.optim.cuda_kernel"].__file__, sys.modules["phalanx.fusion.cuda_kernels"].__file__)
+print(sys.modules["phalanx.optim.cuda_kernel"].__file__, sys.modules["phalanx.model.fusion.cuda_kernels"].__file__)
 """
 
 

@@ -14,7 +14,7 @@ import phalanx
 import phalanx.compat.deepspeed
 import phalanx.ps
 from phalanx.cli import app
-from phalanx.finetune.job import Job
+from phalanx.finetune.config import JobConfig
 
 PINNED = Path(__file__).with_name("surface.txt")
 PROTOCOLS = ("__call__", "__enter__", "__exit__")
@@ -64,7 +64,7 @@ def names_of(module):
 
 def keys():
     keys_of = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "keys.py"))["keys_of"]
-    for label, section in (("config", phalanx.Config), ("job", Job)):
+    for label, section in (("config", phalanx.Config), ("job", JobConfig)):
         yield from (f"{label} {key.name} = {key.default}: {key.type}".replace("`", "") for key in keys_of(section))
 
 

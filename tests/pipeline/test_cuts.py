@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import phalanx
-from phalanx.config import PipelineConfig
-from phalanx.conveyor import plan_pipeline
-from phalanx.pipeline.balance import balanced_cuts
+from phalanx.config.engine import PipelineConfig
+from phalanx.parallel.pipeline.partition.balance import balanced_cuts
+from phalanx.parallel.pipeline.runtime import plan_pipeline
 from support.models import llama
 from support.pretrained import on_meta
 

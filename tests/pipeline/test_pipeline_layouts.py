@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import phalanx
-from phalanx.comm import Group
+from phalanx.distributed import Group
 from phalanx.engine import parts_of
-from phalanx.zero import activations
+from phalanx.parallel.zero import activation_offload
 from support.models import CASES, Case, convnet, gpt2, image_batch, llama, token_batch
 from support.parity import (
     STAGES,
@@ -121,7 +121,7 @@ def offloaded(folder, modes):
         )
         for stage, optimizer, params, schedule, shared in modes
     ]
-    with mock.patch.object(activations, "SMALLEST_BYTES", 0):
+    with mock.patch.object(activation_offload, "SMALLEST_BYTES", 0):
         check_parity(GPT2, layouts, rows=ROWS, make_optimizer=adamw)
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
-from phalanx.pipeline import Splitter
-from phalanx.program import SCHEDULES
+from phalanx.parallel.pipeline.partition.partitioner import Partitioner
+from phalanx.parallel.pipeline.schedule import SCHEDULES
 from support.models import VOCABULARY, Case, bert, gpt2, llama, token_batch
 from support.parity import (
     TRANSPORTS,
@@ -187,7 +187,7 @@ def test_the_router_loss_moves_the_weights_far_beyond_the_tolerance():
 
 
 def _stage_of(model, stages):
-    split = Splitter(model, None).split(range(stages))
+    split = Partitioner(model, None).split(range(stages))
     readers = [set(stage.parameters) for stage in split.stages]
     return {name: [n for n, read in enumerate(readers) if p in read] for name, p in model.named_parameters()}
 

@@ -11,11 +11,11 @@ import torch
 from ps.cluster import run_job
 
 import phalanx.ps as bps
-from phalanx.doctor.records import explain_records
+from phalanx.diagnose.doctor.records import explain_records
 from phalanx.errors import ClusterError, ConfigError, PhalanxWarning, UsageError
-from phalanx.ps import station
+from phalanx.ps import progress_thread
+from phalanx.ps.environment import PsCluster, Tuning, idle_variables, workers_to_start
 from phalanx.ps.server import serve
-from phalanx.ps.variables import Cluster, Tuning, idle_variables, workers_to_start
 from phalanx.record import recorder
 from phalanx.record.folders import find_records
 from support.ranks import Died
@@ -38,8 +38,8 @@ def _exchange(fault=None):
 
 
 def _serve_until(action):
-    sums, add_up = itertools.count(), station.add_up
-    station.add_up = lambda *terms: action() if next(sums) == 20 else add_up(*terms)
+    sums, add_up = itertools.count(), progress_thread.add_up
+    progress_thread.add_up = lambda *terms: action() if next(sums) == 20 else add_up(*terms)
     serve()
 
 
@@ -146,8 +146,8 @@ def test_bad_variables(variables, message, environment):
     environment(variables)
     with pytest.raises(ConfigError, match=message):
         Tuning.read()
-        Cluster.read().place(0, 1)
-        Cluster.read().endpoint()
+        PsCluster.read().place(0, 1)
+        PsCluster.read().endpoint()
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_good_variables(environment):
         "DMLC_NUM_WORKER=3 DMLC_NUM_SERVER=0 DMLC_WORKER_ID=2 NVIDIA_VISIBLE_DEVICES=0,2 BYTEPS_SCHEDULING_CREDIT=4 "
         "BYTEPS_PARTITION_BYTES=100 BYTEPS_NCCL_GROUP_SIZE=4 DMLC_ENABLE_RDMA=1"
     )
-    assert (Cluster.read().place(1, workers_to_start()), Tuning.read().credit) == ((5, 6), 400)
+    assert (PsCluster.read().place(1, workers_to_start()), Tuning.read().credit) == ((5, 6), 400)
     assert idle_variables().endswith(": BYTEPS_NCCL_GROUP_SIZE, DMLC_ENABLE_RDMA")
     os.environ["BYTEPS_GLOBAL_RANK"] = "0"
-    assert Cluster.read().place(1, 2) == (0, 6)
+    assert PsCluster.read().place(1, 2) == (0, 6)

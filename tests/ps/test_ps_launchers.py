@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 from ps.cluster import free_port, variables
 
-from phalanx.cli.casting import cast_servers
+from phalanx.cli.launch.roles import cast_servers
 from phalanx.errors import ConfigError
 from support.hosts import two_hosts
 

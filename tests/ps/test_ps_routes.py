@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phalanx import native
 from phalanx.ps.credit import CreditQueue
 from phalanx.ps.routes import Routes, paper_shares
 from phalanx.ps.values import add_up
+from phalanx.runtime import native
 
 SEEDED = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 HOSTS = st.lists(st.integers(0, 7), min_size=1, max_size=10)

@@ -101,7 +101,7 @@ def test_sums_are_repeatable_whatever_the_timing_and_the_credit():
 
 def _one_large():
     bps.push_pull(torch.ones(1 << 20), name="large")
-    return bps.ops.current_session().member.station.summed_bytes
+    return bps.ops.current_session().member.progress_thread.summed_bytes
 
 
 def test_servers_and_workers_sum_the_papers_shares():

@@ -18,7 +18,7 @@ from finetune.test_guard import poisoned, write_job
 from report import browser, made_up
 from report.traces import slices_of
 
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
 
 CURVES = ["loss", "grad_norm", "lr", "throughput", "memory"]
 MARKUP = '</script><!--<script>window.ran=1</script><img src=x onerror="window.ran=1"><a href="#a">é</a>&lt;%{x}$x$'

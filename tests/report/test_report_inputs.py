@@ -16,12 +16,12 @@ from report import made_up
 from report.made_up import START
 from report.traces import slices_of
 
-from phalanx.doctor import examine
+from phalanx.diagnose.doctor import examine
+from phalanx.diagnose.report import timelines, write_report
+from phalanx.diagnose.report.series import thinned
+from phalanx.diagnose.report.tracks import MICRO, read_tracks
 from phalanx.errors import ConfigError, DataError
 from phalanx.record import ring
-from phalanx.report import timelines, write_report
-from phalanx.report.series import thinned
-from phalanx.report.tracks import MICRO, read_tracks
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 ODD = [None, float("nan"), float("inf"), -1, 0, 1e308, 10**400, "1", True, [], {"a": 1}]

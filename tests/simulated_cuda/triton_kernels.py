@@ -24,8 +24,8 @@ def tensors_among(name, arguments):
 
 
 def launch_native(name, function, arguments, written):
-    """Queues `function(phalanx.native, *arguments)`. `written` holds the positions of the tensors that it writes."""
-    from phalanx import native
+    """Queues `function(native, *arguments)`. `written` holds the positions of the tensors that it writes."""
+    from phalanx.runtime import native
 
     tensors = tensors_among(name, arguments)
     reads, writes = [place for place in tensors if place not in written], [each for each in written if each in tensors]
@@ -64,7 +64,7 @@ def adam(part, settings, grad_scale):
 
 STAND_INS = {
     "phalanx.optim.cuda_kernel": {"launch": adam},
-    "phalanx.fusion.cuda_kernels": {
+    "phalanx.model.fusion.cuda_kernels": {
         "swiglu": swiglu,
         "rotate": partial(launch_layer_kernel, "rotate", (3,)),
         "cross_entropy": partial(launch_layer_kernel, "cross_entropy", (0, 2)),

@@ -2,7 +2,7 @@
 
 import torch
 
-from phalanx.device import HOST, has_fast_bf16
+from phalanx.runtime.device import HOST, has_fast_bf16
 
 KERNELS = torch.library.Library("aten", "IMPL")
 

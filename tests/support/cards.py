@@ -7,14 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from phalanx.comm import connection
+from phalanx.distributed import connection
 from support.ranks import run_ranks
 
 LINKS = ("alone", "gloo", "nccl")
 CORE_ON_NCCL = pytest.param("nccl", marks=pytest.mark.gpu_core)
 
 
-def on_cards(link, function, *args, ranks=2, **kwargs):
+def on_gpus(link, function, *args, ranks=2, **kwargs):
     return run_ranks(1 if link == "alone" else ranks, linked, link, function, args, kwargs)
 
 

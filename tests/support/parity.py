@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 import phalanx
-from phalanx.huggingface import is_hugging_face
-from phalanx.zero import plan
+from phalanx.model.huggingface import is_hugging_face
+from phalanx.parallel.zero import units
 from support.models import Case
 from support.strict import strict_transport
 
@@ -75,7 +75,7 @@ def start_engine(model, optimizer=None, *, stage=0, transport="strict", unit=1, 
     config["transport"] = "auto" if transport == "strict" else transport
     with (
         strict_transport(transport == "strict"),
-        mock.patch.object(plan, "UNIT_ELEMENTS", unit or plan.UNIT_ELEMENTS),
+        mock.patch.object(units, "UNIT_ELEMENTS", unit or units.UNIT_ELEMENTS),
     ):
         engine = phalanx.Engine(model, optimizer, config, **arguments)
     assert engine.transport == (

@@ -19,10 +19,10 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from phalanx.buffers import as_bytes
-from phalanx.comm import connection
-from phalanx.comm.backends import CLOSING_SECONDS, GlooTransport
-from phalanx.comm.transport import Transport, Work
+from phalanx.distributed import connection
+from phalanx.distributed.transports.base import Transport, Work
+from phalanx.distributed.transports.torch_backends import CLOSING_SECONDS, GlooTransport
+from phalanx.runtime.buffers import as_bytes
 
 _LABEL_BYTES = 128
 _OFFER, _ANSWER = 1, 2  # Gloo tags; the data itself travels under 0

@@ -12,7 +12,7 @@ import torch
 from split_models import HOMEMADE, HOMEMADE_PLAN, llama
 from torch._dynamo.utils import counters
 
-from phalanx import compiling
+from phalanx.model import compilation
 from support.models import Case, token_batch
 from support.parity import check_parity
 from support.ranks import run_ranks
@@ -84,7 +84,7 @@ def test_the_cache_leaves_a_network_file_system_unless_it_was_chosen(tmp_path, m
     monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(home / "mine"))
-    compiling.keep_cache_on_host()
+    compilation.keep_cache_on_host()
     assert os.environ.pop("TORCHINDUCTOR_CACHE_DIR") == str(home / "mine")
-    compiling.keep_cache_on_host()
+    compilation.keep_cache_on_host()
     assert Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).parent == Path("/tmp")

@@ -10,9 +10,9 @@ from split_models import CASES, HOMEMADE, HOMEMADE_PLAN, Gated, Homemade, causal
 from torch import nn
 
 import phalanx
-from phalanx.comm import Group
 from phalanx.config import as_config
-from phalanx.tensor import plan_tensor
+from phalanx.distributed import Group
+from phalanx.parallel.tensor import plan_tensor
 from support.models import VOCABULARY, Case
 from support.parity import assert_close, check_parity, engine_for
 from support.ranks import run_ranks
@@ -231,7 +231,7 @@ def wrong_plans():
             engine.train_step(*batch)
     with pytest.raises(phalanx.ConfigError, match=r"pipeline\.size: 2 times tensor\.size 2 is more than the 2 ranks"):
         engine_for(HOMEMADE, config={**OWN, "pipeline": {"size": 2}})
-    apart = mock.patch("phalanx.mesh.host_identity", torch.distributed.get_rank)
+    apart = mock.patch("phalanx.distributed.mesh.node_identity", torch.distributed.get_rank)
     with apart, pytest.raises(phalanx.ConfigError, match="ranks 0 to 1, which are on different hosts"):
         engine_for(HOMEMADE, config=OWN)
 

@@ -1,7 +1,7 @@
 """A model's state outside the engine: checkpoints, whole state dicts, and the folders of `from_pretrained`."""
 
 from phalanx.checkpoint.export import export_model
-from phalanx.checkpoint.pretrained import open_weights
+from phalanx.checkpoint.hf.pretrained import open_weights
 from phalanx.checkpoint.saving import Saver
 from phalanx.checkpoint.state import share_buffers, split_state, whole_state
 

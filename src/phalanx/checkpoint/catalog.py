@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from phalanx.checkpoint.files import sync, write_file
+from phalanx.checkpoint.safetensors_writer import sync, write_file
 from phalanx.errors import UsageError
 
 FORMAT = 1

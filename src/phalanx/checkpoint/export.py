@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from phalanx.checkpoint.adapters import ADAPTER_FILE
-from phalanx.checkpoint.contents import Plan, Request, plan_export
-from phalanx.checkpoint.files import RUN_BYTES, file_bytes, header, read_seal, sync, write_file
-from phalanx.checkpoint.lazy import Box, Lazy
-from phalanx.checkpoint.stored import ENTRY_FILES, stored_tensors
-from phalanx.comm import Job, together
+from phalanx.checkpoint.hf.adapters import ADAPTER_FILE
+from phalanx.checkpoint.hf.export_plan import ExportPlan, ExportRequest, plan_export
+from phalanx.checkpoint.hf.weight_files import ENTRY_FILES, stored_tensors
+from phalanx.checkpoint.lazy import Box, LazyTensor
+from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes, header, read_seal, sync, write_file
+from phalanx.distributed import LocalWork, together
+from phalanx.distributed.mesh import Mesh
 from phalanx.errors import ClusterError, Error, UsageError, failing_as
-from phalanx.mesh import Mesh
 from phalanx.record import recorder
 
 Gather = Callable[[nn.Parameter, torch.dtype], Tensor]  # a whole master on the CPU; collective on the data ranks
@@ -34,7 +34,7 @@ _ENTRIES = (*ENTRY_FILES[:2], ADAPTER_FILE)
 
 
 def export_model(
-    request: Request,
+    request: ExportRequest,
     dtypes: Mapping[nn.Parameter, torch.dtype],
     shapes: Mapping[Any, torch.Size],
     gather: Gather,
@@ -60,13 +60,13 @@ class _Relay:
         self._numbers: dict[Tensor, int] = {parameter: number for number, parameter in enumerate(dtypes)}
         self._in_step = True
 
-    def lazy(self, tensor: Tensor) -> Lazy:
+    def lazy(self, tensor: Tensor) -> LazyTensor:
         """Each read is a new copy. Buffers are rank 0's."""
         if (number := self._numbers.get(tensor)) is None:
-            return Lazy(tensor.dtype, tuple(tensor.shape), lambda box: tensor.detach()[box].to("cpu", copy=True))
-        return Lazy(self._parameters[number][1], tuple(self._shapes[tensor]), partial(self._fetch, number))
+            return LazyTensor(tensor.dtype, tuple(tensor.shape), lambda box: tensor.detach()[box].to("cpu", copy=True))
+        return LazyTensor(self._parameters[number][1], tuple(self._shapes[tensor]), partial(self._fetch, number))
 
-    def lead(self, job: Job) -> None:
+    def lead(self, job: LocalWork) -> None:
         try:
             with failing_as(UsageError, "the model cannot be exported"):
                 for _ in job:
@@ -92,7 +92,7 @@ class _Relay:
         return whole[box]
 
     def _send(self, message: int | str | Exception) -> None:
-        def job() -> Job:
+        def job() -> LocalWork:
             yield
             if isinstance(message, Exception):
                 raise message
@@ -103,7 +103,7 @@ class _Relay:
         self._in_step = True
 
 
-def _export(make_plan: Callable[[], Plan], folder: Path) -> Job:
+def _export(make_plan: Callable[[], ExportPlan], folder: Path) -> LocalWork:
     plan = make_plan()
     if plan.is_whole_model and (folder / "adapter_config.json").exists():
         raise UsageError(f"{folder} holds an adapter, which from_pretrained would add to this model; choose another")
@@ -120,7 +120,7 @@ def _export(make_plan: Callable[[], Plan], folder: Path) -> Job:
         yield from _publish(scratch, folder)
 
 
-def _write_checked(path: Path, tensors: Mapping[str, Lazy]) -> Job:
+def _write_checked(path: Path, tensors: Mapping[str, LazyTensor]) -> LocalWork:
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # so that each one is aligned
     contents = {key: (tensor.dtype, tensor.shape) for key, tensor in ordered}
 
@@ -138,7 +138,7 @@ def _write_checked(path: Path, tensors: Mapping[str, Lazy]) -> Job:
         raise ClusterError(f"{path.name} does not read back from {path.parent.parent} as it was written")
 
 
-def _runs(key: str, tensor: Lazy) -> Iterator[bytes]:
+def _runs(key: str, tensor: LazyTensor) -> Iterator[bytes]:
     """Copies, so that the writer's hold on the last one does not keep the whole tensor."""
     values = tensor.read(())
     if (values.dtype, values.shape) != (tensor.dtype, tensor.shape):
@@ -148,7 +148,7 @@ def _runs(key: str, tensor: Lazy) -> Iterator[bytes]:
         yield bytes(data[start : start + RUN_BYTES])
 
 
-def _publish(scratch: Path, folder: Path) -> Job:
+def _publish(scratch: Path, folder: Path) -> LocalWork:
     """The files that a loader opens first go first and come last, so it never finds parts of two exports."""
     written = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
     for path in written:

@@ -12,7 +12,7 @@ Compute = Callable[[], Mapping[str, Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
-class Lazy:
+class LazyTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
     read: Callable[[Box], Tensor]  # on the CPU; not to be written to

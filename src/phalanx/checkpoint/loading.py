@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from phalanx.checkpoint.catalog import INDEX, DamageError, checkpoints_in, is_checkpoint_name, rank_file, read_index
-from phalanx.checkpoint.files import read_seal
-from phalanx.checkpoint.lazy import Lazy
-from phalanx.checkpoint.stored import metadata_in, safetensors_in
+from phalanx.checkpoint.hf.weight_files import metadata_in, safetensors_in
+from phalanx.checkpoint.lazy import LazyTensor
+from phalanx.checkpoint.safetensors_writer import read_seal
 from phalanx.checkpoint.tree import decode
-from phalanx.comm import Job, together
+from phalanx.distributed import LocalWork, together
+from phalanx.distributed.mesh import Mesh
 from phalanx.errors import ClusterError, UsageError
-from phalanx.mesh import Mesh
 
 CALL = "engine.load()"
 
@@ -36,7 +36,7 @@ class Checkpoint:
     def __init__(self, path: Path, rank: int) -> None:
         self.path, self.index, self._rank = path, read_index(path), rank
         self.ranks = len(self.index["files"])
-        self._tensors: dict[int, dict[str, Lazy]] = {}
+        self._tensors: dict[int, dict[str, LazyTensor]] = {}
         self._boxes: dict[int, dict[str, list[Any]]] = {}  # by rank and key: a box's place
 
     def shared(self, name: str) -> Any:
@@ -85,7 +85,7 @@ class Checkpoint:
                 yield _Piece(rank, tuple(_with(offsets, dim, start)), _with(sizes, dim, length), in_file)
                 in_file = _with(in_file, dim, in_file[dim] + length)
 
-    def _file(self, rank: int) -> dict[str, Lazy]:
+    def _file(self, rank: int) -> dict[str, LazyTensor]:
         if rank not in self._tensors:
             self._tensors[rank] = safetensors_in(self.path / rank_file(rank))
         return self._tensors[rank]
@@ -108,7 +108,7 @@ def newest_whole(folder: Path, step: int | None, mesh: Mesh, damaged: set[Path])
     return None
 
 
-def _candidates(folder: Path, step: int | None) -> Job:
+def _candidates(folder: Path, step: int | None) -> LocalWork:
     yield
     if step is not None and not isinstance(step, Integral):
         raise UsageError(f"step should be None or a whole number, not {step!r}")
@@ -126,7 +126,7 @@ def _candidates(folder: Path, step: int | None) -> Job:
     return names
 
 
-def _find_damage(path: Path, rank: int, size: int) -> Job:
+def _find_damage(path: Path, rank: int, size: int) -> LocalWork:
     if rank and not path.exists():
         raise ClusterError(f"it does not see {path}, which rank 0 does; all ranks must share that folder")
     try:

@@ -19,23 +19,23 @@ from typing import Any
 from torch import Tensor
 
 from phalanx.checkpoint.catalog import prune, publish, rank_file
-from phalanx.checkpoint.files import RUN_BYTES, file_bytes, header, write_file
-from phalanx.comm import Group, Job, together
+from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes, header, write_file
+from phalanx.distributed import Group, LocalWork, together
 from phalanx.errors import ClusterError
 from phalanx.record.exits import SAVING_THREAD
-from phalanx.storage import DiskSlab, Slab
+from phalanx.runtime.storage import DiskBuffer, FlatBuffer
 
 CALL = "engine.save()"
 
 
 @dataclass(frozen=True)
-class Box:
+class SavedShard:
     """This rank's part of a sharded tensor."""
 
     key: str
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
-    slab: Slab
+    buffer: FlatBuffer
     exposed: bool  # whether the script can write to it at any time
     runs: tuple[int, list[tuple[int, int]]] | None = None  # a dimension, and the runs of it that stand side by side
 
@@ -45,18 +45,18 @@ class Box:
 
 
 class RankFile:
-    def __init__(self, boxes: Sequence[Box], tensors: Mapping[str, Tensor], own: Any) -> None:
+    def __init__(self, boxes: Sequence[SavedShard], tensors: Mapping[str, Tensor], own: Any) -> None:
         """`own` is a JSON value for this rank alone."""
-        parts: list[tuple[str, Any, tuple[int, ...], Box | Tensor]]
-        parts = [(box.key, box.slab.dtype, box.shape, box) for box in boxes]
+        parts: list[tuple[str, Any, tuple[int, ...], SavedShard | Tensor]]
+        parts = [(box.key, box.buffer.dtype, box.shape, box) for box in boxes]
         parts += [(key, tensor.dtype, tuple(tensor.shape), tensor) for key, tensor in tensors.items()]
         parts.sort(key=lambda part: -part[1].itemsize)  # so that each starts at a multiple of its element's size
         metadata = {"boxes": json.dumps({box.key: box.place for box in boxes}), "own": json.dumps(own)}
         self._header = header({key: (dtype, shape) for key, dtype, shape, _ in parts}, metadata)
-        self._rest: deque[tuple[Slab | Tensor, bool]] = deque()
+        self._rest: deque[tuple[FlatBuffer | Tensor, bool]] = deque()
         for *_, part in parts:
-            if isinstance(part, Box):
-                self._rest += [(run, part.exposed) for _, run in part.slab.runs(RUN_BYTES)]
+            if isinstance(part, SavedShard):
+                self._rest += [(run, part.exposed) for _, run in part.buffer.runs(RUN_BYTES)]
             else:
                 self._rest.append((part, False))
         self._change = threading.Condition()
@@ -69,11 +69,11 @@ class RankFile:
                 self._change.notify()
             yield file_bytes(values)
 
-    def await_disk(self) -> Job:
+    def await_disk(self) -> LocalWork:
         """State on disk may not fit in memory, so it is never copied."""
         while True:
             with self._change:
-                if not any(isinstance(run, DiskSlab) for run, _ in self._rest):
+                if not any(isinstance(run, DiskBuffer) for run, _ in self._rest):
                     return
                 self._change.wait()
             yield
@@ -149,7 +149,7 @@ class Saver:
                 shutil.rmtree(draft, ignore_errors=True)
             raise
 
-    def _publish(self, draft: Path, index: dict[str, Any], keep: int | None) -> Job:
+    def _publish(self, draft: Path, index: dict[str, Any], keep: int | None) -> LocalWork:
         yield from publish(draft, index)
         if keep:
             yield from prune(draft.parent, keep, self.damaged)
@@ -162,11 +162,11 @@ class Saver:
             os._exit(1)
 
 
-def _write_rank(draft: Path, rank: int, file: RankFile) -> Job:
+def _write_rank(draft: Path, rank: int, file: RankFile) -> LocalWork:
     if not draft.is_dir():
         raise ClusterError(f"it does not see what rank 0 made in {draft.parent}; all ranks must share that folder")
     return (yield from write_file(draft / rank_file(rank), file.pieces()))
 
 
-def _copied(run: Slab | Tensor) -> Tensor:
-    return run.snapshot() if isinstance(run, Slab) else run
+def _copied(run: FlatBuffer | Tensor) -> Tensor:
+    return run.snapshot() if isinstance(run, FlatBuffer) else run

@@ -12,35 +12,37 @@ import torch
 from torch import Tensor
 
 from phalanx.checkpoint.loading import Checkpoint
-from phalanx.checkpoint.saving import Box
-from phalanx.comm import Job
-from phalanx.comm.journal import type_name
+from phalanx.checkpoint.saving import SavedShard
+from phalanx.distributed import LocalWork
+from phalanx.distributed.journal import type_name
+from phalanx.distributed.layout import Shard
 from phalanx.errors import UsageError
-from phalanx.layout import Shard
-from phalanx.storage import Slab, Stores
+from phalanx.runtime.storage import FlatBuffer, Stores
 
 
 def describe(shards: Sequence[Shard]) -> dict[str, Any]:
     return {
         shard.placement.names[0]: {
             "shape": shard.placement.whole_shape,
-            "slabs": {key: type_name(slab.dtype) for key, slab in _slabs(shard).items()},
-            "small": {key: value for key, value in shard.state.items() if not isinstance(value, Slab)},
+            "slabs": {key: type_name(buffer.dtype) for key, buffer in _buffers(shard).items()},
+            "small": {key: value for key, value in shard.state.items() if not isinstance(value, FlatBuffer)},
         }
         for shard in shards
     }
 
 
-def owned_boxes(shards: Sequence[Shard], exposed: Collection[Shard], swapped: Mapping[Shard, Slab]) -> Iterator[Box]:
+def owned_boxes(
+    shards: Sequence[Shard], exposed: Collection[Shard], swapped: Mapping[Shard, FlatBuffer]
+) -> Iterator[SavedShard]:
     """The masters of `exposed` shards are the memory of the model's own parameters; `swapped` replace masters."""
     for shard in shards:
         if shard.owned and shard.master.numel:
             name, box = shard.placement.names[0], shard.placement.slices(shard.part)
             place = tuple(part.start for part in box), tuple(part.stop - part.start for part in box)
             runs = (split.dim, split.in_whole(box[split.dim])) if (split := shard.placement.split) else None
-            yield Box(f"weights/{name}", *place, swapped.get(shard, shard.master), shard in exposed, runs)
-            for key, slab in _slabs(shard).items():
-                yield Box(f"optimizer/{name}/{key}", *place, slab, False, runs)
+            yield SavedShard(f"weights/{name}", *place, swapped.get(shard, shard.master), shard in exposed, runs)
+            for key, buffer in _buffers(shard).items():
+                yield SavedShard(f"optimizer/{name}/{key}", *place, buffer, False, runs)
 
 
 def require_same_shapes(saved: Mapping[str, Sequence[int] | None], ours: Mapping[str, Sequence[int] | None]) -> None:
@@ -57,31 +59,31 @@ def restore(
     described: Mapping[str, Any],
     stores: Stores,
     optimized: Collection[Tensor],
-) -> Job:
+) -> LocalWork:
     """A frozen parameter that an optimizer holds gets its state too, since the script may unfreeze it again."""
     for shard in (shard for shard in shards if shard.master.numel):
         name = shard.placement.names[0]
         yield from _fill(shard.master, shard, checkpoint, f"weights/{name}")
         if not shard.parameter.requires_grad and shard.parameter not in optimized:
             continue
-        earlier = _slabs(shard)
+        earlier = _buffers(shard)
         shard.state = {
             key: value.to(stores.update_device) if isinstance(value, Tensor) and value.dim() else value
             for key, value in described[name]["small"].items()
         }
         for key, kind in described[name]["slabs"].items():
-            slab, dtype = earlier.get(key), getattr(torch, kind)
-            if slab is None or slab.dtype != dtype:
-                slab = stores.optimizer.allocate(shard.master.numel, dtype)
-            shard.state[key] = slab
-            yield from _fill(slab, shard, checkpoint, f"optimizer/{name}/{key}")
+            buffer, dtype = earlier.get(key), getattr(torch, kind)
+            if buffer is None or buffer.dtype != dtype:
+                buffer = stores.optimizer.allocate(shard.master.numel, dtype)
+            shard.state[key] = buffer
+            yield from _fill(buffer, shard, checkpoint, f"optimizer/{name}/{key}")
 
 
-def _fill(slab: Slab, shard: Shard, checkpoint: Checkpoint, key: str) -> Job:
-    read_box = partial(checkpoint.read, key, shard.placement.whole_shape, dtype=slab.widest)
+def _fill(buffer: FlatBuffer, shard: Shard, checkpoint: Checkpoint, key: str) -> LocalWork:
+    read_box = partial(checkpoint.read, key, shard.placement.whole_shape, dtype=buffer.widest)
     for start, values in shard.placement.read(shard.part, read_box):
-        yield slab.part(start, values.numel()).put(values)
+        yield buffer.part(start, values.numel()).put(values)
 
 
-def _slabs(shard: Shard) -> dict[str, Slab]:
-    return {key: value for key, value in shard.state.items() if isinstance(value, Slab)}
+def _buffers(shard: Shard) -> dict[str, FlatBuffer]:
+    return {key: value for key, value in shard.state.items() if isinstance(value, FlatBuffer)}

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from phalanx.buffers import overwrite
+from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
-from phalanx.mesh import Mesh
+from phalanx.runtime.buffers import overwrite
 
 
 def share_buffers(model: nn.Module, mesh: Mesh) -> None:

@@ -10,13 +10,12 @@ import typer
 from phalanx.cli.bpslaunch import bpslaunch
 from phalanx.cli.convert import convert
 from phalanx.cli.doctor import doctor
-from phalanx.cli.flags import Flags, with_flags
-from phalanx.cli.launch import REFUSED, is_one_of_several, launch, place_launch
+from phalanx.cli.launch.flags import Flags, with_flags
+from phalanx.cli.launch.launcher import REFUSED, is_one_of_several, launch, place_launch
 from phalanx.cli.plan import plan
 from phalanx.cli.report import report
-from phalanx.errors import ClusterError, ConfigError, Error
+from phalanx.errors import ClusterError, ConfigError, Error, escaped_lines
 from phalanx.record.exits import report_failure
-from phalanx.wording import escaped_lines
 
 app = typer.Typer(
     help="Train a PyTorch model on many processes, with the numbers of one.",

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from phalanx.cli.casting import Cast, Role
-from phalanx.cli.flags import Flags
-from phalanx.cli.hosts import Hosts
-from phalanx.cli.launch import launch
+from phalanx.cli.launch.flags import Flags
+from phalanx.cli.launch.launcher import launch
+from phalanx.cli.launch.nodes import Nodes
+from phalanx.cli.launch.roles import Cast, Role
 from phalanx.errors import ConfigError
 
 # What a launcher sets for a job of one host, and would mislead a worker of a larger one.
@@ -38,11 +38,11 @@ def bpslaunch(
 def _start_workers(words: Sequence[str]) -> int:
     if not words:
         raise ConfigError("a worker needs a command, as in: phalanx bpslaunch python train.py")
-    from phalanx.ps.seats import report_exit
-    from phalanx.ps.variables import Cluster, Tuning, workers_to_start
+    from phalanx.ps.environment import PsCluster, Tuning, workers_to_start
+    from phalanx.ps.rank_info import report_exit
 
     Tuning.read()
-    cluster, count = Cluster.read(), workers_to_start()
+    cluster, count = PsCluster.read(), workers_to_start()
     if count > 1 and os.environ.get("BYTEPS_GLOBAL_RANK"):
         raise ConfigError(f"BYTEPS_GLOBAL_RANK would give this host's {count} workers one rank; unset it")
     host, own = cluster.host(), {}
@@ -53,7 +53,7 @@ def _start_workers(words: Sequence[str]) -> int:
     for local_rank in range(count):
         variables = own | {"BYTEPS_LOCAL_RANK": str(local_rank), "BYTEPS_LOCAL_SIZE": str(count)}
         roles.append(Role(cluster.place(local_rank, count)[0], ("/bin/sh", "-c", " ".join(words)), variables))
-    code = launch(Cast(roles, cluster.hosts * count + cluster.servers, host), count, Hosts(), Flags())
+    code = launch(Cast(roles, cluster.hosts * count + cluster.servers, host), count, Nodes(), Flags())
     if code and cluster.is_distributed:
         report_exit(cluster, f"the workers with DMLC_WORKER_ID={host} ended with code {code}")
     return code

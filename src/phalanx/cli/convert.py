@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from phalanx.errors import ConfigError
-from phalanx.wording import escaped
+from phalanx.errors import ConfigError, escaped
 
 
 def convert(
@@ -27,8 +26,8 @@ def converted(path: str, overrides: list[str], ranks: int | None) -> tuple[str, 
     """A whole job for torchtune's file. For DeepSpeed's, the keys of a job that it sets."""
     from phalanx.cli.jobs import open_job, parse_config, with_engine
     from phalanx.compat import deepspeed_config, torchtune
-    from phalanx.finetune.job import read_job, split_overrides
-    from phalanx.settings import as_yaml, merged, parse_settings, read_text
+    from phalanx.config.sections import as_yaml, merged, parse_settings, read_text
+    from phalanx.finetune.config import read_job, split_overrides
 
     written = parse_config(text := read_text(path), path)
     if torchtune.is_config(written):

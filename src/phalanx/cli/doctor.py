@@ -20,8 +20,8 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
 ) -> None:
     """Explain why a job hung, crashed or diverged."""
-    from phalanx.doctor import examine
-    from phalanx.doctor.wording import render, to_json
+    from phalanx.diagnose.doctor import examine
+    from phalanx.diagnose.doctor.formatting import render, to_json
 
     verdict = examine(paths)
     print(to_json(verdict) if as_json else render(verdict))

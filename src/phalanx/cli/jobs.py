@@ -9,18 +9,18 @@ from phalanx.compat import deepspeed_config, torchtune
 from phalanx.compat.deepspeed_job import JobKeys
 from phalanx.compat.keys import leaves, nested
 from phalanx.compat.torchtune.overrides import Overrides
+from phalanx.config.sections import as_yaml, merged, parse_settings, read_text
 from phalanx.errors import ConfigError
-from phalanx.finetune.job import Job, OptimizerConfig, engine_key, read_job, split_overrides
-from phalanx.settings import as_yaml, merged, parse_settings, read_text
+from phalanx.finetune.config import JobConfig, OptimizerConfig, engine_key, read_job, split_overrides
 
 _JSON = re.compile(r"(\s|//.*\n|#.*\n|/\*(?s:.)*?\*/)*+\{")
-_USUAL = {"batch_size": Job.model_fields["batch_size"].default, "optimizer.lr": OptimizerConfig().lr}
+_USUAL = {"batch_size": JobConfig.model_fields["batch_size"].default, "optimizer.lr": OptimizerConfig().lr}
 _NOT_OF_THE_LAYOUT = ("precision", "clip_grad_norm", "compile", "device")
 
 
 @dataclass(frozen=True)
 class Opened:
-    job: Job  # under `engine: auto`, with the engine's defaults and its overrides
+    job: JobConfig  # under `engine: auto`, with the engine's defaults and its overrides
     is_auto: bool
     pinned: frozenset[str]  # the engine's keys that overrides name, as in "zero.stage"
     remarks: list[str]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from phalanx.wording import escaped
+from phalanx.errors import escaped
 
 NOTHING_FITS = 1
 
@@ -32,9 +32,9 @@ def plan(
     """Rank the layouts that fit, from the model's config alone."""
     from phalanx.cli.jobs import open_job
     from phalanx.compat.keys import leaves
-    from phalanx.finetune.job import engine_key
-    from phalanx.plan.hardware import describe_cluster, in_units
-    from phalanx.settings import parse_settings
+    from phalanx.config.sections import parse_settings
+    from phalanx.finetune.config import engine_key
+    from phalanx.finetune.planner.hardware import describe_cluster, in_units
 
     given = overrides or []
     opened = open_job(job, given, devices)
@@ -48,30 +48,34 @@ def plan(
     context.call_on_close(gc.enable)
     context.call_on_close(gc.freeze)
 
-    from phalanx.cli.chatter import quieten
-    from phalanx.plan import wording
-    from phalanx.plan.candidate import KEYS, find_pins
-    from phalanx.plan.estimate import Estimator
-    from phalanx.plan.remedies import find_remedies
-    from phalanx.plan.search import Search
-    from phalanx.plan.subject import Subject, open_config
+    from phalanx.cli.library_logs import silence_libraries
+    from phalanx.finetune.planner import formatting
+    from phalanx.finetune.planner.candidate import KEYS, find_pins
+    from phalanx.finetune.planner.estimate import Estimator
+    from phalanx.finetune.planner.meta_model import MetaModel, open_config
+    from phalanx.finetune.planner.remedies import find_remedies
+    from phalanx.finetune.planner.search import Search
 
-    quieten()
+    silence_libraries()
     inline = parse_settings("", job, [each for each in given if each.startswith("engine=")], resolve=False)
     pinned = opened.pinned | {key.removeprefix("engine.") for key, _ in leaves(inline)}  # as in engine={zero: ...}
-    subject = Subject(opened.job, open_config(opened.job.model), has_bf16=cluster.device.has_bf16)
-    estimator, pins = Estimator(subject, cluster.device), find_pins(engine, pinned)
-    search = Search(estimator, cluster, pins, subject.length)
+    meta_model = MetaModel(opened.job, open_config(opened.job.model), has_bf16=cluster.device.has_bf16)
+    estimator, pins = Estimator(meta_model, cluster.device), find_pins(engine, pinned)
+    search = Search(estimator, cluster, pins, meta_model.length)
     found = search.ranked()
     others = [each for each in given if engine_key(each) not in KEYS]
     pasted = [others + each.layout.overrides(engine, every=opened.is_auto, kept=pins) for each in found]
     remedies = [] if found else list(find_remedies(estimator, cluster, pins, lambda n: open_job(job, given, n).job))
     if as_json:
-        layouts = [wording.as_json(each, engine, changes) for each, changes in zip(found, pasted, strict=True)]
+        layouts = [formatting.as_json(each, engine, changes) for each, changes in zip(found, pasted, strict=True)]
         print(json.dumps({"layouts": layouts, "estimated": True, "would_fit": remedies}, indent=2))
     else:
-        print(wording.heading(subject, cluster), *wording.listing(found, pasted, devices) if found else (), sep="\n")
-    for caveat in wording.caveats(subject, next(iter(found), None)):
+        print(
+            formatting.heading(meta_model, cluster),
+            *formatting.listing(found, pasted, devices) if found else (),
+            sep="\n",
+        )
+    for caveat in formatting.caveats(meta_model, next(iter(found), None)):
         print(caveat, file=sys.stderr)
     if not found:
         least = search.leanest()

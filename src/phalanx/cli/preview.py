@@ -8,22 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from phalanx.errors import DataError
-from phalanx.finetune.job import Job
-from phalanx.wording import escaped
+from phalanx.errors import DataError, escaped
+from phalanx.finetune.config import JobConfig
 
 if TYPE_CHECKING:
-    from phalanx.finetune.data.reading import Fitted
+    from phalanx.finetune.data.examples import Fitted
     from phalanx.finetune.data.tokens import Example
 
 SHOWN = 3  # and the first row of each kind that gets a warning
 MOST_ROWS, MOST_TOKENS = 2000, 1_000_000  # that are read
 
 
-def show_preview(job: Job) -> None:
-    from phalanx.cli.chatter import quieten
+def show_preview(job: JobConfig) -> None:
+    from phalanx.cli.library_logs import silence_libraries
 
-    quieten()
+    silence_libraries()
     try:
         for line, is_trained in _lines(job):
             typer.secho(escaped(line), fg="green" if is_trained else None)
@@ -31,15 +30,15 @@ def show_preview(job: Job) -> None:
         raise DataError(escaped(str(error))) from None
 
 
-def _lines(job: Job) -> Iterator[tuple[str, bool]]:
+def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
     from phalanx.finetune.data.corpus import held_out
+    from phalanx.finetune.data.examples import ExampleReader, counted
     from phalanx.finetune.data.hub_data import load_hub_data, names_hub_data
-    from phalanx.finetune.data.reading import Reading, counted
     from phalanx.finetune.data.rows import read_rows
     from phalanx.finetune.model.pretrained import open_source
 
     data, source = job.data, open_source(job.model, may_download=True)
-    reading = Reading(data, source.tokenizer, source.max_length(data.max_length or "longest"))
+    reading = ExampleReader(data, source.tokenizer, source.max_length(data.max_length or "longest"))
     rows = tokens = trained = 0
     totals: list[int] = []
     explained: set[str] = set()

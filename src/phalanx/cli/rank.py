@@ -5,28 +5,27 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
-from phalanx.cli.chatter import quieten
 from phalanx.cli.jobs import open_job
-from phalanx.cli.launch import REFUSED
+from phalanx.cli.launch.launcher import REFUSED
+from phalanx.cli.library_logs import silence_libraries
 from phalanx.cli.streams import expendable_streams
 from phalanx.config import Config
-from phalanx.errors import Error
-from phalanx.finetune.signals import UNFINISHED, Interrupts
+from phalanx.errors import Error, escaped_lines
 from phalanx.record import recorder
-from phalanx.wording import escaped_lines
+from phalanx.runtime.signals import UNFINISHED, RankSignals
 
 
 def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
-    with closing(Interrupts()) as interrupts, expendable_streams():
-        quieten()
+    with closing(RankSignals()) as interrupts, expendable_streams():
+        silence_libraries()
 
         from phalanx.finetune.check import check_job
-        from phalanx.finetune.recovery import Diverged
-        from phalanx.finetune.team import Team
+        from phalanx.finetune.guard.recovery import Diverged
+        from phalanx.finetune.job_group import JobGroup
+        from phalanx.finetune.planner.auto_layout import fit_job
         from phalanx.finetune.training import train
-        from phalanx.plan.at_hand import fit_job
 
-        with closing(Team(_timeout_of(path, overrides))) as team:
+        with closing(JobGroup(_timeout_of(path, overrides))) as team:
             try:
                 opened = team.together("reading the job", partial(open_job, path, overrides, team.size))
                 for remark in opened.remarks:

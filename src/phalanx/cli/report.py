@@ -14,8 +14,8 @@ def report(
     ] = None,
 ) -> None:
     """Draw a run as one HTML page, with a trace for Perfetto."""
-    from phalanx.doctor.wording import printable
-    from phalanx.report import write_report
+    from phalanx.diagnose.doctor.formatting import printable
+    from phalanx.diagnose.report import write_report
 
     gc.disable()  # a million events and no cycle: looking for one would take a quarter of the time
     for path in write_report(folder, output or folder / "report.html"):

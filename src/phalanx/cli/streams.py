@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
-from phalanx.finetune.signals import tell
+from phalanx.runtime.signals import tell
 
 
 @contextmanager

@@ -10,8 +10,8 @@ import hjson
 
 from phalanx.compat.keys import Keys, present
 from phalanx.config import Config
+from phalanx.config.sections import once_each, read_text
 from phalanx.errors import ConfigError
-from phalanx.settings import once_each, read_text
 
 ZERO = "zero_optimization"
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")

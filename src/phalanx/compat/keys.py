@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from phalanx.config import Config, whole_as_int
+from phalanx.config import Config
+from phalanx.config.engine import whole_as_int
 from phalanx.errors import ConfigError
 
 _KINDS = {bool: "true or false", int: "a whole number from 0", float: "a number from 0", str: "text", list: "a list"}

@@ -3,7 +3,7 @@
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError
 
-from phalanx.checkpoint.rate_limit import retrying_rate_limits
+from phalanx.checkpoint.hf.rate_limit import retrying_rate_limits
 from phalanx.record import recorder
 
 

@@ -12,30 +12,30 @@ from torch import Tensor, nn
 
 from phalanx.engine import Engine, parts_of
 from phalanx.errors import ConfigError, some
+from phalanx.finetune.config import JobConfig
 from phalanx.finetune.data.corpus import Corpus, write_corpus
 from phalanx.finetune.data.hub_data import load_hub_data, names_hub_data
 from phalanx.finetune.data.packing import PackedRows, Row, collate, one_a_row, pack
 from phalanx.finetune.data.rows import read_rows
 from phalanx.finetune.data.sharing import share_corpus
-from phalanx.finetune.job import Job
+from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.model.base_files import BaseFiles, fetch_base_files, require_all_weights
-from phalanx.finetune.model.head import Squash
 from phalanx.finetune.model.lora import with_adapter
-from phalanx.finetune.model.objective import Objective
 from phalanx.finetune.model.optimizers import build_optimizer
-from phalanx.finetune.model.pretrained import Source, open_source
-from phalanx.finetune.model.probes import Widen, choose_objective, isolates_documents, takes_positions
+from phalanx.finetune.model.pretrained import ModelSource, open_source
 from phalanx.finetune.model.special_tokens import SpecialTokens, find_special_tokens, untrained_tokens
 from phalanx.finetune.schedule import count_steps, idle_keys, warmup_steps
-from phalanx.finetune.team import Team
+from phalanx.finetune.tasks.sft.head import LogitTransform
+from phalanx.finetune.tasks.sft.loss import CausalLMLoss
+from phalanx.finetune.tasks.sft.probes import Widen, choose_objective, isolates_documents, takes_positions
 
 
 @dataclass(frozen=True)
 class Inputs:
     """What is known before the model is built."""
 
-    job: Job  # as it was given
-    source: Source
+    job: JobConfig  # as it was given
+    source: ModelSource
     corpus: Corpus
     length: int
     kept: dict[str, Any]  # keys of `data` that an earlier run has settled
@@ -47,11 +47,11 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Prepared:
-    job: Job  # with what was left open filled in
+    job: JobConfig  # with what was left open filled in
     inputs: Inputs
     engine: Engine
     optimizer: torch.optim.Optimizer
-    objective: Objective
+    objective: CausalLMLoss
     train: PackedRows
     validation: PackedRows
     steps_per_epoch: int
@@ -82,10 +82,10 @@ class Prepared:
 
     def numel(self, parameter: nn.Parameter) -> int:
         """Of the whole, which under tensor parallelism the parameter no longer is."""
-        return parts_of(self.engine).zero.custody.shapes[parameter].numel()
+        return parts_of(self.engine).zero.registry.shapes[parameter].numel()
 
 
-def read_inputs(job: Job, team: Team, kept: dict[str, Any] | None = None) -> Inputs:
+def read_inputs(job: JobConfig, team: JobGroup, kept: dict[str, Any] | None = None) -> Inputs:
     source = team.download_once("opening the model", partial(open_source, job.model))
     data, splits = job.data.model_copy(update=kept), []
     length = team.together("checking the length", partial(source.max_length, data.max_length or "longest"))
@@ -104,7 +104,7 @@ def read_inputs(job: Job, team: Team, kept: dict[str, Any] | None = None) -> Inp
     return Inputs(job, source, corpus, length, kept or {}, base, tokens)
 
 
-def prepare(inputs: Inputs, team: Team) -> Prepared:
+def prepare(inputs: Inputs, team: JobGroup) -> Prepared:
     job, corpus, length = inputs.job, inputs.corpus, inputs.length
     for remark in corpus.contents.remarks:
         team.say(remark)
@@ -123,14 +123,14 @@ def prepare(inputs: Inputs, team: Team) -> Prepared:
         team.say(f"the adapter also trains the embeddings of {some(names)}; lora.tokens chooses them")
     base, model = team.together("building the model", partial(_build, inputs))
     optimizer = build_optimizer(job.optimizer, model)
-    objective, weights = Objective(model, None), None if job.from_scratch else inputs.source.folder
+    objective, weights = CausalLMLoss(model, None), None if job.from_scratch else inputs.source.folder
     torch.manual_seed(job.seed)
     engine = Engine(model, optimizer, job.engine, loss_fn=objective, weights=weights, init=base._init_weights)
-    objective.squash, packed, passes_positions = _probe(engine, base, inputs, team)
+    objective.transform, packed, passes_positions = _probe(engine, base, inputs, team)
     objective.compiles = job.engine.compile
-    objective.fuses, objective.on_card = job.engine.fuse_layers, engine.device.type == "cuda"
+    objective.fuses, objective.on_gpu = job.engine.fuse_layers, engine.device.type == "cuda"
     is_pipelined = job.engine.pipeline.size > 1  # and so looks up sparsely by itself
-    objective.looks_up_sparsely = objective.fuses and not (objective.on_card or is_pipelined)
+    objective.looks_up_sparsely = objective.fuses and not (objective.on_gpu or is_pipelined)
     objective.vocabulary = parts_of(engine).layers.split.vocabulary(base.get_output_embeddings())
     train, validation = (
         pack(examples, length, keep_order=not job.data.shuffle) if packed else one_a_row(examples)
@@ -181,7 +181,7 @@ def _empty_model(inputs: Inputs) -> Any:
     return base
 
 
-def _probe(engine: Engine, base: Any, inputs: Inputs, team: Team) -> tuple[Squash | None, bool, bool]:
+def _probe(engine: Engine, base: Any, inputs: Inputs, team: JobGroup) -> tuple[LogitTransform | None, bool, bool]:
     """How the head can be chunked, whether to pack, and whether to pass positions otherwise.
 
     Rank 0 finds out, with weights that the others serve.
@@ -192,21 +192,21 @@ def _probe(engine: Engine, base: Any, inputs: Inputs, team: Team) -> tuple[Squas
         with parts_of(engine).layers.as_plain_code(), _served(engine, team) as widen:
             if not team.is_main:
                 return None
-            squash = choose_objective(base, inputs.length, widen).squash
+            transform = choose_objective(base, inputs.length, widen).transform
             packs = wanted and isolates_documents(base, inputs.length, widen)
             positions = not packs and engine.device.type == "cuda" and takes_positions(base, inputs.length, widen)
-            return [squash and [squash.scale, squash.cap], packs, positions]
+            return [transform and [transform.scale, transform.cap], packs, positions]
 
-    squash, packed, positions = team.exchange(team.together("probing the model", find), "the probes' results")[0]
-    if not squash:
+    transform, packed, positions = team.exchange(team.together("probing the model", find), "the probes' results")[0]
+    if not transform:
         team.say(f"warning: the head of {name} cannot be chunked, so each step holds all its logits")
     if packed != wanted:
         team.say(f"warning: {name} does not isolate packed documents, so each gets a row of its own")
-    return squash and Squash(*squash), packed, positions
+    return transform and LogitTransform(*transform), packed, positions
 
 
 @contextmanager
-def _served(engine: Engine, team: Team) -> Iterator[Widen]:
+def _served(engine: Engine, team: JobGroup) -> Iterator[Widen]:
     """Rank 0 may read every parameter inside it. The other ranks serve it as they leave."""
     if engine.config.pipeline.size == engine.config.tensor.size == 1:
         try:

@@ -3,11 +3,11 @@
 import math
 
 from phalanx.errors import ConfigError
-from phalanx.finetune.data.reading import counted
-from phalanx.finetune.job import Job, ScheduleConfig
+from phalanx.finetune.config import JobConfig, ScheduleConfig
+from phalanx.finetune.data.examples import counted
 
 
-def count_steps(job: Job, rows: int) -> tuple[int, int]:
+def count_steps(job: JobConfig, rows: int) -> tuple[int, int]:
     """The steps of an epoch and of the job."""
     per_epoch = rows // job.batch_size if job.data.drop_last else math.ceil(rows / job.batch_size)
     if per_epoch == 0:

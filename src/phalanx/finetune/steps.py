@@ -12,17 +12,17 @@ import torch
 from phalanx.engine import parts_of
 from phalanx.finetune.data.batches import Batches
 from phalanx.finetune.data.packing import Row
+from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.output.history import History
 from phalanx.finetune.preparation import Prepared
-from phalanx.finetune.saving.history import History
 from phalanx.finetune.schedule import rate_factor
-from phalanx.finetune.team import Team
-from phalanx.results import EvalResult, StepResult
+from phalanx.model.results import EvalResult, StepResult
 
 Metrics = dict[str, Any]
 
 
 def take_steps(
-    run: Prepared, history: History, batches: Batches, team: Team, should_stop: Callable[[], object]
+    run: Prepared, history: History, batches: Batches, team: JobGroup, should_stop: Callable[[], object]
 ) -> Iterator[Metrics]:
     """Goes on from `history`, which is ready to be saved at every yield."""
     job, engine = run.job, run.engine
@@ -50,7 +50,7 @@ def _train(run: Prepared, inputs: Any, target: Any) -> tuple[StepResult, int]:
 
 
 def _leave_out(run: Prepared) -> tuple[StepResult, int]:
-    parts_of(run.engine).settlement.steps += 1  # it numbers the checkpoints and the engine's warnings
+    parts_of(run.engine).optimizer_step.steps += 1  # it numbers the checkpoints and the engine's warnings
     lr = run.optimizer.param_groups[0]["lr"]
     return StepResult(loss=math.nan, count=0, grad_norm=math.nan, lr=lr, skipped=True, metrics={}), 0
 

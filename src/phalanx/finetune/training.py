@@ -11,33 +11,33 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from phalanx import native
-from phalanx.comm.slurm import seconds_left
 from phalanx.config import Config
+from phalanx.distributed.slurm import seconds_left
 from phalanx.errors import ClusterError, ConfigError
+from phalanx.finetune.config import JobConfig
 from phalanx.finetune.data.batches import Batches
-from phalanx.finetune.data.reading import counted
+from phalanx.finetune.data.examples import counted
 from phalanx.finetune.deadline import Deadline
-from phalanx.finetune.guard_state import Rollback
-from phalanx.finetune.job import Job
+from phalanx.finetune.guard.recovery import GoBack, Recovery
+from phalanx.finetune.guard.state import Rollback
+from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.logs.progress import progress
+from phalanx.finetune.output.disk_space import checkpoint_bytes, require_space
+from phalanx.finetune.output.extra_files import GENERATION, new_stop_tokens
+from phalanx.finetune.output.folder import OutputFolder
+from phalanx.finetune.output.history import History, changes_since_finishing
+from phalanx.finetune.output.previous_run import earlier_history, kept_data_keys
+from phalanx.finetune.output.resuming import resume
 from phalanx.finetune.preparation import Inputs, Prepared, prepare, read_inputs
-from phalanx.finetune.recovery import GoBack, Recovery
-from phalanx.finetune.saving.companions import GENERATION, new_stop_tokens
-from phalanx.finetune.saving.earlier import earlier_history, kept_data_keys
-from phalanx.finetune.saving.history import History, changes_since_finishing
-from phalanx.finetune.saving.output import Output
-from phalanx.finetune.saving.resuming import resume
-from phalanx.finetune.saving.space import checkpoint_bytes, require_space
-from phalanx.finetune.signals import Interrupts, tell
 from phalanx.finetune.steps import take_steps
-from phalanx.finetune.team import Team
+from phalanx.runtime import native
+from phalanx.runtime.signals import RankSignals, tell
 
 _TIME_LIMIT = "Slurm's time limit"
 Replan = Callable[[int], Config]  # the layout of `engine: auto`, once the data has shown the sequence length
 
 
-def train(job: Job, team: Team, interrupts: Interrupts, replan: Replan | None = None) -> bool:
+def train(job: JobConfig, team: JobGroup, interrupts: RankSignals, replan: Replan | None = None) -> bool:
     """Whether the job is finished. If not, a signal or Slurm's time limit has stopped it, and it is saved.
 
     If the guard ends the job, every rank raises `Diverged`.
@@ -47,8 +47,8 @@ def train(job: Job, team: Team, interrupts: Interrupts, replan: Replan | None = 
         return _claim_and_train(job, team, interrupts, replan)
 
 
-def _claim_and_train(job: Job, team: Team, interrupts: Interrupts, replan: Replan | None) -> bool:
-    output = Output(job.output_dir)
+def _claim_and_train(job: JobConfig, team: JobGroup, interrupts: RankSignals, replan: Replan | None) -> bool:
+    output = OutputFolder(job.output_dir)
     interrupts.before_exit = output.release
     try:
         token = team.from_main("claiming output_dir", partial(output.claim, team.say))
@@ -77,7 +77,9 @@ def _claim_and_train(job: Job, team: Team, interrupts: Interrupts, replan: Repla
         output.release()
 
 
-def _take_up(run: Prepared, rollbacks: list[Rollback], output: Output, team: Team, interrupts: Interrupts) -> bool:
+def _take_up(
+    run: Prepared, rollbacks: list[Rollback], output: OutputFolder, team: JobGroup, interrupts: RankSignals
+) -> bool:
     if not rollbacks:
         team.say(_headline(run, team))
     with team.within(run.job.engine.timeout):
@@ -116,9 +118,9 @@ def _train_to_the_end(
     history: History,
     batches: Batches,
     recovery: Recovery,
-    output: Output,
-    team: Team,
-    interrupts: Interrupts,
+    output: OutputFolder,
+    team: JobGroup,
+    interrupts: RankSignals,
 ) -> bool:
     deadline = Deadline(team.from_main("asking for the time limit", seconds_left), checkpoint_bytes(run, team.size))
 
@@ -155,7 +157,7 @@ def _train_to_the_end(
     return True
 
 
-def _say_what_was_skipped(run: Prepared, history: History, team: Team) -> None:
+def _say_what_was_skipped(run: Prepared, history: History, team: JobGroup) -> None:
     rollbacks, steps = history.guard.rollbacks, counted(history.step, "step")
     left_out = len({step for each in rollbacks for step in range(each.first, min(each.last, history.step) + 1)})
     if left_out:
@@ -166,7 +168,7 @@ def _say_what_was_skipped(run: Prepared, history: History, team: Team) -> None:
         team.say(f"{skipped:,} of {steps} {fault}, and left the weights as they were")
 
 
-def _export(run: Prepared, output: Output, team: Team) -> None:
+def _export(run: Prepared, output: OutputFolder, team: JobGroup) -> None:
     try:
         run.engine.export(output.draft, merge=bool(run.job.lora and run.job.lora.merge))
     except (ClusterError, OSError) as error:
@@ -175,7 +177,7 @@ def _export(run: Prepared, output: Output, team: Team) -> None:
         raise ConfigError(f"output_dir: the model could not be saved: {error}; the same command tries again") from None
 
 
-def _is_finished(inputs: Inputs, output: Output, team: Team) -> bool:
+def _is_finished(inputs: Inputs, output: OutputFolder, team: JobGroup) -> bool:
     if (history := output.finished()) is None:
         return False
     for change in changes_since_finishing(history, inputs):
@@ -184,7 +186,7 @@ def _is_finished(inputs: Inputs, output: Output, team: Team) -> bool:
     return True
 
 
-def _earlier_lora_tokens(output: Output) -> list[int] | None:
+def _earlier_lora_tokens(output: OutputFolder) -> list[int] | None:
     """None if there is no checkpoint. A job keeps the trainable weights that it began with."""
     return history.lora_tokens if (history := earlier_history(output)) else None
 
@@ -193,7 +195,7 @@ def _say_stopped(cause: str, run: Prepared, history: History) -> None:
     tell(f"stopped by {cause}, and saved step {history.step} of {run.steps}; run the same command to go on")
 
 
-def _headline(run: Prepared, team: Team) -> str:
+def _headline(run: Prepared, team: JobGroup) -> str:
     job, engine = run.job, run.engine
     kernel = ""  # with a card, it depends on offload, and on whether Triton can build one at the first update
     if engine.device.type == "cpu":

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from phalanx.device import HOST
-from phalanx.layout import Shard
+from phalanx.distributed.layout import Shard
 from phalanx.optim.fused import AdamSettings, AdamSlice, adam_update
-from phalanx.storage import Arrival, MemoryStore, Slab, Stores
+from phalanx.runtime.device import HOST
+from phalanx.runtime.storage import FlatBuffer, MemoryStore, PendingFetch, Stores
 
 WINDOW = 1 << 21  # elements
 _BESIDE_A_CARD = 8  # windows as one, since there the update has many threads, or the card itself, to fill
@@ -19,7 +19,7 @@ _BESIDE_A_CARD = 8  # windows as one, since there the update has many threads, o
 class _Run:
     shard: Shard
     start: int
-    slabs: list[Slab]  # master, both moments and gradient
+    buffers: list[FlatBuffer]  # master, both moments and gradient
 
 
 class AdamPass:
@@ -40,7 +40,7 @@ class AdamPass:
     def update(self) -> None:
         for settings, runs in self._by_round.pop(0):
             arrivals, self._fetched = self._fetched, self._fetch_next()
-            copies = [run.shard.copy and run.shard.copy.part(run.start, run.slabs[0].numel) for run in runs]
+            copies = [run.shard.copy and run.shard.copy.part(run.start, run.buffers[0].numel) for run in runs]
             blanks = [copy.blank(self._device) if copy else None for copy in copies]
             slices = [
                 AdamSlice(master(), mean(), square(), grad(), blank, run.shard.state["step"])
@@ -48,13 +48,13 @@ class AdamPass:
             ]
             adam_update(slices, settings, self._scale)
             for run, done, copy in zip(runs, slices, copies, strict=True):
-                for slab, values in zip(run.slabs, (done.master, done.exp_avg, done.exp_avg_sq), strict=False):
-                    slab.put(values)
+                for buffer, values in zip(run.buffers, (done.master, done.exp_avg, done.exp_avg_sq), strict=False):
+                    buffer.put(values)
                 if copy and done.copy is not None:
                     copy.put(done.copy)
 
-    def _fetch_next(self) -> list[list[Arrival]]:
-        return [[slab.fetch(self._device) for slab in run.slabs] for run in next(self._to_fetch, ())]
+    def _fetch_next(self) -> list[list[PendingFetch]]:
+        return [[buffer.fetch(self._device) for buffer in run.buffers] for run in next(self._to_fetch, ())]
 
     def _windows(
         self, shards: Sequence[Shard], settings: Mapping[Shard, AdamSettings]
@@ -66,11 +66,11 @@ class AdamPass:
             window: list[_Run] = []
             filled = 0
             for run in runs:
-                if self._limit and filled + run.slabs[0].numel > self._limit:
+                if self._limit and filled + run.buffers[0].numel > self._limit:
                     yield shared, window
                     window, filled = [], 0
                 window.append(run)
-                filled += run.slabs[0].numel
+                filled += run.buffers[0].numel
             yield shared, window
 
     def _runs(self, shard: Shard) -> Iterator[_Run]:
@@ -79,9 +79,9 @@ class AdamPass:
             state |= {key: self._stores.optimizer.allocate(numel, torch.float32) for key in ("exp_avg", "exp_avg_sq")}
         state["step"] = int(state.get("step", 0)) + 1
         assert shard.grad is not None
-        slabs, length = (shard.master, state["exp_avg"], state["exp_avg_sq"], shard.grad), self._limit or numel
+        buffers, length = (shard.master, state["exp_avg"], state["exp_avg_sq"], shard.grad), self._limit or numel
         for start in range(0, numel, length):
-            yield _Run(shard, start, [slab.part(start, min(length, numel - start)) for slab in slabs])
+            yield _Run(shard, start, [buffer.part(start, min(length, numel - start)) for buffer in buffers])
 
 
 def adam_settings(group: dict[str, Any]) -> AdamSettings:

@@ -11,8 +11,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from phalanx import native
 from phalanx.errors import warn
+from phalanx.runtime import native
 
 _BATCH = {"cpu": 1 << 20, "cuda": 1 << 25}  # elements in one call of torch's update, which needs fp32 gradients
 

@@ -1,6 +1,6 @@
 """Dynamic loss scaling: the largest power of two at which fp16 gradients rarely overflow."""
 
-from phalanx.config import LossScaleConfig
+from phalanx.config.engine import LossScaleConfig
 
 
 class LossScale:

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from phalanx.distributed.layout import Shard
 from phalanx.errors import UsageError
-from phalanx.layout import Shard
 from phalanx.optim.adam import AdamPass, adam_settings
 from phalanx.optim.fused import AdamSettings
 from phalanx.optim.groups import Optimizers, is_fused
 from phalanx.optim.probe import first_state
-from phalanx.storage import DiskStore, Slab, Stores
+from phalanx.runtime.storage import DiskStore, FlatBuffer, Stores
 
 
 class Updater:
@@ -111,7 +111,7 @@ class Updater:
 
     def _run_step(self, optimizer: Optimizer, numbers: Mapping[Shard, int], grad_scale: float) -> None:
         def opened(shard: Shard, value: Any) -> Any:
-            return value.read(self._stores.update_device).view(shard.shape) if isinstance(value, Slab) else value
+            return value.read(self._stores.update_device).view(shard.shape) if isinstance(value, FlatBuffer) else value
 
         masters = {shard: opened(shard, shard.master) for shard in numbers}
         for group in optimizer.param_groups:
@@ -133,11 +133,11 @@ class Updater:
         earlier, shard.state = shard.state, dict(state)
         for key, value in state.items():
             if isinstance(value, Tensor) and key != "step" and value.shape == shard.shape:
-                slab = earlier.get(key)
-                if not isinstance(slab, Slab) or slab.dtype != value.dtype:
-                    slab = self._stores.optimizer.allocate(value.numel(), value.dtype)
-                slab.put(value)
-                shard.state[key] = slab
+                buffer = earlier.get(key)
+                if not isinstance(buffer, FlatBuffer) or buffer.dtype != value.dtype:
+                    buffer = self._stores.optimizer.allocate(value.numel(), value.dtype)
+                buffer.put(value)
+                shard.state[key] = buffer
 
     def _refuse_step(self, *_: Any) -> None:
         if not self._stepping:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from phalanx.comm import pickles
+from phalanx.distributed import serialization
 from phalanx.errors import UsageError
 from phalanx.ps.ops import current_session
 from phalanx.ps.values import require_dense
@@ -58,9 +58,9 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, prefix: str 
         return tensors[-1]
 
     try:
-        outline = pickles.dumps(optimizer.state_dict(), describe) if is_root else b""
+        outline = serialization.dumps(optimizer.state_dict(), describe) if is_root else b""
         data = _broadcast_bytes(outline, root_rank, f"{prefix}optimizer")
-        state = {} if is_root else pickles.loads(data, build)
+        state = {} if is_root else serialization.loads(data, build)
     except pickle.PickleError as error:
         raise UsageError(f"the optimizer's state cannot be broadcast: {error}") from None
     broadcast_parameters(tensors, root_rank, f"{prefix}optimizer.")

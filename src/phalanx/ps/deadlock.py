@@ -9,14 +9,14 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from phalanx.comm.meeting import Meeting
-from phalanx.ps.station import Ticket
+from phalanx.distributed.store_scope import StoreScope
+from phalanx.ps.progress_thread import Ticket
 
 PATIENCE_SECONDS = 2.0
 
 
 class Noticeboard:
-    def __init__(self, meeting: Meeting, rank: int, workers: int) -> None:
+    def __init__(self, meeting: StoreScope, rank: int, workers: int) -> None:
         self._store, self._rank, self._keys = meeting.store, rank, [str(worker) for worker in range(workers)]
         self._store.set(str(rank), "null")
 

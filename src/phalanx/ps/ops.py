@@ -11,12 +11,12 @@ from torch import Tensor
 
 from phalanx.errors import UsageError
 from phalanx.ps.compression import Compression, Compressor
-from phalanx.ps.seats import Seat
+from phalanx.ps.rank_info import RankInfo
 from phalanx.ps.session import Pending, Session
 from phalanx.ps.values import require_dense
 
 _session: Session | None = None
-_seat: Seat | None = None  # outlasts the session
+_seat: RankInfo | None = None  # outlasts the session
 _handles: dict[int, Pending] = {}
 _numbers = itertools.count(1)
 
@@ -156,7 +156,7 @@ def _require_name(name: object, what: str) -> None:
         raise UsageError(f'{what} needs a name, as in name="loss", not {name!r}')
 
 
-def _seated() -> Seat:
+def _seated() -> RankInfo:
     return _seat or current_session().seat
 
 

@@ -2,12 +2,12 @@
 
 import time
 
-from phalanx.comm.group import cause_of
-from phalanx.comm.watching import has_given_up
+from phalanx.distributed.group import cause_of
+from phalanx.distributed.monitor import has_given_up
 from phalanx.errors import ClusterError
-from phalanx.ps.joining import Member
-from phalanx.ps.seats import ENDED, FAILURE, WORKERS, open_store, seat_server
-from phalanx.ps.variables import Cluster, Tuning
+from phalanx.ps.connection import Member
+from phalanx.ps.environment import PsCluster, Tuning
+from phalanx.ps.rank_info import ENDED, FAILURE, WORKERS, open_store, seat_server
 from phalanx.record import recorder
 
 _GRACE_SECONDS = 5  # after a failure, for the other processes to end
@@ -23,21 +23,21 @@ def serve() -> int:
     if not seat:
         return 0
     member = Member(seat, tuning)
-    station, failure = member.station, f"{member.names[seat.rank]} was stopped"
+    progress_thread, failure = member.progress_thread, f"{member.names[seat.rank]} was stopped"
     recorder.note("do", "its work as a parameter server")
     try:
-        station.deserted.wait()
-        failure = station.broken  # type: ignore[assignment]
+        progress_thread.deserted.wait()
+        failure = progress_thread.broken  # type: ignore[assignment]
         if failure:
             recorder.fail(echo := ClusterError(f"{member.names[seat.rank]} stops: {failure}").blaming())
             raise echo
     finally:
         member.leave(failure)
-    return station.summed_bytes
+    return progress_thread.summed_bytes
 
 
 def schedule() -> None:
-    if not (cluster := Cluster.read()).is_distributed:
+    if not (cluster := PsCluster.read()).is_distributed:
         return
     timeout = Tuning.read().timeout
     store, _ = open_store(cluster, timeout, is_holder=True)

@@ -11,17 +11,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from phalanx.comm.journal import NamedOperation, type_name
-from phalanx.device import Copy
+from phalanx.distributed.journal import NamedOperation, type_name
 from phalanx.errors import Error, UsageError, warn
 from phalanx.ps import values
+from phalanx.ps.connection import Member
 from phalanx.ps.deadlock import PATIENCE_SECONDS
-from phalanx.ps.joining import Member
-from phalanx.ps.seats import seat_worker
-from phalanx.ps.station import Job, Ticket
-from phalanx.ps.variables import Tuning, idle_variables
+from phalanx.ps.environment import Tuning, idle_variables
+from phalanx.ps.progress_thread import PushRequest, Ticket
+from phalanx.ps.rank_info import seat_worker
 from phalanx.record import recorder
 from phalanx.record.recorder import OUTSIDE
+from phalanx.runtime.device import Copy
 
 Operation = Literal["sum", "average", "broadcast"]
 _SECONDS_A_PART, _LEAST_BYTES, _TRIAL_BYTES = 0.005, 1 << 16, 1 << 18
@@ -30,7 +30,7 @@ _SECONDS_A_PART, _LEAST_BYTES, _TRIAL_BYTES = 0.005, 1 << 16, 1 << 18
 @dataclass(eq=False)
 class Pending:
     session: "Session"
-    job: Job
+    job: PushRequest
     record: NamedOperation
     like: Tensor
     is_in_place: bool
@@ -100,7 +100,7 @@ class Session:
         record = NamedOperation(line, self._rounds[line], self.seat.workers, kind, tensor, f"{kind} of {label}{remark}")
         if name and kind == "push_pull" and self._forms.setdefault(line, shape) != shape:
             reason = f"{label} was {self._forms[line]} before, and rank {self.seat.rank} now has {shape}"
-            self.member.station.spoil(ticket.key, f"{reason}; a name keeps its type and shape, so use another")
+            self.member.progress_thread.spoil(ticket.key, f"{reason}; a name keeps its type and shape, so use another")
 
         flat = values.flatten(tensor, dtype)
         source, copy = (None, None) if is_absent and not flat.is_cpu else values.to_host(flat)
@@ -108,11 +108,11 @@ class Session:
         target = source if is_ours else torch.empty_like(flat, device="cpu", pin_memory=flat.is_cuda)
         assert target is not None
         parts = self.member.routes.cut(line, flat.numel(), dtype.itemsize)
-        job = Job(ticket, None if is_absent else source, target, dict(enumerate(parts)))
+        job = PushRequest(ticket, None if is_absent else source, target, dict(enumerate(parts)))
         if copy:
             self._stager.submit(self._push_after, copy, flat, job)
         else:
-            self.member.station.push(job)
+            self.member.progress_thread.push(job)
         divisor = self.seat.workers if is_average and not dtype.is_floating_point else 1
         self._unclaimed[ticket.key] = Pending(self, job, record, tensor, in_place, divisor)
         return self._unclaimed[ticket.key]
@@ -121,7 +121,7 @@ class Session:
         def wait() -> None:
             while not pending.job.done.wait(PATIENCE_SECONDS):
                 if self.member.board and (reason := self.member.board.post(pending.job.ticket, self._has_pushed)):
-                    self.member.station.spoil(pending.job.ticket.key, reason)
+                    self.member.progress_thread.spoil(pending.job.ticket.key, reason)
             if pending.job.error:
                 raise pending.job.error
 
@@ -142,7 +142,7 @@ class Session:
             warn(f"a result that rank {self.seat.rank} never asked for did not come: {error}")
         finally:
             self._stager.shutdown()
-            self.member.leave(self.member.station.broken or failure)
+            self.member.leave(self.member.progress_thread.broken or failure)
 
     def _fit_parts_to_links(self, most_bytes: int) -> None:
         """Each part takes work, but nothing comes back until a first one has arrived."""
@@ -164,14 +164,14 @@ class Session:
         line, _, number = key.partition(":")
         return self._rounds[line] >= int(number)
 
-    def _push_after(self, copy: Copy, _source: Tensor, job: Job) -> None:
+    def _push_after(self, copy: Copy, _source: Tensor, job: PushRequest) -> None:
         """The source on the GPU is held until its copy has ended."""
         try:
             copy.finish()
         except RuntimeError as error:
             reason = f"rank {self.seat.rank} could not read {job.ticket.label}: {error}"
-            self.member.station.spoil(job.ticket.key, reason)
-        self.member.station.push(job)
+            self.member.progress_thread.spoil(job.ticket.key, reason)
+        self.member.progress_thread.push(job)
 
 
 def _fit(text: str) -> str:

@@ -6,10 +6,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from phalanx import native
-from phalanx.buffers import as_bytes
-from phalanx.device import HOST, Copier, Copy
 from phalanx.errors import UsageError
+from phalanx.runtime import native
+from phalanx.runtime.buffers import as_bytes
+from phalanx.runtime.device import HOST, Copier, Copy
 
 _copier = cache(Copier)
 

@@ -31,7 +31,7 @@ def watch_exits() -> None:
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         heard.append(kind)
         recorder.fail(error)
-        if isinstance(error, ClusterError) and error.is_echo and recorder.ending["failure"].get("echo"):
+        if isinstance(error, ClusterError) and error.is_secondary and recorder.ending["failure"].get("echo"):
             print(f"phalanx: {error}", file=sys.stderr)
         else:
             usual(kind, error, frames)
@@ -109,5 +109,5 @@ def report_failure(error: BaseException) -> None:
 
 def _will_repeat(error: BaseException) -> bool:
     if isinstance(error, Error):
-        return not (isinstance(error, ClusterError) or error.is_echo)
+        return not (isinstance(error, ClusterError) or error.is_secondary)
     return isinstance(error, SyntaxError | ImportError)

@@ -187,7 +187,7 @@ class Recorder:
             "frames": [[frame.filename[-200:], frame.lineno, frame.name[:60]] for frame in frames][-40:],
         }
         if isinstance(error, Error):
-            failure |= {"ours": True, "culprits": error.culprits[:64], "echo": error.is_echo}
+            failure |= {"ours": True, "culprits": error.culprits[:64], "echo": error.is_secondary}
         while not ENDING.fits([failure, facts, " " * 256]):
             failure |= {"frames": failure["frames"][1:], "message": failure["message"][: len(failure["message"]) - 50]}
         self.end(failure=failure | facts)
@@ -203,7 +203,7 @@ class Recorder:
             return False
         if any(map(self.has_recorded, itertools.islice(_chain(error), _LONGEST_CHAIN))):
             return True
-        return not _is_refusal(last) and (last.get("echo") or (isinstance(error, Error) and error.is_echo))
+        return not _is_refusal(last) and (last.get("echo") or (isinstance(error, Error) and error.is_secondary))
 
 
 def _is_refusal(failure: dict[str, Any]) -> bool:

@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from phalanx.comm.world import join_with_a_group
 from phalanx.compat.deepspeed.engine import DeepSpeedEngine
 from phalanx.compat.deepspeed.optimizers import make_optimizer, make_scheduler
 from phalanx.compat.deepspeed_config import Translation, read_json, translate
 from phalanx.config import Config
+from phalanx.distributed.world import join_with_a_group
 from phalanx.engine import Engine
 from phalanx.errors import ConfigError, UsageError, warn
 

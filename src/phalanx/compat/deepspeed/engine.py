@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from phalanx.comm import World, all_or_none
 from phalanx.compat.deepspeed.checkpoints import load_parts, save_last_update
 from phalanx.compat.deepspeed_config import Translation
+from phalanx.distributed import World, all_or_none
 from phalanx.engine import Engine, parts_of
 from phalanx.errors import UsageError, warn
 from phalanx.record import recorder

@@ -9,8 +9,8 @@ from phalanx.compat.keys import Keys, nested, present
 from phalanx.compat.torchtune.data import data_keys
 from phalanx.compat.torchtune.model import COMPONENT, model_keys
 from phalanx.compat.torchtune.overrides import Overrides
+from phalanx.config.sections import parse_settings
 from phalanx.errors import ConfigError
-from phalanx.settings import parse_settings
 
 _UNNEEDED = """
 optimizer_in_bwd optimizer.fused optimizer.foreach optimizer.offload_gradients optimizer.is_paged loss.num_output_chunks

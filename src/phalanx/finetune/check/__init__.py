@@ -3,6 +3,6 @@
 The engine is seen only through its steps' results and its whole weights, so nothing here knows a layout.
 """
 
-from phalanx.finetune.check.checking import check_job
+from phalanx.finetune.check.runner import check_job
 
 __all__ = ["check_job"]

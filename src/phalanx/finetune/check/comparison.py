@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from phalanx.finetune.check.readings import Reading, norm
-from phalanx.finetune.data.reading import counted
+from phalanx.finetune.check.measurement import Reading, norm
+from phalanx.finetune.data.examples import counted
 
 LOSS_TOLERANCE = 2e-5
 GRADIENT_TOLERANCE = 1e-3  # of a parameter's own gradient

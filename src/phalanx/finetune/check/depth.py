@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from phalanx.config import PipelineConfig
+from phalanx.config.engine import PipelineConfig
 from phalanx.errors import ConfigError
 from phalanx.finetune.check.memory import Room
-from phalanx.finetune.job import Job
-from phalanx.finetune.model.pretrained import Source
+from phalanx.finetune.config import JobConfig
+from phalanx.finetune.model.pretrained import ModelSource
 
 _LEAST = 2  # blocks, so that one hands over to another
 
@@ -26,7 +26,7 @@ class Cut:
     remark: str
 
 
-def fit_depth(source: Source, job: Job, room: Room) -> Cut | None:
+def fit_depth(source: ModelSource, job: JobConfig, room: Room) -> Cut | None:
     """None if the model is to be checked whole."""
     model = source.empty_model()
     if (size := _bytes(model)) <= room.ample:
@@ -66,7 +66,7 @@ def fit_depth(source: Source, job: Job, room: Room) -> Cut | None:
     return Cut(config, (left_out,), pipeline, kept, remark)
 
 
-def _require_room(job: Job, size: int, room: Room, reason: str) -> None:
+def _require_room(job: JobConfig, size: int, room: Room, reason: str) -> None:
     if size > room.most:
         raise ConfigError(
             f"{job.model} cannot be checked here: the free memory is enough for {_gib(room.most)} of fp32 weights, and "
@@ -91,7 +91,7 @@ def _for_stages(pipeline: PipelineConfig) -> int:
     return 0 if pipeline.split != "auto" else pipeline.size * (2 if pipeline.schedule in ("interleaved", "zbv") else 1)
 
 
-def _for_names(job: Job, pipeline: PipelineConfig, numbered: re.Pattern[str]) -> int:
+def _for_names(job: JobConfig, pipeline: PipelineConfig, numbered: re.Pattern[str]) -> int:
     """A block that a setting names by its number is treated unlike the others, so it must stay."""
     settings = (pipeline.split, pipeline.shared_params, job.engine.tensor.plan, job.lora.targets if job.lora else ())
     names = [name for setting in settings if not isinstance(setting, str) for name in setting]

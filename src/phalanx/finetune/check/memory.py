@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from phalanx.comm.world import host_identity
 from phalanx.config import Config
+from phalanx.distributed.world import node_identity
 from phalanx.finetune.host_memory import free_memory
-from phalanx.finetune.team import Team
+from phalanx.finetune.job_group import JobGroup
 
 _ON_EACH_RANK = 2  # the weights before and after a step
 _IN_PLAIN = 2  # weights and gradients
@@ -22,11 +22,11 @@ class Room(NamedTuple):
     most: float  # a larger one cannot be checked
 
 
-def measure_room(config: Config, team: Team) -> Room:
+def measure_room(config: Config, team: JobGroup) -> Room:
     """On the host or card that has the least. Collective, and equal on all ranks."""
-    has_card = config.device != "cpu" and torch.cuda.is_available()
-    card = torch.cuda.get_device_properties(0).total_memory if has_card else None
-    hosts, free, cards = zip(*team.exchange([host_identity(), free_memory(), card], "the free memory"), strict=True)
+    has_gpu = config.device != "cpu" and torch.cuda.is_available()
+    card = torch.cuda.get_device_properties(0).total_memory if has_gpu else None
+    hosts, free, cards = zip(*team.exchange([node_identity(), free_memory(), card], "the free memory"), strict=True)
     is_offloaded = "cpu" in (config.zero.offload_optimizer, config.zero.offload_params)
 
     def copies(host: str) -> int:

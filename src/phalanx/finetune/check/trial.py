@@ -11,18 +11,18 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from phalanx.finetune.check.depth import fit_depth
+from phalanx.finetune.check.measurement import READING_RATE
 from phalanx.finetune.check.memory import measure_room
-from phalanx.finetune.check.readings import READING_RATE
-from phalanx.finetune.job import Job, OptimizerConfig
-from phalanx.finetune.model.pretrained import Source
+from phalanx.finetune.config import JobConfig, OptimizerConfig
+from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.model.pretrained import ModelSource
 from phalanx.finetune.preparation import Inputs
-from phalanx.finetune.team import Team
 
 _RANDOM = re.compile("drop|jitter|noise")  # in the name of a rate
 
 
 @dataclass(frozen=True)
-class _TrialSource(Source):
+class _TrialSource(ModelSource):
     left_out: tuple[str, ...] = ()  # patterns of the keys that the files hold and a cut model lacks
 
     def empty_model(self) -> PreTrainedModel:
@@ -31,7 +31,7 @@ class _TrialSource(Source):
         return without_dropout(model)
 
 
-def as_trial(inputs: Inputs, team: Team) -> tuple[Inputs, str]:
+def as_trial(inputs: Inputs, team: JobGroup) -> tuple[Inputs, str]:
     """Also returns what the verdict must add if the model is not whole. Collective."""
     job, config = inputs.job, copy.deepcopy(inputs.source.config)
     rates = _zero_rates(config)
@@ -79,7 +79,7 @@ def _zero_rates(config: Any) -> list[str]:
     return sorted(set(names))
 
 
-def _outside_output(job: Job, team: Team) -> Any:
+def _outside_output(job: JobConfig, team: JobGroup) -> Any:
     """The job's ZeRO settings, with an `offload_dir` that is not in `output_dir`."""
     zero, output = job.engine.zero, Path(job.output_dir).expanduser().resolve()
     if not (zero.offload_dir and Path(zero.offload_dir).expanduser().resolve().is_relative_to(output)):

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from phalanx.data.loader import Loader
 from phalanx.finetune.preparation import Prepared
-from phalanx.loader import Loader
 
 
 def open_loader(run: Prepared, rows: Sequence[Any], **options: Any) -> Loader:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from phalanx.errors import DataError
+from phalanx.finetune.data.config import REQUIRED, plain_name
 from phalanx.finetune.data.json_values import Ambiguous, brief
-from phalanx.finetune.data_config import REQUIRED, plain_name
 
 _OF_A_CHAT = ("system", "tools")
 _OPTIONAL = {**dict.fromkeys(REQUIRED, _OF_A_CHAT), "alpaca": ("input", "history", *_OF_A_CHAT), "text": ()}

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from phalanx.errors import DataError
+from phalanx.finetune.data.config import DataConfig
+from phalanx.finetune.data.examples import ExampleReader, counted
 from phalanx.finetune.data.readers import Rows
-from phalanx.finetune.data.reading import Reading, counted
-from phalanx.finetune.data.store import ENTRY, Examples, Store, checksum
-from phalanx.finetune.data_config import DataConfig
+from phalanx.finetune.data.store import ENTRY, Examples, TokenStore, checksum
 from phalanx.record import recorder
 
 
@@ -35,15 +35,15 @@ class Corpus:
     validation: Examples
 
 
-def open_corpus(store: Store, contents: Contents) -> Corpus:
+def open_corpus(store: TokenStore, contents: Contents) -> Corpus:
     return Corpus(contents, store.examples(*contents.train), store.examples(*contents.validation))
 
 
 def write_corpus(
-    store: Store, splits: list[Rows], data: DataConfig, tokenizer: Any, length: int, seed: int
+    store: TokenStore, splits: list[Rows], data: DataConfig, tokenizer: Any, length: int, seed: int
 ) -> Contents:
     """`splits` are the rows of `data.split`, and then those of `data.validation` if that is a split."""
-    reading, highest, totals = Reading(data, tokenizer, length), 0, []
+    reading, highest, totals = ExampleReader(data, tokenizer, length), 0, []
     index, ends = bytearray(), array("q", [0])  # by row, so that the pieces of one text stay on one side of the split
     for rows in splits:
         for _, pieces, _ in reading.fit(rows):

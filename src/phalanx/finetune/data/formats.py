@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx.errors import DataError
+from phalanx.finetune.data.config import REQUIRED, DataConfig, plain_name
 from phalanx.finetune.data.json_values import brief, decoded
 from phalanx.finetune.data.messages import Turn, as_list, as_text, read_turns, with_results_matched
-from phalanx.finetune.data_config import REQUIRED, DataConfig, plain_name
 
 _ALPACA = (
     "Below is an instruction that describes a task{}. Write a response that appropriately completes the request.\n\n"

@@ -8,11 +8,11 @@ from typing import Any
 from huggingface_hub import DatasetCard, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
 
-from phalanx.checkpoint.locate import is_repo_id
-from phalanx.checkpoint.rate_limit import retrying_rate_limits
+from phalanx.checkpoint.hf.locate import is_repo_id
+from phalanx.checkpoint.hf.rate_limit import retrying_rate_limits
 from phalanx.errors import DataError, first_line
+from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.readers import SUFFIXES, type_of
-from phalanx.finetune.data_config import DataConfig
 from phalanx.finetune.hub import hub_answers
 from phalanx.record import recorder
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from phalanx.finetune.data import limits, plain_text
+from phalanx.finetune.data.config import plain_name
 from phalanx.finetune.data.json_values import CHUNK, Window, brief, fields_of, parse_json
 from phalanx.finetune.data.limits import Unreadable, bounded_lines
-from phalanx.finetune.data_config import plain_name
 
 Rows = Iterator[tuple[str, Any]]
 Evidence = Callable[[list[str]], int]  # how many of a format's columns these cells name, if they name all it needs

@@ -11,10 +11,10 @@ from typing import Any
 
 from phalanx.errors import DataError, first_line
 from phalanx.finetune.data import limits
+from phalanx.finetune.data.config import REQUIRED, SPLIT, DataConfig, plain_name
 from phalanx.finetune.data.json_values import brief
 from phalanx.finetune.data.limits import Unreadable
 from phalanx.finetune.data.readers import COMPRESSIONS, SUFFIXES, Aside, Rows, from_arrow, read_file, type_of
-from phalanx.finetune.data_config import REQUIRED, SPLIT, DataConfig, plain_name
 from phalanx.record import recorder
 
 _HELD_OUT = "test|testing|validation|valid|val|dev|eval|evaluation"

@@ -5,24 +5,24 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from phalanx.comm.world import host_identity
+from phalanx.distributed.world import node_identity
 from phalanx.finetune.data.corpus import Contents, Corpus, open_corpus
-from phalanx.finetune.data.store import Store, on_disk
-from phalanx.finetune.team import Team
+from phalanx.finetune.data.store import TokenStore, on_disk
+from phalanx.finetune.job_group import JobGroup
 
 
-def share_corpus(team: Team, paths: list[str], write: Callable[[Store], Contents]) -> Corpus:
+def share_corpus(team: JobGroup, paths: list[str], write: Callable[[TokenStore], Contents]) -> Corpus:
     """Collective. The store has a name only while it is empty, so a kill leaves no tokens behind."""
     with ExitStack() as named:
 
         def offer() -> tuple[str, str]:
             with on_disk():
                 file = named.enter_context(tempfile.NamedTemporaryFile(prefix="phalanx-tokens-"))
-            return repr([host_identity(), *map(_identity, [tempfile.gettempdir(), *paths])]), file.name
+            return repr([node_identity(), *map(_identity, [tempfile.gettempdir(), *paths])]), file.name
 
-        def take() -> Store:
+        def take() -> TokenStore:
             with on_disk():
-                return Store(os.open(names[writer], os.O_RDWR), team.say)
+                return TokenStore(os.open(names[writer], os.O_RDWR), team.say)
 
         offers = team.exchange(team.together("making room for the tokens", offer), "the tokens' files")
         groups, names = zip(*offers, strict=True)

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from phalanx.comm.mounts import file_system_of
 from phalanx.errors import DataError
 from phalanx.finetune.data.tokens import Example
+from phalanx.runtime.mounts import file_system_of
 
 TOKEN_BYTES = 5  # an id, and whether it is trained
 # `change` is what the example does to a running CRC-32, beyond what as many zeros do.
@@ -24,7 +24,7 @@ _BUFFER = 1 << 20
 _LARGE = 100_000_000  # bytes that are worth a warning if they are memory
 
 
-class Store:
+class TokenStore:
     """A file in the temporary folder. One process appends. Others that have opened the same file read."""
 
     def __init__(self, descriptor: int, say: Callable[[str], None]) -> None:
@@ -71,7 +71,7 @@ class Store:
 
 
 class Examples(Sequence[Example]):
-    def __init__(self, store: Store, entries: np.ndarray) -> None:
+    def __init__(self, store: TokenStore, entries: np.ndarray) -> None:
         self._store, self._entries, self.lengths = store, entries, entries["length"]
 
     def __len__(self) -> int:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from phalanx.checkpoint.files import sync
+from phalanx.checkpoint.safetensors_writer import sync
 
 
 def rewind(path: Path, recorded: int, say: Callable[[str], object]) -> None:

@@ -18,7 +18,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from phalanx.finetune.signals import STOP_SIGNALS
+from phalanx.runtime.signals import STOP_SIGNALS
 
 Numbers = dict[str, float]
 

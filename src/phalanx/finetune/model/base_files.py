@@ -10,14 +10,14 @@ from typing import Any
 from huggingface_hub import hf_hub_download, list_repo_files
 from huggingface_hub.errors import EntryNotFoundError
 
-from phalanx.checkpoint.checksums import weights_checksum
-from phalanx.checkpoint.locate import download_once, entry_file
-from phalanx.checkpoint.pretrained import Pretrained
-from phalanx.checkpoint.rate_limit import retrying_rate_limits
+from phalanx.checkpoint.hf.checksums import weights_checksum
+from phalanx.checkpoint.hf.locate import download_once, entry_file
+from phalanx.checkpoint.hf.pretrained import Pretrained
+from phalanx.checkpoint.hf.rate_limit import retrying_rate_limits
 from phalanx.errors import ConfigError, UsageError, failing_as, some
-from phalanx.finetune.job import Job
-from phalanx.finetune.model.pretrained import Source
-from phalanx.finetune.team import Team
+from phalanx.finetune.config import JobConfig
+from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.model.pretrained import ModelSource
 from phalanx.record import recorder
 
 _READING = "reading the model's weights"
@@ -39,7 +39,7 @@ class BaseFiles:
     companions: list[Path]  # on rank 0: what an export is to have too, such as an image processor's settings
 
 
-def fetch_base_files(job: Job, source: Source, team: Team) -> BaseFiles:
+def fetch_base_files(job: JobConfig, source: ModelSource, team: JobGroup) -> BaseFiles:
     """Collective."""
     checksum = None
     if not job.from_scratch:
@@ -50,12 +50,12 @@ def fetch_base_files(job: Job, source: Source, team: Team) -> BaseFiles:
     return BaseFiles(checksum, team.together("fetching the model's other files", find))
 
 
-def open_files(model: Any, source: Source) -> Pretrained:
+def open_files(model: Any, source: ModelSource) -> Pretrained:
     with failing_as(UsageError, f"{source.name} cannot be loaded"):
         return Pretrained(model, source.folder)
 
 
-def require_all_weights(model: Any, source: Source) -> None:
+def require_all_weights(model: Any, source: ModelSource) -> None:
     if missing := open_files(model, source).missing:
         advice = "use a folder with the whole model, or from_scratch=true"
         raise ConfigError(
@@ -64,12 +64,12 @@ def require_all_weights(model: Any, source: Source) -> None:
         )
 
 
-def _require_one_revision(source: Source) -> None:
+def _require_one_revision(source: ModelSource) -> None:
     if entry_file(source.name).parent != source.folder:
         raise ConfigError(f"model: {source.name} changed on the hub while the job started; run the same command again")
 
 
-def _companions(job: Job, source: Source) -> list[Path]:
+def _companions(job: JobConfig, source: ModelSource) -> list[Path]:
     if source.is_online:
         with failing_as(ConfigError, f"model: the files of {source.name} cannot be downloaded"):
             _download_companions(source)
@@ -80,7 +80,7 @@ def _companions(job: Job, source: Source) -> list[Path]:
     return [path for path in files if os.path.realpath(path) != data and os.access(path, os.R_OK)]
 
 
-def _download_companions(source: Source) -> None:
+def _download_companions(source: ModelSource) -> None:
     with recorder.busy(), retrying_rate_limits():
         try:
             names = list_repo_files(source.name, revision=source.revision)

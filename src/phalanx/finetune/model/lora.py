@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from phalanx.errors import ConfigError, first_line
-from phalanx.finetune.job import LoraConfig
+from phalanx.finetune.config import LoraConfig
 
 
 def with_adapter(model: Any, lora: LoraConfig, tokens: Sequence[int] = (), revision: str | None = None) -> Any:

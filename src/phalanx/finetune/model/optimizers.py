@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from phalanx.finetune.job import OptimizerConfig
+from phalanx.finetune.config import OptimizerConfig
 
 _CLASSES: dict[str, Any] = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from phalanx.checkpoint.locate import cached_file, is_repo_id
-from phalanx.checkpoint.rate_limit import retrying_rate_limits
+from phalanx.checkpoint.hf.locate import cached_file, is_repo_id
+from phalanx.checkpoint.hf.rate_limit import retrying_rate_limits
 from phalanx.errors import ConfigError, first_line
 from phalanx.finetune.hub import hub_answers
 from phalanx.record import recorder
@@ -23,7 +23,7 @@ DEFAULT_LENGTH = 512
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A model's small files, which are read first so that the data is checked before the weights are fetched."""
 
     name: str
@@ -65,7 +65,7 @@ class Source:
         return model.train()
 
 
-def open_source(name: str, may_download: bool) -> Source:
+def open_source(name: str, may_download: bool) -> ModelSource:
     folder = os.path.expanduser(name)  # pathlib would raise for an unknown user, or a folder that may not be read
     if is_folder := os.path.isdir(folder):
         if not os.path.isfile(os.path.join(folder, "config.json")):
@@ -99,10 +99,10 @@ def open_source(name: str, may_download: bool) -> Source:
     settings = {key: value for key, value in written.items() if not key.startswith("_")}
     fingerprint = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
     if is_folder:
-        return Source(name, config, fingerprint, tokenizer, Path(name))
+        return ModelSource(name, config, fingerprint, tokenizer, Path(name))
     if not (cached := cached_file(name, "config.json")):
         raise ConfigError(f"model: {name} changed on the hub while the job started; run the same command again")
-    return Source(name, config, fingerprint, tokenizer, cached.parent, cached.parent.name, online)
+    return ModelSource(name, config, fingerprint, tokenizer, cached.parent, cached.parent.name, online)
 
 
 def why_untrainable(config: Any) -> str | None:

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx.checkpoint.files import RUN_BYTES
-from phalanx.checkpoint.pretrained import Pretrained
+from phalanx.checkpoint.hf.pretrained import Pretrained
+from phalanx.checkpoint.safetensors_writer import RUN_BYTES
 from phalanx.errors import DataError
 from phalanx.finetune.data.corpus import Corpus
 from phalanx.finetune.data.messages import Turn
 from phalanx.finetune.data.tokens import Encoder
 from phalanx.finetune.data.tools import Call
+from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.model.base_files import open_files
-from phalanx.finetune.model.pretrained import Source
-from phalanx.finetune.team import Team
+from phalanx.finetune.model.pretrained import ModelSource
 from phalanx.record import recorder
 
 _ALIKE = 0.05  # two embeddings are as good as one within this share of the usual distance from their mean
@@ -32,7 +32,7 @@ class SpecialTokens:
     ends: list[int]  # the trained ones that end an answer, a tool call or a document
 
 
-def find_special_tokens(tokenizer: Any, corpus: Corpus, team: Team) -> SpecialTokens:
+def find_special_tokens(tokenizer: Any, corpus: Corpus, team: JobGroup) -> SpecialTokens:
     """Collective."""
     added = {*tokenizer.added_tokens_decoder, tokenizer.eos_token_id}
     is_used, is_trained = np.zeros((2, corpus.contents.highest + 1), bool)
@@ -61,7 +61,7 @@ def _end_tokens(tokenizer: Any) -> list[int]:
     return list(dict.fromkeys(ends))
 
 
-def untrained_tokens(model: Any, source: Source, tokens: SpecialTokens) -> list[int]:
+def untrained_tokens(model: Any, source: ModelSource, tokens: SpecialTokens) -> list[int]:
     """Those of the data that the model's own training has not seen, as far as its files tell."""
     tokenizer, text_config = source.tokenizer, source.config.get_text_config()
     declared = {*source.stop_tokens, *tokenizer.convert_tokens_to_ids(list(tokenizer.special_tokens_map.values()))}

@@ -6,7 +6,7 @@ import torch
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
-from phalanx.device import HOST, upload
+from phalanx.runtime.device import HOST, upload
 
 
 class _TokenLayer(TrainableTokensLayer):

@@ -1,0 +1,1 @@
+"""The launcher: starts a node's ranks on torch's elastic agent, restarts them, and reports their failures."""

@@ -1,0 +1,90 @@
+"""What a launcher adds to its ranks' records, and what it says when they fail."""
+
+import json
+import os
+import signal
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from phalanx.errors import ConfigError, DataError
+from phalanx.record import folders
+from phalanx.record.ring import FORMAT
+from phalanx.runtime.signals import FIRST_WORD, tell
+
+
+def use_run_dir(run_dir: str | None) -> None:
+    if run_dir is not None:
+        try:
+            (path := Path(run_dir).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"--run-dir {run_dir}: {error.strerror or error}") from None
+        os.environ[folders.RUN_DIR] = str(path)
+
+
+class FailureReporter:
+    """Of one attempt on one host. The ranks find it through the environment."""
+
+    def __init__(self, attempt: str, host: int) -> None:
+        self._attempt, self._host = attempt, host
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        with suppress(OSError):  # on a full disk the ranks speak for themselves
+            self._scratch = tempfile.TemporaryDirectory(prefix="phalanx-launcher-", ignore_cleanup_errors=True)
+            os.environ[folders.LAUNCHER] = self._scratch.name
+        self._own = Path(self._scratch.name if self._scratch else os.devnull)
+        os.environ |= {folders.ATTEMPT: attempt, FIRST_WORD: str(self._own / "first word")}
+
+    @property
+    def records(self) -> Path | None:
+        link = self._own / folders.LINK
+        return link.resolve() if link.exists() else None
+
+    @property
+    def will_repeat(self) -> bool:
+        return (self._own / folders.REPEATS).exists()
+
+    @property
+    def is_alarmed(self) -> bool:
+        return bool(self.records and (self.records / folders.ALARM).exists())
+
+    def silence_ranks(self) -> None:
+        """Keeps ranks that are ended because of a failure from saying that the job was merely stopped."""
+        with suppress(OSError):
+            Path(os.environ[FIRST_WORD]).touch()
+
+    def note(self, size: int, exits: Mapping[int, int], ended: Sequence[int], received: signal.Signals | None) -> None:
+        """`exits` are the codes of the ranks that ended by themselves, and `ended` the ranks that were told to."""
+        note = {"format": FORMAT, "size": size, "exits": exits, "ended": ended, "signal": received and received.name}
+        with suppress(OSError):
+            run_dir = os.environ.get(folders.RUN_DIR)
+            if folder := self.records or (run_dir and folders.attempt_folder(Path(run_dir), self._attempt)):
+                (folder / f"launcher-{self._host}.json").write_text(json.dumps(note))
+
+    def report(self, failures: Mapping[int, int]) -> int:
+        """Says why the job failed, and returns the exit code of the rank at fault."""
+        from phalanx.diagnose.doctor.formatting import render
+        from phalanx.diagnose.doctor.records import explain_records
+
+        culprits: Sequence[int] = ()
+        text = "; ".join(f"rank {rank} {_ending(code)}" for rank, code in failures.items())
+        with suppress(DataError, OSError):
+            if (folder := self.records) and (verdict := explain_records(folder)).findings:
+                culprits, text = verdict.findings[0].ranks, f"the job failed\n{render(verdict)}"
+                (folder / folders.DIAGNOSIS).write_text(f"{text}\n")
+        tell(text)
+        code = next((failures[rank] for rank in culprits if rank in failures), next(iter(failures.values())))
+        return code if code > 0 else 128 - code
+
+    def close(self) -> None:
+        os.environ.pop(folders.LAUNCHER, None)
+        if self._scratch:
+            self._scratch.cleanup()
+
+
+def _ending(code: int) -> str:
+    from phalanx.diagnose.doctor.formatting import name_signal
+
+    if code > 0:
+        return f"failed with exit code {code}"
+    return f"was killed by {name_signal(-code)}" + (" (often for lack of memory)" if -code == signal.SIGKILL else "")

@@ -1,0 +1,138 @@
+"""The engine's settings."""
+
+import re
+from collections.abc import Mapping
+from os import PathLike, fspath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from phalanx.config.sections import KeyFault, Section, Settings
+from phalanx.errors import ConfigError
+
+
+def whole_as_int(value: Any) -> Any:
+    """As in max_steps: 1e4."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Count = Annotated[int, Field(strict=True, gt=0), BeforeValidator(whole_as_int)]
+Amount = Annotated[float, Field(strict=True, gt=0)]
+Name = Annotated[str, Field(min_length=1)]
+Whole = Annotated[int, Field(strict=True, ge=0)]
+Fraction = Annotated[float, Field(strict=True, ge=0, lt=1)]
+Sharing = Literal["replicate", "transmit"]
+_STYLES = """colwise rowwise packed_colwise colwise_gather_output rowwise_split_input embedding_rowwise head
+replicated_with_grad_allreduce replicate""".split()  # noqa: SIM905
+TENSOR_STYLE = re.compile("|".join([*_STYLES, r"colwise:[1-9]\d*(,[1-9]\d*)+"]))
+
+
+def _path_as_text(value: Any) -> Any:
+    return fspath(value) if isinstance(value, PathLike) else value
+
+
+Folder = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+
+
+class ZeroConfig(Section):
+    stage: Annotated[int, Field(strict=True, ge=0, le=3)] = 0
+    replicas: Count = 1
+    offload_optimizer: Literal["none", "cpu", "disk"] = "none"
+    offload_params: Literal["none", "cpu", "disk"] = "none"
+    offload_dir: Folder | None = None
+
+    @model_validator(mode="after")
+    def _check_offload(self) -> Self:
+        if self.offload_params != "none" and self.stage != 3:
+            raise KeyFault("offload_params", f"only stage 3 can offload parameters, and zero.stage is {self.stage}")
+        if "disk" in (self.offload_optimizer, self.offload_params) and self.offload_dir is None:
+            raise KeyFault("offload_dir", "offload to disk needs a folder, best on each host's own SSD")
+        return self
+
+
+class TensorConfig(Section):
+    size: Count = 1
+    plan: Literal["auto"] | dict[str, str] = "auto"
+    sequence_parallel: bool = False
+
+    @model_validator(mode="after")
+    def _check_styles(self) -> Self:
+        for pattern, style in () if isinstance(self.plan, str) else self.plan.items():
+            if not TENSOR_STYLE.fullmatch(style):
+                raise KeyFault("plan", f"{pattern} has the style {style!r}; the styles are {', '.join(_STYLES)}")
+        return self
+
+
+class PipelineConfig(Section):
+    size: Count = 1
+    schedule: Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"] = "auto"
+    split: Literal["auto"] | list[str] = "auto"
+    shared_params: Sharing | dict[str, Sharing] = "replicate"
+
+
+class LossScaleConfig(Section):
+    initial: Amount = 65536
+    window: Count = 1000
+    hysteresis: Count = 2
+    minimum: Amount = 1
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.initial < self.minimum:
+            raise KeyFault("initial", f"{self.initial:g} is below the minimum of {self.minimum:g}")
+        return self
+
+
+class Config(Settings):
+    """How an `Engine` spreads a model over the ranks and trains it. docs/config.md describes each key."""
+
+    zero: ZeroConfig = ZeroConfig()
+    tensor: TensorConfig = TensorConfig()
+    pipeline: PipelineConfig = PipelineConfig()
+    data_size: Literal["auto"] | Count = "auto"
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
+    grad_dtype: Literal["auto", "fp32", "compute"] = "auto"
+    loss_scale: LossScaleConfig = LossScaleConfig()
+    micro_batch_size: Count | None = None
+    clip_grad_norm: Amount | None = None
+    activation_checkpointing: bool = False
+    activation_offload: bool = False
+    sync_batch_norm: bool = True
+    per_rank_buffers: bool = False
+    compile: bool = False
+    fuse_layers: bool = True
+    device: str = "auto"
+    transport: Literal["auto", "torch", "shm"] = "auto"
+    timeout: Amount = 600
+    run_dir: Folder | None = None
+
+    def sums_in_fp32(self, data_size: int, *, accumulating: bool) -> bool:
+        return accumulating or data_size > 8 if self.grad_dtype == "auto" else self.grad_dtype == "fp32"
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[Any, Any]) -> Self:
+        """The keys may be under `engine`, as `phalanx convert` prints them."""
+        if isinstance(engine := values.get("engine"), Mapping):
+            if others := [str(key) for key in values if key != "engine"]:
+                raise ConfigError(f"{', '.join(others)}: only a job has these; set them in the script, and remove them")
+            values = engine
+        if values.keys() & {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}:
+            raise ConfigError("this is DeepSpeed's config; use phalanx.compat.deepspeed.initialize, or phalanx convert")
+        return super().from_mapping(values)
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", value.lower()):
+            raise ValueError(f"should be auto, cpu, cuda or cuda:N, not {value!r}")
+        return value.lower()
+
+
+def as_config(config: Config | Mapping[str, Any] | str | PathLike[str] | None) -> Config:
+    if isinstance(config, Config):
+        return config
+    if config is None or isinstance(config, Mapping):
+        return Config.from_mapping(config or {})
+    if isinstance(config, str | PathLike):
+        return Config.from_file(config)
+    raise ConfigError(f"the config should be a phalanx.Config, a dict or a file's path, not {type(config).__name__}")

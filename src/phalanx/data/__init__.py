@@ -1,0 +1,1 @@
+"""Gives each data-parallel rank its share of the global batch."""

@@ -1,0 +1,1 @@
+"""Explains a run afterwards: the doctor and the report. Nothing here imports torch."""

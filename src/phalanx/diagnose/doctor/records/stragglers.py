@@ -1,0 +1,56 @@
+"""A rank that makes the others wait, step after step."""
+
+from collections import Counter, defaultdict
+from statistics import median
+
+from phalanx.diagnose.doctor.findings import Finding
+from phalanx.diagnose.doctor.records.loading import Job
+from phalanx.record.decoding import RecordedStep
+
+_FEWEST_STEPS, _SHARE_OF_STEPS = 3, 0.8
+_AMONG_PEERS, _AMONG_STAGES, _LEAST_SECONDS = 1.5, 3.0, 0.1
+_ADVICE = (
+    "Compare that rank's host with the others: other processes, its data loading and disk, and the size of its "
+    "batches. If it runs a pipeline stage of its own, move the cuts with pipeline.split."
+)
+
+
+def find_stragglers(job: Job) -> list[Finding]:
+    """A rank's own time is that of a step less its waits. The first step is left out, since it learns and compiles."""
+    steps: dict[int, dict[int, RecordedStep]] = defaultdict(dict)
+    for number, rank in job.ranks.items():
+        for step in rank.steps[1:]:
+            if step.role is not None:
+                steps[step.number][number] = step
+    slow: dict[int, list[tuple[float, float]]] = defaultdict(list)
+    taken = Counter[int]()
+    for by_rank in (each for each in steps.values() if len(each) > 1):
+        taken.update(by_rank.keys())
+        for number, own, usual in _slow_in(by_rank):
+            slow[number].append((own, usual))
+    findings = []
+    for number, times in sorted(slow.items()):
+        if len(times) >= max(_FEWEST_STEPS, _SHARE_OF_STEPS * taken[number]):
+            rank, (own, usual) = job.ranks[number], map(median, zip(*times, strict=True))
+            summary = (
+                f"rank {number} on {rank.identity.host} works for {own:.2f} s a step where the others take "
+                f"{usual:.2f} s, and they wait for it"
+            )
+            evidence = (rank.cite(None, f"slow in {len(times)} of its last {taken[number]} steps"),)
+            findings.append(Finding("straggler", (number,), None, summary, _ADVICE, evidence))
+    return findings
+
+
+def _slow_in(by_rank: dict[int, RecordedStep]) -> list[tuple[int, float, float]]:
+    own = {number: step.seconds - step.waited for number, step in by_rank.items()}
+    peers: dict[int | None, list[float]] = defaultdict(list)
+    for number, step in by_rank.items():
+        peers[step.role].append(own[number])
+    middles = {role: sorted(times)[(len(times) - 1) // 2] for role, times in peers.items()}
+    runner_up = sorted(own.values())[-2]
+    found = []
+    for number, step in by_rank.items():
+        usual, factor = (middles[step.role], _AMONG_PEERS) if peers[step.role][1:] else (runner_up, _AMONG_STAGES)
+        if own[number] > max(factor * usual, usual + _LEAST_SECONDS):
+            found.append((number, own[number], usual))
+    return found

@@ -1,0 +1,62 @@
+"""Ranks that never came to a collective of the script's own, which no record holds."""
+
+import re
+from typing import Any
+
+from phalanx.diagnose.doctor.findings import Finding
+from phalanx.diagnose.doctor.records.loading import Job, Rank
+from phalanx.diagnose.doctor.records.rank_status import frames_of, is_secondary, place_of, stack_of
+from phalanx.errors import name_ranks
+
+_TIMED_OUT = re.compile(r"Timed out waiting \d+ ?ms for (recv|send) operation")
+_ADVICE = (
+    "Every rank must reach the script's own collectives. If that rank was at honest work, raise `timeout`, or have "
+    "every rank do it at the same time."
+)
+
+
+def missed_own_collective(job: Job) -> list[Finding]:
+    return _by_the_watchdog(job) or _by_the_backend(job)
+
+
+def _by_the_watchdog(job: Job) -> list[Finding]:
+    waiting = [number for number, rank in job.ranks.items() if rank.ending.get("in_own_collective")]
+    culprits = sorted(job.ranks.keys() - set(waiting))
+    if not (waiting and culprits) or any(rank.unfinished or rank.failure for rank in job.ranks.values()):
+        return []
+    first = job.ranks[culprits[0]]
+    evidence = *(stack_of(first) or (first.cite(*first.doing),)), *stack_of(job.ranks[waiting[0]])
+    summary = _summary(first, culprits, "did not come to", waiting)
+    return [Finding("missing_rank", tuple(culprits), first.step, summary, _ADVICE, evidence)]
+
+
+def _by_the_backend(job: Job) -> list[Finding]:
+    """Only if nothing else went wrong: the ranks that raised are then the victims."""
+    failed = {number: rank.failure for number, rank in job.ranks.items() if rank.failure}
+    others = {number: rank for number, rank in job.ranks.items() if number not in failed}
+    if not (failed and all(map(_gave_up_waiting, failed.values()))) or any(each.unfinished for each in others.values()):
+        return []
+    if any(job.exits[number][0] for number in others.keys() & job.exits.keys()):
+        return []
+    timed_out = [number for number, failure in failed.items() if _TIMED_OUT.search(failure["message"])]
+    # After a timeout, a rank that has left may have done so since.
+    culprits = sorted(others if timed_out else (number for number, rank in others.items() if "left" in rank.ending))
+    if not culprits:
+        return []
+    first, witness = others[culprits[0]], (timed_out or [*failed])[0]
+    deed = "did not come to" if timed_out else "exited before"
+    summary = _summary(first, culprits, deed, [*failed])
+    evidence = first.cite(*first.doing), *frames_of(job.ranks[witness], failed[witness])
+    return [Finding("missing_rank", tuple(culprits), first.step, summary, _ADVICE, evidence)]
+
+
+def _summary(first: Rank, culprits: list[int], deed: str, waiting: list[int]) -> str:
+    return (
+        f"{name_ranks(culprits)} {deed} a collective of the script's own, in which {name_ranks(waiting)} waited; "
+        f"rank {culprits[0]} was last {place_of(first)}"
+    )
+
+
+def _gave_up_waiting(failure: dict[str, Any]) -> bool:
+    is_gloos = not failure.get("ours") and "gloo" in failure["message"]
+    return is_gloos and (is_secondary(failure) or bool(_TIMED_OUT.search(failure["message"])))

@@ -1,0 +1,56 @@
+"""What the tools print when a job fails: the table of `signatures.toml`, and a look-up in it."""
+
+import functools
+import re
+import tomllib
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+from phalanx.diagnose.doctor.advice import ADVICE
+
+
+class Role(IntEnum):
+    """How much a line explains. A fault of one role makes other ranks print those after it."""
+
+    CAUSE = 0  # says why
+    KILL = 1  # a process died of a signal
+    NETWORK = 2  # a connection failed, as it also does when the other end has died
+    WAIT = 3  # a rank gave up waiting
+    HINT = 4  # healthy jobs print it too, so it only explains a failure that nothing else does
+    ECHO = 5  # follows from some failure
+    ASIDE = 6  # a problem that does not end the job
+
+
+@dataclass(frozen=True)
+class Signature:
+    kind: str
+    role: Role
+    cues: tuple[str, ...]  # a line has one of these, letter for letter
+    says: str
+    advice: str
+    source: str
+    pattern: str = ""  # and matches this; groups `ranks`, `local` and `task` hold the culprits
+    raised_in: str = ""  # and is an exception whose innermost frame is in this file
+    fatal: bool = False  # the job cannot have gone on after it
+    victim: bool = False  # the rank that prints it need not be at fault
+    early: bool = False  # once steps have been taken, it only shows that a peer has gone
+
+    def find(self, text: str, frame: str = "") -> re.Match[str] | None:
+        cue = next((cue for cue in self.cues if cue in text), None)
+        return None if cue is None or self.raised_in not in frame else re.search(self.pattern or re.escape(cue), text)
+
+
+@functools.cache
+def table() -> tuple[Signature, ...]:
+    """The first that matches a line is the one meant."""
+    rows = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))["signature"]
+    return tuple(
+        Signature(**{"advice": ADVICE[row["kind"]], **row, "role": Role[row["role"]], "cues": tuple(row["cues"])})
+        for row in rows
+    )
+
+
+def classify(text: str) -> Signature | None:
+    """The cause that an exception's text names. A timeout or a lost connection names none."""
+    return next((each for each in table() if each.role in (Role.CAUSE, Role.NETWORK) and each.find(text)), None)

@@ -1,0 +1,131 @@
+"""The charts over steps: loss, gradient norm, rate, throughput and memory."""
+
+import numpy as np
+
+from phalanx.diagnose.report.charts import BLUE, GREEN, ORANGE, PURPLE, RED, SLATE, Chart, Plain, literal
+from phalanx.diagnose.report.run import Run
+from phalanx.diagnose.report.series import MOST_POINTS, Column, Columns, known, plain, thinned, trend
+
+_FEW_POINTS, _NOISY_POINTS, _TREND_POINTS = 40, 400, 100
+_MOST_MARKS, _MOST_BANDS = 500, 50
+_SPIKE = 30  # times the median, above which a linear axis would flatten the rest
+
+
+def curves(run: Run) -> list[Chart]:
+    metrics, steps = run.metrics, run.metrics["step"]
+    speed, unit = throughput(metrics)
+    memory = "the highest of any rank" + (", at each step's end" if run.is_from_records else " so far")
+    charts = [
+        _curve(run, "loss", "Loss", "", metrics["loss"], BLUE, has_trend=True),
+        _curve(run, "grad_norm", "Gradient norm", "before clipping", metrics["grad_norm"], PURPLE, has_trend=True),
+        _curve(run, "lr", "Learning rate", "", metrics["lr"], ORANGE),
+        _curve(run, "throughput", "Throughput", f"{unit}, over all ranks", speed, GREEN, has_trend=True),
+        _curve(run, "memory", "Memory", f"GiB, {memory}", metrics["peak_memory_bytes"] / 2**30, SLATE),
+        _curve(run, "loss_scale", "Loss scale", "", metrics["loss_scale"], SLATE),
+    ]
+    loss, norm = charts[:2]
+    if (validated := np.isfinite(metrics["validation_loss"])).any():
+        line = _line("validation", steps[validated], metrics["validation_loss"][validated], ORANGE)
+        loss.data.append(line | {"mode": "lines+markers" if len(line["x"]) <= _TREND_POINTS else "lines"})
+    for chart in (loss, norm):
+        for name, columns in run.given_up.items():
+            if len(known(columns[chart.name])):
+                chart.data.append(_line(f"given up ({name})", columns["step"], columns[chart.name], RED, dash="dot"))
+        # A script's records may lack both values, and a step that is left out has neither.
+        is_known = np.isfinite(metrics["lr"]) if run.is_from_records else len(known(metrics[chart.name])) > 0
+        is_expected = (is_known | np.isfinite(metrics["skipped"])) & (metrics["left_out"] != 1)
+        if len(absent := steps[is_expected & np.isnan(metrics[chart.name])]):
+            chart.data.append(_marks(absent, steps[-1] - steps[0]))
+    for chart in charts:
+        chart.layout["showlegend"] = chart is loss and len(loss.data) > 1
+    return [chart for chart in charts if chart.data]
+
+
+def throughput(metrics: Columns) -> tuple[Column, str]:
+    seconds = np.where((metrics["seconds"] > 1e-9) & (metrics["left_out"] != 1), metrics["seconds"], np.nan)
+    return (metrics["tokens"] / seconds, "tokens/s") if len(known(metrics["tokens"])) else (1 / seconds, "steps/s")
+
+
+def _curve(run: Run, name: str, title: str, note: str, values: Column, colour: str, has_trend: bool = False) -> Chart:
+    steps, finite = run.metrics["step"], np.isfinite(values)
+    data = [_line("training" if name == "loss" else title.lower(), steps, values, colour)] if finite.any() else []
+    if has_trend and finite.sum() > _NOISY_POINTS:
+        data[0] |= {"opacity": 0.55, "line": {"color": colour, "width": 1}}
+        data.append(
+            _line("median", *trend(steps[finite], values[finite], _TREND_POINTS), colour) | {"hoverinfo": "skip"}
+        )
+    axis: Plain = {"exponentformat": "e" if name == "lr" else "SI", "minorloglabels": "complete", "nticks": 7}
+    if name in ("loss", "grad_norm", "loss_scale"):
+        shown = known(np.concatenate([values, *(columns[name] for columns in run.given_up.values())]))
+        if len(shown) and shown.min() >= 0 and shown.max() > _SPIKE * np.median(shown) > 0:
+            axis["type"] = "log"
+    else:
+        axis["rangemode"] = "tozero"
+    if len(steps) > MOST_POINTS and name == "loss":
+        note = "each stretch of steps keeps its highest and its lowest value"
+    layout = {
+        "xaxis": {
+            "tickformat": ",d",
+            "hoverformat": ",d",
+            **({"dtick": 1} if len(steps) < 10 and _is_dense(steps) else {}),
+        },
+        "yaxis": axis,
+        "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
+        "hovermode": "x unified",
+        **_events(run, has_labels=name == "loss"),
+    }
+    return Chart(name, title, note, data, layout, 320 if name == "loss" else 200, is_wide=name == "loss")
+
+
+def _is_dense(steps: Column) -> bool:
+    return bool((np.diff(steps) == 1).all())
+
+
+def _line(name: str, steps: Column, values: Column, colour: str, **style: str) -> Plain:
+    kept = thinned(values)
+    absent = np.pad(np.isnan(values[kept]), 1, constant_values=True)
+    has_lone_points = (absent[:-2] & ~absent[1:-1] & absent[2:]).any()  # which no line would reach
+    return {
+        "name": name,
+        "x": steps[kept].round().tolist(),
+        "y": plain(values[kept]),
+        "mode": "lines+markers" if len(kept) <= _FEW_POINTS or has_lone_points else "lines",
+        "line": {"color": colour, "width": 2, **style},
+        "marker": {"size": 5 if len(kept) <= _NOISY_POINTS else 2},
+    }
+
+
+def _marks(steps: Column, span: float) -> Plain:
+    """Along the top, for values that have no height."""
+    _, firsts = np.unique(steps // max(span / _MOST_MARKS, 1), return_index=True)
+    return {
+        "name": "not finite",
+        "x": steps[firsts].tolist(),
+        "y": [0.97] * len(firsts),
+        "yaxis": "y2",
+        "mode": "markers",
+        "marker": {"color": RED, "symbol": "x", "size": 7},
+        "hovertemplate": "not finite<extra></extra>",
+    }
+
+
+def _events(run: Run, *, has_labels: bool) -> Plain:
+    """The steps that a rollback left out, and the one that the verdict names."""
+    left_out = run.metrics["step"][run.metrics["left_out"] == 1]
+    stretches = np.split(left_out, np.flatnonzero(np.diff(left_out) > 1) + 1) if len(left_out) else []
+    band = {"type": "rect", "fillcolor": "rgba(132,148,171,.18)", "line": {"width": 0}}
+    events = [(each[0] - 0.5, each[-1] + 0.5, "left out", SLATE, band) for each in stretches[:_MOST_BANDS]]
+    line = {"type": "line", "line": {"color": RED, "width": 1, "dash": "dash"}}
+    events += [(each.step, each.step, literal(each.kind), RED, line) for each in run.verdict.findings[:1] if each.step]
+    label = {"yref": "paper", "y": 1, "yanchor": "bottom", "xanchor": "right", "showarrow": False}
+    return {
+        "shapes": [
+            {"x0": first, "x1": last, "yref": "paper", "y0": 0, "y1": 1, "layer": "below", **style}
+            for first, last, _, _, style in events
+        ],
+        "annotations": [
+            label | {"x": last, "text": text, "font": {"color": colour}}
+            for _, last, text, colour, _ in events
+            if has_labels
+        ],
+    }

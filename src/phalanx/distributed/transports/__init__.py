@@ -1,0 +1,1 @@
+"""The backends that move tensors for a `Group`. `base.py` has their interface and its rules."""

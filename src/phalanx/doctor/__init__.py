@@ -1,5 +1,0 @@
-"""Explains why a job failed, from its records, its dumps or its log. It imports no torch."""
-
-from phalanx.doctor.examining import examine
-
-__all__ = ["examine"]

@@ -1,0 +1,53 @@
+"""What a rank can decide, and refuse, before it meets the others. It leaves the model as it is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from phalanx.config import Config
+from phalanx.engine.initialization import check_sources
+from phalanx.model.recompute import recomputers
+from phalanx.optim.groups import Optimizers
+from phalanx.parallel.pipeline.runtime import FILL, plan_pipeline
+from phalanx.parallel.pipeline.runtime.plan import PipelinePlan
+from phalanx.parallel.tensor import TensorPlan, plan_tensor
+from phalanx.parallel.zero import check_model
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    model: nn.Module
+    config: Config
+    optimizers: Optimizers
+    trains: bool
+    tensor: TensorPlan
+    pipeline: PipelinePlan | None
+    recomputed: Mapping[nn.Module, Callable[..., Any]]
+    facts: Mapping[str, str]  # which must be the same on all ranks
+
+    @property
+    def micro_batches(self) -> tuple[int | None, int]:
+        """Their rows, and how many to make where that is None."""
+        return self.config.micro_batch_size, FILL * self.config.pipeline.size if self.pipeline else 1
+
+
+def plan_engine(
+    model: nn.Module,
+    config: Config,
+    optimizer: Optimizer | Sequence[Optimizer] | None,
+    scheduler: Any,
+    weights: object,
+    init: object,
+) -> EnginePlan:
+    facts = check_model(model, config.zero.stage)
+    facts |= check_sources(model, weights=weights is not None, init=init is not None)
+    in_parts = config.zero.stage > 0 or config.zero.offload_optimizer == "disk" or config.tensor.size > 1
+    optimizers = Optimizers(optimizer, scheduler, list(model.parameters()), in_parts=in_parts)
+    recomputed = recomputers(model) if config.activation_checkpointing else {}
+    tensor = plan_tensor(model, config.tensor) if config.tensor.size > 1 else TensorPlan(1)
+    pipeline = plan_pipeline(model, config.pipeline, recomputed) if config.pipeline.size > 1 else None
+    facts |= pipeline.facts if pipeline else {}
+    return EnginePlan(model, config, optimizers, bool(optimizer), tensor, pipeline, recomputed, facts)

@@ -1,0 +1,94 @@
+"""Wires a blueprint's settings into the mesh, ZeRO, the updater and the objective."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phalanx.checkpoint import share_buffers
+from phalanx.distributed import all_or_none
+from phalanx.distributed.mesh import Mesh, build_mesh
+from phalanx.distributed.shared_errors import BUILDING
+from phalanx.engine.assembly.plan import EnginePlan
+from phalanx.engine.batch_norm import BatchNorms
+from phalanx.engine.rewind import Rewind
+from phalanx.model.objective import Objective
+from phalanx.model.patching import wrap_method
+from phalanx.model.precision import DTYPES, compute_dtypes
+from phalanx.optim.updater import Updater
+from phalanx.parallel.tensor import TensorParallelModel
+from phalanx.parallel.zero import CollectiveScheduler, ParamRegistry, ShardedModel, open_offloader
+from phalanx.record import recorder
+from phalanx.runtime.device import memory_in_use
+from phalanx.runtime.storage import Stores
+
+
+def connect(plan: EnginePlan, undo: ExitStack) -> Mesh:
+    mesh = build_mesh(plan.config, plan.facts, plan.pipeline.ties if plan.pipeline else ())
+    undo.callback(mesh.close)
+    recorder.device_memory = partial(memory_in_use, mesh.device)
+    return mesh
+
+
+def shard(
+    plan: EnginePlan,
+    mesh: Mesh,
+    collectives: CollectiveScheduler,
+    norms: BatchNorms,
+    split: TensorParallelModel,
+    undo: ExitStack,
+) -> tuple[ShardedModel, Stores]:
+    """The buckets, still empty, and where they lie. The model keeps its own parameters until `activate_shards`."""
+    model, settings = plan.model, plan.config.zero
+    for parameter in () if plan.trains else model.parameters():
+        undo.callback(Tensor.requires_grad_, parameter, parameter.requires_grad)
+        parameter.requires_grad_(False)
+    registry = ParamRegistry(model, mesh.device, compute_dtypes(model, DTYPES[mesh.precision]), split.splits)
+    holders = plan.pipeline.holders if plan.pipeline else None
+    with all_or_none(mesh.host, BUILDING):  # one host's disk may be full
+        stores = Stores(mesh.device, settings.offload_optimizer, settings.offload_params, settings.offload_dir)
+        undo.callback(stores.close)
+        zero = ShardedModel(registry, mesh, collectives, stores, settings.stage, norms.joined, holders)
+        if plan.config.activation_offload:
+            zero.offloader = open_offloader(mesh, settings.offload_dir, zero.resident_weights, undo)
+    return zero, stores
+
+
+def activate_shards(
+    plan: EnginePlan, mesh: Mesh, collectives: CollectiveScheduler, zero: ShardedModel, undo: ExitStack
+) -> None:
+    """From here the model runs on the filled buckets, and on rank 0's buffers."""
+    model = plan.model
+    zero.start()
+    share_buffers(model, mesh)
+    if plan.config.zero.stage == 3 and not plan.pipeline and hasattr(model, "generate"):
+        wrap_method(model, "generate", partial(_generate, collectives, zero), undo)
+
+
+def open_updater(plan: EnginePlan, zero: ShardedModel, stores: Stores, undo: ExitStack) -> Updater:
+    return undo.enter_context(closing(Updater(plan.optimizers, zero.rounds, stores)))
+
+
+def build_objective(
+    plan: EnginePlan, mesh: Mesh, split: TensorParallelModel, loss_fn: Callable[[Any, Any], Any] | None
+) -> Objective:
+    dtype, compiles = DTYPES[mesh.precision], plan.config.compile
+    model, around_trial = plan.model, Rewind(plan.model, loss_fn, mesh.device).afterwards
+    return Objective(
+        model, loss_fn, mesh.device, dtype, split.keeping_logits, around_trial=around_trial, compiles=compiles
+    )
+
+
+def _generate(
+    collectives: CollectiveScheduler, zero: ShardedModel, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Ranks stop after different numbers of tokens; those that are done serve the others until all meet."""
+    zero.rest()
+    with torch.no_grad():
+        output = generate(*args, **kwargs)
+    zero.rest()
+    collectives.meet("model.generate()")
+    return output

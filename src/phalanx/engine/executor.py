@@ -1,0 +1,304 @@
+"""Runs a rank's program, or the same instructions one by one for a manual loop."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phalanx.config import Config
+from phalanx.distributed.consistency import first_odd
+from phalanx.distributed.mesh import Mesh
+from phalanx.engine.metrics import MetricAccumulator, StepTotals
+from phalanx.engine.optimizer_step import OptimizerStep, StepState
+from phalanx.engine.rewind import Rewind
+from phalanx.engine.running_stats import RunningStats
+from phalanx.errors import UsageError
+from phalanx.model.batch import MicroBatch, checksum, join_rows, versions_of
+from phalanx.model.losses import GlobalBatch, Term
+from phalanx.model.objective import Objective
+from phalanx.model.results import EvalResult, Loss, StepResult
+from phalanx.parallel.pipeline.runtime import PipelineRuntime
+from phalanx.parallel.pipeline.schedule import Backward, Forward, Program, Reduce, Update, evaluation, training
+from phalanx.parallel.pipeline.schedule.formatting import describe
+from phalanx.parallel.zero import EVAL, TRAIN, CollectiveScheduler, ShardedModel
+from phalanx.record import recorder
+from phalanx.runtime.device import seeded
+from phalanx.runtime.rng import generator_states
+from phalanx.runtime.stopping import defer_ctrl_c
+
+Cut = Callable[[], list[MicroBatch]]  # deferred, so that one rank's bad batch is an error on all
+_OTHER_DATA = (
+    "have different data; share the rows out by engine.data_rank, and draw random data from a seed that both have"
+)
+
+
+class Executor:
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh,
+        collectives: CollectiveScheduler,
+        zero: ShardedModel,
+        objective: Objective,
+        optimizer_step: OptimizerStep,
+        pipeline_runtime: PipelineRuntime | None,
+        *,
+        reduce_each: bool,
+    ) -> None:
+        self._config, self._mesh, self._collectives = config, mesh, collectives
+        self._zero, self._objective, self._optimizer_step = zero, objective, optimizer_step
+        self._pipeline_runtime, self._reduce_each = pipeline_runtime, reduce_each
+        self._seed, self._evaluations = mesh.seed, 0
+        self._rewind = Rewind(zero.registry.model, objective.loss_fn, mesh.device)
+        self._may_repeat, self._has_repeated = True, False  # whether the next step is likely to run twice; and any has
+        self.statistics = RunningStats(zero.registry.model)
+        self._manual: StepState
+        self._forwards = self._discarded = 0  # since the last update; and those of them before `zero_grad`
+        self.has_drawn = pipeline_runtime is not None  # whether a forward pass may have drawn from the engine's seed
+        self._unfinished: bool  # whether a train_step raised and left gradients behind
+        self._discard_gradients()
+
+    @property
+    def steps(self) -> int:
+        return self._optimizer_step.steps
+
+    def train(self, cut: Cut) -> StepResult:
+        if self._manual.backwards:
+            raise UsageError("engine.backward() left gradients; call engine.step() or engine.zero_grad() first")
+        batches, reports = self._begin("engine.train_step()", cut)
+        return self._weighted("engine.train_step()", batches, reports, partial(self._train, batches, reports))
+
+    @torch.no_grad()
+    def evaluate(self, cut: Cut) -> EvalResult:
+        batches, reports = self._begin("engine.eval_step()", cut)
+        totals = self._weighted("engine.eval_step()", batches, reports, partial(self._evaluate, batches, reports))
+        self._may_repeat = totals.may_repeat or (self._may_repeat and self._optimizer_step.steps > 0)
+        return EvalResult(loss=totals.loss, count=totals.count, metrics=totals.metrics)
+
+    @torch.no_grad()
+    def predict(self, cut: Cut) -> Any:
+        batches, reports = self._begin("engine.predict()", cut)
+        self._agree_on_evaluation(max(report["batches"] for report in reports))
+        outputs = (
+            self._pipeline_runtime.outputs("engine.predict()", batches, (self._seed, self.steps))
+            if self._pipeline_runtime
+            else []
+        )
+        for batch in batches[len(outputs) :]:
+            with self.forward_pass():
+                outputs.append(self._objective.output(batch.inputs))
+        self._collectives.meet("the end of engine.predict()")
+        return join_rows(outputs, [batch.rows for batch in batches]) if batches else None
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """Ranks that were seeded alike must not drop the same units, nor drift apart in the script's own draws."""
+        mesh, trains = self._mesh, torch.is_grad_enabled()
+        reseed = (trains and mesh.host.size > 1) or mesh.tensor.size > 1  # whose ranks must always drop the same
+        self._forwards, self._evaluations = self._forwards + trains, self._evaluations + (not trains)
+        seed = hash(
+            (self._seed, mesh.leader_of(mesh.rank), self.steps, self._forwards if trains else -self._evaluations)
+        )
+        with seeded(self._mesh.device, seed) if reseed else nullcontext(), self._zero.forward_pass():
+            before = generator_states(mesh.device) if reseed and not self.has_drawn else None
+            yield
+            self.has_drawn |= before is not None and before != generator_states(mesh.device)
+
+    def require_same_inputs(self, inputs: Any) -> None:
+        """For a manual loop, among the ranks of a tensor group."""
+        group = self._mesh.tensor_host
+        if group.size > 1 and first_odd(group.exchange(checksum([MicroBatch(inputs, None, 0)]), what="engine(...)")):
+            raise UsageError(f"engine(...): the ranks of a tensor group {_OTHER_DATA}")
+
+    def backward(self, loss: Tensor, count: Tensor | float | None) -> None:
+        step = self._manual
+        self._require_no_leftovers()
+        if step.counted == (count is None):
+            raise UsageError("within one step, pass `count` to every engine.backward() or to none")
+        self._zero.registry.inspect(holds_gradients=step.backwards > 0)
+        if self._mesh.idle:
+            return
+        step.counted = count is not None
+        step.divisor = self._optimizer_step.manual_divisor(counted=step.counted)
+        term = self._objective.summed(Loss(loss, 1 if count is None else count))
+        # Without counts, a rank counts once however often it calls.
+        step.accumulator.add(
+            term if step.counted or not step.backwards else Term(term.sum, torch.zeros_like(term.count))
+        )
+        # The last call is not known in advance, so the previous step stands in for it.
+        is_last = step.backwards + 1 >= self._optimizer_step.most_micro_batches > 0
+        self._backward(step, term, reduce=self._reduce_each or is_last)
+
+    def step(self) -> StepResult:
+        self._require_no_leftovers()
+        self._zero.registry.inspect(holds_gradients=self._manual.backwards > 0)
+        self._optimizer_step.optimizers.check_groups()
+        return self._run(training(0, reduce_each=False), [], self._manual)
+
+    def zero_grad(self) -> None:
+        self._collectives.meet("engine.zero_grad()")
+        self._discarded = self._forwards
+        self._discard_gradients()
+
+    def state(self) -> dict[str, Any]:
+        if self._manual.backwards:
+            raise UsageError("a checkpoint holds no gradients; call engine.step() or engine.zero_grad() first")
+        discarded = {"discarded_forwards": self._discarded} if self._discarded else {}
+        return {"seed": self._seed, **discarded, **self._optimizer_step.state()}
+
+    @contextmanager
+    def gradients_aside(self) -> Iterator[None]:
+        """`state` is that of the last update. A manual loop's gradients since then stay for the next."""
+        step = self._manual
+        backwards, step.backwards = step.backwards, 0
+        try:
+            yield
+        finally:
+            step.backwards = backwards
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._seed = state["seed"]
+        self._forwards = self._discarded = state.get("discarded_forwards", 0)
+        self._optimizer_step.restore(state)
+        self._discard_gradients()
+
+    def _weighted(
+        self, call: str, batches: list[MicroBatch], reports: Sequence[Any], run: Callable[[StepState], Any]
+    ) -> Any:
+        """Runs a step, and once more if the terms of its loss turn out to need weights of their own."""
+        rows, parts = (sum(report[key] for report in reports) for key in ("rows", "batches"))
+        step = replace(self._new_step(call), whole=GlobalBatch(rows or 1, parts > 1, self.steps))
+        undo = [self._rewind.keep_generators()] if parts > 1 else []
+        if parts > 1 and (self._may_repeat or self._has_repeated):
+            undo = [self._rewind.keep_all(), *([self._pipeline_runtime.keep_state()] if self._pipeline_runtime else [])]
+        elif call == "engine.train_step()":
+            undo.append(self.statistics.restore)
+        versions, forwards = versions_of(batches), (self._forwards, self._evaluations)
+        result = run(step)
+        if not isinstance(result, StepTotals) or result.true_counts is None:
+            return result
+
+        def rewind() -> None:
+            if versions != versions_of(batches):
+                raise UsageError(
+                    "the terms of the loss have different counts, so the step must run twice, but the model or the "
+                    "loss changed the batch in place; change a copy, or return a pair (sum, count) from loss_fn"
+                )
+            for restore in undo:
+                restore()
+
+        self._collectives.meet_after(f"the second run of {call}", rewind)
+        self._has_repeated, (self._forwards, self._evaluations) = True, forwards
+        whole = replace(step.whole, counts=result.true_counts, weight=result.count)
+        return run(replace(self._new_step(call), whole=whole))
+
+    def _train(self, batches: list[MicroBatch], reports: Sequence[Any], step: StepState) -> StepResult | StepTotals:
+        self._zero.reducer.clear()
+        self._optimizer_step.most_micro_batches = most = max(report["batches"] for report in reports)
+        self._collectives.agree(TRAIN, most if self._reduce_each else min(most, 1))
+        self._zero.reducer.wide = self._config.sums_in_fp32(self._mesh.data_size, accumulating=most > 1)
+        counts = [report["count"] for report in reports]
+        exact = step.whole.weight or (0 if None in counts else sum(counts))
+        step.divisor = exact or self._optimizer_step.last_total or step.whole.rows
+        step.micro_batches, self._unfinished = len(batches), True
+        if self._pipeline_runtime:
+            return self._run(training(0, reduce_each=False), [], self._convey(step, batches, trains=True))
+        with torch.enable_grad():
+            return self._run(training(len(batches), reduce_each=self._reduce_each), batches, step)
+
+    def _evaluate(self, batches: list[MicroBatch], reports: Sequence[Any], step: StepState) -> StepTotals:
+        self._agree_on_evaluation(max(report["batches"] for report in reports))
+        if self._pipeline_runtime:
+            return self._run(evaluation(0), [], self._convey(step, batches, trains=False))
+        return self._run(evaluation(len(batches)), batches, step)
+
+    def _run(self, program: Program, batches: Sequence[MicroBatch], step: StepState) -> Any:
+        """Returns the last instruction's result. A step whose terms were weighted wrongly makes no update."""
+        trains = isinstance(program[-1], Update)
+        result: Any = None
+        for instruction in program:
+            recorder.note("do", describe(instruction).removesuffix(" on stage 0"))
+            match instruction:
+                case Forward(index):
+                    with self.forward_pass():
+                        step.terms[index] = self._objective.term(step.whole, batches[index])
+                    step.accumulator.add(step.terms[index])
+                case Backward(index, reduce=reduce):
+                    self._backward(step, step.terms.pop(index), reduce=reduce)
+                case Reduce():
+                    result = self._optimizer_step.reduce(step) if trains else self._total_evaluation(step)
+                case Update() if result.true_counts is None:
+                    self._may_repeat = result.may_repeat
+                    with defer_ctrl_c():
+                        result = self._update(step, result)
+        return result
+
+    def _convey(self, step: StepState, batches: list[MicroBatch], *, trains: bool) -> StepState:
+        """Runs a pipeline's program up to its `Reduce`."""
+        assert self._pipeline_runtime
+        factor = self._optimizer_step.loss_scale.value / step.divisor if trains else None
+        for term in self._pipeline_runtime.terms(step.call, step.whole, batches, (self._seed, self.steps), factor):
+            step.accumulator.add(term)
+        return step
+
+    def _begin(self, call: str, cut: Cut) -> tuple[list[MicroBatch], Sequence[Any]]:
+        batches: list[MicroBatch] = []
+        mesh = self._mesh
+
+        def report() -> dict[str, Any]:
+            self._zero.registry.inspect(holds_gradients=self._manual.backwards > 0)
+            self._optimizer_step.optimizers.check_groups()
+            batches.extend([] if self._mesh.idle else cut())
+            for batch in batches:
+                self._objective.check(batch)
+            counts = [self._objective.known_count(batch) for batch in batches]
+            count = None if None in counts else sum(filter(None, counts))
+            rows, data = sum(batch.rows for batch in batches), checksum(batches) if mesh.working > mesh.data_size else 0
+            return {"batches": len(batches), "rows": rows, "count": count, "data": data}
+
+        reports = self._collectives.meet_after(call, report)
+        self._zero.require_whole()
+        for rank in range(mesh.working):
+            if reports[rank] != reports[leader := mesh.leader_of(rank)]:
+                role = (
+                    "hold parts of the same layers"
+                    if rank - leader < mesh.tensor_size
+                    else "run stages of one pipeline"
+                )
+                raise UsageError(f"{call}: ranks {leader} and {rank} {role}, but {_OTHER_DATA}")
+        return batches, self._mesh.of_data_ranks(reports, 0)
+
+    def _agree_on_evaluation(self, micro_batches: int) -> None:
+        self._collectives.agree(EVAL, micro_batches if self._config.zero.stage == 3 else 0)
+
+    def _backward(self, step: StepState, term: Term, *, reduce: bool) -> None:
+        step.backwards += 1
+        self._zero.backward(term.sum / (step.divisor / self._optimizer_step.loss_scale.value), reduce=reduce)
+
+    def _total_evaluation(self, step: StepState) -> StepTotals:
+        return step.accumulator.total(self._collectives.meet(f"the end of {step.call}", step.accumulator.report), None)
+
+    def _update(self, step: StepState, totals: StepTotals) -> StepResult:
+        result = self._optimizer_step.update(step, totals)
+        self._forwards = self._discarded = 0
+        self._discard_gradients()  # before the record reads the memory in use
+        role = None if self._mesh.idle else self._mesh.pipeline.rank
+        recorder.end_step(self.steps, role, result.loss, result.grad_norm, result.lr)
+        return result
+
+    def _discard_gradients(self) -> None:
+        self._zero.reducer.clear()
+        # A manual loop may follow.
+        self._zero.reducer.wide = self._config.sums_in_fp32(self._mesh.data_size, accumulating=True)
+        self._manual, self._unfinished = self._new_step("engine.step()", manual=True), False
+
+    def _require_no_leftovers(self) -> None:
+        if self._unfinished:
+            raise UsageError("a train_step that failed left gradients; call engine.zero_grad() on every rank first")
+
+    def _new_step(self, call: str, *, manual: bool = False) -> StepState:
+        return StepState(call, MetricAccumulator(self._mesh), manual)

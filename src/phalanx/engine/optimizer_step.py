@@ -1,0 +1,135 @@
+"""Ends a training step: totals it over the ranks, then updates the weights or skips it, on all ranks alike.
+
+The step's gradient is that of total sum / total count, but the total is known only at the end. So the ranks
+agree on a divisor near it, backpropagate `sum * scale / divisor`, and correct by
+`divisor / (total * scale)` in the update. The scale is 1 except in fp16. A loss that is a sum has 1 for its total.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from phalanx.config import Config
+from phalanx.data.loader import Loaders, require_same_epochs
+from phalanx.distributed.consistency import first_odd
+from phalanx.distributed.mesh import Mesh
+from phalanx.engine.metrics import MetricAccumulator, StepTotals
+from phalanx.engine.replica_check import ReplicaCheck
+from phalanx.engine.tensor_check import require_replicated_equal
+from phalanx.errors import UsageError
+from phalanx.model.losses import GlobalBatch, Term
+from phalanx.model.results import StepResult
+from phalanx.optim.loss_scale import LossScale
+from phalanx.optim.updater import Updater
+from phalanx.parallel.zero import CollectiveScheduler, ShardedModel
+from phalanx.record import recorder
+
+
+@dataclass
+class StepState:
+    """What a step has gathered so far."""
+
+    call: str
+    accumulator: MetricAccumulator
+    manual: bool = False
+    whole: GlobalBatch = field(default_factory=GlobalBatch)
+    divisor: float = 1.0
+    micro_batches: int = 0  # this rank's, unless it is a manual loop
+    backwards: int = 0
+    counted: bool | None = None  # whether a manual loop passes counts
+    terms: dict[int, Term] = field(default_factory=dict)  # micro-batches between forward and backward
+
+
+class OptimizerStep:
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh,
+        collectives: CollectiveScheduler,
+        zero: ShardedModel,
+        updater: Updater,
+        loaders: Loaders,
+        before_update: Callable[[], None],
+    ) -> None:
+        self._mesh, self._collectives, self._zero, self._updater = mesh, collectives, zero, updater
+        self._loaders, self._before_update, self._limit = loaders, before_update, config.clip_grad_norm
+        self.optimizers = updater.optimizers
+        self._drift = ReplicaCheck(zero, mesh, collectives, per_rank_buffers=config.per_rank_buffers)
+        self.loss_scale = LossScale(config.loss_scale if mesh.precision == "fp16" else None)
+        self.steps, recorder.step = 0, 1
+        self.last_total = 0.0  # the newest count that was not zero
+        self.most_micro_batches = 0  # of any rank, in the last step
+        self._updates = 0  # of this engine
+
+    def manual_divisor(self, *, counted: bool) -> float:
+        return (self.last_total or 1) if counted else self._mesh.data_size
+
+    def reduce(self, step: StepState) -> StepTotals:
+        reducer = self._zero.reducer
+        reducer.send_rest()
+        report: list[Any] = [step.accumulator.report, reducer.unused, step.counted, step.backwards]
+        report += [self.optimizers.settings, self._loaders.note_step(), reducer.used_copies]
+        report.append(self._drift.report(self.steps + 1, step.micro_batches or step.backwards))
+        reports = self._collectives.meet(f"the end of {step.call}", report)
+        metric_reports, unused, counted, backwards, settings, epochs, copies, writes = zip(*reports, strict=True)
+        self._zero.require_whole()
+        require_same_epochs(epochs)
+        if odd := first_odd(settings[: self._mesh.working]):
+            raise UsageError(
+                f"the optimizer has {settings[0]} on rank 0, but {settings[odd]} on rank {odd}; set rates from "
+                "values that all ranks share, such as a step's result"
+            )
+        if True in counted and False in counted:
+            raise UsageError("some ranks passed `count` to engine.backward() and others did not")
+        if step.manual:  # a rank without rows learns the kind of step only now
+            step.divisor, self.most_micro_batches = self.manual_divisor(counted=True in counted), max(backwards)
+        totals = step.accumulator.total(
+            metric_reports, reducer.finish(self._mesh.of_data_ranks(unused), set().union(*copies))
+        )
+        if totals.true_counts is not None:
+            return totals
+        self._drift.check(writes)
+        if totals.count and not any(unused):
+            raise UsageError("the loss depends on no trainable parameter; is it detached, or is everything frozen?")
+        if totals.count and math.isfinite(totals.squared_norm):
+            if self._mesh.tensor_size > 1 and (self._updates + 1).bit_count() == 1:  # a gradient may begin as zero
+                require_replicated_equal(self._mesh, self._collectives, self._zero.shards, step.accumulator.own_loss)
+            self._updates += 1
+        return totals
+
+    def update(self, step: StepState, totals: StepTotals) -> StepResult:
+        scale = step.divisor / (totals.denominator * self.loss_scale.value) if totals.count else 0.0
+        norm = math.sqrt(totals.squared_norm) * scale if totals.count else 0.0
+        skipped, lr = not (totals.count and math.isfinite(norm)), self.optimizers.lr
+        if not skipped:  # first, so that a rank whose count has risen is either up to date or known to be torn
+            self._before_update()
+            self._zero.prepare_write()
+        self.steps += 1
+        self.last_total = totals.count or self.last_total
+        if skipped:
+            cause = "its batch held nothing to learn from"
+            if totals.count:
+                cause = f"its gradient is not finite{self.loss_scale.note_overflow()}"
+            self._mesh.warn(f"step {self.steps} was skipped: {cause}")
+        else:
+            if self._limit is not None:
+                scale *= min(1.0, self._limit / (norm + 1e-6))
+            self._updater.update(self._zero.update_rounds(), scale)
+            self.loss_scale.note_update()
+        return StepResult(
+            loss=totals.loss, count=totals.count, grad_norm=norm, lr=lr, skipped=skipped, metrics=totals.metrics
+        )
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "last_total": self.last_total,
+            "micro_batches": self.most_micro_batches,
+            "loss_scale": self.loss_scale.state(),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.steps, recorder.step = state["steps"], state["steps"] + 1
+        self.last_total, self.most_micro_batches = state["last_total"], state["micro_batches"]
+        self.loss_scale.restore(state["loss_scale"])

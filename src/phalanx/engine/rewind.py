@@ -1,0 +1,58 @@
+"""Undoes the side effects of code that the engine runs more often than the script would: a loss on trial, or a step."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from phalanx.parallel.pipeline.replay.snapshot import everything, leaves
+from phalanx.parallel.pipeline.replay.tensor_values import TensorValues
+from phalanx.parallel.pipeline.replay.variables import Variables
+from phalanx.runtime.device import random_state, set_random_state
+
+_STATE_ELEMENTS = 2**20  # a larger tensor in a variable is taken for data, which forward leaves alone
+
+
+class Rewind:
+    def __init__(self, model: nn.Module, loss_fn: Any, device: torch.device) -> None:
+        self._model, self._loss_fn, self._device = model, loss_fn, device
+
+    def keep_generators(self) -> Callable[[], None]:
+        """Returns what sets torch's random number generators back."""
+        on_cpu, on_device = torch.get_rng_state(), random_state(self._device)
+
+        def restore() -> None:
+            torch.set_rng_state(on_cpu)
+            set_random_state(self._device, on_device)
+
+        return restore
+
+    def keep_all(self) -> Callable[[], None]:
+        """The same for all generators, the buffers, and the Python variables that the model and the loss name."""
+        variables = Variables(self._model, self._loss_fn)
+        held, values = everything(variables), (value for scope in variables.scopes for value in scope.read().values())
+        found = (leaf for value in values for _, leaf in leaves(value, variables.is_whole))
+        small = (leaf for leaf in found if type(leaf) is Tensor and leaf.numel() <= _STATE_ELEMENTS)
+        tensors = TensorValues((*self._model.buffers(), *small))
+        restore_torch, of_python, of_numpy = self.keep_generators(), random.getstate(), np.random.get_state()
+
+        def restore() -> None:
+            tensors.restore()
+            held.restore()
+            restore_torch()
+            random.setstate(of_python)
+            np.random.set_state(of_numpy)
+
+        return restore
+
+    @contextmanager
+    def afterwards(self) -> Iterator[None]:
+        restore = self.keep_all()
+        try:
+            yield
+        finally:
+            restore()

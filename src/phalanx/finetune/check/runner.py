@@ -1,0 +1,98 @@
+"""Runs a check: every rank takes a step, and then rank 0 takes it again alone, from the same weights.
+
+Invariant: nothing here opens `output_dir`.
+"""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from phalanx.errors import ClusterError, ConfigError, first_line
+from phalanx.finetune.check import comparison
+from phalanx.finetune.check.bisection import locate
+from phalanx.finetune.check.comparison import Difference, Gap
+from phalanx.finetune.check.measurement import Batch, Reading, advance, first_batches, read_step
+from phalanx.finetune.check.reference import ExactCrossEntropy, Plain
+from phalanx.finetune.check.trial import as_trial
+from phalanx.finetune.config import JobConfig
+from phalanx.finetune.job_group import JobGroup, Stopped
+from phalanx.finetune.preparation import Prepared, prepare, read_inputs
+
+STEPS = 2  # the second follows an update, and is the first in which LoRA's A matrices have a gradient
+_PLAIN_SECONDS = 6 * 3600  # for rank 0's work alone, on a model that may take many ranks to train
+
+
+def check_job(job: JobConfig, team: JobGroup) -> None:
+    """Returns if the layout agrees with plain PyTorch. If not, every rank raises `Stopped` with the difference."""
+    team.require_same_job(job)
+    with team.opening(job):
+        inputs, caveat = as_trial(read_inputs(job, team), team)
+        config = copy.deepcopy(inputs.source.config)  # the engine's model may change its own
+        run = prepare(inputs, team)
+    with run.engine, run.objective.installed(), team.within(_PLAIN_SECONDS):
+        team.say(f"checking {STEPS} steps of {run.engine!r}")
+        plain = team.together("loading the plain model", lambda: Plain(run, config) if team.is_main else None)
+        for step, batch in enumerate(first_batches(run, team, STEPS), 1):
+            _check_step(step, batch, run, plain, team)
+    team.say(f"the check passed{caveat}: the layout gives the loss and the gradients of plain PyTorch")
+
+
+def _check_step(step: int, batch: Batch, run: Prepared, plain: Plain | None, team: JobGroup) -> None:
+    weights = run.engine.full_state_dict()
+    if step == 1 and (fault := team.from_main("comparing the weights", lambda: plain and plain.misread(weights))):
+        raise Stopped(f"the check failed before step 1: {fault}")
+    with _failing_in(step):
+        reading = read_step(run, batch, weights, team)
+    found = team.from_main("the plain step", lambda: plain and _judge(step, batch, reading, plain, team))
+    if found:
+        difference = Difference(*found)
+        if difference.is_in_forward:
+            reading.gradients.clear()  # the search needs their memory
+            raise Stopped(
+                f"the check failed in step {step}: {difference.text}; {locate(run, batch, weights, plain, team)}"
+            )
+        raise Stopped(f"the check failed in step {step}: {difference.text}")
+    if step < STEPS:
+        with _failing_in(step):
+            advance(run, batch, reading)
+
+
+def _judge(step: int, batch: Batch, reading: Reading, plain: Plain, team: JobGroup) -> Difference | None:
+    def compare() -> tuple[float, list[Gap], Difference | None]:
+        loss, gradients = plain.step(batch)
+        gaps = comparison.gaps(reading.gradients, gradients)
+        if not math.isfinite(loss + sum(gap.size for gap in gaps)):
+            raise ConfigError(f"step {step} cannot be checked: in plain PyTorch its loss or gradient is not finite")
+        return loss, gaps, comparison.first_difference(reading, loss, gaps)
+
+    if step == 1 and plain.couples_rows:
+        team.say("the router's loss couples rows, so plain PyTorch runs the layout's micro-batches, packed as they are")
+    plain.load(reading.weights)
+    loss, gaps, difference = compare()
+    if difference:
+        if not math.isclose(again := plain.loss(batch), loss, rel_tol=1e-6):
+            raise ConfigError(
+                f"step {step} cannot be checked: plain PyTorch gives a loss of {loss:.6f} and then of {again:.6f}, "
+                "so the model draws random numbers that the check cannot turn off"
+            )
+        with ExactCrossEntropy():
+            loss, gaps, difference = compare()
+        if not difference:
+            team.say(f"step {step} is compared with torch's cross-entropy in fp64, since in fp32 that rounds too much")
+    for line in comparison.report(step, reading, loss, gaps):
+        team.say(line)
+    return difference
+
+
+@contextmanager
+def _failing_in(step: int) -> Iterator[None]:
+    """A step that the layout cannot take has failed the check. One that a machine cuts short has no verdict."""
+    try:
+        yield
+    except (ClusterError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a wrong plan may also end in any of torch's errors about shapes
+        raise Stopped(f"the check failed in step {step}, which the layout cannot take: {first_line(error)}") from error

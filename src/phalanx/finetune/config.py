@@ -1,0 +1,184 @@
+"""A fine-tuning job's settings. Reading them imports no torch, so a mistyped key is reported at once."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from phalanx.config import Config
+from phalanx.config.engine import Amount, Count, Fraction, Name, Whole
+from phalanx.config.sections import Section, Settings, merged, parse_settings, read_settings, read_text
+from phalanx.errors import ConfigError
+from phalanx.finetune.data.config import DataConfig
+
+ENGINE_DEFAULTS = {"zero": {"stage": 3}, "precision": "auto", "clip_grad_norm": 1.0}
+
+_Factor = Annotated[float, Field(strict=True, ge=0)]
+_INTERVAL = re.compile(r"(?P<steps>\d+)\s*(steps?)?|(?P<time>\d*\.?\d+)\s*(?P<unit>[a-z]+)", re.ASCII)
+_SECONDS = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+}
+
+
+class OptimizerConfig(Section):
+    """A key left out takes the default of torch's class."""
+
+    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    lr: Amount = 2e-5
+    weight_decay: _Factor | None = None
+    betas: tuple[Fraction, ...] | None = None
+    eps: Amount | None = None
+    momentum: Fraction | None = None
+
+    @field_validator("betas")
+    @classmethod
+    def _check_betas(cls, betas: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if betas is not None and len(betas) != 2:
+            raise ValueError(f"should be two numbers, as in [0.9, 0.999], not {list(betas)}")
+        return betas
+
+    @property
+    def moments(self) -> int:
+        """The values that it keeps for each trained weight."""
+        return int(bool(self.momentum)) if self.name == "sgd" else 2
+
+    @model_validator(mode="after")
+    def _refuse_other_optimizers_keys(self) -> Self:
+        for key in ("betas", "eps") if self.name == "sgd" else ("momentum",):
+            if getattr(self, key) is not None:
+                raise ValueError(f"{self.name} has no {key}; remove the key")
+        return self
+
+
+class ScheduleConfig(Section):
+    name: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Literal["auto"] | Whole = "auto"
+    warmup_type: Literal["linear", "from_zero", "deepspeed_log", "deepspeed_linear"] = "linear"
+    start_factor: _Factor = 0
+    end_factor: _Factor = 0
+    total_steps: Count | None = None
+
+
+class LoraConfig(Section):
+    rank: Count = 16
+    alpha: Amount = 32
+    targets: Literal["all-linear"] | Annotated[list[Name], Field(min_length=1)] = "all-linear"
+    tokens: Literal["auto"] | list[Name] = "auto"
+    dropout: Fraction = 0
+    merge: bool = False
+
+
+class CheckpointConfig(Section):
+    every: int | str = "30min"  # steps, or a duration
+    keep: Count = 2
+
+    @field_validator("every", mode="before")
+    @classmethod
+    def _check_interval(cls, every: Any) -> int | str:
+        found = _INTERVAL.fullmatch(str(every).strip().lower())
+        if found and int(found["steps"] or 0):
+            return int(found["steps"])
+        if found and found["unit"] in _SECONDS and float(found["time"]):
+            return found["time"] + found["unit"]
+        raise ValueError(f"should be a number of steps, or a duration such as 90s, 30min or 2h, not {every!r}")
+
+    def is_due(self, step: int, seconds_since_last: float) -> bool:
+        if isinstance(self.every, int):
+            return step % self.every == 0
+        unit = self.every.lstrip("0123456789.")
+        return seconds_since_last >= float(self.every.removesuffix(unit)) * _SECONDS[unit]
+
+
+class GuardConfig(Section):
+    action: Literal["stop", "rollback", "warn"] = "stop"
+    max_rollbacks: Count = 3
+
+
+class EvalConfig(Section):
+    every: Count | None = None
+
+
+class LogConfig(Section):
+    to: list[Literal["tensorboard", "wandb"]] = Field(default=[])
+
+
+class JobConfig(Settings):
+    """docs/config.md describes each key."""
+
+    model: Name
+    from_scratch: bool = False
+    data: DataConfig
+    batch_size: Count = 8
+    epochs: Count | None = None
+    max_steps: Count | None = None
+    seed: Annotated[int, Field(strict=True, ge=0, lt=2**32)] = 0
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    lora: LoraConfig | None = None
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    guard: GuardConfig = GuardConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+    output_dir: Name
+    engine: Config = Field(default={}, validate_default=True)
+
+    def with_length(self, length: int) -> Self:
+        return self.model_copy(update={"data": self.data.model_copy(update={"max_length": length})})
+
+    @field_validator("guard", mode="before")
+    @classmethod
+    def _fill_guard_defaults(cls, guard: Any) -> Any:
+        return {} if guard is None else guard  # null gives the defaults; the guard cannot be turned off
+
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _fill_engine_defaults(cls, engine: Any) -> Any:
+        if engine == "auto":
+            raise ValueError("'auto' is for the phalanx command, which plans it; give the engine's keys")
+        return merged(ENGINE_DEFAULTS, {} if engine is None else engine)
+
+    @model_validator(mode="after")
+    def _need_rows_to_evaluate(self) -> Self:
+        if self.eval.every and not self.data.validation:
+            raise ValueError("eval.every: there is nothing to evaluate; set data.validation")
+        return self
+
+    @model_validator(mode="after")
+    def _need_weights_to_adapt(self) -> Self:
+        if self.lora and self.from_scratch:
+            raise ValueError("lora: an adapter needs trained weights, and from_scratch has none; remove one of them")
+        return self
+
+
+def split_overrides(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The job's own, and those of the engine's keys."""
+    of_engine = [override for override in overrides if override.startswith("engine.")]
+    return [override for override in overrides if override not in of_engine], of_engine
+
+
+def engine_key(override: str) -> str:
+    """As the engine names it: "zero.stage" for "engine.zero.stage=3"."""
+    return override.partition("=")[0].removeprefix("engine.")
+
+
+def read_job(path: str, overrides: Sequence[str] = (), text: str | None = None) -> JobConfig:
+    """`text` takes the place of the file's."""
+    text = read_text(path) if text is None else text
+    # Overrides of the engine's keys go on top of its file, which may itself be named by an override.
+    of_job, of_engine = split_overrides(overrides)
+    values = parse_settings(text, path, of_job)
+    engine = values.get("engine")
+    if isinstance(engine, str) and engine != "auto":
+        values["engine"] = read_settings(engine, [override.removeprefix("engine.") for override in of_engine])
+    elif of_engine:
+        values = parse_settings(text, path, overrides)
+    values.setdefault("output_dir", f"runs/{Path(path).stem}")
+    try:
+        return JobConfig.from_mapping(values)
+    except ConfigError as error:
+        in_engine_file = engine != "auto" and isinstance(engine, str) and str(error).startswith("engine.")
+        raise ConfigError(f"{engine if in_engine_file else path}: {error}") from None

@@ -1,0 +1,161 @@
+"""Turns rows into the examples that training sees, and accounts for every row that is cut or dropped."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from phalanx.errors import DataError, escaped
+from phalanx.finetune.data.columns import Columns, with_plain_names
+from phalanx.finetune.data.config import DataConfig, plain_name
+from phalanx.finetune.data.formats import as_document
+from phalanx.finetune.data.json_values import brief
+from phalanx.finetune.data.markers import SampleMarkers, refuse_preferences
+from phalanx.finetune.data.readers import Aside, Rows
+from phalanx.finetune.data.tokens import Draft, Encoder, Example
+from phalanx.finetune.data.tools import read_tools
+
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 1 << 17  # the tokenizer takes a batch on all cores
+_TEXT_LENGTH = 8192  # by default, so that a book does not make each sequence as long as the model allows
+_SPARED = "dropped for being marked as not to train"
+
+
+class Fitted(NamedTuple):
+    place: str
+    pieces: list[Example]  # none if the row is dropped
+    fates: list[str]
+
+
+class ExampleReader:
+    """Its memory does not grow with the rows. `max_length` is the model's limit, unless `data` states a length."""
+
+    def __init__(self, data: DataConfig, tokenizer: Any, max_length: int) -> None:
+        self._data, self._tokenizer, self._length = data, tokenizer, max_length
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._firsts: dict[tuple[str, str], str] = {}
+        self._unused: set[str] = set()
+        self._longest = 0, ""  # its tokens and its place
+        self.format, self.kept = "", 0
+
+    def fit(self, rows: Rows) -> Iterator[Fitted]:
+        batch: list[tuple[str, Draft]] = []
+        characters = 0
+        for place, row in rows:
+            if isinstance(row, Aside):
+                self._note(place, row.fate, row.noun)
+                continue
+            try:
+                batch.append((place, draft := self._draft(row, place)))
+            except DataError as error:
+                raise DataError(escaped(f"{place}: {error}")) from None
+            characters += len(draft.text)
+            if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
+                yield from self._fit_batch(batch)
+                batch, characters = [], 0
+        yield from self._fit_batch(batch)
+
+    def require_something(self) -> None:
+        """After the last row."""
+        data = self._data
+        if not self.format:
+            raise DataError(f"{data.path}: {'it' if data.split == 'train' else data.split} holds no rows")
+        if complaint := self._columns.absent():
+            raise DataError(f"{data.path}: {complaint}")
+        if complaint := self._markers.complaint():
+            raise DataError(escaped(complaint))
+        if not self.kept:
+            raise DataError(f"{data.path}: there is nothing to learn from: {'; '.join(self._losses())}")
+
+    def remarks(self, more: str) -> list[str]:
+        summary = f"{self._data.path}: {counted(self.kept, 'row')} of {self.format} data, {more}"
+        if names := sorted(self._unused | (self._columns.unused() - self._markers.obeyed)):
+            summary += f"; not used: {', '.join(map(brief, names))}"
+        warnings = self._losses()
+        if not self._encoder.has_template and self.format != "text":
+            is_wrapped = self._encoder.format == "alpaca"
+            how = "under '### Instruction:' and '### Response:'" if is_wrapped else "as they are"
+            warnings += [
+                f"{self._tokenizer.name_or_path} has no chat template, so prompts and answers are joined {how}"
+            ]
+        return [escaped(summary), *(escaped(f"warning: {warning}") for warning in warnings)]
+
+    @property
+    def longest_place(self) -> str:
+        return escaped(self._longest[1].removeprefix(f"{self._data.path}, "))
+
+    def _draft(self, row: dict[str, Any], place: str) -> Draft:
+        data, named = self._data, with_plain_names(row)
+        if obeys_markers := "markers" not in data.ignore:
+            refuse_preferences(named, set(map(plain_name, data.columns.values())))
+        if not self.format:
+            self._columns = Columns(row, data.format, data.columns)
+            self.format = self._columns.format
+            if data.alpaca_prompt and self.format != "alpaca":
+                raise DataError(f"data.alpaca_prompt is for alpaca data, and this is {self.format} data")
+            if data.system is not None and self.format == "text":
+                raise DataError("data.system is for prompts and conversations, and this is text data")
+            format = "prompt_completion" if data.alpaca_prompt else self.format
+            self._encoder = Encoder(self._tokenizer, format, data.train_on_prompt, "omissions" in data.ignore)
+            self._markers = SampleMarkers(is_text=self.format == "text")
+        cells = self._columns.read(row)
+        if obeys_markers and self._markers.spare(self._columns.free(named), place):
+            return Draft("", [], remarks=(_SPARED,))
+        document = as_document(cells, self.format, data)
+        draft = self._encoder.draft(document, read_tools(cells.get("tools")))
+        turns = [] if isinstance(document, str) else document
+        self._unused.update(*(turn.unused for turn in turns))
+        if any(turn.role == "user" and not turn.content.strip() for turn in turns):
+            return draft._replace(remarks=(*draft.remarks, "kept with an empty prompt"))
+        return draft
+
+    def _fit_batch(self, batch: list[tuple[str, Draft]]) -> Iterator[Fitted]:
+        examples = self._encoder.tokenize([draft for _, draft in batch]) if batch else iter(())
+        for place, draft in batch:
+            try:
+                pieces, cut = self._fit(next(examples))
+            except DataError as error:
+                raise DataError(escaped(f"{place}: {error}")) from None
+            if _SPARED in draft.remarks:
+                cut = _SPARED
+            if pieces and len(pieces[0]) > self._longest[0]:
+                self._longest = len(pieces[0]), place
+            fates = list(filter(None, [cut, *(draft.remarks if pieces else ())]))
+            for fate in fates:
+                self._note(place, fate)
+            self.kept += bool(pieces)
+            yield Fitted(place, pieces, fates)
+
+    def _fit(self, example: Example) -> tuple[list[Example], str | None]:
+        """What is left of an example, and what happened to it. Only a length that the job states loses tokens."""
+        length, wanted, is_text = self._length, self._data.max_length, self.format == "text"
+        if not example.trained.any():
+            return [], f"dropped for having no {'text to predict' if is_text else 'answer'}"
+        if is_text and wanted is None:
+            length = min(length, _TEXT_LENGTH)
+        if len(example) <= length:
+            return [example], None
+        if is_text:  # pieces overlap by a token, so that each token is predicted once
+            pieces = [example.piece(start, start + length) for start in range(0, len(example) - 1, length - 1)]
+            at = f"data.max_length {length}" if isinstance(wanted, int) else f"{length} tokens"
+            return pieces, f"split at {at}"
+        if not isinstance(wanted, int):
+            raise DataError(
+                f"the sample has {len(example):,} tokens, and the model has only {length:,} positions; shorten it, "
+                f"or set data.max_length={length} to cut such samples"
+            )
+        if not example.trained[:length].any():
+            return [], f"dropped because the prompt alone fills data.max_length {length}"
+        return [example.piece(0, length)], f"cut at data.max_length {length}"
+
+    def _note(self, place: str, fate: str, noun: str = "row") -> None:
+        self._counts[noun, fate] += 1
+        self._firsts.setdefault((noun, fate), place.removeprefix(f"{self._data.path}, "))
+
+    def _losses(self) -> list[str]:
+        return [
+            f"{counted(count, noun)} {fate} (first: {escaped(self._firsts[noun, fate])})"
+            for (noun, fate), count in self._counts.items()
+        ]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,44 @@
+"""What the guard keeps between steps. A job's history holds it, and `doctor/guarded.py` reads it from there."""
+
+import sys
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from phalanx.record.divergence import LossWatch
+
+Kind = Literal["nan_loss", "loss_scale_collapse", "divergence"]
+
+
+class Rollback(BaseModel):
+    """The steps that it leaves out, and why."""
+
+    first: int
+    last: int
+    kind: Kind
+    finding: str
+
+    def __str__(self) -> str:
+        return f"step {self.first}" if self.first == self.last else f"steps {self.first} to {self.last}"
+
+
+class Ailing(BaseModel):
+    """Trouble that was only warned of. It is over when the loss is back under `level`."""
+
+    since: int
+    level: float
+
+
+class GuardState(BaseModel):
+    judged: int = 0  # the last step that the guard has seen
+    watch: LossWatch = Field(default_factory=LossWatch)
+    skipping_since: int | None = None
+    skips: int = 0  # since then, apart from those that could lower the loss scale
+    ailing: Ailing | None = None
+    rollbacks: list[Rollback] = []
+
+    def leaves_out(self, step: int) -> bool:
+        return any(rollback.first <= step <= rollback.last for rollback in self.rollbacks)
+
+    def note_ailing(self, since: int, level: float) -> None:
+        self.ailing = Ailing(since=since, level=min(level, sys.float_info.max))  # JSON has no infinity

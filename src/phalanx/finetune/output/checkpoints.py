@@ -1,0 +1,59 @@
+"""A job's checkpoints: saving them, and keeping `checkpoint.keep` of them, with those that the guard may need.
+
+Invariant: a checkpoint is removed only when no verdict that is yet to come could make it the last healthy one.
+"""
+
+from functools import partial
+
+from phalanx.engine import parts_of
+from phalanx.errors import ClusterError
+from phalanx.finetune.guard.detector import Guard
+from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.output.disk_space import lacks_room_for_last
+from phalanx.finetune.output.folder import OutputFolder
+from phalanx.finetune.output.history import History
+from phalanx.finetune.preparation import Prepared
+
+
+class Checkpoints:
+    def __init__(self, run: Prepared, history: History, guard: Guard, output: OutputFolder, team: JobGroup) -> None:
+        self._run, self._history, self._guard, self._output, self._team = run, history, guard, output, team
+        self._saved_step = history.step
+        self._held: list[int] | None = None  # their steps, as of the last pruning
+        self._needed: set[int] = set()
+
+    def save(self) -> None:
+        self._team.on_main("preparing a checkpoint", self._output.settle)
+        self._run.engine.save(self._output.checkpoints, self._history.model_dump(mode="json"))
+        self._saved_step, self._held = self._history.step, None
+        self.prune()
+
+    def try_to_save(self) -> None:
+        """A failed write is the same error on every rank. A rank that died or stalled is not, and ends the job."""
+        try:
+            self.save()
+        except ClusterError as error:
+            if not self._team.all_meet_with(error):
+                raise
+            self._team.say(f"warning: the last checkpoint could not be saved: {error}")
+
+    def save_last(self) -> None:
+        """It lets a failed export be done again. But the model is worth more, so it comes first for space."""
+        self.prune()
+        if self._history.step == self._saved_step:
+            return
+        lacks_room = partial(lacks_room_for_last, self._run, self._team.size, self._output.checkpoints)
+        if self._team.from_main("measuring output_dir", lacks_room):
+            self._team.say("warning: the last checkpoint could not be saved: the disk has room only for the model")
+        else:
+            self.try_to_save()
+
+    def prune(self) -> None:
+        """After any step, since a calm one vouches for the checkpoint before it. It seldom touches the disk."""
+        keep, ways_back = self._run.job.checkpoint.keep, self._guard.ways_back
+        if self._held is None or (len(self._held) > keep and self._newest_up_to(ways_back) != self._needed):
+            self._held = parts_of(self._run.engine).persistence.prune(self._output.checkpoints, keep, ways_back)
+            self._needed = self._newest_up_to(ways_back)
+
+    def _newest_up_to(self, limits: list[int]) -> set[int]:
+        return {max((step for step in self._held or () if step <= limit), default=-1) for limit in limits}

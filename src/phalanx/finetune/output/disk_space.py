@@ -1,0 +1,95 @@
+"""How much more of the disk a job takes at its peak. A checkpoint is written before an old one is removed."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from phalanx.checkpoint.catalog import checkpoints_in
+from phalanx.engine import parts_of
+from phalanx.errors import ConfigError
+from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.preparation import Prepared
+from phalanx.record.ring import EVENTS
+
+_TENSOR_BYTES = 200  # its entry in a file's header
+_SMALL_BYTES = 64 << 10  # a rank's random states, or the small files of a model or a job
+_STEP_BYTES = 400  # a line of metrics
+_RECORD_BYTES = EVENTS.end + 4096  # a rank's ring, in whole pages
+
+
+def require_space(run: Prepared, done: int, team: JobGroup, checkpoints: Path) -> None:
+    """For a job that has `done` steps behind it. It can do without its last checkpoint."""
+    every, keep = run.job.checkpoint.every, run.job.checkpoint.keep
+    checkpoint, model = checkpoint_bytes(run, team.size), _model_bytes(run)
+    saves = steps = run.steps - done  # by the clock, any step may be followed by one
+    if steps and isinstance(every, int):
+        saves = (run.steps - 1) // every - done // every + 1
+
+    def need(saves: int, keep: int) -> int:
+        return _peak(checkpoints, saves, keep, checkpoint, model) + steps * _STEP_BYTES + _SMALL_BYTES
+
+    if (needed := need(saves, keep)) <= (free := shutil.disk_usage(checkpoints.parent).free):
+        return
+    is_refused = not saves or need(saves - 1, keep) > free
+    asked = needed + is_refused * team.size * _RECORD_BYTES  # the next run writes its records before it measures
+    finding = (
+        f"{checkpoints.parent} has {decimal(free)} free and needs {decimal(asked)}, at {decimal(checkpoint)} a "
+        f"checkpoint and {decimal(model)} for the model"
+    )
+    if is_refused:
+        advice = "free some space"
+        if checkpoints_in(diverged := checkpoints / "diverged"):
+            advice += f", as by removing {diverged}"
+        if need(saves, 1) < needed:
+            advice += ", or lower checkpoint.keep"
+        raise ConfigError(f"output_dir: {finding}; {advice}")
+    team.say(f"warning: {finding}; unless space is freed, the model is exported without the last checkpoint")
+
+
+def lacks_room_for_last(run: Prepared, ranks: int, checkpoints: Path) -> bool:
+    """Whether the model fits, but not together with one more checkpoint."""
+    model = _model_bytes(run)
+    both = _peak(checkpoints, 1, run.job.checkpoint.keep, checkpoint_bytes(run, ranks), model)
+    return model <= shutil.disk_usage(checkpoints.parent).free < both
+
+
+def _peak(checkpoints: Path, saves: int, keep: int, checkpoint: int, model: int) -> int:
+    if not saves:
+        return model
+    held = len(checkpoints_in(checkpoints))
+    at_most, at_the_end = min(saves, max(keep - held, 0) + 1), min(saves, keep - held)
+    scraps = sum(file.stat().st_size for file in checkpoints.glob(".*/*"))  # the next save clears them
+    return max(at_most * checkpoint, at_the_end * checkpoint + model) - scraps
+
+
+def checkpoint_bytes(run: Prepared, ranks: int) -> int:
+    model, copies = run.engine.model, 1 + run.job.optimizer.moments  # with the master
+    total = sum(buffer.nbytes for buffer in model.buffers()) + ranks * _SMALL_BYTES
+    # A frozen weight is saved in a type that holds the base's values. This rank's share tells how wide that is.
+    frozen = [s.master for s in parts_of(run.engine).zero.shards if s.owned and not s.parameter.requires_grad]
+    width = sum(buffer.numel * buffer.dtype.itemsize for buffer in frozen) / max(
+        sum(buffer.numel for buffer in frozen), 1
+    )
+    for parameter in model.parameters():
+        total += round(
+            run.numel(parameter) * (4 * copies if parameter.requires_grad else max(parameter.itemsize, width))
+        )
+        total += copies * (ranks + 1) * _TENSOR_BYTES
+    return total
+
+
+def _model_bytes(run: Prepared) -> int:
+    model: Any = run.engine.model
+    kept, copied = set(model.parameters()), sum(run.carried.values())
+    if run.job.lora and not run.job.lora.merge:  # peft keeps both tables with an adapter on either
+        tables = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
+        trained = {parameter for parameter in kept if parameter.requires_grad}
+        kept = trained | tables if trained & tables and not run.inputs.lora_tokens else trained
+        copied = sum(4 * run.numel(parameter) for parameter in kept) if run.carried else 0  # under a second name
+    copied += sum(
+        path.stat().st_size for path in run.inputs.base.companions if path.name != "tokenizer.json" and path.exists()
+    )
+    tokenizer = run.inputs.source.tokenizer.backend_tokenizer.to_str(pretty=True).encode()
+    return sum(4 * run.numel(parameter) + _TENSOR_BYTES for parameter in kept) + copied + len(tokenizer) + _SMALL_BYTES

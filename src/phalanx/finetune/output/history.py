@@ -1,0 +1,205 @@
+"""What a checkpoint or a finished model says of the job that made it, and what another run may change.
+
+Invariant: no difference is passed over. It is returned, to be announced, or it is refused.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, get_args
+
+from pydantic import BaseModel, Field, ValidationInfo, field_validator
+
+from phalanx.errors import ConfigError
+from phalanx.finetune.config import JobConfig
+from phalanx.finetune.differences import differences
+from phalanx.finetune.guard.state import GuardState
+from phalanx.finetune.preparation import Inputs, Prepared
+
+# Keys and sections. What the data's keys lead to is compared as well.
+_SOURCE_OF_DATA = ("data.path", "data.subset", "data.split", "data.format", "data.columns")
+_MAY_CHANGE = (
+    *_SOURCE_OF_DATA,
+    "epochs",
+    "max_steps",
+    "optimizer",
+    "schedule",
+    "lora.merge",
+    "checkpoint",
+    "guard",
+    "eval",
+    "log",
+    "engine",
+)
+_EXCEPT = ("optimizer.name", "engine.loss_scale.initial")
+_SPARE_THE_MODEL = (*_SOURCE_OF_DATA, "checkpoint", "guard", "eval", "log", "engine")
+_EXCEPT_OF_ENGINE = ("engine.precision", "engine.clip_grad_norm", "engine.loss_scale")
+_CHOOSE_THE_EXPORT = ("epochs", "max_steps", "lora.merge")
+# How a run read its data, if its history lacks these keys.
+READING_UNLESS_STORED = {"sample_by": "line", "ignore": ["markers", "omissions"]}
+
+
+class History(BaseModel):
+    """A checkpoint's `extra`. The loop keeps `step`, `updates` and `unvalidated` up to date."""
+
+    format: Literal[1] = 1
+    given: dict[str, Any]
+    resolved: dict[str, Any]
+    data: int  # fingerprints
+    config: int
+    ranks: int
+    base: str | None = None  # the model's folder, however it was spelled
+    weights: int | None = None  # the checksum of that model's weights
+    revision: str | None = None  # and its commit on the hub
+    lora_tokens: list[int] = []  # whose embeddings the adapter trains
+    step: int = 0
+    updates: int = 0  # the steps that were not skipped
+    unvalidated: dict[str, Any] | None = None  # the metrics of `step`, if a stop cut its validation short
+    guard: GuardState = Field(default_factory=GuardState)
+
+    @field_validator("given", "resolved")
+    @classmethod
+    def _fill_defaults(cls, settings: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if info.field_name == "resolved" and isinstance(settings.get("data"), dict):
+            settings = settings | {"data": READING_UNLESS_STORED | settings["data"]}
+        return _with_defaults(JobConfig, settings)
+
+
+def _with_defaults(section: type[BaseModel], stored: dict[str, Any]) -> dict[str, Any]:
+    """A key that is absent has its default, and so has a null section that cannot be turned off."""
+    inner = {
+        name: kind
+        for name, field in section.model_fields.items()
+        for kind in (field.annotation, *get_args(field.annotation))
+        if isinstance(kind, type) and issubclass(kind, BaseModel)
+    }
+    defaults = section.model_construct().model_dump(mode="json", exclude={*inner, *stored})
+    filled = stored | defaults  # changes are announced in this order
+    for name, kind in inner.items():
+        values = stored.get(name)
+        if values is None and section.model_fields[name].annotation is kind:
+            values = {}
+        filled[name] = _with_defaults(kind, values) if isinstance(values, dict) else values
+    return filled
+
+
+class _Change(NamedTuple):
+    key: str
+    then: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} was {json.dumps(self.then)} and is now {json.dumps(self.now)}"
+
+    def is_in(self, keys: tuple[str, ...], but_not: tuple[str, ...] = ()) -> bool:
+        return any(f"{self.key}.".startswith(f"{key}.") for key in keys) and not (but_not and self.is_in(but_not))
+
+
+def new_history(run: Prepared, ranks: int) -> History:
+    inputs = run.inputs
+    given, resolved = _settings(inputs.job), _settings(run.job)
+    data, config = inputs.corpus.contents.fingerprint, inputs.source.fingerprint
+    return History(
+        given=given,
+        resolved=resolved,
+        data=data,
+        config=config,
+        ranks=ranks,
+        base=_folder(run.job.model),
+        weights=inputs.base.checksum,
+        revision=inputs.source.revision,
+        lora_tokens=inputs.lora_tokens or [],
+    )
+
+
+def changes_on_resuming(then: History, run: Prepared) -> list[str]:
+    """The changes that take effect from the next step, or in the export if no step is left. Others are refused."""
+    changes = _changes(then, then.resolved, run.job)
+    holds = f"output_dir: {run.job.output_dir} holds a job at step {then.step}"
+    if cause := _obstacle(then, run.inputs, _fixed(changes)):
+        raise ConfigError(f"{holds}, which cannot go on because {cause}; undo that, or choose another output_dir")
+    if run.steps < then.step:
+        epochs_bind = run.job.epochs is not None and run.job.epochs * run.steps_per_epoch < then.step
+        raise ConfigError(
+            f"{holds}, and this one ends at step {run.steps}; set max_steps={then.step}{' epochs=null' * epochs_bind} "
+            "to export it as it is, or choose another output_dir"
+        )
+    if run.steps == then.step:
+        asked = {change.key for change in _changes(then, then.given, run.inputs.job)}  # not what `auto` has moved
+        if idle := [c for c in _shaping(changes) if c.key in asked and not c.is_in(_CHOOSE_THE_EXPORT)]:
+            raise ConfigError(
+                f"{holds}, with no step left to train, but {', '.join(map(str, idle))}; undo that, raise epochs or "
+                "max_steps, or choose another output_dir"
+            )
+    return list(map(str, changes))
+
+
+def trains_otherwise(then: History, run: Prepared) -> bool:
+    """Whether the same batches would now give other updates, for another reason than the job's length."""
+    asked = _shaping(_changes(then, then.given, run.inputs.job))
+    return any(not change.is_in(_CHOOSE_THE_EXPORT) for change in asked)
+
+
+def changes_since_finishing(then: History, inputs: Inputs) -> list[str]:
+    """The changes that would give the same model. Others are refused. A default may be spelled out, or left open."""
+    unresolved = {change.key for change in _changes(then, then.resolved, inputs.job)}
+    changes = [change for change in _changes(then, then.given, inputs.job) if change.key in unresolved]
+    if cause := _obstacle(then, inputs, refused := _shaping(changes)):
+        advice = "choose another output_dir"
+        if not _obstacle(then, inputs, _fixed(changes)):
+            more = " and raise epochs or max_steps" * any(change.key != "lora.merge" for change in refused)
+            advice += f", or move its model/ away{more} to go on from its last checkpoint"
+        raise ConfigError(f"output_dir: {inputs.job.output_dir} holds a finished job, but {cause}; {advice}")
+    return list(map(str, changes))
+
+
+def _fixed(changes: list[_Change]) -> list[_Change]:
+    """Those that no checkpoint can go on with."""
+    return [change for change in changes if not change.is_in(_MAY_CHANGE, _EXCEPT)]
+
+
+def _shaping(changes: list[_Change]) -> list[_Change]:
+    """Those that give another model."""
+    return [change for change in changes if not change.is_in(_SPARE_THE_MODEL, _EXCEPT_OF_ENGINE)]
+
+
+def _obstacle(then: History, inputs: Inputs, refused: list[_Change]) -> str | None:
+    if refused:
+        return ", ".join(map(str, refused))
+    model, earlier = inputs.job.model, ""
+    if then.revision and inputs.source.revision not in (None, then.revision):
+        earlier = f" (to go on, set model to the folder that `hf download {model} --revision {then.revision}` prints)"
+    if then.config != inputs.source.fingerprint:
+        return f"the config.json of {model} has changed{earlier}"
+    if then.weights is not None and then.weights != inputs.base.checksum:
+        return f"the weights of {model} have changed{earlier}"
+    if then.data != inputs.corpus.contents.fingerprint:
+        return f"the data has changed: {inputs.job.data.path} and the model's tokenizer give other tokens{earlier}"
+    return None
+
+
+def _settings(job: JobConfig) -> dict[str, Any]:
+    return job.model_dump(mode="json", exclude={"output_dir"})  # the folder may be moved
+
+
+def _changes(then: History, settings: Mapping[str, Any], job: JobConfig) -> list[_Change]:
+    changes = map(_Change._make, differences(settings, _settings(job)))
+    return [change for change in changes if not _is_respelling(change, then)]
+
+
+def _is_respelling(change: _Change, then: History) -> bool:
+    if change.key == "model":
+        if (folder := _folder(change.now)) is None:
+            return False
+        return folder == (then.base or _folder(change.then)) or os.path.basename(folder) == then.revision
+    if change.key == "data.path":
+        return _real(change.then) == _real(change.now)
+    return change.key == "lora.targets" and set(change.then) == set(change.now)
+
+
+def _folder(model: str) -> str | None:
+    return path if os.path.isdir(path := _real(model)) else None
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))

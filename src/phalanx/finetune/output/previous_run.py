@@ -1,0 +1,35 @@
+"""What an earlier run left in `output_dir`, as far as it is needed before the data is read or a layout is chosen."""
+
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from phalanx.checkpoint.catalog import DamageError, checkpoints_in
+from phalanx.checkpoint.loading import Checkpoint
+from phalanx.errors import Error
+from phalanx.finetune.config import JobConfig
+from phalanx.finetune.output.folder import OutputFolder
+from phalanx.finetune.output.history import READING_UNLESS_STORED, History
+
+
+def earlier_history(output: OutputFolder) -> History | None:
+    """That of the finished model, or of the newest checkpoint that can be read. The job names each fault later."""
+    with suppress(Error, OSError):
+        if finished := output.finished():
+            return finished
+        for path, _ in checkpoints_in(output.checkpoints):
+            with suppress(Error, DamageError, ValidationError, OSError):
+                return History.model_validate(Checkpoint(path, 0).shared("extra"))
+    return None
+
+
+def kept_data_keys(job: JobConfig, output: OutputFolder) -> dict[str, Any]:
+    """A run that began under other defaults for reading data keeps them, and so its tokens, until it ends."""
+    if (history := earlier_history(output)) is None:
+        return {}
+    given, resolved = history.given["data"], history.resolved["data"]
+    if all(given[key] == resolved[key] for key in READING_UNLESS_STORED):
+        return {}
+    keys = (*READING_UNLESS_STORED, "max_length")
+    return {key: resolved[key] for key in keys if getattr(job.data, key) == given[key] != resolved[key]}

@@ -1,0 +1,196 @@
+"""Takes one micro-batch forward and backward through the model's own code, on meta tensors, as a rank would.
+
+The engine's own wrappers split, recompute and score it. Of blocks that are alike only one runs, and stands for the
+others; the first and the last always run, since their neighbours differ.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental import _config as shapes_config
+
+from phalanx.distributed.layout import even_run
+from phalanx.distributed.transports.single_rank import DONE
+from phalanx.errors import ConfigError, first_line
+from phalanx.finetune.planner.hardware import Device
+from phalanx.finetune.planner.meta_model import MetaModel
+from phalanx.finetune.planner.meter import Kernels, Meter
+from phalanx.finetune.tasks.sft.head import LogitTransform
+from phalanx.finetune.tasks.sft.loss import CausalLMLoss
+from phalanx.model.fusion import fuse_layers
+from phalanx.model.patching import wrap_method
+from phalanx.model.recompute import recomputers
+from phalanx.parallel.tensor import TensorParallelModel, TensorPlan
+from phalanx.runtime.device import HOST
+
+
+@dataclass
+class Section:
+    """What comes before the blocks, one block, or the head and the loss."""
+
+    kept: int = 0  # bytes, from its forward to its backward
+    peak: int = 0  # the most at any time, less what the sections before it keep
+    returning: int = 0  # the same, in backward alone
+    largest: int = 0  # of the tensors that its forward makes
+    forward: float = 0.0  # seconds
+    backward: float = 0.0
+    sent: float = 0.0  # bytes, to the tensor group
+    output: int = 0  # bytes that it hands to the next
+
+
+class UnplannableError(ConfigError):
+    """The model's code needs values, which a plan does not have."""
+
+
+def rehearse(meta_model: MetaModel, tensor: TensorPlan, device: Device, **batch: Any) -> list[Section]:
+    try:
+        return _rehearse(meta_model, tensor, device, **batch)
+    except Exception as error:  # whatever the model's own code raises
+        model = type(meta_model.base).__name__
+        raise UnplannableError(
+            f"{model} cannot be planned, since it does not run on shapes alone: {first_line(error)}"
+        ) from error
+
+
+def _rehearse(
+    meta_model: MetaModel, tensor: TensorPlan, device: Device, *, rows: int, length: int, recomputes: bool
+) -> list[Section]:
+    meter = Meter(device, packed=meta_model.job.data.packed)
+    blocks, kernels = meta_model.blocks, Kernels(device, meter)
+    marks, peers = _Marks(meter), _Peers(tensor.size, length, device, meter)
+    peers.marks, model, base = marks, meta_model.model, meta_model.base
+    firsts: dict[Any, nn.Module] = {}
+    stand_ins = {block: firsts.setdefault(meta_model.kinds[block], block) for block in blocks[1:-1]}
+    sections = {block: Section() for block in blocks if stand_ins.get(block, block) is block}
+    front, back = marks.current, Section()
+    mesh: Any = SimpleNamespace(tensor=peers, tensor_host=peers, device=HOST, idle=False, warn=lambda _: None)
+    cap = getattr(base.config.get_text_config(), "final_logit_softcapping", None)
+    objective = CausalLMLoss(base, LogitTransform(cap=cap) if type(base.get_output_embeddings()) is nn.Linear else None)
+    objective.fuses, objective.on_gpu = meta_model.job.engine.fuse_layers, device.is_gpu
+    with ExitStack() as undo:
+        split = TensorParallelModel(tensor, mesh)
+        objective.vocabulary = split.vocabulary(base.get_output_embeddings())
+        for parameter in meta_model.parameters_of(sections):
+            shape = split.splits[parameter].shape_of(0) if parameter in split.splits else parameter.shape
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = torch.empty(shape, dtype=meta_model.dtypes[parameter], device="meta")
+            if parameter.requires_grad:  # the engine takes each gradient as it appears
+                undo.enter_context(parameter.register_post_accumulate_grad_hook(_drop_gradient))
+        if meta_model.job.engine.fuse_layers:
+            fuse_layers(model, undo, on_gpu=device.is_gpu)
+        split.attach(model, undo)
+        recomputing = recomputers(model) if recomputes else {}
+        for block in blocks:
+            if block in sections:
+                wrap_method(block, "forward", partial(_within, kernels), undo)  # a recomputation has no modes
+                if block in recomputing:
+                    wrap_method(block, "forward", recomputing[block], undo)
+            after = back if block is blocks[-1] else None
+            wrap_method(block, "forward", partial(marks.around, sections.get(block), after), undo)
+        every_token_trains = shapes_config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]
+        for scope in (objective.installed(), every_token_trains, meter):
+            undo.enter_context(scope)
+        undo.callback(setattr, torch, "autocast", torch.autocast)
+        vars(torch)["autocast"] = lambda *_, **__: nullcontext()  # it refuses the meta device, even to be off
+        ids = torch.zeros(rows, length, dtype=torch.long, device="meta")
+        inputs = {"input_ids": ids} | ({"position_ids": ids.clone()} if meta_model.job.data.packed else {})
+        with kernels, split.keeping_logits():
+            loss, _ = objective(model(**inputs), {"labels": ids.clone()})
+        marks.turn()
+        loss.backward()
+        marks.enter(front)
+    return [front, *(sections[stand_ins.get(block, block)] for block in blocks), back]
+
+
+def _drop_gradient(parameter: Tensor) -> None:
+    parameter.grad = None
+
+
+def _within(kernels: Kernels, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with kernels:
+        return forward(*args, **kwargs)
+
+
+class _Marks:
+    """Books the meter's readings to the section in which they were taken."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter, self.current, self._in_backward = meter, Section(), False
+        self._floors = {id(self.current): 0}  # what was live when each began
+        self._wrap: Callable[[Tensor], Any] = lambda hidden: hidden
+
+    def enter(self, section: Section) -> None:
+        meter, current = self._meter, self.current
+        floor = self._floors[id(current)]
+        current.peak = max(current.peak, meter.peak - floor)
+        if self._in_backward:
+            current.backward += meter.seconds
+            current.returning = max(current.returning, meter.peak - floor)
+        else:
+            current.forward, current.kept = current.forward + meter.seconds, meter.live - floor
+            current.largest = max(current.largest, meter.largest)
+        self._floors.setdefault(id(section), meter.live)
+        self.current, meter.peak, meter.largest, meter.seconds = section, meter.live, 0, 0.0
+
+    def turn(self) -> None:
+        self.enter(self.current)
+        self._in_backward = True
+
+    def around(
+        self, section: Section | None, after: Section | None, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        hidden = args[0] if args else kwargs["hidden_states"]
+        if section is None:
+            return self._wrap(hidden)
+        before = self.current
+        before.output = hidden.nbytes
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: self.enter(before))
+        self.enter(section)
+        output = forward(*args, **kwargs)
+        if not isinstance(output, Tensor):
+            rest = (None,) * (len(output) - 1)
+            self._wrap = lambda hidden: (hidden, *rest)
+        if after:
+            hidden = output if isinstance(output, Tensor) else output[0]
+            section.output = hidden.nbytes
+            if hidden.requires_grad:
+                hidden.register_hook(lambda _: self.enter(section))
+            self.enter(after)
+        return output
+
+
+class _Peers:
+    """Stands for the first rank's tensor group, and only counts what it would send."""
+
+    rank = 0
+    marks: _Marks
+
+    def __init__(self, size: int, length: int, device: Device, meter: Meter) -> None:
+        self.size, self._length, self._device, self._meter = size, length, device, meter
+
+    def all_reduce(self, tensor: Tensor, **_: Any) -> Any:
+        return self._send(2 * tensor.nbytes)
+
+    def all_gather(self, full: Tensor, *_: Any, **__: Any) -> Any:
+        return self._send(full.nbytes)
+
+    def reduce_scatter(self, _: Tensor, full: Tensor, *__: Any, **___: Any) -> Any:
+        return self._send(full.nbytes)
+
+    def exchange(self, _: Any, **__: Any) -> list[int]:
+        """Each rank's part of the sequence."""
+        self._meter.seconds += self._device.latency
+        return [even_run(self._length, self.size, rank)[1] for rank in range(self.size)]
+
+    def _send(self, size: int) -> Any:
+        sent = size * (self.size - 1) / self.size
+        self.marks.current.sent += sent
+        self._meter.seconds += sent / self._device.link + self._device.latency * (self.size - 1).bit_length()
+        return DONE

@@ -1,0 +1,102 @@
+"""A job's model on the meta device, from its config.json alone, and the engine's own plans for cutting it."""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cache, cached_property
+from itertools import accumulate
+from typing import Any
+
+from torch import nn
+from transformers import AutoConfig
+
+from phalanx.checkpoint.hf.locate import is_repo_id
+from phalanx.finetune.config import JobConfig
+from phalanx.finetune.hub import hub_answers
+from phalanx.finetune.model.lora import with_adapter
+from phalanx.finetune.model.pretrained import ModelSource, open_source, why_untrainable
+from phalanx.model.blocks import find_blocks
+from phalanx.model.precision import DTYPES, compute_dtypes
+from phalanx.model.recompute import recomputers
+from phalanx.parallel.pipeline.runtime import plan_pipeline
+from phalanx.parallel.pipeline.runtime.plan import PipelinePlan
+from phalanx.parallel.tensor import TensorPlan, plan_tensor
+from phalanx.parallel.zero.units import UnitPlan, plan_units
+
+
+def find_config(name: str) -> ModelSource | None:
+    """A source without a tokenizer. None if the job would refuse the model."""
+    is_folder = os.path.isdir(folder := os.path.expanduser(name))
+    place = folder if is_folder else name
+    for online in (False, True):
+        if not online or (not is_folder and is_repo_id(name) and hub_answers(name, "config.json", "model")):
+            with suppress(Exception):  # `open_source` names each cause
+                config = AutoConfig.from_pretrained(place, local_files_only=not online, trust_remote_code=False)
+                return None if why_untrainable(config) else ModelSource(place, config, 0, None)
+    return None
+
+
+def open_config(name: str) -> ModelSource:
+    return find_config(name) or open_source(name, may_download=True)
+
+
+class MetaModel:
+    def __init__(self, job: JobConfig, source: ModelSource, *, has_bf16: bool) -> None:
+        self.job, self.source = job, source
+        self.length = source.max_length(None if isinstance(job.data.max_length, str) else job.data.max_length)
+        self.precision = job.engine.precision if job.engine.precision != "auto" else "bf16" if has_bf16 else "fp32"
+        self.base: Any = source.empty_model()
+        self.model: nn.Module = with_adapter(self.base, job.lora) if job.lora else self.base
+        self.dtypes = compute_dtypes(self.model, DTYPES[self.precision])
+        # Each raises what the engine would.
+        self.tensor, self.pipeline = cache(self._plan_tensor), cache(self._plan_pipeline)
+        self.units = cache(self._plan_units)
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        """Those of the language model. A vision tower's hold weights, and never run."""
+        decoder = self.base.get_decoder()
+        return find_blocks(decoder if isinstance(decoder, nn.Module) else self.base)
+
+    @cached_property
+    def members(self) -> dict[nn.Module, list[nn.Parameter]]:
+        return {block: list(block.parameters()) for block in self.blocks}
+
+    @cached_property
+    def kinds(self) -> dict[nn.Module, Any]:
+        """Equal for blocks that are alike."""
+        members = self.members.items()
+        return {block: (type(block), *((p.shape, p.requires_grad) for p in found)) for block, found in members}
+
+    @cached_property
+    def gradients_made(self) -> list[float]:
+        """The share of all gradients that backward has made when it leaves the embedding, each block, and the head."""
+        front = set(self.base.get_input_embeddings().parameters())
+        head = set(self.base.get_output_embeddings().parameters()) - front
+        sizes = (sum(p.numel() for p in found if p.requires_grad) for found in (head, *[*self.members.values()][::-1]))
+        total = sum(p.numel() for p in self.dtypes if p.requires_grad)
+        return [1, *[size / total for size in accumulate(sizes)][::-1]]
+
+    def parameters_of(self, blocks: Collection[nn.Module]) -> list[nn.Parameter]:
+        """With all those outside any block."""
+        others = {p for block, found in self.members.items() if block not in blocks for p in found}
+        others -= {p for block in blocks for p in self.members[block]}
+        return [parameter for parameter in self.dtypes if parameter not in others]
+
+    def _plan_tensor(self, size: int, sequence_parallel: bool) -> TensorPlan:
+        config = self.job.engine.tensor.model_copy(update={"size": size, "sequence_parallel": sequence_parallel})
+        return plan_tensor(self.model, config) if size > 1 else TensorPlan(1)
+
+    def _plan_pipeline(self, size: int, schedule: str, recomputes: bool) -> PipelinePlan | None:
+        config = self.job.engine.pipeline.model_copy(update={"size": size, "schedule": schedule})
+        return plan_pipeline(self.model, config, recomputers(self.model) if recomputes else ()) if size > 1 else None
+
+    def _plan_units(self, *cuts: Any) -> list[tuple[UnitPlan, dict[nn.Parameter, int]]]:
+        """By rank of the pipeline: its own units, and the parameters that several ranks hold, with their number."""
+        holders = plan.holders if (plan := self.pipeline(*cuts)) else {}
+        by_rank = []
+        for rank in range(cuts[0]):
+            others = {p: ranks for p, ranks in holders.items() if ranks != (rank,)}
+            copied = {p: len(ranks) for p, ranks in others.items() if rank in ranks}
+            by_rank.append((plan_units(self.model, {}, others), copied))
+        return by_rank

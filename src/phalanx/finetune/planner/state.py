@@ -1,0 +1,245 @@
+"""What a rank holds besides activations, and what it sends: from the engine's own units, buckets, tape and pool."""
+
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from phalanx.distributed.layout import Placement
+from phalanx.finetune.config import JobConfig
+from phalanx.finetune.planner.candidate import Layout
+from phalanx.finetune.planner.meta_model import MetaModel
+from phalanx.parallel.tensor import TensorPlan
+from phalanx.parallel.zero.bucket import Bucket
+from phalanx.parallel.zero.schedule import GATHER, REDUCE, RESIDENT_UNITS, Op, guess_trace, with_prefetch
+from phalanx.parallel.zero.units import UnitPlan
+from phalanx.runtime.buffers import BufferPool
+from phalanx.runtime.storage import MemoryStore
+
+META = torch.device("meta")
+
+
+class _Kind(NamedTuple):
+    """The parameters of one bucket."""
+
+    dtype: torch.dtype
+    trains: bool
+    shapes: tuple[tuple[int, ...], ...]
+    copies: int  # ranks of the pipeline that hold them
+
+
+class _Size(NamedTuple):
+    """Of a bucket: elements, then bytes."""
+
+    full: int
+    shard: int
+    values: int
+    master: int  # 0 where it is the values
+    is_staged: bool  # whether NCCL needs a second whole buffer to all-gather or reduce-scatter it
+
+
+class _Buffers(NamedTuple):
+    """The bytes that one unit borrows."""
+
+    wholes: tuple[int, ...]  # gathered weights, by bucket
+    locals: tuple[int, ...]  # this rank's gradients
+    shards: tuple[int, ...]  # in the update
+    # On a GPU, only while a collective is in flight:
+    gathering: int
+    reducing: int
+    spreading: int
+
+
+@dataclass(frozen=True)
+class Units:
+    """Those of the first rank of a tensor group, whose parts are the largest."""
+
+    kinds: tuple[tuple[_Kind, ...], ...]
+    forward: tuple[Op, ...]
+
+
+@dataclass
+class State:
+    """Bytes. The first four are on the device, and those that move are a step's."""
+
+    parameters: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    buffers: int = 0
+    host: int = 0
+    disk: int = 0
+    moments: int = 0  # the part of `optimizer` that the first update allocates
+    updating: int = 0  # on the device, while an update lasts
+    to_shards: int = 0  # sent to the ranks that share the state
+    to_replicas: int = 0
+    to_ties: int = 0  # to other stages that hold the same parameter
+    to_host: int = 0  # and back
+    to_disk: int = 0
+    collected: int = 0  # read and written to collect one micro-batch's gradients
+    copied: int = 0  # and for the rank's own part of the collectives
+    trained: int = 0  # elements that the rank updates
+    collectives: int = 0
+
+    @property
+    def lasting(self) -> int:
+        return self.parameters + self.gradients + self.optimizer
+
+
+def find_units(meta_model: MetaModel, tensor: TensorPlan, plan: UnitPlan, copied: Mapping[nn.Parameter, int]) -> Units:
+    units = []
+    for parameters in [*plan.units, *([p] for p in copied)]:
+        shapes: dict[tuple[torch.dtype, bool], list[tuple[int, ...]]] = {}
+        for p in parameters:
+            shape = tensor.splits[p].shape_of(0) if p in tensor.splits else tuple(p.shape)
+            shapes.setdefault((meta_model.dtypes[p], p.requires_grad), []).append(shape)
+        units.append(tuple(_Kind(*key, tuple(found), copied.get(parameters[0], 1)) for key, found in shapes.items()))
+    return Units(tuple(units), tuple(plan.forward))
+
+
+def find_state(units: Units, layout: Layout, job: JobConfig, micro_batches: int, *, on_gpu: bool) -> State:
+    state, data, in_pipeline = State(), layout.data, layout.pipeline > 1
+    places = {"none": "", "cpu": "host" if on_gpu else "", "disk": "disk"}
+    for_optimizer, for_parameters = places[layout.offload_optimizer], places[layout.offload_params]
+    wide = job.engine.sums_in_fp32(data, accumulating=micro_batches > 1)
+    holds = in_pipeline or (layout.stage < 2 and micro_batches > 1)  # whole gradients, through the step
+    moments = job.optimizer.moments
+    tape = [] if in_pipeline else guess_trace(units.forward, _trainable(units), gathers=layout.stage == 3)
+    slots, pooled, laps = Counter(tape), [], 1 if holds else micro_batches
+
+    def keep(size: int, kind: str, place: str, *, pinned: bool = False) -> None:
+        size = 1 << (size - 1).bit_length() if pinned and place == "host" else size  # as torch rounds them
+        setattr(state, place or kind, getattr(state, place or kind) + size)
+
+    def move(size: int, place: str) -> None:
+        state.to_host += size * bool(place and on_gpu)
+        state.to_disk += size * (place == "disk")
+
+    for index, unit in enumerate(units.kinds):
+        wholes, locals_, shards = [], [], []
+        gathering = reducing = spreading = 0
+        for bucket in unit:
+            stage = layout.stage if bucket.trains or layout.stage == 3 else 0
+            parts, width = data // layout.replicas if stage else 1, bucket.dtype.itemsize
+            size = _size(bucket, stage, parts, for_optimizer == for_parameters, on_gpu and not for_parameters)
+            keep(size.values, "parameters", for_parameters, pinned=True)
+            gathers = (laps * slots[GATHER, index] or 1) if stage == 3 else int(stage > 0)
+            state.to_shards += gathers * (size.full - size.shard) * width
+            state.copied += gathers * 2 * size.shard * width
+            state.collectives += gathers + laps * bucket.trains
+            move(gathers * size.values, for_parameters)
+            wholes += [size.full * width] * (stage == 3)
+            if stage == 3 and parts > 1 and size.values > size.shard * width:  # each gather casts a master
+                gathering += size.shard * width
+            if stage == 3:
+                gathering += size.full * width * size.is_staged + size.values * bool(for_parameters)
+            if not bucket.trains:
+                continue
+            grad = 4 if wide else width
+            whole, summed = size.full * grad, size.shard * grad
+            keep(size.master + moments * 4 * size.shard, "optimizer", for_optimizer)
+            state.moments += moments * 4 * size.shard * (not for_optimizer)
+            state.gradients += whole * holds
+            if for_optimizer or not holds:
+                keep(summed, "gradients", for_optimizer, pinned=True)
+            is_cut = stage > 0 and data > 1  # if not, a first micro-batch's gradients go straight to their sum
+            locals_ += [whole] * (not holds and bool(is_cut or for_optimizer or laps > 1))
+            reducing += whole * size.is_staged
+            if stage in (1, 2):
+                spreading = max(spreading, size.full * width * size.is_staged)
+            if is_cut and (holds or for_optimizer):
+                shards.append(summed)
+            elif stage in (1, 2) and width < 4:
+                shards.append(size.shard * width)
+            move((2 * laps - 1) * summed + size.shard * width, for_optimizer)
+            state.to_disk += 8 * (1 + moments) * size.shard * (for_optimizer == "disk")
+            state.to_shards += laps * (whole - summed) if stage else _all_reduce(whole, data)
+            state.to_replicas += _all_reduce(summed, layout.replicas) if stage else 0
+            state.to_ties += _all_reduce(summed, bucket.copies)
+            state.collected += size.full * width + whole * (1 + holds)
+            state.copied += laps * 2 * summed * is_cut
+            state.trained += size.shard
+            if not for_optimizer and job.optimizer.name == "sgd":  # torch's own step takes fp32 gradients
+                state.updating += 4 * size.shard * (grad < 4)
+        state.buffers += sum(wholes) * in_pipeline
+        pooled.append(_Buffers(tuple(wholes), tuple(locals_), tuple(shards), gathering, reducing, spreading))
+    state.buffers += (_most_in_use if on_gpu else _pool_size)(tuple(with_prefetch(tape)), tuple(pooled))
+    return state
+
+
+def _all_reduce(size: int, ranks: int) -> int:
+    return 2 * size * (ranks - 1) // ranks
+
+
+def _trainable(units: Units) -> set[int]:
+    return {index for index, unit in enumerate(units.kinds) if any(bucket.trains for bucket in unit)}
+
+
+@cache
+def _size(kind: _Kind, stage: int, parts: int, in_one_store: bool, frugal: bool) -> _Size:
+    store = MemoryStore(META)
+    store.frugal = frugal
+    stores: Any = SimpleNamespace(
+        device=store, parameters=store, optimizer=store if in_one_store else MemoryStore(META)
+    )
+    group: Any = SimpleNamespace(rank=0)
+    parameter = nn.Parameter(torch.empty(0), kind.trains)
+    members = [(parameter, Placement(("",), shape, parts)) for shape in kind.shapes]
+    bucket = Bucket(members, kind.dtype, group, stores, stage=stage)
+    master = 0 if bucket.master is bucket.values else 4 * bucket.master.numel
+    return _Size(
+        bucket.packing.full_numel,
+        bucket.packing.shard_numel,
+        bucket.values.numel * bucket.values.dtype.itemsize,
+        master,
+        parts > 1 and len(bucket.packing.pieces) > 1,
+    )
+
+
+@lru_cache(maxsize=256)
+def _most_in_use(tape: Sequence[Op], units: Sequence[_Buffers]) -> int:
+    """On a GPU, where a buffer goes back to torch's allocator as soon as it is idle."""
+    gathered: deque[_Buffers] = deque(maxlen=RESIDENT_UNITS + 1)
+    most = in_flight = sending = 0  # the last two are those of the latest all-gather and of the latest reduction
+    for kind, index in tape or [(REDUCE, index) for index in range(len(units))]:
+        unit = units[index]
+        if kind == GATHER:  # the one before is waited for only once this one is issued
+            gathered.append(unit)
+            busy, in_flight = in_flight + unit.gathering + sending, unit.gathering
+        else:  # the one before is waited for once this one's gradients are there
+            busy = in_flight + sum(unit.locals) + max(sending, unit.reducing)
+            sending = sum(unit.locals) + unit.reducing
+        most = max(most, busy + sum(sum(each.wholes) for each in gathered))
+    spread = 0
+    for unit in (unit for unit in units if unit.shards or unit.spreading):
+        most = max(most, sum(unit.shards) + max(spread, unit.spreading))
+        spread = sum(unit.shards) + unit.spreading
+    return most
+
+
+@lru_cache(maxsize=256)
+def _pool_size(tape: Sequence[Op], units: Sequence[_Buffers]) -> int:
+    """On the CPU, where the pool keeps what a step's all-gathers, reductions and update have needed."""
+    pool = BufferPool(META)
+    gathered: deque[list[Tensor]] = deque()
+    sending: deque[list[Tensor]] = deque()
+
+    def take(held: deque[list[Tensor]], most: int, sizes: Sequence[int]) -> None:
+        if len(held) == most:
+            held.popleft()
+        held.append([pool.take(size, torch.uint8) for size in sizes])
+
+    for kind, index in tape:
+        if kind == GATHER:
+            take(gathered, RESIDENT_UNITS + 1, units[index].wholes)
+        else:
+            take(sending, 2, units[index].locals)
+    gathered.clear()
+    sending.clear()
+    for unit in units:
+        take(sending, 2, unit.shards)
+    return pool.nbytes

@@ -1,0 +1,93 @@
+"""`compile: true`: compiles a model block by block, so that all blocks of one kind share their graphs.
+
+The compiler sees none of the engine. For the length of a call, a block has plain tensors for parameters, and the
+engine's wrappers inside it are either taken off or hidden. So collectives stay outside every graph, in their order.
+The compiler fuses norms, activations and rotary embeddings itself, and keeps our attention and matmul as operators.
+"""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
+
+from phalanx.model.huggingface import passes_cache
+from phalanx.model.patching import count_wrappers, forward_in_graph, wrap_method
+from phalanx.runtime.mounts import file_system_of
+
+_SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse")
+
+
+class _Plain(torch.autograd.Function):
+    """The same memory, but no view: the compiler would look at a view's base, and at that one's `.grad`."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        return grads[0]
+
+
+class Compiler:
+    def __init__(self, modules: Iterable[nn.Module], undo: ExitStack) -> None:
+        self.needs_calls: Callable[[nn.Module], bool] = lambda _: False  # whether a pipeline must see inside it
+        self.needs_casts: Callable[[nn.Module, Any], bool] = lambda *_: False  # for arguments wider than its weights
+        self._inner: dict[nn.Module, int] = {}  # how many of each module's wrappers run inside a compiled call
+        self._compile = cache(torch.compile)
+        self._modules = list(dict.fromkeys(modules))
+        for module in self._modules:
+            wrap_method(module, "forward", partial(self._call, module, count_wrappers(module)), undo, role="optional")
+        if self._modules:
+            keep_cache_on_host()
+
+    def freeze_wrappers(self) -> None:
+        """The wrappers that are there now also run inside a compiled call. Later ones do not."""
+        for module in (inner for outer in self._modules for inner in outer.modules()):
+            self._inner[module] = count_wrappers(module)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        usual, self.needs_calls = self.needs_calls, lambda _: True
+        try:
+            yield
+        finally:
+            self.needs_calls = usual
+
+    def _call(self, module: nn.Module, wrappers: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.needs_calls(module) or passes_cache(args, kwargs) or self.needs_casts(module, (args, kwargs)):
+            return forward(*args, **kwargs)
+        with ExitStack() as undo:
+            while type(_get_current_function_mode()).__module__.startswith("phalanx."):
+                undo.enter_context(_pop_mode_temporarily())
+            undo.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))  # or blocks lose hooks
+            views = cache(lambda parameter: _Plain.apply(parameter.view_as(parameter)))  # ZeRO-3 gathers it here
+            for inner in module.modules():
+                held = {key: p for key, p in inner._parameters.items() if isinstance(p, nn.Parameter)}
+                undo.callback(inner._parameters.update, held)
+                inner._parameters.update({key: views(parameter) for key, parameter in held.items()})
+                if inner is not module and "forward" in vars(inner):
+                    in_graph = forward_in_graph(inner, self._inner.get(inner, 0))
+                    undo.callback(vars(inner).__setitem__, "forward", vars(inner).pop("forward"))
+                    vars(inner).update({"forward": in_graph} if in_graph else {})
+            return self._compile(forward_in_graph(module, wrappers, is_whole_graph=True))(*args, **kwargs)
+
+
+def keep_cache_on_host() -> None:
+    """Ranks of many hosts that lock one folder on a network file system stall each other. A folder you chose stays."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    default = default_cache_dir()
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default) == default:
+        folders = (Path(folder) for folder in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"))
+        writable = (folder for folder in folders if os.access(folder, os.W_OK))
+        if local := next((f for f in writable if not file_system_of(f).startswith(_SHARED_FILE_SYSTEMS)), None):
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(local / Path(default).name)

@@ -1,0 +1,103 @@
+"""An attention mask that is stored as the lengths of its documents."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from phalanx.runtime.device import upload
+
+
+class DocumentMask(Tensor):
+    """A causal mask [rows, 1, length, length] in which a token sees only its own document, and at most `window` tokens.
+
+    Our kernels read the boundaries. Any other operation gets the dense mask, so code that we do not know stays right.
+    That mask is boolean, or of a floating type to be added to the scores.
+    """
+
+    bounds: Tensor  # int32, on the host: 0, and where each document ends when the rows are laid end to end
+    cu_seqlens: Tensor  # the same, on the mask's device
+    window: int | None
+    is_packed: bool  # whether any row holds several documents
+    _dense: list[Tensor]  # the dense mask once it is needed, shared with this mask's aliases
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def of(
+        cls,
+        bounds: Sequence[int],
+        length: int,
+        device: torch.device | str,
+        *,
+        window: int | None = None,
+        dtype: torch.dtype = torch.bool,
+    ) -> Self:
+        """Every multiple of `length` must be among the `bounds`, since no document spans two rows."""
+        rows = bounds[-1] // length
+        # Each pipeline stage makes its own, so there is nothing to replay.
+        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            on_host = torch.tensor(bounds, dtype=torch.int32, device="cpu")
+            parts = {"bounds": on_host, "cu_seqlens": upload(on_host.clone(), torch.device(device))}
+            for part in parts.values():  # the compiler must not specialize on the number of documents
+                torch._dynamo.maybe_mark_dynamic(part, 0)
+            settings = dtype, None if window is None or window >= length else window, len(bounds) > rows + 1
+            return cls.__tensor_unflatten__(parts, settings, (rows, 1, length, length), None)
+
+    @property
+    def is_only_causal(self) -> bool:
+        return not self.is_packed and self.window is None
+
+    @property
+    def is_intact(self) -> bool:
+        """False once the model has written to the dense mask, after which the boundaries say too little."""
+        return torch.compiler.is_compiling() or self._version == 0
+
+    def dense(self) -> Tensor:
+        return self.view(self.shape)
+
+    def _materialize(self) -> Tensor:
+        if self._dense:
+            return self._dense[0]
+        rows, _, length, _ = self.shape
+        queries = torch.arange(rows * length, dtype=torch.int32, device=self.device).view(rows, 1, length, 1)
+        mask = (queries.mT <= queries) & (queries.mT >= first_visible(self.cu_seqlens, queries, self.window))
+        if self.dtype != torch.bool:
+            mask = torch.full_like(mask, torch.finfo(self.dtype).min, dtype=self.dtype).masked_fill(mask, 0)
+        if type(mask) is Tensor:  # the compiler's stand-ins must not outlive their graph
+            self._dense.append(mask)
+        return mask
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"DocumentMask(shape={tuple(self.shape)}, window={self.window})"
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if function in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):  # as recomputation does to inputs
+            mask = args[0]
+            parts = {"bounds": mask.bounds, "cu_seqlens": mask.cu_seqlens}
+            alias = cls.__tensor_unflatten__(parts, mask.__tensor_flatten__()[1], mask.shape, mask.stride())
+            alias._dense = mask._dense
+            return alias
+        args, kwargs = tree_map_only(cls, cls._materialize, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        """With its inverse, this lets the compiler take the mask as an input."""
+        return ["bounds", "cu_seqlens"], (self.dtype, self.window, self.is_packed)
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], settings: Any, shape: Any, strides: Any) -> Any:
+        dtype, window, is_packed = settings
+        device = parts["cu_seqlens"].device
+        mask = Tensor._make_wrapper_subclass(DocumentMask, shape, strides, dtype=dtype, device=device)
+        vars(mask).update(parts, window=window, is_packed=is_packed, _dense=[])
+        return mask
+
+
+def first_visible(cu_seqlens: Tensor, tokens: Tensor, window: int | None) -> Tensor:
+    """The earliest token that each of `tokens` attends to. Tokens are numbered with the rows laid end to end."""
+    starts = cu_seqlens[torch.bucketize(tokens, cu_seqlens, right=True) - 1]
+    return starts if window is None else torch.maximum(starts, tokens - (window - 1))

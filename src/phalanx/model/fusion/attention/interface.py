@@ -1,0 +1,65 @@
+"""What an attention kernel is given, and the interface that all of them have."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from phalanx.runtime.device import seeded
+
+
+@dataclass(frozen=True)
+class AttentionInputs:
+    query: Tensor  # [rows, heads, length, width]
+    key: Tensor  # [rows, key heads, length, width]; each key head serves a run of query heads
+    value: Tensor  # like the key
+    bounds: list[int]  # as in `DocumentMask`
+    cu_seqlens: Tensor
+    scale: float
+    window: int | None  # None too if no document is longer
+    soft_cap: float | None
+    dropout: float
+    seed: int  # of the dropout
+
+    @property
+    def lengths(self) -> list[int]:
+        return [end - start for start, end in pairwise(self.bounds)]
+
+    @property
+    def is_only_causal(self) -> bool:
+        return self.window is None and self.soft_cap is None and not self.dropout
+
+    def seeded(self) -> AbstractContextManager[None]:
+        return seeded(self.query.device, self.seed) if self.dropout else nullcontext()
+
+
+@dataclass(frozen=True)
+class AttentionOutputs:
+    out: Tensor  # with the query's shape
+    log_sums: Tensor  # [heads, rows * length]: the log-sum-exp of each query's scores
+    rng_state: Tensor | None = None  # FlashAttention's, for its dropout
+
+
+class AttentionKernel(Protocol):
+    def forward(self, problem: AttentionInputs) -> AttentionOutputs: ...
+
+    def backward(self, problem: AttentionInputs, result: AttentionOutputs, grad: Tensor) -> tuple[Tensor, ...]:
+        """The gradients of the query, the key and the value."""
+
+
+def log_sum_dtype(query: Tensor) -> torch.dtype:
+    """The native kernel keeps two floats for each query, and fp32 would lose one of them beside a large score."""
+    return torch.float64 if query.is_cpu else torch.float32
+
+
+def end_to_end(tensor: Tensor) -> Tensor:
+    """[rows, heads, length, width] as [rows * length, heads, width]."""
+    return tensor.transpose(1, 2).flatten(0, 1)
+
+
+def as_rows(tensor: Tensor, rows: int) -> Tensor:
+    """The inverse of `end_to_end`."""
+    return tensor.unflatten(0, (rows, -1)).transpose(1, 2)

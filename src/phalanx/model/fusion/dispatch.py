@@ -1,0 +1,81 @@
+"""When a kernel of ours may be handed tensors. On the meta device, as in a plan, it only allocates its results."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from phalanx.errors import first_line, warn
+from phalanx.model.fusion.cuda_selftest import try_out
+from phalanx.runtime import native
+
+
+def has_kernels() -> bool:
+    return native.extension is not None and native.extension.has_layers
+
+
+@cache
+def misses_amx() -> bool:
+    """Whether torch can use AMX and the extension was built without it. Torch then multiplies bf16 much faster."""
+    return "amx" not in native.extension.variants() and torch.cpu._init_amx()
+
+
+def are_plain(*tensors: Tensor) -> bool:
+    """Dense, not empty, of one type, and outside all that would have to see the operations inside a kernel."""
+    first = tensors[0]
+    return (
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.autograd.forward_ad._current_level >= 0)
+        and all(type(t) is Tensor and t.layout == torch.strided and not t.is_nested and t.numel() for t in tensors)
+        and all((t.dtype, t.device) == (first.dtype, first.device) for t in tensors)
+        and not any(t.is_neg() or t._is_zerotensor() for t in tensors)  # whose memory is not their values
+        and not (torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active())
+        and not any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))  # as `is_grads_batched` makes them
+    )
+
+
+def by_autograd(plain: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    return torch.func.vjp(plain, *inputs)[1](grad)
+
+
+def has_kernel(tensor: Tensor) -> bool:
+    """Whether there are kernels for its type and its device."""
+    if tensor.dtype not in native.KERNEL_TYPES:
+        return False
+    return bool(_cuda_kernels(tensor.device)) if tensor.is_cuda else tensor.is_meta or (tensor.is_cpu and has_kernels())
+
+
+def sample(*shape: int) -> Tensor:
+    """Values of many sizes, on which to compare a model's function with a formula."""
+    count = math.prod(shape)
+    return (torch.arange(count, device="cpu").sin() * torch.logspace(-3, 3, count, device="cpu")).view(shape)
+
+
+def blank_heads(like: Tensor, device: str | None = None) -> Tensor:
+    """With positions before heads in memory, which is how the layers around attention have it."""
+    return torch.empty_permuted(like.shape, (0, 2, 1, 3), dtype=like.dtype, device=device or like.device)
+
+
+def launch(kernel: str, like: Tensor, *arguments: object) -> None:
+    if like.is_cuda:
+        with torch.cuda.device(like.device):
+            getattr(_cuda_kernels(like.device), kernel)(*arguments)
+    elif not like.is_meta:
+        addresses = (each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments)
+        getattr(native.extension, kernel)(*addresses, native.TYPE_CODES[like.dtype], torch.get_num_threads())
+
+
+@cache
+def _cuda_kernels(device: torch.device) -> ModuleType | None:
+    """Triton may be absent, lack a C compiler, or not know the card."""
+    try:
+        from phalanx.model.fusion import cuda_kernels
+
+        with torch.cuda.device(device), torch._C.DisableTorchFunction():
+            try_out(cuda_kernels, device)
+    except Exception as error:
+        warn(f"the fused layers' Triton kernels fail here ({first_line(error)}); using torch's slower operations")
+        return None
+    return cuda_kernels

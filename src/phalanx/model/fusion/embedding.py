@@ -1,0 +1,30 @@
+"""Gives embeddings sparse gradients, so that a micro-batch does not fill and add a whole table.
+
+Only on the CPU: a GPU adds a sparse tensor's rows in any order, and a run would not repeat.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+
+from phalanx.model.patching import wrap_method
+
+
+def use_sparse_gradients(model: nn.Module, undo: ExitStack) -> None:
+    for layer in model.modules():
+        if isinstance(layer, nn.Embedding) and "weight" in layer._parameters:
+            wrap_method(layer, "forward", partial(_look_up, layer, layer.weight), undo, role="optional")
+
+
+def _look_up(layer: nn.Embedding, weight: Tensor, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with DisableTorchFunction():
+        plain = layer.weight is weight and weight.is_cpu and not (weight._backward_hooks or layer.scale_grad_by_freq)
+    sparse, layer.sparse = layer.sparse, layer.sparse or plain
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        layer.sparse = sparse

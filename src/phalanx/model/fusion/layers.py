@@ -1,0 +1,221 @@
+"""Finds the layers that a kernel can serve, and wraps them.
+
+A class of transformers' is a norm or a gate if its `forward`, given an object with nothing but that layer's parts,
+returns what the plain formula does. So no list of models is kept, and one that changes is no longer recognised.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from phalanx.model.fusion.attention import AttentionBackend, DocumentMask, causal_attention
+from phalanx.model.fusion.dispatch import has_kernels, sample
+from phalanx.model.fusion.matmul import has_products, linear, traced_linear
+from phalanx.model.fusion.rotary import plain_rotate, rotate
+from phalanx.model.fusion.rowwise import plain_rms_norm, plain_swiglu, rms_norm, swiglu
+from phalanx.model.huggingface import is_hugging_face
+from phalanx.model.patching import has_own_forward, untraced, wrap_method
+from phalanx.runtime.native import KERNEL_TYPES
+
+_ATTENDS = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
+_OWN_MODES = ("phalanx.", "torch.utils._device")
+_ROTARY = "apply_rotary_pos_emb"
+
+
+def fuse_layers(model: nn.Module, undo: ExitStack, *, on_gpu: bool, linear_layers: bool = False) -> "Fusion | None":
+    """Before any other wrapper. A `forward` that the script has replaced stays, as does a model that it compiled."""
+    if any(module._compiled_call_impl or type(module).__name__ == "OptimizedModule" for module in model.modules()):
+        return None
+    served = on_gpu or has_kernels()
+    linear_layers &= not on_gpu and has_products()
+    fusion = Fusion(AttentionBackend(model))
+
+    def wrap(module: nn.Module, fused: Callable[..., Any], *first: Any, in_graph: Any = untraced) -> None:
+        wrapper = partial(fusion.choose, module, partial(fused, *first))
+        wrap_method(module, "forward", wrapper, undo, role="shortcut", in_graph=in_graph)
+
+    for module in (module for module in model.modules() if "forward" not in vars(module)):
+        kind = _kind(forward := inspect.getattr_static(type(module), "forward"))
+        if forward is nn.Linear.forward:
+            if linear_layers and type(module._parameters.get("weight")) is nn.Parameter:
+                wrap(module, _linear, module, in_graph=lambda own: MethodType(traced_linear, own.__self__))
+        elif kind == "attention":
+            names = inspect.unwrap(forward).__globals__
+            if served and names.get("__name__", "").startswith("transformers.models.") and _rotates(names.get(_ROTARY)):
+                wrap(module, _rotating, names, names[_ROTARY])
+            if module not in fusion.attention.layers and not on_gpu:  # where torch's skips what is above the diagonal
+                wrap(module, _attending)
+        elif kind == "norm" and served:
+            wrap(module, _norm, module)
+        elif kind == "gate" and served:
+            wrap(module, _gate, module)
+    fusion.attention.attach(fusion.wants_attention, undo)
+    return fusion
+
+
+class Fusion:
+    """Chooses between the kernels and the model's own code. A prediction takes the latter, for an export's bits."""
+
+    def __init__(self, attention: AttentionBackend) -> None:
+        self.attention, self._is_validating = attention, False
+        # A script's mode may change the calls that a kernel would hide. It stays set, since a recomputed forward must
+        # save what the first did, and runs outside the mode.
+        self._saw_a_mode = False
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Validation uses our attention too, since a dense mask could take more memory than training does."""
+        self._is_validating = True
+        try:
+            yield
+        finally:
+            self._is_validating = False
+
+    def wants_attention(self, model: nn.Module) -> bool:
+        is_wanted = model.training or torch.is_grad_enabled() or self._is_validating
+        return is_wanted and self._may_fuse() and not torch._C._is_any_autocast_enabled()
+
+    def choose(self, module: nn.Module, fused: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (module.training or torch.is_grad_enabled()) and self._may_fuse():
+            return fused(forward, *args, **kwargs)
+        return forward(*args, **kwargs)
+
+    def _may_fuse(self) -> bool:
+        if torch.compiler.is_compiling():
+            return False
+        homes = (type(mode).__module__ for mode in _get_current_function_mode_stack())
+        self._saw_a_mode |= not all(home.startswith(_OWN_MODES) for home in homes)
+        return not self._saw_a_mode
+
+
+@cache
+def _kind(forward: Callable[..., Tensor]) -> str | None:
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    if code and _ATTENDS.intersection(code.co_names):
+        return "attention"
+    is_theirs = code and code.co_argcount == 2 and str(forward.__module__).startswith("transformers.models.")
+    return _tried(forward) if is_theirs else None
+
+
+def _tried(forward: Callable[..., Tensor]) -> str | None:
+    hidden, weight = sample(2, 3, 8), sample(8)
+    norm = SimpleNamespace(weight=weight, variance_epsilon=0.25)
+    gate = SimpleNamespace(gate_proj=weight.mul, up_proj=weight.add, down_proj=weight.sub, act_fn=functional.silu)
+    trials = {
+        "norm": (norm, plain_rms_norm(hidden, weight, 0.25)),
+        "gate": (gate, weight - plain_swiglu(weight * hidden, weight + hidden)),
+    }
+    for kind, (parts, expected) in trials.items():
+        with suppress(Exception):  # it needs more than these parts
+            if torch.equal(forward(parts, hidden), expected):
+                return kind
+    return None
+
+
+@cache
+def _rotates(function: Any) -> bool:
+    """Whether a model's rotary function turns whole heads by halves."""
+    heads, angles = (sample(2, 4, 3, 8), sample(2, 2, 3, 8)), sample(2, 2, 3, 8).unbind()
+    with suppress(Exception):  # it takes other arguments
+        turned = zip(function(*heads, *angles), heads, strict=True)
+        return all(torch.equal(theirs, plain_rotate(given, *angles)) for theirs, given in turned)
+    return False
+
+
+def _rotating(names: dict[str, Any], own: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The model calls its rotary function by a global name, which stands for the kernel during this call."""
+    if names[_ROTARY] is not own:
+        return forward(*args, **kwargs)
+    names[_ROTARY] = partial(_rotate_both, own)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        names[_ROTARY] = own
+
+
+def _rotate_both(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs and len(args) == 4 and all(each.dim() == 4 and not each.shape[3] % 2 for each in args[:2]):
+        *both, cos, sin = args
+        fits = all(cos.shape[1:] == x.shape[2:] and cos.shape[0] in (1, x.shape[0]) for x in both)
+        if fits and cos.shape == sin.shape and _need_no_cast(*args):
+            return tuple(rotate(heads, cos, sin) for heads in both)
+    return own(*args, **kwargs)
+
+
+def _linear(module: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    if kwargs or len(args) != 1 or type(args[0]) is not Tensor:
+        return forward(*args, **kwargs)
+    return linear(args[0], module.weight, module.bias)
+
+
+def _norm(module: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    weight, eps = module.weight, module.variance_epsilon
+    if kwargs or len(args) != 1 or isinstance(eps, Tensor) or not _need_no_cast(args[0], weight):
+        return forward(*args, **kwargs)
+    return rms_norm(args[0], weight, eps)
+
+
+def _need_no_cast(*tensors: Tensor) -> bool:
+    """Models that agree on a trial differ in the type that they give to a mixture, and in what they do to float64."""
+    return tensors[0].dtype in KERNEL_TYPES and all(each.dtype == tensors[0].dtype for each in tensors)
+
+
+def _gate(module: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    if kwargs or len(args) != 1 or not _is_bare_silu(module.act_fn):
+        return forward(*args, **kwargs)
+    return module.down_proj(swiglu(module.gate_proj(args[0]), module.up_proj(args[0])))
+
+
+def _is_bare_silu(activation: Any) -> bool:
+    """Nobody would miss its call."""
+    is_silu = type(activation) is nn.SiLU or is_hugging_face(activation, "SiLUActivation")
+    hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    if not is_silu or has_own_forward(activation):
+        return False
+    return not any(getattr(activation, name) or getattr(nn.modules.module, f"_global{name}") for name in hooks)
+
+
+def _attending(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _Attending():
+        return forward(*args, **kwargs)
+
+
+class _Attending(TorchFunctionMode):
+    """For a layer that calls torch's attention itself, and not through transformers' interface."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.scaled_dot_product_attention and (causal := _as_causal(*args, **kwargs)):
+            return causal_attention(*causal)
+        return function(*args, **kwargs)
+
+
+def _as_causal(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[Any, ...] | None:
+    """The arguments of `causal_attention`, if the shapes allow it. They are all that a pipeline's stages share."""
+    if dropout_p or isinstance(scale, Tensor) or attn_mask is not None or not is_causal:
+        return None
+    if any(each.is_nested or each.dim() != 4 or not each.numel() for each in (query, key, value)):
+        return None
+    (rows, heads, length, width), shared = query.shape, key.shape[1]
+    scale = width**-0.5 if scale is None else scale
+    is_grouped = heads % shared == 0 if enable_gqa else heads == shared
+    if not (is_grouped and key.shape == value.shape == (rows, shared, length, width) and scale > 0):
+        return None
+    return query, key, value, DocumentMask.of(range(0, rows * length + 1, length), length, query.device), scale

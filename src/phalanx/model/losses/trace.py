@@ -1,0 +1,354 @@
+"""Follows the torch calls that compute a loss, and knows each scalar among their results as a sum of addends.
+
+It sees what autograd's graph lacks: counts that need no gradient, and evaluation. It never reads a tensor's values, so
+the host does not wait for the GPU.
+"""
+
+import sys
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial, reduce
+from itertools import islice
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, has_torch_function
+
+from phalanx.model.losses import addends as algebra
+from phalanx.model.losses.addends import RATIOS, Addend, Addends, Kind, as_count, needs_gradient, nonzero, of_batch
+from phalanx.model.losses.reductions import CLASS_LOSSES, LOSSES, reduction_of
+from phalanx.model.tensor_calls import METADATA, name_of, tensors_among
+
+# What a tensor's values come from.
+_BATCH = 1  # the samples
+_SELECTED = 2  # those of their elements that a mask chose
+_PAIRED = 4  # pairs of samples
+_LOOSE = 8  # single samples, or scalars that were reduced before
+_POOLED = 16  # sums over the samples, such as one for each class
+_RATIOS = 32  # such sums, divided by others
+
+_UNCHANGED = "float double half bfloat16 long int to type type_as cpu cuda clone contiguous view reshape squeeze"
+_UNCHANGED += " unsqueeze flatten nan_to_num sum mean __getitem__"
+_OPERATIONS = {
+    **dict.fromkeys(["add", "radd", "iadd"], "add"),
+    **dict.fromkeys(["sub", "subtract", "isub"], "sub"),
+    **dict.fromkeys(["mul", "multiply", "rmul", "imul"], "mul"),
+    **dict.fromkeys(["div", "divide", "true_divide", "truediv", "itruediv", "idiv"], "div"),
+    **dict.fromkeys(["rdiv", "rtruediv"], "rdiv"),
+    **dict.fromkeys(["clamp", "clamp_min", "clip", "maximum", "max"], "floor"),
+    **dict.fromkeys([name.strip("_") for name in _UNCHANGED.split()], "same"),
+    **{name: name for name in ("rsub", "neg", "reciprocal", "detach", "where")},
+}
+_PRODUCTS = frozenset(["matmul", "__matmul__", "mm", "cdist", "einsum", "linear"])
+_LENGTHS = frozenset(["__len__", "shape", "size", "numel", "nelement"])
+_READS = frozenset(["item", "__int__", "__float__"])
+
+
+class _Known(NamedTuple):
+    tensor: "weakref.ref[Tensor]"
+    origin: int
+    addends: Addends | None = None  # of a scalar
+    stacked: Sequence[Addends] = ()  # of a vector of scalars
+    denominator: Tensor | None = None  # the count that its elements were divided by, as in `mask / mask.sum()`
+    divisor: float | None = None  # the Python number that the last call divided them by
+
+
+def is_torch_loss(function: Any) -> bool:
+    """Whether it is one of torch's own, whose trace is always complete."""
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__module__", None) in (functional.__name__, nn.modules.loss.__name__)
+
+
+class LossTrace(TorchFunctionMode):
+    def __init__(self, rows: int, cross_entropy: Callable[..., Tensor] | None = None) -> None:
+        """`cross_entropy` is called in the place of torch's."""
+        super().__init__()
+        self._rows, self._cross_entropy = rows, cross_entropy
+        self._known: dict[int, _Known] = {}
+        self._places: Counter[int] = Counter()
+        self._compiled: list[tuple[Tensor, Any]] = []  # class losses inside compiled code, with their reductions
+        self.follows_tensors = True  # else only scalars are followed, and all other tensors count as the batch's
+        self.class_counts: list[Tensor | float] = []  # of the mean cross-entropies
+        self.numbers_read: set[float] = set()  # from tensors, as by `.item()`
+        self.is_open = False  # whether it met activations that it was not given, or other ranks
+        self.has_measured = False  # whether the code asked for a size that may be the number of samples
+        self.met_compiler = False
+        self.is_narrow = False  # whether any result had 16 bits
+        self.is_loose = False  # whether anything was reduced from single samples or from other scalars
+
+    def admit(self, tensors: Iterable[Tensor]) -> None:
+        """These hold the batch's samples."""
+        for tensor in tensors:
+            if tensor.dim() and not isinstance(tensor, nn.Parameter) and self._find(tensor) is None:
+                self._known[id(tensor)] = _Known(weakref.ref(tensor), _BATCH)
+
+    def declare(self, tensor: Tensor, addends: Addends) -> None:
+        self._known[id(tensor)] = _Known(weakref.ref(tensor), _BATCH if of_batch(addends) else 0, addends)
+
+    def addends(self, value: Tensor | float) -> Addends:
+        """Of a scalar."""
+        if not isinstance(value, Tensor):
+            return [Addend(Kind.FIXED, value)]
+        found = known.addends if (known := self._find(value)) else None
+        if found is None:
+            for reduced in (reduced for result, reduced in self._compiled if result is value and reduced):
+                return [Addend(reduced[0], _copy(value), "compiled", reduced[1], follows_data=True)]
+        elif not value.requires_grad or needs_gradient(found):
+            return found
+        elif len(found) == 1:  # the result of a custom autograd function, which gets its history afterwards
+            return [replace(found[0], value=_copy(value))]
+        if value.dtype != torch.bool and (known.origin if known else _has_history(value)):
+            return [Addend(Kind.UNKNOWN, _copy(value), "unknown")]
+        return [Addend(Kind.FIXED, _copy(value))]
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # the compiler can follow none of the rest
+            result, self.met_compiler = function(*args, **kwargs), True
+            if function is functional.cross_entropy or function is functional.nll_loss:
+                self._compiled.append((result, reduction_of("nll_loss", args, kwargs)))
+            return result
+        name = name_of(function)
+        if name in METADATA:
+            self.has_measured |= name in _LENGTHS and (name != "size" or kwargs.get("dim", (*args, 0)[1]) == 0)
+            return function(*args, **kwargs)
+        if name in CLASS_LOSSES and getattr(function, "__module__", None) == functional.__name__:
+            return self._class_loss(name, function, args, kwargs)
+        operation, divided = _OPERATIONS.get(name.strip("_")), None
+        if operation and _are_scalars(args[:1] if operation == "same" else args, kwargs):
+            return self._arithmetic(operation, name, function, args, kwargs)
+        if operation == "div" and self.follows_tensors and len(args) == 2 and _is_scalar(args[1]):
+            divided = as_count(self.addends(args[1]))
+            args = args if divided is None else (args[0], nonzero(args[1]))
+        result = function(*args, **kwargs)
+        if _is_scalar(result) and (name.startswith("new_") or name.endswith("_like")):
+            return result
+        if _is_scalar(result) and (result.dim() == 0 or _are_scalars(args, kwargs, reduced=self._is_reduced)):
+            return self._reduced(name, result, args, kwargs)
+        if name in _READS:
+            self.numbers_read.add(result)
+        elif self.follows_tensors:
+            self.is_open |= str(getattr(function, "__module__", "")).startswith("torch.distributed")
+            self._follow(name, args[0] if name == "__setitem__" else result, args, kwargs, divided)
+        return result
+
+    # Tensors
+
+    def _find(self, tensor: Tensor) -> _Known | None:
+        known = self._known.get(id(tensor))
+        return known if known is not None and known.tensor() is tensor else None
+
+    def _is_reduced(self, tensor: Tensor) -> bool:
+        known = self._find(tensor)
+        return known is not None and known.addends is not None
+
+    def _origin(self, args: Sequence[Any], kwargs: Any) -> tuple[int, Tensor | None]:
+        origin, count = 0, None
+        for tensor in tensors_among((*args, *kwargs.values())):
+            if known := self._find(tensor):
+                origin |= known.origin
+                count = count if known.denominator is None else known.denominator
+                if known.origin and (known.addends or known.stacked):
+                    origin |= _LOOSE
+            elif _has_history(tensor):
+                origin |= _BATCH
+                self.is_open |= self.follows_tensors and tensor.dim() > 0
+            elif not self.follows_tensors and tensor.dim():
+                origin |= _BATCH
+        return origin, count
+
+    def _follow(self, name: str, result: Any, args: Sequence[Any], kwargs: Any, divided: Tensor | None) -> None:
+        origin, count = self._origin(args, kwargs)
+        if origin:
+            origin |= self._choice(name, result, args) | (0 if origin & _LOOSE else self._pooling(name, args, kwargs))
+            origin &= ~_PAIRED if name in ("diag", "diagonal") else -1
+        stacked: Sequence[Addends] = ()
+        if name in ("stack", "cat") and args and all(_is_scalar(t) and self._is_reduced(t) for t in args[0]):
+            stacked = [self.addends(each) for each in args[0]]
+        is_division = _OPERATIONS.get(name.strip("_")) == "div" and len(args) == 2 and isinstance(args[1], int | float)
+        count, divisor = count if divided is None else divided, args[1] if is_division else None
+        for tensor in tensors_among([result]):
+            self.is_narrow |= tensor.dtype in (torch.bfloat16, torch.float16)
+            self._known[id(tensor)] = _Known(weakref.ref(tensor), origin, None, stacked, count, divisor)
+
+    def _choice(self, name: str, result: Any, args: Sequence[Any]) -> int:
+        """What a call on the batch's tensors adds to the origin of its result."""
+        if name == "__getitem__":
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(each.dtype == torch.bool for each in tensors_among(index)):
+                return _SELECTED
+            return _LOOSE if index and isinstance(index[0], int) else 0
+        if name in ("masked_select", "nonzero", "argwhere") or (name == "where" and len(args) == 1):
+            return _SELECTED
+        if name in _PRODUCTS and isinstance(result, Tensor) and result.dim() == 2:
+            factors = [self._origin([each], {})[0] for each in tensors_among(args) if each.dim() == 2]
+            is_square = result.shape[0] == result.shape[1] and len(result) in (self._rows, 2 * self._rows)
+            return _PAIRED if is_square and len(factors) == 2 and all(factors) else 0
+        return _LOOSE if name in ("unbind", "__iter__") else 0
+
+    def _pooling(self, name: str, args: Sequence[Any], kwargs: Any) -> int:
+        if _OPERATIONS.get(name.strip("_")) == "div" and len(args) == 2:
+            return _RATIOS if all(self._origin([each], {})[0] & _POOLED for each in args) else 0
+        if name not in ("sum", "mean") or not args or args[0].shape[:1] != (self._rows,):
+            return 0
+        dims = args[1] if args[1:] else kwargs.get("dim", kwargs.get("axis"))
+        may_be_time = args[0].shape[1:2] == (self._rows,)  # with the samples along the second dimension
+        return _POOLED if not may_be_time and 0 in (dims if isinstance(dims, Sequence) else [dims]) else 0
+
+    # Scalars
+
+    def _class_loss(self, name: str, function: Any, args: Sequence[Any], kwargs: Any) -> Tensor:
+        if self._cross_entropy and name == "cross_entropy" and not has_torch_function(args):
+            function = self._cross_entropy
+        reduced = reduction_of(name, args, kwargs)
+        if reduced and reduced[0] is Kind.MEAN:
+            self.class_counts.append(count := reduced[1])
+            if kwargs.get("weight") is not None and isinstance(count, Tensor):
+                total = function(*args, **{**kwargs, "reduction": "sum"})  # its mean may have a gradient of NaN
+                return self._reduced(name, total / nonzero(count).to(total.dtype), args, kwargs, reduced)
+        result = function(*args, **kwargs)
+        if result.dim() == 0:
+            return self._reduced(name, result, args, kwargs, reduced)
+        self._follow(name, result, args, kwargs, None)
+        return result
+
+    def _reduced(self, name: str, result: Tensor, args: Sequence[Any], kwargs: Any, reduced: Any = None) -> Tensor:
+        origin, divided = self._origin(args, kwargs)
+        source = self._find(args[0]) if args and isinstance(args[0], Tensor) else None
+        if name in ("lt", "__lt__") and origin and isinstance(args[1], int) and args[1] == 1:
+            self.numbers_read.add(0)  # Python's `max(count, 1)` gives a plain 1 only for a count of zero
+        if not origin or result.dtype == torch.bool or result.is_complex():
+            self._known[id(result)] = _Known(weakref.ref(result), 0)
+            return result
+        if source and source.stacked and name in ("sum", "mean"):
+            joined = reduce(algebra.add, source.stacked)
+            self.is_loose |= self._rows > 1 and len(source.stacked) == self._rows
+            self.declare(result, joined if name == "sum" else algebra.times(joined, 1 / len(source.stacked)))
+            return result
+        self.is_loose |= bool(origin & _LOOSE)
+        reduced = reduced or reduction_of(name, args, kwargs)
+        if origin & _RATIOS:
+            self.declare(result, [Addend(Kind.UNKNOWN, _copy(result), self._key(), problem=RATIOS)])
+            return result
+        if reduced is None or origin & _PAIRED:
+            problem = f"applies {name.strip('_')} to all samples" if reduced is None else "compares samples in pairs"
+            self.declare(result, [Addend(Kind.UNKNOWN, _copy(result), self._key(), problem=problem)])
+            return result
+        kind, count = reduced
+        if kind is Kind.MEAN and (isinstance(count, Tensor) or not count):  # the mean of nothing is NaN
+            result = result.masked_fill(torch.as_tensor(count == 0), 0)
+        if divided is not None and name not in LOSSES:
+            kind, count = Kind.MEAN, divided
+        follows_data = isinstance(count, Tensor) or bool(origin & _SELECTED)
+        divisors = () if source is None or source.divisor is None else (source.divisor,)
+        self.declare(result, [Addend(kind, _copy(result), self._key(), count, follows_data, divisors=divisors)])
+        return result
+
+    def _arithmetic(self, operation: str, name: str, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        """Of a call on tensors with one element each."""
+        tensors = list(tensors_among(args[:1] if operation == "same" else (*args, *kwargs.values())))
+        # A micro-batch of one sample has such tensors too, and for these a sum or a mean is a reduction.
+        if any(tensor.dim() and not self._is_reduced(tensor) and self._origin([tensor], {})[0] for tensor in tensors):
+            result = function(*args, **kwargs)
+            if _is_scalar(result) and result.dim() == 0 and name in ("sum", "mean"):
+                return self._reduced(name, result, args, kwargs)
+            self._follow(name, result, args, kwargs, None)
+            return result
+        if not any(self._origin([tensor], {})[0] or self._is_reduced(tensor) for tensor in tensors):
+            result = function(*args, **kwargs)
+            self._follow(name, result, args, kwargs, None)
+            return result
+        values = args[:1] if operation in ("same", "detach") else args[1:] if operation == "where" else args
+        operands = [self.addends(value) for value in values if isinstance(value, Tensor | int | float)]
+        addends = _calculate(operation, operands, args, kwargs)
+        if operation == "div" and addends is not None and of_batch(operands[0]):
+            if of_batch(operands[1]):
+                args = args[0], nonzero(args[1])
+            elif not isinstance(args[1], Tensor) and args[1] == 0:
+                args = args[0], 1
+        result = function(*args, **kwargs)
+        if not _is_scalar(result):
+            self._follow(name, result, args, kwargs, None)
+            return result
+        if addends is None and any(map(of_batch, operands)):
+            problem = f"applies {name.strip('_')} to a sum or a mean over samples"
+            addends = [Addend(Kind.UNKNOWN, _copy(result), self._key(), problem=problem)]
+            if operation == "reciprocal" or (operation == "rdiv" and not isinstance(args[1], Tensor)):
+                addends = [replace(addends[0], inverse_of=operands[0], factor=args[1] if args[1:] else 1.0)]
+        self.declare(result, addends or [Addend(Kind.FIXED, _copy(result))])
+        return result
+
+    def _key(self) -> str:
+        """Names the script's call that is under way, by its place in the code."""
+        frame: Any = sys._getframe(1)
+        calls = []
+        while frame and (module := frame.f_globals.get("__name__", "")) != "phalanx.model.objective":
+            if not module.startswith(("torch.", "phalanx.")):
+                calls.append((frame.f_code.co_name, _position(frame.f_code, frame.f_lasti)))
+            frame = frame.f_back
+        place = zlib.crc32(repr(calls).encode())
+        self._places[place] += 1
+        return f"{place:x}#{self._places[place]}"
+
+
+def _calculate(operation: str, operands: Sequence[Addends], args: Sequence[Any], kwargs: Any) -> Addends | None:
+    match operation, operands:
+        case "same", [only]:
+            return only
+        case "detach", [only]:
+            return [replace(each, value=torch.as_tensor(each.value).detach()) for each in only]
+        case "neg", [only]:
+            return algebra.times(only, -1)
+        case "add", [left, right]:
+            return algebra.add(left, algebra.times(right, kwargs["alpha"]) if "alpha" in kwargs else right)
+        case "sub", [left, right]:
+            return algebra.add(left, algebra.times(right, -kwargs.get("alpha", 1)))
+        case "rsub", [left, right]:
+            return algebra.add(algebra.times(left, -1), right)
+        case "mul", [left, right]:
+            return algebra.multiply(left, right)
+        case "div", [left, right] if not kwargs.get("rounding_mode"):
+            return algebra.divide(left, right)
+        case "floor", [count, *bounds] if as_count(count) is not None and not any(map(of_batch, bounds)):
+            bound = kwargs.get("min", args[1] if args[1:] else None)  # one that only guards a division
+            has_ceiling = kwargs.get("max") is not None or len(bounds) > 1
+            return count if not has_ceiling and (not isinstance(bound, int | float) or bound <= 1) else None
+        case "where", [left, right] if not (of_batch(left) and of_batch(right)):
+            return left if of_batch(left) else right if of_batch(right) else None
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> object:
+    """In the source. The offset of a call changes when Python specializes the bytecode, and its position does not."""
+    return next(islice(code.co_positions(), offset // 2, None), None)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1
+
+
+def _are_scalars(args: Sequence[Any], kwargs: Any, reduced: Callable[[Tensor], bool] | None = None) -> bool:
+    """Whether a call has only tensors of one element; with `reduced`, one of them must also satisfy that."""
+    if not args or (isinstance(args[0], Tensor) and args[0].numel() != 1):
+        return False
+    tensors = list(tensors_among((*args, *kwargs.values())))
+    if not tensors or isinstance(args[0], list | tuple) or not all(tensor.numel() == 1 for tensor in tensors):
+        return False
+    return reduced is None or any(map(reduced, tensors))
+
+
+def _has_history(tensor: Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter) and tensor.grad_fn is not None
+
+
+def _copy(value: Tensor) -> Tensor:
+    """The script may change the original in place, as in `loss += penalty`."""
+    return value.reshape(()).to(torch.float32 if value.is_floating_point() else torch.float64, copy=True)

@@ -1,0 +1,68 @@
+"""Turns a micro-batch's addends into its share of the step's loss.
+
+A mean's share is its count over the total count, which is known only when all micro-batches have run. One total is
+corrected in the update. So a step first assumes that all counts are in proportion to one weight, and notes them. If
+they were not, it runs again with their totals.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from phalanx.model.losses.addends import Addends, Kind, total
+
+Form = Literal["pair", "sum", "mean", "means", "mixed", "fixed"]
+
+
+@dataclass(frozen=True)
+class Term:
+    """One micro-batch's loss. Everything is a scalar on the device, so that nothing waits for it."""
+
+    sum: Tensor
+    count: Tensor
+    metrics: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    form: Form = "pair"  # the step's loss is the total itself for a "sum", and else the total over the count
+    counts: Mapping[str, Tensor] = field(default_factory=dict)  # of each mean; assumed to be in proportion to `count`
+    refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    """What is known of a step's samples on all data ranks."""
+
+    rows: int = 1
+    is_split: bool = False
+    step: int = 0
+    counts: Mapping[str, float] | None = None  # in a second run, the total count of each mean
+    weight: float = 0.0  # and the total of the terms' own counts
+
+
+def scalar(value: Tensor | float, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        if not value.is_cpu or device.type == "cpu":
+            return value.detach().reshape(()).to(device, torch.float64)
+        value = value.item()  # a copy to the GPU would wait for it
+    return torch.full((), float(value), dtype=torch.float64, device=device)
+
+
+def weigh(loss: Tensor, addends: Addends, rows: int, whole: GlobalBatch, device: torch.device) -> Term:
+    sums, means, fixed = ([each for each in addends if each.kind is kind] for kind in (Kind.SUM, Kind.MEAN, Kind.FIXED))
+    masked = [each.count for each in means if each.follows_data and not sums]
+    weight = scalar(masked[0] if masked else rows, device)
+    if whole.counts is not None:
+        share = loss.new_zeros(()) + total(sums) + total(fixed) * (rows / whole.rows)
+        for mean in (mean for mean in means if whole.counts.get(mean.key)):
+            share = share + mean.value * (scalar(mean.count, device) / whole.counts[mean.key]).float()
+        return Term(share * (whole.weight or whole.rows), weight if whole.weight else scalar(rows, device))
+    counts = {mean.key: scalar(mean.count, device) for mean in means}
+    if sums and not means and not fixed:
+        return Term(loss, weight, form="sum")
+    if sums:
+        mixed = loss.new_zeros(()) + total(sums) * whole.rows + total([*means, *fixed]) * rows
+        return Term(mixed, weight, form="mixed", counts=counts)
+    form: Form = "means" if len(means) > 1 else "mean" if means else "fixed"
+    # The mean of nothing is NaN, and so is any multiple of it: only selecting gives zero.
+    return Term(torch.where(weight != 0, loss * weight.float(), 0), weight, form=form, counts=counts)

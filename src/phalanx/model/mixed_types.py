@@ -1,0 +1,101 @@
+"""Lets a model compute on inputs that are wider than its weights, such as an fp32 timestep under bf16.
+
+Such an input keeps its type, and torch promotes what is computed from it. Only calls that need a single type are
+changed: a matmul or a convolution runs in the narrow type, and any other call that torch refuses runs in fp32.
+"""
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from phalanx.model.batch import map_leaves
+from phalanx.model.tensor_calls import tensors_among
+
+_MATMULS = frozenset(
+    """linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addbmm baddbmm einsum tensordot
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    scaled_dot_product_attention multi_head_attention_forward""".split()  # noqa: SIM905
+)
+_NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
+
+
+class MixedTypes(TorchFunctionMode):
+    """A model that only ever gets integers, or the compute type, never runs under this mode."""
+
+    def __init__(self, dtype: torch.dtype, casting: Collection[nn.Module]) -> None:
+        """The `casting` layers cast their own inputs."""
+        super().__init__()
+        self._dtype, self._casting, self._is_needed = dtype, casting, False
+
+    def notice(self, inputs: Any) -> None:
+        """Looks at a call's inputs before the model runs."""
+        self._is_needed = self._is_needed or self._has_wide(inputs)
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """For a forward pass, and for a backward pass too, since that may recompute the forward pass."""
+        return self if self._is_needed else nullcontext()
+
+    def is_needed_in(self, block: nn.Module, arguments: Any) -> bool:
+        """Whether a wide argument may meet a weight whose layer does not cast it. The compiler cannot see this mode."""
+        if not (self._is_needed and self._has_wide(arguments)):
+            return False
+        owners = (module for module in block.modules() if any(p is not None for p in module._parameters.values()))
+        return not all(module in self._casting for module in owners)
+
+    def _has_wide(self, tree: Any) -> bool:
+        leaves: list[Any] = []
+        map_leaves(lambda leaf: leaves.append(leaf) or leaf, tree)  # type: ignore[func-returns-value]
+        return any(t.is_floating_point() and not _holds(self._dtype, t.dtype) for t in tensors_among(leaves))
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "backward" and hasattr(torch.overrides, "redispatch_function"):
+            with self:  # torch takes a mode off while it handles a call
+                return torch.overrides.redispatch_function(function, types, args, kwargs)
+        # Some losses accept two types, and then fail in backward.
+        if not (name in _MATMULS or name.endswith("_loss")):
+            try:
+                return function(*args, **kwargs)
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError) or not _mixed(args, kwargs):
+                    raise
+        if tensors := _mixed(args, kwargs):
+            dtype = _common_type(name, tensors, kwargs)
+            args, kwargs = _cast(args, dtype), {key: _cast(value, dtype) for key, value in kwargs.items()}
+        return function(*args, **kwargs)
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    return wide == narrow or wide.itemsize > narrow.itemsize
+
+
+def _mixed(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """A call's floating-point tensors, if they are of several types."""
+    tensors = [tensor for tensor in tensors_among((*args, *kwargs.values())) if tensor.is_floating_point()]
+    return tensors if len({tensor.dtype for tensor in tensors}) > 1 else []
+
+
+def _common_type(name: str, tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.dtype:
+    """A tensor that the call writes is never cast, since the write would go to the copy."""
+    if isinstance(out := kwargs.get("out"), Tensor):
+        return out.dtype
+    if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        return tensors[0].dtype
+    if name in _NORMS_WITH_STATISTICS:
+        return tensors[-1].dtype
+    if name in _MATMULS:
+        weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
+        return min((tensor.dtype for tensor in weights or tensors), key=lambda dtype: dtype.itemsize)
+    return torch.float32
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_cast(item, dtype) for item in value)
+    if isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype:
+        return value.to(dtype)
+    return value

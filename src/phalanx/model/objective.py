@@ -1,0 +1,241 @@
+"""Runs the model on a micro-batch, and turns whatever the loss returns into its share of the step's loss."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from phalanx.errors import UsageError
+from phalanx.model.batch import MicroBatch, place, place_inputs, tensors_of, versions_of
+from phalanx.model.huggingface import base_of, is_hugging_face
+from phalanx.model.losses import (
+    Addend,
+    GlobalBatch,
+    Interpretation,
+    Kind,
+    LossTrace,
+    ProbeRun,
+    Term,
+    guess,
+    is_torch_loss,
+    outline,
+    scalar,
+    try_on_parts,
+    weigh,
+)
+from phalanx.model.modes import eval_mode
+from phalanx.model.results import Loss
+
+Scope = Callable[[], AbstractContextManager[Any]]
+_TRIALS = 4
+_ROUTER_LOSSES = ("aux_loss", "z_loss")  # how their names end in transformers' outputs
+
+
+def _cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
+    return functional.cross_entropy(*args, **kwargs)
+
+
+class Objective:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Callable[[Any, Any], Any] | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        around_loss: Scope = nullcontext,
+        *,
+        around_trial: Scope = nullcontext,
+        compiles: bool = False,
+    ) -> None:
+        """`around_trial` undoes the side effects of the calls that try a loss on parts of a batch."""
+        self._compiled = torch.compile(_cross_entropy) if compiles else None
+        self._around_loss, self._around_trial = around_loss, around_trial
+        self._model, self.loss_fn, self._device, self._dtype = model, loss_fn, device, dtype
+        self._readings: dict[Any, list[Interpretation]] = {}
+        self._returns_pairs = self._runs_eagerly = False  # of `loss_fn`
+
+    def output(self, inputs: Any, model: Callable[..., Any] | None = None) -> Any:
+        """`model` is called in the model's place, as a pipeline's stage is."""
+        inputs, model = place_inputs(inputs, self._device, self._dtype), self._model if model is None else model
+        if isinstance(inputs, Mapping):
+            return model(**inputs)
+        return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+    def check(self, batch: MicroBatch) -> None:
+        if batch.target is not None and self.loss_fn is None:
+            raise UsageError("a target was given but the engine has no loss_fn; pass one, or put labels in the inputs")
+
+    def known_count(self, batch: MicroBatch) -> int | None:
+        """The count, if it can be told before the model runs and without waiting for the device."""
+        tokens = self._predicted_tokens(batch.inputs) if self.loss_fn is None else None
+        return int(tokens) if tokens is not None and tokens.is_cpu else None
+
+    def term(self, whole: GlobalBatch, batch: MicroBatch, model: Callable[..., Any] | None = None) -> Term:
+        """`model` is as for `output`."""
+        trace, trial = LossTrace(batch.rows, self._compiled), None
+        has_own_loss = self.loss_fn is None or (isinstance(batch.inputs, Mapping) and "labels" in batch.inputs)
+        with self._around_loss():
+            output = (
+                self._traced_output(batch.inputs, trace, model) if has_own_loss else self.output(batch.inputs, model)
+            )
+        if is_hugging_face(output, "ModelOutput"):
+            self._declare_losses(output, trace, batch)
+        if self.loss_fn is None:
+            loss = _own_loss(output)
+            if model is None and not self._is_language_model():
+                trial = partial(self._try_model, batch)
+        else:
+            if isinstance(output, Tensor) and output.is_floating_point():
+                output = output.float()  # a loss computed in bf16 has three digits
+            target = place(batch.target, self._device)
+            versions = versions_of(target)
+            loss = self._traced_loss(output, target, trace)
+            if isinstance(loss, tuple | list) and len(loss) == 2:
+                loss = Loss(*loss)
+            self._returns_pairs = isinstance(loss, Loss)
+            if isinstance(loss, Loss):
+                return self.summed(loss)
+            if not (is_torch_loss(self.loss_fn) or trace.is_open) and versions == versions_of(target):
+                trial = partial(self._try_loss_fn, output, target)
+        checked, run = _checked(loss), ProbeRun(loss, trace, batch.rows)
+        reading = self._read(run, trial if whole.is_split else None, whole.step)
+        if isinstance(batch.inputs, Mapping) and batch.inputs.get("num_items_in_batch") is not None:
+            reading = replace(reading, lengths={})  # transformers' name for the count of the whole batch
+        term = weigh(checked, reading.apply(*run), batch.rows, whole, self._device)
+        return replace(term, refusal=reading.refusal if whole.is_split else None)
+
+    def summed(self, loss: Loss) -> Term:
+        count = scalar(loss.count, self._device)
+        metrics = {}
+        for name, pair in loss.metrics.items():
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise UsageError(f"metric {name!r} should be a pair (sum, count)")
+            total, size = (scalar(value, self._device) for value in pair)
+            metrics[name] = torch.where(size != 0, total, 0), size
+        # The mean of nothing is NaN, and so is any multiple of it: only selecting gives zero.
+        return Term(torch.where(count != 0, _checked(loss.sum), 0), count, metrics)
+
+    def _traced_output(self, inputs: Any, trace: LossTrace, model: Callable[..., Any] | None = None) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            trace.follows_tensors = not self._is_language_model()  # whose many calls need not be slowed down
+            trace.admit(tensors_of((args, kwargs)))
+            with trace:
+                return (self._model if model is None else model)(*args, **kwargs)
+
+        return self.output(inputs, call)
+
+    def _traced_loss(self, output: Any, target: Any, trace: LossTrace) -> Any:
+        """A compiled loss hides its reductions. If it turns out to do so, it runs as written from then on."""
+        assert self.loss_fn is not None
+        trace.follows_tensors, trace.met_compiler = not self._returns_pairs, False
+        trace.is_open = trace.has_measured = False
+        trace.admit(tensors_of((output, target)) if trace.follows_tensors else ())
+        with torch.compiler.set_stance("force_eager") if self._runs_eagerly else nullcontext(), trace:
+            loss = self.loss_fn(output, target)
+        if trace.met_compiler and not self._runs_eagerly and isinstance(loss, Tensor) and loss.numel() == 1:
+            kinds = {addend.kind for addend in trace.addends(loss)} - {Kind.FIXED}
+            if kinds != {Kind.MEAN}:
+                self._runs_eagerly = True
+                return self._traced_loss(output, target, trace)
+        return loss
+
+    def _declare_losses(self, output: Any, trace: LossTrace, batch: MicroBatch) -> None:
+        """A router's loss is defined on a micro-batch, and takes its weight. A fused cross-entropy shows no count."""
+        routed = [
+            value for name, value in output.items() if name.endswith(_ROUTER_LOSSES) and isinstance(value, Tensor)
+        ]
+        for value in (value for value in routed if value.numel() == 1):
+            trace.declare(value, [Addend(Kind.FIXED, value.reshape(()).float())])
+        if not isinstance(loss := output.get("loss"), Tensor) or loss.numel() != 1:
+            return
+        addends = trace.addends(loss)
+        unknown = [
+            each for each in addends if each.kind is Kind.UNKNOWN and (self._is_language_model() or not each.problem)
+        ]
+        if routed or unknown or all(each.kind is Kind.FIXED for each in addends):
+            count = trace.class_counts[0] if trace.class_counts else self._predicted_tokens(batch.inputs)
+            if count is not None:
+                trace.declare(loss, [Addend(Kind.MEAN, loss.reshape(()).float(), "model", count, follows_data=True)])
+
+    def _read(self, run: ProbeRun, trial: Callable[[ProbeRun], Interpretation] | None, step: int) -> Interpretation:
+        """A trial makes the host wait, so a loss has one only at first, and again at steps 16, 512 and 16,384."""
+        if trial is None:
+            return guess(*run)
+        addends = run.trace.addends(run.loss)
+        key = outline(addends), run.rows % 2, step.bit_length() // 5
+        found = self._readings.setdefault(key, [])
+        # One odd micro-batch can fit a reading that overrules the trace, so that must hold for several.
+        if not found or (found[-1].whole and len(found) < _TRIALS):
+            lacks_pairs = any(not addend.follows_data and addend.count == 0 for addend in addends)
+            if not (lacks_pairs or 0 < abs(run.loss.item()) < torch.inf):  # it would fit any reading, or none
+                return found[-1] if found else guess(*run)
+            found.append(trial(run))
+        return found[-1]
+
+    def _try_loss_fn(self, output: Any, target: Any, run: ProbeRun) -> Interpretation:
+        def compute(output: Any, target: Any, rows: int) -> ProbeRun:
+            trace = LossTrace(rows)
+            return ProbeRun(self._traced_loss(output, target, trace), trace, rows)
+
+        with self._around_trial():
+            return try_on_parts(compute, run, output, target, self._device)
+
+    def _try_model(self, batch: MicroBatch, run: ProbeRun) -> Interpretation:
+        """The whole model must run again, so it does only if the trace leaves doubt."""
+        addends, inputs = run.trace.addends(run.loss), batch.inputs
+        kinds = {addend.kind for addend in addends} - {Kind.FIXED}
+        if kinds == {Kind.MEAN} and not guess(*run).whole:
+            return guess(*run)
+        labels = {"labels": inputs["labels"]} if isinstance(inputs, Mapping) and "labels" in inputs else {}
+
+        def compute(inputs: Any, labels: Any, rows: int) -> ProbeRun:
+            trace = LossTrace(rows)
+            return ProbeRun(
+                _own_loss(self._traced_output({**inputs, **labels} if labels else inputs, trace)), trace, rows
+            )
+
+        with self._around_trial(), eval_mode(self._model):
+            return try_on_parts(compute, run, inputs, labels, self._device)
+
+    def _is_language_model(self) -> bool:
+        return is_hugging_face(base_of(self._model), "GenerationMixin")
+
+    def _predicted_tokens(self, inputs: Any) -> Tensor | None:
+        """For a Hugging Face language model. A decoder alone does not predict its first token."""
+        labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+        model = base_of(self._model)
+        if not is_hugging_face(model, "PreTrainedModel") or not isinstance(labels, Tensor):
+            return None
+        if labels.dim() < 2 or labels.is_floating_point() or hasattr(model.config, "ctc_loss_reduction"):
+            return None
+        shifted = is_hugging_face(model, "GenerationMixin") and not model.config.is_encoder_decoder
+        return (labels[..., int(shifted) :] != -100).sum()
+
+
+def _own_loss(output: Any) -> Any:
+    if isinstance(output, Tensor) and output.numel() == 1:
+        return output
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is None:
+        raise UsageError(
+            f"the model returned {_describe(output)}, which is no scalar and has no `.loss`; "
+            "give the engine a loss_fn, or put labels in the inputs"
+        )
+    return loss
+
+
+def _checked(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise UsageError(
+            f"the loss should be a scalar tensor, a pair (sum, count) or a phalanx.Loss, not {_describe(loss)}"
+        )
+    return loss.reshape(()).float()
+
+
+def _describe(value: Any) -> str:
+    return f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

@@ -1,0 +1,1 @@
+"""The kinds of parallelism: ZeRO, tensor and pipeline."""

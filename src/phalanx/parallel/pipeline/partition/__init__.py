@@ -1,0 +1,1 @@
+"""Chooses where a model is split into pipeline stages."""

@@ -1,0 +1,188 @@
+"""The tensors that one stage's run has in common with the others, each under a name that all stages agree on.
+
+A value is made here, arrives from the stage that last wrote it, or is a ghost: a shape whose every use raises.
+So a stage never computes with anything but the tensor that one process would have.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+
+from phalanx.errors import ElsewhereError, UsageError
+
+Route = tuple[str, int, str]  # a value's name, the stage that last wrote it, and its type and shape
+
+
+class PlaceholderError(ElsewhereError):
+    def __init__(self, route: Route) -> None:
+        super().__init__(route)
+        self.route = route
+
+    def __str__(self) -> str:
+        return f"the value {shown(self.route[0])} was computed by another pipeline stage, and is not on this rank"
+
+
+class ReplayEntry(NamedTuple):
+    """A call between a model's closed modules, or of one."""
+
+    label: str
+    numbers: str  # its arguments that are plain numbers
+    result: bytes  # pickled, with names for its tensors
+
+
+@dataclass
+class ReplayLog:
+    """What one stage tells all later ones about a micro-batch."""
+
+    entries: list[ReplayEntry] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)  # earlier stages' values and inputs that it changed in place
+    roots: dict[str, str] = field(default_factory=dict)  # for a value, another that shares its memory
+
+
+@dataclass
+class StageMessage:
+    """What one stage sends one other."""
+
+    values: dict[str, Tensor]
+    needing_gradients: set[str]
+    pages: Sequence[ReplayLog] = ()  # only for the next stage
+
+
+class PlaceholderTensor(Tensor):
+    route: Route
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        placeholder = next(a for a in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(a, cls))
+        raise PlaceholderError(placeholder.route)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{shown(self.route[0])} of shape {tuple(self.shape)}, on another pipeline stage>"
+
+
+class _Arrive(torch.autograd.Function):
+    """Gives a received tensor a history, in place: unlike a leaf, it can then be changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, anchor: Tensor, gradients: dict[str, Tensor], name: str) -> Tensor:
+        ctx.mark_dirty(value)
+        ctx.set_materialize_grads(False)
+        ctx.gradients, ctx.label = gradients, name
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        if grads[0] is not None:
+            ctx.gradients[ctx.label] = grads[0].to_dense()
+        return None, None, None, None
+
+
+class StageValues:
+    def __init__(
+        self, stage: int, pages: Sequence[ReplayLog], payloads: Mapping[int, StageMessage], device: torch.device
+    ) -> None:
+        """`payloads` are by the stage that sent them."""
+        self._stage, self._pages, self._device = stage, pages, device
+        self._writers = {name: number for number, page in enumerate(pages) for name in page.written}
+        self._roots = {name: root for page in pages for name, root in page.roots.items()}
+        self.received: dict[str, Tensor] = {}
+        self.gradients: dict[str, Tensor] = {}  # of the received, after backward
+        self._histories: dict[str, Any] = {}
+        for source, payload in payloads.items():
+            for name in (name for name in payload.values if self.writer(name) == source):
+                self.received[name] = payload.values[name]
+                if name in payload.needing_gradients:
+                    self._attach(name)
+        self._foreign = dict(self.received)  # with inputs and ghosts
+        self._names: dict[int, tuple[weakref.ref[Tensor], str]] = {}
+        self._versions: dict[str, int] = {}
+        self._counts: Counter[str] = Counter()
+
+    def writer(self, name: str) -> int:
+        return self._writers.get(name, int(name.rpartition("@")[2]))
+
+    def route(self, name: str, value: Tensor) -> Route:
+        return name, self.writer(name), f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+
+    def is_foreign(self, value: Any) -> bool:
+        return any(value is tensor for tensor in self._foreign.values())
+
+    def take_input(self, leaf: Any) -> Any:
+        """Every stage has the inputs, unless an earlier one has changed them."""
+        if not isinstance(leaf, Tensor):
+            return leaf
+        name = f"input#{self._counts.setdefault(f'input {id(leaf)}', len(self._counts))}@-1"
+        if name in self._writers:
+            return self.build((name, leaf.shape, leaf.dtype, leaf.is_cpu, leaf.requires_grad))
+        return self._foreign.setdefault(name, leaf)
+
+    def build(self, description: Any) -> Tensor:
+        name, shape, dtype, on_cpu, needs_gradient = description
+        if name not in self._foreign:
+            options = {"dtype": dtype, "device": "cpu" if on_cpu else self._device, "requires_grad": needs_gradient}
+            placeholder = Tensor._make_wrapper_subclass(PlaceholderTensor, shape, **options)
+            with DisableTorchFunction():
+                placeholder.route, self._foreign[name] = self.route(name, placeholder), placeholder
+        return self._foreign[name]
+
+    def describe(self, label: str, tensor: Tensor) -> Any:
+        known = self._names.get(id(tensor))
+        if known is None or known[0]() is not tensor:
+            label += " (sparse, so it cannot cross a cut)" * (tensor.layout != torch.strided)
+            self._counts[label] += 1
+            known = self._names[id(tensor)] = weakref.ref(tensor), f"{label}#{self._counts[label]}@{self._stage}"
+        return known[1], tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad
+
+    def begin(self) -> None:
+        """The replay is over, and this stage's own work begins."""
+        for name, history in self._histories.items():
+            if self.received[name].grad_fn is not history:  # a custom autograd function took it for its own output
+                if not torch.is_grad_enabled():
+                    raise UsageError(
+                        f"stage {self._stage} begins inside a custom autograd function or a reentrant checkpoint; "
+                        "pass use_reentrant=False, or set activation_checkpointing in the engine's config instead"
+                    )
+                with torch.autograd._unsafe_preserve_version_counter(self.received[name]):  # its values stay
+                    self.received[name].detach_()
+                    self._attach(name)
+        for name, tensor in self._foreign.items():
+            self._names[id(tensor)] = weakref.ref(tensor), name
+            if not tensor.is_inference():
+                self._versions[name] = tensor._version
+
+    def finish(self, page: ReplayLog) -> dict[str, Tensor]:
+        """Completes the page, and returns what this stage made or changed and the model still holds."""
+        page.written = [name for name, version in self._versions.items() if self._foreign[name]._version != version]
+        live = {name: tensor for reference, name in self._names.values() if (tensor := reference()) is not None}
+        first_names: dict[int, str] = {}
+        for name, tensor in live.items():
+            if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel():
+                first = first_names.setdefault(tensor.untyped_storage().data_ptr(), name)
+                if first != name:
+                    page.roots[name] = self._roots.get(first, first)
+        return {name: tensor for name, tensor in live.items() if name in page.written or name not in self._foreign}
+
+    def require_no_stale_alias(self, page: ReplayLog) -> None:
+        """Views of one memory arrive as separate copies, so a change of one would not show in the other."""
+        for number, written in enumerate(each.written for each in (*self._pages, page)):
+            for name, other in ((name, other) for name in written for other in self.received if other != name):
+                if self.writer(other) < number and self._roots.get(name, name) == self._roots.get(other, other):
+                    raise UsageError(
+                        f"stage {number} changes {shown(name)} in place, and {shown(other)} shares its memory "
+                        "across a cut; clone one of them, or cut elsewhere"
+                    )
+
+    def _attach(self, name: str) -> None:
+        anchor = torch.empty(0, requires_grad=True)
+        self._histories[name] = _Arrive.apply(self.received[name], anchor, self.gradients, name).grad_fn
+
+
+def shown(name: str) -> str:
+    return name.rpartition("@")[0].removesuffix("#1")

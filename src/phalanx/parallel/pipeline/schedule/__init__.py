@@ -1,0 +1,55 @@
+"""A step is a program: plain data that a schedule writes and the executor runs. Nothing here imports torch."""
+
+from phalanx.parallel.pipeline.schedule.errors import ProgramError
+from phalanx.parallel.pipeline.schedule.formatting import describe
+from phalanx.parallel.pipeline.schedule.instructions import (
+    Backward,
+    Forward,
+    Instruction,
+    Message,
+    Program,
+    Reduce,
+    Share,
+    Transfer,
+    Update,
+    WeightBackward,
+)
+from phalanx.parallel.pipeline.schedule.orders import SCHEDULES, place_stages
+from phalanx.parallel.pipeline.schedule.programs import (
+    evaluation,
+    fastest,
+    pipeline_evaluation,
+    pipeline_training,
+    training,
+)
+from phalanx.parallel.pipeline.schedule.simulator import Simulation, peak_held, simulate
+from phalanx.parallel.pipeline.schedule.stage_graph import Costs, StageGraph
+from phalanx.parallel.pipeline.schedule.verifier import verify
+
+__all__ = [
+    "SCHEDULES",
+    "Backward",
+    "Costs",
+    "Forward",
+    "Instruction",
+    "Message",
+    "Program",
+    "ProgramError",
+    "Reduce",
+    "Share",
+    "Simulation",
+    "StageGraph",
+    "Transfer",
+    "Update",
+    "WeightBackward",
+    "describe",
+    "evaluation",
+    "fastest",
+    "peak_held",
+    "pipeline_evaluation",
+    "pipeline_training",
+    "place_stages",
+    "simulate",
+    "training",
+    "verify",
+]

@@ -1,0 +1,197 @@
+"""ZeRO-3: gathers a unit when one of its parameters is read, and forgets it soon after.
+
+Autograd would keep every gathered weight alive until backward. It is handed a note of where the weight
+lies instead, and backward gathers the unit again when it opens the note. Whatever escapes this (a view kept
+by the model, another saved-tensor hook) simply keeps its buffer alive, and stays correct.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd.graph import saved_tensors_hooks
+
+from phalanx.distributed import Work
+from phalanx.distributed.mesh import Mesh
+from phalanx.distributed.transports.single_rank import DONE
+from phalanx.errors import UsageError
+from phalanx.parallel.zero.activation_offload import Kept
+from phalanx.parallel.zero.bucket import Bucket
+from phalanx.parallel.zero.schedule import GATHER, RESIDENT_UNITS
+from phalanx.parallel.zero.scheduler import CollectiveScheduler
+from phalanx.runtime.device import call_on, current_stream, keep_for_current_stream
+from phalanx.runtime.storage import PendingFetch, Stores
+
+
+class _Read(torch.autograd.Function):
+    """The gathered value of a parameter; its gradient is the parameter's."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, value: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None
+
+
+@dataclass(slots=True)
+class _Note:
+    unit: int
+    bucket: int
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]  # offset, shape, strides
+    weights_version: int
+
+
+class Gatherer:
+    def __init__(
+        self, units: Sequence[Sequence[Bucket]], mesh: Mesh, stores: Stores, collectives: CollectiveScheduler
+    ) -> None:
+        self._units, self._group, self._collectives = units, mesh.shards, collectives
+        self._device, self._stores = mesh.device, stores
+        self._staged: tuple[int, list[PendingFetch]] | None = None  # the next unit's shards, on their way from offload
+        self._places = {
+            parameter: (u, b, index)
+            for u, unit in enumerate(units)
+            for b, bucket in enumerate(unit)
+            for index, parameter in enumerate(bucket.parameters)
+        }
+        # The unit and bucket last put in each buffer. Not by address, which an activation may get once it is freed.
+        self._holders: WeakKeyDictionary[UntypedStorage, tuple[int, int]] = WeakKeyDictionary()
+        self._resident: dict[int, list[tuple[Tensor, int]]] = {}  # buffers and their versions, oldest use first
+        self._incoming: tuple[int, list[tuple[Tensor, Work]]] | None = None
+        self._weights_version, self._in_pipeline = 0, mesh.pipeline_size > 1
+        self._stream = current_stream(mesh.device)  # the last pass's
+        collectives.issuers[GATHER] = self._issue
+
+    def read(self, parameter: nn.Parameter) -> Tensor:
+        unit, bucket, index = self._places[parameter]
+        # To a transform of torch.func, a parameter that the function captures is a constant from outside.
+        with temporarily_clear_interpreter_stack() if torch._C._are_functorch_transforms_active() else nullcontext():
+            return _Read.apply(parameter, self._units[unit][bucket].packing.whole(self._buffer(unit, bucket), index))
+
+    def saving_notes(self, save_other: Callable[[Tensor], Kept]) -> saved_tensors_hooks:
+        self._stream = current_stream(self._device)
+        return saved_tensors_hooks(partial(self._pack, save_other), self._unpack)
+
+    def bring_all(self) -> None:
+        """For a pipeline's step, in which the data ranks cannot meet. Everything stays until `release`."""
+        with torch.inference_mode(False), torch.no_grad():
+            for unit in range(len(self._units)):
+                self._issue(unit)
+                self._land(unit, self._take_incoming())
+
+    def after_read(self) -> None:
+        if not self._in_pipeline:  # with all units resident, a check after every operation would be slow
+            self.check_unchanged()
+
+    def check_unchanged(self) -> None:
+        for unit, buffers in self._resident.items():
+            for bucket, (full, version) in enumerate(buffers):
+                if full._version != version:
+                    del self._resident[unit]
+                    raise UsageError(
+                        f"a parameter among {self._units[unit][bucket].name} was changed in place, which ZeRO-3 "
+                        "would lose; use engine.load_state_dict()"
+                    )
+
+    def release(self, *, weights_changed: bool = False) -> None:
+        self._weights_version += weights_changed
+        self._staged = None
+        self._drop_incoming()
+        self.check_unchanged()
+        self._resident.clear()
+
+    def _buffer(self, unit: int, bucket: int) -> Tensor:
+        call_on(self._stream, self._touch, unit)  # a model may read one unit on several streams
+        keep_for_current_stream(full := self._resident[unit][bucket][0], self._stream)
+        return full
+
+    def _touch(self, unit: int) -> None:
+        if unit in self._resident:
+            self._resident[unit] = self._resident.pop(unit)
+        else:
+            with torch.inference_mode(False), torch.no_grad():
+                self._bring(unit)
+
+    def _bring(self, unit: int) -> None:
+        if self._in_pipeline:
+            raise UsageError(
+                "under a pipeline with ZeRO-3, parameters have values only inside a step; use engine.full_state_dict()"
+            )
+        self.check_unchanged()
+        if len(self._resident) == RESIDENT_UNITS:
+            del self._resident[next(iter(self._resident))]
+        self._collectives.note((GATHER, unit))
+        if self._incoming is None or self._incoming[0] != unit:
+            self._collectives.reach((GATHER, unit))
+        arrivals = self._take_incoming()
+        if (upcoming := self._collectives.peek()) and upcoming[0] == GATHER:
+            self._collectives.advance(upcoming)
+        self._land(unit, arrivals)
+
+    def _take_incoming(self) -> list[tuple[Tensor, Work]]:
+        assert self._incoming is not None
+        arrivals, self._incoming = self._incoming[1], None
+        return arrivals
+
+    def _land(self, unit: int, arrivals: Sequence[tuple[Tensor, Work]]) -> None:
+        for bucket, (full, work) in zip(self._units[unit], arrivals, strict=True):
+            work.wait()
+            bucket.packing.to_wholes(full)
+        self._resident[unit] = [(full, full._version) for full, _ in arrivals]
+
+    def _issue(self, unit: int) -> None:
+        self._drop_incoming()
+        arrivals = []
+        shards = self._staged[1] if self._staged and self._staged[0] == unit else self._fetch(unit)
+        following = self._collectives.upcoming(GATHER)
+        self._staged = None if following is None else (following, self._fetch(following))
+        for b, bucket in enumerate(self._units[unit]):
+            full = self._stores.buffer(bucket.packing.full_numel, bucket.dtype)
+            self._holders[full.untyped_storage()] = unit, b
+            arrivals.append((full, self._gather(full, shards[b](), bucket)))
+        self._incoming = unit, arrivals
+
+    def _gather(self, full: Tensor, shard: Tensor, bucket: Bucket) -> Work:
+        if self._group.size == 1:
+            full.copy_(shard)
+            return DONE
+        if shard.dtype != full.dtype:
+            shard = self._stores.buffer(shard.numel(), full.dtype).copy_(shard)
+        return self._group.all_gather(full, shard, bucket.packing.pieces, what=f"gather of {bucket.name}")
+
+    def _fetch(self, unit: int) -> list[PendingFetch]:
+        return [bucket.values.fetch(self._device) for bucket in self._units[unit]]
+
+    def _drop_incoming(self) -> None:
+        for _, work in self._incoming[1] if self._incoming else ():
+            work.wait()
+        self._incoming = None
+
+    def _pack(self, save_other: Callable[[Tensor], Kept], tensor: Tensor) -> Any:
+        if type(tensor) is not Tensor and tensor in self._places:  # saved by a custom autograd function
+            with torch.no_grad():
+                tensor = self.read(tensor)  # type: ignore[arg-type]
+        if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
+            holder = self._holders.get(tensor.untyped_storage())
+            if holder is not None:
+                geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+                return _Note(*holder, tensor.dtype, geometry, self._weights_version)
+        return save_other(tensor)
+
+    def _unpack(self, saved: Any) -> Tensor:
+        if isinstance(saved, _Note):
+            if saved.weights_version != self._weights_version:
+                raise UsageError("this loss was computed before the weights last changed; run the forward pass again")
+            full = self._buffer(saved.unit, saved.bucket)
+            return full.new_empty(0, dtype=saved.dtype).set_(full.untyped_storage(), *saved.geometry)
+        return saved.open()

@@ -1,0 +1,118 @@
+"""A bucket's gradient, summed over the ranks and over a step's micro-batches.
+
+The sum lives with the optimizer's state. Where that is on the device, reductions write straight into it.
+Elsewhere each lands in a buffer, which is measured and then put away.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from phalanx.distributed import Group, Work
+from phalanx.parallel.zero.bucket import Bucket
+from phalanx.runtime import native
+from phalanx.runtime.norm import sum_of_squares
+from phalanx.runtime.storage import FlatBuffer, MemoryBuffer, PendingFetch, Stores
+
+Landing = Callable[[], None]  # waits for a reduction, and completes it
+
+
+def accumulate(total: Tensor, term: Tensor) -> None:
+    """`total += term`. On the CPU, torch would first make an fp32 copy of a narrower term."""
+    widens = total.dtype == torch.float32 and term.dtype in (torch.bfloat16, torch.float16)
+    plain = type(term) is Tensor and term.layout == torch.strided and term.shape == total.shape and not term.is_neg()
+    if widens and plain and all(t.is_cpu and t.is_contiguous() for t in (total, term)) and native.serves(total.device):
+        native.extension.accumulate(
+            total.data_ptr(), *native.typed_address(term), term.numel(), torch.get_num_threads()
+        )
+    else:
+        total.add_(term)
+
+
+class GradientSum:
+    def __init__(self, bucket: Bucket, data: Group, stores: Stores) -> None:
+        self.bucket, self._data, self._stores = bucket, data, stores
+        self._device, self._offloaded = stores.device.place, stores.optimizer is not stores.device
+        self._whole = bucket.stage == 0 or data.size == 1  # whether the shard form is the full form
+        self._homes: dict[
+            torch.dtype, tuple[FlatBuffer, list[FlatBuffer]]
+        ] = {}  # with their boxes; kept only if offloaded
+        self._total: FlatBuffer | None = None  # this step's, in the shard form
+        self.boxes: list[FlatBuffer] = []
+        self._squares: list[Tensor] = []  # the norm of an offloaded sum, taken while it was on the device
+
+    @property
+    def started(self) -> bool:
+        return self._total is not None
+
+    def clear(self) -> None:
+        self._total, self.boxes = None, []
+        if not self._offloaded:  # the next forward pass can use the memory
+            self._homes.clear()
+
+    def new_local(self, dtype: torch.dtype) -> Tensor:
+        """A buffer for this rank's own gradients, in the full form."""
+        if self._whole and not self._offloaded and not self.started:
+            return self._home(dtype)[0].read(self._device)
+        return self._stores.buffer(self.bucket.packing.full_numel, dtype)
+
+    def add(self, local: Tensor, *, held: bool) -> Landing:
+        """Starts to sum `local` over the ranks. One that was `held` through the step lends the sum its memory."""
+        packing, what, earlier = self.bucket.packing, f"reduction of {self.bucket.name}", self._total
+        borrows = held and not self._whole and not self._offloaded and earlier is None
+        if borrows:
+            self._total = MemoryBuffer(local[: packing.shard_numel], self._stores.device)
+            self.boxes = self._boxes(self._total)
+        elif earlier is None:
+            self._total, self.boxes = self._home(local.dtype)
+        assert self._total is not None
+        direct = not self._whole and not self._offloaded and not borrows
+        if self._whole:
+            summed, work = local, self._data.all_reduce(local, what=what)
+        else:
+            summed = self._total.read(self._device) if direct else self._stores.buffer(packing.shard_numel, local.dtype)
+            packing.to_pieces(local)
+            adds = direct and earlier is not None
+            work = self.bucket.group.reduce_scatter(summed, local, packing.pieces, accumulate=adds, what=what)
+        return partial(self._land, work, summed, earlier.fetch(self._device) if earlier and not direct else None, local)
+
+    def join_replicas(self, replicas: Group) -> Landing:
+        assert self._total is not None
+        summed = self._total.read(self._device)
+        work = replicas.all_reduce(summed, what=f"sum of {self.bucket.name} over the replicas")
+        return partial(self._land, work, summed, None)
+
+    def to_measure(self) -> list[Tensor]:
+        """Tensors whose squares add up to this rank's share: over all ranks, each element counts once."""
+        if self._offloaded:
+            return self._squares
+        return [
+            box.read(self._device) for box, shard in zip(self.boxes, self.bucket.shards, strict=True) if shard.owned
+        ]
+
+    def _land(self, work: Work, summed: Tensor, earlier: PendingFetch | None, *_in_use: Tensor) -> None:
+        assert self._total is not None
+        work.wait()
+        if earlier:
+            summed = summed.add_(earlier()) if self._offloaded else earlier().add_(summed)
+        if self._offloaded:
+            spans = (
+                span for span, shard in zip(self.bucket.packing.spans, self.bucket.shards, strict=True) if shard.owned
+            )
+            self._squares = [sum_of_squares([summed.narrow(0, *span) for span in spans], self._device).sqrt()]
+        self._total.put(summed)
+
+    def _home(self, dtype: torch.dtype) -> tuple[FlatBuffer, list[FlatBuffer]]:
+        if dtype not in self._homes:
+            numel = self.bucket.packing.shard_numel
+            if self._offloaded:
+                home = self._stores.optimizer.allocate(numel, dtype, travels=True)
+            else:
+                home = MemoryBuffer(torch.empty(numel, dtype=dtype, device=self._device), self._stores.device)
+            self._homes[dtype] = home, self._boxes(home)
+        return self._homes[dtype]
+
+    def _boxes(self, total: FlatBuffer) -> list[FlatBuffer]:
+        return [self.bucket.packing.box(total, index) for index in range(len(self.bucket.shards))]

@@ -1,0 +1,214 @@
+"""Takes gradients from autograd, and sums them over the data ranks while backward runs.
+
+A gradient goes to its own place in its own bucket's buffer, and a bucket is reduced only in its own slot,
+so no order of arrival can add one parameter's gradient to another's. What is absent is sent as zeros, and
+what comes after its slot waits for the next lap.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from phalanx.distributed.mesh import Mesh
+from phalanx.errors import UsageError
+from phalanx.parallel.zero.bucket import Bucket
+from phalanx.parallel.zero.grad_sums import GradientSum, Landing, accumulate
+from phalanx.parallel.zero.schedule import REDUCE, TRAIN
+from phalanx.parallel.zero.scheduler import CollectiveScheduler
+from phalanx.record import recorder
+from phalanx.runtime.device import call_on, current_stream
+from phalanx.runtime.norm import sum_of_squares
+from phalanx.runtime.storage import Stores
+
+
+@dataclass(eq=False)
+class _Gradients:
+    """One bucket's gradients."""
+
+    bucket: Bucket
+    sum: GradientSum
+    first_bit: int  # of its parameters, in the mask of used ones
+    local: Tensor | None = None  # this rank's, not yet sent, in the full form
+    arrived: set[int] = field(default_factory=set)  # which parts of `local` are written
+    held: bool = False  # whether `local` has outlived a backward pass
+
+
+class Reducer:
+    def __init__(
+        self, units: Sequence[Sequence[Bucket]], mesh: Mesh, stores: Stores, collectives: CollectiveScheduler
+    ) -> None:
+        self._mesh, self._collectives = mesh, collectives
+        self._units: list[list[_Gradients]] = [[] for _ in units]
+        self._receivers: dict[nn.Parameter, partial[Any]] = {}
+        self._hooks: dict[nn.Parameter, tuple[Any, Any]] = {}
+        for u, unit in enumerate(units):
+            for bucket in (bucket for bucket in unit if bucket.trains):
+                total = GradientSum(bucket, mesh.data, stores)
+                self._units[u].append(gradients := _Gradients(bucket, total, len(self._receivers)))
+                for index, parameter in enumerate(bucket.parameters):
+                    self._receivers[parameter] = partial(self._receive, u, gradients, index)
+        self.hook(self._receivers)
+        self._all = [gradients for unit in self._units for gradients in unit]
+        self._landings: list[Landing] = []
+        self.expected = [0] * len(units)  # the most gradients that a unit has had in one pass
+        self._arrivals: list[int] | None = None  # in this pass; None outside backward
+        self._sending, self._stream = False, current_stream(mesh.device)
+        self._used = 0
+        self.wide = False  # whether low-precision gradients are summed in fp32; changes only between steps
+        collectives.issuers[REDUCE] = self._issue
+
+    def hook(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Takes these parameters' gradients. One that is pointed at other memory may need it again."""
+        for parameter in parameters:
+            if parameter in self._receivers and parameter.requires_grad:
+                node = get_gradient_edge(parameter).node  # it lives only while someone holds it
+                if parameter not in self._hooks or self._hooks[parameter][0] is not node:
+                    self._hooks[parameter] = node, node.register_prehook(self._receivers[parameter])
+
+    @contextmanager
+    def collecting(self, *, send: bool) -> Iterator[None]:
+        """The scope of one backward pass."""
+        self._arrivals, self._sending = [0] * len(self._units), send
+        self._stream = current_stream(self._mesh.device)
+        try:
+            if send:
+                self._collectives.open_round()
+            yield
+            self.expected = list(map(max, self.expected, self._arrivals))
+        finally:
+            self._arrivals = None
+
+    @property
+    def has_unsent(self) -> bool:
+        return any(gradients.local is not None for gradients in self._all)
+
+    def add(self, parameter: nn.Parameter, grad: Tensor) -> None:
+        """A gradient that did not come through autograd."""
+        self._receivers[parameter]((grad,))
+
+    @torch.no_grad()
+    def add_product(self, parameter: nn.Parameter, left: Tensor, right: Tensor) -> None:
+        """Adds `left @ right`, without a temporary where the types allow."""
+        unit, gradients, index = self._receivers[parameter].args
+        place = gradients.bucket.packing.whole(self._local(gradients), index)
+        if place.dtype != left.dtype:
+            return self.add(parameter, left @ right)
+        place.addmm_(left, right, beta=int(index in gradients.arrived))
+        return self._note_arrival(unit, gradients, index)
+
+    def send_rest(self) -> None:
+        if self._mesh.pipeline_size > 1:  # there is no tape: every unit goes once, now
+            for unit in range(len(self._units)):
+                self._issue(unit)
+        elif self.has_unsent:
+            self._collectives.begin_pass(TRAIN)
+            self._collectives.open_round()
+            self._collectives.end_pass()
+
+    @property
+    def unused(self) -> str | None:
+        """A mask of the parameters that had no gradient on this rank: short for a regular model. None for all."""
+        return f"{self._used ^ ((1 << len(self._receivers)) - 1):x}" if self._used else None
+
+    @property
+    def used_copies(self) -> list[str]:
+        """The names of buckets that other ranks of the pipeline hold too, and that had a gradient on this rank."""
+        return [g.bucket.name for g in self._all if g.bucket.copies and self._used >> g.first_bit & 1]
+
+    def finish(self, unused_by_rank: Sequence[str | None], used_copies: Collection[str]) -> Tensor:
+        """Completes the sums, and gives them to the shards that were used. Returns its share of the squared norm."""
+        self._land()
+        unused = -1
+        for mask in filter(None, unused_by_rank):
+            unused &= int(mask, 16)
+        started = [gradients for gradients in self._all if gradients.sum.started]
+        for gradients in started:
+            if gradients.bucket.stage and self._mesh.replicas.size > 1:
+                landing = gradients.sum.join_replicas(self._mesh.replicas)
+                self._land()
+                self._landings.append(landing)
+            if gradients.bucket.copies:  # last, so that the copies get the same bits
+                self._land()
+                gradients.sum.join_replicas(gradients.bucket.copies)()
+                unused &= ~((gradients.bucket.name in used_copies) << gradients.first_bit)
+            for index, shard in enumerate(gradients.bucket.shards):
+                shard.grad = None if unused >> (gradients.first_bit + index) & 1 else gradients.sum.boxes[index]
+        self._land()
+        return sum_of_squares([tensor for g in started for tensor in g.sum.to_measure()], self._mesh.device)
+
+    def clear(self) -> None:
+        self._land()
+        self._used = 0
+        for gradients in self._all:
+            gradients.local, gradients.held = None, False
+            gradients.arrived.clear()
+            gradients.sum.clear()
+            for shard in gradients.bucket.shards:
+                shard.grad = None
+
+    def close(self) -> None:
+        for _, handle in self._hooks.values():
+            handle.remove()
+        self._hooks.clear()  # a node remembers the shape that its parameter had here
+        self._receivers.clear()
+
+    def _receive(self, unit: int, gradients: _Gradients, index: int, grads: tuple[Tensor | None]) -> tuple[None]:
+        """Runs in place of autograd's accumulation into `.grad`."""
+        if self._arrivals is None:
+            raise UsageError(
+                f"{gradients.bucket.packing.placements[index].names[0]} got a gradient outside its engine's backward; "
+                "call engine.backward(loss), and if this is another engine's loss, freeze the model for that pass"
+            )
+        if grads[0] is not None:  # autograd calls this on the stream on which the parameter was hooked
+            call_on(self._stream, self._take, unit, gradients, index, grads[0])
+        return (None,)
+
+    def _take(self, unit: int, gradients: _Gradients, index: int, grad: Tensor) -> None:
+        place = gradients.bucket.packing.whole(self._local(gradients), index)
+        if index in gradients.arrived:
+            accumulate(place, grad)
+        elif grad.is_sparse:
+            place.zero_().add_(grad)
+        else:
+            place.copy_(grad)
+        self._note_arrival(unit, gradients, index)
+
+    def _note_arrival(self, unit: int, gradients: _Gradients, index: int) -> None:
+        assert self._arrivals is not None
+        recorder.progress()  # no module is called in a long backward pass
+        gradients.arrived.add(index)
+        gradients.held |= not self._sending
+        self._used |= 1 << (gradients.first_bit + index)
+        self._arrivals[unit] += 1
+        if self._sending:
+            self._collectives.note((REDUCE, unit))
+            expected = self.expected[unit] or sum(len(g.bucket.parameters) for g in self._units[unit])
+            if self._arrivals[unit] == expected:
+                self._collectives.advance((REDUCE, unit))
+
+    def _local(self, gradients: _Gradients) -> Tensor:
+        if gradients.local is None:
+            gradients.local = gradients.sum.new_local(torch.float32 if self.wide else gradients.bucket.dtype)
+        return gradients.local
+
+    def _issue(self, unit: int) -> None:
+        self._land()  # the previous unit had a unit's backward to travel in; this bounds the buffers in flight
+        for gradients in self._units[unit]:
+            with torch.inference_mode(False), torch.no_grad():
+                local, packing = self._local(gradients), gradients.bucket.packing
+                for index in range(len(packing.placements)):
+                    if index not in gradients.arrived:
+                        packing.whole(local, index).zero_()
+                self._landings.append(gradients.sum.add(local, held=gradients.held))
+            gradients.local, gradients.held = None, False
+            gradients.arrived.clear()
+
+    def _land(self) -> None:
+        while self._landings:
+            self._landings.pop(0)()

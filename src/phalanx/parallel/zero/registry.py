@@ -1,0 +1,282 @@
+"""Takes a model's parameters into an engine's keeping, guards them against the script's habits, and returns them."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
+
+from phalanx.distributed.layout import TensorSplit
+from phalanx.errors import UsageError
+from phalanx.parallel.zero.bucket import Bucket
+from phalanx.parallel.zero.gatherer import Gatherer
+from phalanx.parallel.zero.parameters import (
+    EmptyParameter,
+    GradientGuard,
+    RemoteParameter,
+    ShardedParameter,
+    WholeParameter,
+    exchange,
+    hollow,
+)
+from phalanx.runtime.device import HOST
+
+
+class ParamRegistry:
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        dtypes: Mapping[nn.Parameter, torch.dtype],
+        splits: Mapping[nn.Parameter, TensorSplit] | None = None,
+    ) -> None:
+        """`dtypes` are those to compute in. Nothing changes before `take`."""
+        self.model, self._device, self.dtypes = model, device, dtypes
+        self.splits, self.shapes = splits or {}, {p: p.shape for p in model.parameters()}  # the shapes are whole
+        self.from_meta = any(parameter.is_meta for parameter in model.parameters())
+        self.origins = {p: (HOST if p.is_meta else p.device, p.dtype) for p in model.parameters()}
+        self._buffer_origins = {name: HOST if b.is_meta else b.device for name, b in model.named_buffers()}
+        self._guards: dict[nn.Parameter, Tensor] = {}
+        self._homes: dict[nn.Parameter, Tensor] = {}  # stages 0 to 2: each one's place in its bucket
+        self._versions: dict[nn.Parameter, int] = {}
+        self._touched: set[nn.Parameter] = set()
+        self._hooks: list[Any] = []
+        self._held_class: type = nn.Parameter
+        self._absent: Collection[nn.Parameter] = ()
+        self._refuser = _StateDictRefuser()
+        self._trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
+
+    def master_dtype(self, parameter: nn.Parameter) -> torch.dtype:
+        if parameter in self._trainable:
+            return torch.float32
+        dtype, own = self.dtypes[parameter], self.origins[parameter][1]
+        return dtype if dtype == own or own.itemsize == 1 else torch.promote_types(dtype, own)
+
+    @property
+    def ever_trained(self) -> set[nn.Parameter]:
+        """Also those that the script has frozen since."""
+        return self._trainable | {parameter for parameter in self.origins if parameter.requires_grad}
+
+    def local_shape(self, parameter: nn.Parameter) -> tuple[int, ...]:
+        split = self.splits.get(parameter)
+        return split.shape_of(split.part) if split else tuple(self.shapes[parameter])
+
+    def newcomers(self) -> dict[str, nn.Parameter]:
+        """Those that the script has unfrozen or added since the buckets were built."""
+        with DisableTorchFunctionSubclass():
+            others = ((name, p) for name, p in self.model.named_parameters() if p not in self._trainable)
+            return {name: p for name, p in others if p.requires_grad or p not in self.origins}
+
+    @contextmanager
+    def admitting(self, dtypes: Mapping[nn.Parameter, torch.dtype]) -> Iterator[None]:
+        """Around new buckets and another `take`. What has ever trained keeps its master and its optimizer state."""
+        newcomers = self.newcomers().values()
+        self._unguard()
+        for parameter in self.origins:
+            _make_plain(parameter)
+        self._guards, self._homes = {}, {}
+        for parameter in (parameter for parameter in newcomers if parameter not in self.origins):
+            self.shapes[parameter], self.origins[parameter] = parameter.shape, (parameter.device, parameter.dtype)
+        self.dtypes = {**dtypes, **self.dtypes}
+        self._buffer_origins = {name: b.device for name, b in self.model.named_buffers()} | self._buffer_origins
+        self._trainable |= {parameter for parameter in newcomers if parameter.requires_grad}
+        resting = [parameter for parameter in self._trainable if not parameter.requires_grad]
+        for parameter in resting:
+            parameter.requires_grad_(True)
+        try:
+            yield
+        finally:
+            for parameter in resting:
+                parameter.requires_grad_(False)
+
+    def take(self, buckets: Sequence[Bucket], absent: Collection[nn.Parameter]) -> None:
+        """Points the parameters at their buckets, which frees the originals. An idle rank has none."""
+        self._absent = absent
+        for buffer in self.model.buffers():
+            buffer.data = buffer.data.to(self._device)
+        for bucket in (bucket for bucket in buckets if bucket.stage < 3):
+            self._homes |= {p: bucket.packing.whole(bucket.full, i) for i, p in enumerate(bucket.parameters)}
+        for parameter, dtype in self.dtypes.items():
+            shape, parameter.grad = self.local_shape(parameter), None
+            if parameter in self._homes:
+                _point(parameter, self._homes[parameter])
+            elif buckets or parameter in absent:
+                exchange(parameter, original := EmptyParameter.like(parameter, dtype, self._device, shape))
+                original.data = hollow(original, original.dtype, original.device)  # an earlier graph may hold it
+            elif parameter.is_meta:
+                _point(parameter, hollow(torch.empty(shape, device="meta"), dtype, self._device))
+            else:
+                _point(parameter, parameter.data.to(self._device, dtype))
+            if parameter in self._trainable:
+                self._guards[parameter] = hollow(parameter, dtype, self._device).as_subclass(GradientGuard)
+
+    def guard(self, gatherer: Gatherer | None, master_copy: Callable[..., Tensor]) -> None:
+        methods: dict[str, Any] = {"master_copy": master_copy}
+        if gatherer is None:
+            self._held_class = type("Parameter", (WholeParameter,), methods | {"on_touch": self._touched.add})
+        else:
+            methods |= {"read": gatherer.read, "check_unchanged": gatherer.after_read}
+            self._held_class = type("Parameter", (ShardedParameter,), methods)
+        if gatherer or self._absent or self.splits:
+            owners = [module for module in self.model.modules() if next(module.parameters(False), None) is not None]
+            self._hooks = [module.register_state_dict_pre_hook(self._refuser) for module in owners]
+        for parameter in self.origins:
+            parameter.__class__ = RemoteParameter if parameter in self._absent else self._held_class
+        self.inspect(holds_gradients=False)
+        self.mark_changed()
+
+    @contextmanager
+    def lending(self, parameter: nn.Parameter, value: Tensor) -> Iterator[None]:
+        """Gives an absent parameter its owner's value for a while."""
+        exchange(parameter, other := nn.Parameter(value.detach(), parameter.requires_grad))
+        try:
+            yield
+        finally:
+            exchange(parameter, other)
+
+    def inspect(self, *, holds_gradients: bool) -> None:
+        """Refuses what the script has done to the parameters and the engine cannot follow."""
+        for name in self.newcomers():
+            raise UsageError(
+                f"parameter {name} was unfrozen, added or replaced in the middle of a step, so it would miss its "
+                "gradient; change the model between steps"
+            )
+        with DisableTorchFunctionSubclass():
+            for parameter, guard in self._guards.items():
+                if parameter.grad is not guard:
+                    if holds_gradients or parameter.grad is not None:
+                        raise UsageError(
+                            "`.grad` was reset or assigned, as by optimizer.zero_grad(), but the engine holds the "
+                            "gradients; call engine.zero_grad() to discard them"
+                        )
+                    parameter.grad = guard
+
+    def displaced(self, among: Iterable[nn.Parameter] | None = None) -> list[nn.Parameter]:
+        """Those that point at other memory: by `.data =`, to swap in averaged weights, or by cuDNN's RNNs."""
+        homes = self._homes if among is None else {p: self._homes[p] for p in among if p in self._homes}
+        return [p for p, home in homes.items() if (p.data_ptr(), p.stride()) != (home.data_ptr(), home.stride())]
+
+    @torch.no_grad()
+    def reclaim(self) -> None:
+        """Before the weights are written: moves displaced values home. Until then, a swap can still be undone."""
+        for parameter in self.displaced():
+            parameter.data = self._homes[parameter].copy_(parameter.clone())
+
+    @property
+    def resident(self) -> Collection[nn.Parameter]:
+        """Those that a script can write in place: all of this rank's, below stage 3."""
+        return self._homes.keys()
+
+    def edited(self) -> list[nn.Parameter]:
+        """Those that the script may have written since the engine did. A frozen one shows only a use of `.data`."""
+        versions = self._versions
+        return [p for p in self._homes if p in self._touched or (p in versions and p._version != versions[p])]
+
+    def adopt_edits(self, buckets: Sequence[Bucket]) -> None:
+        """Stages 0 to 2: what the script wrote into a parameter must reach its master, or the update undoes it."""
+        for bucket in buckets:
+            if bucket.stage < 3 and bucket.master is not bucket.values:
+                for index, shard in enumerate(bucket.shards):
+                    if shard.parameter in self._touched or shard.parameter._version != self._versions[shard.parameter]:
+                        bucket.adopt(index)
+
+    def mark_changed(self) -> None:
+        """After the engine wrote the weights: a graph built on the old ones must fail, as in plain PyTorch."""
+        self._touched.clear()
+        with DisableTorchFunctionSubclass():
+            torch.autograd.graph.increment_version(list(self._guards))
+            self._versions = {parameter: parameter._version for parameter in self._guards}
+
+    def state_entries(self) -> dict[str, Any]:
+        """The model's state dict, with the parameter objects themselves."""
+        self._require_same_parameters()
+        self._refuser.is_on = False
+        try:
+            return self.model.state_dict(keep_vars=True)
+        finally:
+            self._refuser.is_on = True
+
+    def give_back(self, values: Mapping[nn.Parameter, Tensor] | None) -> None:
+        """Makes the parameters plain again, as they came. Without `values`, stand-ins have nothing to become."""
+        self._unguard()
+        lost = {*self._absent, *self.splits}
+        for parameter in lost:
+            parameter.__class__ = _Lost
+        if issubclass(self._held_class, ShardedParameter) and values is None:
+            return
+        for parameter, (device, dtype) in self.origins.items():
+            if values is None and parameter in lost:
+                continue
+            _make_plain(parameter)
+            if values is not None or parameter.is_contiguous():  # an idle rank's may be hollow
+                parameter.data = (parameter.data if values is None else values[parameter]).to(device, dtype)
+        for name, buffer in self.model.named_buffers():
+            buffer.data = buffer.data.to(self._buffer_origins.get(name, buffer.device))
+
+    def _require_same_parameters(self) -> None:
+        for name, parameter in self.model.named_parameters():
+            if parameter not in self.origins:
+                raise UsageError(
+                    f"parameter {name} was added or replaced after the engine was built, so it would never train; "
+                    "change the model first, or close the engine and build a new one"
+                )
+
+    def _unguard(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for parameter in self._guards:
+            parameter.grad = None
+        # A class is freed only by the collector, and its methods hold the buckets.
+        if "master_copy" in vars(self._held_class):
+            delattr(self._held_class, "master_copy")
+        if issubclass(self._held_class, ShardedParameter):
+            self._held_class.read = _refuse_read
+            self._held_class.check_unchanged = lambda: None
+
+
+class _StateDictRefuser:
+    def __init__(self, *, is_on: bool = True) -> None:
+        self.is_on = is_on
+
+    def __call__(self, *_: Any) -> None:
+        if self.is_on:
+            raise UsageError(
+                "under ZeRO-3, a pipeline or tensor parallelism each rank holds only a part of the weights, so "
+                "state_dict() and save_pretrained() cannot work; call engine.full_state_dict() or engine.export() "
+                "on every rank"
+            )
+
+    def __deepcopy__(self, _: Any) -> "_StateDictRefuser":
+        """A copy of the model is whole."""
+        return _StateDictRefuser(is_on=False)
+
+
+def _point(parameter: nn.Parameter, values: Tensor) -> None:
+    if parameter.is_meta:
+        # `.data =` cannot leave meta. `values.data` has a version of its own, and `values` has the whole bucket's.
+        exchange(parameter, nn.Parameter(values.data, parameter.requires_grad))
+    else:
+        parameter.data = values
+
+
+def _make_plain(parameter: nn.Parameter) -> None:
+    """One that had no values gets a tensor that can be pointed at some."""
+    if torch._C._dispatch_keys(parameter).has(torch._C.DispatchKey.Python):
+        exchange(parameter, nn.Parameter(hollow(parameter, parameter.dtype, parameter.device), parameter.requires_grad))
+    else:
+        parameter.__class__ = nn.Parameter
+
+
+def _refuse_read(parameter: nn.Parameter) -> NoReturn:
+    raise UsageError(
+        "this model has no weights: its engine has closed, and does not gather them from the ranks after an error or "
+        "for a model that came on the meta device; use engine.export() or engine.full_state_dict() before closing"
+    )
+
+
+class _Lost(RemoteParameter):
+    """Another rank's parameter, after the engine has closed without gathering it."""
+
+    read = staticmethod(_refuse_read)

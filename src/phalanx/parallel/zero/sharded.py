@@ -1,0 +1,411 @@
+"""A model under ZeRO: composes the plan, the buckets, the gatherer and the reducer."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from phalanx.distributed import Work
+from phalanx.distributed.layout import Holders, Placement, Shard, parameter_names
+from phalanx.distributed.mesh import Mesh
+from phalanx.errors import UsageError, warn
+from phalanx.parallel.zero.activation_offload import ActivationOffloader, Kept
+from phalanx.parallel.zero.bucket import Bucket
+from phalanx.parallel.zero.frozen import FrozenMaster
+from phalanx.parallel.zero.gatherer import Gatherer
+from phalanx.parallel.zero.grad_hooks import whole_gradients
+from phalanx.parallel.zero.native_reads import explaining_native_errors
+from phalanx.parallel.zero.reducer import Reducer
+from phalanx.parallel.zero.registry import ParamRegistry
+from phalanx.parallel.zero.schedule import EVAL, MASTER, TRAIN, guess_trace
+from phalanx.parallel.zero.scheduler import CollectiveScheduler
+from phalanx.parallel.zero.units import plan_units
+from phalanx.runtime.device import HOST
+from phalanx.runtime.storage import FlatBuffer, MemoryBuffer, Stores
+
+_TORN = "an error cut an update or a load short, so the weights are partly old and partly new"
+
+
+class ShardedModel:
+    """Built in two moves: the buckets, which the caller then fills with `put`, and `start`."""
+
+    def __init__(
+        self,
+        registry: ParamRegistry,
+        mesh: Mesh,
+        collectives: CollectiveScheduler,
+        stores: Stores,
+        stage: int,
+        norms: Mapping[nn.Module, int],
+        holders: Holders | None = None,
+    ) -> None:
+        self.registry, self._mesh, self._collectives, self._stores = registry, mesh, collectives, stores
+        self.stage = 0 if mesh.idle else stage
+        self._norms, self._stages = norms, holders
+        self._build_buckets()
+        self._gatherer: Gatherer | None = None
+        self.offloader: ActivationOffloader | None = None
+        self.scopes: list[Callable[[], AbstractContextManager[Any]]] = []  # around each forward and backward pass
+        self._writing = False
+        collectives.notices["torn"] = lambda: self._writing
+
+    def start(self) -> None:
+        """Turns the model's parameters over to the filled buckets. Collective."""
+        self._refresh()
+        self.registry.take(self._buckets, self.absent)
+        self.reducer = Reducer(self._units, self._mesh, self._stores, self._collectives)
+        self._gatherer = Gatherer(self._units, self._mesh, self._stores, self._collectives) if self.stage == 3 else None
+        self.registry.guard(self._gatherer, self._master_copy)
+        self._numbers = {parameter: number for number, parameter in enumerate(self.names)}
+        self._collectives.issuers[MASTER] = partial(self._serve_master, list(self.names))
+        trainable = {u for u, unit in enumerate(self._units) if any(bucket.trains for bucket in unit)}
+        forward = self._plan.forward if self._mesh.pipeline_size == 1 else []  # laps could deadlock with sends
+        self._collectives.load(TRAIN, guess_trace(forward, trainable, gathers=self.stage == 3))
+        self._collectives.load(EVAL, guess_trace(forward, None, gathers=self.stage == 3))
+
+    def regroup(self, dtypes: Mapping[nn.Parameter, torch.dtype]) -> None:
+        """Moves to new buckets, in which the custody's newcomers have their place. Collective, between steps."""
+        self.prepare_read()
+        self.prepare_write()
+        before, wide = copy.copy(self), self.reducer.wide
+        self.reducer.close()
+        with self.registry.admitting(dtypes):
+            self._build_buckets()
+            for parameter in self.names:
+                if parameter not in before.names:
+                    self.put(parameter, parameter.detach())
+                elif parameter in self._places:
+                    self._take_over(parameter, before)
+            self.start()
+        self.reducer.wide, self._writing = wide, False
+        self._collectives.forget_schedules()
+        if self.offloader:
+            self.offloader.spare(self.resident_weights)
+
+    def _take_over(self, parameter: nn.Parameter, before: "ShardedModel") -> None:
+        """The optimizer state stays where it is, unless a frozen parameter had it whole from a checkpoint."""
+        old, new = (bucket.shards[index] for bucket, index in (before._places[parameter], self._places[parameter]))
+        whole = before._local_whole(parameter, self.registry.master_dtype(parameter))
+        new.master.put(new.placement.cut(whole, new.part).clone())
+        new.state = dict(old.state)
+        for key, buffer in old.state.items():
+            if isinstance(buffer, FlatBuffer) and old.placement.parts != new.placement.parts:
+                new.state[key] = self._stores.optimizer.allocate(new.master.numel, buffer.dtype)
+                new.state[key].put(new.placement.cut(buffer.read(self._stores.update_device).view(old.shape), new.part))
+
+    @property
+    def resident_weights(self) -> list[Tensor]:
+        return [bucket.full for bucket in self._buckets if bucket.stage < 3]
+
+    # Passes
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """The scope of the model and its loss. With gradients on, the pass goes on into backward."""
+        training = torch.is_grad_enabled() and bool(self.rounds)
+        self._collectives.begin_pass(TRAIN if training else EVAL)
+        with self.saving_activations():
+            yield
+        if not training:
+            self.rest()
+
+    @contextmanager
+    def saving_activations(self) -> Iterator[None]:
+        with self.scoped(), self._saving(self.offloader):
+            yield
+        if self.offloader:
+            self.offloader.end_forward()
+
+    @contextmanager
+    def collecting(self, *, reduce: bool) -> Iterator[None]:
+        self.reducer.hook(self.registry.displaced())
+        hooks = whole_gradients(self.registry.splits, self._joined)
+        # A recomputed forward saves tensors too.
+        with hooks, self.scoped(), self.reducer.collecting(send=reduce), self._saving(None):
+            yield
+
+    def gather_all(self) -> None:
+        """For a pipeline's step, until `rest`. Collective."""
+        if self._gatherer:
+            self._gatherer.bring_all()
+
+    def rest(self) -> None:
+        """Ends any pass, and lets go of what is gathered."""
+        self._collectives.end_pass()
+        self._release()
+
+    def backward(self, loss: Tensor, *, reduce: bool) -> None:
+        self._collectives.begin_pass(TRAIN)
+        with self.collecting(reduce=reduce):
+            if loss.requires_grad:
+                loss.backward()
+        self._collectives.finish_round()
+        self._collectives.end_pass(late=reduce and self.reducer.has_unsent)
+        self._release()
+
+    # Writing the masters
+
+    def prepare_write(self) -> None:
+        self._release(weights_changed=True)
+        self.reducer.hook(self.registry.displaced())
+        self.registry.reclaim()
+        self.registry.adopt_edits(self._buckets)
+        self._writing = True
+
+    def require_whole(self) -> None:
+        """Whether every rank has finished its last write, as of the last meeting."""
+        if "torn" in self._collectives.noticed:
+            raise UsageError(f"{_TORN}; go back to a checkpoint with engine.load()")
+
+    def update_rounds(self) -> Iterator[list[Shard]]:
+        """Yields each of `rounds`, whose `copy` the caller fills, and spreads it while the caller fills the next."""
+        yield from self._rounds()
+        self._writing = False
+        self.registry.mark_changed()
+        self._stores.trim()
+
+    def put(self, parameter: nn.Parameter, value: Tensor | None) -> None:
+        """Sets a master to rank 0's whole `value`. Collective."""
+        mesh, what = self._mesh, f"broadcast of {self.names[parameter][0]}"
+        if mesh.idle or (mesh.rank and parameter in self.absent):
+            return
+        whole = self._blank(parameter, None, mesh.device)
+        if mesh.rank == 0:
+            if value is not None:
+                whole.copy_(value)
+            mesh.pipeline.transfer([(whole, rank) for rank in self.holders[parameter] if rank], [], what=what).wait()
+        elif mesh.data.rank == mesh.tensor.rank == 0:
+            mesh.pipeline.transfer([], [(whole, 0)], what=what).wait()
+        if parameter not in self.absent:
+            if mesh.data.rank == 0:
+                mesh.tensor.broadcast(whole, 0, what=what).wait()
+            mesh.data.broadcast(whole, 0, what=what).wait()
+            self.keep_part(parameter, whole)
+
+    def keep_part(self, parameter: nn.Parameter, whole: Tensor) -> None:
+        if parameter not in self.absent:
+            bucket, index = self._places[parameter]
+            shard = bucket.shards[index]
+            part = shard.placement.cut_whole(whole, shard.part)
+            shard.master.put(part if part.numel() == whole.numel() else part.clone())  # a disk's queue would hold all
+
+    def finish_write(self) -> None:
+        """After the masters were set: brings the compute copies up to date. Collective."""
+        self._refresh()
+        self._writing = False
+        self.registry.mark_changed()
+
+    # Reading the masters
+
+    def exposed_shards(self) -> set[Shard]:
+        """Those whose master is the very memory of the model's parameter."""
+        return {shard for b in self._buckets if b.stage < 3 and b.master is b.values for shard in b.shards}
+
+    def swapped_shards(self) -> dict[Shard, FlatBuffer]:
+        """What the masters of displaced parameters will be, unless the script swaps them back."""
+        places = [(parameter, *self._places[parameter]) for parameter in self.registry.displaced()]
+        return {
+            bucket.shards[index]: MemoryBuffer(bucket.edited(index, parameter.detach()).flatten(), self._stores.device)
+            for parameter, bucket, index in places
+        }
+
+    def prepare_read(self) -> None:
+        self._release()
+        self.registry.adopt_edits(self._buckets)
+        for shard in self.shards if self.stage < 3 else ():
+            if isinstance(shard.master, FrozenMaster):
+                shard.master.adopt_edits()
+
+    def gather(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
+        """A new whole copy on the CPU, on all ranks but idle ones. Collective."""
+        return self._gather_on_device(parameter, dtype).to(HOST)
+
+    def _gather_on_device(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
+        mesh, owner = self._mesh, self.holders[parameter][0]
+        if mesh.pipeline.rank == owner:
+            whole = self._local_whole(parameter, dtype or self.registry.master_dtype(parameter))
+            if self.registry.displaced([parameter]):
+                whole = _with_edits(whole, parameter)
+            if parameter in self.registry.splits:
+                whole = self._joined(parameter, whole)
+        else:
+            whole = self._blank(parameter, dtype, mesh.device)
+        mesh.pipeline.broadcast(whole, owner, what=f"broadcast of {self.names[parameter][0]}").wait()
+        return whole
+
+    def whole(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
+        """The same on idle ranks too; by default in the master's type."""
+        if not self._mesh.has_idle_ranks:
+            return self.gather(parameter, dtype)
+        whole = self._blank(parameter, dtype, HOST) if self._mesh.idle else self.gather(parameter, dtype)
+        self._mesh.host.broadcast(whole, 0, what="broadcast of weights to idle ranks").wait()
+        return whole
+
+    def close(self, *, gather: bool) -> None:
+        """With `gather`, which is collective, the model gets its masters back."""
+        values = None
+        try:
+            if gather:
+                if "torn" in self._collectives.noticed:
+                    warn(_TORN)
+                self.prepare_read()
+                values = {p: self.whole(p, dtype) for p, (_, dtype) in self.registry.origins.items()}
+        finally:
+            self.reducer.close()
+            self.registry.give_back(values)
+
+    def _master_copy(self, parameter: nn.Parameter, *, for_new_module: bool) -> Tensor:
+        """Whole, and at least fp32 if the engine trains. One rank alone may ask, as for a read at stage 3."""
+        mesh, registry, name = self._mesh, self.registry, self.names[parameter][0]
+        if mesh.pipeline_size > 1:
+            raise UsageError("a model under a pipeline cannot be copied or averaged; use engine.full_state_dict()")
+        if for_new_module and parameter in registry.splits:
+            raise UsageError(
+                f"{name} cannot be copied, since tensor parallelism has split its layer; copy the model, or make its "
+                "AveragedModel, before building the engine"
+            )
+        dtype = registry.master_dtype(parameter)
+        with torch.inference_mode(False), torch.no_grad():
+            is_here = self.stage < 3 and parameter not in registry.splits
+            if mesh.idle or (is_here and dtype == parameter.dtype):
+                whole = Tensor.detach(parameter).clone()
+            else:
+                if not is_here or self._places[parameter][0].group.size > 1 or parameter in self._keepers:
+                    self._collectives.request((MASTER, self._numbers[parameter]))
+                whole = self._gather_on_device(parameter)
+                if is_here:  # the script may have edited the parameter since the last update
+                    whole = _with_edits(whole, parameter)
+            return whole.float() if self.rounds and whole.dtype in (torch.bfloat16, torch.float16) else whole
+
+    def _serve_master(self, parameters: list[nn.Parameter], number: int) -> None:
+        if not self._mesh.idle:
+            with torch.inference_mode(False), torch.no_grad():
+                self._gather_on_device(parameters[number])
+
+    def _local_whole(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
+        """A new copy of the master on the device; under tensor parallelism, of this rank's part. Collective."""
+        bucket, index = self._places[parameter]
+        whole = bucket.whole(index, dtype)
+        if parameter in self._keepers and dtype != bucket.dtype:
+            what = f"broadcast of {self.names[parameter][0]}"
+            self._mesh.data.broadcast(whole, self._keepers[parameter], what=what).wait()
+        return whole
+
+    def _blank(self, parameter: nn.Parameter, dtype: torch.dtype | None, device: torch.device) -> Tensor:
+        dtype = dtype or self.registry.master_dtype(parameter)
+        return torch.empty(self.registry.shapes[parameter], dtype=dtype, device=device)
+
+    def _joined(self, parameter: nn.Parameter, ours: Tensor) -> Tensor:
+        """All-gathers a split parameter's values, or its gradient, within the tensor group."""
+        split, what = self.registry.splits[parameter], f"gather of {self.names[parameter][0]}"
+        parts = [ours if part == split.part else ours.new_empty(split.shape_of(part)) for part in range(split.parts)]
+        for source, part in enumerate(parts):
+            self._mesh.tensor.broadcast(part, source, what=what).wait()
+        return split.join(parts)
+
+    def _build_buckets(self) -> None:
+        registry, mesh = self.registry, self._mesh
+        self.names = parameter_names(registry.model)
+        self.holders = holders = self._stages or dict.fromkeys(self.names, (0,))
+        place = -1 if mesh.idle and mesh.pipeline_size > 1 else mesh.pipeline.rank
+        self.absent = {parameter for parameter in self.names if place not in holders[parameter]}
+        copied = [p for p in self.names if len(holders[p]) > 1 and p not in self.absent]  # each is a unit of its own
+        self._plan = plan_units(registry.model, self._norms, {*self.absent, *copied})
+        units = [] if mesh.idle else [*self._plan.units, *([parameter] for parameter in copied)]
+        self._units = [self._build_unit(parameters) for parameters in units]
+        self._buckets = [bucket for unit in self._units for bucket in unit]
+        self._places = {p: (bucket, index) for bucket in self._buckets for index, p in enumerate(bucket.parameters)}
+        self.shards = [shard for bucket in self._buckets for shard in bucket.shards]
+        self.rounds = [bucket.shards for bucket in self._buckets if bucket.trains]
+        self._keepers: dict[nn.Parameter, int] = {}  # the one data rank that has a frozen parameter's exact values
+        turns = count()
+        for bucket in self._buckets:
+            copies = mesh.replicas if bucket.stage else mesh.data
+            for shard in bucket.shards:
+                first = holders[shard.parameter][0] == place and bool(shard.placement.split or not mesh.tensor.rank)
+                turn = next(turns) % copies.size
+                shard.owned = turn == copies.rank and first
+                if not bucket.trains and (widest := registry.master_dtype(shard.parameter)) != bucket.dtype:
+                    if not bucket.stage:
+                        self._keepers[shard.parameter] = turn
+                    if bucket.stage or turn == copies.rank:
+                        shard.master = FrozenMaster.beside(shard.master, self._stores.cold, widest)
+            bucket.copies = mesh.ties.get(holders[bucket.parameters[0]])
+
+    def _build_unit(self, parameters: list[nn.Parameter]) -> list[Bucket]:
+        kinds: dict[tuple[torch.dtype, bool], list[nn.Parameter]] = {}
+        for parameter in parameters:
+            kinds.setdefault((self.registry.dtypes[parameter], parameter.requires_grad), []).append(parameter)
+        buckets = []
+        for (dtype, trains), kind in kinds.items():
+            stage = (
+                self.stage if trains or self.stage == 3 else 0
+            )  # below stage 3, frozen weights have nothing to shard
+            group = self._mesh.shards if stage else self._mesh.alone
+            shape, splits = self.registry.local_shape, self.registry.splits
+            members = [(p, Placement(self.names[p], shape(p), group.size, splits.get(p))) for p in kind]
+            buckets.append(Bucket(members, dtype, group, self._stores, stage=stage))
+        return buckets
+
+    def _rounds(self) -> Iterator[list[Shard]]:
+        in_flight: tuple[Bucket, Work] | None = None
+        for bucket in (bucket for bucket in self._buckets if bucket.trains):
+            gathers, device = bucket.stage in (1, 2), self._stores.device
+            if not gathers:
+                source = bucket.values
+            elif bucket.dtype == torch.float32 and self._stores.optimizer is device:
+                source = bucket.master
+            else:
+                source = MemoryBuffer(device.buffer(bucket.packing.shard_numel, bucket.dtype, device.place), device)
+            for index, shard in enumerate(bucket.shards):
+                shard.copy = None if source is bucket.master else bucket.packing.box(source, index)
+            yield bucket.shards
+            for shard in bucket.shards:
+                shard.copy = None
+            if gathers:
+                _land(in_flight)
+                in_flight = bucket, bucket.spread(source)
+        _land(in_flight)
+
+    def _refresh(self) -> None:
+        for shards in self._rounds():
+            for shard in shards:
+                shard.refresh_copy(self._stores.update_device)
+
+    @contextmanager
+    def scoped(self) -> Iterator[None]:
+        with ExitStack() as entered:
+            if self._gatherer or self.absent:
+                entered.enter_context(explaining_native_errors())
+            for scope in self.scopes:
+                entered.enter_context(scope())
+            yield
+
+    def _saving(self, offloader: ActivationOffloader | None) -> AbstractContextManager[Any]:
+        save = offloader.save if offloader else Kept
+        if self._gatherer:
+            return self._gatherer.saving_notes(save)
+        return saved_tensors_hooks(save, lambda saved: saved.open()) if offloader else nullcontext()
+
+    def _release(self, *, weights_changed: bool = False) -> None:
+        if self._gatherer:
+            self._gatherer.release(weights_changed=weights_changed)
+
+
+def _with_edits(master: Tensor, parameter: nn.Parameter) -> Tensor:
+    """The parameter's values, but with the master's bits in the elements that the script has left alone."""
+    values = Tensor.detach(parameter)
+    return torch.where(master.to(values.dtype) == values, master, values.to(master.dtype)).contiguous()
+
+
+def _land(in_flight: tuple[Bucket, Work] | None) -> None:
+    if in_flight:
+        bucket, work = in_flight
+        work.wait()
+        bucket.packing.to_wholes(bucket.full)

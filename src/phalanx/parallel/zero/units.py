@@ -1,0 +1,53 @@
+"""Groups a model's parameters into units, which are gathered and reduced as one.
+
+Units follow the model's repeated blocks. The order in which a block defines its layers is often not the
+order in which it runs them, and inside one unit that does not matter.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from phalanx.model.blocks import find_blocks
+from phalanx.parallel.zero.schedule import GATHER, NORM, Op
+
+UNIT_ELEMENTS = 1 << 22  # neighbours are joined up to this size
+SPLIT_FACTOR = 256  # a block this many times larger is taken apart
+
+
+@dataclass(frozen=True)
+class UnitPlan:
+    units: list[list[nn.Parameter]]
+    forward: list[Op]  # the order in which a forward pass probably needs units and synchronised norms
+
+
+def plan_units(model: nn.Module, norms: Mapping[nn.Module, int], left_out: Collection[nn.Parameter] = ()) -> UnitPlan:
+    units: list[list[nn.Parameter]] = []
+    unit_of: dict[nn.Parameter, int] = {}
+    forward: list[Op] = []
+    filled = 0
+    for section in _sections(model, set(find_blocks(model))):
+        parameters = dict.fromkeys(p for module in section for p in module.parameters(recurse=False))
+        if new := [parameter for parameter in parameters if parameter not in unit_of and parameter not in left_out]:
+            size = sum(parameter.numel() for parameter in new)
+            if not units or filled + size > UNIT_ELEMENTS:
+                units.append([])
+                filled = 0
+            units[-1] += new
+            filled += size
+            unit_of |= dict.fromkeys(new, len(units) - 1)
+        for module in section:
+            forward += [(NORM, norms[module])] if module in norms else []
+            forward += [(GATHER, unit_of[p]) for p in module.parameters(recurse=False) if p in unit_of]
+    return UnitPlan(units, forward)
+
+
+def _sections(module: nn.Module, blocks: set[nn.Module]) -> Iterator[list[nn.Module]]:
+    """Modules whose parameters stay together, in the order of definition."""
+    if module in blocks and sum(p.numel() for p in module.parameters()) <= SPLIT_FACTOR * UNIT_ELEMENTS:
+        yield list(module.modules())
+        return
+    yield [module]
+    for child in module.children():
+        yield from _sections(child, blocks)

@@ -1,0 +1,37 @@
+"""Gives each engine a seed of its own for what its forward passes draw, such as dropout masks.
+
+A seed follows from the state of torch's generator, so `torch.manual_seed` repeats it. No two open engines share one,
+and an engine that drew numbers moves the generator on as it closes, so that the next one draws others.
+"""
+
+import zlib
+
+import torch
+
+from phalanx.runtime.device import random_state
+
+_in_use: set[int] = set()
+
+
+def unused_seed() -> int:
+    seed = hash((torch.initial_seed(), zlib.crc32(torch.get_rng_state().numpy().tobytes())))
+    while seed in _in_use:
+        seed = hash((seed, 1))
+    return seed
+
+
+def hold_seed(seed: int) -> None:
+    _in_use.add(seed)
+
+
+def release_seed(seed: int) -> None:
+    _in_use.discard(seed)
+
+
+def advance_global_rng() -> None:
+    torch.rand((), device="cpu")
+
+
+def generator_states(device: torch.device) -> list[bytes]:
+    """They change with every draw from torch's global generators."""
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), random_state(device)) if state is not None]
