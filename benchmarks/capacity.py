@@ -24,8 +24,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig, Qwen3
 
 import phalanx
 from phalanx.checkpoint import Saver
-from phalanx.distributed.mesh import build_mesh
-from phalanx.engine import parts_of
+from phalanx.distributed.mesh import Mesh
 from phalanx.parallel.zero import CollectiveScheduler, ParamRegistry, ShardedModel
 from phalanx.runtime.storage import Stores
 
@@ -121,7 +120,7 @@ def experts(_: str, ranks: int = 512) -> None:
         model, meta, held = on_meta(shape), torch.device("meta"), []
         for rank in range(ranks):
             dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
-            with closing(build_mesh(phalanx.Config(device="cpu"), {})) as mesh:
+            with closing(Mesh(phalanx.Config(device="cpu"), {})) as mesh:
                 registry = ParamRegistry(model, meta, dict.fromkeys(model.parameters(), torch.bfloat16))
                 zero = ShardedModel(
                     registry, mesh, CollectiveScheduler(mesh), Stores(meta, "none", "none", None), 3, {}
@@ -156,7 +155,7 @@ def pause_rank(folder: str) -> dict[str, list[float]]:
         undisturbed = steps()
         copying.clear()
         call = seconds(engine.save, folder, keep=1, wait=False)
-        lost = steps() - undisturbed + seconds(parts_of(engine).saver.finish)
+        lost = steps() - undisturbed + seconds(engine._open_parts().saver.finish)
         times["background"].append(call + sum(copying))
         times["in all"].append(call + lost)
     engine.close()

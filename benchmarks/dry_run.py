@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from phalanx.distributed.mesh import build_mesh
+from phalanx.distributed.mesh import Mesh
 from phalanx.finetune.config import read_job
 from phalanx.parallel.tensor import TensorParallelModel, plan_tensor
 from phalanx.parallel.zero import CollectiveScheduler, ParamRegistry, ShardedModel
@@ -26,7 +26,7 @@ def model_state(rank: int = 0) -> dict[str, int]:
         model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=80, vocab_size=128256, **SEVENTY))
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=RANKS)
     try:
-        with closing(build_mesh(job.engine, {})) as mesh:
+        with closing(Mesh(job.engine, {})) as mesh:
             splits = TensorParallelModel(plan_tensor(model, job.engine.tensor), mesh).splits
             registry = ParamRegistry(model, meta, dict.fromkeys(model.parameters(), torch.bfloat16), splits)
             stores = Stores(meta, "none", "none", None)

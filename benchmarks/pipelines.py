@@ -30,7 +30,6 @@ def timed_steps(precision: str, schedule: str) -> dict[str, Any]:
     from contenders import WORKLOADS
     from pipeline_contenders import pipeline_engine
 
-    from phalanx.engine import parts_of
     from phalanx.engine.executor import Executor
     from phalanx.parallel.pipeline.runtime.runner import ScheduleRunner
 
@@ -56,7 +55,7 @@ def timed_steps(precision: str, schedule: str) -> dict[str, Any]:
         for step in range(2 + ROUNDS):
             steps.append(defaultdict(list))
             engine.train_step(*workload.batch(step, 0))
-    plan, skips = parts_of(engine).pipeline_runtime.plan, parts_of(engine).pipeline_runtime.dataflow.skips
+    plan, skips = engine._open_parts().pipeline_runtime.plan, engine._open_parts().pipeline_runtime.dataflow.skips
     return {"steps": steps[2:], "ranks": plan.ranks, "skips": list(skips), "estimate": vars(plan.costs)}
 
 
@@ -71,7 +70,7 @@ def judge_simulator(precision: str) -> None:
         programs, ratios = pipeline_training(schedule, flow, 8, Costs(**first["estimate"])), []
         for by_rank in zip(first["steps"], second["steps"], strict=True):
             means = {key: statistics.mean(seconds) for found in by_rank for key, seconds in found.items()}
-            kinds = ("Forward", "Backward", "Weights")
+            kinds = ("Forward", "Backward", "WeightBackward")
             by_stage = (tuple(means.get(f"{kind} {stage}", 0) for stage in range(flow.stages)) for kind in kinds)
             costs = Costs(*by_stage, finish=tuple(found["Update"][0] for found in by_rank))
             ratios.append(simulate(programs, costs).time / max(found["step"][0] for found in by_rank))

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from phalanx.cli.launch.launcher import rank_environment
-from phalanx.runtime.signals import ECHO_SECONDS
+from phalanx.runtime.signals import REPEAT_SECONDS
 
 PHALANX = [sys.executable, "-m", "phalanx"]
 WAITS = """
@@ -143,7 +143,7 @@ def test_a_second_ctrl_c_ends_a_script_that_is_saving(tmp_path):
         processes = announced(job)
         job.send_signal(signal.SIGINT)
         job.stdout.readline()
-        time.sleep(ECHO_SECONDS + 0.2)
+        time.sleep(REPEAT_SECONDS + 0.2)
         job.send_signal(signal.SIGINT)
         assert (job.wait(), job.stderr.read()) == (130, "phalanx: stopped at once by a second Ctrl-C\n")
         wait_until_gone(processes)

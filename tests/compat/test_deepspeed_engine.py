@@ -10,7 +10,6 @@ from torch.nn.functional import mse_loss
 
 import phalanx
 from phalanx.compat import deepspeed
-from phalanx.engine import parts_of
 from phalanx.errors import PhalanxWarning
 from support.parity import STAGES, assert_close
 from support.ranks import run_ranks
@@ -125,7 +124,7 @@ def _load_in_parts(folder):
         script.epoch(engine, [*loader][:1])
         assert engine.load_checkpoint(folder, **options)[1] == {"epoch": 1}
         assert_close(engine.engine.full_state_dict(), weights)
-        has_moments = any(shard.state for shard in parts_of(engine.engine).zero.shards)
+        has_moments = any(shard.state for shard in engine.engine._open_parts().zero.shards)
         found.append((engine.global_steps, engine.micro_steps, *engine.get_lr(), has_moments))
     return found
 

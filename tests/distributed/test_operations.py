@@ -47,7 +47,7 @@ def interleave(shards, pieces):
 
 def random_case(group, draw, device):
     """Issues one random operation; returns its work, and the (result, expected) pairs to compare after it."""
-    kind = draw.choice(["all_reduce", "all_gather", "reduce_scatter", "broadcast", "transfer"])
+    kind = draw.choice(["all_reduce", "all_gather", "reduce_scatter", "broadcast", "transfer", "all_to_all"])
     dtype = draw.choice({"all_reduce": [*FLOATS, torch.int64], "reduce_scatter": FLOATS}.get(kind, ANY_TYPE))
     pieces = tuple(draw.choice([1, 2, 7, 64, 1000, 4097, 150_001]) for _ in range(draw.choice([1, 1, 2, 5])))
     shape = draw.choice([(), (0,), (1,), (3, 5), (1031,), (400_003,)])
@@ -68,6 +68,12 @@ def random_case(group, draw, device):
         inbox = [(of(-1), a, index) for index, (a, b) in enumerate(routes) if b == rank]
         work = group.transfer(sends, [(tensor, a) for tensor, a, _ in inbox], what=kind)
         return work, [(tensor, of(index)) for tensor, _, index in inbox]
+    if kind == "all_to_all":
+        rows = [[draw.choice([0, 1, 5, 50_001]) for _ in range(size)] for _ in range(size)]  # by source, then target
+        sent = [of(owner, (sum(rows[owner]), 3)) for owner in range(size)]
+        expected = torch.cat([sent[owner].split(rows[owner])[rank] for owner in range(size)])
+        output, arriving = of(-1, expected.shape), [row[rank] for row in rows]
+        return group.all_to_all(output, sent[rank], arriving, rows[rank], what=kind), [(output, expected)]
     length = (sum(pieces),)
     if kind == "all_gather":
         shard, full = of(rank, length), of(-1, (length[0] * size,))

@@ -5,7 +5,6 @@ import torch.distributed as dist
 from torch import nn
 
 from phalanx.distributed import all_or_none
-from phalanx.engine import parts_of
 from phalanx.errors import ClusterError, DataError, ElsewhereError, UsageError
 from support.parity import start_engine
 from support.ranks import run_ranks
@@ -13,7 +12,7 @@ from support.ranks import run_ranks
 
 def failures():
     with start_engine(nn.Linear(2, 2)) as engine:
-        host = parts_of(engine).mesh.host
+        host = engine._open_parts().mesh.host
         for raised, expected in [(DataError, DataError), (ElsewhereError, UsageError), (OSError, ClusterError)]:
             with pytest.raises(expected, match="work on rank 1: broken"), all_or_none(host, "work"):
                 if dist.get_rank():

@@ -8,7 +8,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from phalanx.engine import parts_of
 from support.models import CASES
 from support.parity import STAGES, adamw, engine_for, history_of, share, start_engine, train_plain
 from support.ranks import run_ranks
@@ -59,7 +58,7 @@ def overflow_one_shard(folder):
         engine = start_engine(model, optimizer, config=config, scheduler=scheduler, loss_fn=F.mse_loss)
 
         def state(engine=engine, scheduler=scheduler):
-            (shard,) = parts_of(engine).zero.shards
+            (shard,) = engine._open_parts().zero.shards
             moments = [shard.state[key].read(engine.device).clone() for key in ("exp_avg", "exp_avg_sq")]
             return [engine.full_state_dict(), moments, shard.state["step"], scheduler.get_last_lr()]
 

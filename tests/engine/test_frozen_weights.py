@@ -7,7 +7,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from phalanx.engine import parts_of
 from support.models import CASES, Case, llama, token_batch
 from support.parity import engine_for, sgd, share, start_engine
 from support.pretrained import assert_same_bits, on_meta, scrambled, with_lora
@@ -69,7 +68,7 @@ def merge_adapter(folder):
         with torch.device("meta"):
             model = with_lora(on_meta(llama), target_modules=["q_proj"])
         with start_engine(model, sgd(model.parameters()), stage=3, config=BF16, weights=base) as engine:
-            frozen = [shard for shard in parts_of(engine).zero.shards if not shard.parameter.requires_grad]
+            frozen = [shard for shard in engine._open_parts().zero.shards if not shard.parameter.requires_grad]
             assert {shard.master.dtype for shard in frozen} == {dtype}  # so a bf16 base is held, and saved, once
             engine.export(folder / "merged", merge=True)  # the adapter starts as zero
         expected = {name: value.float() for name, value in load_file(base / "model.safetensors").items()}

@@ -194,7 +194,7 @@ def changing_order():
             engine.train_step((torch.randn(2, 5), route), torch.randn(2, 5))
             laps.append(engine._collectives.extra_rounds > before)
     assert laps == [True, False, True, False, False]
-    assert ["extra laps" in str(warning.message) for warning in said] == [True] * engine.is_main
+    assert ["extra rounds" in str(warning.message) for warning in said] == [True] * engine.is_main
 
 
 def test_an_order_is_learned_once_and_extra_laps_are_reported():

@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch import nn
 
 import phalanx
-from phalanx.engine import parts_of
 from phalanx.optim import adam
 from phalanx.parallel.zero import activation_offload
 from phalanx.parallel.zero.grad_sums import GradientSum
@@ -108,7 +107,7 @@ def test_an_offloaded_activation_leaves_memory_until_backward(tmp_path):
         config = {"zero": zero(0, folder=tmp_path), "activation_offload": offload}
         with start_engine(model, sgd(model.parameters()), config=config) as engine:
             loss = engine(torch.randn(512, 8)).sum()
-            parts_of(engine).zero.offloader and parts_of(engine).zero.offloader._store.settle()
+            engine._open_parts().zero.offloader and engine._open_parts().zero.offloader._store.settle()
             users = torch._C._storage_Use_Count(seen[0]._cdata)
             engine.backward(loss)
         return users > 1
@@ -135,7 +134,7 @@ def test_buffers_and_the_file_stop_growing(tmp_path, parameters):
     case, files, buffers = CASES["llama"], [], []
     config = {"zero": zero(3, "disk", parameters, tmp_path), "activation_offload": True}
     with mock.patch.object(activation_offload, "SMALLEST_BYTES", 0), engine_for(case, adamw, config=config) as engine:
-        stores = parts_of(engine).zero._stores.optimizer, parts_of(engine).zero.offloader._store
+        stores = engine._open_parts().zero._stores.optimizer, engine._open_parts().zero.offloader._store
         for batch in case.batches([2] * 12):
             engine.train_step(*batch)
             files.append([store._size for store in stores])
@@ -157,7 +156,7 @@ def test_the_activation_file_stops_growing_while_the_script_keeps_an_output(tmp_
             plain(batch).mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-            sizes.append(parts_of(engine).zero.offloader._store._size)
+            sizes.append(engine._open_parts().zero.offloader._store._size)
     assert kept.requires_grad and sizes[-1] == sizes[12]
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
@@ -211,7 +210,7 @@ def test_replicas_equal_one_process(model, transport, tmp_path):
 def replica_shards():
     with engine_for(CASES["mlp"], config={"zero": zero(3, replicas=2), "data_size": 4}) as engine:
         engine.train_step(*share(CASES["mlp"].batches([8])[0], engine))
-        return [shard.master.snapshot() for shard in parts_of(engine).zero.shards]
+        return [shard.master.snapshot() for shard in engine._open_parts().zero.shards]
 
 
 def test_neighbours_share_the_shards_and_replicas_hold_the_same_bits():
@@ -230,7 +229,7 @@ def step_as_a_fake_rank(rank):
     model, tokens = MixtralForCausalLM(MixtralConfig(num_attention_heads=8, **sizes)), torch.arange(8)[None]
     with phalanx.Engine(model, adamw(model.parameters()), {"zero": {"stage": 3}, "device": "cpu"}) as engine:
         assert not engine.train_step({"input_ids": tokens, "labels": tokens}).skipped
-        return sum(shard.master.numel for shard in parts_of(engine).zero.shards) * 512 / model.num_parameters()
+        return sum(shard.master.numel for shard in engine._open_parts().zero.shards) * 512 / model.num_parameters()
 
 
 @pytest.mark.parametrize("rank", [0, 511])
@@ -269,7 +268,7 @@ def gradients_are_freed():
             with mock.patch.object(GradientSum, "clear", clear):
                 engine.train_step(*share(case.batches([4])[0], engine))
             assert homes and not any(home() is not None for home in homes), stage
-            assert parts_of(engine).zero._stores.device._pools[engine.device].nbytes == 0, stage
+            assert engine._open_parts().zero._stores.device._pools[engine.device].nbytes == 0, stage
 
 
 def test_a_first_step_leaves_neither_gradients_nor_buffers():

@@ -14,7 +14,6 @@ from torch import nn
 
 import phalanx
 from phalanx import UsageError
-from phalanx.engine import parts_of
 from support.models import CASES, Case, convnet, image_batch
 from support.parity import STAGES, adamw, assert_close, assert_same_history, engine_for, history_of, share, train_plain
 from support.ranks import run_ranks
@@ -177,10 +176,10 @@ def test_closing_frees_the_buckets_without_the_collector(stage):
     try:
         with engine_for(MLP, stage=stage) as engine:
             engine.train_step(*BATCHES[0])
-            bucket = weakref.ref(parts_of(engine).zero._buckets[0])
+            bucket = weakref.ref(engine._open_parts().zero._buckets[0])
         assert bucket() is None
         with pytest.raises(RuntimeError, match="shapes") as caught, engine_for(MLP, stage=stage) as engine:
-            bucket = weakref.ref(parts_of(engine).zero._buckets[0])
+            bucket = weakref.ref(engine._open_parts().zero._buckets[0])
             engine(torch.ones(2, 1000))
         assert caught.tb and bucket() is None
     finally:

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from phalanx.runtime import stopping
+from phalanx.runtime import signals
 from support.ranks import run_ranks
 from support.resuming import DATA, start
 
@@ -29,7 +29,7 @@ def stop_when_one_rank_is_told(number, folder):
     return engine.steps, signal.getsignal(number)
 
 
-@pytest.mark.parametrize("number", stopping.SIGNALS)
+@pytest.mark.parametrize("number", signals.SIGNALS)
 def test_all_ranks_stop_at_the_same_step(number, tmp_path):
     assert run_ranks(2, stop_when_one_rank_is_told, number, tmp_path) == [(3, signal.SIG_DFL)] * 2
     assert os.listdir(tmp_path) == ["000001-step-3"]
@@ -45,7 +45,7 @@ def signal_the_workers_during_evaluation(own):
     loader = engine.batches(DataLoader(DATA, 2, **options)) if own else engine.loader(DATA, 2, **options)
     fetched = 0
     for worker in loader:
-        for number in (*stopping.SIGNALS, signal.SIGINT) if not fetched else ():
+        for number in (*signals.SIGNALS, signal.SIGINT) if not fetched else ():
             if not (child := os.fork()):  # a worker obeys its own rank, which is how a loader ends it
                 os.kill(worker, number)
                 os._exit(0)
@@ -63,7 +63,7 @@ def test_hazard_21_a_signal_to_the_whole_job_spares_the_loaders_workers(own):
 
 def ignore_should_stop():
     start()
-    with mock.patch.object(stopping, "GRACE_SECONDS", 0.1):
+    with mock.patch.object(signals, "GRACE_SECONDS", 0.1):
         signal.raise_signal(signal.SIGTERM)
     time.sleep(60)
 

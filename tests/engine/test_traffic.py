@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from phalanx.distributed import Group
-from phalanx.engine import parts_of
 from phalanx.runtime.buffers import BufferPool
 from support.models import CASES, Case, llama, token_batch
 from support.parity import STAGES, engine_for, share
@@ -88,12 +87,12 @@ def frozen_state():
     with engine_for(case, torch.optim.AdamW, stage=3, config={"precision": "bf16"}) as engine:
         engine.train_step(*share(case.batches([4])[0], engine))
         masters = [
-            bucket.master.numel for bucket in parts_of(engine).zero._buckets if bucket.master is not bucket.values
+            bucket.master.numel for bucket in engine._open_parts().zero._buckets if bucket.master is not bucket.values
         ]
         return (
             masters,
-            len(parts_of(engine).zero.reducer._all),
-            sum(bool(shard.state) for shard in parts_of(engine).zero.shards),
+            len(engine._open_parts().zero.reducer._all),
+            sum(bool(shard.state) for shard in engine._open_parts().zero.shards),
         )
 
 
@@ -103,8 +102,8 @@ def test_frozen_parameters_get_no_master_gradient_or_moments():
 
 def one_long_pass():
     with engine_for(DEEP, stage=3, transport="shm") as engine:
-        batch, tapes = share(DEEP.batches([4])[0], engine), engine._collectives._tapes
-        pool = parts_of(engine).zero._stores.device._pools[engine.device]
+        batch, tapes = share(DEEP.batches([4])[0], engine), engine._collectives._schedules
+        pool = engine._open_parts().zero._stores.device._pools[engine.device]
 
         def sizes(steps):
             for _ in range(steps):

@@ -14,7 +14,7 @@ from finetune.jobs import before_call, results, run, saved_steps
 from finetune.test_divergence import spoil
 
 from phalanx.diagnose.doctor import examine
-from phalanx.engine import Engine, parts_of
+from phalanx.engine import Engine
 from phalanx.finetune import preparation
 from phalanx.finetune.config import read_job
 from phalanx.finetune.guard.recovery import Diverged
@@ -22,7 +22,7 @@ from phalanx.finetune.guard.state import GuardState
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.output.history import History
 from phalanx.finetune.training import train
-from phalanx.runtime.signals import RankSignals
+from phalanx.runtime.job_signals import RankSignals
 from support.ranks import run_ranks
 
 pytestmark = pytest.mark.timeout(120)
@@ -56,7 +56,7 @@ def poison(*steps):
 
     def train_step(engine, *batch):
         if engine.steps + 1 in steps:
-            [group] = parts_of(engine).persistence._optimizers.all[0].param_groups
+            [group] = engine._open_parts().checkpointer._optimizers.all[0].param_groups
             group["lr"] *= 2000 if group["lr"] > RATE / 50 else 1
         return usual(engine, *batch)
 

@@ -277,7 +277,7 @@ def test_only_a_second_ctrl_c_abandons_a_save(unbroken, tmp_path):
     with Running(unbroken[0], f"output_dir={tmp_path}/out", ranks=1, first=first) as job:
         assert job.wait_for((tmp_path / "waiting").exists)
         job.processes[0].terminate()
-        time.sleep(signals.ECHO_SECONDS + 0.2)
+        time.sleep(signals.REPEAT_SECONDS + 0.2)
         assert job.codes == [None]
         os.kill(job.processes[0].pid, signal.SIGINT)
         codes, _, err = job.wait()

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from phalanx.engine import Engine, parts_of
+from phalanx.engine import Engine
 from phalanx.optim import adam
 from phalanx.parallel.zero import activation_offload
 from phalanx.runtime.device import Copier
@@ -55,7 +55,7 @@ def count_waits(config):
         first, *rest = (share(batch, engine) for batch in MLP.batches([12] * 3))
         for batch in rest:
             engine.train_step(*batch)
-        optimizer_step = parts_of(engine).optimizer_step
+        optimizer_step = engine._open_parts().optimizer_step
         usual, early = optimizer_step.reduce, []
         optimizer_step.reduce = lambda step: early.extend(said) or usual(step)
         with waits_for_the_gpu() as said:

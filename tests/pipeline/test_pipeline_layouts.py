@@ -14,7 +14,6 @@ from torch.utils.data import TensorDataset
 
 import phalanx
 from phalanx.distributed import Group
-from phalanx.engine import parts_of
 from phalanx.parallel.zero import activation_offload
 from support.models import CASES, Case, convnet, gpt2, image_batch, llama, token_batch
 from support.parity import (
@@ -181,7 +180,7 @@ def traffic():
             engine.train_step(*first)
             with mock.patch.object(Group, "_issue", record):
                 engine.train_step(*second)
-            buckets = [bucket.name for bucket in parts_of(engine).zero._buckets]
+            buckets = [bucket.name for bucket in engine._open_parts().zero._buckets]
         kinds = ["reduction", "gather"] if stage else ["reduction"]
         sent = Counter(what for group, what in events if group == "data" and not what.startswith("sum of the loss"))
         assert len(buckets) > 1 and sent == Counter(f"{kind} of {name}" for kind in kinds for name in buckets)
@@ -247,7 +246,7 @@ def test_sync_batch_norm_is_refused_only_with_data_ranks():
 
 def held_masters(engine):
     """This rank's part of each parameter, by name."""
-    shards = parts_of(engine).zero.shards
+    shards = engine._open_parts().zero.shards
     return {shard.placement.names[0]: shard.master.read(engine.device).clone() for shard in shards}
 
 

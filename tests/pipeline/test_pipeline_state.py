@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from torch import nn
 
 import phalanx
-from phalanx.engine import parts_of
 from support import resuming
 from support.models import CASES, Case, mlp_batch
 from support.parity import adamw, assert_close, assert_same_history, engine_for, history_of, share, train_plain
@@ -241,7 +240,7 @@ def close_and_wrap_again(folder):
             engine.train_step(*batch)
             state, buckets = (
                 engine.full_state_dict(),
-                [weakref.ref(bucket) for bucket in parts_of(engine).zero._buckets],
+                [weakref.ref(bucket) for bucket in engine._open_parts().zero._buckets],
             )
         assert not any(bucket() for bucket in buckets), config
         assert_same_bits(model.state_dict(), state)

@@ -11,7 +11,6 @@ from planner.planning import Planner, write_job
 from torch.profiler import ProfilerActivity, profile
 
 from phalanx import Engine
-from phalanx.engine import parts_of
 from phalanx.finetune.config import read_job
 from phalanx.finetune.model.lora import with_adapter
 from phalanx.finetune.planner.candidate import Layout
@@ -48,7 +47,7 @@ def held_after_a_step(path, layouts):
         optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
         with Engine(model, optimizer, layout.applied_to(job.engine)) as engine:
             ids = torch.ones(job.batch_size // engine.data_size, 4, dtype=torch.long)
-            zero, held, batch = parts_of(engine).zero, Counter(), {"input_ids": ids, "labels": ids}
+            zero, held, batch = engine._open_parts().zero, Counter(), {"input_ids": ids, "labels": ids}
             engine.train_step(batch)
             with mock.patch.object(GradientSum, "clear"):
                 engine.train_step(batch)

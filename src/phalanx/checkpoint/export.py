@@ -20,7 +20,7 @@ from phalanx.checkpoint.hf.export_plan import ExportPlan, ExportRequest, plan_ex
 from phalanx.checkpoint.hf.weight_files import ENTRY_FILES, stored_tensors
 from phalanx.checkpoint.lazy import Box, LazyTensor
 from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes, header, read_seal, sync, write_file
-from phalanx.distributed import LocalWork, together
+from phalanx.distributed import LocalWork, run_or_raise
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import ClusterError, Error, UsageError, failing_as
 from phalanx.record import recorder
@@ -80,7 +80,7 @@ class _Relay:
         self._send("done")
 
     def follow(self) -> None:
-        while (message := together(self._mesh.host, CALL, None)[0]) != "done":
+        while (message := run_or_raise(self._mesh.host, CALL, None)[0]) != "done":
             if not self._mesh.idle:
                 self._gather(*self._parameters[message])
 
@@ -99,7 +99,7 @@ class _Relay:
             return message
 
         self._in_step = False
-        together(self._mesh.host, CALL, job())
+        run_or_raise(self._mesh.host, CALL, job())
         self._in_step = True
 
 

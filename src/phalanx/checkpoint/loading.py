@@ -16,7 +16,7 @@ from phalanx.checkpoint.hf.weight_files import metadata_in, safetensors_in
 from phalanx.checkpoint.lazy import LazyTensor
 from phalanx.checkpoint.safetensors_writer import read_seal
 from phalanx.checkpoint.tree import decode
-from phalanx.distributed import LocalWork, together
+from phalanx.distributed import LocalWork, run_or_raise
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import ClusterError, UsageError
 
@@ -94,9 +94,9 @@ class Checkpoint:
 def newest_whole(folder: Path, step: int | None, mesh: Mesh, damaged: set[Path]) -> Path | None:
     """Reads every byte of the checkpoint that it returns, and adds those that fail to `damaged`. Collective."""
     faults: list[str] = []
-    for name in together(mesh.host, CALL, _candidates(folder, step) if mesh.rank == 0 else None)[0]:
+    for name in run_or_raise(mesh.host, CALL, _candidates(folder, step) if mesh.rank == 0 else None)[0]:
         path = folder / name
-        by_rank = together(mesh.host, CALL, _find_damage(path, mesh.rank, mesh.host.size))
+        by_rank = run_or_raise(mesh.host, CALL, _find_damage(path, mesh.rank, mesh.host.size))
         if not (fault := next(filter(None, by_rank), None)):
             if faults:
                 mesh.warn(f"{'; '.join(faults)}; loading {path} instead")

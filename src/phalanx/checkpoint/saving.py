@@ -20,7 +20,7 @@ from torch import Tensor
 
 from phalanx.checkpoint.catalog import prune, publish, rank_file
 from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes, header, write_file
-from phalanx.distributed import Group, LocalWork, together
+from phalanx.distributed import Group, LocalWork, run_or_raise
 from phalanx.errors import ClusterError
 from phalanx.record.exits import SAVING_THREAD
 from phalanx.runtime.storage import DiskBuffer, FlatBuffer
@@ -115,7 +115,7 @@ class Saver:
         """Before the slabs change. Collective, since one rank's writer may be far behind the others."""
         file, self._file = self._file, None
         if file:
-            together(self._host, CALL, file.await_disk())
+            run_or_raise(self._host, CALL, file.await_disk())
             file.detach()
 
     def has_failed(self) -> bool:
@@ -141,9 +141,9 @@ class Saver:
     def _write(self, draft: Path, file: RankFile, index: dict[str, Any], keep: int | None) -> None:
         group = self._group
         try:
-            seals = together(group, CALL, _write_rank(draft, group.rank, file))
+            seals = run_or_raise(group, CALL, _write_rank(draft, group.rank, file))
             index = {**index, "files": {rank_file(rank): seal for rank, seal in enumerate(seals)}}
-            together(group, CALL, self._publish(draft, index, keep) if group.rank == 0 else None)
+            run_or_raise(group, CALL, self._publish(draft, index, keep) if group.rank == 0 else None)
         except BaseException:
             if group.rank == 0:  # a full disk gets its space back
                 shutil.rmtree(draft, ignore_errors=True)

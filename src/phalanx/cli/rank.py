@@ -12,7 +12,7 @@ from phalanx.cli.streams import expendable_streams
 from phalanx.config import Config
 from phalanx.errors import Error, escaped_lines
 from phalanx.record import recorder
-from phalanx.runtime.signals import UNFINISHED, RankSignals
+from phalanx.runtime.job_signals import UNFINISHED, RankSignals
 
 
 def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:

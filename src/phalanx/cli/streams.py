@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
-from phalanx.runtime.signals import tell
+from phalanx.runtime.job_signals import tell
 
 
 @contextmanager

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from phalanx.distributed.consistency import first_odd
+from phalanx.distributed.consistency import first_different
 from phalanx.distributed.layout import even_run
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
 from phalanx.model.batch import without_rows
 from phalanx.record import recorder
-from phalanx.runtime.stopping import shield_worker
+from phalanx.runtime.signals import shield_worker
 
 Meet = Callable[[str, Any], list[Any]]
 
@@ -192,7 +192,7 @@ class Loaders:
     def make(self, dataset: Any, batch_size: int, shuffle: bool, seed: int, options: dict[str, Any]) -> Loader:
         loader = Loader(dataset, batch_size, shuffle, seed, self._mesh, options)
         orders = self._meet("engine.loader()", loader.order)
-        if odd := first_odd(orders):
+        if odd := first_different(orders):
             raise UsageError(
                 f"engine.loader needs the same data on every rank, but rank 0 has {orders[0]}, "
                 f"and rank {odd} has {orders[odd]}; for each rank's own data, use engine.batches"

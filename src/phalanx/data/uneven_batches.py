@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from phalanx.distributed.journal import type_name
 from phalanx.model.batch import count_rows, without_rows
 from phalanx.record import recorder
-from phalanx.runtime.stopping import shield_worker
+from phalanx.runtime.signals import shield_worker
 
 
 def pad_uneven_batches(

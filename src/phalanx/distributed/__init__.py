@@ -3,7 +3,7 @@
 from phalanx.distributed.connection import connect
 from phalanx.distributed.group import Group, forbid_collectives
 from phalanx.distributed.monitor import Monitor
-from phalanx.distributed.shared_errors import LocalWork, all_or_none, together
+from phalanx.distributed.shared_errors import LocalWork, all_or_none, raise_on_all_ranks, run_or_raise
 from phalanx.distributed.transports.base import Work
 from phalanx.distributed.world import World, join_world
 
@@ -17,5 +17,6 @@ __all__ = [
     "connect",
     "forbid_collectives",
     "join_world",
-    "together",
+    "raise_on_all_ranks",
+    "run_or_raise",
 ]

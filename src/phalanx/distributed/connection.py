@@ -14,7 +14,7 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
-from phalanx.distributed.consistency import first_odd
+from phalanx.distributed.consistency import first_different, loaded_versions, require_same_versions
 from phalanx.distributed.group import Group, cause_of
 from phalanx.distributed.journal import Journal
 from phalanx.distributed.store_scope import StoreScope
@@ -24,7 +24,6 @@ from phalanx.distributed.transports.shm import ShmTransport, UnavailableError, s
 from phalanx.distributed.transports.single_rank import SingleRankTransport
 from phalanx.distributed.transports.torch_backends import GlooTransport, NcclTransport
 from phalanx.distributed.transports.two_level import Grid, TwoLevelTransport
-from phalanx.distributed.versions import loaded_versions, require_same_versions
 from phalanx.distributed.world import World, node_identity
 from phalanx.errors import ClusterError, ConfigError, warn
 from phalanx.record import recorder
@@ -184,6 +183,6 @@ def _share_facts(meeting: StoreScope, world: World, request: str, device: torch.
     versions, host_names, all_facts = zip(*answers, strict=True)
     require_same_versions(versions, host_names)  # first, since another release may have other facts
     everyone = [_Facts(**facts) for facts in all_facts]
-    if odd := first_odd([facts.request for facts in everyone]):
+    if odd := first_different([facts.request for facts in everyone]):
         raise ConfigError(f"rank 0 asks for {everyone[0].request}, but rank {odd} for {everyone[odd].request}")
     return everyone

@@ -71,6 +71,19 @@ class Group:
             raise ValueError(f"{what}: cannot sum {full.dtype}")
         return self._collective("reduce_scatter", what, shard, shard, full, pieces, accumulate)
 
+    def all_to_all(
+        self, output: Tensor, source: Tensor, output_rows: Sequence[int], source_rows: Sequence[int], *, what: str
+    ) -> Work:
+        """Sends `source_rows[r]` consecutive rows of `source` to rank r, and gets `output_rows[r]` rows from it."""
+        for tensor, rows in ((output, output_rows), (source, source_rows)):
+            self._check(what, tensor)
+            if len(rows) != self.size or sum(rows) != len(tensor):
+                raise ValueError(f"{what}: {list(rows)} does not share {len(tensor)} rows among {self.size} ranks")
+        if (output.dtype, output.shape[1:]) != (source.dtype, source.shape[1:]):
+            raise ValueError(f"{what}: the rows of the two tensors differ in type or shape")
+        parts = output.data.split(list(output_rows)), source.data.split(list(source_rows))
+        return self._collective("all_to_all", what, source[:0], *parts)  # the ranks' numbers of rows may differ
+
     def broadcast(self, tensor: Tensor, source: int, *, what: str) -> Work:
         self._check(what, tensor)
         if not 0 <= source < self.size:

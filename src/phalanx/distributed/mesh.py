@@ -1,94 +1,85 @@
-"""Which rank is where, and the groups that join them. Each engine has a mesh of its own.
-
-Ranks are nearer the more they exchange: a tensor group's are neighbours, then come the data ranks of a stage, then the
-stages. Idle ranks come last.
-"""
+"""An engine's ranks on named axes, and the process groups along them. Each engine has a mesh of its own."""
 
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
-
-import numpy as np
-import torch
+from typing import Any, NamedTuple
 
 from phalanx.config import Config
-from phalanx.distributed import Group, Monitor, connect, join_world, shutdown
-from phalanx.distributed.consistency import first_unlike
-from phalanx.distributed.world import node_identity
-from phalanx.errors import ConfigError, UsageError, warn
+from phalanx.distributed import shutdown
+from phalanx.distributed.connection import connect
+from phalanx.distributed.consistency import require_same_start
+from phalanx.distributed.grid import AXES, BATCH, PIPELINE, REPLICA, SHARD, TENSOR, RankGrid, divisors
+from phalanx.distributed.group import Group
+from phalanx.distributed.monitor import Monitor
+from phalanx.distributed.synchronizer import Synchronizer
+from phalanx.distributed.world import join_world, node_identity
+from phalanx.errors import ConfigError, warn
 from phalanx.runtime.device import has_fast_bf16, pick_device
 from phalanx.runtime.rng import hold_seed, release_seed, unused_seed
 
 NODE_LOCAL_KEYS: Any = {"device": True, "run_dir": True, "zero": {"offload_dir"}}
 
 
-@dataclass(frozen=True)
+class BucketGroups(NamedTuple):
+    """The ranks over which a bucket's gradient is summed."""
+
+    shards: Group  # they hold one copy of its state between them
+    replicas: Group  # they hold the same shard
+
+
 class Mesh:
-    host: Group  # every rank, on the CPU: votes and small agreements
-    data: Group  # the ranks that run the same stages; an idle rank is alone in this and the following
-    shards: Group  # the data ranks that hold one copy of the sharded state between them
-    replicas: Group  # the data ranks that hold the same shards
-    tensor: Group  # the ranks that run the same stages on the same data, each with a part of the layers
-    tensor_host: Group  # the same ranks, on the CPU
-    pipeline: Group  # the ranks that run one copy of the model between them
-    headers: Group  # the same ranks, on the CPU
-    ties: Mapping[tuple[int, ...], Group]  # ranks of the pipeline that hold copies of a parameter
-    alone: Group
-    saves: Group  # every rank again, for the thread of a background save
-    data_size: int
-    tensor_size: int
-    pipeline_size: int
-    device: torch.device
-    precision: str
-    seed: int  # rank 0's
-    watch: Monitor
+    """Connecting is collective. An idle rank is alone in every group but `host` and `saves`."""
 
-    @property
-    def groups(self) -> list[Group]:
-        """Those of the threads that train."""
-        pipeline = (*self.ties.values(), self.headers, self.pipeline, self.tensor_host, self.tensor)
-        return list(dict.fromkeys((*pipeline, self.replicas, self.shards, self.data, self.host)))
-
-    @property
-    def rank(self) -> int:
-        return self.host.rank
-
-    @property
-    def working(self) -> int:
-        """How many ranks are not idle."""
-        return self.data_size * self.tensor_size * self.pipeline_size
-
-    @property
-    def idle(self) -> bool:
-        return self.rank >= self.working
-
-    @property
-    def has_idle_ranks(self) -> bool:
-        return self.host.size > self.working
+    def __init__(self, config: Config, model_facts: Mapping[str, str], ties: Sequence[tuple[int, ...]] = ()) -> None:
+        """`model_facts` must be equal on all ranks. Each of `ties` lists pipeline ranks that share a parameter."""
+        self._config, self._world = config, join_world(config.timeout)
+        self.grid = RankGrid.of(config, self._world.size)
+        self.rank, self.device = self._world.rank, pick_device(config.device, self._world.local_rank)
+        self.data_size, self.working = self.grid.size(*BATCH), self.grid.size(*AXES)  # the rest are idle
+        self.tensor_size, self.pipeline_size = self.grid.size(TENSOR), self.grid.size(PIPELINE)
+        self.idle, self.has_idle_ranks = self.rank >= self.working, self._world.size > self.working
+        self._connected: list[Group] = []
+        with ExitStack() as self._on_failure:
+            self._monitor = Monitor(self._world, config.timeout, config.run_dir)
+            self._on_failure.callback(self._monitor.close)
+            self.host = self._connect("host", [range(self._world.size)], on_cpu=True)  # every rank
+            self._agree_on_start(model_facts)
+            self._connect_axes(ties)
+            self._groups = self._connected[::-1]  # of the threads that train
+            self.saves = self._connect("saves", [range(self._world.size)], on_cpu=True)  # for a background save
+            self._on_failure.pop_all()
+        self.sync = Synchronizer(self.host, self._groups)
+        hold_seed(self.seed)
+        if self.has_idle_ranks:
+            others = "".join(f" and {axis}.size {n}" for axis in (PIPELINE, TENSOR) if (n := self.grid.size(axis)) > 1)
+            idle = self._world.size - self.working
+            self.warn(f"data_size is {self.data_size}{others}, so {idle} of the {self._world.size} ranks are idle")
 
     @property
     def share(self) -> int:
-        """Which of a batch's shares is this rank's. An idle rank's lies past the end."""
-        return self.rank if self.idle else self.data.rank
+        """Which share of the global batch is this rank's. An idle rank's lies past the end."""
+        return self.rank if self.idle else self.grid.index(self.rank, *BATCH)
 
     @property
     def transport(self) -> str:
-        """The name of the one that the user is told of."""
-        group = self.pipeline if self.pipeline_size > 1 else self.tensor if self.tensor_size > 1 else self.data
-        return group.transport_name
+        """The name of the transport that the user is told of."""
+        return next((g for g in (self.pipeline, self.tensor) if g.size > 1), self.data).transport_name
+
+    def bucket_groups(self, *, sharded: bool) -> BucketGroups:
+        return self._sharded if sharded else BucketGroups(self.alone, self.data)
 
     def leader_of(self, rank: int) -> int:
-        """The first rank that has the same data."""
-        return rank if rank >= self.working else rank // self.tensor_size % self.data_size * self.tensor_size
+        """Returns the first rank that has the same samples."""
+        return rank if rank >= self.working else self.grid.peer(0, BATCH, self.grid.index(rank, *BATCH))
 
     def of_data_ranks(self, by_rank: Sequence[Any], pipeline_rank: int | None = None) -> Sequence[Any]:
-        """The values of the ranks at one place in the pipeline: by default, this rank's."""
-        stride = self.data_size * self.tensor_size
-        first = stride * (self.pipeline.rank if pipeline_rank is None else pipeline_rank)
-        return by_rank[first + self.tensor.rank : first + stride : self.tensor_size]
+        """Picks the values of this rank's data-parallel group, or of that group at another place in the pipeline."""
+        rank = 0 if self.idle else self.rank
+        if pipeline_rank is not None:
+            rank = self.grid.peer(rank, (PIPELINE,), pipeline_rank)
+        return [by_rank[self.grid.peer(rank, BATCH, index)] for index in range(self.data_size)]
 
     def warn(self, message: str) -> None:
         """Warns once for the job, of something that all ranks know."""
@@ -96,127 +87,81 @@ class Mesh:
             warn(message)
 
     def shut_down(self) -> None:
-        """Before `close`, when all ranks close together. Collective."""
-        for group in self.groups:
+        """Completes what peers still need, before all ranks `close` together. Collective."""
+        for group in self._groups:
             group.shut_down()
 
     def close(self) -> None:
-        """Does not wait for other ranks. May be called again."""
-        self.watch.close()  # first, since after an alarm the others must find this rank where it was
-        for group in (self.saves, *self.groups):
+        """Releases the groups without waiting for other ranks. May be called again."""
+        self._monitor.close()  # first, since after an alarm the others must find this rank where it was
+        for group in (self.saves, *self._groups):
             group.close()
         shutdown.await_aborts()
         release_seed(self.seed)
 
-
-def build_mesh(config: Config, model_facts: Mapping[str, str], ties: Sequence[tuple[int, ...]] = ()) -> Mesh:
-    """Connects the ranks, once they are known to hold the same config and the same `model_facts`."""
-    world = join_world(config.timeout)
-    grid = _grid(config, world.size)
-    depth, size, width = grid.shape
-    device = pick_device(config.device, world.local_rank)
-    with ExitStack() as on_failure:
-        watch = Monitor(world, config.timeout, config.run_dir)
-        on_failure.callback(watch.close)
-
-        def join(name: str, *teams: Sequence[int], host: bool = False, roomy: bool = False) -> Group:
-            """This rank's group, of several with one purpose. A rank in none of them is alone."""
-            transport = "auto" if host and config.transport == "shm" else config.transport
-            options: dict[str, Any] = {
-                "device": device,
-                "transport": transport,
-                "timeout": config.timeout,
-                "host": host,
-                "roomy": roomy,
-                "watched": True,
-            }
-            groups = []
-            for team in teams:
-                groups.append(connect(world, team, name=name, **options))
-                on_failure.callback(groups[-1].close)
-                if host:
-                    shutdown.close_before_exit_waits(groups[-1])
-            return max(groups, key=lambda group: group.size)
-
-        host = join("host", range(world.size), host=True)
-        shared = config.model_dump(exclude=NODE_LOCAL_KEYS)
+    def _agree_on_start(self, model_facts: Mapping[str, str]) -> None:
+        config, shared = self._config, self._config.model_dump(exclude=NODE_LOCAL_KEYS)
         settings = {f"the setting {key}": str(value) for key, value in shared.items()}
-        _require_same(host, {**settings, "the device": device.type, **model_facts})
-        seeds, fast_bf16 = zip(*host.exchange([unused_seed(), has_fast_bf16(device)], what="start"), strict=True)
-        shards = data = join("data", *_lines(grid, 1))
-        replicas = alone = join("alone", [world.rank])
-        if config.zero.stage and config.zero.replicas > 1:  # neighbours share a host, and so share the shards
-            finer = grid.reshape(depth, config.zero.replicas, -1, width)
-            shards, replicas = join("shards", *_lines(finer, 2)), join("replicas", *_lines(finer, 1))
-        tensor = tensor_host = alone
-        if width > 1:
-            _require_one_host_each(host, teams := _lines(grid, 2))
-            tensor, tensor_host = join("tensor", *teams), join("tensor on the host", *teams, host=True)
-            tensor.in_lockstep = tensor_host.in_lockstep = True
-        pipelines = _lines(grid, 0)
-        pipeline = join("pipeline", *pipelines, roomy=True) if depth > 1 else alone
-        headers = join("headers", *pipelines, host=True, roomy=True) if depth > 1 else alone
-        tied = {
-            tie: pipeline if len(tie) == depth else join("ties", *([line[at] for at in tie] for line in pipelines))
-            for tie in ties
-        }
-        saves = join("saves", range(world.size), host=True)
-        on_failure.pop_all()
-    precision = config.precision if config.precision != "auto" else "bf16" if all(fast_bf16) else "fp32"
-    groups = host, data, shards, replicas, tensor, tensor_host, pipeline, headers, tied, alone, saves
-    mesh = Mesh(*groups, size, width, depth, device, precision, seeds[0], watch)
-    hold_seed(mesh.seed)
-    if mesh.has_idle_ranks:
-        layout = f"data_size is {size}" + "".join(f" and {key} {n}" for key, n in _above_one(1, depth, width))
-        mesh.warn(f"{layout}, so {world.size - mesh.working} of the {world.size} ranks are idle")
-    return mesh
+        facts = {**settings, "the device": self.device.type, **model_facts}
+        require_same_start(self.host, facts, "start", ordered=True)
+        by_rank = self.host.exchange([unused_seed(), has_fast_bf16(self.device)], what="start")
+        self.seed: int = by_rank[0][0]
+        self.precision: str = config.precision
+        if self.precision == "auto":
+            self.precision = "bf16" if all(is_fast for _, is_fast in by_rank) else "fp32"
 
+    def _connect_axes(self, ties: Sequence[tuple[int, ...]]) -> None:
+        """A group's name and its place in this order are its label in the ranks' records."""
+        grid = self.grid
+        self.data = self._connect("data", grid.groups(*BATCH))
+        self.alone = self._connect("alone", [[self.rank]])
+        self._sharded = BucketGroups(self.data, self.alone)
+        if grid.size(REPLICA) > 1:
+            shards = self._connect("shards", grid.groups(SHARD))
+            self._sharded = BucketGroups(shards, self._connect("replicas", grid.groups(REPLICA)))
+        self.tensor = self.tensor_host = self.pipeline = self.headers = self.alone
+        if self.tensor_size > 1:
+            self._require_one_node_each(grid.groups(TENSOR))
+            self.tensor = self._connect("tensor", grid.groups(TENSOR))
+            self.tensor_host = self._connect("tensor on the host", grid.groups(TENSOR), on_cpu=True)
+            self.tensor.in_lockstep = self.tensor_host.in_lockstep = True
+        pipelines = grid.groups(PIPELINE)
+        if self.pipeline_size > 1:
+            self.pipeline = self._connect("pipeline", pipelines, roomy=True)
+            self.headers = self._connect("headers", pipelines, on_cpu=True, roomy=True)  # the same ranks, on the CPU
+        self.ties = dict.fromkeys(ties, self.pipeline)
+        for tie in ties:
+            if len(tie) < self.pipeline_size:
+                self.ties[tie] = self._connect("ties", [[ranks[place] for place in tie] for ranks in pipelines])
 
-def _grid(config: Config, ranks: int) -> Any:
-    """The working ranks, by place in the pipeline, data rank and tensor rank."""
-    width, depth = config.tensor.size, config.pipeline.size
-    size = max(ranks // (width * depth), 1) if config.data_size == "auto" else config.data_size
-    if size * width * depth > ranks:
-        (key, n), *others = _above_one(size, depth, width)
-        times = "".join(f" times {key} {n}" for key, n in others)
-        raise ConfigError(f"{key}: {n}{times} is more than the {ranks} ranks of this job")
-    if size % config.zero.replicas:
-        fitting = fitting_sizes(size)
-        raise ConfigError(f"zero.replicas: {config.zero.replicas} does not divide the {size} data ranks; try {fitting}")
-    return np.arange(depth * size * width).reshape(depth, size, width)
-
-
-def _above_one(size: int, depth: int, width: int) -> list[tuple[str, int]]:
-    return [(key, n) for key, n in (("data_size", size), ("pipeline.size", depth), ("tensor.size", width)) if n > 1]
-
-
-def _lines(grid: Any, dim: int) -> list[list[int]]:
-    return np.moveaxis(grid, dim, -1).reshape(-1, grid.shape[dim]).tolist()
-
-
-def _require_one_host_each(host: Group, teams: Sequence[Sequence[int]]) -> None:
-    hosts = host.exchange(node_identity(), what="start")
-    for team in (team for team in teams if len({hosts[rank] for rank in team}) > 1):
-        common = math.gcd(*(len(list(run)) for _, run in groupby(hosts)))
-        raise ConfigError(
-            f"tensor.size: {len(team)} would join ranks {team[0]} to {team[-1]}, which are on different hosts, and "
-            f"every layer would wait for the network; try {fitting_sizes(common)}"
-        )
-
-
-def fitting_sizes(count: int, least: int = 1) -> str:
-    """Those that divide `count`, for a message."""
-    return ", ".join(str(size) for size in range(least, count + 1) if count % size == 0)
-
-
-def _require_same(host: Group, facts: Mapping[str, str]) -> None:
-    if not (unlike := first_unlike(host, facts, "start", in_order=True)):
-        return
-    odd, first, other = unlike
-    for key in first | other:
-        if first.get(key) != other.get(key):
-            raise UsageError(
-                f"ranks must start alike, but {key} is {first.get(key, 'absent')} on rank 0 "
-                f"and {other.get(key, 'absent')} on rank {odd}"
+    def _connect(self, name: str, sets: Sequence[Sequence[int]], *, on_cpu: bool = False, roomy: bool = False) -> Group:
+        """Connects each set of ranks, and returns this rank's group. A rank in none of the sets is alone."""
+        config, groups = self._config, []
+        for ranks in sets:
+            group = connect(
+                self._world,
+                ranks,
+                name=name,
+                device=self.device,
+                transport="auto" if on_cpu and config.transport == "shm" else config.transport,
+                timeout=config.timeout,
+                host=on_cpu,
+                roomy=roomy,
+                watched=True,
             )
-    raise UsageError(f"ranks must start alike, but ranks 0 and {odd} define their parameters in different orders")
+            self._on_failure.callback(group.close)
+            if on_cpu:
+                shutdown.close_before_exit_waits(group)
+            groups.append(group)
+        self._connected.append(max(groups, key=lambda group: group.size))
+        return self._connected[-1]
+
+    def _require_one_node_each(self, tensor_groups: Sequence[Sequence[int]]) -> None:
+        nodes = self.host.exchange(node_identity(), what="start")
+        for ranks in tensor_groups:
+            if len({nodes[rank] for rank in ranks}) > 1:
+                common = math.gcd(*(len(list(run)) for _, run in groupby(nodes)))
+                raise ConfigError(
+                    f"tensor.size: {len(ranks)} would join ranks {ranks[0]} to {ranks[-1]}, which are on different "
+                    f"hosts, and every layer would wait for the network; try {divisors(common)}"
+                )

@@ -1,5 +1,6 @@
 """`Engine`, and the training step behind it."""
 
-from phalanx.engine.engine import Engine, parts_of
+from phalanx.engine.engine import Engine
+from phalanx.engine.internals import EngineInternals
 
-__all__ = ["Engine", "parts_of"]
+__all__ = ["Engine", "EngineInternals"]

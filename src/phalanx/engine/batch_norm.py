@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import ConfigError, UsageError
-from phalanx.model.patching import wrap_method
+from phalanx.model.patching import Order, wrap_method
 from phalanx.parallel.zero import NORM, NORM_GRAD, CollectiveScheduler
 
 
@@ -80,7 +80,7 @@ class BatchNorms:
         for kind in (NORM, NORM_GRAD):
             self._collectives.issuers[kind] = partial(self._issue, kind)
         for layer, index in self.joined.items() if not self._mesh.idle else ():
-            wrap_method(layer, "forward", partial(self._forward, index), undo)
+            wrap_method(layer, "forward", partial(self._forward, index), undo, Order.BATCH_NORM)
 
     def warn_if_split(self, micro_batches: int) -> None:
         split_by_rank = self._mesh.data_size > 1 and not self._joining
@@ -93,7 +93,7 @@ class BatchNorms:
         """Evaluation must not depend on which rank holds a row, so all take rank 0's statistics. Collective."""
         if not self._layers or self._joining:
             return
-        self._collectives.meet(call)
+        self._mesh.sync.synchronize(call)
         for layer in self._layers:
             for buffer in layer.buffers(recurse=False):
                 self._mesh.data.broadcast(buffer.data, 0, what="broadcast of BatchNorm statistics").wait()

@@ -17,8 +17,8 @@ from phalanx.checkpoint.safetensors_writer import file_bytes
 from phalanx.checkpoint.saving import RankFile, Saver
 from phalanx.checkpoint.tree import encode
 from phalanx.data.loader import Loaders
-from phalanx.distributed import LocalWork, together
-from phalanx.distributed.consistency import first_odd
+from phalanx.distributed import LocalWork, run_or_raise
+from phalanx.distributed.consistency import first_different
 from phalanx.distributed.mesh import Mesh
 from phalanx.engine.executor import Executor
 from phalanx.errors import UsageError
@@ -65,12 +65,12 @@ class Checkpointer:
             return [_digest(self._buffers()), index["step"], bool(wait)]
 
         if self._pipeline_runtime:
-            self._collectives.meet(call)
+            self._mesh.sync.synchronize(call)
             share_stage_buffers(self._pipeline_runtime, mesh, zero.registry)
-        digests, steps, waits = zip(*self._collectives.meet_after(call, report), strict=True)
+        digests, steps, waits = zip(*self._mesh.sync.synchronize_after(call, report), strict=True)
         self._saver.finish()
         zero.require_whole()
-        if odd := first_odd(steps):
+        if odd := first_different(steps):
             raise UsageError(f"an error left rank 0 after step {steps[0]} and rank {odd} after step {steps[odd]}")
         zero.prepare_read()
         self._stores.settle()
@@ -95,22 +95,22 @@ class Checkpointer:
             yield (draft := open_draft(folder))
             return draft.name
 
-        together(mesh.host, call, prepare())
+        run_or_raise(mesh.host, call, prepare())
         synchronize(mesh.device)  # a writer's thread is on another stream
-        name = together(mesh.host, call, make_draft() if mesh.rank == 0 else None)[0]
+        name = run_or_raise(mesh.host, call, make_draft() if mesh.rank == 0 else None)[0]
         self._saver.save(folder.absolute() / name, files[0], index, keep, wait=any(waits))
 
     def prune(self, folder: Path, keep: int, ways_back: Sequence[int]) -> list[int]:
         """As a save with `keep` does, but spares the newest up to each step in `ways_back`. Returns the steps left."""
         mesh, call = self._mesh, "pruning checkpoints"
-        self._collectives.meet(call)
+        self._mesh.sync.synchronize(call)
         self._saver.finish()
         job = prune(folder, keep, self._saver.damaged, ways_back) if mesh.rank == 0 else None
-        return together(mesh.host, call, job)[0]
+        return run_or_raise(mesh.host, call, job)[0]
 
     def load(self, folder: Path, step: int | None, *, missing_ok: bool) -> Any:
         mesh, call = self._mesh, "engine.load()"
-        streams = self._collectives.meet(call, _digest(torch.get_rng_state()))
+        streams = self._mesh.sync.synchronize(call, _digest(torch.get_rng_state()))
         self._saver.finish()
         if (path := newest_whole(folder, step, mesh, self._saver.damaged)) is None:
             if missing_ok:
@@ -125,7 +125,7 @@ class Checkpointer:
             raise UsageError(f"{path} is of another run: {error}") from None
         self._zero.prepare_write()
         members = self._optimizers.members
-        together(mesh.host, call, shards.restore(self._zero.shards, checkpoint, parameters, self._stores, members))
+        run_or_raise(mesh.host, call, shards.restore(self._zero.shards, checkpoint, parameters, self._stores, members))
         self._zero.finish_write()
         if optimizers:
             self._optimizers.restore(optimizers)

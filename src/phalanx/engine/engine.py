@@ -43,7 +43,7 @@ from phalanx.parallel.zero import CollectiveScheduler
 from phalanx.record import recorder
 from phalanx.record.exits import closing_up
 from phalanx.runtime.rng import advance_global_rng
-from phalanx.runtime.stopping import StopRequest
+from phalanx.runtime.signals import StopRequest
 
 MicroBatches = Iterable[tuple[Any, Any]]
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -87,61 +87,55 @@ class Engine:
         self.model, self.config = model, (config := as_config(config))
         plan = plan_engine(model, config, optimizer, scheduler, weights, init)  # tensor splits, stages, recomputation
         with ExitStack() as undo:
-            # Mesh
             self._mesh = mesh = connect(plan, undo)
             self._collectives = collectives = CollectiveScheduler(mesh)
             self._norms = norms = BatchNorms(model, mesh, collectives, synchronise=config.sync_batch_norm)
 
             # Shards
-            self._split = split = TensorParallelModel(plan.tensor, mesh)
-            zero, stores = shard(plan, mesh, collectives, norms, split, undo)
+            self._tensor = tensor = TensorParallelModel(plan.tensor, mesh)
+            zero, stores = shard(plan, mesh, collectives, norms, tensor, undo)
             files = None if weights is None else open_weights(model, weights, mesh)
             initialize_weights(zero, mesh, files, init)
 
             # Nothing is refused below this line, so a refusal leaves the model as it was.
-            layers = ModelWrappers(plan, mesh, norms, split, undo)
-            zero.scopes.append(layers.mixed_types.scope)
-            activate_shards(plan, mesh, collectives, zero, undo)
+            wrappers = ModelWrappers(plan, mesh, norms, tensor, undo)
+            zero.scopes.append(wrappers.mixed_types.scope)
+            activate_shards(plan, mesh, zero, undo)
 
-            # Program
-            loaders, saver = (
-                Loaders(mesh, collectives.meet, gathers=config.zero.stage == 3),
-                Saver(mesh.saves, mesh.host),
-            )
+            # The step
+            loaders = Loaders(mesh, mesh.sync.synchronize, gathers=config.zero.stage == 3)
+            saver = Saver(mesh.saves, mesh.host)
             updater = open_updater(plan, zero, stores, undo)
-            optimizer_step = OptimizerStep(config, mesh, collectives, zero, updater, loaders, saver.detach)
-            objective = build_objective(plan, mesh, split, loss_fn)
-            pipeline_runtime = layers.stage(collectives, zero, objective, undo)
+            optimizer_step = OptimizerStep(config, mesh, zero, updater, loaders, saver.detach)
+            objective = build_objective(plan, mesh, tensor, loss_fn)
+            pipeline = wrappers.open_pipeline(zero, objective, undo)
             reduce_each = config.zero.stage >= 2 or bool(norms.joined)
             executor = Executor(
-                config, mesh, collectives, zero, objective, optimizer_step, pipeline_runtime, reduce_each=reduce_each
+                config, mesh, collectives, zero, objective, optimizer_step, pipeline, reduce_each=reduce_each
             )
-
-            # State
-            state = ModelState(mesh, collectives, zero, saver, pipeline_runtime, files.origin if files else None)
-            kept = Checkpointer(
-                mesh, collectives, zero, stores, plan.optimizers, executor, loaders, saver, pipeline_runtime
-            )
-            new_parameters = NewParameters(mesh, collectives, zero, updater, saver)
-            self._stop = stop = undo.enter_context(closing(StopRequest()))
-            collectives.notices |= {"stop": lambda: stop.made, "failed save": saver.has_failed}
-            collectives.notices["drew"] = lambda: executor.has_drawn
             self._statistics = executor.statistics
+
+            self._stop = stop = undo.enter_context(closing(StopRequest()))
+            mesh.sync.add_flag("stop", lambda: stop.first is not None)
+            mesh.sync.add_flag("failed save", saver.has_failed)
+            mesh.sync.add_flag("drew", lambda: executor.has_drawn)
+            self._parts: Parts | None = Parts(
+                mesh=mesh,
+                wrappers=wrappers,
+                zero=zero,
+                loaders=loaders,
+                saver=saver,
+                optimizer_step=optimizer_step,
+                executor=executor,
+                pipeline_runtime=pipeline,
+                state=ModelState(mesh, zero, saver, pipeline, files.origin if files else None),
+                checkpointer=Checkpointer(
+                    mesh, collectives, zero, stores, plan.optimizers, executor, loaders, saver, pipeline
+                ),
+                new_parameters=NewParameters(mesh, zero, updater, saver),
+                micro_batch_sizes=plan.micro_batches,
+            )
             self._undo = undo.pop_all()
-        self._parts: Parts | None = Parts(
-            mesh,
-            layers,
-            zero,
-            loaders,
-            saver,
-            optimizer_step,
-            executor,
-            pipeline_runtime,
-            state,
-            kept,
-            new_parameters,
-            plan.micro_batches,
-        )
         self._trains, self._dtype = plan.trains, DTYPES[mesh.precision]
         self._last_steps, self._loss_scale = 0, optimizer_step.loss_scale
         self.rank, self.is_main, self.idle = mesh.rank, mesh.rank == 0, mesh.idle
@@ -162,7 +156,7 @@ class Engine:
     def should_stop(self) -> bool:
         """Whether any rank had received SIGTERM, SIGUSR1 or SIGHUP by the last engine call. Equal on all ranks."""
         self._stop.watched = True
-        return "stop" in self._collectives.noticed
+        return self._mesh.sync.is_raised("stop")
 
     def __repr__(self) -> str:
         head = (
@@ -172,7 +166,7 @@ class Engine:
         ranks_a_stage = self.data_size * self.config.tensor.size
         pipeline_runtime = self._parts.pipeline_runtime if self._parts else None
         stages = layout_lines(self.model, pipeline_runtime, ranks_a_stage) if pipeline_runtime else ()
-        return "\n  ".join([head, *self._split.plan.describe(), *stages])
+        return "\n  ".join([head, *self._tensor.plan.describe(), *stages])
 
     # Data
 
@@ -181,11 +175,11 @@ class Engine:
         self, dataset: Any, batch_size: int, shuffle: bool = False, seed: int = 0, **dataloader_options: Any
     ) -> Loader:
         """This rank's share of every global batch of `batch_size` rows. Each pass is the next epoch."""
-        return parts_of(self).loaders.make(dataset, batch_size, shuffle, seed, dataloader_options)
+        return self._open_parts().loaders.make(dataset, batch_size, shuffle, seed, dataloader_options)
 
     def batches(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """This rank's own batches, then batches of zero rows until every rank has run out."""
-        return pad_uneven_batches(iterable, self._collectives.meet, idle=self.idle, timeout=self.config.timeout)
+        return pad_uneven_batches(iterable, self._mesh.sync.synchronize, idle=self.idle, timeout=self.config.timeout)
 
     # Steps
 
@@ -203,7 +197,7 @@ class Engine:
         self, inputs: Any = None, target: Any = None, *, micro_batches: MicroBatches | None = None
     ) -> EvalResult:
         """The loss over all ranks' rows, in eval mode."""
-        with self._evaluating("engine.eval_step()") as parts, parts.layers.validating():
+        with self._evaluating("engine.eval_step()") as parts, parts.wrappers.validating():
             return parts.executor.evaluate(partial(self._cut, split_step, inputs, target, micro_batches))
 
     @_watched
@@ -218,7 +212,7 @@ class Engine:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._executor(manual=True).require_same_inputs((args, kwargs))
         args, kwargs = place(args, self.device, self._dtype), place_inputs(kwargs, self.device, self._dtype)
-        parts_of(self).layers.mixed_types.notice((args, kwargs))
+        self._open_parts().wrappers.mixed_types.notice((args, kwargs))
         with self._executor().forward_pass():
             return self.model(*args, **kwargs)
 
@@ -242,31 +236,31 @@ class Engine:
     @_watched
     def save(self, folder: str | PathLike[str], extra: Any = None, keep: int | None = None, wait: bool = True) -> None:
         """Adds a checkpoint to `folder`, with rank 0's `extra`, and then removes all but the newest `keep`."""
-        parts_of(self).persistence.save(Path(folder).expanduser(), extra, keep, wait=wait)
+        self._open_parts().checkpointer.save(Path(folder).expanduser(), extra, keep, wait=wait)
 
     @_watched
     def load(self, folder: str | PathLike[str], step: int | None = None, missing_ok: bool = False) -> Any:
         """Goes on from the newest whole checkpoint in `folder`, or that of `step`, and returns its `extra`."""
-        with parts_of(self).state.watching_the_base():
-            extra = parts_of(self).persistence.load(Path(folder).expanduser(), step, missing_ok=missing_ok)
+        with self._open_parts().state.watching_the_base():
+            extra = self._open_parts().checkpointer.load(Path(folder).expanduser(), step, missing_ok=missing_ok)
         self._statistics.keep()
         return extra
 
     @_watched
     def full_state_dict(self) -> dict[str, Any]:
         """The whole state on the CPU, with fp32 master weights, under the model's own names."""
-        return parts_of(self).state.read()
+        return self._open_parts().state.read()
 
     @_watched
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The inverse of `full_state_dict`. The optimizer's state stays as it is."""
-        parts_of(self).state.write(state)
+        self._open_parts().state.write(state)
         self._statistics.keep()
 
     @_watched
     def export(self, folder: str | PathLike[str], merge: bool = False) -> None:
         """Writes safetensors in the types that the model came in; for a PEFT model the adapter, unless `merge`."""
-        parts_of(self).state.export(folder, merge=merge)
+        self._open_parts().state.export(folder, merge=merge)
 
     # Closing
 
@@ -293,8 +287,8 @@ class Engine:
             try:
                 if together:
                     with closing_up():
-                        self._collectives.meet("engine.close()")
-                    if "drew" in self._collectives.noticed:
+                        self._mesh.sync.synchronize("engine.close()")
+                    if self._mesh.sync.is_raised("drew"):
                         advance_global_rng()
                     in_parts = self.config.zero.stage == 3 or self._mesh.working > self.data_size
                     gather = not (parts.zero.registry.from_meta and in_parts)  # it may not fit
@@ -313,41 +307,40 @@ class Engine:
                     self._mesh.shut_down()
                 del parts  # a traceback would keep the buckets
                 self._collectives.issuers.clear()
-                self._collectives.notices.clear()
+                self._mesh.sync.close()
 
     # Around the calls
+
+    def _open_parts(self) -> Parts:
+        if self._parts is None:
+            raise UsageError("this engine is closed")
+        return self._parts
 
     def _executor(self, *, training: bool = False, manual: bool = False) -> Executor:
         if training and self._parts and not self._trains:
             raise UsageError("this engine has no optimizer, so it only runs forward")
-        if manual and parts_of(self).pipeline_runtime:
+        if manual and self._open_parts().pipeline_runtime:
             raise UsageError("a pipeline has no manual loop; call engine.train_step(), eval_step() or predict()")
-        return parts_of(self).executor
+        return self._open_parts().executor
 
     def _cut(self, cut: Callable[..., list[MicroBatch]], *batch: Any) -> list[MicroBatch]:
-        parts = parts_of(self)
-        batches = cut(*batch, *parts.sizes)
-        parts.layers.mixed_types.notice([each.inputs for each in batches])
+        parts = self._open_parts()
+        batches = cut(*batch, *parts.micro_batch_sizes)
+        parts.wrappers.mixed_types.notice([each.inputs for each in batches])
         return batches
 
     def _stepped(self, result: StepResult) -> StepResult:
         if result.skipped:
             self._statistics.mend()
         self._statistics.keep()
-        self._norms.warn_if_split(parts_of(self).optimizer_step.most_micro_batches)
-        if "failed save" in self._collectives.noticed:
-            parts_of(self).saver.finish()
+        self._norms.warn_if_split(self._open_parts().optimizer_step.most_micro_batches)
+        if self._mesh.sync.is_raised("failed save"):
+            self._open_parts().saver.finish()
         return result
 
     @contextmanager
     def _evaluating(self, call: str) -> Iterator[Parts]:
-        parts = parts_of(self)
+        parts = self._open_parts()
         self._norms.share_statistics(call)
         with eval_mode(self.model):
             yield parts
-
-
-def parts_of(engine: Engine) -> Parts:
-    if engine._parts is None:
-        raise UsageError("this engine is closed")
-    return engine._parts

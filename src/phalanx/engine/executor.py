@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from phalanx.config import Config
-from phalanx.distributed.consistency import first_odd
+from phalanx.distributed.consistency import first_different
 from phalanx.distributed.mesh import Mesh
 from phalanx.engine.metrics import MetricAccumulator, StepTotals
 from phalanx.engine.optimizer_step import OptimizerStep, StepState
@@ -22,18 +22,42 @@ from phalanx.model.losses import GlobalBatch, Term
 from phalanx.model.objective import Objective
 from phalanx.model.results import EvalResult, Loss, StepResult
 from phalanx.parallel.pipeline.runtime import PipelineRuntime
-from phalanx.parallel.pipeline.schedule import Backward, Forward, Program, Reduce, Update, evaluation, training
+from phalanx.parallel.pipeline.schedule import (
+    Backward,
+    Compute,
+    Reduce,
+    Transfer,
+    Update,
+    evaluation,
+    interpret,
+    training,
+)
 from phalanx.parallel.pipeline.schedule.formatting import describe
 from phalanx.parallel.zero import EVAL, TRAIN, CollectiveScheduler, ShardedModel
 from phalanx.record import recorder
 from phalanx.runtime.device import seeded
 from phalanx.runtime.rng import generator_states
-from phalanx.runtime.stopping import defer_ctrl_c
+from phalanx.runtime.signals import defer_ctrl_c
 
 Cut = Callable[[], list[MicroBatch]]  # deferred, so that one rank's bad batch is an error on all
 _OTHER_DATA = (
     "have different data; share the rows out by engine.data_rank, and draw random data from a seed that both have"
 )
+
+
+class _WholeModel:
+    """The interpreter's worker for a model that is not split into stages."""
+
+    has_stages = has_failed = False
+
+    def __init__(self, compute: Callable[[Compute], None]) -> None:
+        self._compute = compute
+
+    def compute(self, instruction: Compute) -> None:
+        self._compute(instruction)
+
+    def transfer(self, instruction: Transfer) -> None:
+        raise AssertionError("a single stage has no peer")
 
 
 class Executor:
@@ -91,7 +115,7 @@ class Executor:
         for batch in batches[len(outputs) :]:
             with self.forward_pass():
                 outputs.append(self._objective.output(batch.inputs))
-        self._collectives.meet("the end of engine.predict()")
+        self._mesh.sync.synchronize("the end of engine.predict()")
         return join_rows(outputs, [batch.rows for batch in batches]) if batches else None
 
     @contextmanager
@@ -111,7 +135,9 @@ class Executor:
     def require_same_inputs(self, inputs: Any) -> None:
         """For a manual loop, among the ranks of a tensor group."""
         group = self._mesh.tensor_host
-        if group.size > 1 and first_odd(group.exchange(checksum([MicroBatch(inputs, None, 0)]), what="engine(...)")):
+        if group.size > 1 and first_different(
+            group.exchange(checksum([MicroBatch(inputs, None, 0)]), what="engine(...)")
+        ):
             raise UsageError(f"engine(...): the ranks of a tensor group {_OTHER_DATA}")
 
     def backward(self, loss: Tensor, count: Tensor | float | None) -> None:
@@ -137,10 +163,10 @@ class Executor:
         self._require_no_leftovers()
         self._zero.registry.inspect(holds_gradients=self._manual.backwards > 0)
         self._optimizer_step.optimizers.check_groups()
-        return self._run(training(0, reduce_each=False), [], self._manual)
+        return self._finish_training(self._manual)
 
     def zero_grad(self) -> None:
-        self._collectives.meet("engine.zero_grad()")
+        self._mesh.sync.synchronize("engine.zero_grad()")
         self._discarded = self._forwards
         self._discard_gradients()
 
@@ -191,7 +217,7 @@ class Executor:
             for restore in undo:
                 restore()
 
-        self._collectives.meet_after(f"the second run of {call}", rewind)
+        self._mesh.sync.synchronize_after(f"the second run of {call}", rewind)
         self._has_repeated, (self._forwards, self._evaluations) = True, forwards
         whole = replace(step.whole, counts=result.true_counts, weight=result.count)
         return run(replace(self._new_step(call), whole=whole))
@@ -199,51 +225,55 @@ class Executor:
     def _train(self, batches: list[MicroBatch], reports: Sequence[Any], step: StepState) -> StepResult | StepTotals:
         self._zero.reducer.clear()
         self._optimizer_step.most_micro_batches = most = max(report["batches"] for report in reports)
-        self._collectives.agree(TRAIN, most if self._reduce_each else min(most, 1))
+        self._collectives.expect_rounds(TRAIN, most if self._reduce_each else min(most, 1))
         self._zero.reducer.wide = self._config.sums_in_fp32(self._mesh.data_size, accumulating=most > 1)
         counts = [report["count"] for report in reports]
         exact = step.whole.weight or (0 if None in counts else sum(counts))
         step.divisor = exact or self._optimizer_step.last_total or step.whole.rows
         step.micro_batches, self._unfinished = len(batches), True
         if self._pipeline_runtime:
-            return self._run(training(0, reduce_each=False), [], self._convey(step, batches, trains=True))
+            self._run_pipeline(step, batches, trains=True)
+            return self._finish_training(step)
         with torch.enable_grad():
-            return self._run(training(len(batches), reduce_each=self._reduce_each), batches, step)
+            program = training(len(batches), reduce_each=self._reduce_each)
+            interpret(program, _WholeModel(partial(self._compute, step, batches)))
+            return self._finish_training(step)
 
     def _evaluate(self, batches: list[MicroBatch], reports: Sequence[Any], step: StepState) -> StepTotals:
         self._agree_on_evaluation(max(report["batches"] for report in reports))
         if self._pipeline_runtime:
-            return self._run(evaluation(0), [], self._convey(step, batches, trains=False))
-        return self._run(evaluation(len(batches)), batches, step)
+            self._run_pipeline(step, batches, trains=False)
+        else:
+            interpret(evaluation(len(batches)), _WholeModel(partial(self._compute, step, batches)))
+        recorder.note("do", describe(Reduce()))
+        return self._total_evaluation(step)
 
-    def _run(self, program: Program, batches: Sequence[MicroBatch], step: StepState) -> Any:
-        """Returns the last instruction's result. A step whose terms were weighted wrongly makes no update."""
-        trains = isinstance(program[-1], Update)
-        result: Any = None
-        for instruction in program:
-            recorder.note("do", describe(instruction).removesuffix(" on stage 0"))
-            match instruction:
-                case Forward(index):
-                    with self.forward_pass():
-                        step.terms[index] = self._objective.term(step.whole, batches[index])
-                    step.accumulator.add(step.terms[index])
-                case Backward(index, reduce=reduce):
-                    self._backward(step, step.terms.pop(index), reduce=reduce)
-                case Reduce():
-                    result = self._optimizer_step.reduce(step) if trains else self._total_evaluation(step)
-                case Update() if result.true_counts is None:
-                    self._may_repeat = result.may_repeat
-                    with defer_ctrl_c():
-                        result = self._update(step, result)
-        return result
+    def _compute(self, step: StepState, batches: Sequence[MicroBatch], instruction: Compute) -> None:
+        index = instruction.micro_batch
+        if isinstance(instruction, Backward):
+            self._backward(step, step.terms.pop(index), reduce=instruction.reduce)
+        else:
+            with self.forward_pass():
+                step.terms[index] = self._objective.term(step.whole, batches[index])
+            step.accumulator.add(step.terms[index])
 
-    def _convey(self, step: StepState, batches: list[MicroBatch], *, trains: bool) -> StepState:
+    def _finish_training(self, step: StepState) -> Any:
+        """Reduces and updates. A step whose terms were weighted wrongly makes no update, and returns its totals."""
+        recorder.note("do", describe(Reduce()))
+        totals = self._optimizer_step.reduce(step)
+        recorder.note("do", describe(Update()))
+        if totals.true_counts is not None:
+            return totals
+        self._may_repeat = totals.may_repeat
+        with defer_ctrl_c():
+            return self._update(step, totals)
+
+    def _run_pipeline(self, step: StepState, batches: list[MicroBatch], *, trains: bool) -> None:
         """Runs a pipeline's program up to its `Reduce`."""
         assert self._pipeline_runtime
         factor = self._optimizer_step.loss_scale.value / step.divisor if trains else None
         for term in self._pipeline_runtime.terms(step.call, step.whole, batches, (self._seed, self.steps), factor):
             step.accumulator.add(term)
-        return step
 
     def _begin(self, call: str, cut: Cut) -> tuple[list[MicroBatch], Sequence[Any]]:
         batches: list[MicroBatch] = []
@@ -260,7 +290,7 @@ class Executor:
             rows, data = sum(batch.rows for batch in batches), checksum(batches) if mesh.working > mesh.data_size else 0
             return {"batches": len(batches), "rows": rows, "count": count, "data": data}
 
-        reports = self._collectives.meet_after(call, report)
+        reports = self._mesh.sync.synchronize_after(call, report)
         self._zero.require_whole()
         for rank in range(mesh.working):
             if reports[rank] != reports[leader := mesh.leader_of(rank)]:
@@ -273,14 +303,16 @@ class Executor:
         return batches, self._mesh.of_data_ranks(reports, 0)
 
     def _agree_on_evaluation(self, micro_batches: int) -> None:
-        self._collectives.agree(EVAL, micro_batches if self._config.zero.stage == 3 else 0)
+        self._collectives.expect_rounds(EVAL, micro_batches if self._config.zero.stage == 3 else 0)
 
     def _backward(self, step: StepState, term: Term, *, reduce: bool) -> None:
         step.backwards += 1
         self._zero.backward(term.sum / (step.divisor / self._optimizer_step.loss_scale.value), reduce=reduce)
 
     def _total_evaluation(self, step: StepState) -> StepTotals:
-        return step.accumulator.total(self._collectives.meet(f"the end of {step.call}", step.accumulator.report), None)
+        return step.accumulator.total(
+            self._mesh.sync.synchronize(f"the end of {step.call}", step.accumulator.report), None
+        )
 
     def _update(self, step: StepState, totals: StepTotals) -> StepResult:
         result = self._optimizer_step.update(step, totals)

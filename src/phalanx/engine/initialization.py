@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from phalanx.checkpoint.hf.new_weights import Init, completed
-from phalanx.distributed import LocalWork, together
+from phalanx.distributed import LocalWork, run_or_raise
 from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.shared_errors import BUILDING
 from phalanx.errors import UsageError, failing_as, some
@@ -75,7 +75,7 @@ def initialize_weights(zero: ShardedModel, mesh: Mesh, weights: Weights | None, 
                 torch._C._swap_tensor_impl(buffer, real)
                 undo.callback(torch._C._swap_tensor_impl, buffer, real)
         if weights:
-            together(mesh.host, BUILDING, None if mesh.idle else _read(zero, weights, stored))
+            run_or_raise(mesh.host, BUILDING, None if mesh.idle else _read(zero, weights, stored))
         if unset:
             with _rank_0s_random_state(mesh):
                 for each in inits:
@@ -131,10 +131,10 @@ class _Initialiser:
             self._model.apply(order.append)
             # The ranks meet after each module, so idle ones outwait a long pass, and hear of an error in it.
             for module in [m for m in order if any(tensor in self._unset for _, tensor in _named_tensors(m))]:
-                together(
+                run_or_raise(
                     self._mesh.host, BUILDING, None if self._mesh.idle else self._visit(module, names[module], init)
                 )
-        return dict.fromkeys(together(self._mesh.host, BUILDING, self._left() if self._mesh.rank == 0 else None)[0])
+        return dict.fromkeys(run_or_raise(self._mesh.host, BUILDING, self._left() if self._mesh.rank == 0 else None)[0])
 
     def _visit(self, module: nn.Module, name: str, init: Init) -> LocalWork:
         with failing_as(UsageError, f"{name} could not be initialised"):

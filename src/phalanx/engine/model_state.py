@@ -17,7 +17,7 @@ from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import some
 from phalanx.parallel.pipeline.runtime import PipelineRuntime, share_stage_buffers
-from phalanx.parallel.zero import CollectiveScheduler, ShardedModel
+from phalanx.parallel.zero import ShardedModel
 from phalanx.record import recorder
 from phalanx.runtime.device import HOST
 
@@ -26,7 +26,6 @@ class ModelState:
     def __init__(
         self,
         mesh: Mesh,
-        collectives: CollectiveScheduler,
         zero: ShardedModel,
         saver: Saver,
         pipeline_runtime: PipelineRuntime | None,
@@ -34,9 +33,8 @@ class ModelState:
     ) -> None:
         self.origin = origin  # of the model's first weights
         self._replaced: set[nn.Parameter] = set()  # frozen ones, to which a checkpoint gave other values
-        self._mesh, self._collectives, self._zero, self._saver, self._pipeline_runtime = (
+        self._mesh, self._zero, self._saver, self._pipeline_runtime = (
             mesh,
-            collectives,
             zero,
             saver,
             pipeline_runtime,
@@ -59,7 +57,7 @@ class ModelState:
     def write(self, state: Mapping[str, Any]) -> None:
         zero, registry = self._zero, self._zero.registry
         entries = registry.state_entries()
-        self._collectives.meet_after(
+        self._mesh.sync.synchronize_after(
             "engine.load_state_dict()", lambda: bool(split_state(entries, registry.shapes, state))
         )
         values, rest = split_state(entries, registry.shapes, state)
@@ -112,7 +110,7 @@ class ModelState:
 
     def begin_reading(self, call: str) -> dict[str, Any]:
         """The model's state dict with its own parameters in it, once every value is settled."""
-        self._collectives.meet(call)
+        self._mesh.sync.synchronize(call)
         self._saver.finish()
         self._zero.require_whole()
         self._zero.prepare_read()

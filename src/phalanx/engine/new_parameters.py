@@ -1,29 +1,27 @@
 """Follows a script that unfreezes a parameter, or adds one such as an adapter's, while the engine is open."""
 
 from phalanx.checkpoint import Saver, share_buffers
-from phalanx.distributed.consistency import first_odd
+from phalanx.distributed.consistency import first_different
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
 from phalanx.model.precision import DTYPES, compute_dtypes
 from phalanx.optim.updater import Updater
-from phalanx.parallel.zero import CollectiveScheduler, ShardedModel, check_additions
+from phalanx.parallel.zero import ShardedModel, check_additions
 
 _CALL = "a call after parameters were unfrozen or added"
 
 
 class NewParameters:
-    def __init__(
-        self, mesh: Mesh, collectives: CollectiveScheduler, zero: ShardedModel, updater: Updater, saver: Saver
-    ) -> None:
-        self._mesh, self._collectives, self._zero, self._updater, self._saver = mesh, collectives, zero, updater, saver
+    def __init__(self, mesh: Mesh, zero: ShardedModel, updater: Updater, saver: Saver) -> None:
+        self._mesh, self._zero, self._updater, self._saver = mesh, zero, updater, saver
 
     def admit(self) -> None:
         """Before an engine call. If the model has changed it is collective, and a refusal changes nothing."""
         mesh, zero, registry = self._mesh, self._zero, self._zero.registry
         if not registry.newcomers():
             return
-        facts = self._collectives.meet_after(_CALL, self._check)
-        if odd := first_odd(facts):
+        facts = self._mesh.sync.synchronize_after(_CALL, self._check)
+        if odd := first_different(facts):
             name = next(name for name in {**facts[0], **facts[odd]} if facts[0].get(name) != facts[odd].get(name))
             here, there = (each.get(name, "unchanged") for each in (facts[0], facts[odd]))
             raise UsageError(f"{name} is {here} on rank 0 and {there} on rank {odd}; change the model on all alike")

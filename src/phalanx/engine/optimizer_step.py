@@ -12,7 +12,7 @@ from typing import Any
 
 from phalanx.config import Config
 from phalanx.data.loader import Loaders, require_same_epochs
-from phalanx.distributed.consistency import first_odd
+from phalanx.distributed.consistency import first_different
 from phalanx.distributed.mesh import Mesh
 from phalanx.engine.metrics import MetricAccumulator, StepTotals
 from phalanx.engine.replica_check import ReplicaCheck
@@ -22,7 +22,7 @@ from phalanx.model.losses import GlobalBatch, Term
 from phalanx.model.results import StepResult
 from phalanx.optim.loss_scale import LossScale
 from phalanx.optim.updater import Updater
-from phalanx.parallel.zero import CollectiveScheduler, ShardedModel
+from phalanx.parallel.zero import ShardedModel
 from phalanx.record import recorder
 
 
@@ -46,16 +46,15 @@ class OptimizerStep:
         self,
         config: Config,
         mesh: Mesh,
-        collectives: CollectiveScheduler,
         zero: ShardedModel,
         updater: Updater,
         loaders: Loaders,
         before_update: Callable[[], None],
     ) -> None:
-        self._mesh, self._collectives, self._zero, self._updater = mesh, collectives, zero, updater
+        self._mesh, self._zero, self._updater = mesh, zero, updater
         self._loaders, self._before_update, self._limit = loaders, before_update, config.clip_grad_norm
         self.optimizers = updater.optimizers
-        self._drift = ReplicaCheck(zero, mesh, collectives, per_rank_buffers=config.per_rank_buffers)
+        self._drift = ReplicaCheck(zero, mesh, per_rank_buffers=config.per_rank_buffers)
         self.loss_scale = LossScale(config.loss_scale if mesh.precision == "fp16" else None)
         self.steps, recorder.step = 0, 1
         self.last_total = 0.0  # the newest count that was not zero
@@ -71,11 +70,11 @@ class OptimizerStep:
         report: list[Any] = [step.accumulator.report, reducer.unused, step.counted, step.backwards]
         report += [self.optimizers.settings, self._loaders.note_step(), reducer.used_copies]
         report.append(self._drift.report(self.steps + 1, step.micro_batches or step.backwards))
-        reports = self._collectives.meet(f"the end of {step.call}", report)
+        reports = self._mesh.sync.synchronize(f"the end of {step.call}", report)
         metric_reports, unused, counted, backwards, settings, epochs, copies, writes = zip(*reports, strict=True)
         self._zero.require_whole()
         require_same_epochs(epochs)
-        if odd := first_odd(settings[: self._mesh.working]):
+        if odd := first_different(settings[: self._mesh.working]):
             raise UsageError(
                 f"the optimizer has {settings[0]} on rank 0, but {settings[odd]} on rank {odd}; set rates from "
                 "values that all ranks share, such as a step's result"
@@ -94,7 +93,7 @@ class OptimizerStep:
             raise UsageError("the loss depends on no trainable parameter; is it detached, or is everything frozen?")
         if totals.count and math.isfinite(totals.squared_norm):
             if self._mesh.tensor_size > 1 and (self._updates + 1).bit_count() == 1:  # a gradient may begin as zero
-                require_replicated_equal(self._mesh, self._collectives, self._zero.shards, step.accumulator.own_loss)
+                require_replicated_equal(self._mesh, self._zero.shards, step.accumulator.own_loss)
             self._updates += 1
         return totals
 

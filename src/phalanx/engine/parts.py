@@ -1,4 +1,4 @@
-"""What an open engine is made of. The job and the stand-ins for other engines use it; it is not public."""
+"""What an open engine is made of. Code outside this package goes through `EngineInternals`."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from phalanx.parallel.zero import ShardedModel
 @dataclass(frozen=True)
 class Parts:
     mesh: Mesh
-    layers: ModelWrappers
+    wrappers: ModelWrappers
     zero: ShardedModel
     loaders: Loaders
     saver: Saver
@@ -25,6 +25,6 @@ class Parts:
     executor: Executor
     pipeline_runtime: PipelineRuntime | None
     state: ModelState
-    persistence: Checkpointer
+    checkpointer: Checkpointer
     new_parameters: NewParameters
-    sizes: tuple[int | None, int]  # a micro-batch's rows, and how many to make where that is None
+    micro_batch_sizes: tuple[int | None, int]  # the samples in each, and how many to make where that is None

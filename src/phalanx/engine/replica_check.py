@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
-from phalanx.parallel.zero import CollectiveScheduler, ShardedModel
+from phalanx.parallel.zero import ShardedModel
 from phalanx.runtime.buffers import overwrite
 
 _TURN = 128  # steps
@@ -30,10 +30,8 @@ _REMEDIES = {
 
 
 class ReplicaCheck:
-    def __init__(
-        self, zero: ShardedModel, mesh: Mesh, collectives: CollectiveScheduler, *, per_rank_buffers: bool
-    ) -> None:
-        self._zero, self._mesh, self._collectives = zero, mesh, collectives
+    def __init__(self, zero: ShardedModel, mesh: Mesh, *, per_rank_buffers: bool) -> None:
+        self._zero, self._mesh = zero, mesh
         self._is_on = mesh.data_size > 1 and not mesh.idle
         self._buffers = {
             "buffer " + f"{prefix}.{name}".lstrip("."): (module, name)
@@ -71,7 +69,7 @@ class ReplicaCheck:
         if not (names := sorted(lagging.union(*(report["due"] for report in reports)))):
             return
         tensors = self._tensors(names) if self._is_on else {}
-        by_rank = self._collectives.meet(
+        by_rank = self._mesh.sync.synchronize(
             "a comparison of the ranks' models", {n: _summary(t) for n, t in tensors.items()}
         )
         for rank, found in enumerate(by_rank[: mesh.working]):

@@ -1,20 +1,19 @@
 """The ranks of a job, outside the engine. A fault that any of them finds is raised on all, so one can report it."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from rich.console import Console
 
-from phalanx.distributed import Group, Monitor, connect, join_world
-from phalanx.distributed.consistency import first_unlike
+from phalanx.distributed import Group, Monitor, connect, join_world, raise_on_all_ranks
+from phalanx.distributed.consistency import require_same_start
 from phalanx.distributed.mesh import NODE_LOCAL_KEYS
 from phalanx.errors import ClusterError, ConfigError, DataError, Error, UsageError, escaped_lines
 from phalanx.finetune.config import JobConfig
-from phalanx.finetune.differences import differences
 
 T = TypeVar("T")
 JOINING_SECONDS = 600
@@ -66,15 +65,12 @@ class JobGroup:
 
     def together(self, what: str, action: Callable[[], T]) -> T:
         """Runs `action` on every rank, and raises `Stopped` on all if it is refused on any."""
-        fault = None
+        stop = None
         try:
             result = action()
         except (ConfigError, DataError, UsageError) as error:
-            fault = str(error)
-        faults = self.exchange(fault, what)
-        if failed := [rank for rank, found in enumerate(faults) if found is not None]:
-            stop = Stopped(faults[0] if failed[0] == 0 else f"rank {failed[0]}: {faults[failed[0]]}")
-            raise stop.blaming(failed, here=fault is not None)
+            stop = Stopped(str(error) if self.is_main else f"rank {self.rank}: {error}")
+        raise_on_all_ranks(partial(self.exchange, what=what), stop)
         return result
 
     def on_main(self, what: str, action: Callable[[], object]) -> None:
@@ -88,14 +84,7 @@ class JobGroup:
         self.require_same(job.model_dump(mode="json", exclude=_OWN_TO_A_HOST))
 
     def require_same(self, facts: Mapping[str, Any]) -> None:
-        """Raises `Stopped` with all that differs between rank 0 and the first rank unlike it. Values are JSON."""
-        if unlike := first_unlike(self._group, facts, "comparing the ranks", in_order=False):
-            odd, *both = unlike
-            listed = (
-                f"{key} is {json.dumps(first)} on rank 0 and {json.dumps(other)} on rank {odd}"
-                for key, first, other in differences(*both)
-            )
-            raise Stopped(f"ranks must start alike, but {'; '.join(listed)}")
+        require_same_start(self._group, facts, "comparing the ranks")
 
     def all_meet_with(self, error: Exception) -> bool:
         """Whether every rank has this error, so that one can speak for all. A rank that died or stalled has none."""

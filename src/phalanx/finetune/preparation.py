@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from phalanx.engine import Engine, parts_of
+from phalanx.engine import Engine, EngineInternals
 from phalanx.errors import ConfigError, some
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.data.corpus import Corpus, write_corpus
@@ -77,12 +77,12 @@ class Prepared:
     @cached_property
     def carried(self) -> dict[str, int]:
         """The sizes in bytes of the tensors that a whole export copies from the base model, such as a vision tower."""
-        origin = parts_of(self.engine).state.origin
+        origin = EngineInternals(self.engine).origin
         return {key: tensor.nbytes for key, tensor in origin.carried.items()} if origin else {}
 
     def numel(self, parameter: nn.Parameter) -> int:
         """Of the whole, which under tensor parallelism the parameter no longer is."""
-        return parts_of(self.engine).zero.registry.shapes[parameter].numel()
+        return EngineInternals(self.engine).global_numel(parameter)
 
 
 def read_inputs(job: JobConfig, team: JobGroup, kept: dict[str, Any] | None = None) -> Inputs:
@@ -131,7 +131,7 @@ def prepare(inputs: Inputs, team: JobGroup) -> Prepared:
     objective.fuses, objective.on_gpu = job.engine.fuse_layers, engine.device.type == "cuda"
     is_pipelined = job.engine.pipeline.size > 1  # and so looks up sparsely by itself
     objective.looks_up_sparsely = objective.fuses and not (objective.on_gpu or is_pipelined)
-    objective.vocabulary = parts_of(engine).layers.split.vocabulary(base.get_output_embeddings())
+    objective.vocabulary = EngineInternals(engine).vocab_shard(base.get_output_embeddings())
     train, validation = (
         pack(examples, length, keep_order=not job.data.shuffle) if packed else one_a_row(examples)
         for examples in (corpus.train, corpus.validation)
@@ -189,7 +189,7 @@ def _probe(engine: Engine, base: Any, inputs: Inputs, team: JobGroup) -> tuple[L
     name, wanted = type(base).__name__, inputs.job.data.packed
 
     def find() -> list[Any] | None:
-        with parts_of(engine).layers.as_plain_code(), _served(engine, team) as widen:
+        with EngineInternals(engine).unwrapped(), _served(engine, team) as widen:
             if not team.is_main:
                 return None
             transform = choose_objective(base, inputs.length, widen).transform
@@ -214,12 +214,12 @@ def _served(engine: Engine, team: JobGroup) -> Iterator[Widen]:
         finally:  # the others serve while they wait in an engine call, and its pass lets go of what was gathered
             engine.predict({"input_ids": torch.zeros(int(team.is_main), 2, dtype=torch.long), "use_cache": False})
         return
-    parameters, state = list(engine.model.parameters()), parts_of(engine).state
+    parameters, internals = list(engine.model.parameters()), EngineInternals(engine)
     numbers = {parameter: number for number, parameter in enumerate(parameters)}
 
     def fetch(parameter: nn.Parameter | None) -> Any:
         number = team.exchange(numbers.get(parameter), "the probes' next parameter")[0]  # type: ignore[arg-type]
-        return None if number is None else state.whole(parameters[number]).to(engine.device, torch.float32)
+        return None if number is None else internals.gather(parameters[number]).to(engine.device, torch.float32)
 
     try:
         yield fetch

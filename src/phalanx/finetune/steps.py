@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from phalanx.engine import parts_of
+from phalanx.engine import EngineInternals
 from phalanx.finetune.data.batches import Batches
 from phalanx.finetune.data.packing import Row
 from phalanx.finetune.job_group import JobGroup
@@ -50,7 +50,7 @@ def _train(run: Prepared, inputs: Any, target: Any) -> tuple[StepResult, int]:
 
 
 def _leave_out(run: Prepared) -> tuple[StepResult, int]:
-    parts_of(run.engine).optimizer_step.steps += 1  # it numbers the checkpoints and the engine's warnings
+    EngineInternals(run.engine).skip_step()
     lr = run.optimizer.param_groups[0]["lr"]
     return StepResult(loss=math.nan, count=0, grad_norm=math.nan, lr=lr, skipped=True, metrics={}), 0
 

@@ -31,7 +31,7 @@ from phalanx.finetune.output.resuming import resume
 from phalanx.finetune.preparation import Inputs, Prepared, prepare, read_inputs
 from phalanx.finetune.steps import take_steps
 from phalanx.runtime import native
-from phalanx.runtime.signals import RankSignals, tell
+from phalanx.runtime.job_signals import RankSignals, tell
 
 _TIME_LIMIT = "Slurm's time limit"
 Replan = Callable[[int], Config]  # the layout of `engine: auto`, once the data has shown the sequence length

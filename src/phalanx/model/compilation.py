@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from phalanx.model.huggingface import passes_cache
-from phalanx.model.patching import count_wrappers, forward_in_graph, wrap_method
+from phalanx.model.patching import Order, forward_in_graph, wrap_method
 from phalanx.runtime.mounts import file_system_of
 
 _SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse")
@@ -41,18 +41,12 @@ class Compiler:
     def __init__(self, modules: Iterable[nn.Module], undo: ExitStack) -> None:
         self.needs_calls: Callable[[nn.Module], bool] = lambda _: False  # whether a pipeline must see inside it
         self.needs_casts: Callable[[nn.Module, Any], bool] = lambda *_: False  # for arguments wider than its weights
-        self._inner: dict[nn.Module, int] = {}  # how many of each module's wrappers run inside a compiled call
         self._compile = cache(torch.compile)
         self._modules = list(dict.fromkeys(modules))
         for module in self._modules:
-            wrap_method(module, "forward", partial(self._call, module, count_wrappers(module)), undo, role="optional")
+            wrap_method(module, "forward", partial(self._call, module), undo, Order.COMPILE, role="optional")
         if self._modules:
             keep_cache_on_host()
-
-    def freeze_wrappers(self) -> None:
-        """The wrappers that are there now also run inside a compiled call. Later ones do not."""
-        for module in (inner for outer in self._modules for inner in outer.modules()):
-            self._inner[module] = count_wrappers(module)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -62,7 +56,7 @@ class Compiler:
         finally:
             self.needs_calls = usual
 
-    def _call(self, module: nn.Module, wrappers: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.needs_calls(module) or passes_cache(args, kwargs) or self.needs_casts(module, (args, kwargs)):
             return forward(*args, **kwargs)
         with ExitStack() as undo:
@@ -75,10 +69,10 @@ class Compiler:
                 undo.callback(inner._parameters.update, held)
                 inner._parameters.update({key: views(parameter) for key, parameter in held.items()})
                 if inner is not module and "forward" in vars(inner):
-                    in_graph = forward_in_graph(inner, self._inner.get(inner, 0))
+                    in_graph = forward_in_graph(inner, Order.RECOMPUTE)
                     undo.callback(vars(inner).__setitem__, "forward", vars(inner).pop("forward"))
                     vars(inner).update({"forward": in_graph} if in_graph else {})
-            return self._compile(forward_in_graph(module, wrappers, is_whole_graph=True))(*args, **kwargs)
+            return self._compile(forward_in_graph(module, Order.COMPILE, is_whole_graph=True))(*args, **kwargs)
 
 
 def keep_cache_on_host() -> None:

@@ -6,11 +6,13 @@ and `restore_wrappers` puts them back around whatever the module would call with
 
 import copy
 import weakref
+from bisect import insort
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from functools import partial, update_wrapper
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Literal
 
 import torch
@@ -24,9 +26,25 @@ Method = Callable[..., Any]
 Role = Literal["required", "optional", "shortcut"]
 
 
+class Order(IntEnum):
+    """Where a wrapper lies among those of one method, from the innermost. Equal ones nest as they were added."""
+
+    BATCH_NORM = auto()
+    KERNEL = auto()  # fused layers, and attention without a mask
+    COMPILE = auto()  # compiles what lies inside it
+    AROUND_COMPILE = auto()  # prepares the arguments of a compiled call
+    GRADIENT = auto()  # a split backward, or a sparse gradient
+    TENSOR_PARALLEL = auto()  # the outermost that still runs inside a compiled block
+    RECOMPUTE = auto()
+    KV_CACHE = auto()
+    PIPELINE = auto()  # runs the call, or replays its result
+    ENTRY = auto()  # what a caller meets first
+
+
 @dataclass(frozen=True, eq=False)
 class _Wrapper:
     function: Method
+    order: Order
     role: Role
     in_graph: Callable[[Method], Method] | None
     made_for: Any  # the function of the method, at the time of wrapping
@@ -62,7 +80,7 @@ class _Patch:
         self._adopt(vars(module).get(name))
 
     def add(self, wrapper: _Wrapper) -> None:
-        self.wrappers.append(wrapper)
+        insort(self.wrappers, wrapper, key=attrgetter("order"))
         self._link()
 
     def remove(self, wrapper: _Wrapper) -> None:
@@ -144,11 +162,12 @@ def wrap_method(
     name: str,
     wrapper: Method,
     undo: ExitStack,
+    order: Order,
     *,
     role: Role = "required",
     in_graph: Callable[[Method], Method] | None = None,
 ) -> None:
-    """Calls become `wrapper(method, *args, **kwargs)`, outside all earlier wrappers.
+    """Calls become `wrapper(method, *args, **kwargs)`.
 
     In a compiled block, `in_graph(method)` takes the wrapper's place. Without one, the wrapper breaks the graph.
     """
@@ -156,7 +175,7 @@ def wrap_method(
         patch.restore()
     else:
         patch = _patches[id(module), name] = _Patch(module, name)
-    patch.add(added := _Wrapper(wrapper, role, in_graph, _function_of(patch.method)))
+    patch.add(added := _Wrapper(wrapper, order, role, in_graph, _function_of(patch.method)))
     undo.callback(patch.remove, added)
 
 
@@ -170,10 +189,10 @@ def keep_wrapped(model: nn.Module, undo: ExitStack) -> None:
     """Restores the wrappers for a script that calls the model directly, where no engine call would."""
     patches = [_patches.get((id(module), "forward")) for module in model.modules()]
     if any(wrapper.role == "required" for patch in filter(None, patches) for wrapper in patch.wrappers):
-        wrap_method(model, "forward", _restore_first, undo, role="optional", in_graph=untraced)
+        wrap_method(model, "forward", _restore_first, undo, Order.ENTRY, role="optional", in_graph=untraced)
     for module in model.modules():
         if type(module).train is not nn.Module.train:  # transformers chooses its layers' kernels anew for each mode
-            wrap_method(module, "train", _restore_after, undo, role="optional")
+            wrap_method(module, "train", _restore_after, undo, Order.ENTRY, role="optional")
 
 
 def _restore_first(method: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -194,19 +213,15 @@ def has_own_forward(module: nn.Module) -> bool:
     return patch.attribute is not None or patch.is_enclosed if patch else "forward" in vars(module)
 
 
-def count_wrappers(module: nn.Module) -> int:
-    return len(patch.wrappers) if (patch := _patches.get((id(module), "forward"))) else 0
-
-
-def forward_in_graph(module: nn.Module, count: int, *, is_whole_graph: bool = False) -> Method | None:
-    """The `forward` that the compiler should see, with the first `count` wrappers. None stands for that of the class.
+def forward_in_graph(module: nn.Module, inside: Order, *, is_whole_graph: bool = False) -> Method | None:
+    """The `forward` that the compiler should see, with the wrappers `inside` this order. None is the class's own.
 
     Inside a graph, wrappers that cannot be traced are hidden from the compiler.
     """
     if not (patch := _patches.get((id(module), "forward"))):
         return vars(module).get("forward")
-    if (key := (count, is_whole_graph)) not in patch.in_graphs:
-        wrappers, method = patch.active(patch.wrappers[:count]), patch.method
+    if (key := (inside, is_whole_graph)) not in patch.in_graphs:
+        wrappers, method = patch.active([each for each in patch.wrappers if each.order < inside]), patch.method
         if patch.is_enclosed and not is_whole_graph:
             method = torch.compiler.disable(vars(module)["forward"])
         elif any(wrapper.in_graph is None for wrapper in wrappers):

@@ -14,9 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from phalanx.errors import UsageError
 from phalanx.model.blocks import find_blocks
-from phalanx.model.huggingface import is_hugging_face, passes_cache
-from phalanx.model.patching import wrap_method
-from phalanx.runtime.device import host_copy_of
+from phalanx.model.huggingface import passes_cache
+from phalanx.model.patching import Order, wrap_method
 
 _Place = tuple[nn.Module, str]  # of a buffer
 
@@ -29,36 +28,7 @@ def recomputers(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
 
 def recompute_blocks(model: nn.Module, undo: ExitStack) -> None:
     for block, recomputer in recomputers(model).items():
-        wrap_method(block, "forward", recomputer, undo, role="optional")
-
-
-def train_without_caches(model: nn.Module, undo: ExitStack) -> None:
-    """A key-value cache makes each block change its argument, which can be neither recomputed nor compiled once."""
-    for module in model.modules():
-        if is_hugging_face(module, "PreTrainedModel") and hasattr(module.config, "use_cache"):
-            wrap_method(module, "forward", partial(_without_cache, module.config), undo, role="optional")
-
-
-def refuse_implicit_caches(model: nn.Module, undo: ExitStack) -> None:
-    """For layouts that turn the cache off. With one, transformers lets packed documents see each other."""
-    outermost: Any = next((module for module in model.modules() if is_hugging_face(module, "PreTrainedModel")), None)
-    if outermost is not None and getattr(outermost.config.get_text_config(), "use_cache", False):
-        wrap_method(outermost, "forward", partial(_unless_ambiguous, outermost), undo, role="optional")
-
-
-def _unless_ambiguous(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    positions = kwargs.get("position_ids")
-    is_implicit = kwargs.get("use_cache") is None and kwargs.get("attention_mask") is None
-    if is_implicit and type(positions) is Tensor and not passes_cache(args, kwargs):
-        with torch._C.DisableTorchFunction():
-            known = host_copy_of(positions)
-            is_packed = bool(((positions if known is None else known).diff() != 1).any())
-        if is_packed and not model.is_gradient_checkpointing:  # which turns the cache off in one process too
-            raise UsageError(
-                "position_ids restart, but the model's config has use_cache on, with which transformers lets packed "
-                "documents see each other; this layout trains without a cache, so pass use_cache=False in the inputs"
-            )
-    return forward(*args, **kwargs)
+        wrap_method(block, "forward", recomputer, undo, Order.RECOMPUTE, role="optional")
 
 
 def _checkpointed(
@@ -90,15 +60,6 @@ def _moves(place: _Place, before: Tensor) -> bool:
     return getattr(place[0], "track_running_stats", False) or not torch.equal(
         before.to_dense(), getattr(*place).to_dense()
     )
-
-
-def _without_cache(config: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    default = config.use_cache
-    config.use_cache = default and not torch.is_grad_enabled()
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        config.use_cache = default
 
 
 class _Replay(ExitStack):

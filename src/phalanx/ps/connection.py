@@ -6,11 +6,10 @@ from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 
 from phalanx.distributed import Monitor, World
-from phalanx.distributed.consistency import first_odd
+from phalanx.distributed.consistency import first_different, loaded_versions, require_same_versions
 from phalanx.distributed.group import cause_of
 from phalanx.distributed.messaging import MessageChannel
 from phalanx.distributed.store_scope import StoreScope
-from phalanx.distributed.versions import loaded_versions, require_same_versions
 from phalanx.distributed.world import await_all_ranks
 from phalanx.errors import ClusterError, ConfigError
 from phalanx.ps.deadlock import Noticeboard
@@ -64,7 +63,7 @@ class Member:
             facts = meeting.share("facts", facts[0], range(seat.size))
         releases, names, hosts, sizes = zip(*facts, strict=True)
         require_same_versions(releases, names)
-        if odd := first_odd(sizes[: seat.workers]):
+        if odd := first_different(sizes[: seat.workers]):
             raise ConfigError(f"BYTEPS_PARTITION_BYTES is {sizes[0]} on rank 0, but {sizes[odd]} on rank {odd}")
         self.routes = Routes(_hosts(machines, hosts[: seat.workers]), seat.workers, sizes[0])
         here = machines[seat.rank]

@@ -8,8 +8,8 @@ from phalanx.checkpoint.hf.locate import Source, entry_file
 from phalanx.checkpoint.hf.weight_files import files_of, stored_tensors
 from phalanx.checkpoint.lazy import LazyTensor
 from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes
-from phalanx.distributed import Group, LocalWork, together
-from phalanx.distributed.consistency import first_odd
+from phalanx.distributed import Group, LocalWork, run_or_raise
+from phalanx.distributed.consistency import first_different
 from phalanx.distributed.world import node_identity
 from phalanx.errors import ConfigError, some
 
@@ -28,18 +28,18 @@ def tensor_checksum(tensor: LazyTensor) -> int:
 
 def require_same_weights(source: Source, group: Group, call: str) -> None:
     """Reads nothing if all ranks have the very same files. Collective."""
-    if first_odd(copies := together(group, call, _identify(source))):
+    if first_different(copies := run_or_raise(group, call, _identify(source))):
         _common_checksum(source, copies, group, call)
 
 
 def weights_checksum(source: Source, group: Group, call: str) -> int:
     """It does not depend on the files' format or shards. Raises if the ranks' weights differ. Collective."""
-    return _common_checksum(source, together(group, call, _identify(source)), group, call)
+    return _common_checksum(source, run_or_raise(group, call, _identify(source)), group, call)
 
 
 def _common_checksum(source: Source, copies: list[str], group: Group, call: str) -> int:
     readers = [rank for rank, copy in enumerate(copies) if copy == copies[group.rank]]
-    shares = together(group, call, _checksums(source, readers.index(group.rank), len(readers)))
+    shares = run_or_raise(group, call, _checksums(source, readers.index(group.rank), len(readers)))
     by_copy: dict[str, dict[str, int]] = {copy: {} for copy in copies}
     for copy, share in zip(copies, shares, strict=True):
         by_copy[copy] |= share

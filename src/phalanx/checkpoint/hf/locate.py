@@ -12,7 +12,7 @@ from pathlib import Path
 
 from phalanx.checkpoint.hf.rate_limit import retrying_rate_limits
 from phalanx.checkpoint.hf.weight_files import ENTRY_FILES, files_of
-from phalanx.distributed import Group, LocalWork, together
+from phalanx.distributed import Group, LocalWork, run_or_raise
 from phalanx.distributed.world import node_identity
 from phalanx.errors import ClusterError, ConfigError, first_line
 
@@ -29,7 +29,7 @@ def download_once(source: Source, host: Group, call: str) -> None:
 
         place = [node_identity(), constants.HF_HUB_CACHE, source]
     first = host.exchange(place, what=call).index(place) == host.rank
-    together(host, call, _download_if_absent(str(source)) if place and first else None)
+    run_or_raise(host, call, _download_if_absent(str(source)) if place and first else None)
 
 
 def entry_file(source: Source) -> Path:

@@ -18,8 +18,8 @@ from phalanx.checkpoint.hf.origin import Origin
 from phalanx.checkpoint.hf.shadow_copies import Unwrapped
 from phalanx.checkpoint.hf.weight_files import stored_tensors
 from phalanx.checkpoint.lazy import Box, LazyTensor
-from phalanx.distributed import LocalWork, together
-from phalanx.distributed.consistency import first_odd
+from phalanx.distributed import LocalWork, run_or_raise
+from phalanx.distributed.consistency import first_different
 from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.shared_errors import BUILDING
 from phalanx.errors import ConfigError, UsageError, failing_as, some, warn
@@ -39,7 +39,7 @@ def open_weights(model: nn.Module, source: Source, mesh: Mesh) -> "Pretrained":
         return opened[0].revision
 
     download_once(source, mesh.host, BUILDING)
-    if odd := first_odd(together(mesh.host, BUILDING, open_files())):
+    if odd := first_different(run_or_raise(mesh.host, BUILDING, open_files())):
         raise ConfigError(
             f"ranks 0 and {odd} have different versions of {source}; run `hf download` for it on each node"
         )

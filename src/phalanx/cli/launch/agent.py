@@ -28,7 +28,8 @@ from phalanx.cli.launch.roles import Cast, Crew, crew_for
 from phalanx.distributed.group import cause_of
 from phalanx.errors import ClusterError
 from phalanx.record.folders import WORKER_ENDED
-from phalanx.runtime.signals import INSISTED, STOP_SIGNALS, UNFINISHED, tell
+from phalanx.runtime.job_signals import INSISTED, UNFINISHED, tell
+from phalanx.runtime.signals import STOP_SIGNALS
 
 _ECHO_SECONDS = 2.0  # ranks that record themselves have this long to fail in their own words, after the first has
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from phalanx.errors import ConfigError, DataError
 from phalanx.record import folders
 from phalanx.record.ring import FORMAT
-from phalanx.runtime.signals import FIRST_WORD, tell
+from phalanx.runtime.job_signals import FIRST_WORD, tell
 
 
 def use_run_dir(run_dir: str | None) -> None:

@@ -11,9 +11,10 @@ from phalanx.cli.launch.flags import Flags
 from phalanx.cli.launch.nodes import Nodes, count_ranks, find_hosts, is_slurm_task, usable_cores
 from phalanx.cli.launch.roles import Cast
 from phalanx.errors import ConfigError
+from phalanx.runtime.job_signals import UNFINISHED, tell
 from phalanx.runtime.mpi import MpiTask, current_mpi_task
 from phalanx.runtime.open_files import require_open_files
-from phalanx.runtime.signals import UNFINISHED, SignalListener, tell
+from phalanx.runtime.signals import SignalListener
 
 REFUSED = 2  # the exit code that follows a message about a setting, the data or output_dir
 

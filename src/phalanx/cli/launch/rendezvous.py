@@ -18,7 +18,7 @@ from phalanx.distributed.group import cause_of
 from phalanx.distributed.store import knock, serve_store, visit_store, where_served, why_not_served
 from phalanx.errors import ClusterError, ConfigError, name_ranks
 from phalanx.record.folders import new_attempt
-from phalanx.runtime.signals import tell
+from phalanx.runtime.job_signals import tell
 
 _QUIET_SECONDS = 10  # a longer wait is announced
 _GRACE_SECONDS = 5  # after another host has failed, this one's ranks may still give their own account

@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
-from phalanx.checkpoint.loading import Checkpoint, newest_whole
-from phalanx.engine import Engine, parts_of
+from phalanx.engine import Engine, EngineInternals
 from phalanx.errors import UsageError
-from phalanx.record import recorder
 
 
 def save_last_update(engine: Engine, folder: Path, extra: Any) -> None:
     """Gradients that have accumulated since are not saved, and stay for the next update."""
-    with parts_of(engine).executor.gradients_aside():
+    with EngineInternals(engine).gradients_aside():
         engine.save(folder, extra, keep=1)
 
 
@@ -35,13 +33,10 @@ def load_parts(engine: Engine, scheduler: Any, folder: Path, *, of_optimizer: bo
 
 
 def _load_weights(engine: Engine, scheduler: Any, folder: Path) -> Any:
-    parts = parts_of(engine)
-    with recorder.call(call := "load_checkpoint()", engine.config.timeout):
-        parts.state.begin_reading(call)
-        if not (path := newest_whole(folder, None, parts.mesh, set())):
-            return None
-    checkpoint = Checkpoint(path, engine.rank)
-    state, aliases = checkpoint.own(0)["buffers"], {names[0]: names for names in parts.zero.names.values()}
+    internals = EngineInternals(engine)
+    if not (checkpoint := internals.open_checkpoint(folder, "load_checkpoint()")):
+        return None
+    state, aliases = checkpoint.own(0)["buffers"], internals.aliases
     for name, entry in checkpoint.shared("parameters").items():
         whole = [slice(0, size) for size in entry["shape"]]
         weight = checkpoint.read(f"weights/{name}", entry["shape"], whole, torch.float32)

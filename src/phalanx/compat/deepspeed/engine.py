@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from phalanx.compat.deepspeed.checkpoints import load_parts, save_last_update
 from phalanx.compat.deepspeed_config import Translation
-from phalanx.distributed import World, all_or_none
-from phalanx.engine import Engine, parts_of
+from phalanx.distributed import World
+from phalanx.engine import Engine, EngineInternals
 from phalanx.errors import UsageError, warn
 from phalanx.record import recorder
 
@@ -154,9 +154,8 @@ class DeepSpeedEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """The whole state dict in the compute type, whatever the config says. Only rank 0 holds it."""
-        with recorder.call(call := "save_16bit_model()", self.engine.config.timeout):
-            parts_of(self.engine).new_parameters.admit()
-            state = parts_of(self.engine).state.read_on_main(call, frozen=not exclude_frozen_parameters)
+        call = "save_16bit_model()"
+        state = EngineInternals(self.engine).state_on_main(call, frozen=not exclude_frozen_parameters)
         self._write(call, Path(save_dir, save_filename), lambda path: torch.save(state, path))
         return True
 
@@ -165,7 +164,7 @@ class DeepSpeedEngine(nn.Module):
     def _write(self, call: str, path: Path, write: Callable[[Path], object]) -> None:
         """Rank 0 replaces the file whole, or all ranks raise."""
         path = path.expanduser()
-        with recorder.call(call, self.engine.config.timeout), all_or_none(parts_of(self.engine).mesh.host, call):
+        with EngineInternals(self.engine).all_or_none(call):
             if self.engine.is_main:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 draft = path.with_name(f".{path.name}.draft")

@@ -56,6 +56,12 @@ class Transport(ABC):
     def transfer(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> Work:
         """Sends and receives (tensor, peer) pairs as one batch, whose members cannot block each other."""
 
+    def all_to_all(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor]) -> Work:
+        """Sends `outgoing[r]` to rank r, and fills `incoming[r]` from it. By default it is one batch of transfers."""
+        incoming[self.rank].data.copy_(outgoing[self.rank].data)
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        return self.transfer([(outgoing[peer], peer) for peer in peers], [(incoming[peer], peer) for peer in peers])
+
     def shut_down(self) -> None:  # noqa: B027
         """Before `close`, when all ranks close together: completes what peers still need. It may wait for them."""
 

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from phalanx.checkpoint import share_buffers
 from phalanx.distributed import all_or_none
-from phalanx.distributed.mesh import Mesh, build_mesh
+from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.shared_errors import BUILDING
 from phalanx.engine.assembly.plan import EnginePlan
 from phalanx.engine.batch_norm import BatchNorms
 from phalanx.engine.rewind import Rewind
 from phalanx.model.objective import Objective
-from phalanx.model.patching import wrap_method
+from phalanx.model.patching import Order, wrap_method
 from phalanx.model.precision import DTYPES, compute_dtypes
 from phalanx.optim.updater import Updater
 from phalanx.parallel.tensor import TensorParallelModel
@@ -27,7 +27,7 @@ from phalanx.runtime.storage import Stores
 
 
 def connect(plan: EnginePlan, undo: ExitStack) -> Mesh:
-    mesh = build_mesh(plan.config, plan.facts, plan.pipeline.ties if plan.pipeline else ())
+    mesh = Mesh(plan.config, plan.facts, plan.pipeline.ties if plan.pipeline else ())
     undo.callback(mesh.close)
     recorder.device_memory = partial(memory_in_use, mesh.device)
     return mesh
@@ -57,15 +57,13 @@ def shard(
     return zero, stores
 
 
-def activate_shards(
-    plan: EnginePlan, mesh: Mesh, collectives: CollectiveScheduler, zero: ShardedModel, undo: ExitStack
-) -> None:
+def activate_shards(plan: EnginePlan, mesh: Mesh, zero: ShardedModel, undo: ExitStack) -> None:
     """From here the model runs on the filled buckets, and on rank 0's buffers."""
     model = plan.model
     zero.start()
     share_buffers(model, mesh)
     if plan.config.zero.stage == 3 and not plan.pipeline and hasattr(model, "generate"):
-        wrap_method(model, "generate", partial(_generate, collectives, zero), undo)
+        wrap_method(model, "generate", partial(_generate, mesh, zero), undo, Order.ENTRY)
 
 
 def open_updater(plan: EnginePlan, zero: ShardedModel, stores: Stores, undo: ExitStack) -> Updater:
@@ -82,13 +80,11 @@ def build_objective(
     )
 
 
-def _generate(
-    collectives: CollectiveScheduler, zero: ShardedModel, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _generate(mesh: Mesh, zero: ShardedModel, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Ranks stop after different numbers of tokens; those that are done serve the others until all meet."""
     zero.rest()
     with torch.no_grad():
         output = generate(*args, **kwargs)
     zero.rest()
-    collectives.meet("model.generate()")
+    mesh.sync.synchronize("model.generate()")
     return output

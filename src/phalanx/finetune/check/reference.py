@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
-from phalanx.engine import parts_of
+from phalanx.engine import EngineInternals
 from phalanx.finetune.check.measurement import Batch, State
 from phalanx.finetune.check.trial import without_dropout
 from phalanx.finetune.config import LoraConfig
@@ -118,7 +118,7 @@ class Plain:
                 ids = torch.from_numpy(example.ids).long()[None]
                 yield {"input_ids": ids, "labels": ids.where(torch.from_numpy(example.trained), IGNORED)}
             return
-        sizes = parts_of(self._run.engine).sizes
+        sizes = EngineInternals(self._run.engine).micro_batch_sizes
         for share in batch.shares:
             for inputs, target, _ in split_batch(*self._run.collate(share), *sizes):
                 yield {**inputs, **target, "labels": target["labels"].roll(1, dims=1)}  # the model shifts them back

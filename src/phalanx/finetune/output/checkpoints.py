@@ -5,7 +5,7 @@ Invariant: a checkpoint is removed only when no verdict that is yet to come coul
 
 from functools import partial
 
-from phalanx.engine import parts_of
+from phalanx.engine import EngineInternals
 from phalanx.errors import ClusterError
 from phalanx.finetune.guard.detector import Guard
 from phalanx.finetune.job_group import JobGroup
@@ -52,7 +52,7 @@ class Checkpoints:
         """After any step, since a calm one vouches for the checkpoint before it. It seldom touches the disk."""
         keep, ways_back = self._run.job.checkpoint.keep, self._guard.ways_back
         if self._held is None or (len(self._held) > keep and self._newest_up_to(ways_back) != self._needed):
-            self._held = parts_of(self._run.engine).persistence.prune(self._output.checkpoints, keep, ways_back)
+            self._held = EngineInternals(self._run.engine).prune(self._output.checkpoints, keep, ways_back)
             self._needed = self._newest_up_to(ways_back)
 
     def _newest_up_to(self, limits: list[int]) -> set[int]:

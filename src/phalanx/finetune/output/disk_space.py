@@ -7,7 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from phalanx.checkpoint.catalog import checkpoints_in
-from phalanx.engine import parts_of
+from phalanx.engine import EngineInternals
 from phalanx.errors import ConfigError
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.preparation import Prepared
@@ -67,11 +67,7 @@ def _peak(checkpoints: Path, saves: int, keep: int, checkpoint: int, model: int)
 def checkpoint_bytes(run: Prepared, ranks: int) -> int:
     model, copies = run.engine.model, 1 + run.job.optimizer.moments  # with the master
     total = sum(buffer.nbytes for buffer in model.buffers()) + ranks * _SMALL_BYTES
-    # A frozen weight is saved in a type that holds the base's values. This rank's share tells how wide that is.
-    frozen = [s.master for s in parts_of(run.engine).zero.shards if s.owned and not s.parameter.requires_grad]
-    width = sum(buffer.numel * buffer.dtype.itemsize for buffer in frozen) / max(
-        sum(buffer.numel for buffer in frozen), 1
-    )
+    width = EngineInternals(run.engine).frozen_itemsize
     for parameter in model.parameters():
         total += round(
             run.numel(parameter) * (4 * copies if parameter.requires_grad else max(parameter.itemsize, width))

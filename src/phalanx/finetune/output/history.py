@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
+from phalanx.config.differences import differences
 from phalanx.errors import ConfigError
 from phalanx.finetune.config import JobConfig
-from phalanx.finetune.differences import differences
 from phalanx.finetune.guard.state import GuardState
 from phalanx.finetune.preparation import Inputs, Prepared
 

@@ -24,7 +24,7 @@ from phalanx.finetune.planner.meter import Kernels, Meter
 from phalanx.finetune.tasks.sft.head import LogitTransform
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.model.fusion import fuse_layers
-from phalanx.model.patching import wrap_method
+from phalanx.model.patching import Order, wrap_method
 from phalanx.model.recompute import recomputers
 from phalanx.parallel.tensor import TensorParallelModel, TensorPlan
 from phalanx.runtime.device import HOST
@@ -88,11 +88,13 @@ def _rehearse(
         recomputing = recomputers(model) if recomputes else {}
         for block in blocks:
             if block in sections:
-                wrap_method(block, "forward", partial(_within, kernels), undo)  # a recomputation has no modes
+                wrap_method(
+                    block, "forward", partial(_within, kernels), undo, Order.RECOMPUTE
+                )  # a recomputation has no modes
                 if block in recomputing:
-                    wrap_method(block, "forward", recomputing[block], undo)
+                    wrap_method(block, "forward", recomputing[block], undo, Order.RECOMPUTE)
             after = back if block is blocks[-1] else None
-            wrap_method(block, "forward", partial(marks.around, sections.get(block), after), undo)
+            wrap_method(block, "forward", partial(marks.around, sections.get(block), after), undo, Order.ENTRY)
         every_token_trains = shapes_config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]
         for scope in (objective.installed(), every_token_trains, meter):
             undo.enter_context(scope)

@@ -186,10 +186,10 @@ def _size(kind: _Kind, stage: int, parts: int, in_one_store: bool, frugal: bool)
     stores: Any = SimpleNamespace(
         device=store, parameters=store, optimizer=store if in_one_store else MemoryStore(META)
     )
-    group: Any = SimpleNamespace(rank=0)
+    groups: Any = SimpleNamespace(rank=0), None
     parameter = nn.Parameter(torch.empty(0), kind.trains)
     members = [(parameter, Placement(("",), shape, parts)) for shape in kind.shapes]
-    bucket = Bucket(members, kind.dtype, group, stores, stage=stage)
+    bucket = Bucket(members, kind.dtype, groups, stores, stage=stage)
     master = 0 if bucket.master is bucket.values else 4 * bucket.master.numel
     return _Size(
         bucket.packing.full_numel,

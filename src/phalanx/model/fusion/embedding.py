@@ -11,13 +11,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
-from phalanx.model.patching import wrap_method
+from phalanx.model.patching import Order, wrap_method
 
 
 def use_sparse_gradients(model: nn.Module, undo: ExitStack) -> None:
     for layer in model.modules():
         if isinstance(layer, nn.Embedding) and "weight" in layer._parameters:
-            wrap_method(layer, "forward", partial(_look_up, layer, layer.weight), undo, role="optional")
+            wrap_method(layer, "forward", partial(_look_up, layer, layer.weight), undo, Order.GRADIENT, role="optional")
 
 
 def _look_up(layer: nn.Embedding, weight: Tensor, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,7 @@ from phalanx.model.fusion.matmul import has_products, linear, traced_linear
 from phalanx.model.fusion.rotary import plain_rotate, rotate
 from phalanx.model.fusion.rowwise import plain_rms_norm, plain_swiglu, rms_norm, swiglu
 from phalanx.model.huggingface import is_hugging_face
-from phalanx.model.patching import has_own_forward, untraced, wrap_method
+from phalanx.model.patching import Order, has_own_forward, untraced, wrap_method
 from phalanx.runtime.native import KERNEL_TYPES
 
 _ATTENDS = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
@@ -40,7 +40,7 @@ def fuse_layers(model: nn.Module, undo: ExitStack, *, on_gpu: bool, linear_layer
 
     def wrap(module: nn.Module, fused: Callable[..., Any], *first: Any, in_graph: Any = untraced) -> None:
         wrapper = partial(fusion.choose, module, partial(fused, *first))
-        wrap_method(module, "forward", wrapper, undo, role="shortcut", in_graph=in_graph)
+        wrap_method(module, "forward", wrapper, undo, Order.KERNEL, role="shortcut", in_graph=in_graph)
 
     for module in (module for module in model.modules() if "forward" not in vars(module)):
         kind = _kind(forward := inspect.getattr_static(type(module), "forward"))

@@ -18,7 +18,7 @@ from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
 from phalanx.model.batch import MicroBatch, checksum
 from phalanx.model.huggingface import is_hugging_face
-from phalanx.model.patching import wrap_method
+from phalanx.model.patching import Order, wrap_method
 from phalanx.parallel.tensor.collectives import at, fan_out, join, join_and_fan_out, sum_and_take, sum_up, take
 from phalanx.parallel.tensor.logits import VocabParallelLogits, VocabShard
 from phalanx.parallel.tensor.plan import TensorPlan
@@ -56,11 +56,11 @@ class TensorParallelModel:
         wrappers += [*((parent, self._parent) for parent in plan.parents), *((b, self._block) for b in plan.blocks)]
         self._names = {module: name or "the model" for name, module in model.named_modules()} if wrappers else {}
         for module, wrapper in wrappers:
-            wrap_method(module, "forward", partial(self._if_active, wrapper, module), undo)
+            wrap_method(module, "forward", partial(self._if_active, wrapper, module), undo, Order.TENSOR_PARALLEL)
         for remark in plan.remarks:
             self._mesh.warn(remark)
         if plan.size > 1 and hasattr(model, "generate"):
-            wrap_method(model, "generate", self._generate, undo)
+            wrap_method(model, "generate", self._generate, undo, Order.TENSOR_PARALLEL)
         self._set_counts(locally=self._active)
         undo.callback(self._set_counts, locally=False)
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from torch import nn
 
 from phalanx.config.engine import TensorConfig
+from phalanx.distributed.grid import divisors
 from phalanx.distributed.layout import TensorSplit
-from phalanx.distributed.mesh import fitting_sizes
 from phalanx.errors import ConfigError
 from phalanx.model.blocks import find_blocks
 from phalanx.model.huggingface import is_hugging_face
@@ -140,7 +140,7 @@ class _Planner:
     def _require_fit(self) -> None:
         size, common = self.plan.size, math.gcd(*(count for count, _ in self._units))
         for count, what in (unit for unit in self._units if unit[0] % size):
-            fitting = fitting_sizes(common, least=2)
+            fitting = divisors(common, least=2)
             advice = f"try {fitting}" if fitting else "no size above 1 fits, so use ZeRO or a pipeline"
             raise ConfigError(f"tensor.size: {size} does not divide the {count} {what}; {advice}")
 

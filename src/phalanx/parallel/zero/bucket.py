@@ -17,7 +17,9 @@ from torch import Tensor, nn
 
 from phalanx.distributed import Group, Work
 from phalanx.distributed.layout import Placement, Shard
+from phalanx.distributed.mesh import BucketGroups
 from phalanx.parallel.zero.bucket_layout import BucketLayout
+from phalanx.parallel.zero.codec import Cast, Codec
 from phalanx.runtime.storage import FlatBuffer, MemoryBuffer, Stores
 
 
@@ -26,32 +28,40 @@ class Bucket:
         self,
         members: Sequence[tuple[nn.Parameter, Placement]],
         dtype: torch.dtype,
-        group: Group,
+        groups: BucketGroups,
         stores: Stores,
         *,
         stage: int,
     ) -> None:
-        """`group` is the one that the placements are cut for."""
+        """`dtype` is the compute type. The placements are cut for `groups.shards`."""
         self.parameters = [parameter for parameter, _ in members]
-        self.dtype, self.stage, self.group, self._stores = dtype, stage, group, stores
+        self.dtype, self.stage, self._stores = dtype, stage, stores
+        self.group, self.replicas = groups
         self.copies: Group | None = None  # the ranks of a pipeline that hold these same parameters
         self.trains = self.parameters[0].requires_grad
-        self.packing = packing = BucketLayout([placement for _, placement in members], group.rank)
+        self.packing = packing = BucketLayout([placement for _, placement in members], self.group.rank)
         first, last = members[0][1].names[0], members[-1][1].names[0]
         self.name = first if first == last else f"{first} .. {last}"
         store = stores.parameters if stage == 3 else stores.device
         if stage == 3 and self.trains and store is stores.optimizer and store.frugal:
             dtype = torch.float32
-        self.values = store.allocate(packing.shard_numel if stage == 3 else packing.full_numel, dtype, travels=True)
+        self.codec: Codec = Cast(dtype)
+        stored = self.codec.stored_numel(packing.shard_numel if stage == 3 else packing.full_numel)
+        self.values = store.allocate(stored, self.codec.stored_dtype, travels=True)
         same = not self.trains or (dtype == torch.float32 and stage in (0, 3) and store is stores.optimizer)
         self.master = self.values if same else stores.optimizer.allocate(packing.shard_numel, torch.float32)
-        self.shards = [Shard(*member, group.rank, packing.box(self.master, i)) for i, member in enumerate(members)]
+        self.shards = [Shard(*member, self.group.rank, packing.box(self.master, i)) for i, member in enumerate(members)]
 
     @property
     def full(self) -> Tensor:
         """Stages 0 to 2: the memory of the model's own parameters."""
         assert isinstance(self.values, MemoryBuffer)
         return self.values.tensor
+
+    def all_gather(self, full: Tensor, stored: Tensor) -> Work:
+        """Stage 3: starts to fill `full` from every rank's stored shard. `to_wholes` must follow."""
+        what = f"gather of {self.name}"
+        return self.codec.all_gather(full, stored, self.group, self.packing.pieces, self._stores.buffer, what=what)
 
     def spread(self, source: FlatBuffer) -> Work:
         """Stages 1 and 2: starts to gather every rank's new shard into the model. `to_wholes` must follow."""

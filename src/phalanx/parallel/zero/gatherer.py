@@ -19,7 +19,6 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from phalanx.distributed import Work
 from phalanx.distributed.mesh import Mesh
-from phalanx.distributed.transports.single_rank import DONE
 from phalanx.errors import UsageError
 from phalanx.parallel.zero.activation_offload import Kept
 from phalanx.parallel.zero.bucket import Bucket
@@ -55,7 +54,7 @@ class Gatherer:
     def __init__(
         self, units: Sequence[Sequence[Bucket]], mesh: Mesh, stores: Stores, collectives: CollectiveScheduler
     ) -> None:
-        self._units, self._group, self._collectives = units, mesh.shards, collectives
+        self._units, self._collectives = units, collectives
         self._device, self._stores = mesh.device, stores
         self._staged: tuple[int, list[PendingFetch]] | None = None  # the next unit's shards, on their way from offload
         self._places = {
@@ -158,16 +157,8 @@ class Gatherer:
         for b, bucket in enumerate(self._units[unit]):
             full = self._stores.buffer(bucket.packing.full_numel, bucket.dtype)
             self._holders[full.untyped_storage()] = unit, b
-            arrivals.append((full, self._gather(full, shards[b](), bucket)))
+            arrivals.append((full, bucket.all_gather(full, shards[b]())))
         self._incoming = unit, arrivals
-
-    def _gather(self, full: Tensor, shard: Tensor, bucket: Bucket) -> Work:
-        if self._group.size == 1:
-            full.copy_(shard)
-            return DONE
-        if shard.dtype != full.dtype:
-            shard = self._stores.buffer(shard.numel(), full.dtype).copy_(shard)
-        return self._group.all_gather(full, shard, bucket.packing.pieces, what=f"gather of {bucket.name}")
 
     def _fetch(self, unit: int) -> list[PendingFetch]:
         return [bucket.values.fetch(self._device) for bucket in self._units[unit]]

@@ -32,13 +32,12 @@ def accumulate(total: Tensor, term: Tensor) -> None:
 
 
 class GradientSum:
-    def __init__(self, bucket: Bucket, data: Group, stores: Stores) -> None:
-        self.bucket, self._data, self._stores = bucket, data, stores
+    def __init__(self, bucket: Bucket, stores: Stores) -> None:
+        self.bucket, self._stores = bucket, stores
         self._device, self._offloaded = stores.device.place, stores.optimizer is not stores.device
-        self._whole = bucket.stage == 0 or data.size == 1  # whether the shard form is the full form
-        self._homes: dict[
-            torch.dtype, tuple[FlatBuffer, list[FlatBuffer]]
-        ] = {}  # with their boxes; kept only if offloaded
+        self._whole = bucket.stage == 0 or bucket.group.size == bucket.replicas.size == 1  # so it is all-reduced
+        # The sum's storage for each type, with each parameter's part of it. It outlives a step only if offloaded.
+        self._homes: dict[torch.dtype, tuple[FlatBuffer, list[FlatBuffer]]] = {}
         self._total: FlatBuffer | None = None  # this step's, in the shard form
         self.boxes: list[FlatBuffer] = []
         self._squares: list[Tensor] = []  # the norm of an offloaded sum, taken while it was on the device
@@ -70,7 +69,7 @@ class GradientSum:
         assert self._total is not None
         direct = not self._whole and not self._offloaded and not borrows
         if self._whole:
-            summed, work = local, self._data.all_reduce(local, what=what)
+            summed, work = local, self.bucket.replicas.all_reduce(local, what=what)
         else:
             summed = self._total.read(self._device) if direct else self._stores.buffer(packing.shard_numel, local.dtype)
             packing.to_pieces(local)

@@ -49,7 +49,7 @@ class Reducer:
         self._hooks: dict[nn.Parameter, tuple[Any, Any]] = {}
         for u, unit in enumerate(units):
             for bucket in (bucket for bucket in unit if bucket.trains):
-                total = GradientSum(bucket, mesh.data, stores)
+                total = GradientSum(bucket, stores)
                 self._units[u].append(gradients := _Gradients(bucket, total, len(self._receivers)))
                 for index, parameter in enumerate(bucket.parameters):
                     self._receivers[parameter] = partial(self._receive, u, gradients, index)
@@ -129,8 +129,8 @@ class Reducer:
             unused &= int(mask, 16)
         started = [gradients for gradients in self._all if gradients.sum.started]
         for gradients in started:
-            if gradients.bucket.stage and self._mesh.replicas.size > 1:
-                landing = gradients.sum.join_replicas(self._mesh.replicas)
+            if gradients.bucket.stage and gradients.bucket.replicas.size > 1:
+                landing = gradients.sum.join_replicas(gradients.bucket.replicas)
                 self._land()
                 self._landings.append(landing)
             if gradients.bucket.copies:  # last, so that the copies get the same bits

@@ -1,213 +1,181 @@
-"""Plays the tapes, and keeps the ranks in step.
+"""Issues ZeRO's collectives in the order of a schedule that all data-parallel ranks share.
 
-Invariant: every rank issues every slot of every lap, in order, whatever its model does. A lap is either
-agreed at the start of a step or voted for. Every collective engine call begins with such a vote, so a rank
-that has moved on still serves the laps that a slower one needs, and ranks in different calls are told so.
+Invariant: every rank issues every op of every round, in order, whatever its model does. A round is either agreed at
+the start of a step or requested through the `Synchronizer`, so a rank that has moved on still serves a slower one.
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from phalanx.distributed.mesh import Mesh
-from phalanx.distributed.op_order import require_same_operations, summaries
-from phalanx.errors import ClusterError, UsageError
+from phalanx.errors import UsageError
 from phalanx.parallel.zero.schedule import EVAL, TRAIN, Op, is_slack, merge, with_prefetch
-from phalanx.record.recorder import ANY_CALL
 
 logger = logging.getLogger(__name__)
+_NAME = "zero"
 
 
 class CollectiveScheduler:
+    """There is a schedule for each mode, `TRAIN` and `EVAL`. A pass is a forward, with its backward if it trains."""
+
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self.issuers: dict[str, Callable[[int], object]] = {}  # by kind of slot
-        self.notices: dict[str, Callable[[], bool]] = {}  # things that one rank may find and all must learn at once
-        self.noticed: set[str] = set()  # by any rank, at the last meeting
-        self._orders: dict[str, list[Op]] = {}
-        self._tapes: dict[str, list[Op]] = {}
+        self.issuers: dict[str, Callable[[int], object]] = {}  # by kind of op
         self.extra_rounds = 0  # this rank's, beyond one a pass
-        self._learned: set[str] = set()
-        self._misfits: dict[str, list[Op]] = {}  # traces to tell the other ranks
-        self._slack: dict[str, list[Op] | None] = {}  # a trace that left most of its tape unused; None if one did not
-        self._agreed: list[str] = []  # laps that need no vote
-        self._playing: str | None = None
+        self._orders: dict[str, list[Op]] = {}
+        self._schedules: dict[str, list[Op]] = {}  # the orders, with prefetching
+        self._learned: set[str] = set()  # modes whose order is no longer a guess
+        self._misfits: dict[str, list[Op]] = {}  # traces that the order did not serve in one round
+        self._slack: dict[str, list[Op] | None] = {}  # a trace that left most of its order unused; None if one did not
+        self._agreed: list[str] = []  # rounds that need no request
+        self._running: str | None = None  # the mode of the round that is under way
         self._cursor = 0
-        self._pass_tape, self._pass_laps = EVAL, 0
+        self._pass_mode, self._pass_rounds = EVAL, 0
         self._trace: list[Op] | None = None  # reads outside a pass teach nothing about the next one
+        mesh.sync.register(_NAME, self)
 
-    def load(self, tape: str, order: list[Op]) -> None:
-        self._orders[tape] = [] if self._mesh.idle else order
-        self._tapes[tape] = with_prefetch(self._orders[tape])
+    def load(self, mode: str, order: list[Op]) -> None:
+        self._orders[mode] = [] if self._mesh.idle else order
+        self._schedules[mode] = with_prefetch(self._orders[mode])
 
     def state(self) -> dict[str, list[Op]]:
-        """The learned orders. They decide in which lap a gradient is summed, and so the last bits of the sum."""
-        return {tape: self._orders[tape] for tape in sorted(self._learned)}
+        """The learned orders. They decide in which round a gradient is summed, and so the last bits of the sum."""
+        return {mode: self._orders[mode] for mode in sorted(self._learned)}
 
     def restore(self, orders: Mapping[str, list[Op]]) -> None:
-        for tape, order in orders.items():
-            if set(order) == set(self._orders[tape]):
-                self.load(tape, order)
-                self._learned.add(tape)
+        for mode, order in orders.items():
+            if set(order) == set(self._orders[mode]):
+                self.load(mode, order)
+                self._learned.add(mode)
 
     def forget_schedules(self) -> None:
-        """After new tapes were guessed for other units."""
+        """Marks the orders as guesses again, after new ones were loaded for other units."""
         self._learned.clear()
 
-    def agree(self, tape: str, laps: int) -> None:
-        self._agreed = [tape] * laps
+    def expect_rounds(self, mode: str, rounds: int) -> None:
+        """All ranks will run this many rounds, so none has to request them."""
+        self._agreed = [mode] * rounds
 
-    def begin_pass(self, tape: str) -> None:
-        """Starts a pass on this tape, or goes on with one: a forward and its backward are one pass."""
-        if tape != self._pass_tape:
+    def begin_pass(self, mode: str) -> None:
+        """Starts a pass in this mode, or goes on with one."""
+        if mode != self._pass_mode:
             self.end_pass()
-            self._pass_tape = tape
+            self._pass_mode = mode
         self._trace = self._trace or []
 
     def end_pass(self, *, late: bool = False) -> None:
-        """Finishes the lap. `late` says that a gradient missed its slot."""
+        """Finishes the round. `late` says that a gradient came after its reduction."""
         self.finish_round()
-        tape, extra = self._pass_tape, max(self._pass_laps - 1, 0) + late
+        mode, extra = self._pass_mode, max(self._pass_rounds - 1, 0) + late
         if trace := self._trace:
-            if extra or tape not in self._learned:
-                self._misfits[tape] = trace
-            self._slack[tape] = trace if self._slack.get(tape, True) and is_slack(self._orders[tape], trace) else None
+            if extra or mode not in self._learned:
+                self._misfits[mode] = trace
+            self._slack[mode] = trace if self._slack.get(mode, True) and is_slack(self._orders[mode], trace) else None
         self.extra_rounds += extra
-        self._pass_tape, self._pass_laps, self._trace = EVAL, 0, None
+        self._pass_mode, self._pass_rounds, self._trace = EVAL, 0, None
 
-    def note(self, slot: Op) -> None:
+    def note(self, op: Op) -> None:
+        """Adds an op that this rank needed to the trace of its pass."""
         if self._trace is not None:
-            self._trace.append(slot)
+            self._trace.append(op)
 
     def peek(self) -> Op | None:
-        lap = self._tapes[self._playing] if self._playing else []
-        return lap[self._cursor] if self._cursor < len(lap) else None
+        """Returns the current round's next op."""
+        return self._round[self._cursor] if self._cursor < len(self._round) else None
 
     def upcoming(self, kind: str) -> int | None:
-        """What the current lap's next slot of this kind serves."""
-        lap = self._tapes[self._playing] if self._playing else []
-        return next((lap[at][1] for at in range(self._cursor, len(lap)) if lap[at][0] == kind), None)
+        """Returns the unit of the current round's next op of this kind."""
+        ops = self._round
+        return next((ops[at][1] for at in range(self._cursor, len(ops)) if ops[at][0] == kind), None)
 
-    def advance(self, slot: Op) -> bool:
-        """Issues slots up to and including this one, if it is still to come in the current lap."""
+    def advance(self, op: Op) -> bool:
+        """Issues ops up to and including this one, if it is still to come in the current round."""
         try:
-            end = self._tapes[self._playing].index(slot, self._cursor) if self._playing else None
+            position = self._round.index(op, self._cursor)
         except ValueError:
             return False
-        if end is not None:
-            self._issue_until(end + 1)
-        return end is not None
+        self._issue_until(position + 1)
+        return True
 
-    def reach(self, slot: Op) -> None:
-        """Issues slots up to and including this one, in a new lap if need be."""
-        if not self.advance(slot):
+    def reach(self, op: Op) -> None:
+        """Issues ops up to and including this one, in a new round if need be."""
+        if not self.advance(op):
             self.finish_round()
             self.open_round()
-            if not self.advance(slot):
+            if not self.advance(op):
                 raise UsageError("backward was started outside the engine; call engine.backward(loss)")
 
     def open_round(self) -> None:
-        """Makes sure that a lap of the pass's tape is under way."""
-        tape = self._pass_tape
-        if self._playing == tape:
+        """Makes sure that a round of the pass's schedule is under way."""
+        mode = self._pass_mode
+        if self._running == mode:
             return
-        if tape in self._agreed:
+        if mode in self._agreed:
             self._agreed.pop()
         else:
-            self._play_agreed()
-            while (chosen := self._vote({"lap": tape}, ANY_CALL)[0]) != tape:
-                self._play(chosen)
-        self._playing, self._cursor = tape, 0
-        self._pass_laps += 1
+            self._run_agreed()
+            self._mesh.sync.request(_NAME, mode)
+        self._running, self._cursor = mode, 0
+        self._pass_rounds += 1
 
-    def request(self, slot: Op) -> None:
-        """Returns once the other ranks issue this slot, which is on no tape. The caller must then do so too."""
-        self._play_agreed()
-        wanted = f"{slot[0]} {slot[1]}"
-        while (chosen := self._vote({"lap": wanted}, ANY_CALL)[0]) != wanted:
-            self._play(chosen)
+    def request(self, op: Op) -> None:
+        """Returns once the other ranks issue this op, which is in no schedule. The caller must then do so too."""
+        self._run_agreed()
+        self._mesh.sync.request(_NAME, f"{op[0]} {op[1]}")
 
     def finish_round(self) -> None:
-        if self._playing:
-            self._issue_until(len(self._tapes[self._playing]))
-            self._playing = None
+        if self._running:
+            self._issue_until(len(self._round))
+            self._running = None
 
-    def meet(self, call: str, value: Any = None) -> list[Any]:
-        """Waits until all ranks are in `call`, and returns each one's JSON `value`. The tapes change only here."""
+    # What the synchronizer calls
+
+    def drain(self) -> None:
         self.end_pass()
-        self._play_agreed()
-        while True:
-            ballot = {"call": call, "value": value, "traces": self._misfits, "slack": self._slack}
-            ballot["notices"] = [name for name, found in self.notices.items() if found()]
-            ballot["issued"] = summaries(self._mesh.groups)
-            chosen, votes = self._vote(ballot, call)
-            if not chosen:
-                break
-            self._play(chosen)
-        self._retape(votes)
-        self.noticed = {name for vote in votes for name in vote["notices"]}
-        for rank, vote in enumerate(votes):
-            if vote["call"] != votes[0]["call"]:
-                raise UsageError(
-                    f"every rank must make the same engine calls in the same order, but rank 0 is at "
-                    f"{votes[0]['call']} while rank {rank} is at {vote['call']}"
-                ).blaming()
-        require_same_operations(self._mesh.host, self._mesh.groups, [vote["issued"] for vote in votes])
-        return [vote["value"] for vote in votes]
+        self._run_agreed()
 
-    def meet_after(self, call: str, work: Callable[[], Any]) -> list[Any]:
-        """Meets with the result of some local `work`. If it fails on one rank, all ranks raise."""
-        failure = None
-        try:
-            outcome = {"result": work()}
-        except (UsageError, OSError) as error:
-            failure, outcome = error, {"usage" if isinstance(error, UsageError) else "system": str(error)}
-        outcomes = self.meet(call, outcome)
-        if failed := [rank for rank, found in enumerate(outcomes) if "result" not in found]:
-            where = f"{call} on rank {failed[0]}" if len(outcomes) > 1 else call
-            ((kind, message),) = outcomes[failed[0]].items()
-            shared = (ClusterError if kind == "system" else UsageError)(f"{where}: {message}")
-            raise shared.blaming(failed, here=failure is not None) from (failure if kind == "system" else None)
-        return [found["result"] for found in outcomes]
+    def serve(self, request: str) -> None:
+        if request in self._schedules:
+            self._running, self._cursor = request, 0
+            self.finish_round()
+        else:
+            kind, index = request.split()
+            self.issuers[kind](int(index))
 
-    def _vote(self, ballot: dict[str, Any], what: str) -> tuple[str, list[Any]]:
-        """The tape of the lap that all ranks play next, or nothing if none wants one; and all the ballots."""
-        votes = self._mesh.host.exchange(ballot, what=what)
-        return next((vote["lap"] for vote in votes if "lap" in vote), ""), votes
+    def report(self) -> Any:
+        return self._misfits, self._slack
+
+    def agree(self, reports: Sequence[Any]) -> None:
+        """Replans. A schedule grows when any rank needed more, and shrinks when all needed far less."""
+        self._misfits, self._slack = {}, {}
+        for mode, old in self._orders.items():
+            misfits = [by_mode[mode] for by_mode, _ in reports if mode in by_mode]
+            slack = [by_mode[mode] for _, by_mode in reports if mode in by_mode]
+            needed = misfits or (slack if all(slack) else [])
+            if not needed or not old:
+                continue
+            traces = dict.fromkeys(tuple((kind, index) for kind, index in trace) for trace in needed)
+            self.load(mode, merge(old, traces, keep_old=mode in self._learned))
+            ops = len(self._schedules[mode])
+            logger.info("new %s schedule of %d collectives, after %d extra rounds", mode, ops, self.extra_rounds)
+            if misfits and mode == TRAIN and mode in self._learned:
+                self._mesh.warn(
+                    "the model used its parameters in a new order, which cost extra rounds of communication; "
+                    "the result is the same, and the order has been learned"
+                )
+            self._learned.add(mode)
+
+    @property
+    def _round(self) -> list[Op]:
+        return self._schedules[self._running] if self._running else []
 
     def _issue_until(self, end: int) -> None:
-        assert self._playing
-        for kind, index in self._tapes[self._playing][self._cursor : end]:
+        for kind, index in self._round[self._cursor : end]:
             self._cursor += 1
             self.issuers[kind](index)
 
-    def _play(self, tape: str) -> None:
-        if tape not in self._tapes:  # a request
-            kind, index = tape.split()
-            self.issuers[kind](int(index))
-            return
-        self._playing, self._cursor = tape, 0
-        self.finish_round()
-
-    def _play_agreed(self) -> None:
+    def _run_agreed(self) -> None:
         self.finish_round()
         while self._agreed:
-            self._play(self._agreed.pop())
-
-    def _retape(self, votes: list[Any]) -> None:
-        """A tape grows when any rank needed more, and shrinks when all needed far less."""
-        self._misfits, self._slack = {}, {}
-        for tape, old in self._orders.items():
-            misfits, slack = ([vote[key][tape] for vote in votes if tape in vote[key]] for key in ("traces", "slack"))
-            reports = misfits or (slack if all(slack) else [])
-            if not reports or not old:
-                continue
-            traces = dict.fromkeys(tuple((kind, index) for kind, index in trace) for trace in reports)
-            self.load(tape, merge(old, traces, keep_old=tape in self._learned))
-            logger.info("new %s tape of %d slots, after %d extra laps", tape, len(self._tapes[tape]), self.extra_rounds)
-            if misfits and tape == TRAIN and tape in self._learned:
-                self._mesh.warn(
-                    "the model used its parameters in a new order, which cost extra laps of communication; "
-                    "the result is the same, and the order has been learned"
-                )
-            self._learned.add(tape)
+            self.serve(self._agreed.pop())

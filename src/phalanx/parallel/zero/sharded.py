@@ -53,7 +53,7 @@ class ShardedModel:
         self.offloader: ActivationOffloader | None = None
         self.scopes: list[Callable[[], AbstractContextManager[Any]]] = []  # around each forward and backward pass
         self._writing = False
-        collectives.notices["torn"] = lambda: self._writing
+        mesh.sync.add_flag("torn", lambda: self._writing)
 
     def start(self) -> None:
         """Turns the model's parameters over to the filled buckets. Collective."""
@@ -160,7 +160,7 @@ class ShardedModel:
 
     def require_whole(self) -> None:
         """Whether every rank has finished its last write, as of the last meeting."""
-        if "torn" in self._collectives.noticed:
+        if self._mesh.sync.is_raised("torn"):
             raise UsageError(f"{_TORN}; go back to a checkpoint with engine.load()")
 
     def update_rounds(self) -> Iterator[list[Shard]]:
@@ -252,7 +252,7 @@ class ShardedModel:
         values = None
         try:
             if gather:
-                if "torn" in self._collectives.noticed:
+                if self._mesh.sync.is_raised("torn"):
                     warn(_TORN)
                 self.prepare_read()
                 values = {p: self.whole(p, dtype) for p, (_, dtype) in self.registry.origins.items()}
@@ -326,7 +326,7 @@ class ShardedModel:
         self._keepers: dict[nn.Parameter, int] = {}  # the one data rank that has a frozen parameter's exact values
         turns = count()
         for bucket in self._buckets:
-            copies = mesh.replicas if bucket.stage else mesh.data
+            copies = bucket.replicas
             for shard in bucket.shards:
                 first = holders[shard.parameter][0] == place and bool(shard.placement.split or not mesh.tensor.rank)
                 turn = next(turns) % copies.size
@@ -344,13 +344,12 @@ class ShardedModel:
             kinds.setdefault((self.registry.dtypes[parameter], parameter.requires_grad), []).append(parameter)
         buckets = []
         for (dtype, trains), kind in kinds.items():
-            stage = (
-                self.stage if trains or self.stage == 3 else 0
-            )  # below stage 3, frozen weights have nothing to shard
-            group = self._mesh.shards if stage else self._mesh.alone
+            # Below stage 3, frozen weights have nothing to shard.
+            stage = self.stage if trains or self.stage == 3 else 0
+            groups = self._mesh.bucket_groups(sharded=stage > 0)
             shape, splits = self.registry.local_shape, self.registry.splits
-            members = [(p, Placement(self.names[p], shape(p), group.size, splits.get(p))) for p in kind]
-            buckets.append(Bucket(members, dtype, group, self._stores, stage=stage))
+            members = [(p, Placement(self.names[p], shape(p), groups.shards.size, splits.get(p))) for p in kind]
+            buckets.append(Bucket(members, dtype, groups, self._stores, stage=stage))
         return buckets
 
     def _rounds(self) -> Iterator[list[Shard]]:

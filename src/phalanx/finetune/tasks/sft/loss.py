@@ -16,7 +16,7 @@ from phalanx.finetune.tasks.sft.head import LogitTransform, head_loss
 from phalanx.finetune.tasks.sft.router import RouterLoss
 from phalanx.model.fusion import use_sparse_gradients
 from phalanx.model.huggingface import inside_token_wrapper
-from phalanx.model.patching import wrap_method
+from phalanx.model.patching import Order, wrap_method
 from phalanx.parallel.tensor import VocabShard
 from phalanx.runtime.device import host_copy_of, upload
 
@@ -40,7 +40,7 @@ class CausalLMLoss:
         )
         with hook, ExitStack() as undo:
             if self.transform:
-                wrap_method(self._head, "forward", self._hand_over, undo)
+                wrap_method(self._head, "forward", self._hand_over, undo, Order.ENTRY)
             if self.looks_up_sparsely:
                 use_sparse_gradients(self.model, undo)
             yield

@@ -18,7 +18,7 @@ from phalanx.model.fusion.attention.operator import attention, causal_attention
 from phalanx.model.fusion.attention.transformers_masks import Pattern, read_pattern
 from phalanx.model.fusion.attention.transformers_models import OwnAttention, find_layers
 from phalanx.model.huggingface import is_hugging_face, passes_cache
-from phalanx.model.patching import untraced, wrap_method
+from phalanx.model.patching import Order, untraced, wrap_method
 
 _PREFIX = "phalanx_"
 _SETTING = "_attn_implementation_internal"  # the public property would also set it in a config's sub-configs
@@ -37,13 +37,17 @@ class AttentionBackend:
         """A call of a model gets a `DocumentMask` if it `is_wanted`. A layer that is given one always uses it."""
         models = (module for module in self._model.modules() if is_hugging_face(module, "PreTrainedModel"))
         for model, configs in self._configs(models):
-            wrap_method(model, "forward", partial(_call_model, model, configs, is_wanted), undo, role="optional")
-        self.attach_to(self.layers, undo)
+            wrap_method(
+                model, "forward", partial(_call_model, model, configs, is_wanted), undo, Order.KERNEL, role="optional"
+            )
+        self.attach_to(self.layers, undo, Order.KERNEL)
 
-    def attach_to(self, modules: Iterable[nn.Module], undo: ExitStack) -> None:
+    def attach_to(self, modules: Iterable[nn.Module], undo: ExitStack, order: Order) -> None:
         """For modules that may be recomputed in backward, which is outside the model's call."""
         for module, configs in self._configs(modules):
-            wrap_method(module, "forward", partial(_call_part, configs), undo, role="optional", in_graph=untraced)
+            wrap_method(
+                module, "forward", partial(_call_part, configs), undo, order, role="optional", in_graph=untraced
+            )
 
     def _configs(self, modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, list[tuple[Any, str]]]]:
         """Each module that holds a served layer, with those layers' configs and their implementations."""

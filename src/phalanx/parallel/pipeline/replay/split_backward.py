@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from phalanx.model.huggingface import is_hugging_face
-from phalanx.model.patching import wrap_method
+from phalanx.model.patching import Order, has_own_forward, wrap_method
 
 WeightGradient = tuple[nn.Parameter, Tensor, Tensor]  # a weight, and the two matrices whose product is its gradient
 
@@ -24,7 +24,7 @@ def splittable_layers(modules: Iterable[nn.Module], whole: Collection[nn.Module]
     for module in (module for module in modules if module not in whole):
         linear = type(module).forward is nn.Linear.forward or is_hugging_face(module, "Conv1D")
         weight = module._parameters.get("weight")
-        if linear and "forward" not in vars(module) and weight is not None and weight.requires_grad:
+        if linear and not has_own_forward(module) and weight is not None and weight.requires_grad:
             found.append(module)
         found += splittable_layers(module.children(), whole)
     return found
@@ -37,7 +37,9 @@ class SplitBackward:
         self.active = False  # for a whole step, so that a checkpoint's second run saves what the first did
         self.take: Callable[[WeightGradient], None] | None = None  # set during the engine's backward
         for layer in layers:
-            wrap_method(layer, "forward", partial(self._forward, layer, layer.weight), undo, role="shortcut")
+            wrap_method(
+                layer, "forward", partial(self._forward, layer, layer.weight), undo, Order.GRADIENT, role="shortcut"
+            )
 
     def _forward(self, layer: Any, weight: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         plain = len(args) == 1 and type(args[0]) is Tensor and args[0].layout == torch.strided and not args[0].is_nested

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from phalanx.model.huggingface import is_hugging_face
-from phalanx.model.patching import wrap_method
+from phalanx.model.kv_cache import cache_off
+from phalanx.model.patching import Order, wrap_method
 from phalanx.parallel.pipeline.partition.partitioner import Partition
 from phalanx.parallel.pipeline.replay.stage_forward import Call, ReplayContext, StageForward
 from phalanx.parallel.pipeline.replay.tracing import TracingRun
@@ -47,16 +48,16 @@ class StagedModel:
         self._stage_forward: StageForward | None = None
         configs = [module.config for module in names if is_hugging_face(module, "PreTrainedModel")]
         self._configs: list[Any] = list({id(config): config for config in configs}.values())
-        halved = [module for module in split.spanning if is_hugging_face(module, "GradientCheckpointingLayer")]
-        self._unwanted = [(config, "use_cache") for config in self._configs]
-        self._unwanted += [(block, "gradient_checkpointing") for block in halved]
+        self._halved: list[Any] = [m for m in split.spanning if is_hugging_face(m, "GradientCheckpointingLayer")]
         for module in names:
             if module is not model:
-                wrap_method(module, "forward", partial(self._forward, module), undo)
+                wrap_method(module, "forward", partial(self._forward, module), undo, Order.PIPELINE)
         for module, stage in split.starts.items():
             undo.callback(module.register_forward_pre_hook(_Start(partial(self._reach, stage)), prepend=True).remove)
             if hasattr(module, "_gradient_checkpointing_func"):  # transformers calls it ahead of the hooks
-                wrap_method(module, "_gradient_checkpointing_func", partial(self._checkpoint, stage), undo)
+                wrap_method(
+                    module, "_gradient_checkpointing_func", partial(self._checkpoint, stage), undo, Order.PIPELINE
+                )
 
     @property
     def switches(self) -> int:
@@ -76,20 +77,18 @@ class StagedModel:
         return {name: (id(b), b._version) for name, b in buffers if b is not None and not b.is_inference()}
 
     def run(self, stage_forward: StageForward, work: Callable[[Call], Any]) -> Any:
-        """Key-value caches are off unless the inputs ask for them: every block would act by a side route.
-
-        A block that holds a cut is not recomputed, since no rank can run all of it.
-        """
-        flags = [flag for flag in self._unwanted if getattr(*flag, False)]
+        """Runs one stage. A block that holds a split point is not recomputed, since no rank can run all of it."""
+        recomputed = [block for block in self._halved if getattr(block, "gradient_checkpointing", False)]
         self._stage_forward = stage_forward
         try:
-            for flag in flags:
-                setattr(*flag, False)
-            return stage_forward.run(work)
+            for block in recomputed:
+                block.gradient_checkpointing = False
+            with cache_off(self._configs):
+                return stage_forward.run(work)
         finally:
             self._stage_forward = None
-            for flag in flags:
-                setattr(*flag, True)
+            for block in recomputed:
+                block.gradient_checkpointing = True
 
     def _reach(self, stage: int) -> None:
         if self._stage_forward is not None and self._stage_forward.in_model:

@@ -4,7 +4,7 @@ A run that needs a value which no survey had found is thrown away, and repeated 
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict
 from functools import lru_cache, partial
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from phalanx.distributed import raise_on_all_ranks
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import ClusterError, ElsewhereError, Error, UsageError
 from phalanx.model.batch import MicroBatch, map_leaves
@@ -37,7 +38,7 @@ from phalanx.parallel.pipeline.schedule import (
     pipeline_training,
     verify,
 )
-from phalanx.parallel.zero import CollectiveScheduler, ShardedModel
+from phalanx.parallel.zero import ShardedModel
 from phalanx.record import recorder
 
 Work = Callable[[MicroBatch, Callable[..., Any]], Any]  # of a micro-batch, and what stands for the model
@@ -48,16 +49,14 @@ class PipelineRuntime:
         self,
         plan: PipelinePlan,
         mesh: Mesh,
-        collectives: CollectiveScheduler,
         zero: ShardedModel,
         objective: Objective,
+        undo: ExitStack,
+        *,
         recomputers: Mapping[nn.Module, Callable[..., Any]],
         compiled: Collection[nn.Module],
-        undo: ExitStack,
-        wrap_layers: Callable[[], None],
     ) -> None:
-        """`wrap_layers` adds what must run around a layer's split backward, and inside its replay."""
-        self.plan, self._mesh, self._collectives, self._zero, self._objective = plan, mesh, collectives, zero, objective
+        self.plan, self._mesh, self._zero, self._objective = plan, mesh, zero, objective
         self._model, split = zero.registry.model, plan.split
         names = {module: name for name, module in self._model.named_modules()}
         readers = [(p, number) for number, stage in enumerate(split.stages) for p in stage.parameters]
@@ -70,7 +69,6 @@ class PipelineRuntime:
             {layer: names[layer] for layer in layers if layer.weight not in zero.absent}, dataflow.opened, undo
         )
         use_sparse_gradients(self._model, undo)
-        wrap_layers()
         recomputers = {module: each for module, each in recomputers.items() if module not in split.spanning}
         variables, rank = Variables(self._model, objective.loss_fn), mesh.pipeline.rank
         staged = StagedModel(variables, split, dataflow.opened, recomputers, mesh.device, undo)
@@ -208,16 +206,18 @@ class PipelineRuntime:
 
     def _raise_on_all(self, call: str, fault: StageFailure | None) -> None:
         """A rank whose own code failed raises that error, and the others one that names it."""
-        report = fault and [fault.stage, type(fault.error).__name__, str(fault.error), isinstance(fault.error, Error)]
-        reports = self._collectives.meet(f"the stages of {call}", report)
-        if fault and not isinstance(fault.error, Error):
-            raise fault.error
-        for rank, (stage, kind, message, ours) in ((rank, found) for rank, found in enumerate(reports) if found):
-            where = call if stage is None else f"{call} in stage {stage} on rank {rank}"
-            error_class = ClusterError if kind in ("ClusterError", "OutOfMemoryError", "OSError") else UsageError
-            cause = fault.error if fault else None
-            error = error_class(f"{where}: {message if ours else f'{kind}: {message}'}")
-            raise (error if stage is None else error.blaming([rank], here=fault is not None)) from cause
+        exchange = partial(self._mesh.sync.synchronize, f"the stages of {call}")
+        if fault is None:
+            raise_on_all_ranks(exchange, None)
+            return
+        cause, is_ours = fault.error, isinstance(fault.error, Error)
+        where = call if fault.stage is None else f"{call} in stage {fault.stage} on rank {self._mesh.rank}"
+        kind = ClusterError if type(cause) in (ClusterError, torch.OutOfMemoryError, OSError) else UsageError
+        error = kind(f"{where}: {cause}" if is_ours else f"{where}: {type(cause).__name__}: {cause}")
+        error.__cause__ = cause
+        with nullcontext() if is_ours else suppress(ClusterError, UsageError):
+            raise_on_all_ranks(exchange, error)
+        raise cause
 
 
 def _compile(

@@ -25,17 +25,17 @@ from phalanx.parallel.pipeline.replay.values import PlaceholderError, StageMessa
 from phalanx.parallel.pipeline.runtime.p2p import P2P
 from phalanx.parallel.pipeline.schedule import (
     Backward,
+    Compute,
     Forward,
-    Instruction,
     Message,
     Program,
     StageGraph,
     Transfer,
     WeightBackward,
     describe,
+    interpret,
 )
 from phalanx.parallel.zero import ShardedModel
-from phalanx.record import recorder
 from phalanx.runtime.device import seeded
 
 
@@ -91,38 +91,37 @@ class _Live:
 
 
 class ScheduleRunner:
+    """The interpreter's worker for the stages of one rank."""
+
+    has_stages = True
+
     def __init__(self, parts: StageContext, flow: StageGraph, task: MicroBatchWork) -> None:
         self._parts, self._flow, self._task = parts, flow, task
         self._mail: dict[Message, Any] = {}
         self._live: dict[tuple[int, int], _Live] = {}
         self._products: dict[tuple[int, int], list[WeightGradient]] = {}
-        self._given_up = False
+        self.has_failed = False
         self.results: dict[int, Any] = {}  # on the rank of the last stage
         self.fault: StageFailure | None = None
         self.findings = {stage: Findings(stage) for stage in flow.stages_of(parts.rank)}  # that no survey made
 
     def run(self, program: Program) -> None:
-        for instruction in program:
-            self.execute(instruction)
+        interpret(program, self)
         self._parts.links.finish()
 
-    def execute(self, instruction: Instruction) -> None:
-        if isinstance(instruction, Transfer):
-            self._transfer(instruction)
-        elif isinstance(instruction, Forward | Backward | WeightBackward) and not self._given_up:
-            recorder.note("do", describe(instruction))
-            try:
-                self._compute(instruction)
-            except Exception as error:
-                if not self._parts.can_outlast(error):
-                    raise
-                self.fault, self._given_up = StageFailure(error, instruction.micro_batch, instruction.stage), True
-                if isinstance(error, PlaceholderError) and 0 <= error.route[1] < instruction.stage:
-                    self.findings[instruction.stage].values.append(error.route)
-                for held in (self._mail, self._live, self._products):
-                    held.clear()
+    def compute(self, instruction: Compute) -> None:
+        try:
+            self._compute(instruction)
+        except Exception as error:
+            if not self._parts.can_outlast(error):
+                raise
+            self.fault, self.has_failed = StageFailure(error, instruction.micro_batch, instruction.stage), True
+            if isinstance(error, PlaceholderError) and 0 <= error.route[1] < instruction.stage:
+                self.findings[instruction.stage].values.append(error.route)
+            for held in (self._mail, self._live, self._products):
+                held.clear()
 
-    def _compute(self, instruction: Forward | Backward | WeightBackward) -> None:
+    def _compute(self, instruction: Compute) -> None:
         match instruction:
             case Forward(index, stage):
                 self._forward(index, stage)
@@ -134,13 +133,13 @@ class ScheduleRunner:
                     while products:
                         self._parts.zero.reducer.add_product(*products.pop())
 
-    def _transfer(self, transfer: Transfer) -> None:
+    def transfer(self, transfer: Transfer) -> None:
         links, send, receive = self._parts.links, transfer.send, transfer.receive
-        packed = None if send is None else links.pack(None) if self._given_up else self._mail.pop(send)
+        packed = None if send is None else links.pack(None) if self.has_failed else self._mail.pop(send)
         value = links.transfer(transfer.peer, packed, receive is not None, describe(transfer))
         if receive:
             self._mail[receive] = value
-            self._given_up |= value is None
+            self.has_failed |= value is None
 
     def _post(self, message: Message, value: Any) -> None:
         if self._flow.ranks[message.target] != self._parts.rank:

@@ -14,6 +14,7 @@ from phalanx.parallel.pipeline.schedule.instructions import (
     Update,
     WeightBackward,
 )
+from phalanx.parallel.pipeline.schedule.interpreter import Compute, interpret
 from phalanx.parallel.pipeline.schedule.orders import SCHEDULES, place_stages
 from phalanx.parallel.pipeline.schedule.programs import (
     evaluation,
@@ -29,6 +30,7 @@ from phalanx.parallel.pipeline.schedule.verifier import verify
 __all__ = [
     "SCHEDULES",
     "Backward",
+    "Compute",
     "Costs",
     "Forward",
     "Instruction",
@@ -45,6 +47,7 @@ __all__ = [
     "describe",
     "evaluation",
     "fastest",
+    "interpret",
     "peak_held",
     "pipeline_evaluation",
     "pipeline_training",

@@ -16,7 +16,7 @@ def describe(item: Instruction | Message) -> str:
     if isinstance(item, Transfer):
         halves = (("send", item.send), ("receive", item.receive))
         return " and ".join(f"{verb} of {describe(message)}" for verb, message in halves if message) or "empty transfer"
-    name = type(item).__name__.lower()
+    name = "weights" if isinstance(item, WeightBackward) else type(item).__name__.lower()  # as records spell it
     if isinstance(item, Forward | Backward | WeightBackward):
         return f"{name} of micro-batch {item.micro_batch} on stage {item.stage}"
     return name

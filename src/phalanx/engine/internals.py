@@ -1,0 +1,94 @@
+"""The internal interface of an open engine, for the fine-tuning job and the compatibility layers. It is not public."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from phalanx.checkpoint.hf.origin import Origin
+from phalanx.checkpoint.loading import Checkpoint, newest_whole
+from phalanx.distributed import all_or_none
+from phalanx.engine.engine import Engine
+from phalanx.parallel.tensor import VocabShard
+from phalanx.record import recorder
+
+
+class EngineInternals:
+    def __init__(self, engine: Engine) -> None:
+        self._parts, self._timeout = engine._open_parts(), engine.config.timeout
+
+    # The model
+
+    @property
+    def origin(self) -> Origin | None:
+        """The files that the first weights came from."""
+        return self._parts.state.origin
+
+    @property
+    def micro_batch_sizes(self) -> tuple[int | None, int]:
+        """The samples in a micro-batch, and how many micro-batches to make where that is None."""
+        return self._parts.micro_batch_sizes
+
+    def global_numel(self, parameter: nn.Parameter) -> int:
+        """Counts the whole parameter's elements, of which tensor parallelism leaves this rank a part."""
+        return self._parts.zero.registry.shapes[parameter].numel()
+
+    def vocab_shard(self, head: nn.Module) -> VocabShard | None:
+        """Returns this rank's part of the head's outputs, if tensor parallelism has split them."""
+        return self._parts.wrappers.tensor.vocabulary(head)
+
+    def unwrapped(self) -> AbstractContextManager[None]:
+        """Runs the layers as they were written, for a caller that gives them whole weights."""
+        return self._parts.wrappers.as_plain_code()
+
+    def gather(self, parameter: nn.Parameter) -> Tensor:
+        """Returns a whole copy in the compute type, on every rank. Collective."""
+        return self._parts.state.whole(parameter)
+
+    def state_on_main(self, call: str, *, frozen: bool) -> dict[str, Any]:
+        """Returns the state dict in the compute type, with its parameters on rank 0 alone. Collective."""
+        with recorder.call(call, self._timeout):
+            self._parts.new_parameters.admit()
+            return self._parts.state.read_on_main(call, frozen=frozen)
+
+    # Steps
+
+    def skip_step(self) -> None:
+        """Counts a step that was left out, since the count numbers checkpoints and warnings."""
+        self._parts.optimizer_step.steps += 1
+
+    @contextmanager
+    def all_or_none(self, call: str) -> Iterator[None]:
+        """A block with no collective in it, which succeeds on all ranks or raises on all."""
+        with recorder.call(call, self._timeout), all_or_none(self._parts.mesh.host, call):
+            yield
+
+    # Checkpoints
+
+    @property
+    def frozen_itemsize(self) -> float:
+        """The mean bytes that a checkpoint takes for a frozen weight, judged by this rank's shards."""
+        saved = [s.master for s in self._parts.zero.shards if s.owned and not s.parameter.requires_grad]
+        return sum(each.numel * each.dtype.itemsize for each in saved) / max(sum(each.numel for each in saved), 1)
+
+    @property
+    def aliases(self) -> dict[str, tuple[str, ...]]:
+        """All names of each parameter, under the one that checkpoints use."""
+        return {names[0]: names for names in self._parts.zero.names.values()}
+
+    def gradients_aside(self) -> AbstractContextManager[None]:
+        """Lets a save hold the last update, while the gradients that have accumulated since stay for the next."""
+        return self._parts.executor.gradients_aside()
+
+    def prune(self, folder: Path, keep: int, spared_steps: Sequence[int]) -> list[int]:
+        """Keeps the newest `keep` checkpoints, and the newest up to each spared step. Returns the steps left."""
+        return self._parts.checkpointer.prune(folder, keep, spared_steps)
+
+    def open_checkpoint(self, folder: Path, call: str) -> Checkpoint | None:
+        """Opens the newest whole checkpoint, and loads nothing from it. Collective."""
+        with recorder.call(call, self._timeout):
+            self._parts.state.begin_reading(call)
+            path = newest_whole(folder, None, self._parts.mesh, set())
+        return Checkpoint(path, self._parts.mesh.rank) if path else None
