@@ -21,7 +21,7 @@ class Error(Exception):
         return self
 
     def like(self, cause: BaseException) -> Self:
-        """For an error that restates a failure to reach other ranks."""
+        """Takes over the culprits of `cause`, for an error that restates a failure to reach other ranks."""
         return self.blaming(cause.culprits if isinstance(cause, Error) else ())
 
 
@@ -54,7 +54,7 @@ def warn(message: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """The cause in a library's error, without the pages of advice under it."""
+    """Returns the cause in a library's error, without the pages of advice under it."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
@@ -64,7 +64,7 @@ def some(names: list[str]) -> str:
 
 @contextmanager
 def failing_as(error_class: type[Error], what: str) -> Iterator[None]:
-    """Around other people's code, whose exceptions could not otherwise be passed on to the other ranks."""
+    """Restates the exceptions of other people's code as ours, so that they can be raised on the other ranks too."""
     try:
         yield
     except (Error, OSError):

@@ -116,7 +116,9 @@ def drift_apart():
     keep = lambda parameters: optimizers.append(adamw(parameters)) or optimizers[0]  # noqa: E731
     with engine_for(MLP, keep) as engine:
         optimizers[0].param_groups[0]["lr"] = 0.5 + rank
-        with pytest.raises(UsageError, match=r"rate of 0\.5 .* on rank 0, but a first rate of 1\.5 .* on rank 1"):
+        with pytest.raises(
+            UsageError, match=r"rate of 0\.5 .* on rank 0, but a first learning rate of 1\.5 .* on rank 1"
+        ):
             engine.train_step(*BATCHES[0])
 
 

@@ -37,13 +37,13 @@ def is_checkpoint_name(path: Path) -> bool:
 
 
 def checkpoints_in(folder: Path) -> list[tuple[Path, int]]:
-    """Each with its step, the last saved first."""
+    """Lists the checkpoints with their steps, the last saved first."""
     found = [(match, path) for path in _children(folder) if (match := _NAME.fullmatch(path.name))]
     return [(path, int(match[2])) for match, path in sorted(found, key=lambda pair: -int(pair[0][1]))]
 
 
 def open_draft(folder: Path) -> Path:
-    """A new hidden folder. What killed saves have left is cleared first."""
+    """Makes a new hidden folder, after clearing what killed saves have left."""
     if (folder / INDEX).exists() and (folder / rank_file(0)).exists():
         raise UsageError(f"{folder} is a checkpoint itself; save to the folder that holds it")
     for path in _children(folder):
@@ -62,7 +62,7 @@ def publish(draft: Path, index: Mapping[str, Any]) -> Generator[None, None, None
 
 
 def move_into(folder: Path, checkpoint: Path) -> None:
-    """It keeps its name, unless `folder` has a checkpoint with that number or a later one."""
+    """Moves a checkpoint. It keeps its name, unless `folder` has a checkpoint with that number or a later one."""
     folder.mkdir(exist_ok=True)
     number, _, rest = checkpoint.name.partition("-")
     checkpoint.rename(folder / f"{max(int(number), _next_number(folder)):06}-{rest}")

@@ -41,7 +41,7 @@ def export_model(
     mesh: Mesh,
     folder: Path,
 ) -> None:
-    """`shapes` are whole. Collective."""
+    """Writes the model to a folder. `shapes` are the parameters' whole ones. Collective."""
     relay = _Relay(dtypes, shapes, gather, mesh)
     if mesh.rank == 0:
         relay.lead(_export(partial(plan_export, request, relay.lazy), folder))
@@ -50,7 +50,7 @@ def export_model(
 
 
 class _Relay:
-    """Rank 0's messages are a parameter's number, to gather it, and last "done" or an error."""
+    """Rank 0's requests to the others: a parameter's number, to all-gather it, and last "done" or an error."""
 
     def __init__(
         self, dtypes: Mapping[nn.Parameter, torch.dtype], shapes: Mapping[Any, torch.Size], gather: Gather, mesh: Mesh
@@ -139,7 +139,7 @@ def _write_checked(path: Path, tensors: Mapping[str, LazyTensor]) -> LocalWork:
 
 
 def _runs(key: str, tensor: LazyTensor) -> Iterator[bytes]:
-    """Copies, so that the writer's hold on the last one does not keep the whole tensor."""
+    """Yields copies of a tensor's parts, so that the writer's hold on the last one does not keep the whole."""
     values = tensor.read(())
     if (values.dtype, values.shape) != (tensor.dtype, tensor.shape):
         raise UsageError(f"{key} should be {tensor.dtype} {tensor.shape}, but is {values.dtype} {tuple(values.shape)}")
@@ -149,7 +149,7 @@ def _runs(key: str, tensor: LazyTensor) -> Iterator[bytes]:
 
 
 def _publish(scratch: Path, folder: Path) -> LocalWork:
-    """The files that a loader opens first go first and come last, so it never finds parts of two exports."""
+    """Moves the files into place. Those that a loader opens first are removed first and arrive last."""
     written = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
     for path in written:
         sync(scratch / path)

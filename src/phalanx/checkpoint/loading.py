@@ -1,4 +1,4 @@
-"""Finds the newest whole checkpoint, and reads any box of its tensors, whatever boxes they were saved in."""
+"""Finds the newest whole checkpoint, and reads any slice of its tensors, however they were sharded."""
 
 import json
 import math
@@ -24,7 +24,7 @@ CALL = "engine.load()"
 
 
 class _Piece(NamedTuple):
-    """A box of a whole tensor, and where it begins in the tensor that a rank stored."""
+    """A slice of a whole tensor, and where it begins in the tensor that a rank stored."""
 
     rank: int
     offsets: tuple[int, ...]
@@ -37,19 +37,19 @@ class Checkpoint:
         self.path, self.index, self._rank = path, read_index(path), rank
         self.ranks = len(self.index["files"])
         self._tensors: dict[int, dict[str, LazyTensor]] = {}
-        self._boxes: dict[int, dict[str, list[Any]]] = {}  # by rank and key: a box's place
+        self._boxes: dict[int, dict[str, list[Any]]] = {}  # by rank and key: a shard's place
 
     def shared(self, name: str) -> Any:
-        """A value of the whole job."""
+        """Reads a value of the whole job."""
         return decode(self.index["state"][name], lambda key: self._file(0)[key].read(()))
 
     def own(self, rank: int) -> dict[str, Any]:
-        """The values of one rank."""
+        """Reads the values of one rank."""
         tree = json.loads(metadata_in(self.path / rank_file(rank))["own"])
         return {name: decode(node, lambda key: self._file(rank)[key].read(())) for name, node in tree.items()}
 
     def read(self, key: str, shape: Sequence[int], box: Sequence[slice], dtype: torch.dtype) -> Tensor:
-        """`box` of the tensor of this `shape`. At an unchanged layout it opens no other rank's file."""
+        """Reads a slice of the tensor of this `shape`. At an unchanged layout it opens no other rank's file."""
         from torch.distributed.checkpoint import ChunkStorageMetadata as Chunk
         from torch.distributed.checkpoint.metadata import TensorProperties, TensorStorageMetadata
         from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list

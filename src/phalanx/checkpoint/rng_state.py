@@ -1,4 +1,4 @@
-"""A process's global random generators: torch's, its card's, Python's and NumPy's."""
+"""Saves and restores a process's global random number generators: torch's, its GPU's, Python's and NumPy's."""
 
 import random
 from collections.abc import Mapping

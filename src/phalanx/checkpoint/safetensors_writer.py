@@ -57,7 +57,7 @@ def file_bytes(tensor: Tensor) -> memoryview:
 
 
 def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> Generator[None, None, Seal]:
-    """Yields after each piece. When it returns, the bytes are on the disk."""
+    """Writes the file, and yields after each piece. When it returns, the bytes are on the disk."""
     size = synced = checksum = 0
     try:
         with path.open("wb") as file:

@@ -1,6 +1,6 @@
-"""Writes a checkpoint, at once or in the background. Each rank writes the boxes that it owns to one file.
+"""Writes a checkpoint, at once or in the background. Each rank writes the shards that it owns to one file.
 
-A background save reads the engine's own slabs while the next step runs forward and backward. Only what it has
+A background save reads the engine's own buffers while the next step runs forward and backward. Only what it has
 not written by the next update is copied.
 """
 
@@ -70,7 +70,7 @@ class RankFile:
             yield file_bytes(values)
 
     def await_disk(self) -> LocalWork:
-        """State on disk may not fit in memory, so it is never copied."""
+        """Waits until the state on disk is written. It may not fit in memory, so it is never copied."""
         while True:
             with self._change:
                 if not any(isinstance(run, DiskBuffer) for run, _ in self._rest):
@@ -93,7 +93,7 @@ class Saver:
     """An engine's one save in flight."""
 
     def __init__(self, group: Group, host: Group) -> None:
-        """`group` is the writers' own, and `host` that of the threads that train."""
+        """`group` is for the writers' threads, and `host` for the threads that train."""
         self._group, self._host = group, host
         self._thread: threading.Thread | None = None
         self._file: RankFile | None = None
@@ -112,7 +112,7 @@ class Saver:
         atexit.register(self._fail_the_process)
 
     def detach(self) -> None:
-        """Before the slabs change. Collective, since one rank's writer may be far behind the others."""
+        """Copies what is unwritten before the buffers change. Collective, since one rank's writer may be far behind."""
         file, self._file = self._file, None
         if file:
             run_or_raise(self._host, CALL, file.await_disk())
@@ -155,7 +155,7 @@ class Saver:
             yield from prune(draft.parent, keep, self.damaged)
 
     def _fail_the_process(self) -> None:
-        """An exception at exit would leave the exit code at 0."""
+        """Exits with an error code, since an exception at exit would leave the code at 0."""
         if self._failure:
             sys.stdout.flush()
             print(f"phalanx: a background save failed: {self._failure}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Between a rank's shards and a checkpoint's tensors: `weights/NAME`, and `optimizer/NAME/KEY` for each slab of state.
+"""Maps a rank's shards to a checkpoint's tensors: `weights/NAME`, and `optimizer/NAME/KEY` for optimizer state.
 
 The first data rank holds a part of each of its stages' parameters, so its shards tell what there is, and what small
 state goes with it.
@@ -34,7 +34,7 @@ def describe(shards: Sequence[Shard]) -> dict[str, Any]:
 def owned_boxes(
     shards: Sequence[Shard], exposed: Collection[Shard], swapped: Mapping[Shard, FlatBuffer]
 ) -> Iterator[SavedShard]:
-    """The masters of `exposed` shards are the memory of the model's own parameters; `swapped` replace masters."""
+    """Yields what this rank saves. `exposed` master weights are the model's own memory; `swapped` ones replace them."""
     for shard in shards:
         if shard.owned and shard.master.numel:
             name, box = shard.placement.names[0], shard.placement.slices(shard.part)
@@ -60,7 +60,7 @@ def restore(
     stores: Stores,
     optimized: Collection[Tensor],
 ) -> LocalWork:
-    """A frozen parameter that an optimizer holds gets its state too, since the script may unfreeze it again."""
+    """Loads the shards. A frozen parameter that an optimizer holds gets its state too, since it may be unfrozen."""
     for shard in (shard for shard in shards if shard.master.numel):
         name = shard.placement.names[0]
         yield from _fill(shard.master, shard, checkpoint, f"weights/{name}")

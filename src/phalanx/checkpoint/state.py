@@ -18,7 +18,7 @@ def share_buffers(model: nn.Module, mesh: Mesh) -> None:
 
 
 def whole_state(entries: Mapping[str, Any], values: Mapping[nn.Parameter, Tensor], mesh: Mesh) -> dict[str, Any]:
-    """`entries` is the model's state dict with `keep_vars`; its parameters are replaced by `values`. Collective."""
+    """Returns the state dict `entries`, with its parameters replaced by `values`. Collective."""
     state = {}
     for name, entry in entries.items():
         if isinstance(entry, nn.Parameter):
@@ -31,7 +31,7 @@ def whole_state(entries: Mapping[str, Any], values: Mapping[nn.Parameter, Tensor
 def split_state(
     entries: Mapping[str, Any], shapes: Mapping[Any, torch.Size], state: Mapping[str, Any]
 ) -> tuple[dict[nn.Parameter, Tensor], dict[str, Any]]:
-    """The parameters' values in `state`, and the rest of it. One name is enough for a tied parameter.
+    """Returns the parameters' values in `state`, and the rest of it. One name is enough for a tied parameter.
 
     `shapes` are the parameters' whole ones.
     """

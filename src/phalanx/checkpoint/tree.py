@@ -16,7 +16,7 @@ _SEQUENCES = {"tuple": tuple, "set": set}
 
 
 def encode(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
-    """Adds a copy of each tensor to `tensors`. `where` names the value in errors."""
+    """Returns `value` as JSON, and adds a copy of each tensor to `tensors`. `where` names the value in errors."""
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):

@@ -1,4 +1,4 @@
-"""Gives each data rank its share of every global batch, and remembers the position. An empty share has zero rows."""
+"""Gives each data-parallel rank its share of every global batch, and remembers the position for checkpoints."""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ Meet = Callable[[str, Any], list[Any]]
 
 
 class _Shares(Sampler[list[int]]):
-    """The rows to fetch for each batch. An empty share fetches one row, to give the empty batch its structure."""
+    """The indices to fetch for each batch. An empty share fetches one sample, to give the empty batch its structure."""
 
     def __init__(self) -> None:
         self.shares: Callable[[], Iterable[np.ndarray]] = list
@@ -53,13 +53,13 @@ class Loader:
                 "engine.loader needs a data set with a length and indices; for a stream, use engine.batches"
             )
         if not isinstance(batch_size, int) or batch_size < 1:
-            raise UsageError(f"batch_size should be a positive number of rows, not {batch_size!r}")
+            raise UsageError(f"batch_size should be a positive number of samples, not {batch_size!r}")
         if clashing := {"sampler", "batch_sampler", "in_order"} & options.keys():
             raise UsageError(f"engine.loader sets the order, so it takes no {min(clashing)}; use engine.batches")
         self.dataset, self.batch_size, self.epoch = dataset, batch_size, 0
         self.shuffle, self._seed, self._mesh = shuffle, _whole_number(seed), mesh
         self.on_batch: Callable[[Loader], object] = lambda _: None
-        self.on_short_pass: Callable[[], object] = lambda: None  # ends a pass that left some rank without rows
+        self.on_short_pass: Callable[[], object] = lambda: None  # ends an epoch that left some rank without samples
         self.around_fetch: Callable[[], AbstractContextManager[None]] = nullcontext
         self._costs: np.ndarray | None = None
         self._drop_last = options.pop("drop_last", False)
@@ -70,7 +70,7 @@ class Loader:
         options["worker_init_fn"] = partial(shield_worker, options.get("worker_init_fn"))
         self._loader = DataLoader(dataset, batch_sampler=self._sampler, **options)
         self._pass: _Pass | None = None  # the latest, unless it has reached its end
-        self._resumed: int | None = None  # the rows that the next pass leaves out
+        self._resumed: int | None = None  # the samples that the next epoch skips
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.dataset), self.batch_size)
@@ -80,7 +80,7 @@ class Loader:
         if self._pass and self._pass.saved_after_break:
             self._mesh.warn(
                 "a run that resumes from the last checkpoint finishes a loader's pass that this one left, and so takes "
-                "other rows; call loader.end_pass() before such a save"
+                "other samples; call loader.end_pass() before such a save"
             )
         rows = len(self.dataset)
         generator = torch.Generator().manual_seed(hash((self._seed, self.epoch)))
@@ -97,11 +97,11 @@ class Loader:
         return iterator
 
     def end_pass(self) -> None:
-        """After `break`: the next checkpoint goes on with a new epoch, as this run will, and not where it stopped."""
+        """Ends the epoch after a `break`, so that the next checkpoint resumes with a new epoch, as this run will."""
         self._pass = None
 
     def balance_by(self, costs: np.ndarray | None) -> None:
-        """With a cost for each row, the ranks' shares of a batch are evened out. The batches stay the same."""
+        """Evens out the ranks' shares of each batch by a cost for each sample. The global batches stay the same."""
         self._costs = costs
 
     def note_step(self) -> None:
@@ -116,12 +116,12 @@ class Loader:
 
     @property
     def identity(self) -> str:
-        """What decides the order of the rows, in words. A position holds for any batch size."""
+        """What decides the order of the samples, in words. Checkpoints store it, and it holds for any batch size."""
         return f"{len(self.dataset)} rows, " + (f"shuffled by seed {self._seed}" if self.shuffle else "not shuffled")
 
     @property
     def position(self) -> tuple[int, int | None]:
-        """An epoch, and its rows so far; None if it has not begun. A pass that was left counts only what it trained."""
+        """The epoch and its samples so far; None before it begins. An abandoned epoch counts only what it trained."""
         if not self._pass:
             return self.epoch, self._resumed
         rows = self._pass.rows if self._pass.iterator() else self._pass.trained
@@ -134,7 +134,7 @@ class Loader:
 
     @property
     def order(self) -> str:
-        """What decides the rows of each global batch, in words."""
+        """What decides the samples of each global batch, in words."""
         return self.identity.replace(",", f" in {len(self)} batches of {self.batch_size},")
 
     def _fetch(self, this: _Pass, fetched: Iterator[tuple[np.ndarray, Any]]) -> Iterator[Any]:
@@ -165,7 +165,7 @@ class Loader:
 
 
 def _whole_number(seed: Any) -> int:
-    """The hash of a tensor, a string or None differs from process to process."""
+    """Requires an integer seed, since the hash of anything else differs from process to process."""
     try:
         return operator.index(seed)
     except TypeError:
@@ -173,13 +173,13 @@ def _whole_number(seed: Any) -> int:
 
 
 def _dealt(costs: np.ndarray, parts: int) -> np.ndarray:
-    """Each row's part. The dearest go first, in laps that turn back at each end; a short last lap starts at 0."""
+    """Assigns samples to ranks in snake order of falling cost, and returns each sample's rank."""
     laps, places = np.divmod(np.argsort(np.argsort(-costs, kind="stable")), parts)
     return np.where((laps % 2 == 1) & (laps < len(costs) // parts), parts - 1 - places, places)
 
 
 class Loaders:
-    """An engine's loaders. Ranks that disagree on one would repeat some rows and drop others, so they compare."""
+    """An engine's loaders. Ranks compare them, since any that disagreed would repeat some samples and drop others."""
 
     def __init__(self, mesh: Mesh, meet: Meet, *, gathers: bool) -> None:
         self._mesh, self._meet, self._gathers = mesh, meet, gathers
@@ -227,7 +227,7 @@ class Loaders:
         return [(loader.identity, loader.position) for loader in self._live()] + self._unclaimed
 
     def restore(self, state: Sequence[tuple[str, Any]]) -> None:
-        """Loaders of one identity take their positions in the order in which they were made."""
+        """Restores the positions. Loaders of one identity take theirs in the order in which they were made."""
         self._unclaimed, self._feeding = list(state), []
         for loader in self._live():
             self._claim(loader)
@@ -250,5 +250,5 @@ def require_same_epochs(by_rank: Sequence[Mapping[str, int]]) -> None:
             if epochs[number] != by_rank[0][number]:
                 raise UsageError(
                     f"rank 0 has begun {by_rank[0][number]} passes of a shuffled loader, and rank {rank} "
-                    f"{epochs[number]}, so they cut different batches; look at a loader on every rank or on none"
+                    f"{epochs[number]}, so they draw different batches; look at a loader on every rank or on none"
                 )

@@ -1,4 +1,4 @@
-"""Keeps a script's own loaders in step. A rank that has run out gets batches of zero rows, and runs the same loop."""
+"""Keeps a script's own loaders in step: a rank that has run out gets empty batches, and runs the same loop."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial

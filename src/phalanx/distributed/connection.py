@@ -56,7 +56,7 @@ def connect(
     roomy: bool = False,
     watched: bool = False,
 ) -> Group:
-    """A group of `ranks`, numbered in rising order. All of the world calls it; an outsider gets a group of one.
+    """Connects a group of `ranks`, in rising order. Every rank of the world calls it; an outsider gets a group of one.
 
     A `watched` group leaves its timeout to the watchdog, which knows whether other ranks are making progress.
     """
@@ -74,7 +74,7 @@ def connect(
         try:
             meeting = StoreScope("groups", timeout).next()
             label, patience = f"{name}#{meeting.name.rpartition('/')[2]}", BACKEND_SECONDS if watched else timeout
-            with recorder.timed(2 * timeout + 10):  # after the meeting's own limit, which names who did not come
+            with recorder.timed(2 * timeout + 10):  # after the store's own limit, which names who did not come
                 link = _choose(meeting, world, ranks, device, transport, host, roomy, patience)
         except (ClusterError, RuntimeError) as error:
             message = f"rank {world.rank} could not connect group '{name}': {cause_of(error)}"
@@ -99,7 +99,7 @@ def _choose(
     members = [everyone[rank] for rank in ranks]
     hosts = len({member.host for member in members})
     if wish == "shm" and hosts > 1:
-        raise ConfigError(f"transport: shm needs all ranks on one host, and they are on {hosts}; use auto or torch")
+        raise ConfigError(f"transport: shm needs all ranks on one node, and they are on {hosts}; use auto or torch")
 
     if device.type == "cuda" and not _why_not_nccl(members):
         with torch.cuda.device(device):
@@ -161,9 +161,9 @@ def _in_two_levels(
             on_failure.callback(inside.close)
         except UnavailableError as error:
             fault = str(error)
-        if fault := next(filter(None, meeting.share("shared memory", fault, ranks)), None):  # on any host
+        if fault := next(filter(None, meeting.share("shared memory", fault, ranks)), None):  # on any node
             raise UnavailableError(fault)
-        across = GlooTransport(meeting.corner(f"lane {lane}").store, home, grid.hosts, HOST, patience)
+        across = GlooTransport(meeting.corner(f"lane {lane}").store, home, grid.nodes, HOST, patience)
         on_failure.callback(across.close)
         everyone = GlooTransport(meeting.store, ranks.index(rank), len(ranks), HOST, patience)
         on_failure.pop_all()

@@ -29,7 +29,7 @@ _ALONE_IN: ContextVar[str] = ContextVar("alone in", default="")
 
 @contextmanager
 def forbid_collectives(place: str) -> Iterator[None]:
-    """Around code that other ranks do not run at the same time, where any operation would wait for ever."""
+    """Surrounds code that other ranks do not run at the same time, where any collective would wait for ever."""
     token = _ALONE_IN.set(place)
     try:
         yield
@@ -38,7 +38,7 @@ def forbid_collectives(place: str) -> Iterator[None]:
 
 
 class Group:
-    """Operations follow the rules in `transport.py`. `rank` and peers count within the group."""
+    """Operations follow the rules in `transports/base.py`. `rank` and peers count within the group."""
 
     def __init__(
         self, transport: Transport, journal: Journal, device: torch.device, timeout: float, *, is_watched: bool = False
@@ -102,7 +102,7 @@ class Group:
         return self._issue(what, events, self._transport.transfer, sends, receives)
 
     def exchange(self, value: Any, *, what: str) -> list[Any]:
-        """Every rank's JSON value, on a host group. It blocks, and is one collective unless a value is large."""
+        """All-gathers a JSON value, on a CPU group. It blocks, and is one collective unless a value is large."""
         text = json.dumps(value, separators=(",", ":")).encode()
         message = len(text).to_bytes(_LENGTH, "little") + text
         frames = self._gather_bytes(message[:_FRAME], _FRAME, what)
@@ -112,7 +112,7 @@ class Group:
         return [json.loads(frame[_LENGTH:end]) for frame, end in zip(frames, ends, strict=True)]
 
     def shut_down(self) -> None:
-        """Before `close`, when all ranks close together: completes what peers still need. Collective."""
+        """Completes what peers still need, before all ranks `close` together. Collective."""
         if not self._closed:
             with recorder.timed(self.timeout):
                 self._transport.shut_down()
@@ -124,7 +124,7 @@ class Group:
             self._transport.close()
 
     def _collective(self, kind: str, what: str, tensor: Tensor, *arguments: Any, source: int | None = None) -> Work:
-        """`tensor` is what this rank puts in or, of a reduce-scatter, gets out."""
+        """Records and issues a collective. `tensor` is what this rank puts in or, of a reduce-scatter, gets out."""
         self._require_usable(what)
         events = self.journal.collective(kind, tensor, source, what) if self.size > 1 else []
         return self._issue(what, events, getattr(self._transport, _METHODS.get(kind, kind)), *arguments)
@@ -192,6 +192,6 @@ class _NamedWork:
 
 
 def cause_of(error: BaseException) -> str:
-    """A backend's message without its source position and stack."""
+    """Returns a backend's message without its source position and stack."""
     text = str(error).split("\nException raised from")[0]
     return " ".join(re.sub(r"\[\S+\.(cc|cpp|h):\d+\]", "", text).split()) or type(error).__name__

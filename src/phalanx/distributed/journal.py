@@ -1,7 +1,7 @@
 """What one group has issued: written to the record, and kept so that its ranks can compare it.
 
 A backend checks at most sizes and types, so two ranks may add one parameter's gradient to another's. The ranks
-therefore compare a checksum of all that they issued whenever they meet, which is before every update.
+therefore compare a checksum of all that they issued at each synchronization, so before every update.
 """
 
 import math
@@ -18,7 +18,7 @@ from phalanx.record import recorder
 from phalanx.record.recorder import SERVED
 from phalanx.record.ring import EVENTS
 
-_MOST_KEPT = 100_000  # operations between two meetings
+_MOST_KEPT = 100_000  # operations between two synchronizations
 
 
 class Journal:
@@ -40,7 +40,7 @@ class Journal:
         self.issued, self._checksum = [], 0
 
     def collective(self, kind: str, tensor: Tensor, source: int | None, what: str) -> list[int]:
-        """Returns the events that stand for it."""
+        """Records a collective, and returns the events that stand for it."""
         self._count += 1
         peer, dtype = None if source is None else self.members[source], type_name(tensor.dtype)
         if kind != "exchange":  # whose ranks see each other's values, and may be in different calls
@@ -51,7 +51,7 @@ class Journal:
         return [recorder.note("op", self.label, self._who, self._count, kind, peer, tensor.shape, dtype, what)]
 
     def transfers(self, kind: str, pairs: Iterable[tuple[Tensor, int]], what: str) -> list[int]:
-        """One event a peer. Its sequence number counts the tensors that have gone that way."""
+        """Records one event for each peer. Its sequence number counts the tensors that have gone that way."""
         by_peer: dict[int, list[Tensor]] = {}
         for tensor, peer in pairs:
             by_peer.setdefault(self.members[peer], []).append(tensor)
@@ -65,7 +65,7 @@ class Journal:
 
 
 class NamedOperation:
-    """One that the first `workers` ranks match by name, in any order. Each name is therefore a group of its own."""
+    """An operation that the first `workers` ranks match by name, in any order, so each name is a group of its own."""
 
     def __init__(self, line: str, round: int, workers: int, kind: str, tensor: Tensor, what: str) -> None:
         self._details = SERVED + line, f"0:{workers}:1", round, kind, None, tensor.shape, type_name(tensor.dtype), what

@@ -1,9 +1,9 @@
-"""Each parameter's names, global shape and local box. Sharding produces the layout; the optimizer reads it.
+"""Each parameter's names, global shape and local shard. Sharding produces the layout; the optimizer reads it.
 
-A parameter is cut along one dimension into equal chunks, of which the last may be short or empty. A rank
-therefore holds one box of it, which can be stored and cut again for any other number of ranks.
+A parameter is sharded along one dimension into equal chunks, of which the last may be short or empty. A shard is
+therefore one slice of it, which can be stored and resharded for any other number of ranks.
 
-Tensor parallelism comes first: it gives each rank of its group some runs of one dimension, and those are what is cut.
+Tensor parallelism comes first: it gives each rank of its group some runs of one dimension, and ZeRO shards those.
 """
 
 import math
@@ -19,13 +19,16 @@ from torch import Tensor, nn
 from phalanx.runtime.storage import FlatBuffer
 
 _UNEVEN = 1.05  # a largest part this many times the mean is worth cutting another dimension
-_READ_ELEMENTS = 1 << 22  # a larger box is read some rows at a time
+_READ_ELEMENTS = 1 << 22  # a larger shard is read some rows at a time
 
 Run = tuple[int, int]  # a start and a length
 
 
 def even_run(length: int, parts: int, part: int) -> Run:
-    """The first parts are longer by one, as in `tensor_split`."""
+    """Returns the start and length of one part of a dimension.
+
+    The first parts are longer by one, as in `tensor_split`.
+    """
     each, rest = divmod(length, parts)
     return part * each + min(part, rest), each + (part < rest)
 
@@ -60,7 +63,7 @@ class TensorSplit:
         return torch.cat([piece for section in zip(*pieces, strict=True) for piece in section], self.dim)
 
     def in_whole(self, local: slice) -> list[Run]:
-        """Where a stretch of this rank's runs lies."""
+        """Returns where a stretch of this rank's runs lies in the whole parameter."""
         found, at = [], 0
         for start, length in self.runs(self.part):
             if (first := max(local.start, at)) < (end := min(local.stop, at + length)):
@@ -82,13 +85,13 @@ class Placement:
 
     @cached_property
     def dim(self) -> int:
-        """The first dimension that cuts evenly enough, else the evenest."""
+        """The first dimension that divides evenly enough, or else the one that divides most evenly."""
         excess = [-(-size // self.parts) * self.parts / size if size else 1 for size in self.shape or (1,)]
         return next((dim for dim, ratio in enumerate(excess) if ratio <= _UNEVEN), excess.index(min(excess)))
 
     @cached_property
     def grid(self) -> tuple[int, int, int]:
-        """The shape as (before, cut dimension, after)."""
+        """The shape as (before, sharded dimension, after)."""
         sizes = self.shape or (1,)
         return math.prod(sizes[: self.dim]), sizes[self.dim], math.prod(sizes[self.dim + 1 :])
 
@@ -97,7 +100,7 @@ class Placement:
         return -(-self.grid[1] // self.parts)
 
     def box(self, part: int) -> tuple[int, int]:
-        """Start and length of a part along `dim`."""
+        """Returns the start and length of a shard along `dim`."""
         start = min(part * self.chunk, self.grid[1])
         return start, min(self.chunk, self.grid[1] - start)
 
@@ -107,12 +110,12 @@ class Placement:
         return (*self.shape[: self.dim], self.box(part)[1], *self.shape[self.dim + 1 :])
 
     def slices(self, part: int) -> tuple[slice, ...]:
-        """A part as an index of the whole. A scalar's is empty, and only part 0 holds it."""
+        """Returns a shard as an index of the whole. A scalar's is empty, and only part 0 holds it."""
         start, length = self.box(part)
         return tuple(slice(start, start + length) if d == self.dim else slice(0, n) for d, n in enumerate(self.shape))
 
     def read(self, part: int, read_box: Callable[[tuple[slice, ...]], Tensor]) -> Iterator[tuple[int, Tensor]]:
-        """A part's values, some rows at a time, from boxes of the whole. Each has its offset in the flat part."""
+        """Yields a shard's values, some rows at a time, from slices of the whole. Each has its offset in the shard."""
         if not (box := self.slices(part)):
             yield 0, read_box(box)
             return
@@ -136,14 +139,14 @@ class Placement:
 
 @dataclass(eq=False)
 class Shard:
-    """This rank's box of a parameter. Each slab holds the box's elements, flat."""
+    """This rank's shard of a parameter. Each buffer holds its elements, flat."""
 
     parameter: nn.Parameter
     placement: Placement
     part: int
     master: FlatBuffer  # fp32; a frozen parameter's is its compute copy, unless that is rounded
-    owned: bool = True  # of the ranks that hold this box, one measures and saves it
-    state: dict[str, Any] = field(default_factory=dict)  # the optimizer's: slabs, and small values
+    owned: bool = True  # of the ranks that hold this shard, one measures and saves it
+    state: dict[str, Any] = field(default_factory=dict)  # the optimizer's: flat buffers, and small values
     grad: FlatBuffer | None = None  # summed over the data ranks; None when no rank used the parameter
     copy: FlatBuffer | None = None  # where an update also writes the master, in the compute type
 

@@ -20,7 +20,7 @@ from phalanx.record.watchdog import ALARMED, PROGRESS, Counter, Watchdog
 
 
 class Monitor:
-    """A share in them. Opening one is collective."""
+    """One user's hold on the record and the watchdog. Opening one is collective."""
 
     _open: "list[Monitor]" = []  # noqa: RUF012
     _attempt: Attempt | None = None
@@ -36,7 +36,7 @@ class Monitor:
         store: dist.Store | None = None,
         joining: float | None = None,
     ) -> None:
-        """`run_dir` outranks the launcher's. Without either, the record stays with the other open shares.
+        """`run_dir` outranks the launcher's. Without either, the record stays with the other open monitors.
 
         A `store` is for a world that is not the default process group. `joining` limits the wait for the other ranks,
         if `timeout` should not.
@@ -62,7 +62,7 @@ class Monitor:
         atexit.register(self.close)
 
     def move(self, run_dir: Path) -> None:
-        """Only if nobody has chosen a place. Whoever owns the folder reports what is wrong with it."""
+        """Moves the record, unless somebody has chosen its place. The folder's owner reports what is wrong with it."""
         if self in self._open and Monitor._attempt and Monitor._attempt.is_temporary:
             with suppress(OSError):
                 Monitor._attempt.record_in(run_dir, is_temporary=False)
@@ -88,7 +88,7 @@ class Monitor:
                 recorder.end(left=True)
 
     def take_leave(self) -> None:
-        """For a share that closes while other ranks go on, since rank 0 may then exit with their store."""
+        """Detaches from the store while other ranks go on, since rank 0 may then exit with it."""
         if self._world.rank == 0 and Monitor._watchdog:
             Monitor._watchdog.take_leave()
 
@@ -112,12 +112,12 @@ class Monitor:
 
     @classmethod
     def _forget(cls) -> None:
-        """A forked child has none of the threads."""
+        """Resets the state in a forked child, which has none of the threads."""
         cls._open, cls._attempt, cls._watchdog, exits.after_failure[:] = [], None, None, []
 
 
 def has_given_up(store: dist.Store) -> bool:
-    """Whether a watchdog is ending the job that meets there."""
+    """Whether a watchdog is ending the job that uses this store."""
     return StoreScope("watch", 0, store, 0).store.add(PROGRESS, 0) >= ALARMED
 
 

@@ -10,12 +10,12 @@ from phalanx.record.recorder import COMPARING
 
 
 def summaries(groups: Sequence[Group]) -> dict[str, str]:
-    """What a rank adds to an exchange that all ranks make anyway."""
+    """Returns a checksum of each group's operations, to add to an exchange that all ranks make anyway."""
     return {group.journal.label: group.journal.summary for group in groups if group.journal.issued}
 
 
 def require_same_operations(host: Group, groups: Sequence[Group], by_rank: Sequence[Mapping[str, str]]) -> None:
-    """`by_rank` are all ranks' summaries. Every rank raises, or none."""
+    """Compares all ranks' `summaries`. Every rank raises, or none."""
     issued = {group.journal.label: group.journal.issued for group in groups}
     for group in groups:
         group.journal.compared()

@@ -47,7 +47,7 @@ class Communicator:
             dist.destroy_process_group(self._group)
 
     def start_abort(self) -> None:
-        """Each abort has a thread, since one can wait for another group's kernels until that group is aborted too."""
+        """Aborts on a thread of its own, since one abort can wait for another group's until that is aborted too."""
         if self._take():
             _start(self._abort)
 
@@ -88,12 +88,12 @@ def has_started_default_group() -> bool:
 
 
 def close_before_exit_waits(host: Group) -> None:
-    """A peer that goes on without this rank then fails at its next engine call, instead of waiting for it."""
+    """Closes a group early at exit, so that a peer that goes on fails at its next engine call and does not wait."""
     _host_groups.add(host)
 
 
 def prepare_exit() -> None:
-    """Must precede the watchdog's start: exit handlers run in reverse, and a clean exit may wait long for rank 0."""
+    """Registers the exit handler. It must precede the watchdog's, since handlers run in reverse."""
     _register(os.getpid())
 
 

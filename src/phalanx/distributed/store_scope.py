@@ -21,10 +21,10 @@ def _second_connection(store: dist.Store) -> dist.Store:
 
 
 class StoreScope:
-    """A corner of the store. Ranks are numbered within the world."""
+    """A prefix of the store's keys. Ranks are numbered within the world."""
 
     def __init__(self, name: str, timeout: float, store: dist.Store | None = None, rank: int | None = None) -> None:
-        """`store` and `rank` are for a meeting before there is a default process group."""
+        """`store` and `rank` are for a scope that is needed before there is a default process group."""
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the agent's store outlives a restart
         self._whole = dist.distributed_c10d._get_default_store() if store is None else store
         self.store = dist.PrefixStore(f"phalanx/{attempt}/{name}", self._whole)
@@ -36,15 +36,15 @@ class StoreScope:
         return StoreScope(f"{self.name}/{name}", self.timeout, self._whole, self._rank)
 
     def apart(self) -> "StoreScope":
-        """The same corner for a background thread, since a connection serves one call at a time."""
+        """Returns the same scope for a background thread, since a connection serves one call at a time."""
         return StoreScope(self.name, self.timeout, _second_connection(self._whole), self._rank)
 
     def next(self) -> "StoreScope":
-        """A fresh corner, the same on all ranks that have asked equally often."""
+        """Returns a fresh scope, the same on all ranks that have asked equally often."""
         return self.corner(self.store.add(f"count/{self._rank}", 1))
 
     def share(self, topic: str, value: Any, ranks: Sequence[int]) -> list[Any]:
-        """The JSON value that each of `ranks` gives for `topic`."""
+        """Returns the JSON value that each of `ranks` gives for `topic`."""
         self.store.set(f"{topic}/{self._rank}", json.dumps(value))
         keys = [f"{topic}/{rank}" for rank in ranks]
         start = time.monotonic()

@@ -72,7 +72,7 @@ def join_world(timeout: float) -> World:
 
 
 def join_with_a_group(timeout: float) -> World:
-    """For a script that expects a default process group even when it is alone."""
+    """Joins the world, and starts a default process group even for a script that is alone."""
     world = join_world(timeout)
     if not dist.is_initialized():
         _keep_gloo_on_loopback()
@@ -82,14 +82,14 @@ def join_with_a_group(timeout: float) -> World:
 
 
 def node_identity() -> str:
-    """Equal for processes with one kernel and one loopback interface; a host name alone may repeat."""
+    """Returns a value that is equal for processes with one kernel and one loopback interface. Hostnames may repeat."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/net")
     return socket.gethostname()
 
 
 def _require_one_node(is_described: bool) -> None:
-    """Kubeflow and others give each node torchrun's options, and expect a launcher to read them."""
+    """Refuses torchrun's options for several nodes, as Kubeflow sets them, where no launcher has read them."""
     nodes = os.environ.get("PET_NNODES", "").strip()
     if not is_described and (fewest := nodes.partition(":")[0]).isdecimal() and int(fewest) > 1:
         raise ConfigError(
@@ -115,7 +115,7 @@ def _start_under_mpi(task: MpiTask, timeout: float) -> None:
 
 
 def _limit_threads(cores: int) -> None:
-    """Unless their launcher binds the tasks, each would use every core."""
+    """Divides the cores among a node's tasks. Unless their launcher binds them, each would use every core."""
     if cores and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(cores, torch.get_num_threads()))
 
@@ -152,7 +152,7 @@ def _start_as_rank(size: int, timeout: float) -> None:
 
 
 def _serve_or_share(address: str, port: int, timeout: float) -> dist.TCPStore:
-    """Torch's own `env://` would listen on every interface."""
+    """Starts or joins the store. Torch's own `env://` would listen on every interface."""
     try:
         return serve_store(address, port, "a job that RANK and WORLD_SIZE describe", timeout)
     except OSError as error:
@@ -179,12 +179,12 @@ def _start_group(store: dist.Store, rank: int, size: int, address: str, timeout:
 
 
 def await_all_ranks(meeting: StoreScope, size: int, address: str) -> tuple[str, ...]:
-    """Each rank's host. It names the ranks that are missing, and shows Gloo the way to the others."""
+    """Returns each rank's node. It names the ranks that are missing, and shows Gloo the way to the others."""
     answer = [node_identity(), network.resolve(address)]
     hosts, addresses = zip(*meeting.share("here", answer, range(size)), strict=True)
     if len(set(hosts)) == 1:
         _keep_gloo_on_loopback()
-    # The first host may know itself only as loopback, but the others have its real address.
+    # The first node may know itself only as loopback, but the others have its real address.
     elif not network.has_public_name() and (interface := network.interface_towards(chain(answer[1], *addresses))):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return hosts

@@ -1,7 +1,7 @@
-"""BatchNorm across the data ranks.
+"""Synchronized BatchNorm across the data-parallel ranks.
 
-Each layer's sums, and their gradients, are slots of the tape. A rank that has no rows therefore still takes
-part, with zeros, and its running statistics still move.
+The all-reduces of each layer's sums, and of their gradients, are ops of ZeRO's collective schedule. A rank that has no
+samples therefore still takes part, with zeros, and its running statistics are still updated.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,14 +54,14 @@ class BatchNorms:
         self._synchronise = synchronise
         self._joining = synchronise and mesh.data_size > 1 and mesh.pipeline_size == 1
         self._warned = False
-        self._sums: dict[tuple[str, int], Tensor] = {}  # this rank's, for the slot that it is about to reach
+        self._sums: dict[tuple[str, int], Tensor] = {}  # this rank's, for the op that it is about to reach
         self.check_pipeline(cuts_unasked=False)
         for name, layer in named.items():
             if isinstance(layer, nn.SyncBatchNorm) and mesh.data_size > 1 and not synchronise:
                 raise UsageError(f"{name} is a SyncBatchNorm, but sync_batch_norm is false; remove that setting")
 
     def check_pipeline(self, *, cuts_unasked: bool) -> None:
-        """`cuts_unasked` says that the engine makes micro-batches for which the script has not asked."""
+        """Refuses BatchNorm where a pipeline hides a part of the batch. `cuts_unasked` means implicit micro-batches."""
         if not self._synchronise or self._mesh.pipeline_size == 1:
             return
         for name in (name for name, layer in zip(self._names, self._layers, strict=True) if _uses_batch(layer)):
@@ -90,7 +90,10 @@ class BatchNorms:
             self._mesh.warn(f"BatchNorm sees a part of the batch, so results differ from one process; {advice}")
 
     def share_statistics(self, call: str) -> None:
-        """Evaluation must not depend on which rank holds a row, so all take rank 0's statistics. Collective."""
+        """Broadcasts rank 0's statistics, so that evaluation does not depend on which rank holds a sample.
+
+        Collective.
+        """
         if not self._layers or self._joining:
             return
         self._mesh.sync.synchronize(call)
@@ -164,7 +167,7 @@ def _uses_batch(layer: _BatchNorm) -> bool:
 
 
 def _moments(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Count, mean and variance from [count, ranks that move the statistics, sums, sums of squares]."""
+    """Returns the count, mean and variance from [count, ranks that update the statistics, sums, sums of squares]."""
     count = sums[0].clamp(min=1)
     mean, mean_square = (sums[2:] / count).chunk(2)
     return count, mean, (mean_square - mean * mean).clamp(min=0)

@@ -1,4 +1,4 @@
-"""What a checkpoint holds of an engine, and in which order it comes back. `checkpoint/` knows the files."""
+"""Saves and loads an engine's state: what a checkpoint holds, and in which order it comes back."""
 
 import json
 import zlib
@@ -55,7 +55,7 @@ class Checkpointer:
         files: list[RankFile] = []
 
         def report() -> list[Any]:
-            """Any rank's `extra` may be refused, or hold a parameter that the others must help to gather."""
+            """Encodes the state. Any rank's `extra` may be refused, or hold a parameter that must be all-gathered."""
             kept = tensors if mesh.rank == 0 else {}
             with torch.no_grad():
                 index["state"] = {
@@ -101,7 +101,7 @@ class Checkpointer:
         self._saver.save(folder.absolute() / name, files[0], index, keep, wait=any(waits))
 
     def prune(self, folder: Path, keep: int, ways_back: Sequence[int]) -> list[int]:
-        """As a save with `keep` does, but spares the newest up to each step in `ways_back`. Returns the steps left."""
+        """Keeps the newest `keep` checkpoints, and the newest up to each step in `ways_back`. Returns their steps."""
         mesh, call = self._mesh, "pruning checkpoints"
         self._mesh.sync.synchronize(call)
         self._saver.finish()
@@ -142,7 +142,7 @@ class Checkpointer:
         return checkpoint.shared("extra")
 
     def _restore_randomness(self, checkpoint: Checkpoint, streams: Sequence[int], *, same_ranks: bool) -> None:
-        """A rank that the saved job lacked follows another only if the script seeded the two alike."""
+        """Restores the generators. A rank that the saved job lacked follows another only if both were seeded alike."""
         mesh, rank = self._mesh, self._mesh.rank
         kept_place = same_ranks and rank < checkpoint.ranks and checkpoint.own(rank).get("share", rank) == mesh.share
         if not (kept_place or mesh.idle) and streams[rank] == streams[mesh.leader_of(rank)]:  # they draw the same data
@@ -154,7 +154,7 @@ class Checkpointer:
         return {
             "optimizers": self._optimizers.state(self._zero.names),
             "loaders": self._loaders.state(),
-            "tapes": self._collectives.state(),
+            "tapes": self._collectives.state(),  # the collective schedules, under format 1's key
             "data_size": self._mesh.data_size,
             "tensor_size": self._mesh.tensor_size,
         }
@@ -168,7 +168,7 @@ class Checkpointer:
             self._optimizers.check_state(optimizers, self._zero.names)
 
     def _buffers(self) -> dict[str, Any]:
-        """With the modules' extra state."""
+        """Returns the model's buffers and its modules' extra state."""
         entries = self._zero.registry.state_entries()
         return {name: entry for name, entry in entries.items() if not isinstance(entry, nn.Parameter)}
 
@@ -178,7 +178,7 @@ def _tensor_size(checkpoint: Checkpoint) -> int:
 
 
 def _shapes(buffers: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
-    """None where any shape may load: a module with its own way to load, such as an observer, can resize a buffer."""
+    """Returns each buffer's required shape. It is None in a module that loads its own way, and may resize it."""
     free = {
         name
         for name, module in model.named_modules(remove_duplicate=False)

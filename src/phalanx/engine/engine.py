@@ -51,7 +51,7 @@ _BLIND_TO_NEW_PARAMETERS = ("loader", "backward", "zero_grad", "close")
 
 
 def _watched(method: Method) -> Method:
-    """The call is recorded, and the watchdog ends the job if no rank moves while it lasts."""
+    """Records the call, and lets the watchdog end the job if no rank makes progress while it lasts."""
     name = "engine(...)" if method.__name__ == "__call__" else f"engine.{method.__name__}()"
 
     @wraps(method)
@@ -149,7 +149,7 @@ class Engine:
 
     @property
     def loss_scale(self) -> float:
-        """The next step's; 1 except in fp16."""
+        """The loss scale of the next step. It is 1 except in fp16."""
         return self._loss_scale.value
 
     @property
@@ -174,11 +174,14 @@ class Engine:
     def loader(
         self, dataset: Any, batch_size: int, shuffle: bool = False, seed: int = 0, **dataloader_options: Any
     ) -> Loader:
-        """This rank's share of every global batch of `batch_size` rows. Each pass is the next epoch."""
+        """Returns a loader of this rank's share of every global batch of `batch_size` samples.
+
+        Each loop is an epoch.
+        """
         return self._open_parts().loaders.make(dataset, batch_size, shuffle, seed, dataloader_options)
 
     def batches(self, iterable: Iterable[Any]) -> Iterator[Any]:
-        """This rank's own batches, then batches of zero rows until every rank has run out."""
+        """Yields this rank's own batches, then empty ones until every rank has run out."""
         return pad_uneven_batches(iterable, self._mesh.sync.synchronize, idle=self.idle, timeout=self.config.timeout)
 
     # Steps
@@ -187,7 +190,7 @@ class Engine:
     def train_step(
         self, inputs: Any = None, target: Any = None, *, micro_batches: MicroBatches | None = None
     ) -> StepResult:
-        """One update from this rank's rows and all other ranks'."""
+        """Runs forward, backward and one optimizer step on the samples of all ranks."""
         self._norms.check_pipeline(cuts_unasked=micro_batches is None and self.config.micro_batch_size is None)
         cut = partial(self._cut, split_step, inputs, target, micro_batches)
         return self._stepped(self._executor(training=True).train(cut))
@@ -196,13 +199,13 @@ class Engine:
     def eval_step(
         self, inputs: Any = None, target: Any = None, *, micro_batches: MicroBatches | None = None
     ) -> EvalResult:
-        """The loss over all ranks' rows, in eval mode."""
+        """Computes the loss over the samples of all ranks, in eval mode."""
         with self._evaluating("engine.eval_step()") as parts, parts.wrappers.validating():
             return parts.executor.evaluate(partial(self._cut, split_step, inputs, target, micro_batches))
 
     @_watched
     def predict(self, inputs: Any) -> Any:
-        """The model's output for this rank's rows, in eval mode; None for no rows."""
+        """Returns the model's output for this rank's samples, in eval mode, or None if it has no samples."""
         with self._evaluating("engine.predict()") as parts:
             return parts.executor.predict(partial(self._cut, split_batch, inputs, None))
 
@@ -240,7 +243,7 @@ class Engine:
 
     @_watched
     def load(self, folder: str | PathLike[str], step: int | None = None, missing_ok: bool = False) -> Any:
-        """Goes on from the newest whole checkpoint in `folder`, or that of `step`, and returns its `extra`."""
+        """Resumes from the newest whole checkpoint in `folder`, or that of `step`, and returns its `extra`."""
         with self._open_parts().state.watching_the_base():
             extra = self._open_parts().checkpointer.load(Path(folder).expanduser(), step, missing_ok=missing_ok)
         self._statistics.keep()
@@ -248,12 +251,12 @@ class Engine:
 
     @_watched
     def full_state_dict(self) -> dict[str, Any]:
-        """The whole state on the CPU, with fp32 master weights, under the model's own names."""
+        """Returns the whole state on the CPU, with fp32 master weights, under the model's own names."""
         return self._open_parts().state.read()
 
     @_watched
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The inverse of `full_state_dict`. The optimizer's state stays as it is."""
+        """Sets the weights and buffers from a whole state dict. The optimizer state stays as it is."""
         self._open_parts().state.write(state)
         self._statistics.keep()
 

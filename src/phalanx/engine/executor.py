@@ -41,7 +41,7 @@ from phalanx.runtime.signals import defer_ctrl_c
 
 Cut = Callable[[], list[MicroBatch]]  # deferred, so that one rank's bad batch is an error on all
 _OTHER_DATA = (
-    "have different data; share the rows out by engine.data_rank, and draw random data from a seed that both have"
+    "have different data; divide the samples by engine.data_rank, and draw random data from a seed that both have"
 )
 
 
@@ -120,7 +120,9 @@ class Executor:
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        """Ranks that were seeded alike must not drop the same units, nor drift apart in the script's own draws."""
+        """Surrounds a forward pass with its own seed, so that dropout differs by rank and leaves the script's RNG
+        alone.
+        """
         mesh, trains = self._mesh, torch.is_grad_enabled()
         reseed = (trains and mesh.host.size > 1) or mesh.tensor.size > 1  # whose ranks must always drop the same
         self._forwards, self._evaluations = self._forwards + trains, self._evaluations + (not trains)
@@ -133,7 +135,7 @@ class Executor:
             self.has_drawn |= before is not None and before != generator_states(mesh.device)
 
     def require_same_inputs(self, inputs: Any) -> None:
-        """For a manual loop, among the ranks of a tensor group."""
+        """Checks that the ranks of a tensor group pass the same inputs in a manual loop."""
         group = self._mesh.tensor_host
         if group.size > 1 and first_different(
             group.exchange(checksum([MicroBatch(inputs, None, 0)]), what="engine(...)")
@@ -178,7 +180,7 @@ class Executor:
 
     @contextmanager
     def gradients_aside(self) -> Iterator[None]:
-        """`state` is that of the last update. A manual loop's gradients since then stay for the next."""
+        """Lets `state` give that of the last update, while a manual loop's gradients since then stay for the next."""
         step = self._manual
         backwards, step.backwards = step.backwards, 0
         try:

@@ -1,4 +1,4 @@
-"""A model's first values: rank 0's own, a file's, or those of `init`. No rank holds more than a few at a time.
+"""Initializes a model from rank 0's weights, from files or with `init`. No rank holds more than a few at a time.
 
 Every rank runs `init` on the CPU from rank 0's random state, in the order of `Module.apply`. A parameter
 becomes whole when `init` first touches it, and each rank keeps its part. So every layout starts from the
@@ -34,7 +34,7 @@ class Weights(Protocol):
     def holds(self, tensor: Tensor) -> bool: ...
 
     def read(self, tensor: Tensor, box: tuple[slice, ...]) -> Tensor:
-        """`tensor[box]`, on the CPU, in any type."""
+        """Reads a slice of a tensor, on the CPU, in any type."""
 
     def rebuild(self, module: nn.Module) -> None:
         """Sets what files never hold: this module's computed buffers, or its new adapter."""
@@ -129,7 +129,7 @@ class _Initialiser:
                         module._buffers[name] = buffer.clone()
             order: list[nn.Module] = []
             self._model.apply(order.append)
-            # The ranks meet after each module, so idle ones outwait a long pass, and hear of an error in it.
+            # The ranks synchronize after each module, so that idle ones see progress and hear of errors.
             for module in [m for m in order if any(tensor in self._unset for _, tensor in _named_tensors(m))]:
                 run_or_raise(
                     self._mesh.host, BUILDING, None if self._mesh.idle else self._visit(module, names[module], init)
@@ -181,7 +181,7 @@ class _Initialiser:
 
 @contextmanager
 def _rank_0s_random_state(mesh: Mesh) -> Iterator[None]:
-    """Ranks that were seeded like rank 0 go on from where it ends, and the others from where they were."""
+    """Runs with rank 0's random state. Ranks that were seeded like rank 0 keep its end state, and others their own."""
 
     def from_rank_0() -> Tensor:
         mesh.host.broadcast(state := torch.get_rng_state(), 0, what="broadcast of the random state").wait()
@@ -219,7 +219,7 @@ class _Stranded(Tensor):
 
 
 def _stranded(model: nn.Module) -> dict[str, Tensor]:
-    """Plain tensor attributes on the meta device, except those that a hook recomputes, as weight norm's does."""
+    """Finds plain tensor attributes on the meta device, except those that a hook recomputes, as weight norm's does."""
     modules = [(name, module) for name, module in model.named_modules() if not module._forward_pre_hooks]
     attributes = ((f"{name}.{key}".lstrip("."), value) for name, m in modules for key, value in vars(m).items())
     return {name: value for name, value in attributes if type(value) is Tensor and value.is_meta}

@@ -88,7 +88,10 @@ class MetricAccumulator:
 
 
 def _true_counts(sums: Mapping[str, list[float]], weight: float, forms: set[str]) -> dict[str, float] | None:
-    """None if each mean's counts were in proportion to the weights, which is when Cauchy-Schwarz is an equality."""
+    """Returns each mean's total count, or None if the counts were in proportion to the weights.
+
+    That is the case when the Cauchy-Schwarz inequality is an equality.
+    """
     if "pair" in forms:
         return None
     if not forms & {"means", "mixed"}:  # a single mean is the same one wherever the script computes it

@@ -45,7 +45,7 @@ class ModelState:
         return whole_state(entries, {p: self._zero.whole(p) for p in self._zero.names}, self._mesh)
 
     def read_on_main(self, call: str, *, frozen: bool) -> dict[str, Any]:
-        """In the compute type, with the parameters on rank 0 only, and frozen ones only if `frozen`."""
+        """Returns the state in the compute type, with parameters on rank 0 only, and frozen ones only if `frozen`."""
         entries = self.begin_reading(call)
         weights: dict[nn.Parameter, Tensor] = {}
         for parameter in self._zero.names:
@@ -79,7 +79,7 @@ class ModelState:
 
     @contextmanager
     def watching_the_base(self) -> Iterator[None]:
-        """Around a load. An adapter's export must hold the frozen weights that its base model no longer has."""
+        """Notes the frozen weights that a load changes, since an adapter's export must then hold them too."""
         zero, registry = self._zero, self._zero.registry
         if not has_adapters(registry.model):
             yield
@@ -97,7 +97,7 @@ class ModelState:
             )
 
     def _frozen_checksums(self) -> dict[nn.Parameter, int]:
-        """Of this rank's shards in the compute type, to which a checkpoint may have rounded them."""
+        """Returns checksums of this rank's frozen shards, rounded to the compute type as a checkpoint may be."""
         registry, checksums = self._zero.registry, {}
         frozen = set(Unwrapped(registry.model).model.parameters()) - registry.ever_trained
         for shard in (shard for shard in self._zero.shards if shard.parameter in frozen and shard.master.numel):
@@ -109,7 +109,7 @@ class ModelState:
         return checksums
 
     def begin_reading(self, call: str) -> dict[str, Any]:
-        """The model's state dict with its own parameters in it, once every value is settled."""
+        """Completes pending writes, and returns the model's state dict with its own parameters in it."""
         self._mesh.sync.synchronize(call)
         self._saver.finish()
         self._zero.require_whole()
@@ -118,5 +118,5 @@ class ModelState:
         return self._zero.registry.state_entries()
 
     def whole(self, parameter: nn.Parameter) -> Tensor:
-        """A copy on every rank, in the compute type."""
+        """All-gathers a parameter in the compute type, on every rank."""
         return self._zero.whole(parameter, self._zero.registry.dtypes[parameter])

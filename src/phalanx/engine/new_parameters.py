@@ -16,7 +16,10 @@ class NewParameters:
         self._mesh, self._zero, self._updater, self._saver = mesh, zero, updater, saver
 
     def admit(self) -> None:
-        """Before an engine call. If the model has changed it is collective, and a refusal changes nothing."""
+        """Takes in new parameters before an engine call.
+
+        If there are any it is collective; a refusal changes nothing.
+        """
         mesh, zero, registry = self._mesh, self._zero, self._zero.registry
         if not registry.newcomers():
             return

@@ -1,4 +1,4 @@
-"""Ends a training step: totals it over the ranks, then updates the weights or skips it, on all ranks alike.
+"""Ends a training step: all-reduces its totals, then updates the weights or skips the step, on all ranks alike.
 
 The step's gradient is that of total sum / total count, but the total is known only at the end. So the ranks
 agree on a divisor near it, backpropagate `sum * scale / divisor`, and correct by
@@ -28,7 +28,7 @@ from phalanx.record import recorder
 
 @dataclass
 class StepState:
-    """What a step has gathered so far."""
+    """What a step has accumulated so far."""
 
     call: str
     accumulator: MetricAccumulator
@@ -76,12 +76,12 @@ class OptimizerStep:
         require_same_epochs(epochs)
         if odd := first_different(settings[: self._mesh.working]):
             raise UsageError(
-                f"the optimizer has {settings[0]} on rank 0, but {settings[odd]} on rank {odd}; set rates from "
-                "values that all ranks share, such as a step's result"
+                f"the optimizer has {settings[0]} on rank 0, but {settings[odd]} on rank {odd}; set learning rates "
+                "from values that all ranks share, such as a step's result"
             )
         if True in counted and False in counted:
             raise UsageError("some ranks passed `count` to engine.backward() and others did not")
-        if step.manual:  # a rank without rows learns the kind of step only now
+        if step.manual:  # a rank without samples learns the kind of step only now
             step.divisor, self.most_micro_batches = self.manual_divisor(counted=True in counted), max(backwards)
         totals = step.accumulator.total(
             metric_reports, reducer.finish(self._mesh.of_data_ranks(unused), set().union(*copies))

@@ -1,7 +1,7 @@
 """Keeps the data ranks on one model: refuses parameters and buffers that each rank writes from its own samples.
 
 A comparison makes the host wait for the GPU. So a tensor is compared in the first, second, fourth and so on of the
-consecutive steps that write it. A write to a buffer's `.data` leaves no mark, so buffers also have regular turns.
+consecutive steps that write it. A write to a buffer's `.data` leaves no mark, so buffers are also checked regularly.
 """
 
 import math
@@ -44,7 +44,7 @@ class ReplicaCheck:
         self._streaks: Counter[str] = Counter()
 
     def report(self, step: int, passes: int) -> dict[str, Any]:
-        """What was written since the last step, and what is due for a comparison, after `passes` forward passes."""
+        """Lists what was written since the last step, and what is due for a comparison."""
         if not self._is_on:
             return {"written": [], "due": [], "passes": passes}
         before, self._stamps = self._stamps, self._take_stamps()
@@ -57,10 +57,10 @@ class ReplicaCheck:
         return {"written": sorted(written), "due": sorted(due), "passes": passes}
 
     def check(self, reports: Sequence[Mapping[str, Any]]) -> None:
-        """Collective, before the update.
+        """Compares the tensors that are due, before the update. Collective.
 
-        What moves once a pass, such as a spectral norm's vector, lags on a rank that had fewer passes. That rank is
-        not compared, and takes the values of one that had the most.
+        What changes once a forward pass, such as a spectral norm's vector, lags on a rank that had fewer passes. That
+        rank is not compared, and takes the values of one that had the most.
         """
         mesh = self._mesh
         passes = [report["passes"] for report in mesh.of_data_ranks(reports, 0)]
@@ -98,14 +98,14 @@ class ReplicaCheck:
         return {name: held[name] for name in names if held.get(name) is not None}
 
     def _take_stamps(self) -> dict[str, tuple[int, int]]:
-        """Of what no update writes. A stamp changes when its tensor is written or replaced."""
+        """Stamps the buffers and frozen parameters. A stamp changes when its tensor is written or replaced."""
         frozen = ((self._name(p), p) for p in self._zero.registry.resident if not p.requires_grad)
         tensors = (*frozen, *((name, getattr(*place)) for name, place in self._buffers.items()))
         return {name: (id(t), t._version) for name, t in tensors if t is not None and not t.is_inference()}
 
 
 def _summary(tensor: Tensor) -> list[Any]:
-    """Its shape, the sum of its finite values' magnitudes, their sum, and how many values are not finite."""
+    """Returns the shape, the sum of the finite values' magnitudes, their sum, and how many are not finite."""
     values = tensor.detach().to_dense()
     sums = torch.zeros(3, dtype=torch.float64, device=values.device)
     for chunk in (torch.view_as_real(values) if values.is_complex() else values).flatten().split(_CHUNK):

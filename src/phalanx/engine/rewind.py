@@ -1,4 +1,4 @@
-"""Undoes the side effects of code that the engine runs more often than the script would: a loss on trial, or a step."""
+"""Undoes the side effects of code that the engine runs more often than the script would: a loss, or a whole step."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ class Rewind:
         self._model, self._loss_fn, self._device = model, loss_fn, device
 
     def keep_generators(self) -> Callable[[], None]:
-        """Returns what sets torch's random number generators back."""
+        """Returns a function that restores torch's random number generators."""
         on_cpu, on_device = torch.get_rng_state(), random_state(self._device)
 
         def restore() -> None:
@@ -32,7 +32,7 @@ class Rewind:
         return restore
 
     def keep_all(self) -> Callable[[], None]:
-        """The same for all generators, the buffers, and the Python variables that the model and the loss name."""
+        """Returns a function that restores all generators, the buffers, and the model's and loss's Python variables."""
         variables = Variables(self._model, self._loss_fn)
         held, values = everything(variables), (value for scope in variables.scopes for value in scope.read().values())
         found = (leaf for value in values for _, leaf in leaves(value, variables.is_whole))

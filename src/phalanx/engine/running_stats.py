@@ -24,6 +24,6 @@ class RunningStats:
             statistic.data.copy_(kept)
 
     def mend(self) -> None:
-        """Finite values stay, as under torch's own loss scaler."""
+        """Restores the statistics that are not finite. Finite ones stay, as under torch's own loss scaler."""
         for statistic, kept in zip(self._statistics, self._kept, strict=True):
             statistic.data.copy_(torch.where(statistic.isfinite(), statistic, kept))

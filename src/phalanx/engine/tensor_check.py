@@ -11,7 +11,7 @@ _TOLERANCE = 0.01  # a GPU's sums vary in their last bits, and a missing one cha
 
 
 def require_replicated_equal(mesh: Mesh, shards: Sequence[Shard], loss: float) -> None:
-    """After the gradients are summed. Collective, and it reads the device."""
+    """Compares the loss and the replicated parameters' gradients. Collective, and it waits for the device."""
     whole = [(s.placement.names[0], s.grad) for s in reversed(shards) if s.grad and not s.placement.split]
     found = {"the loss": loss}
     for name, grad in whole:

@@ -12,7 +12,7 @@ from phalanx.runtime.device import HOST
 from phalanx.runtime.storage import FlatBuffer, MemoryStore, PendingFetch, Stores
 
 WINDOW = 1 << 21  # elements
-_BESIDE_A_CARD = 8  # windows as one, since there the update has many threads, or the card itself, to fill
+_BESIDE_A_CARD = 8  # windows as one, since there the update has many threads, or the GPU itself, to fill
 
 
 @dataclass

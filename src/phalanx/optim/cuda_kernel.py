@@ -45,7 +45,7 @@ def _adam(
 
 
 def launch(part: Any, settings: Any, grad_scale: float) -> None:
-    """For an `AdamSlice` and its `AdamSettings`. The factors are worked out here, in float64."""
+    """Updates an `AdamSlice` with its `AdamSettings`. The factors are computed here, in float64."""
     numel, lr, decay = part.master.numel(), settings.lr, settings.weight_decay
     factors = (
         grad_scale,

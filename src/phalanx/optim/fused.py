@@ -70,7 +70,7 @@ def adam_update(slices: Sequence[AdamSlice], settings: AdamSettings, grad_scale:
 
 @cache
 def _cuda_kernel(device: torch.device) -> Callable[[AdamSlice, AdamSettings, float], None] | None:
-    """Tried on scratch values, so that a failure leaves no update half done."""
+    """Returns the Triton kernel if it works on scratch values, so that a failure leaves no update half done."""
     ours, torchs = _trial_slice(device), _trial_slice(device)
     settings = AdamSettings(0.25, 0.5, 0.75, 1e-3, 0.125, True)
     try:
@@ -93,7 +93,7 @@ def _trial_slice(device: torch.device) -> AdamSlice:
 
 
 def _check(part: AdamSlice) -> None:
-    """The kernel sees only addresses, so a wrong tensor would corrupt memory."""
+    """Validates a slice. The kernel sees only addresses, so a wrong tensor would corrupt memory."""
     numel, device = part.master.numel(), part.master.device
     for index, tensor in enumerate((part.master, part.exp_avg, part.exp_avg_sq, part.grad, part.copy)):
         if tensor is None:
@@ -109,7 +109,7 @@ def _check(part: AdamSlice) -> None:
 
 
 def _batches(slices: Sequence[AdamSlice]) -> Iterator[list[AdamSlice]]:
-    """Flat runs of the slices, grouped so that their fp32 gradients take bounded memory."""
+    """Groups flat runs of the slices so that their fp32 gradients take bounded memory."""
     limit = _BATCH["cpu" if slices[0].master.is_cpu else "cuda"]
     batch: list[AdamSlice] = []
     held = 0

@@ -44,7 +44,7 @@ class Optimizers:
         groups = [group for optimizer in self.all for group in optimizer.param_groups]
         values = [[len(group["params"]), *map(group.get, _SHARED_SETTINGS)] for group in groups]
         text = repr(tree_map_only(Tensor, Tensor.tolist, values))
-        return f"a first rate of {self.lr:g} (checksum of all groups {zlib.crc32(text.encode()):08x})"
+        return f"a first learning rate of {self.lr:g} (checksum of all groups {zlib.crc32(text.encode()):08x})"
 
     def allow(self, parameters: Collection[nn.Parameter]) -> None:
         self._parameters.update(parameters)
@@ -54,7 +54,7 @@ class Optimizers:
         return {p for optimizer in self.all for group in optimizer.param_groups for p in group["params"]}
 
     def check_groups(self) -> None:
-        """Groups may be added at any time, so this runs before every step."""
+        """Validates the parameter groups. A script may add one at any time, so this runs before every step."""
         seen: set[Tensor] = set()
         for optimizer in self.all:
             for number, group in enumerate(optimizer.param_groups):
@@ -118,7 +118,7 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_code(state: Any) -> Any:
-    """Functions and optimizers in a state belong to the script, which makes them again."""
+    """Drops functions and optimizers from a state, since the script makes them again."""
     if isinstance(state, dict) and type(state) is dict:
         return {key: _without_code(value) for key, value in state.items() if not _is_code(value)}
     return [_without_code(item) for item in state] if isinstance(state, list) else state

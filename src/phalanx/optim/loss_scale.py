@@ -17,7 +17,7 @@ class LossScale:
             self.value, self._clean_steps, self._overflows = min(2 * self.value, 2.0**64), 0, 0
 
     def note_overflow(self) -> str:
-        """Returns words for the warning."""
+        """Counts an overflow, which may lower the scale, and returns words for the warning."""
         if not self._settings:
             return ""
         before, self._clean_steps = self.value, 0

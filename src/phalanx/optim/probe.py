@@ -1,4 +1,4 @@
-"""Finds out by experiment whether an optimizer treats each element on its own, and so can run on shards."""
+"""Finds out by experiment whether an optimizer is element-wise, so that its state can be sharded."""
 
 import inspect
 from typing import Any
@@ -15,7 +15,7 @@ def is_elementwise(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Whether this group's update of whole tensors equals its update of the same tensors in two parts."""
     generator = torch.Generator().manual_seed(0)
     # Rows of very different sizes, so that any norm or mean over a tensor differs from that over a part.
-    # Gradients share a direction, since an optimizer that tunes its own rate keeps still on noise.
+    # Gradients share a direction, since an optimizer that tunes its own learning rate keeps still on noise.
     tensors = [
         (torch.randn(1 + _STEPS, *shape, generator=generator) + 2 * torch.randn(shape, generator=generator))
         * torch.logspace(-1, 1, shape[0]).view(-1, *[1] * (len(shape) - 1))
@@ -42,7 +42,7 @@ def _twin(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor])
     accepted = inspect.signature(type(optimizer).__init__).parameters
     settings = {key: value for key, value in group.items() if key != "param_names"}
     settings |= {key: None for key in ("fused", "capturable") if key in group}  # they may need CUDA
-    settings |= {"params": parameters, "lr": 0.1}  # a warm-up may hold the real rate at zero
+    settings |= {"params": parameters, "lr": 0.1}  # a warm-up may hold the real learning rate at zero
     return type(optimizer)([settings], **{key: value for key, value in optimizer.defaults.items() if key in accepted})
 
 

@@ -1,4 +1,4 @@
-"""Applies the script's optimizers to the fp32 masters.
+"""Applies the script's optimizers to the fp32 master weights.
 
 The optimizers stay live: their groups are read at every update. Their state lives in the shards.
 """
@@ -83,7 +83,7 @@ class Updater:
             scheduler.step()
 
     def _run_steps(self, optimizer: Optimizer, numbers: Mapping[Shard, int], grad_scale: float) -> None:
-        """The optimizer's own `step`, on masters. Even with none, its hooks and its scheduler see a step.
+        """Calls the optimizer's own `step` on the master weights. Even with none, its hooks and scheduler see a step.
 
         State on disk comes a bucket at a time. Each call then finds the groups as the first did.
         """
@@ -129,7 +129,7 @@ class Updater:
             self._keep_state(shard, state)
 
     def _keep_state(self, shard: Shard, state: Mapping[str, Any]) -> None:
-        """What has one element for each of the shard's goes to the store. The rest is small, and stays as it is."""
+        """Moves per-element state to the optimizer's store. The rest is small, and stays as it is."""
         earlier, shard.state = shard.state, dict(state)
         for key, value in state.items():
             if isinstance(value, Tensor) and key != "step" and value.shape == shard.shape:
@@ -147,7 +147,7 @@ class Updater:
 def _cut_state(
     shard: Shard, state: dict[str, Any], optimizer: Optimizer, group: dict[str, Any], device: torch.device
 ) -> dict[str, Any]:
-    """State that an optimizer already has, from its constructor or from earlier training."""
+    """Shards the state that an optimizer already has, from its constructor or from earlier training."""
     if any(isinstance(value, Tensor) and value.is_meta for value in state.values()):
         return first_state(optimizer, group, torch.zeros(shard.shape, device=device))
     cut = dict(state)

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 
 class BufferPool:
-    """On CUDA it keeps nothing, since torch's caching allocator is a pool that activations can use too.
+    """Reuses scratch buffers on the CPU. On CUDA it keeps nothing, since torch's caching allocator is a better pool.
 
     That allocator reuses a freed buffer at once on the stream that took it. Whoever hands a buffer to another stream
     must hold it until the first has been ordered after that work.
@@ -23,7 +23,7 @@ class BufferPool:
         self._lent: set[int] = set()  # addresses, since the last trim
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """A flat tensor with arbitrary contents. Dropping it and all its views gives the memory back."""
+        """Returns a flat tensor with arbitrary contents. Dropping it and all its views gives the memory back."""
         if self._device.type == "cuda":
             with torch.inference_mode(False):
                 return torch.empty(numel, dtype=dtype, device=self._device)
@@ -68,17 +68,17 @@ def is_shared(tensor: Tensor) -> bool:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's memory, whatever its type. It is never a copy, so it can be written to."""
+    """Views a contiguous tensor's memory as bytes. It is never a copy, so it can be written to."""
     return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)  # a single element may have any stride
 
 
 def bytes_to_read(tensor: Tensor) -> Tensor:
-    """Any dense tensor's values in order: a copy if its memory holds them otherwise."""
+    """Returns any dense tensor's values in order, as bytes: a copy if its memory holds them otherwise."""
     return as_bytes(tensor.data.resolve_conj().resolve_neg().contiguous())
 
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:
-    """In place, so that its views follow. A tensor that is expanded, or does not fit, takes `value`'s memory."""
+    """Writes in place, so that views follow. A tensor that is expanded, or does not fit, takes `value`'s memory."""
     is_alike = (tensor.dtype, tensor.layout) == (value.dtype, value.layout)
     if is_alike and tensor.layout not in (torch.strided, torch.sparse_coo):  # these ignore an assignment to `.data`
         with torch.no_grad():

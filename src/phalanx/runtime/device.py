@@ -17,7 +17,7 @@ _host_copies = WeakIdKeyDictionary()  # of uploaded tensors, with the version at
 
 
 def pick_device(setting: str, local_rank: int) -> torch.device:
-    """This rank's device, made current. Ranks share the cards in turn when there are fewer cards than ranks."""
+    """Returns this rank's device, and makes it current. Ranks share the GPUs in turn if there are too few."""
     if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     cards = torch.cuda.device_count()
@@ -29,7 +29,7 @@ def pick_device(setting: str, local_rank: int) -> torch.device:
 
 
 def gpu_identity(device: torch.device) -> str | None:
-    """Equal for ranks that NCCL would find on one card. It takes those with different NCCL_HOSTIDs for two hosts."""
+    """Identifies the GPU as NCCL does, which takes ranks with different NCCL_HOSTIDs to be on different nodes."""
     if device.type != "cuda":
         return None
     return f"{torch.cuda.get_device_properties(device).uuid}{os.environ.get('NCCL_HOSTID', '')}"
@@ -43,7 +43,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def is_frugal(device: torch.device) -> bool:
-    """Whether to cast a weight again rather than keep a copy: a card's memory is scarce, and quick to fill."""
+    """Whether to cast a weight again rather than keep a copy. A GPU's memory is scarce, and quick to fill."""
     return device.type == "cuda"
 
 
@@ -95,7 +95,7 @@ def host_copy_of(tensor: Tensor) -> Tensor | None:
 
 
 def keep_for_current_stream(tensor: Tensor, owner: torch.cuda.Stream | None) -> None:
-    """For a tensor that `owner` allocated: once it is freed, its memory is not reused before this stream is done."""
+    """Keeps the memory of a tensor that `owner` allocated from being reused before the current stream is done."""
     if owner is not None and owner != (here := torch.cuda.current_stream(owner.device)):
         tensor.record_stream(here)
 
@@ -115,7 +115,10 @@ class Copy:
     origin: torch.cuda.Stream  # current when the copy began; the allocator reuses the GPU's buffer on this stream
 
     def order(self) -> None:
-        """Later work on `origin` waits for the copy, and the host does not. Only then may the buffer be freed."""
+        """Makes later work on `origin` wait for the copy, while the host does not.
+
+        Only then may the buffer be freed.
+        """
         self.origin.wait_event(self.event)
 
     def finish(self) -> None:
@@ -124,7 +127,7 @@ class Copy:
 
 
 class Copier:
-    """Copies between the host and a card, on a side stream for each direction.
+    """Copies between the CPU and a GPU, on a side stream for each direction.
 
     A copy follows the work that was queued before it, and every earlier copy to or from the same host memory.
     """

@@ -1,4 +1,4 @@
-"""Which of a host's file systems a folder is on."""
+"""Tells which file system a folder is on."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import psutil
 
 
 def file_system_of(folder: str | Path) -> str:
-    """Its type, such as `tmpfs` or `nfs4`; empty if that cannot be told."""
+    """Returns the file system's type, such as `tmpfs` or `nfs4`, or an empty string if that cannot be told."""
     try:
         kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     except (OSError, UnicodeError):  # psutil reads a mount's options as UTF-8

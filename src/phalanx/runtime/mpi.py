@@ -44,7 +44,7 @@ class MpiTask:
 
     @property
     def address(self) -> str:
-        """Where the tasks meet. MPI's variables name no node, so several nodes need MASTER_ADDR."""
+        """The address of the rendezvous. MPI's variables name no node, so several nodes need MASTER_ADDR."""
         given = os.environ.get("MASTER_ADDR")
         may_be_one_node = self.local_size is None and self.local_rank in (None, self.rank)
         if self.local_size == self.size or (may_be_one_node and not given):

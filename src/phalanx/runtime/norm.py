@@ -12,7 +12,7 @@ _SERIAL = 1 << 15  # torch sums this many elements on one thread
 
 @torch.no_grad()
 def sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """A float64 scalar on `device`, whose bits do not depend on the number of threads."""
+    """Returns a float64 scalar on `device`, whose bits do not depend on the number of threads."""
     tensors = [tensor.contiguous() for tensor in tensors if tensor.numel()]
     total = torch.zeros((), dtype=torch.float64, device=device)
     if not tensors:

@@ -33,5 +33,5 @@ def advance_global_rng() -> None:
 
 
 def generator_states(device: torch.device) -> list[bytes]:
-    """They change with every draw from torch's global generators."""
+    """Returns the states of torch's global generators, which change with every draw."""
     return [state.numpy().tobytes() for state in (torch.get_rng_state(), random_state(device)) if state is not None]

@@ -1,7 +1,7 @@
-"""Flat tensors that live on the device, in host memory or on disk, behind one way to read and write them.
+"""Flat buffers that live on the device, in CPU memory or on disk, behind one way to read and write them.
 
-A user of a slab fetches it to where the work is, and puts the result back. Where the slab already is there,
-both are free. Otherwise they travel through pooled buffers while the caller works on something else.
+A caller fetches a `FlatBuffer` to where the work is, and puts the result back. If it already is there, both are free.
+Otherwise the values travel through pooled memory while the caller works on something else.
 
 Invariant: a store moves data in the order asked, so a fetch sees every earlier put.
 """
@@ -28,7 +28,7 @@ from phalanx.runtime.device import HOST, Copier, Copy, is_frugal, keep_for_curre
 PendingFetch = Callable[[], Tensor]  # waits for a fetch, and returns the flat tensor
 _Moves = deque[tuple[Callable[[], object], Tensor]]
 
-# A move is waited for once this many bytes or moves have followed it, which bounds the buffers.
+# A copy is waited for once this many bytes or copies have followed it, which bounds the buffers.
 _IN_FLIGHT_BYTES, _IN_FLIGHT_MOVES = 64 << 20, 64
 
 
@@ -41,11 +41,11 @@ class FlatBuffer(ABC):
 
     @abstractmethod
     def fetch(self, device: torch.device) -> PendingFetch:
-        """Starts to bring the values. What arrives may be the slab's own memory."""
+        """Starts to bring the values. What arrives may be the buffer's own memory."""
 
     @abstractmethod
     def blank(self, device: torch.device) -> Tensor:
-        """A flat tensor to fill and `put`, without the cost of fetching."""
+        """Returns a flat tensor to fill and `put`, without the cost of fetching."""
 
     @abstractmethod
     def put(self, values: Tensor) -> None:
@@ -53,7 +53,7 @@ class FlatBuffer(ABC):
 
     @abstractmethod
     def snapshot(self) -> Tensor:
-        """A new copy on the host. Any thread may call it, once the store has settled."""
+        """Returns a new copy on the CPU. Any thread may call it, once the store has settled."""
 
     @property
     def widest(self) -> torch.dtype:
@@ -64,7 +64,7 @@ class FlatBuffer(ABC):
         return self.fetch(device)()
 
     def runs(self, nbytes: int) -> Iterator[tuple[int, "FlatBuffer"]]:
-        """Consecutive parts of at most `nbytes`, each with its start."""
+        """Yields consecutive parts of at most `nbytes`, each with its start."""
         step = max(nbytes // self.dtype.itemsize, 1)
         return ((start, self.part(start, min(step, self.numel - start))) for start in range(0, self.numel, step))
 
@@ -89,7 +89,7 @@ class _Upload:
 
 
 class BufferStore(ABC):
-    """One tier of one engine."""
+    """One engine's memory on one tier: the device, the CPU or a disk."""
 
     frugal = False
 
@@ -97,19 +97,19 @@ class BufferStore(ABC):
         """`device` is the engine's."""
         self._copier = Copier(device)
         self._pools = {place: BufferPool(place, pinned=place != device) for place in (device, HOST)}
-        # The moves under way in each direction: how to wait, and the buffer in use. Neither waits for the other's.
+        # The copies under way in each direction: how to wait, and the buffer in use. Neither waits for the other's.
         self._incoming: _Moves = deque()
         self._outgoing = self._incoming.copy()
 
     @abstractmethod
     def allocate(self, numel: int, dtype: torch.dtype, *, travels: bool = False) -> FlatBuffer:
-        """Zeros. Only what `travels` to or from the device in every step is worth pinning."""
+        """Allocates zeros. Only what `travels` to or from the device in every step is worth pinning."""
 
     def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self._pools[device].take(numel, dtype)
 
     def hold(self, wait: Callable[[], object], buffer: Tensor, *, incoming: bool = False) -> None:
-        """Keeps a buffer until its move has ended. A large move goes on beside the small ones that follow it."""
+        """Keeps a buffer alive until its copy has ended. A large copy goes on beside the small ones that follow it."""
         moving = self._incoming if incoming else self._outgoing
         moving.append((wait, buffer))
         while len(moving) > _IN_FLIGHT_MOVES or (
@@ -124,7 +124,7 @@ class BufferStore(ABC):
         self._copier.finish()
 
     def to_device(self, source: Tensor, target: Tensor, *, lent: bool) -> PendingFetch:
-        """The host waits only if the source is `lent`, and so will be written again soon."""
+        """Starts a copy to the device. The host waits only if the source is `lent`, and so will soon be rewritten."""
         copy = self._copier.start(target, source)
         if lent:
             self.hold(copy.finish, source, incoming=True)
@@ -216,7 +216,7 @@ class DiskStore(BufferStore):
         return buffer
 
     def rewind(self) -> None:
-        """Lends the file's space again. Slabs from now on start with arbitrary contents."""
+        """Reuses the file's space. Buffers from now on start with arbitrary contents."""
         self._end = 0
 
     def submit(self, move: Callable[[], None]) -> Future[None]:
@@ -286,7 +286,7 @@ class DiskBuffer(FlatBuffer):
 
 
 class Stores:
-    """Where an engine keeps what. On CPU ranks the device is the host, so `cpu` moves nothing."""
+    """Where an engine keeps what. On CPU ranks, offloading to `cpu` moves nothing."""
 
     def __init__(self, device: torch.device, optimizer: str, parameters: str, folder: str | None) -> None:
         self.device = MemoryStore(device)
@@ -301,7 +301,7 @@ class Stores:
         self._all, self._has_stepped = set(tiers.values()), False
 
     def buffer(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """On the device. All-gathers, reductions and the update share one pool, as each is busiest at another time."""
+        """Returns scratch memory on the device. All-gathers, reductions and the update share one pool."""
         return self.optimizer.buffer(numel, dtype, self.device.place)
 
     def settle(self) -> None:

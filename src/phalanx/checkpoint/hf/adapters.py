@@ -22,7 +22,10 @@ _PREFIX = "base_model.model."
 
 
 class AdapterExport:
-    """peft picks the keys, from a twin without values. Kinds other than LoRA may compute theirs, so they get them."""
+    """Lets peft pick the keys, from a shadow copy without values.
+
+    Adapters other than LoRA get values, to compute theirs.
+    """
 
     def __init__(
         self,
@@ -85,7 +88,9 @@ class AdapterExport:
         return picked
 
     def _in_origin(self, name: str) -> str:
-        """peft does not translate between a composite model and its language model, so a tensor gets both names."""
+        """Gives a tensor both its names, since peft does not translate between a composite model and its language
+        model.
+        """
         for ours, theirs in self._renamed.items():
             if name.startswith(f"{ours}."):
                 return theirs + name.removeprefix(ours)
@@ -93,7 +98,10 @@ class AdapterExport:
 
 
 def _name_targets_in_full(path: Path, keys: Collection[str]) -> None:
-    """A full name matches in only one of the two classes, and a short one may match in the vision tower too."""
+    """Names the targets for both classes.
+
+    A full name matches in only one, and a short one may match the vision tower.
+    """
     settings = json.loads(path.read_bytes())
     if settings["peft_type"] == "LORA" and not settings.get("target_parameters"):
         layers = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in keys if ".lora_" in key}
@@ -101,12 +109,12 @@ def _name_targets_in_full(path: Path, keys: Collection[str]) -> None:
 
 
 def _running_statistics(model: nn.Module) -> list[Tensor]:
-    """They change in training even where the layer's parameters are frozen."""
+    """Returns the norms' running statistics, which change in training even where the parameters are frozen."""
     norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
     return [buffer for norm in norms for buffer in norm.buffers()]
 
 
 def _local(name: str | None) -> str | None:
-    """peft reads the base model's config to learn whether the vocabulary grew. The cached one needs no hub."""
+    """Points peft at the cached config of the base model, which it reads to learn whether the vocabulary grew."""
     cached = cached_file(name, "config.json") if name and is_hub_name(name) else None
     return str(cached.parent) if cached else name

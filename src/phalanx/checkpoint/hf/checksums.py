@@ -15,7 +15,7 @@ from phalanx.errors import ConfigError, some
 
 
 def tensor_checksum(tensor: LazyTensor) -> int:
-    """Reads a few MiB at a time."""
+    """Returns a tensor's checksum, reading a few MiB at a time."""
     checksum = zlib.crc32(f"{tensor.dtype} {tensor.shape}".encode())
     if not tensor.shape:
         return zlib.crc32(file_bytes(tensor.read(())), checksum)
@@ -27,13 +27,13 @@ def tensor_checksum(tensor: LazyTensor) -> int:
 
 
 def require_same_weights(source: Source, group: Group, call: str) -> None:
-    """Reads nothing if all ranks have the very same files. Collective."""
+    """Raises if the ranks' weights differ. It reads nothing if all have the very same files. Collective."""
     if first_different(copies := run_or_raise(group, call, _identify(source))):
         _common_checksum(source, copies, group, call)
 
 
 def weights_checksum(source: Source, group: Group, call: str) -> int:
-    """It does not depend on the files' format or shards. Raises if the ranks' weights differ. Collective."""
+    """Returns a checksum that does not depend on the files' format. Raises if the ranks' weights differ. Collective."""
     return _common_checksum(source, run_or_raise(group, call, _identify(source)), group, call)
 
 
@@ -62,7 +62,7 @@ def _checksums(source: Source, reader: int, readers: int) -> LocalWork:
 
 
 def _identify(source: Source) -> LocalWork:
-    """Equal only for the very same files, which a shared file system may show to several nodes."""
+    """Returns a value that is equal only for the very same files, which a shared file system may show to many nodes."""
     entry = entry_file(source)
     yield
     return str([_identity(path) for path in (entry, *files_of(entry)) if path.is_file()])

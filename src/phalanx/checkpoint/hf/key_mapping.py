@@ -1,4 +1,4 @@
-"""Between a Hugging Face model's own names and the keys in its files, by transformers' conversion mapping.
+"""Maps a Hugging Face model's own names to the keys in its files, by transformers' conversion mapping.
 
 Most keys are only renamed, and are read in place. The rest go through a converter in groups, such as all the
 experts of a layer. A group is first converted on the meta device, which tells its results' names and shapes.

@@ -1,4 +1,4 @@
-"""Finds a model's files: on the disk, in the hub's cache, or else on the hub, with one download for each host.
+"""Finds a model's files: on the disk, in the hub's cache, or else on the hub, with one download for each node.
 
 Invariant: weights that are in the cache are used without a word to the hub. Reading the model's config has
 just moved the cache to the newest revision, if the hub can be reached.
@@ -22,7 +22,7 @@ _SMALL_FILES = ("config.json", "generation_config.json")
 
 
 def download_once(source: Source, host: Group, call: str) -> None:
-    """Collective. The first of the ranks that share a cache fills it."""
+    """Downloads a model's files on the first of the ranks that share a cache. Collective."""
     place = None
     if is_hub_name(source):
         from huggingface_hub import constants
@@ -78,7 +78,7 @@ def _cached(name: str) -> Path | None:
 
 
 def _download_if_absent(name: str) -> LocalWork:
-    """On a thread, so that the wait counts as progress. The hub's client has timeouts of its own."""
+    """Downloads on a thread, so that the wait counts as progress. The hub's client has timeouts of its own."""
     if _cached(name):
         return
     outcome: Future[None] = Future()
@@ -122,7 +122,7 @@ def _download(name: str) -> None:
 
 
 def _revision(name: str, file: str) -> str | None:
-    """Unlike a download, this fails at once when the hub is down."""
+    """Asks the hub for the revision. Unlike a download, this fails at once when the hub is down."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
     try:

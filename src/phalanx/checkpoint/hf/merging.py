@@ -1,4 +1,4 @@
-"""A LoRA model as the plain model that computes the same. peft merges each layer, on a twin with whole values."""
+"""Merges a LoRA model into the plain model that computes the same. peft merges each layer on a shadow copy."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from phalanx.model.huggingface import is_hugging_face
 
 
 def merged_state(model: nn.Module, lazy: Callable[[Tensor], LazyTensor]) -> tuple[Any, dict[str, LazyTensor], bool]:
-    """The plain model, its state, and whether weights that were tied now differ.
+    """Returns the plain model, its state, and whether weights that were tied now differ.
 
     An adapter on one side of a tie changes that side alone. `merge_and_unload` would change both.
     """

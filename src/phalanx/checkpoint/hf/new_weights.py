@@ -15,7 +15,7 @@ Init = Callable[[nn.Module], object]
 
 
 def completed(init: Init, model: nn.Module) -> Init:
-    """A Hugging Face model's `_init_weights` knows neither the models inside it nor adapters. Others stay as given."""
+    """Extends a Hugging Face model's `_init_weights` to the models inside it and to adapters. Others stay as given."""
     owner = getattr(init, "__self__", None)
     if is_hugging_face(owner, "PreTrainedModel") and getattr(init, "__name__", "") == "_init_weights":
         return NewWeights(model, owner).initialise

@@ -43,7 +43,7 @@ class Origin:
         self._checksums: dict[str, int] = {}
 
     def remember(self) -> None:
-        """On the rank that writes exports, which reads the carried tensors again each time."""
+        """Keeps the files' places on the rank that writes exports, which reads the carried tensors again each time."""
         self._checksums = {key: tensor_checksum(tensor) for key, tensor in self.carried.items()}
 
     def completed(self, model: Any, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:

@@ -1,4 +1,4 @@
-"""A model's first weights from a Hugging Face name or folder: what `from_pretrained` would load, a box at a time."""
+"""Reads from a Hugging Face name or folder what `from_pretrained` would load, a shard at a time."""
 
 import json
 import re
@@ -168,7 +168,7 @@ def _prediction_layers(settings: dict[str, Any]) -> list[str]:
 
 
 def _is_constant(key: str, tensor: LazyTensor) -> bool:
-    """Older files hold masks and positions, which the model computes."""
+    """Whether a key is a mask or positions, which older files hold and the model computes."""
     name = key.rpartition(".")[2]
     if name in ("bias", "causal_mask"):
         return len(tensor.shape) == 4
@@ -211,7 +211,7 @@ def _settings(path: Path) -> dict[str, Any]:
 
 
 def _generation_config(model: Any, folder: Path) -> Any:
-    """The folder's own, such as a chat model's end tokens, unless the script has set any."""
+    """Reads the folder's generation config, such as a chat model's end tokens, unless the script has set any."""
     current = getattr(model, "generation_config", None) if is_hugging_face(model, "PreTrainedModel") else None
     if current is None or not (folder / "generation_config.json").is_file():
         return None

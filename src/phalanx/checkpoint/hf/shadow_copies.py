@@ -1,6 +1,6 @@
 """Copies of a tree of modules that hold other tensors, or no adapters.
 
-A library's own code can run on a twin, with whole values or with none, while the model stays sharded and unchanged.
+A library's own code can run on such a copy, with whole values or with none, while the model stays sharded.
 """
 
 import copy
@@ -14,7 +14,7 @@ from phalanx.model.huggingface import is_hugging_face
 
 
 def twin(module: nn.Module, value: Callable[[Tensor], Tensor]) -> Any:
-    """Each parameter and buffer is replaced by its `value`. Ties are kept."""
+    """Copies a tree of modules, with each parameter and buffer replaced by its `value`. Ties are kept."""
 
     @cache
     def replaced(tensor: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class Transport(ABC):
     size: int
 
     def completion(self, work: Work) -> Callable[[], bool] | None:
-        """Where `wait` may return before the operation has ended: a question whether it has, which never blocks."""
+        """Returns a non-blocking test of whether the operation has ended, where `wait` may return before it has."""
         return None
 
     @abstractmethod
@@ -63,7 +63,7 @@ class Transport(ABC):
         return self.transfer([(outgoing[peer], peer) for peer in peers], [(incoming[peer], peer) for peer in peers])
 
     def shut_down(self) -> None:  # noqa: B027
-        """Before `close`, when all ranks close together: completes what peers still need. It may wait for them."""
+        """Completes what peers still need, before all ranks `close` together. It may wait for them."""
 
     @abstractmethod
     def close(self) -> None:

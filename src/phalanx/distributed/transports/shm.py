@@ -1,4 +1,4 @@
-"""The `shm` transport: CPU ranks on one host copy through a small shared file, and an operation runs at issue.
+"""The `shm` transport: CPU ranks on one node copy through a small shared file, and an operation runs at issue.
 
 Invariant: the file never has a name. The first rank makes it unlinked and its peers open it through /proc, so it
 vanishes with the last of them however they end. Its pages are reserved first, so touching one cannot fail.
@@ -26,7 +26,7 @@ class UnavailableError(Exception):
 
 
 def shm_identity() -> str | None:
-    """Equal for the processes of a host that can open each other's shared files."""
+    """Returns a value that is equal for the processes of a node that can open each other's shared files."""
     try:
         return f"{os.stat(FOLDER).st_dev} {os.readlink('/proc/self/ns/pid')}"
     except OSError:

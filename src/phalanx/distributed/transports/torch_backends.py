@@ -37,7 +37,7 @@ class _Pending:
         owner.unwaited += 1
 
     def is_done(self) -> bool:
-        """On CUDA, from any thread."""
+        """Whether the operation has ended on the GPU. Any thread may ask."""
         with torch.cuda.device(self._owner.device):  # or a new thread would take memory on the first GPU
             if requests := self._requests:
                 return all(request.is_completed() for request in requests)
@@ -140,7 +140,7 @@ class GlooTransport(TorchTransport):
         return self._pending([self.backend.broadcast(as_bytes(tensor), source)] if tensor.numel() else [])
 
     def transfer(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> Work:
-        # Gloo sends only from the host's memory.
+        # Gloo sends only from CPU memory.
         targets = [(as_bytes(tensor), peer) for tensor, peer in receives if tensor.numel()]
         landings = [target if target.is_cpu else torch.empty_like(target, device="cpu") for target, _ in targets]
         requests = [self.backend.recv([landing], peer, 0) for landing, (_, peer) in zip(landings, targets, strict=True)]
@@ -222,7 +222,10 @@ class NcclTransport(TorchTransport):
         return work
 
     def _is_idle(self) -> bool:
-        """The GPU runs a group's operations in order. That the host has waited for one says nothing of it."""
+        """Whether the GPU has finished the last operation, and so all of them.
+
+        That the host has waited says nothing.
+        """
         return self._last is None or self._last.is_done()
 
     def _gather(self, rows: Tensor, shard: Tensor) -> Any:

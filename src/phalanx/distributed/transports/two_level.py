@@ -1,7 +1,7 @@
-"""The transport of CPU ranks on several hosts: shared memory inside a host, and Gloo between hosts.
+"""The transport of CPU ranks on several nodes: shared memory inside a node, and Gloo between nodes.
 
-The ranks form a grid. A lane is the ranks at one place on every host, and carries its share of a collective, so a
-host sends and receives each value once however many ranks it has. Invariant: whatever needs a peer's help happens
+The ranks form a grid. A lane is the ranks at one place on every node, and carries its share of a collective, so a
+node sends and receives each value once however many ranks it has. Invariant: whatever needs a peer's help happens
 at issue, since peers may wait for their operations in different orders.
 """
 
@@ -20,15 +20,15 @@ _SHARED_OUT = 1 << 12  # from this many elements, a sum is worth dividing among 
 
 @dataclass(frozen=True)
 class Grid:
-    """Ranks fill one host after another, or are dealt to the hosts in turn."""
+    """Ranks fill one node after another, or are dealt to the nodes in turn."""
 
-    hosts: int
+    nodes: int
     lanes: int
     is_dealt: bool
 
     @staticmethod
     def of(homes: Sequence[Hashable]) -> "Grid | None":
-        """From each rank's host. None unless there are several hosts, with several ranks each, in either order."""
+        """From each rank's node. None unless there are several nodes, with several ranks each, in either order."""
         names = list(dict.fromkeys(homes))
         lanes, left_over = divmod(len(homes), len(names))
         if left_over or min(len(names), lanes) == 1:
@@ -37,52 +37,52 @@ class Grid:
         return next((g for g in grids if all(names[g.place(r)[0]] == home for r, home in enumerate(homes))), None)
 
     def place(self, rank: int) -> tuple[int, int]:
-        """Its host and its lane."""
-        return (rank % self.hosts, rank // self.hosts) if self.is_dealt else divmod(rank, self.lanes)
+        """Its node and its lane."""
+        return (rank % self.nodes, rank // self.nodes) if self.is_dealt else divmod(rank, self.lanes)
 
     def runs(self, pieces: Sequence[int]) -> list[int]:
-        """The pieces by which a host's lanes, each with its own gathered shards, interleave into rank order."""
-        return [n * self.hosts for n in pieces] if self.is_dealt else [n for n in pieces for _ in range(self.hosts)]
+        """The pieces by which a node's lanes, each with its own gathered shards, interleave into rank order."""
+        return [n * self.nodes for n in pieces] if self.is_dealt else [n for n in pieces for _ in range(self.nodes)]
 
 
 class TwoLevelTransport(Transport):
     name = "shm+torch"
 
-    def __init__(self, grid: Grid, host: Transport, lane: Transport, everyone: Transport) -> None:
-        """`everyone` carries only the sends between hosts, which may change lanes."""
+    def __init__(self, grid: Grid, node: Transport, lane: Transport, everyone: Transport) -> None:
+        """`everyone` carries only the sends between nodes, which may change lanes."""
         self.rank, self.size = everyone.rank, everyone.size
-        self._grid, self._host, self._lane, self._everyone = grid, host, lane, everyone
+        self._grid, self._node, self._lane, self._everyone = grid, node, lane, everyone
         self._pool = BufferPool(torch.device("cpu"))
 
     def all_reduce(self, tensor: Tensor) -> Work:
         flat = tensor.data.view(-1)
         if flat.is_floating_point() and len(flat) >= _SHARED_OUT:
-            length = len(flat) // self._host.size
-            even, flat = flat.tensor_split([length * self._host.size])
+            length = len(flat) // self._node.size
+            even, flat = flat.tensor_split([length * self._node.size])
             share = self._pool.take(length, even.dtype)
-            self._host.reduce_scatter(share, even, (length,), False).wait()
+            self._node.reduce_scatter(share, even, (length,), False).wait()
             self._lane.all_reduce(share).wait()
-            self._host.all_gather(even, share, (length,)).wait()
+            self._node.all_gather(even, share, (length,)).wait()
         if not len(flat):
             return DONE
-        self._host.all_reduce(flat).wait()
+        self._node.all_reduce(flat).wait()
         return self._lane.all_reduce(flat)  # every lane adds the same terms in the same order
 
     def all_gather(self, full: Tensor, shard: Tensor, pieces: Sequence[int]) -> Work:
         share = self._pool.take(shard.numel() * self._lane.size, shard.dtype)
         self._lane.all_gather(share, shard, pieces).wait()
-        return self._host.all_gather(full, share, self._grid.runs(pieces))
+        return self._node.all_gather(full, share, self._grid.runs(pieces))
 
     def reduce_scatter(self, shard: Tensor, full: Tensor, pieces: Sequence[int], accumulate: bool) -> Work:
         share = self._pool.take(shard.numel() * self._lane.size, shard.dtype)
-        self._host.reduce_scatter(share, full, self._grid.runs(pieces), False).wait()
+        self._node.reduce_scatter(share, full, self._grid.runs(pieces), False).wait()
         return self._lane.reduce_scatter(shard, share, pieces, accumulate)
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
-        host, lane = self._grid.place(source)
-        if lane == self._host.rank:
-            self._lane.broadcast(tensor, host).wait()
-        return self._host.broadcast(tensor, lane)
+        node, lane = self._grid.place(source)
+        if lane == self._node.rank:
+            self._lane.broadcast(tensor, node).wait()
+        return self._node.broadcast(tensor, lane)
 
     def transfer(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> Work:
         place, home = self._grid.place, self._lane.rank
@@ -90,10 +90,10 @@ class TwoLevelTransport(Transport):
         near = [[(t, place(peer)[1]) for t, peer in side if place(peer)[0] == home] for side in (sends, receives)]
         work = self._everyone.transfer(*far)  # first, since it moves while shared memory blocks
         if any(near):
-            self._host.transfer(*near).wait()
+            self._node.transfer(*near).wait()
         return work
 
     def close(self) -> None:
-        for transport in (self._host, self._lane, self._everyone):
+        for transport in (self._node, self._lane, self._everyone):
             transport.close()
         self._pool.clear()

@@ -1,4 +1,4 @@
-"""The steps by which an engine is put together. Each takes what earlier ones made, and tells `undo` how to let go."""
+"""The steps that build an engine. Each takes what earlier ones made, and registers its clean-up with `undo`."""
 
 from phalanx.engine.assembly.model_wrappers import ModelWrappers
 from phalanx.engine.assembly.plan import plan_engine

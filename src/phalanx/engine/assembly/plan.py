@@ -1,4 +1,4 @@
-"""What a rank can decide, and refuse, before it meets the others. It leaves the model as it is."""
+"""What a rank can decide, and refuse, before it connects to the others. It leaves the model as it is."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class EnginePlan:
 
     @property
     def micro_batches(self) -> tuple[int | None, int]:
-        """Their rows, and how many to make where that is None."""
+        """The samples in a micro-batch, and how many micro-batches to make where that is None."""
         return self.config.micro_batch_size, FILL * self.config.pipeline.size if self.pipeline else 1
 
 

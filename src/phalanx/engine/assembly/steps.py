@@ -1,4 +1,4 @@
-"""Wires a blueprint's settings into the mesh, ZeRO, the updater and the objective."""
+"""Builds the mesh, ZeRO, the updater and the objective from an `EnginePlan`."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -41,14 +41,14 @@ def shard(
     split: TensorParallelModel,
     undo: ExitStack,
 ) -> tuple[ShardedModel, Stores]:
-    """The buckets, still empty, and where they lie. The model keeps its own parameters until `activate_shards`."""
+    """Allocates the empty buckets and their stores. The model keeps its own parameters until `activate_shards`."""
     model, settings = plan.model, plan.config.zero
     for parameter in () if plan.trains else model.parameters():
         undo.callback(Tensor.requires_grad_, parameter, parameter.requires_grad)
         parameter.requires_grad_(False)
     registry = ParamRegistry(model, mesh.device, compute_dtypes(model, DTYPES[mesh.precision]), split.splits)
     holders = plan.pipeline.holders if plan.pipeline else None
-    with all_or_none(mesh.host, BUILDING):  # one host's disk may be full
+    with all_or_none(mesh.host, BUILDING):  # one node's disk may be full
         stores = Stores(mesh.device, settings.offload_optimizer, settings.offload_params, settings.offload_dir)
         undo.callback(stores.close)
         zero = ShardedModel(registry, mesh, collectives, stores, settings.stage, norms.joined, holders)
@@ -58,7 +58,7 @@ def shard(
 
 
 def activate_shards(plan: EnginePlan, mesh: Mesh, zero: ShardedModel, undo: ExitStack) -> None:
-    """From here the model runs on the filled buckets, and on rank 0's buffers."""
+    """Points the model at the filled buckets, and gives it rank 0's buffers."""
     model = plan.model
     zero.start()
     share_buffers(model, mesh)
@@ -81,7 +81,7 @@ def build_objective(
 
 
 def _generate(mesh: Mesh, zero: ShardedModel, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Ranks stop after different numbers of tokens; those that are done serve the others until all meet."""
+    """Wraps `generate`. Ranks stop after different numbers of tokens, so those that are done serve the others."""
     zero.rest()
     with torch.no_grad():
         output = generate(*args, **kwargs)

@@ -1,4 +1,7 @@
-"""ZeRO: parameters, gradients and master weights in flat buckets, moved in the order of a shared tape."""
+"""ZeRO: parameters, gradients and master weights in flat buckets, sharded over the data-parallel ranks.
+
+`reducer.py` reduces the gradients, `gatherer.py` all-gathers the weights, and `scheduler.py` orders their collectives.
+"""
 
 from phalanx.parallel.zero.activation_offload import open_offloader
 from phalanx.parallel.zero.parameters import UninitializedShard

@@ -1,4 +1,4 @@
-"""What autograd saves for backward: kept where it is, or moved off the device until backward nears it.
+"""Activation offload: moves what autograd saves off the device, until backward nears it.
 
 Saved-tensor hooks switch off autograd's check that a saved tensor is unchanged, so the check is made here.
 """
@@ -64,7 +64,7 @@ class ActivationOffloader:
         self._last: tuple[Tensor, int, _Moved] | None = None  # several layers often save the same input
 
     def spare(self, weights: Collection[Tensor]) -> None:
-        """Views of `weights` stay, since moving them would free nothing."""
+        """Exempts views of `weights`, since offloading them would free nothing."""
         self._weights = {tensor.untyped_storage().data_ptr() for tensor in weights}
 
     def save(self, tensor: Tensor) -> Kept:
@@ -107,7 +107,7 @@ class ActivationOffloader:
 def open_offloader(
     mesh: Mesh, folder: str | None, weights: Collection[Tensor], undo: ExitStack
 ) -> ActivationOffloader | None:
-    """A card's activations go to host memory, and a CPU's to disk."""
+    """Offloads a GPU's activations to CPU memory, and a CPU's to disk."""
     store: BufferStore
     if mesh.device != HOST:
         store = MemoryStore(mesh.device, on_host=True)
@@ -123,7 +123,7 @@ def open_offloader(
 
 
 def _is_movable(tensor: Tensor) -> bool:
-    """Large, plain and without gaps or repeats, so that one run of memory and its strides restore it exactly."""
+    """Whether a tensor is large, plain and dense, so that its memory and its strides restore it exactly."""
     if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested or tensor.is_complex():
         return False
     by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)

@@ -5,9 +5,9 @@
 | 1, 2  | whole        | this rank's shard |
 | 3     | shard        | this rank's shard |
 
-In fp32 the two are one slab where their form and their store agree. A frozen bucket has only the compute copy,
+In fp32 the two are one buffer where their form and their store agree. A frozen bucket has only the compute copy,
 and `frozen.py` keeps what that would round.
-At stage 3 a GPU keeps no compute copy beside a master: each gather casts the master.
+At stage 3 a GPU keeps no compute copy beside a master: each all-gather casts the master.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Bucket:
         *,
         stage: int,
     ) -> None:
-        """`dtype` is the compute type. The placements are cut for `groups.shards`."""
+        """`dtype` is the compute type. The placements are sharded over `groups.shards`."""
         self.parameters = [parameter for parameter, _ in members]
         self.dtype, self.stage, self._stores = dtype, stage, stores
         self.group, self.replicas = groups
@@ -64,7 +64,7 @@ class Bucket:
         return self.codec.all_gather(full, stored, self.group, self.packing.pieces, self._stores.buffer, what=what)
 
     def spread(self, source: FlatBuffer) -> Work:
-        """Stages 1 and 2: starts to gather every rank's new shard into the model. `to_wholes` must follow."""
+        """Stages 1 and 2: starts to all-gather the updated shards into the model. `to_wholes` must follow."""
         shard = source.read(self.full.device)
         return self.group.all_gather(self.full, shard, self.packing.pieces, what=f"gather of {self.name}")
 
@@ -73,14 +73,14 @@ class Bucket:
         self.shards[index].master.put(self.edited(index, self.packing.whole(self.full, index)))
 
     def edited(self, index: int, whole: Tensor) -> Tensor:
-        """A new master for a parameter that now holds `whole`. Elements that did not change keep their bits."""
+        """Returns new master weights for a parameter that now holds `whole`. Unchanged elements keep their bits."""
         shard = self.shards[index]
         mine = shard.placement.cut(whole, shard.part)
         master = shard.master.read(mine.device).view(shard.shape)
         return torch.where(master.to(self.dtype) == mine, master, mine)
 
     def whole(self, index: int, dtype: torch.dtype) -> Tensor:
-        """A new whole copy of one parameter on the device, from the master. Collective."""
+        """All-gathers one parameter's master weights into a new tensor on the device. Collective."""
         shard, device = self.shards[index], self._stores.device.place
         alone = BucketLayout([shard.placement], shard.part)
         mine = torch.empty(alone.shard_numel, dtype=dtype, device=device)

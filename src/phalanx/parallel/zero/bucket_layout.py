@@ -1,8 +1,8 @@
 """Where each parameter lies in a bucket's two flat forms.
 
-In the *shard* form each parameter has one piece: this rank's box, then padding. In the *full* form it has
-the pieces of all ranks in a row. Cut along its first dimension, that row already is the whole parameter, so
-a gather needs no further copy. Cut along another, it is reordered in place. Padding is never read.
+In the *shard* form each parameter has one piece: this rank's shard, then padding. In the *full* form it has the pieces
+of all ranks, end to end. For a parameter that is sharded along its first dimension, that already is the whole
+parameter, so an all-gather needs no further copy. Any other is reordered in place. Padding is never read.
 """
 
 import math
@@ -21,7 +21,7 @@ class BucketLayout:
         self.placements = placements
         parts = placements[0].parts
         self._wholes, self._rows = [], []
-        self.spans: list[tuple[int, int]] = []  # each box's start and length in the shard form
+        self.spans: list[tuple[int, int]] = []  # each parameter's start and length in the shard form
         pieces: list[int] = []
         self.shard_numel = 0
         for placement in placements:
@@ -44,14 +44,14 @@ class BucketLayout:
         return full.as_strided(*self._wholes[index])
 
     def to_wholes(self, full: Tensor) -> None:
-        """After a gather: makes `whole` valid."""
+        """Reorders the result of an all-gather, so that `whole` is valid."""
         for index in self._reordered:
             pieces = self._row(full, index).clone()
             for in_whole, in_pieces in self._pairs(self.whole(full, index), pieces, index):
                 in_whole.copy_(in_pieces)
 
     def to_pieces(self, full: Tensor) -> None:
-        """Before a reduce-scatter: the inverse of `to_wholes`."""
+        """Undoes `to_wholes`, before a reduce-scatter."""
         for index in self._reordered:
             whole = self.whole(full, index).clone()
             for in_whole, in_pieces in self._pairs(whole, self._row(full, index), index):
@@ -61,7 +61,7 @@ class BucketLayout:
         return full.as_strided(*self._rows[index])
 
     def _pairs(self, whole: Tensor, pieces: Tensor, index: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Matching views of the two orders: all the whole chunks, then the short one."""
+        """Yields matching views of the two orders: all the full chunks, then the short one."""
         placement = self.placements[index]
         (before, length, after), chunk = placement.grid, placement.chunk
         count, rest = divmod(length, chunk)

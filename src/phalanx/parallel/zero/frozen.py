@@ -37,7 +37,7 @@ class _Copies:
 
 
 class FrozenMaster(FlatBuffer):
-    """A write goes to both copies, and a read comes from the better one."""
+    """A frozen parameter's compute copy and its exact one. A write goes to both, and a read uses the exact one."""
 
     def __init__(self, copies: _Copies, start: int, numel: int) -> None:
         self._copies, self._start, self.numel = copies, start, numel

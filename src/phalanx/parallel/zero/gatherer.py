@@ -1,8 +1,8 @@
-"""ZeRO-3: gathers a unit when one of its parameters is read, and forgets it soon after.
+"""ZeRO-3: all-gathers a unit when one of its parameters is read, and frees it soon after.
 
-Autograd would keep every gathered weight alive until backward. It is handed a note of where the weight
-lies instead, and backward gathers the unit again when it opens the note. Whatever escapes this (a view kept
-by the model, another saved-tensor hook) simply keeps its buffer alive, and stays correct.
+Autograd would keep every gathered weight alive until backward. It is handed a reference to the weight's place instead,
+and backward all-gathers the unit again when it unpacks that reference. Whatever escapes this (a view kept by the model,
+another saved-tensor hook) keeps its buffer alive, and stays correct.
 """
 
 from collections.abc import Callable, Sequence
@@ -82,7 +82,7 @@ class Gatherer:
         return saved_tensors_hooks(partial(self._pack, save_other), self._unpack)
 
     def bring_all(self) -> None:
-        """For a pipeline's step, in which the data ranks cannot meet. Everything stays until `release`."""
+        """All-gathers every unit until `release`, since the ranks cannot synchronize inside a pipeline's step."""
         with torch.inference_mode(False), torch.no_grad():
             for unit in range(len(self._units)):
                 self._issue(unit)

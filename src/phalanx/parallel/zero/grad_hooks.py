@@ -14,7 +14,7 @@ Join = Callable[[nn.Parameter, Tensor], Tensor]  # all-gathers a tensor of the p
 
 @contextmanager
 def whole_gradients(splits: Mapping[nn.Parameter, TensorSplit], join: Join) -> Iterator[None]:
-    """Around a backward pass. Each hook is replaced under its own key, so its handle can still remove it."""
+    """Wraps the hooks for one backward pass. Each keeps its key, so that its handle can still remove it."""
     replaced = []
     for parameter, split in splits.items():
         for key, hook in (hooks := parameter._backward_hooks or {}).items():

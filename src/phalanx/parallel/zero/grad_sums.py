@@ -1,7 +1,7 @@
-"""A bucket's gradient, summed over the ranks and over a step's micro-batches.
+"""Reduces a bucket's gradient over the ranks, by all-reduce or reduce-scatter, and accumulates it over a step.
 
-The sum lives with the optimizer's state. Where that is on the device, reductions write straight into it.
-Elsewhere each lands in a buffer, which is measured and then put away.
+The sum lives with the optimizer state. Where that is on the device, reductions write straight into it. Otherwise each
+reduction fills a temporary buffer, whose norm is taken before it is offloaded.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ Landing = Callable[[], None]  # waits for a reduction, and completes it
 
 
 def accumulate(total: Tensor, term: Tensor) -> None:
-    """`total += term`. On the CPU, torch would first make an fp32 copy of a narrower term."""
+    """Adds `term` to `total`, without the fp32 copy that torch makes of a narrower term on the CPU."""
     widens = total.dtype == torch.float32 and term.dtype in (torch.bfloat16, torch.float16)
     plain = type(term) is Tensor and term.layout == torch.strided and term.shape == total.shape and not term.is_neg()
     if widens and plain and all(t.is_cpu and t.is_contiguous() for t in (total, term)) and native.serves(total.device):
@@ -52,13 +52,13 @@ class GradientSum:
             self._homes.clear()
 
     def new_local(self, dtype: torch.dtype) -> Tensor:
-        """A buffer for this rank's own gradients, in the full form."""
+        """Returns a buffer for this rank's own gradients, in the full form."""
         if self._whole and not self._offloaded and not self.started:
             return self._home(dtype)[0].read(self._device)
         return self._stores.buffer(self.bucket.packing.full_numel, dtype)
 
     def add(self, local: Tensor, *, held: bool) -> Landing:
-        """Starts to sum `local` over the ranks. One that was `held` through the step lends the sum its memory."""
+        """Starts to reduce `local` over the ranks. If it was `held` through the step, the sum reuses its memory."""
         packing, what, earlier = self.bucket.packing, f"reduction of {self.bucket.name}", self._total
         borrows = held and not self._whole and not self._offloaded and earlier is None
         if borrows:
@@ -84,7 +84,10 @@ class GradientSum:
         return partial(self._land, work, summed, None)
 
     def to_measure(self) -> list[Tensor]:
-        """Tensors whose squares add up to this rank's share: over all ranks, each element counts once."""
+        """Returns the tensors whose squares are this rank's share of the norm.
+
+        Over all ranks each element counts once.
+        """
         if self._offloaded:
             return self._squares
         return [

@@ -19,7 +19,7 @@ _EXPLANATIONS = {
 
 @contextmanager
 def explaining_native_errors() -> Iterator[None]:
-    """Around a forward or backward pass. Torch's own words name neither the cause nor a way forward."""
+    """Restates such an error in a forward or backward pass, since torch's names neither cause nor remedy."""
     try:
         yield
     except RuntimeError as error:

@@ -119,7 +119,7 @@ class ShardedParameter(ManagedParameter):
 
     @classmethod
     def _gradients(cls, outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Tensor | None, ...]:
-        """`autograd.grad`. A new gathered tensor would be in no graph, so each parameter's own node is asked for."""
+        """Serves `autograd.grad` from each parameter's own node, since a newly gathered tensor is in no graph."""
         with DisableTorchFunctionSubclass():
             edges = [get_gradient_edge(each) if isinstance(each, ShardedParameter) else each for each in inputs]
         materializes = options.pop("materialize_grads", False)  # torch cannot do that for a node
@@ -228,5 +228,5 @@ class GradientGuard(Tensor):
 
 
 def hollow(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor of this shape with one element of storage, which is NaN."""
+    """Returns a tensor of this shape with one element of storage, which is NaN."""
     return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(like.shape)

@@ -1,8 +1,8 @@
-"""Takes gradients from autograd, and sums them over the data ranks while backward runs.
+"""Takes gradients from autograd, and reduces them over the data-parallel ranks while backward runs.
 
-A gradient goes to its own place in its own bucket's buffer, and a bucket is reduced only in its own slot,
-so no order of arrival can add one parameter's gradient to another's. What is absent is sent as zeros, and
-what comes after its slot waits for the next lap.
+A gradient goes to its own place in its bucket's buffer, and a bucket is reduced only at its own op of the collective
+schedule. So no order of arrival can add one parameter's gradient to another's. A missing gradient is sent as zeros, and
+a late one waits for the next round. `grad_sums.py` issues the collectives.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -64,7 +64,7 @@ class Reducer:
         collectives.issuers[REDUCE] = self._issue
 
     def hook(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Takes these parameters' gradients. One that is pointed at other memory may need it again."""
+        """Hooks these parameters' gradients. A parameter that is pointed at other memory must be hooked again."""
         for parameter in parameters:
             if parameter in self._receivers and parameter.requires_grad:
                 node = get_gradient_edge(parameter).node  # it lives only while someone holds it
@@ -73,7 +73,7 @@ class Reducer:
 
     @contextmanager
     def collecting(self, *, send: bool) -> Iterator[None]:
-        """The scope of one backward pass."""
+        """Collects the gradients of one backward pass. With `send`, each unit is reduced as soon as it is complete."""
         self._arrivals, self._sending = [0] * len(self._units), send
         self._stream = current_stream(self._mesh.device)
         try:
@@ -89,7 +89,7 @@ class Reducer:
         return any(gradients.local is not None for gradients in self._all)
 
     def add(self, parameter: nn.Parameter, grad: Tensor) -> None:
-        """A gradient that did not come through autograd."""
+        """Adds a gradient that did not come through autograd."""
         self._receivers[parameter]((grad,))
 
     @torch.no_grad()
@@ -103,7 +103,7 @@ class Reducer:
         return self._note_arrival(unit, gradients, index)
 
     def send_rest(self) -> None:
-        if self._mesh.pipeline_size > 1:  # there is no tape: every unit goes once, now
+        if self._mesh.pipeline_size > 1:  # there is no collective schedule, so every unit is reduced now
             for unit in range(len(self._units)):
                 self._issue(unit)
         elif self.has_unsent:
@@ -113,7 +113,7 @@ class Reducer:
 
     @property
     def unused(self) -> str | None:
-        """A mask of the parameters that had no gradient on this rank: short for a regular model. None for all."""
+        """A hexadecimal mask of the parameters that had no gradient on this rank, or None if none had one."""
         return f"{self._used ^ ((1 << len(self._receivers)) - 1):x}" if self._used else None
 
     @property
@@ -122,7 +122,7 @@ class Reducer:
         return [g.bucket.name for g in self._all if g.bucket.copies and self._used >> g.first_bit & 1]
 
     def finish(self, unused_by_rank: Sequence[str | None], used_copies: Collection[str]) -> Tensor:
-        """Completes the sums, and gives them to the shards that were used. Returns its share of the squared norm."""
+        """Completes the reductions, and sets the used shards' `grad`. Returns this rank's share of the squared norm."""
         self._land()
         unused = -1
         for mask in filter(None, unused_by_rank):

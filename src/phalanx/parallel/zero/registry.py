@@ -1,4 +1,4 @@
-"""Takes a model's parameters into an engine's keeping, guards them against the script's habits, and returns them."""
+"""Takes over a model's parameters while an engine is open, follows the script's edits, and gives them back."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ class ParamRegistry:
         dtypes: Mapping[nn.Parameter, torch.dtype],
         splits: Mapping[nn.Parameter, TensorSplit] | None = None,
     ) -> None:
-        """`dtypes` are those to compute in. Nothing changes before `take`."""
+        """Records the parameters, and changes nothing before `take`. `dtypes` are their compute types."""
         self.model, self._device, self.dtypes = model, device, dtypes
         self.splits, self.shapes = splits or {}, {p: p.shape for p in model.parameters()}  # the shapes are whole
         self.from_meta = any(parameter.is_meta for parameter in model.parameters())
@@ -56,7 +56,7 @@ class ParamRegistry:
 
     @property
     def ever_trained(self) -> set[nn.Parameter]:
-        """Also those that the script has frozen since."""
+        """The parameters that train or once did."""
         return self._trainable | {parameter for parameter in self.origins if parameter.requires_grad}
 
     def local_shape(self, parameter: nn.Parameter) -> tuple[int, ...]:
@@ -64,14 +64,14 @@ class ParamRegistry:
         return split.shape_of(split.part) if split else tuple(self.shapes[parameter])
 
     def newcomers(self) -> dict[str, nn.Parameter]:
-        """Those that the script has unfrozen or added since the buckets were built."""
+        """Returns the parameters that the script has unfrozen or added since the buckets were built."""
         with DisableTorchFunctionSubclass():
             others = ((name, p) for name, p in self.model.named_parameters() if p not in self._trainable)
             return {name: p for name, p in others if p.requires_grad or p not in self.origins}
 
     @contextmanager
     def admitting(self, dtypes: Mapping[nn.Parameter, torch.dtype]) -> Iterator[None]:
-        """Around new buckets and another `take`. What has ever trained keeps its master and its optimizer state."""
+        """Admits the newcomers while the buckets are rebuilt. What has ever trained keeps its optimizer state."""
         newcomers = self.newcomers().values()
         self._unguard()
         for parameter in self.origins:
@@ -129,7 +129,7 @@ class ParamRegistry:
 
     @contextmanager
     def lending(self, parameter: nn.Parameter, value: Tensor) -> Iterator[None]:
-        """Gives an absent parameter its owner's value for a while."""
+        """Gives a parameter of another pipeline stage its owner's value for a while."""
         exchange(parameter, other := nn.Parameter(value.detach(), parameter.requires_grad))
         try:
             yield
@@ -154,28 +154,28 @@ class ParamRegistry:
                     parameter.grad = guard
 
     def displaced(self, among: Iterable[nn.Parameter] | None = None) -> list[nn.Parameter]:
-        """Those that point at other memory: by `.data =`, to swap in averaged weights, or by cuDNN's RNNs."""
+        """Returns the parameters that point at other memory: by `.data =`, as for an EMA, or by cuDNN's RNNs."""
         homes = self._homes if among is None else {p: self._homes[p] for p in among if p in self._homes}
         return [p for p, home in homes.items() if (p.data_ptr(), p.stride()) != (home.data_ptr(), home.stride())]
 
     @torch.no_grad()
     def reclaim(self) -> None:
-        """Before the weights are written: moves displaced values home. Until then, a swap can still be undone."""
+        """Copies displaced values back into their buckets, before a write. Until then, a swap can still be undone."""
         for parameter in self.displaced():
             parameter.data = self._homes[parameter].copy_(parameter.clone())
 
     @property
     def resident(self) -> Collection[nn.Parameter]:
-        """Those that a script can write in place: all of this rank's, below stage 3."""
+        """The parameters that a script can write in place: all of this rank's, below stage 3."""
         return self._homes.keys()
 
     def edited(self) -> list[nn.Parameter]:
-        """Those that the script may have written since the engine did. A frozen one shows only a use of `.data`."""
+        """Returns the parameters that the script may have written. A frozen one shows only a use of `.data`."""
         versions = self._versions
         return [p for p in self._homes if p in self._touched or (p in versions and p._version != versions[p])]
 
     def adopt_edits(self, buckets: Sequence[Bucket]) -> None:
-        """Stages 0 to 2: what the script wrote into a parameter must reach its master, or the update undoes it."""
+        """Copies the script's edits to the master weights, or the update would undo them. For stages 0 to 2."""
         for bucket in buckets:
             if bucket.stage < 3 and bucket.master is not bucket.values:
                 for index, shard in enumerate(bucket.shards):
@@ -183,14 +183,14 @@ class ParamRegistry:
                         bucket.adopt(index)
 
     def mark_changed(self) -> None:
-        """After the engine wrote the weights: a graph built on the old ones must fail, as in plain PyTorch."""
+        """Bumps the parameters' versions after a write, so that a graph built on the old weights fails."""
         self._touched.clear()
         with DisableTorchFunctionSubclass():
             torch.autograd.graph.increment_version(list(self._guards))
             self._versions = {parameter: parameter._version for parameter in self._guards}
 
     def state_entries(self) -> dict[str, Any]:
-        """The model's state dict, with the parameter objects themselves."""
+        """Returns the model's state dict, with the parameter objects themselves."""
         self._require_same_parameters()
         self._refuser.is_on = False
         try:
@@ -199,7 +199,7 @@ class ParamRegistry:
             self._refuser.is_on = True
 
     def give_back(self, values: Mapping[nn.Parameter, Tensor] | None) -> None:
-        """Makes the parameters plain again, as they came. Without `values`, stand-ins have nothing to become."""
+        """Makes the parameters plain again. Without `values`, sharded ones stay empty."""
         self._unguard()
         lost = {*self._absent, *self.splits}
         for parameter in lost:
@@ -262,7 +262,7 @@ def _point(parameter: nn.Parameter, values: Tensor) -> None:
 
 
 def _make_plain(parameter: nn.Parameter) -> None:
-    """One that had no values gets a tensor that can be pointed at some."""
+    """Turns a parameter back into an `nn.Parameter`, with a tensor that can be pointed at values."""
     if torch._C._dispatch_keys(parameter).has(torch._C.DispatchKey.Python):
         exchange(parameter, nn.Parameter(hollow(parameter, parameter.dtype, parameter.device), parameter.requires_grad))
     else:

@@ -1,7 +1,7 @@
-"""A tape is the order in which all data ranks issue their collectives: a list of slots, played in laps.
+"""A collective schedule is the order in which all data-parallel ranks issue their ops, in rounds.
 
-A trace is what one rank needed in one pass, in order. These pure functions guess a trace from the order of
-the modules, and turn traces into a tape that serves each of them in a single lap.
+A trace is what one rank needed in one pass, in order. These pure functions guess a trace from the order of the modules,
+and merge traces into a schedule that serves each of them in a single round.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -11,14 +11,14 @@ Op = tuple[str, int]  # a kind, and the unit or module that it serves
 
 GATHER, REDUCE = "gather", "reduce"
 NORM, NORM_GRAD = "norm", "norm_grad"  # a synchronised BatchNorm's statistics, and their gradient
-MASTER = "master"  # on no tape: a rank asks for one parameter's master weights
-TRAIN, EVAL = "train", "eval"  # the two tapes: forward with backward, and forward alone
+MASTER = "master"  # in no schedule: a rank asks for one parameter's master weights
+TRAIN, EVAL = "train", "eval"  # the two modes: forward with backward, and forward alone
 
 RESIDENT_UNITS = 2  # under ZeRO-3, the most recently used units stay gathered
 
 
 def guess_trace(forward: Sequence[Op], trainable: Collection[int] | None, *, gathers: bool) -> list[Op]:
-    """The trace of a pass that reads units in the order of `forward`, and then, if any train, in reverse."""
+    """Returns the trace of a pass that reads units in the order of `forward`, and then, if any train, in reverse."""
     uses = list(forward)
     for kind, index in reversed(forward) if trainable else ():
         uses.append((NORM_GRAD if kind == NORM else kind, index))
@@ -35,7 +35,7 @@ def guess_trace(forward: Sequence[Op], trainable: Collection[int] | None, *, gat
 
 
 def merge(old: Sequence[Op], traces: Iterable[Sequence[Op]], *, keep_old: bool) -> list[Op]:
-    """One order that holds each trace, and every slot of `old` somewhere.
+    """Returns one order that holds each trace, and every op of `old` somewhere.
 
     With `keep_old` it serves what the old order served too, unless a model that keeps changing its order
     would make it grow without end.
@@ -57,9 +57,9 @@ def is_slack(order: Sequence[Op], trace: Sequence[Op]) -> bool:
 
 
 def with_prefetch(order: Sequence[Op]) -> list[Op]:
-    """The tape for an order: each gather moves ahead of the other slots since the previous gather."""
+    """Moves each all-gather ahead of the other ops since the previous all-gather."""
     tape: list[Op] = []
-    played = 0  # how much of the tape is behind a rank that starts to use the latest gather
+    played = 0  # how much of the schedule is behind a rank that starts to use the latest gather
     for slot in order:
         if slot[0] == GATHER:
             tape.insert(played, slot)
@@ -70,13 +70,13 @@ def with_prefetch(order: Sequence[Op]) -> list[Op]:
 
 
 def _last_reductions(trace: Sequence[Op]) -> list[Op]:
-    """A trace notes every gradient, and a unit is reduced after its last."""
+    """Keeps each unit's last reduction, since a trace notes one for every gradient."""
     last = {slot: position for position, slot in enumerate(trace)}
     return [slot for position, slot in enumerate(trace) if slot[0] != REDUCE or last[slot] == position]
 
 
 def _interleave(first: list[Op], second: list[Op]) -> list[Op]:
-    """A short sequence of which both are subsequences."""
+    """Returns a short sequence of which both are subsequences."""
     for long, short in ((first, second), (second, first)):
         remaining = iter(long)
         if all(slot in remaining for slot in short):

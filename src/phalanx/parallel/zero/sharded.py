@@ -33,7 +33,7 @@ _TORN = "an error cut an update or a load short, so the weights are partly old a
 
 
 class ShardedModel:
-    """Built in two moves: the buckets, which the caller then fills with `put`, and `start`."""
+    """The constructor allocates the buckets. The caller then fills them with `put`, and calls `start`."""
 
     def __init__(
         self,
@@ -65,12 +65,12 @@ class ShardedModel:
         self._numbers = {parameter: number for number, parameter in enumerate(self.names)}
         self._collectives.issuers[MASTER] = partial(self._serve_master, list(self.names))
         trainable = {u for u, unit in enumerate(self._units) if any(bucket.trains for bucket in unit)}
-        forward = self._plan.forward if self._mesh.pipeline_size == 1 else []  # laps could deadlock with sends
+        forward = self._plan.forward if self._mesh.pipeline_size == 1 else []  # rounds could deadlock with sends
         self._collectives.load(TRAIN, guess_trace(forward, trainable, gathers=self.stage == 3))
         self._collectives.load(EVAL, guess_trace(forward, None, gathers=self.stage == 3))
 
     def regroup(self, dtypes: Mapping[nn.Parameter, torch.dtype]) -> None:
-        """Moves to new buckets, in which the custody's newcomers have their place. Collective, between steps."""
+        """Moves to new buckets, which also hold the newly added or unfrozen parameters. Collective, between steps."""
         self.prepare_read()
         self.prepare_write()
         before, wide = copy.copy(self), self.reducer.wide
@@ -89,7 +89,7 @@ class ShardedModel:
             self.offloader.spare(self.resident_weights)
 
     def _take_over(self, parameter: nn.Parameter, before: "ShardedModel") -> None:
-        """The optimizer state stays where it is, unless a frozen parameter had it whole from a checkpoint."""
+        """Moves a parameter's master weights from its old bucket, and reshards its optimizer state if need be."""
         old, new = (bucket.shards[index] for bucket, index in (before._places[parameter], self._places[parameter]))
         whole = before._local_whole(parameter, self.registry.master_dtype(parameter))
         new.master.put(new.placement.cut(whole, new.part).clone())
@@ -107,7 +107,7 @@ class ShardedModel:
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        """The scope of the model and its loss. With gradients on, the pass goes on into backward."""
+        """Surrounds the model and its loss. With gradients on, the pass goes on into backward."""
         training = torch.is_grad_enabled() and bool(self.rounds)
         self._collectives.begin_pass(TRAIN if training else EVAL)
         with self.saving_activations():
@@ -131,12 +131,12 @@ class ShardedModel:
             yield
 
     def gather_all(self) -> None:
-        """For a pipeline's step, until `rest`. Collective."""
+        """All-gathers every unit for a pipeline's step, until `rest`. Collective."""
         if self._gatherer:
             self._gatherer.bring_all()
 
     def rest(self) -> None:
-        """Ends any pass, and lets go of what is gathered."""
+        """Ends any pass, and frees the gathered weights."""
         self._collectives.end_pass()
         self._release()
 
@@ -159,12 +159,12 @@ class ShardedModel:
         self._writing = True
 
     def require_whole(self) -> None:
-        """Whether every rank has finished its last write, as of the last meeting."""
+        """Raises if a rank had an unfinished write to its weights at the last synchronization."""
         if self._mesh.sync.is_raised("torn"):
             raise UsageError(f"{_TORN}; go back to a checkpoint with engine.load()")
 
     def update_rounds(self) -> Iterator[list[Shard]]:
-        """Yields each of `rounds`, whose `copy` the caller fills, and spreads it while the caller fills the next."""
+        """Yields each bucket's shards for the caller to update, and all-gathers it during the next update."""
         yield from self._rounds()
         self._writing = False
         self.registry.mark_changed()
@@ -196,7 +196,7 @@ class ShardedModel:
             shard.master.put(part if part.numel() == whole.numel() else part.clone())  # a disk's queue would hold all
 
     def finish_write(self) -> None:
-        """After the masters were set: brings the compute copies up to date. Collective."""
+        """Brings the compute copies up to date, after the master weights were set. Collective."""
         self._refresh()
         self._writing = False
         self.registry.mark_changed()
@@ -204,11 +204,11 @@ class ShardedModel:
     # Reading the masters
 
     def exposed_shards(self) -> set[Shard]:
-        """Those whose master is the very memory of the model's parameter."""
+        """Returns the shards whose master weights are the very memory of the model's parameter."""
         return {shard for b in self._buckets if b.stage < 3 and b.master is b.values for shard in b.shards}
 
     def swapped_shards(self) -> dict[Shard, FlatBuffer]:
-        """What the masters of displaced parameters will be, unless the script swaps them back."""
+        """Returns what the master weights of displaced parameters will be, unless the script swaps them back."""
         places = [(parameter, *self._places[parameter]) for parameter in self.registry.displaced()]
         return {
             bucket.shards[index]: MemoryBuffer(bucket.edited(index, parameter.detach()).flatten(), self._stores.device)
@@ -223,7 +223,7 @@ class ShardedModel:
                 shard.master.adopt_edits()
 
     def gather(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
-        """A new whole copy on the CPU, on all ranks but idle ones. Collective."""
+        """Returns a new whole copy on the CPU, on all ranks but idle ones. Collective."""
         return self._gather_on_device(parameter, dtype).to(HOST)
 
     def _gather_on_device(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
@@ -240,7 +240,7 @@ class ShardedModel:
         return whole
 
     def whole(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
-        """The same on idle ranks too; by default in the master's type."""
+        """Like `gather`, on idle ranks too. The default type is that of the master weights."""
         if not self._mesh.has_idle_ranks:
             return self.gather(parameter, dtype)
         whole = self._blank(parameter, dtype, HOST) if self._mesh.idle else self.gather(parameter, dtype)
@@ -248,7 +248,7 @@ class ShardedModel:
         return whole
 
     def close(self, *, gather: bool) -> None:
-        """With `gather`, which is collective, the model gets its masters back."""
+        """Gives the parameters back. With `gather`, which is collective, they get the whole master weights."""
         values = None
         try:
             if gather:
@@ -261,7 +261,7 @@ class ShardedModel:
             self.registry.give_back(values)
 
     def _master_copy(self, parameter: nn.Parameter, *, for_new_module: bool) -> Tensor:
-        """Whole, and at least fp32 if the engine trains. One rank alone may ask, as for a read at stage 3."""
+        """Returns the whole master weights, in at least fp32 if the engine trains. One rank alone may ask."""
         mesh, registry, name = self._mesh, self.registry, self.names[parameter][0]
         if mesh.pipeline_size > 1:
             raise UsageError("a model under a pipeline cannot be copied or averaged; use engine.full_state_dict()")
@@ -289,7 +289,7 @@ class ShardedModel:
                 self._gather_on_device(parameters[number])
 
     def _local_whole(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
-        """A new copy of the master on the device; under tensor parallelism, of this rank's part. Collective."""
+        """All-gathers the master weights on the device; under tensor parallelism, this rank's part. Collective."""
         bucket, index = self._places[parameter]
         whole = bucket.whole(index, dtype)
         if parameter in self._keepers and dtype != bucket.dtype:

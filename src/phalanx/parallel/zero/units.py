@@ -44,7 +44,7 @@ def plan_units(model: nn.Module, norms: Mapping[nn.Module, int], left_out: Colle
 
 
 def _sections(module: nn.Module, blocks: set[nn.Module]) -> Iterator[list[nn.Module]]:
-    """Modules whose parameters stay together, in the order of definition."""
+    """Yields the modules whose parameters stay together, in the order of definition."""
     if module in blocks and sum(p.numel() for p in module.parameters()) <= SPLIT_FACTOR * UNIT_ELEMENTS:
         yield list(module.modules())
         return

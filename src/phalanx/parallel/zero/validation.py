@@ -39,7 +39,7 @@ def check_model(model: nn.Module, stage: int) -> dict[str, str]:
 
 
 def check_additions(registry: ParamRegistry, stage: int, *, is_split: bool) -> dict[str, str]:
-    """The same for what was unfrozen or added since. `is_split` says whether a pipeline or tensor plan was made."""
+    """Like `check_model`, for what was unfrozen or added since. `is_split` means a pipeline or tensor parallelism."""
     model, newcomers = registry.model, registry.newcomers()
     added = {name: parameter for name, parameter in newcomers.items() if parameter not in registry.origins}
     for name, parameter in added.items():
