@@ -57,7 +57,7 @@ def build(size: Size) -> nn.Module:
 
 def own_costs(size: Size) -> tuple[float, float, int]:
     """The milliseconds of `Engine()` and of a step, and a step's calls."""
-    twin, rows = build(size), torch.randn(size.micro_batches, 64)
+    duplicate, rows = build(size), torch.randn(size.micro_batches, 64)
     config = {"zero": {"stage": 3}, "micro_batch_size": 1, "device": "cpu"}
     engines: list[phalanx.Engine] = []
 
@@ -69,8 +69,8 @@ def own_costs(size: Size) -> tuple[float, float, int]:
 
     def plain() -> None:
         for row in rows.split(1):
-            nn.functional.mse_loss(twin(row), row).backward()
-        twin.zero_grad()
+            nn.functional.mse_loss(duplicate(row), row).backward()
+        duplicate.zero_grad()
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size.ranks)
     starts = [start() for _ in range(ROUNDS)]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from test_failures import KEPT, failure_of
 from test_operations import check_random_operations, open_group
 
-from phalanx.distributed import connection, versions
+from phalanx.distributed import connection, consistency
 from phalanx.distributed.transports import shm
 from phalanx.errors import ConfigError
 from phalanx.runtime.buffers import BufferPool
@@ -108,7 +108,7 @@ def start_with_other_versions():
         del sys.modules["transformers"]
     open_group("auto", host=True)
     if dist.get_rank() == 2:
-        versions._own_version = lambda: {"phalanx": "9.9"}
+        consistency._own_version = lambda: {"phalanx": "9.9"}
         torch.__version__ = sys.modules["transformers"].__version__ = "0.1"
     with pytest.raises(ConfigError) as caught:
         open_group("auto", host=True)

@@ -188,14 +188,14 @@ def test_two_engines_in_one_process():
 def changing_order():
     with engine_for(ROUTED, stage=3) as engine, warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        laps = []
+        rounds = []
         for route in ("543210", "543210", "012345", "012345", "543210"):
             before = engine._collectives.extra_rounds
             engine.train_step((torch.randn(2, 5), route), torch.randn(2, 5))
-            laps.append(engine._collectives.extra_rounds > before)
-    assert laps == [True, False, True, False, False]
+            rounds.append(engine._collectives.extra_rounds > before)
+    assert rounds == [True, False, True, False, False]
     assert ["extra rounds" in str(warning.message) for warning in said] == [True] * engine.is_main
 
 
-def test_an_order_is_learned_once_and_extra_laps_are_reported():
+def test_an_order_is_learned_once_and_extra_rounds_are_reported():
     run_ranks(2, changing_order)

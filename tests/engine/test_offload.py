@@ -80,7 +80,7 @@ def same_bits_in_bf16(folder):
 
     for mode in (zero(2, "disk", folder=folder), zero(3, "disk", "disk", folder)):
         torch.testing.assert_close(train(mode).state, train(zero(mode["stage"])).state, rtol=0, atol=0)
-    for stage in STAGES:  # as on a card, which keeps no compute copy at stage 3
+    for stage in STAGES:  # as on a GPU, which keeps no compute copy at stage 3
         with mock.patch.object(storage, "is_frugal", lambda device: True):
             frugal = train(zero(stage))
         torch.testing.assert_close(vars(frugal), vars(train(zero(stage))), rtol=0, atol=0)

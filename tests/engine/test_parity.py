@@ -13,7 +13,7 @@ RECOMPUTING = {**ACCUMULATING, "activation_checkpointing": True}
 
 
 def every_stage(transport):
-    """Accumulation has units of a whole block, since each of a layer's would cost Gloo a millisecond a lap."""
+    """Accumulation has units of a whole block, since each of a layer's would cost Gloo a millisecond a round."""
     variants = {"unit": 1}, {"unit": 100, "config": RECOMPUTING}
     return [{"stage": stage, "transport": transport, **variant} for stage in STAGES for variant in variants]
 
@@ -63,6 +63,6 @@ def by_both_optimizers(case, layouts):
 @pytest.mark.parametrize("model", CASES)
 def test_every_stage_equals_one_process_on_cuda(model, link):
     layouts = every_stage("torch")
-    if link == "nccl":  # ranks that share a card take turns on it, at every operation
+    if link == "nccl":  # ranks that share a GPU take turns on it, at every operation
         layouts = layouts[1::2] if model in ("mlp", "llama") else layouts[-1:]
     on_gpus(link, by_both_optimizers, CASES[model], layouts)

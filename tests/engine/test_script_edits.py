@@ -164,8 +164,8 @@ def copy_a_patched_model():
     case = Case(partial(convnet, nn.BatchNorm2d), image_batch, F.cross_entropy)
     config = {"sync_batch_norm": True, "activation_checkpointing": True}
     with engine_for(case, config=config) as engine:
-        twin, x = copy.deepcopy(engine.model), case.batches([3])[0][0]
-    assert_close(twin(x), case.model()(x))
+        duplicate, x = copy.deepcopy(engine.model), case.batches([3])[0][0]
+    assert_close(duplicate(x), case.model()(x))
 
 
 def test_a_copy_of_the_model_is_a_plain_model():

@@ -34,14 +34,14 @@ def third_step(case, stage, micro_batch_size=None):
         *first, last = (share(batch, engine) for batch in case.batches([8, 8, 8]))
         for batch in first:
             engine.train_step(*batch)
-        laps, before = engine._collectives.extra_rounds, sum(pool.nbytes for pool in pools)
+        rounds, before = engine._collectives.extra_rounds, sum(pool.nbytes for pool in pools)
         for name, module in engine.model.named_modules():
             if name.endswith(".input_layernorm"):
                 module.register_forward_pre_hook(lambda *_, name=name: events.append(("forward", name)))
                 module.register_full_backward_hook(lambda *_, name=name: events.append(("backward", name)))
         with mock.patch.object(Group, "_issue", record):
             engine.train_step(*last)
-        assert engine._collectives.extra_rounds == laps
+        assert engine._collectives.extra_rounds == rounds
         return events, before, sum(pool.nbytes for pool in pools)
 
 
@@ -102,14 +102,14 @@ def test_frozen_parameters_get_no_master_gradient_or_moments():
 
 def one_long_pass():
     with engine_for(DEEP, stage=3, transport="shm") as engine:
-        batch, tapes = share(DEEP.batches([4])[0], engine), engine._collectives._schedules
+        batch, schedules = share(DEEP.batches([4])[0], engine), engine._collectives._schedules
         pool = engine._open_parts().zero._stores.device._pools[engine.device]
 
         def sizes(steps):
             for _ in range(steps):
                 engine.train_step(*batch)
                 engine.eval_step(*batch)
-            return {name: len(tape) for name, tape in tapes.items()}, pool.nbytes
+            return {name: len(schedule) for name, schedule in schedules.items()}, pool.nbytes
 
         usual = sizes(2)
         engine.model.generate(batch[0]["input_ids"], max_new_tokens=10, eos_token_id=None)
@@ -123,5 +123,5 @@ def one_long_pass():
         assert pooled <= 1.2 * usual[1]
 
 
-def test_one_long_pass_leaves_no_long_tape_or_large_pool_behind():
+def test_one_long_pass_leaves_no_long_schedule_or_large_pool_behind():
     run_ranks(2, one_long_pass)

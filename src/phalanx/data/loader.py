@@ -23,7 +23,7 @@ from phalanx.runtime.signals import shield_worker
 Meet = Callable[[str, Any], list[Any]]
 
 
-class _Shares(Sampler[list[int]]):
+class _ShareSampler(Sampler[list[int]]):
     """The indices to fetch for each batch. An empty share fetches one sample, to give the empty batch its structure."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class _Shares(Sampler[list[int]]):
 
 
 @dataclass
-class _Pass:
+class _Epoch:
     rows: int  # given out so far, over all ranks
     trained: int | None  # the same at the last step, if it has fed one
     iterator: Callable[[], object] = lambda: None  # a weak reference, which `break` clears
@@ -63,13 +63,13 @@ class Loader:
         self.around_fetch: Callable[[], AbstractContextManager[None]] = nullcontext
         self._costs: np.ndarray | None = None
         self._drop_last = options.pop("drop_last", False)
-        self._sampler = _Shares()
+        self._sampler = _ShareSampler()
         # Workers are seeded from this, so that ranks draw different augmentations and the script's stream is spared.
         self._generator = torch.Generator()
         options["generator"] = options.get("generator") or self._generator
         options["worker_init_fn"] = partial(shield_worker, options.get("worker_init_fn"))
         self._loader = DataLoader(dataset, batch_sampler=self._sampler, **options)
-        self._pass: _Pass | None = None  # the latest, unless it has reached its end
+        self._pass: _Epoch | None = None  # the latest, unless it has reached its end
         self._resumed: int | None = None  # the samples that the next epoch skips
 
     def __len__(self) -> int:
@@ -87,7 +87,7 @@ class Loader:
         order = torch.randperm(rows, generator=generator).numpy() if self.shuffle else np.arange(rows)
         self._generator.manual_seed(hash((self._seed, self._mesh.share, self.epoch)))
         self.epoch += 1
-        self._pass, self._resumed = _Pass(self._resumed or 0, self._resumed), None
+        self._pass, self._resumed = _Epoch(self._resumed or 0, self._resumed), None
         starts = range(self._pass.rows, rows - self._drop_last * (self.batch_size - 1), self.batch_size)
         batches = [order[start : start + self.batch_size] for start in starts]
         self._sampler.shares = partial(map, self._share, batches)
@@ -137,7 +137,7 @@ class Loader:
         """What decides the samples of each global batch, in words."""
         return self.identity.replace(",", f" in {len(self)} batches of {self.batch_size},")
 
-    def _fetch(self, this: _Pass, fetched: Iterator[tuple[np.ndarray, Any]]) -> Iterator[Any]:
+    def _fetch(self, this: _Epoch, fetched: Iterator[tuple[np.ndarray, Any]]) -> Iterator[Any]:
         short = False
         while True:
             with self.around_fetch():
@@ -159,7 +159,7 @@ class Loader:
     def _share(self, batch: np.ndarray) -> np.ndarray:
         parts, part = self._mesh.data_size, self._mesh.share
         if self._costs is not None and len(batch) > parts:
-            return batch[_dealt(self._costs[batch], parts) == part]
+            return batch[_snake_order(self._costs[batch], parts) == part]
         start, length = even_run(len(batch), parts, part)
         return batch[start : start + length]  # an idle rank's starts at the end
 
@@ -172,7 +172,7 @@ def _whole_number(seed: Any) -> int:
         raise UsageError(f"seed should be a whole number that all ranks share, not {seed!r}") from None
 
 
-def _dealt(costs: np.ndarray, parts: int) -> np.ndarray:
+def _snake_order(costs: np.ndarray, parts: int) -> np.ndarray:
     """Assigns samples to ranks in snake order of falling cost, and returns each sample's rank."""
     laps, places = np.divmod(np.argsort(np.argsort(-costs, kind="stable")), parts)
     return np.where((laps % 2 == 1) & (laps < len(costs) // parts), parts - 1 - places, places)

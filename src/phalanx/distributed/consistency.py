@@ -13,6 +13,7 @@ from phalanx.config.differences import differences
 from phalanx.distributed.group import Group
 from phalanx.errors import ConfigError, UsageError
 
+_ALIKE = "ranks must start alike, but"
 _MOST_LISTED = 8
 
 
@@ -26,20 +27,22 @@ def require_same_start(group: Group, facts: Mapping[str, Any], what: str, *, ord
     digest = hashlib.sha256(json.dumps(facts, sort_keys=not ordered).encode()).hexdigest()
     if odd := first_different(group.exchange(digest, what=what)):
         by_rank = group.exchange(facts if group.rank in (0, odd) else None, what=what)
-        raise UsageError(_unlike_start(by_rank[0], by_rank[odd], "rank 0", f"rank {odd}"))
+        found = differences(by_rank[0], by_rank[odd])
+        unlike = {key: {"rank 0": first, f"rank {odd}": other} for key, first, other in found}
+        if not unlike:
+            raise UsageError(f"{_ALIKE} ranks 0 and {odd} define their parameters in different orders")
+        raise UsageError(_describe(unlike))
 
 
 def require_same_versions(by_rank: Sequence[Mapping[str, str]], node_names: Sequence[str]) -> None:
     """Compares each library among the ranks that have loaded it. It needs no group, since it precedes them all."""
-    first_with: dict[str, int] = {}
+    found: dict[str, dict[str, str]] = {}
     for rank, versions in enumerate(by_rank):
         for library, version in versions.items():
-            first = first_with.setdefault(library, rank)
-            if by_rank[first][library] != version:
-                shared = [name for name in versions if name in by_rank[first]]
-                theirs, ours = ({name: by_rank[each][name] for name in shared} for each in (first, rank))
-                places = (f"rank {each} ({node_names[each]})" for each in (first, rank))
-                raise ConfigError(_unlike_start(theirs, ours, *places))
+            if version not in found.setdefault(library, {}).values():
+                found[library][f"rank {rank} ({node_names[rank]})"] = version
+    if unlike := {library: by_place for library, by_place in found.items() if len(by_place) > 1}:
+        raise ConfigError(_describe(unlike))
 
 
 def loaded_versions() -> dict[str, str]:
@@ -47,13 +50,15 @@ def loaded_versions() -> dict[str, str]:
     return _own_version() | {name: str(module.__version__) for name, module in modules.items() if module}
 
 
-def _unlike_start(first: Mapping[str, Any], other: Mapping[str, Any], here: str, there: str) -> str:
-    listed = [f"{key} is {_shown(a)} on {here} and {_shown(b)} on {there}" for key, a, b in differences(first, other)]
-    if not listed:
-        listed = [f"{here} and {there} define their parameters in different orders"]
+def _describe(unlike: Mapping[str, Mapping[str, Any]]) -> str:
+    """Words each fact's values, by the rank that has them."""
+    listed = [
+        f"{key} is " + " and ".join(f"{_shown(value)} on {place}" for place, value in by_place.items())
+        for key, by_place in unlike.items()
+    ]
     if len(listed) > _MOST_LISTED:
         listed[_MOST_LISTED:] = [f"and {len(listed) - _MOST_LISTED} more"]
-    return f"ranks must start alike, but {'; '.join(listed)}"
+    return f"{_ALIKE} {'; '.join(listed)}"
 
 
 def _shown(value: Any) -> str:

@@ -66,7 +66,8 @@ class TensorSplit:
         """Returns where a stretch of this rank's runs lies in the whole parameter."""
         found, at = [], 0
         for start, length in self.runs(self.part):
-            if (first := max(local.start, at)) < (end := min(local.stop, at + length)):
+            first, end = max(local.start, at), min(local.stop, at + length)
+            if first < end:
                 found.append((start + first - at, end - first))
             at += length
         return found

@@ -46,7 +46,7 @@ class Monitor:
         if world.fake:
             return
         claim_launcher()
-        name = self._meet(store, joining or timeout) if world.size > 1 else _proposed_name()
+        name = self._join_store(store, joining or timeout) if world.size > 1 else _proposed_name()
         identity, earlier = Identity(world.rank, world.size, world.local_rank, world.local_size), Monitor._attempt
         if not (earlier and earlier.identity == identity and (self._open or earlier.is_temporary)):
             if earlier:
@@ -92,7 +92,7 @@ class Monitor:
         if self._world.rank == 0 and Monitor._watchdog:
             Monitor._watchdog.take_leave()
 
-    def _meet(self, store: dist.Store | None, timeout: float) -> str:
+    def _join_store(self, store: dist.Store | None, timeout: float) -> str:
         """Takes the ranks' counter in the store, and returns rank 0's name for the attempt."""
         try:
             meeting = StoreScope("watch", timeout, store, self._world.rank)

@@ -21,7 +21,7 @@ from phalanx.model.patching import Order, wrap_method
 from phalanx.parallel.zero import NORM, NORM_GRAD, CollectiveScheduler
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sums: Tensor, join: Callable[[str, Tensor], Tensor]) -> Tensor:
         ctx.join = join
@@ -32,7 +32,7 @@ class _Sum(torch.autograd.Function):
         return ctx.join(NORM_GRAD, grads[0]), None
 
 
-class _Diverting(TorchFunctionMode):
+class _RedirectBatchNorm(TorchFunctionMode):
     """Sends the call of `batch_norm` in a subclass's own forward to another function."""
 
     def __init__(self, replacement: Callable[..., Tensor]) -> None:
@@ -48,24 +48,24 @@ class _Diverting(TorchFunctionMode):
 
 
 class BatchNorms:
-    def __init__(self, model: nn.Module, mesh: Mesh, collectives: CollectiveScheduler, *, synchronise: bool) -> None:
+    def __init__(self, model: nn.Module, mesh: Mesh, collectives: CollectiveScheduler, *, synchronize: bool) -> None:
         named = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
         self._names, self._layers, self._mesh, self._collectives = list(named), list(named.values()), mesh, collectives
-        self._synchronise = synchronise
-        self._joining = synchronise and mesh.data_size > 1 and mesh.pipeline_size == 1
+        self._synchronize = synchronize
+        self._joining = synchronize and mesh.data_size > 1 and mesh.pipeline_size == 1
         self._warned = False
         self._sums: dict[tuple[str, int], Tensor] = {}  # this rank's, for the op that it is about to reach
-        self.check_pipeline(cuts_unasked=False)
+        self.check_pipeline(splits_unasked=False)
         for name, layer in named.items():
-            if isinstance(layer, nn.SyncBatchNorm) and mesh.data_size > 1 and not synchronise:
+            if isinstance(layer, nn.SyncBatchNorm) and mesh.data_size > 1 and not synchronize:
                 raise UsageError(f"{name} is a SyncBatchNorm, but sync_batch_norm is false; remove that setting")
 
-    def check_pipeline(self, *, cuts_unasked: bool) -> None:
-        """Refuses BatchNorm where a pipeline hides a part of the batch. `cuts_unasked` means implicit micro-batches."""
-        if not self._synchronise or self._mesh.pipeline_size == 1:
+    def check_pipeline(self, *, splits_unasked: bool) -> None:
+        """Refuses BatchNorm where a pipeline hides a part of the batch. `splits_unasked`: implicit micro-batches."""
+        if not self._synchronize or self._mesh.pipeline_size == 1:
             return
         for name in (name for name, layer in zip(self._names, self._layers, strict=True) if _uses_batch(layer)):
-            if self._mesh.data_size > 1 or cuts_unasked:
+            if self._mesh.data_size > 1 or splits_unasked:
                 raise ConfigError(
                     f"sync_batch_norm: the micro-batches and data ranks of a pipeline do not run in step, so {name} "
                     "cannot see the whole batch; set it to false for statistics of each micro-batch, put the layer in "
@@ -115,9 +115,9 @@ class BatchNorms:
                 counter.data.copy_(batches)
             return self._normalize(index, *arguments)
 
-        with _Diverting(normalize) as diverting:
+        with _RedirectBatchNorm(normalize) as redirect:
             output = plain_forward(x, *args, **kwargs)
-        if not diverting.was_called:
+        if not redirect.was_called:
             raise UsageError(
                 f"sync_batch_norm cannot join {self._names[index]}, since {type(layer).__name__}.forward does not call "
                 "torch.nn.functional.batch_norm; set sync_batch_norm to false for statistics of each rank's samples"
@@ -132,7 +132,7 @@ class BatchNorms:
         recomputing = torch._C._current_graph_task_id() != -1
         header = torch.stack([mean.new_full((), count), mean.new_full((), layer.training and not recomputing)])
         sums = torch.cat([header, count * mean, count * (variance + mean * mean)])
-        _, mean, variance = _moments(_Sum.apply(sums, partial(self._join, index)))
+        _, mean, variance = _moments(_AllReduce.apply(sums, partial(self._join, index)))
         y = (wide - mean.float().view(shape)) * torch.rsqrt(variance + layer.eps).float().view(shape)
         if weight is not None:
             y = y * weight.view(shape)

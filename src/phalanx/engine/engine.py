@@ -89,7 +89,7 @@ class Engine:
         with ExitStack() as undo:
             self._mesh = mesh = connect(plan, undo)
             self._collectives = collectives = CollectiveScheduler(mesh)
-            self._norms = norms = BatchNorms(model, mesh, collectives, synchronise=config.sync_batch_norm)
+            self._norms = norms = BatchNorms(model, mesh, collectives, synchronize=config.sync_batch_norm)
 
             # Shards
             self._tensor = tensor = TensorParallelModel(plan.tensor, mesh)
@@ -191,8 +191,8 @@ class Engine:
         self, inputs: Any = None, target: Any = None, *, micro_batches: MicroBatches | None = None
     ) -> StepResult:
         """Runs forward, backward and one optimizer step on the samples of all ranks."""
-        self._norms.check_pipeline(cuts_unasked=micro_batches is None and self.config.micro_batch_size is None)
-        cut = partial(self._cut, split_step, inputs, target, micro_batches)
+        self._norms.check_pipeline(splits_unasked=micro_batches is None and self.config.micro_batch_size is None)
+        cut = partial(self._split, split_step, inputs, target, micro_batches)
         return self._stepped(self._executor(training=True).train(cut))
 
     @_watched
@@ -201,13 +201,13 @@ class Engine:
     ) -> EvalResult:
         """Computes the loss over the samples of all ranks, in eval mode."""
         with self._evaluating("engine.eval_step()") as parts, parts.wrappers.validating():
-            return parts.executor.evaluate(partial(self._cut, split_step, inputs, target, micro_batches))
+            return parts.executor.evaluate(partial(self._split, split_step, inputs, target, micro_batches))
 
     @_watched
     def predict(self, inputs: Any) -> Any:
         """Returns the model's output for this rank's samples, in eval mode, or None if it has no samples."""
         with self._evaluating("engine.predict()") as parts:
-            return parts.executor.predict(partial(self._cut, split_batch, inputs, None))
+            return parts.executor.predict(partial(self._split, split_batch, inputs, None))
 
     # The manual loop
 
@@ -326,7 +326,7 @@ class Engine:
             raise UsageError("a pipeline has no manual loop; call engine.train_step(), eval_step() or predict()")
         return self._open_parts().executor
 
-    def _cut(self, cut: Callable[..., list[MicroBatch]], *batch: Any) -> list[MicroBatch]:
+    def _split(self, cut: Callable[..., list[MicroBatch]], *batch: Any) -> list[MicroBatch]:
         parts = self._open_parts()
         batches = cut(*batch, *parts.micro_batch_sizes)
         parts.wrappers.mixed_types.notice([each.inputs for each in batches])

@@ -39,7 +39,7 @@ from phalanx.runtime.device import seeded
 from phalanx.runtime.rng import generator_states
 from phalanx.runtime.signals import defer_ctrl_c
 
-Cut = Callable[[], list[MicroBatch]]  # deferred, so that one rank's bad batch is an error on all
+SplitBatch = Callable[[], list[MicroBatch]]  # deferred, so that one rank's bad batch is an error on all
 _OTHER_DATA = (
     "have different data; divide the samples by engine.data_rank, and draw random data from a seed that both have"
 )
@@ -90,21 +90,21 @@ class Executor:
     def steps(self) -> int:
         return self._optimizer_step.steps
 
-    def train(self, cut: Cut) -> StepResult:
+    def train(self, cut: SplitBatch) -> StepResult:
         if self._manual.backwards:
             raise UsageError("engine.backward() left gradients; call engine.step() or engine.zero_grad() first")
         batches, reports = self._begin("engine.train_step()", cut)
         return self._weighted("engine.train_step()", batches, reports, partial(self._train, batches, reports))
 
     @torch.no_grad()
-    def evaluate(self, cut: Cut) -> EvalResult:
+    def evaluate(self, cut: SplitBatch) -> EvalResult:
         batches, reports = self._begin("engine.eval_step()", cut)
         totals = self._weighted("engine.eval_step()", batches, reports, partial(self._evaluate, batches, reports))
         self._may_repeat = totals.may_repeat or (self._may_repeat and self._optimizer_step.steps > 0)
         return EvalResult(loss=totals.loss, count=totals.count, metrics=totals.metrics)
 
     @torch.no_grad()
-    def predict(self, cut: Cut) -> Any:
+    def predict(self, cut: SplitBatch) -> Any:
         batches, reports = self._begin("engine.predict()", cut)
         self._agree_on_evaluation(max(report["batches"] for report in reports))
         outputs = (
@@ -277,7 +277,7 @@ class Executor:
         for term in self._pipeline_runtime.terms(step.call, step.whole, batches, (self._seed, self.steps), factor):
             step.accumulator.add(term)
 
-    def _begin(self, call: str, cut: Cut) -> tuple[list[MicroBatch], Sequence[Any]]:
+    def _begin(self, call: str, cut: SplitBatch) -> tuple[list[MicroBatch], Sequence[Any]]:
         batches: list[MicroBatch] = []
         mesh = self._mesh
 

@@ -79,17 +79,17 @@ def initialize_weights(zero: ShardedModel, mesh: Mesh, weights: Weights | None, 
         if unset:
             with _rank_0s_random_state(mesh):
                 for each in inits:
-                    left = _Initialiser(zero, mesh, unset).run(each)
+                    left = _Initializer(zero, mesh, unset).run(each)
                     unset = {tensor for name, tensor in _named_tensors(model) if name in left}
             if left:
                 raise UsageError(_complaint(list(left), weights, init))
         if weights:
             weights.finish()
-        if stranded := _stranded(model):
+        if stranded := _meta_attributes(model):
             names = some(list(stranded))
             mesh.warn(f"{names} stayed on the meta device, being neither parameter nor buffer; set it anew")
         for name, tensor in stranded.items():
-            tensor.__class__ = type("Tensor", (_Stranded,), {"attribute": name})
+            tensor.__class__ = type("Tensor", (_MetaAttribute,), {"attribute": name})
         undo.pop_all()
 
 
@@ -103,7 +103,7 @@ def _read(zero: ShardedModel, weights: Weights, stored: set[Tensor]) -> LocalWor
             yield buffer.copy_(weights.read(buffer, (slice(None),) * buffer.dim()))
 
 
-class _Initialiser:
+class _Initializer:
     """One pass over the modules. What it writes to a tensor that has its values from elsewhere is dropped."""
 
     def __init__(self, zero: ShardedModel, mesh: Mesh, unset: set[Tensor]) -> None:
@@ -202,7 +202,7 @@ def _complaint(left: list[str], weights: Weights | None, init: Init | None) -> s
     return f"{weights.name} has no values for {what}{advice}"
 
 
-class _Stranded(Tensor):
+class _MetaAttribute(Tensor):
     """A tensor attribute on the meta device. A matmul with a plain one would return uninitialised memory."""
 
     attribute: ClassVar[str]
@@ -218,7 +218,7 @@ class _Stranded(Tensor):
         return super().__torch_function__(function, types, args, kwargs)
 
 
-def _stranded(model: nn.Module) -> dict[str, Tensor]:
+def _meta_attributes(model: nn.Module) -> dict[str, Tensor]:
     """Finds plain tensor attributes on the meta device, except those that a hook recomputes, as weight norm's does."""
     modules = [(name, module) for name, module in model.named_modules() if not module._forward_pre_hooks]
     attributes = ((f"{name}.{key}".lstrip("."), value) for name, m in modules for key, value in vars(m).items())

@@ -83,10 +83,13 @@ class Optimizers:
     def check_state(self, state: Mapping[str, Any], names: Names) -> None:
         saved, ours = state["outline"], self._outline(names)
         if saved["kinds"] != ours["kinds"]:
-            advice = "; add groups that the run added before loading" * (len(saved["members"]) > len(ours["members"]))
-            raise UsageError(f"it was trained with {saved['kinds']}, and this engine has {ours['kinds']}{advice}")
+            message = f"it was trained with {saved['kinds']}, and this engine has {ours['kinds']}"
+            if len(saved["members"]) > len(ours["members"]):
+                message += "; add groups that the run added before loading"
+            raise UsageError(message)
         for name in {**saved["members"], **ours["members"]}:
-            if (then := saved["members"].get(name, "no group")) != (now := ours["members"].get(name, "no group")):
+            then, now = (outline["members"].get(name, "no group") for outline in (saved, ours))
+            if then != now:
                 raise UsageError(f"it trained {name} in {then}, and this engine has it in {now}")
 
     def restore(self, state: Mapping[str, Any]) -> None:

@@ -35,10 +35,10 @@ def is_elementwise(optimizer: Optimizer, group: dict[str, Any]) -> bool:
 
 def first_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
     """The state that the optimizer's constructor gives a parameter."""
-    return _twin(optimizer, group, [parameter]).state[parameter]
+    return _shadow_copy(optimizer, group, [parameter]).state[parameter]
 
 
-def _twin(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Optimizer:
+def _shadow_copy(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Optimizer:
     accepted = inspect.signature(type(optimizer).__init__).parameters
     settings = {key: value for key, value in group.items() if key != "param_names"}
     settings |= {key: None for key in ("fused", "capturable") if key in group}  # they may need CUDA
@@ -52,7 +52,7 @@ def _train(optimizer: Optimizer, group: dict[str, Any], tensors: list[Tensor]) -
     Returns the changes, and what the group holds afterwards: sums over all elements are often kept there.
     """
     parameters = [tensor[0].double() for tensor in tensors]
-    twin = _twin(optimizer, group, parameters)
+    twin = _shadow_copy(optimizer, group, parameters)
     for step in range(_STEPS):
         for parameter, tensor in zip(parameters, tensors, strict=True):
             parameter.grad = tensor[1 + step].double()

@@ -47,7 +47,7 @@ class Updater:
                     state = optimizer.state.pop(parameter, None) or self._waiting.pop(parameter, None)
                     shard, device = self._shards.get(parameter), self._stores.update_device
                     if state and shard and not shard.state:
-                        self._keep_state(shard, _cut_state(shard, state, optimizer, group, device))
+                        self._keep_state(shard, _shard_state(shard, state, optimizer, group, device))
                     elif state and not parameter.requires_grad:
                         self._waiting[parameter] = state
 
@@ -144,7 +144,7 @@ class Updater:
             raise UsageError("optimizer.step() would see no gradients; call engine.step() or engine.train_step()")
 
 
-def _cut_state(
+def _shard_state(
     shard: Shard, state: dict[str, Any], optimizer: Optimizer, group: dict[str, Any], device: torch.device
 ) -> dict[str, Any]:
     """Shards the state that an optimizer already has, from its constructor or from earlier training."""

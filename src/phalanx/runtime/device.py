@@ -20,10 +20,10 @@ def pick_device(setting: str, local_rank: int) -> torch.device:
     """Returns this rank's device, and makes it current. Ranks share the GPUs in turn if there are too few."""
     if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    cards = torch.cuda.device_count()
-    index = int(setting.removeprefix("cuda:")) if ":" in setting else local_rank % max(cards, 1)
-    if index >= cards:
-        raise ConfigError(f"device: {setting} was asked for, but torch sees {cards} CUDA devices")
+    gpus = torch.cuda.device_count()
+    index = int(setting.removeprefix("cuda:")) if ":" in setting else local_rank % max(gpus, 1)
+    if index >= gpus:
+        raise ConfigError(f"device: {setting} was asked for, but torch sees {gpus} CUDA devices")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -154,9 +154,9 @@ class Copier:
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Draws random numbers from `seed`, and leaves the script's own stream where it was."""
-    cards = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(cards):
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(seed)
-        for card in cards:
+        for card in gpus:
             torch.cuda.default_generators[card].manual_seed(seed)
         yield

@@ -33,8 +33,8 @@ class Kept:
         return self._alias
 
 
-class _Moved(Kept):
-    def __init__(self, tensor: Tensor, buffer: FlatBuffer, earlier: "_Moved | None") -> None:
+class _Offloaded(Kept):
+    def __init__(self, tensor: Tensor, buffer: FlatBuffer, earlier: "_Offloaded | None") -> None:
         super().__init__(tensor)
         self._buffer, self._strides = buffer, tensor.stride()
         self._earlier = weakref.ref(earlier) if earlier else lambda: None
@@ -44,7 +44,7 @@ class _Moved(Kept):
 
     def open(self) -> Tensor:
         device = super().open().device
-        ahead: _Moved | None = self
+        ahead: _Offloaded | None = self
         for _ in range(1 + _AHEAD):
             if ahead:
                 ahead._arrival = ahead._arrival or ahead._buffer.fetch(device)
@@ -59,9 +59,9 @@ class ActivationOffloader:
     def __init__(self, store: BufferStore, device: torch.device, weights: Collection[Tensor]) -> None:
         self._store, self._device, self._pinned = store, device, BufferPool(HOST, pinned=True)
         self.spare(weights)
-        self._live: weakref.WeakSet[_Moved] = weakref.WeakSet()
+        self._live: weakref.WeakSet[_Offloaded] = weakref.WeakSet()
         self._free: defaultdict[tuple[int, torch.dtype], list[FlatBuffer]] = defaultdict(list)  # places in the file
-        self._last: tuple[Tensor, int, _Moved] | None = None  # several layers often save the same input
+        self._last: tuple[Tensor, int, _Offloaded] | None = None  # several layers often save the same input
 
     def spare(self, weights: Collection[Tensor]) -> None:
         """Exempts views of `weights`, since offloading them would free nothing."""
@@ -85,12 +85,14 @@ class ActivationOffloader:
     def end_forward(self) -> None:
         self._last = None
 
-    def _move(self, tensor: Tensor, earlier: _Moved | None) -> _Moved:
+    def _move(self, tensor: Tensor, earlier: _Offloaded | None) -> _Offloaded:
         if not self._live:
             self._pinned.trim()
             self._store.trim()
         if not isinstance(self._store, DiskStore):
-            return _Moved(tensor, MemoryBuffer(self._pinned.take(tensor.numel(), tensor.dtype), self._store), earlier)
+            return _Offloaded(
+                tensor, MemoryBuffer(self._pinned.take(tensor.numel(), tensor.dtype), self._store), earlier
+            )
         if not self._live:
             self._store.rewind()
             self._free.clear()
@@ -99,7 +101,7 @@ class ActivationOffloader:
         size = -(-tensor.numel() // grain) * grain, tensor.dtype
         free = self._free[size]
         place = free.pop() if free else self._store.allocate(*size)
-        moved = _Moved(tensor, place.part(0, tensor.numel()), earlier)
+        moved = _Offloaded(tensor, place.part(0, tensor.numel()), earlier)
         weakref.finalize(moved, free.append, place)
         return moved
 

@@ -20,9 +20,6 @@ class Codec(Protocol):
     def stored_numel(self, numel: int) -> int:
         """Returns how many stored elements hold `numel` weights."""
 
-    def encode(self, stored: Tensor, weights: Tensor) -> Tensor:
-        """Writes flat weights into `stored`, and returns it."""
-
     def all_gather(
         self, full: Tensor, stored: Tensor, group: Group, pieces: Sequence[int], allocate: Allocate, *, what: str
     ) -> Work:
@@ -37,9 +34,6 @@ class Cast:
 
     def stored_numel(self, numel: int) -> int:
         return numel
-
-    def encode(self, stored: Tensor, weights: Tensor) -> Tensor:
-        return stored.copy_(weights)
 
     def all_gather(
         self, full: Tensor, stored: Tensor, group: Group, pieces: Sequence[int], allocate: Allocate, *, what: str

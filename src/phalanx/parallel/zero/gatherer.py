@@ -42,7 +42,7 @@ class _Read(torch.autograd.Function):
 
 
 @dataclass(slots=True)
-class _Note:
+class _WeightReference:
     unit: int
     bucket: int
     dtype: torch.dtype
@@ -77,16 +77,16 @@ class Gatherer:
         with temporarily_clear_interpreter_stack() if torch._C._are_functorch_transforms_active() else nullcontext():
             return _Read.apply(parameter, self._units[unit][bucket].packing.whole(self._buffer(unit, bucket), index))
 
-    def saving_notes(self, save_other: Callable[[Tensor], Kept]) -> saved_tensors_hooks:
+    def saving_references(self, save_other: Callable[[Tensor], Kept]) -> saved_tensors_hooks:
         self._stream = current_stream(self._device)
         return saved_tensors_hooks(partial(self._pack, save_other), self._unpack)
 
-    def bring_all(self) -> None:
+    def gather_all(self) -> None:
         """All-gathers every unit until `release`, since the ranks cannot synchronize inside a pipeline's step."""
         with torch.inference_mode(False), torch.no_grad():
             for unit in range(len(self._units)):
                 self._issue(unit)
-                self._land(unit, self._take_incoming())
+                self._complete(unit, self._take_incoming())
 
     def after_read(self) -> None:
         if not self._in_pipeline:  # with all units resident, a check after every operation would be slow
@@ -119,9 +119,9 @@ class Gatherer:
             self._resident[unit] = self._resident.pop(unit)
         else:
             with torch.inference_mode(False), torch.no_grad():
-                self._bring(unit)
+                self._all_gather(unit)
 
-    def _bring(self, unit: int) -> None:
+    def _all_gather(self, unit: int) -> None:
         if self._in_pipeline:
             raise UsageError(
                 "under a pipeline with ZeRO-3, parameters have values only inside a step; use engine.full_state_dict()"
@@ -135,14 +135,14 @@ class Gatherer:
         arrivals = self._take_incoming()
         if (upcoming := self._collectives.peek()) and upcoming[0] == GATHER:
             self._collectives.advance(upcoming)
-        self._land(unit, arrivals)
+        self._complete(unit, arrivals)
 
     def _take_incoming(self) -> list[tuple[Tensor, Work]]:
         assert self._incoming is not None
         arrivals, self._incoming = self._incoming[1], None
         return arrivals
 
-    def _land(self, unit: int, arrivals: Sequence[tuple[Tensor, Work]]) -> None:
+    def _complete(self, unit: int, arrivals: Sequence[tuple[Tensor, Work]]) -> None:
         for bucket, (full, work) in zip(self._units[unit], arrivals, strict=True):
             work.wait()
             bucket.packing.to_wholes(full)
@@ -176,11 +176,11 @@ class Gatherer:
             holder = self._holders.get(tensor.untyped_storage())
             if holder is not None:
                 geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-                return _Note(*holder, tensor.dtype, geometry, self._weights_version)
+                return _WeightReference(*holder, tensor.dtype, geometry, self._weights_version)
         return save_other(tensor)
 
     def _unpack(self, saved: Any) -> Tensor:
-        if isinstance(saved, _Note):
+        if isinstance(saved, _WeightReference):
             if saved.weights_version != self._weights_version:
                 raise UsageError("this loss was computed before the weights last changed; run the forward pass again")
             full = self._buffer(saved.unit, saved.bucket)

@@ -16,7 +16,7 @@ from phalanx.runtime import native
 from phalanx.runtime.norm import sum_of_squares
 from phalanx.runtime.storage import FlatBuffer, MemoryBuffer, PendingFetch, Stores
 
-Landing = Callable[[], None]  # waits for a reduction, and completes it
+Completion = Callable[[], None]  # waits for a reduction, and completes it
 
 
 def accumulate(total: Tensor, term: Tensor) -> None:
@@ -57,7 +57,7 @@ class GradientSum:
             return self._home(dtype)[0].read(self._device)
         return self._stores.buffer(self.bucket.packing.full_numel, dtype)
 
-    def add(self, local: Tensor, *, held: bool) -> Landing:
+    def add(self, local: Tensor, *, held: bool) -> Completion:
         """Starts to reduce `local` over the ranks. If it was `held` through the step, the sum reuses its memory."""
         packing, what, earlier = self.bucket.packing, f"reduction of {self.bucket.name}", self._total
         borrows = held and not self._whole and not self._offloaded and earlier is None
@@ -75,13 +75,15 @@ class GradientSum:
             packing.to_pieces(local)
             adds = direct and earlier is not None
             work = self.bucket.group.reduce_scatter(summed, local, packing.pieces, accumulate=adds, what=what)
-        return partial(self._land, work, summed, earlier.fetch(self._device) if earlier and not direct else None, local)
+        return partial(
+            self._complete, work, summed, earlier.fetch(self._device) if earlier and not direct else None, local
+        )
 
-    def join_replicas(self, replicas: Group) -> Landing:
+    def join_replicas(self, replicas: Group) -> Completion:
         assert self._total is not None
         summed = self._total.read(self._device)
         work = replicas.all_reduce(summed, what=f"sum of {self.bucket.name} over the replicas")
-        return partial(self._land, work, summed, None)
+        return partial(self._complete, work, summed, None)
 
     def to_measure(self) -> list[Tensor]:
         """Returns the tensors whose squares are this rank's share of the norm.
@@ -94,7 +96,7 @@ class GradientSum:
             box.read(self._device) for box, shard in zip(self.boxes, self.bucket.shards, strict=True) if shard.owned
         ]
 
-    def _land(self, work: Work, summed: Tensor, earlier: PendingFetch | None, *_in_use: Tensor) -> None:
+    def _complete(self, work: Work, summed: Tensor, earlier: PendingFetch | None, *_in_use: Tensor) -> None:
         assert self._total is not None
         work.wait()
         if earlier:

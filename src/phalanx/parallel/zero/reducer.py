@@ -18,7 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
 from phalanx.parallel.zero.bucket import Bucket
-from phalanx.parallel.zero.grad_sums import GradientSum, Landing, accumulate
+from phalanx.parallel.zero.grad_sums import Completion, GradientSum, accumulate
 from phalanx.parallel.zero.schedule import REDUCE, TRAIN
 from phalanx.parallel.zero.scheduler import CollectiveScheduler
 from phalanx.record import recorder
@@ -55,7 +55,7 @@ class Reducer:
                     self._receivers[parameter] = partial(self._receive, u, gradients, index)
         self.hook(self._receivers)
         self._all = [gradients for unit in self._units for gradients in unit]
-        self._landings: list[Landing] = []
+        self._completions: list[Completion] = []
         self.expected = [0] * len(units)  # the most gradients that a unit has had in one pass
         self._arrivals: list[int] | None = None  # in this pass; None outside backward
         self._sending, self._stream = False, current_stream(mesh.device)
@@ -123,27 +123,27 @@ class Reducer:
 
     def finish(self, unused_by_rank: Sequence[str | None], used_copies: Collection[str]) -> Tensor:
         """Completes the reductions, and sets the used shards' `grad`. Returns this rank's share of the squared norm."""
-        self._land()
+        self._complete()
         unused = -1
         for mask in filter(None, unused_by_rank):
             unused &= int(mask, 16)
         started = [gradients for gradients in self._all if gradients.sum.started]
         for gradients in started:
             if gradients.bucket.stage and gradients.bucket.replicas.size > 1:
-                landing = gradients.sum.join_replicas(gradients.bucket.replicas)
-                self._land()
-                self._landings.append(landing)
+                completion = gradients.sum.join_replicas(gradients.bucket.replicas)
+                self._complete()
+                self._completions.append(completion)
             if gradients.bucket.copies:  # last, so that the copies get the same bits
-                self._land()
+                self._complete()
                 gradients.sum.join_replicas(gradients.bucket.copies)()
                 unused &= ~((gradients.bucket.name in used_copies) << gradients.first_bit)
             for index, shard in enumerate(gradients.bucket.shards):
                 shard.grad = None if unused >> (gradients.first_bit + index) & 1 else gradients.sum.boxes[index]
-        self._land()
+        self._complete()
         return sum_of_squares([tensor for g in started for tensor in g.sum.to_measure()], self._mesh.device)
 
     def clear(self) -> None:
-        self._land()
+        self._complete()
         self._used = 0
         for gradients in self._all:
             gradients.local, gradients.held = None, False
@@ -198,17 +198,17 @@ class Reducer:
         return gradients.local
 
     def _issue(self, unit: int) -> None:
-        self._land()  # the previous unit had a unit's backward to travel in; this bounds the buffers in flight
+        self._complete()  # the previous unit had a unit's backward to travel in; this bounds the buffers in flight
         for gradients in self._units[unit]:
             with torch.inference_mode(False), torch.no_grad():
                 local, packing = self._local(gradients), gradients.bucket.packing
                 for index in range(len(packing.placements)):
                     if index not in gradients.arrived:
                         packing.whole(local, index).zero_()
-                self._landings.append(gradients.sum.add(local, held=gradients.held))
+                self._completions.append(gradients.sum.add(local, held=gradients.held))
             gradients.local, gradients.held = None, False
             gradients.arrived.clear()
 
-    def _land(self) -> None:
-        while self._landings:
-            self._landings.pop(0)()
+    def _complete(self) -> None:
+        while self._completions:
+            self._completions.pop(0)()

@@ -133,7 +133,7 @@ class ShardedModel:
     def gather_all(self) -> None:
         """All-gathers every unit for a pipeline's step, until `rest`. Collective."""
         if self._gatherer:
-            self._gatherer.bring_all()
+            self._gatherer.gather_all()
 
     def rest(self) -> None:
         """Ends any pass, and frees the gathered weights."""
@@ -368,9 +368,9 @@ class ShardedModel:
             for shard in bucket.shards:
                 shard.copy = None
             if gathers:
-                _land(in_flight)
+                _complete(in_flight)
                 in_flight = bucket, bucket.spread(source)
-        _land(in_flight)
+        _complete(in_flight)
 
     def _refresh(self) -> None:
         for shards in self._rounds():
@@ -389,7 +389,7 @@ class ShardedModel:
     def _saving(self, offloader: ActivationOffloader | None) -> AbstractContextManager[Any]:
         save = offloader.save if offloader else Kept
         if self._gatherer:
-            return self._gatherer.saving_notes(save)
+            return self._gatherer.saving_references(save)
         return saved_tensors_hooks(save, lambda saved: saved.open()) if offloader else nullcontext()
 
     def _release(self, *, weights_changed: bool = False) -> None:
@@ -403,7 +403,7 @@ def _with_edits(master: Tensor, parameter: nn.Parameter) -> Tensor:
     return torch.where(master.to(values.dtype) == values, master, values.to(master.dtype)).contiguous()
 
 
-def _land(in_flight: tuple[Bucket, Work] | None) -> None:
+def _complete(in_flight: tuple[Bucket, Work] | None) -> None:
     if in_flight:
         bucket, work = in_flight
         work.wait()

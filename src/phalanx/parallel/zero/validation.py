@@ -1,6 +1,6 @@
 """Refuses, before anything is changed, a model that cannot be trained correctly."""
 
-from torch import jit, nn
+from torch import Tensor, jit, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from phalanx.errors import UsageError
@@ -29,13 +29,17 @@ def check_model(model: nn.Module, stage: int) -> dict[str, str]:
                 "parameter to both modules"
             )
     facts = {
-        f"parameter {name}": f"{tuple(p.shape)} {p.dtype} {'trainable' if p.requires_grad else 'frozen'}"
-        + " on the meta device" * p.is_meta
+        f"parameter {name}": _describe(p, "trainable" if p.requires_grad else "frozen")
         for name, p in model.named_parameters()
     }
     for name, buffer in model.named_buffers():
-        facts[f"buffer {name}"] = f"{tuple(buffer.shape)} {buffer.dtype}" + " on the meta device" * buffer.is_meta
+        facts[f"buffer {name}"] = _describe(buffer)
     return facts
+
+
+def _describe(tensor: Tensor, *details: str) -> str:
+    text = " ".join([str(tuple(tensor.shape)), str(tensor.dtype), *details])
+    return f"{text} on the meta device" if tensor.is_meta else text
 
 
 def check_additions(registry: ParamRegistry, stage: int, *, is_split: bool) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Properties of the pure parts: tapes, placements, packing, programs and the pool."""
+"""Properties of the pure parts: schedules, placements, packing, programs and the pool."""
 
 import torch
 from hypothesis import given, settings
@@ -15,19 +15,19 @@ traces = st.lists(st.tuples(st.sampled_from([GATHER, REDUCE]), st.integers(0, 5)
 
 
 def test_the_guess_gathers_ahead_of_each_reduction():
-    tape = with_prefetch(guess_trace([(GATHER, unit) for unit in range(4)], {0, 1, 2, 3}, gathers=True))
-    assert " ".join(f"{kind[0]}{unit}" for kind, unit in tape) == "g0 g1 g2 g3 g1 r3 r2 g0 r1 r0"
+    schedule = with_prefetch(guess_trace([(GATHER, unit) for unit in range(4)], {0, 1, 2, 3}, gathers=True))
+    assert " ".join(f"{kind[0]}{unit}" for kind, unit in schedule) == "g0 g1 g2 g3 g1 r3 r2 g0 r1 r0"
 
 
 @seeded
 @given(traces, traces, traces, st.booleans())
 def test_a_merged_order_holds_both_traces_and_loses_no_slot(old, first, second, keep_old):
-    tape = merge(old, [first, second], keep_old=keep_old)
+    schedule = merge(old, [first, second], keep_old=keep_old)
     for trace in (first, second):
-        remaining = iter(tape)
+        remaining = iter(schedule)
         assert all(slot in remaining for slot in merge([], [trace], keep_old=False))
-    assert set(tape) == {*old, *first, *second}
-    assert len(tape) <= 2 * max(len(first), len(second), len(set(old))) + len(set(old))
+    assert set(schedule) == {*old, *first, *second}
+    assert len(schedule) <= 2 * max(len(first), len(second), len(set(old))) + len(set(old))
 
 
 @seeded
