@@ -66,12 +66,12 @@ def judge_simulator(precision: str) -> None:
     print("\nThe simulated time of a step, over the real one")
     for schedule in SCHEDULES:
         first, second = on_ranks(2, timed_steps, precision, schedule)
-        flow = StageGraph(tuple(first["ranks"]), frozenset(map(tuple, first["skips"])))
-        programs, ratios = pipeline_training(schedule, flow, 8, Costs(**first["estimate"])), []
+        graph = StageGraph(tuple(first["ranks"]), frozenset(map(tuple, first["skips"])))
+        programs, ratios = pipeline_training(schedule, graph, 8, Costs(**first["estimate"])), []
         for by_rank in zip(first["steps"], second["steps"], strict=True):
             means = {key: statistics.mean(seconds) for found in by_rank for key, seconds in found.items()}
             kinds = ("Forward", "Backward", "WeightBackward")
-            by_stage = (tuple(means.get(f"{kind} {stage}", 0) for stage in range(flow.stages)) for kind in kinds)
+            by_stage = (tuple(means.get(f"{kind} {stage}", 0) for stage in range(graph.stages)) for kind in kinds)
             costs = Costs(*by_stage, finish=tuple(found["Update"][0] for found in by_rank))
             ratios.append(simulate(programs, costs).time / max(found["step"][0] for found in by_rank))
         ratio, real = statistics.median(ratios), statistics.median(found["step"][0] for found in first["steps"])
@@ -93,8 +93,8 @@ def time_planning() -> None:
         print(f"{title:<58}{seconds:5.2f} s  target {limit:g} s {'met' if seconds < limit else 'MISSED'}", flush=True)
 
     def build_and_verify(schedule: str) -> None:
-        flow = StageGraph(place_stages(schedule, 32, 64) or place_stages(schedule, 64, 64))
-        verify(pipeline_training(schedule, flow, 256, Costs(*[(1.0,) * 64] * 3)), flow, 256)
+        graph = StageGraph(place_stages(schedule, 32, 64) or place_stages(schedule, 64, 64))
+        verify(pipeline_training(schedule, graph, 256, Costs(*[(1.0,) * 64] * 3)), graph, 256)
 
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     with torch.device("meta"):

@@ -13,6 +13,8 @@ import phalanx
 from phalanx.config.engine import PipelineConfig
 from phalanx.parallel.pipeline.partition.balance import balanced_cuts
 from phalanx.parallel.pipeline.runtime import plan_pipeline
+from phalanx.parallel.pipeline.schedule import SCHEDULES, StageGraph, pipeline_training, verify
+from phalanx.parallel.pipeline.schedule.orders import PipelineSchedule
 from support.models import llama
 from support.pretrained import on_meta
 
@@ -60,7 +62,20 @@ def test_a_block_is_halved_where_that_evens_the_stages_unless_it_is_recomputed()
 def test_auto_takes_two_stages_a_rank_where_the_simulator_prefers_them():
     model = on_meta(lambda: llama(num_hidden_layers=16, vocab_size=8))
     assert plan(model, size=4).schedules == ("zbv",)
-    assert plan(model, size=2, split=["model.layers.8"]).schedules == ("gpipe", "1f1b", "zero_bubble")
+    single = tuple(name for name, schedule in SCHEDULES.items() if schedule.stages_per_rank == 1)
+    assert plan(model, size=2, split=["model.layers.8"]).schedules == single
+    assert single[:3] == ("gpipe", "1f1b", "zero_bubble")
+
+
+def test_a_new_schedule_needs_only_its_entry_in_the_table(monkeypatch):
+    monkeypatch.setitem(SCHEDULES, "three_loops", PipelineSchedule(SCHEDULES["interleaved"].order, stages_per_rank=3))
+    config = PipelineConfig.model_construct(size=2, schedule="three_loops")
+    found = plan_pipeline(on_meta(lambda: llama(num_hidden_layers=12, vocab_size=8)), config, ())
+    assert (found.ranks, found.schedules) == ((0, 1) * 3, ("three_loops",))
+    graph = StageGraph(found.ranks)
+    verify(pipeline_training("three_loops", graph, 5, found.costs), graph, 5)
+    with pytest.raises(phalanx.ConfigError, match="schedule three_loops on 2 ranks needs 6"):
+        plan_pipeline(HeadFirst(), config, ())
 
 
 class HeadFirst(nn.Module):

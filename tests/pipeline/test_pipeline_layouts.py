@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 
 import phalanx
 from phalanx.distributed import Group
+from phalanx.parallel.pipeline.schedule import SCHEDULES
 from phalanx.parallel.zero import activation_offload
 from support.models import CASES, Case, convnet, gpt2, image_batch, llama, token_batch
 from support.parity import (
@@ -68,7 +69,7 @@ def test_two_stages_on_two_data_ranks_each_equal_one_process():
 
 @FULL
 @pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
 def test_every_stage_and_policy_equals_one_process(schedule, transport):
     layouts = [
         layout(stage, schedule, shared, transport, clip_grad_norm=0.5) for stage in STAGES for shared in POLICIES

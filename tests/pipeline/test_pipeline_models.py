@@ -148,7 +148,9 @@ def check_forward(case, *layout):
 
 
 def _two_ranks():
-    for name, schedule in zip(CASES, (*SCHEDULES, "auto", "zero_bubble"), strict=True):
+    for name, schedule in zip(
+        CASES, ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "auto", "zero_bubble"), strict=True
+    ):
         check_training(CASES[name], schedule)
     check_training(CASES["gpt2"], "zbv", transport="shm", shared_params="transmit")
     assert "from decoder " in check_training(CASES["t5"], "1f1b", ["decoder"], transport="torch")
@@ -267,8 +269,9 @@ def test_hazard_10_shapes_change_between_micro_batches_and_steps():
 def _matrix(name):
     case = CASES[name]
     small = torch.distributed.get_world_size() == 3 and name not in ("llama", "t5")  # too few blocks for six stages
-    for schedule in ("gpipe", "1f1b", "zero_bubble") if small else SCHEDULES:
-        check_training(case, schedule)
+    for schedule, entry in SCHEDULES.items():
+        if entry.stages_per_rank == 1 or not small:
+            check_training(case, schedule)
     for transport in TRANSPORTS:
         check_training(case, "auto", transport=transport, shared_params="transmit")
     check_training(case, "zero_bubble", activation_checkpointing=True)

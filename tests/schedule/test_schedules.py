@@ -6,8 +6,9 @@ from random import Random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pipelines import even_costs, flow_of, pipelines, seeded, with_skips
+from pipelines import even_costs, graph_of, pipelines, seeded, with_skips
 
+from phalanx.config.engine import PipelineConfig
 from phalanx.parallel.pipeline.schedule import (
     SCHEDULES,
     Backward,
@@ -29,42 +30,53 @@ from phalanx.parallel.pipeline.schedule import (
 
 
 def test_each_schedule_places_the_stages_that_it_can_run():
-    assert [place_stages(name, 3, 3) for name in SCHEDULES] == [(0, 1, 2)] * 4 + [None]
-    assert [place_stages(name, 2, 4) for name in SCHEDULES] == [None, None, (0, 1, 0, 1), None, (0, 1, 1, 0)]
+    names = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
+    assert [place_stages(name, 3, 3) for name in names] == [(0, 1, 2)] * 4 + [None]
+    assert [place_stages(name, 2, 4) for name in names] == [None, None, (0, 1, 0, 1), None, (0, 1, 1, 0)]
     assert {place_stages(name, 2, stages) for name in SCHEDULES for stages in (0, 1, 3, 5)} == {None}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_config_accepts_every_schedule(schedule):
+    assert PipelineConfig(schedule=schedule).schedule == schedule
+
+
+def test_gpipe_keeps_all_activations_and_the_others_do_not():
+    names = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
+    assert [SCHEDULES[name].keeps_all_activations for name in names] == [True] + [False] * 4
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("cost", [0.0, 1.0])
 def test_any_number_of_micro_batches_verifies(schedule, cost):
     for size in range(1, 5):
-        flow = with_skips(flow_of(schedule, size), Random(size))
+        graph = with_skips(graph_of(schedule, size), Random(size))
         for count in range(2 * size + 2):
-            verify(pipeline_training(schedule, flow, count, even_costs(flow, cost, cost, cost)), flow, count)
+            verify(pipeline_training(schedule, graph, count, even_costs(graph, cost, cost, cost)), graph, count)
 
 
 @seeded
 @given(pipelines())
 def test_uneven_costs_and_skips_verify(pipeline):
-    _, flow, count, _ = pipeline
+    _, graph, count, _ = pipeline
     programs = pipeline_training(*pipeline)
-    verify(programs, flow, count)
+    verify(programs, graph, count)
     assert all(program[-1] == Update() for program in programs)
 
 
 @seeded
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=8), st.integers(0, 9), st.integers(0, 99))
-def test_evaluation_verifies_wherever_the_stages_are(homes, count, seed):
-    flow = with_skips(StageGraph(tuple(sorted(set(homes)).index(home) for home in homes)), Random(seed))
-    programs = pipeline_evaluation(flow, count)
-    verify(programs, flow, count)
+def test_evaluation_verifies_wherever_the_stages_are(owners, count, seed):
+    graph = with_skips(StageGraph(tuple(sorted(set(owners)).index(owner) for owner in owners)), Random(seed))
+    programs = pipeline_evaluation(graph, count)
+    verify(programs, graph, count)
     assert {type(item) for program in programs for item in program} <= {Share, Forward, Transfer, Reduce}
 
 
 def test_1f1b_on_two_ranks_batches_its_opposite_transfers():
-    flow = flow_of("1f1b", 2)
+    graph = graph_of("1f1b", 2)
     value, gradient = [Message(index, 0, 1) for index in (0, 1)], [Message(index, 1, 0) for index in (0, 1)]
-    first, last = pipeline_training("1f1b", flow, 2, even_costs(flow))
+    first, last = pipeline_training("1f1b", graph, 2, even_costs(graph))
     assert first[1:-2] == (
         Forward(0, 0),
         Transfer(1, send=value[0]),
@@ -108,10 +120,12 @@ def test_sends_follow_their_producer_and_no_opposite_pair_is_left_apart(pipeline
 
 @pytest.mark.parametrize("schedule", ["zero_bubble", "zbv"])
 def test_only_a_backward_that_can_be_split_is_and_its_weights_come_in_order(schedule):
-    flow = flow_of(schedule, 3)
-    costs = Costs((1.0,) * flow.stages, (1.0,) * flow.stages, tuple(float(stage != 1) for stage in range(flow.stages)))
-    items = [item for program in pipeline_training(schedule, flow, 7, costs) for item in program]
-    for stage in range(flow.stages):
+    graph = graph_of(schedule, 3)
+    costs = Costs(
+        (1.0,) * graph.stages, (1.0,) * graph.stages, tuple(float(stage != 1) for stage in range(graph.stages))
+    )
+    items = [item for program in pipeline_training(schedule, graph, 7, costs) for item in program]
+    for stage in range(graph.stages):
         order = [item.micro_batch for item in items if isinstance(item, WeightBackward) and item.stage == stage]
         assert order == ([] if stage == 1 else list(range(7)))
 

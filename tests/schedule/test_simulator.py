@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 from hypothesis import given
-from pipelines import even_costs, flow_of, pipelines, seeded
+from pipelines import even_costs, graph_of, pipelines, seeded
 
 from phalanx.parallel.pipeline.schedule import (
     SCHEDULES,
@@ -24,9 +24,9 @@ FULL = [(size, count) for size, count in SHAPES if count >= 2 * size > 2]
 
 
 def run(schedule, size, count, chunks=2, **times):
-    flow = flow_of(schedule, size, chunks)
-    costs = even_costs(flow, **times)
-    return simulate(pipeline_training(schedule, flow, count, costs), costs)
+    graph = graph_of(schedule, size, chunks)
+    costs = even_costs(graph, **times)
+    return simulate(pipeline_training(schedule, graph, count, costs), costs)
 
 
 @pytest.mark.parametrize(("size", "count"), SHAPES)
@@ -54,24 +54,24 @@ def test_split_backwards_leave_only_the_wait_for_the_first_forward(size, count):
 @seeded
 @given(pipelines().filter(lambda pipeline: pipeline[0] in ("1f1b", "zero_bubble", "zbv")))
 def test_no_costs_take_a_rank_past_the_memory_of_the_first_in_1f1b(pipeline):
-    _, flow, _, costs = pipeline
-    assert max(simulate(pipeline_training(*pipeline), costs).peak_live) <= flow.stages
+    _, graph, _, costs = pipeline
+    assert max(simulate(pipeline_training(*pipeline), costs).peak_live) <= graph.stages
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_costs_that_are_a_fifth_off_lose_little(schedule):
-    flow, random, losses = flow_of(schedule, 4), Random(0), []
+    graph, random, losses = graph_of(schedule, 4), Random(0), []
     for _ in range(8):
-        real = Costs(*(tuple(random.uniform(0.8, 1.2) for _ in flow.ranks) for _ in range(3)))
-        guessed, informed = (pipeline_training(schedule, flow, 12, costs) for costs in (even_costs(flow), real))
+        real = Costs(*(tuple(random.uniform(0.8, 1.2) for _ in graph.ranks) for _ in range(3)))
+        guessed, informed = (pipeline_training(schedule, graph, 12, costs) for costs in (even_costs(graph), real))
         losses.append(simulate(guessed, real).time / simulate(informed, real).time)
     assert max(losses) < 1.1
 
 
 @pytest.mark.parametrize(("schedule", "time"), [("1f1b", 12 + 3), ("interleaved", 24 + 3), ("zbv", 24 + 6)])
 def test_evaluation_idles_only_to_fill_and_drain(schedule, time):
-    flow = flow_of(schedule, 4)
-    result = simulate(pipeline_evaluation(flow, 12), even_costs(flow, finish=(9.0,) * 4))
+    graph = graph_of(schedule, 4)
+    result = simulate(pipeline_evaluation(graph, 12), even_costs(graph, finish=(9.0,) * 4))
     assert (result.time, result.peak_live) == (time, (1,) * 4)
 
 
@@ -84,16 +84,17 @@ def test_latency_and_collectives_add_to_the_time():
 
 
 def test_a_program_that_hangs_has_no_time():
-    flow = flow_of("1f1b", 2)
-    first, last = pipeline_evaluation(flow, 1)
+    graph = graph_of("1f1b", 2)
+    first, last = pipeline_evaluation(graph, 1)
     with pytest.raises(ProgramError, match='rank 0 never gets past "reduce"'):
-        simulate([first, last[:-1]], even_costs(flow))
+        simulate([first, last[:-1]], even_costs(graph))
 
 
 def test_the_fastest_wins_then_the_leanest_then_the_first():
-    flow = flow_of("1f1b", 4)
-    costs = even_costs(flow, 0.1, 0.2, 0.1)
+    graph = graph_of("1f1b", 4)
+    costs = even_costs(graph, 0.1, 0.2, 0.1)
+    names = ["gpipe", "1f1b", "interleaved", "zero_bubble"]
     whole = replace(costs, weights=(0.0,) * 4)
-    assert fastest(SCHEDULES[:4], flow, 8, costs) == "zero_bubble"
-    assert fastest(SCHEDULES[:4], flow, 8, whole) == "1f1b"
-    assert fastest(["gpipe", "zero_bubble", "1f1b"], flow, 8, whole) == "zero_bubble"
+    assert fastest(names, graph, 8, costs) == "zero_bubble"
+    assert fastest(names, graph, 8, whole) == "1f1b"
+    assert fastest(["gpipe", "zero_bubble", "1f1b"], graph, 8, whole) == "zero_bubble"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from random import Random
 
 import pytest
-from pipelines import even_costs, flow_of, uneven_costs, with_skips
+from pipelines import even_costs, graph_of, uneven_costs, with_skips
 
 from phalanx import Error
 from phalanx.parallel.pipeline.schedule import (
@@ -26,14 +26,14 @@ from phalanx.parallel.pipeline.schedule import (
 )
 
 
-def runs_to_the_end(programs, flow, count):
+def runs_to_the_end(programs, graph, count):
     """Runs one instruction at a time, and keeps a history of all that has happened."""
-    edges = [(stage, stage + 1) for stage in range(len(flow.ranks) - 1)] + list(flow.skips)
+    edges = [(stage, stage + 1) for stage in range(len(graph.ranks) - 1)] + list(graph.skips)
     queues, history, held = [list(program) for program in programs], [], []  # held: (rank, message)
 
     def compute(rank, item):
         index, stage = item.micro_batch, item.stage
-        if flow.ranks[stage] != rank or history[:1] != [Share()] or Reduce() in history:
+        if graph.ranks[stage] != rank or history[:1] != [Share()] or Reduce() in history:
             return False
         if isinstance(item, WeightBackward):
             return Backward(index, stage, split=True) in history
@@ -80,7 +80,7 @@ def runs_to_the_end(programs, flow, count):
             queues[mover].pop(0)
 
     wanted = [Share(), Reduce()] + [Update()] * (Update() in history)
-    for key in ((index, stage) for index in range(count) for stage in range(len(flow.ranks))):
+    for key in ((index, stage) for index in range(count) for stage in range(len(graph.ranks))):
         wanted.append(Forward(*key))
         if Update() in history:
             wanted += (
@@ -89,9 +89,9 @@ def runs_to_the_end(programs, flow, count):
     return not held and Counter(history) == Counter(wanted)
 
 
-def verifies(programs, flow, count):
+def verifies(programs, graph, count):
     try:
-        verify(programs, flow, count)
+        verify(programs, graph, count)
     except ProgramError:
         return False
     return True
@@ -114,45 +114,45 @@ def damaged(programs, random):
 def test_a_damaged_program_gets_the_verdict_of_a_step_by_step_run(schedule):
     random, verdicts = Random(schedule), Counter()
     for _ in range(25):
-        flow, count = with_skips(flow_of(schedule, random.randint(1, 3)), random), random.randint(0, 4)
-        training = pipeline_training(schedule, flow, count, uneven_costs(flow, random))
-        for whole, tries in (training, 12), (pipeline_evaluation(flow, count), 3):
-            assert runs_to_the_end(whole, flow, count)
+        graph, count = with_skips(graph_of(schedule, random.randint(1, 3)), random), random.randint(0, 4)
+        training = pipeline_training(schedule, graph, count, uneven_costs(graph, random))
+        for whole, tries in (training, 12), (pipeline_evaluation(graph, count), 3):
+            assert runs_to_the_end(whole, graph, count)
             for programs in (damaged(whole, random) for _ in range(tries)):
-                verdict = verifies(programs, flow, count)
-                assert verdict == runs_to_the_end(programs, flow, count), programs
+                verdict = verifies(programs, graph, count)
+                assert verdict == runs_to_the_end(programs, graph, count), programs
                 verdicts[verdict] += tuple(programs) != whole
     assert min(verdicts[True], verdicts[False]) >= 20
 
 
-def refusal(programs, flow, count):
+def refusal(programs, graph, count):
     with pytest.raises(Error) as caught:
-        verify(programs, flow, count)
+        verify(programs, graph, count)
     return str(caught.value)
 
 
 def test_two_sends_that_face_each_other_are_refused_with_their_cycle():
-    flow = flow_of("1f1b", 2)
+    graph = graph_of("1f1b", 2)
     programs = []
-    for program in pipeline_training("1f1b", flow, 2, even_costs(flow)):
+    for program in pipeline_training("1f1b", graph, 2, even_costs(graph)):
         programs.append(())
         for item in program:
             batched = isinstance(item, Transfer) and item.send and item.receive
             programs[-1] += (replace(item, receive=None), replace(item, send=None)) if batched else (item,)
-    assert refusal(programs, flow, 2) == (
+    assert refusal(programs, graph, 2) == (
         'the program would hang: rank 0 waits at "send of micro-batch 1 from stage 0 to 1" for rank 1, '
         'which waits at "send of micro-batch 0 from stage 1 to 0" for rank 0'
     )
 
 
 def test_a_rank_that_only_waits_for_the_cycle_is_not_blamed():
-    flow = flow_of("gpipe", 3)
-    first, middle, last = pipeline_evaluation(flow, 1)
-    assert refusal([first, middle, (Share(), Reduce())], flow, 1) == (
+    graph = graph_of("gpipe", 3)
+    first, middle, last = pipeline_evaluation(graph, 1)
+    assert refusal([first, middle, (Share(), Reduce())], graph, 1) == (
         'the program would hang: rank 1 waits at "send of micro-batch 0 from stage 1 to 2" for rank 2, '
         'which waits at "reduce" for rank 1'
     )
-    assert refusal([first, middle, last[:-1]], flow, 1).endswith(
+    assert refusal([first, middle, last[:-1]], graph, 1).endswith(
         'rank 0 waits at "reduce" for rank 2, which has finished'
     )
 
@@ -178,6 +178,6 @@ VALUE = Message(0, 0, 1)
         ((0,), [[Forward(0), Reduce(), Backward(0)]], "only work and transfers"),
     ],
 )
-def test_a_fault_is_named(ranks, bodies, reason):
+def test_a_problem_is_named(ranks, bodies, reason):
     with pytest.raises(ProgramError, match=reason):
         verify([(Share(), *body, Reduce(), Update()) for body in bodies], StageGraph(ranks), 1)

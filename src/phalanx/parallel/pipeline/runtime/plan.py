@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import product
 
 from torch import nn
 
@@ -14,8 +15,8 @@ from phalanx.parallel.pipeline.schedule import SCHEDULES, Costs, StageGraph, pip
 
 FILL = 4  # micro-batches for each rank of the pipeline, where the config leaves their size open
 _MOST_SIMULATED = 64  # micro-batches, when layouts are compared
-_HANDOVER = 0.01  # what a stage costs for being one, as a share of a rank's forward pass
-_HALVING = 1.02  # how much faster a layout must be to earn a cut inside a block
+_STAGE_OVERHEAD = 0.01  # the fixed cost of a stage, as a share of a rank's forward pass
+_INSIDE_BLOCK_PENALTY = 1.02  # how much faster a plan must be to justify a split point inside a block
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,14 @@ class PipelinePlan:
     schedules: tuple[str, ...]  # those that may run it
     costs: Costs
     holders: Holders
-    named: bool  # whether the config names the cuts
+    explicit: bool  # whether the config names the split points
 
     @property
     def ties(self) -> list[tuple[int, ...]]:
-        return sorted({ranks for parameter, ranks in self.holders.items() if parameter.requires_grad and ranks[1:]})
+        """The sets of ranks that replicate a trainable parameter, and so must all-reduce its gradient."""
+        return sorted(
+            {ranks for parameter, ranks in self.holders.items() if parameter.requires_grad and len(ranks) > 1}
+        )
 
     @property
     def facts(self) -> dict[str, str]:
@@ -41,29 +45,42 @@ class PipelinePlan:
 
 
 def plan_pipeline(model: nn.Module, config: PipelineConfig, recomputed: Collection[nn.Module]) -> PipelinePlan:
-    splitter, size = Partitioner(model, None if config.split == "auto" else config.split), config.size
-    wanted = SCHEDULES if config.schedule == "auto" else (config.schedule,)
-    counts = (
-        [splitter.fixed_stages] if splitter.fixed_stages else [n for n in (size, 2 * size) if n <= splitter.most_stages]
-    )
-    layouts: dict[tuple[int, ...], list[str]] = {}
-    for count, schedule in ((count, schedule) for count in counts for schedule in wanted):
-        looping_once = schedule == "interleaved" and count == size and (len(counts) > 1 or len(wanted) > 1)
-        if (ranks := place_stages(schedule, size, count)) and not looping_once:
-            layouts.setdefault(ranks, []).append(schedule)
-    if not layouts:
-        raise ConfigError(_misfit(config, splitter))
-    transmitted, plans = _transmitted(model, config.shared_params), []
-    for ranks, schedules in layouts.items():
-        for split, handicap in ((splitter.split(ranks), 1.0), (splitter.split_finer(ranks, recomputed), _HALVING)):
-            if split:
-                costs, holders = _estimate(split, size, recomputed), _holders(split, ranks, transmitted)
-                plans.append(
-                    (PipelinePlan(split, ranks, tuple(schedules), costs, holders, config.split != "auto"), handicap)
-                )
+    """Partitions the model for each placement that the config allows, and returns the plan that simulates fastest."""
+    explicit = config.split != "auto"
+    partitioner = Partitioner(model, None if config.split == "auto" else config.split)
+    placements = _placements(config, partitioner)
+    if not placements:
+        raise ConfigError(_describe_mismatch(config, partitioner))
+    transmitted = _transmitted(model, config.shared_params)
+    plans = []
+    for ranks, schedules in placements.items():
+        between_blocks, inside_blocks = partitioner.split(ranks), partitioner.split_finer(ranks, recomputed)
+        for partition, penalty in ((between_blocks, 1.0), (inside_blocks, _INSIDE_BLOCK_PENALTY)):
+            if partition:
+                costs, holders = _estimate(partition, config.size, recomputed), _holders(partition, ranks, transmitted)
+                plans.append((PipelinePlan(partition, ranks, tuple(schedules), costs, holders, explicit), penalty))
     if len(plans) == 1:
         return plans[0][0]
-    return min(plans, key=lambda entry: _time(entry[0], min(FILL * size, _MOST_SIMULATED)) * entry[1])[0]
+    micro_batches = min(FILL * config.size, _MOST_SIMULATED)
+    return min(plans, key=lambda entry: _time(entry[0], micro_batches) * entry[1])[0]
+
+
+def _placements(config: PipelineConfig, partitioner: Partitioner) -> dict[tuple[int, ...], list[str]]:
+    """Returns each possible placement of stages on ranks, with the schedules that can run it."""
+    size, names = config.size, list(SCHEDULES) if config.schedule == "auto" else [config.schedule]
+    if partitioner.fixed_stages:
+        counts = [partitioner.fixed_stages]
+    else:
+        wanted = {size, *(size * SCHEDULES[name].stages_per_rank for name in names)}
+        counts = sorted(count for count in wanted if count <= partitioner.most_stages)
+    has_choice = len(counts) > 1 or len(names) > 1
+    placements: dict[tuple[int, ...], list[str]] = {}
+    for count, name in product(counts, names):
+        if has_choice and count == size and SCHEDULES[name].stages_per_rank > 1:
+            continue  # with a single stage per rank, interleaving gains nothing
+        if ranks := place_stages(name, size, count):
+            placements.setdefault(ranks, []).append(name)
+    return placements
 
 
 def _time(plan: PipelinePlan, micro_batches: int) -> float:
@@ -71,18 +88,18 @@ def _time(plan: PipelinePlan, micro_batches: int) -> float:
     return min(simulate(each, plan.costs).time for each in programs)
 
 
-def _estimate(split: Partition, size: int, recomputed: Collection[nn.Module]) -> Costs:
-    """A weight is multiplied once forward, once for the input's gradient and, if it trains, once for its own."""
-    handover = _HANDOVER * sum(stage.cost for stage in split.stages) / size or 1
+def _estimate(partition: Partition, size: int, recomputed: Collection[nn.Module]) -> Costs:
+    """Estimates the stages' costs: a matmul in forward, one for the input's gradient, and one for the weight's."""
+    overhead = _STAGE_OVERHEAD * sum(stage.cost for stage in partition.stages) / size or 1
     forward, backward, weights = [], [], []
-    for stage in split.stages:
+    for stage in partition.stages:
         elements = sum(parameter.numel() for parameter in stage.parameters) or 1
-        trains = sum(parameter.numel() for parameter in stage.parameters if parameter.requires_grad) / elements
-        again = sum(p.numel() for m in stage.modules if m in recomputed for p in m.parameters())
-        later = sum(layer.weight.numel() for layer in splittable_layers(stage.modules, recomputed))  # type: ignore[operator,misc]
-        forward.append(stage.cost + handover)
-        backward.append(max(stage.cost * (1 + trains) + again - later, stage.cost) + handover)
-        weights.append(later)
+        trainable = sum(parameter.numel() for parameter in stage.parameters if parameter.requires_grad) / elements
+        recompute = sum(p.numel() for m in stage.modules if m in recomputed for p in m.parameters())
+        deferred = sum(layer.weight.numel() for layer in splittable_layers(stage.modules, recomputed))  # type: ignore[operator,misc]
+        forward.append(stage.cost + overhead)
+        backward.append(max(stage.cost * (1 + trainable) + recompute - deferred, stage.cost) + overhead)
+        weights.append(deferred)
     return Costs(tuple(forward), tuple(backward), tuple(weights))
 
 
@@ -98,22 +115,24 @@ def _transmitted(model: nn.Module, policy: str | Mapping[str, str]) -> Collectio
     return {parameter for parameter, policies in chosen.items() if "transmit" in policies}
 
 
-def _holders(split: Partition, ranks: tuple[int, ...], transmitted: Collection[nn.Parameter]) -> Holders:
+def _holders(partition: Partition, ranks: tuple[int, ...], transmitted: Collection[nn.Parameter]) -> Holders:
     readers: dict[nn.Parameter, list[int]] = {}
-    for stage, rank in zip(split.stages, ranks, strict=True):
+    for stage, rank in zip(partition.stages, ranks, strict=True):
         for parameter in stage.parameters:
             readers.setdefault(parameter, []).append(rank)
     return {p: tuple(found[:1] if p in transmitted else sorted(set(found))) for p, found in readers.items()}
 
 
-def _misfit(config: PipelineConfig, splitter: Partitioner) -> str:
-    size, schedule = config.size, config.schedule
-    need = {"zbv": f"{2 * size}", "interleaved": f"a multiple of {size}", "auto": f"a multiple of {size}"}
-    needs = f"schedule {schedule} on {size} ranks needs {need.get(schedule, size)}"
-    if splitter.fixed_stages:
+def _describe_mismatch(config: PipelineConfig, partitioner: Partitioner) -> str:
+    size, name = config.size, config.schedule
+    if name == "auto" or SCHEDULES[name].any_stages_per_rank:
+        needs = f"schedule {name} on {size} ranks needs a multiple of {size}"
+    else:
+        needs = f"schedule {name} on {size} ranks needs {size * SCHEDULES[name].stages_per_rank}"
+    if partitioner.fixed_stages:
         maker = "the model's pipe_split() marks make" if config.split == "auto" else "pipeline.split makes"
-        return f"pipeline.size: {maker} {splitter.fixed_stages} stages, and {needs}"
+        return f"pipeline.size: {maker} {partitioner.fixed_stages} stages, and {needs}"
     return (
-        f"pipeline.size: the model's blocks make at most {splitter.most_stages} stages, and {needs}; "
+        f"pipeline.size: the model's blocks make at most {partitioner.most_stages} stages, and {needs}; "
         "use fewer ranks, or name smaller modules in pipeline.split"
     )

@@ -68,7 +68,7 @@ def remarks(plan: PipelinePlan, findings: Sequence[Findings], *, first: bool) ->
     for found, stage in zip(findings, plan.split.stages, strict=True):
         if not found.began and first:
             cause = f"the model's forward never comes to {stage.begins}, where stage {found.stage} begins"
-            if plan.named:
+            if plan.explicit:
                 raise UsageError(f"{cause}; name a module that it calls in pipeline.split")
             yield f"{cause}, so an earlier stage does that stage's work; choose the cuts with pipeline.split"
         for name in found.kept_state:

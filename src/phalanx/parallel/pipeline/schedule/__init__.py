@@ -1,4 +1,4 @@
-"""A step is a program: plain data that a schedule writes and the executor runs. Nothing here imports torch."""
+"""Compiles a step into a program of instructions for each rank, and verifies it. Nothing here imports torch."""
 
 from phalanx.parallel.pipeline.schedule.errors import ProgramError
 from phalanx.parallel.pipeline.schedule.formatting import describe

@@ -22,25 +22,25 @@ from phalanx.parallel.pipeline.schedule.stage_graph import StageGraph
 _Work = type[Forward] | type[Backward] | type[WeightBackward]
 
 
-def check_dataflow(program: Program, rank: int, flow: StageGraph, micro_batches: int) -> None:
+def check_dataflow(program: Program, rank: int, graph: StageGraph, micro_batches: int) -> None:
     training = program[-1:] == (Update(),)
     ending = (Reduce(), Update()) if training else (Reduce(),)
     if program[:1] != (Share(),) or program[-len(ending) :] != ending:
         raise ProgramError(f'rank {rank} must begin with "share", and end with "reduce" and at most an "update"')
-    ledger = _Ledger(rank, flow, micro_batches, training)
+    state = _RankState(rank, graph, micro_batches, training)
     for instruction in program[1 : -len(ending)]:
-        if fault := ledger.enter(instruction):
-            raise ProgramError(f'rank {rank} reaches "{describe(instruction)}", but {fault}')
-    if left := ledger.left_over():
+        if problem := state.enter(instruction):
+            raise ProgramError(f'rank {rank} reaches "{describe(instruction)}", but {problem}')
+    if left := state.left_over():
         raise ProgramError(f'rank {rank} reaches "reduce" without the {left}')
 
 
-class _Ledger:
-    """What one rank holds and owes. Messages are kept as tuples, which hash several times faster."""
+class _RankState:
+    """Tracks a rank's messages and remaining work. Messages are kept as tuples, which hash several times faster."""
 
-    def __init__(self, rank: int, flow: StageGraph, micro_batches: int, training: bool) -> None:
-        self.rank, self.ranks, self.training = rank, flow.ranks, training
-        self.neighbours = {stage: (flow.sources(stage), flow.targets(stage)) for stage in flow.stages_of(rank)}
+    def __init__(self, rank: int, graph: StageGraph, micro_batches: int, training: bool) -> None:
+        self.rank, self.ranks, self.training = rank, graph.ranks, training
+        self.neighbours = {stage: (graph.sources(stage), graph.targets(stage)) for stage in graph.stages_of(rank)}
         self.due: dict[tuple[int, int], _Work | None] = {
             (index, stage): Forward for index in range(micro_batches) for stage in self.neighbours
         }
@@ -56,7 +56,7 @@ class _Ledger:
         return "only work and transfers belong between the first and last collectives"
 
     def left_over(self) -> str | None:
-        """A message that arrived and was not read leaves its reader due, so it needs no check of its own."""
+        """Describes unfinished work, if any. An unread message leaves its reader due, so it needs no check."""
         for key, kind in self.due.items():
             if kind:
                 return describe(kind(*key))

@@ -4,4 +4,4 @@ from phalanx.errors import Error
 
 
 class ProgramError(Error):
-    """A program cannot be written, would hang or would compute the wrong thing: its schedule's author must mend it."""
+    """A program cannot be built, would hang or would compute the wrong thing. The schedule's author must fix it."""

@@ -1,4 +1,4 @@
-"""Instructions in plain words, for errors."""
+"""Describes instructions in words, for errors and records."""
 
 from phalanx.parallel.pipeline.schedule.instructions import (
     Backward,

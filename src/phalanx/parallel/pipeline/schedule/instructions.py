@@ -1,11 +1,11 @@
-"""What a rank can be told to do. Ranks are those of one pipeline, and a model that is not cut is stage 0."""
+"""The instructions of a program. Ranks are those of one pipeline, and a model that is not split is stage 0."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """With all ranks: gathers the stages' parameters, and lends those that another rank's stage reads."""
+    """All-gathers the stages' parameters, and transmits those that another rank's stage reads. Collective."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +23,12 @@ class Backward:
     micro_batch: int
     stage: int = 0
     split: bool = False  # whether it leaves the weights' gradients to a `WeightBackward`
-    reduce: bool = False  # whether gradients leave for their owners as they appear
+    reduce: bool = False  # whether gradients are reduced as soon as they are computed
 
 
 @dataclass(frozen=True, slots=True)
 class WeightBackward:
-    """The second half of a split `Backward`."""
+    """Computes the weight gradients that a split `Backward` deferred."""
 
     micro_batch: int
     stage: int
@@ -36,7 +36,7 @@ class WeightBackward:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """What one stage gives another: values if the target is the later one, and else their gradients."""
+    """Names what one stage sends another: activations if the target is the later one, and else their gradients."""
 
     micro_batch: int
     source: int
@@ -54,12 +54,12 @@ class Transfer:
 
 @dataclass(frozen=True, slots=True)
 class Reduce:
-    """With all ranks: completes the reduction of gradients, and totals the loss, count and norm."""
+    """Completes the reduction of gradients, and totals the loss, count and norm. Collective."""
 
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    """With all ranks: applies the optimizer, unless the totals forbid it."""
+    """Applies the optimizer, unless the totals forbid it. Collective."""
 
 
 Instruction = Share | Forward | Backward | WeightBackward | Transfer | Reduce | Update

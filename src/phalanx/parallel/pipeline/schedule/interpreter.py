@@ -12,8 +12,8 @@ from phalanx.record import recorder
 Compute = Forward | Backward | WeightBackward
 
 
-class Worker(Protocol):
-    """What computes and communicates for a rank."""
+class ProgramWorker(Protocol):
+    """Computes and communicates for a rank."""
 
     has_stages: bool
     has_failed: bool  # if so, only the transfers go on, so that no peer is left waiting
@@ -23,7 +23,7 @@ class Worker(Protocol):
     def transfer(self, instruction: Transfer) -> None: ...
 
 
-def interpret(program: Program, worker: Worker) -> None:
+def interpret(program: Program, worker: ProgramWorker) -> None:
     for instruction in program:
         if isinstance(instruction, Transfer):
             worker.transfer(instruction)

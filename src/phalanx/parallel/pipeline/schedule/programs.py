@@ -1,4 +1,4 @@
-"""Schedules: pure functions from a number of micro-batches to programs."""
+"""Builds the programs of training and evaluation steps, with or without a pipeline."""
 
 from collections.abc import Iterable
 from math import inf, isclose
@@ -21,7 +21,7 @@ from phalanx.parallel.pipeline.schedule.transfers import with_transfers
 
 
 def training(micro_batches: int, *, reduce_each: bool) -> Program:
-    """One micro-batch at a time. Unless `reduce_each`, gradients add up locally and leave during the last."""
+    """Returns the program for a single stage. Unless `reduce_each`, gradients are reduced only in the last backward."""
     program: list[Instruction] = []
     for index in range(micro_batches):
         program += [Forward(index), Backward(index, reduce=reduce_each or index == micro_batches - 1)]
@@ -32,25 +32,25 @@ def evaluation(micro_batches: int) -> Program:
     return (*map(Forward, range(micro_batches)), Reduce())
 
 
-def pipeline_training(schedule: str, flow: StageGraph, micro_batches: int, costs: Costs) -> tuple[Program, ...]:
-    """A program for each rank. Wrong costs can make it slow, but never wrong."""
-    if place_stages(schedule, flow.size, flow.stages) != flow.ranks:
-        raise ProgramError(f"the schedule {schedule} cannot run stages that are on ranks {flow.ranks}")
-    _check_costs(costs, flow)
-    orders = [training_order(schedule, flow, rank, micro_batches, costs) for rank in range(flow.size)]
-    bodies = with_transfers(time_orders(orders, flow, micro_batches, costs), flow)
+def pipeline_training(schedule: str, graph: StageGraph, micro_batches: int, costs: Costs) -> tuple[Program, ...]:
+    """Returns a program for each rank. Wrong costs can make it slow, but never wrong."""
+    if place_stages(schedule, graph.size, graph.stages) != graph.ranks:
+        raise ProgramError(f"the schedule {schedule} cannot run stages that are on ranks {graph.ranks}")
+    _check_costs(costs, graph)
+    orders = [training_order(schedule, graph, rank, micro_batches, costs) for rank in range(graph.size)]
+    bodies = with_transfers(time_orders(orders, graph, micro_batches, costs), graph)
     return tuple((Share(), *body, Reduce(), Update()) for body in bodies)
 
 
-def pipeline_evaluation(flow: StageGraph, micro_batches: int) -> tuple[Program, ...]:
-    even = (1.0,) * flow.stages
-    timelines = time_orders(evaluation_orders(flow, micro_batches), flow, micro_batches, Costs(even, even, even))
-    return tuple((Share(), *body, Reduce()) for body in with_transfers(timelines, flow))
+def pipeline_evaluation(graph: StageGraph, micro_batches: int) -> tuple[Program, ...]:
+    even = (1.0,) * graph.stages
+    timelines = time_orders(evaluation_orders(graph, micro_batches), graph, micro_batches, Costs(even, even, even))
+    return tuple((Share(), *body, Reduce()) for body in with_transfers(timelines, graph))
 
 
-def fastest(schedules: Iterable[str], flow: StageGraph, micro_batches: int, costs: Costs) -> str:
-    """The schedule with the least simulated time. Ties go to fewer live activations, then to the given order."""
-    runs = {name: simulate(pipeline_training(name, flow, micro_batches, costs), costs) for name in schedules}
+def fastest(schedules: Iterable[str], graph: StageGraph, micro_batches: int, costs: Costs) -> str:
+    """Returns the schedule of least simulated time. Ties go to fewer live activations, then to the given order."""
+    runs = {name: simulate(pipeline_training(name, graph, micro_batches, costs), costs) for name in schedules}
     if not runs:
         raise ProgramError("there is no schedule to choose from")
     least = min(run.time for run in runs.values())
@@ -59,9 +59,9 @@ def fastest(schedules: Iterable[str], flow: StageGraph, micro_batches: int, cost
     return min(tied, key=lambda name: (max(runs[name].peak_live), sum(runs[name].peak_live)))
 
 
-def _check_costs(costs: Costs, flow: StageGraph) -> None:
+def _check_costs(costs: Costs, graph: StageGraph) -> None:
     by_stage = costs.forward, costs.backward, costs.weights
-    if any(len(times) != flow.stages for times in by_stage) or len(costs.finish) not in (0, flow.size):
-        raise ProgramError(f"these are not the costs of {flow.stages} stages on {flow.size} ranks: {costs}")
+    if any(len(times) != graph.stages for times in by_stage) or len(costs.finish) not in (0, graph.size):
+        raise ProgramError(f"these are not the costs of {graph.stages} stages on {graph.size} ranks: {costs}")
     if not all(0 <= time < inf for times in (*by_stage, costs.finish, (costs.transfer,)) for time in times):
         raise ProgramError(f"costs must be finite and not negative: {costs}")

@@ -1,4 +1,4 @@
-"""The time and memory of programs, from their costs.
+"""Estimates the time and memory of programs from their costs.
 
 A send does not block, a receive waits for its send and the latency, and a collective waits for every rank.
 """
@@ -79,7 +79,7 @@ def _cost(instruction: Instruction, rank: int, costs: Costs) -> float:
 
 
 def peak_held(program: Program, sizes: Sequence[int]) -> int:
-    """The most that a training program keeps for backward, if a micro-batch keeps `sizes[stage]` in each stage."""
+    """Returns a training program's peak activation memory, if a micro-batch saves `sizes[stage]` in each stage."""
     held = peak = 0
     for instruction in program:
         if isinstance(instruction, Forward):

@@ -7,10 +7,10 @@ from phalanx.parallel.pipeline.schedule.errors import ProgramError
 
 @dataclass(frozen=True)
 class StageGraph:
-    """Every stage sends to the next. In training, each message is answered by its gradient."""
+    """Says where the stages are and which exchange values. Each sends to the next, and gets gradients back."""
 
     ranks: tuple[int, ...]  # by stage
-    skips: frozenset[tuple[int, int]] = frozenset()  # further (source, target) pairs
+    skips: frozenset[tuple[int, int]] = frozenset()  # skip connections: further (source, target) pairs
 
     def __post_init__(self) -> None:
         if not self.ranks or set(self.ranks) != set(range(self.size)):
@@ -28,22 +28,22 @@ class StageGraph:
         return max(self.ranks) + 1
 
     def sources(self, stage: int) -> tuple[int, ...]:
-        """The stages whose values `stage` reads, nearest first."""
+        """Returns the stages whose values `stage` reads, nearest first."""
         skips = sorted((source for source, target in self.skips if target == stage), reverse=True)
         return (stage - 1, *skips) if stage else ()
 
     def targets(self, stage: int) -> tuple[int, ...]:
-        """The stages that read the values of `stage`, nearest first."""
+        """Returns the stages that read the values of `stage`, nearest first."""
         skips = sorted(target for source, target in self.skips if source == stage)
         return (stage + 1, *skips) if stage + 1 < self.stages else ()
 
     def stages_of(self, rank: int) -> tuple[int, ...]:
-        return tuple(stage for stage, home in enumerate(self.ranks) if home == rank)
+        return tuple(stage for stage, owner in enumerate(self.ranks) if owner == rank)
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Times in any one unit. A whole `Backward` takes `backward + weights`."""
+    """Holds estimated times, in any one unit. A whole `Backward` takes `backward + weights`."""
 
     forward: tuple[float, ...]  # by stage, as are the next two
     backward: tuple[float, ...]

@@ -14,8 +14,8 @@ from phalanx.parallel.pipeline.schedule.timeline import Timeline
 
 
 @dataclass(slots=True)
-class _Meeting:
-    """Two ranks' opposite transfers. Each is placed by how many pieces of work its rank does before it."""
+class _TransferPair:
+    """Holds a send and its receive. Each is placed by how many pieces of work its rank does before it."""
 
     message: Message
     sender: int
@@ -25,16 +25,16 @@ class _Meeting:
     reply: Message | None = None
 
 
-def with_transfers(timelines: Sequence[Timeline], flow: StageGraph) -> list[list[Instruction]]:
-    meetings = _in_global_order(timelines, flow)
-    _receive_in_order(meetings, timelines)
+def with_transfers(timelines: Sequence[Timeline], graph: StageGraph) -> list[list[Instruction]]:
+    pairs = _in_global_order(timelines, graph)
+    _receive_in_order(pairs, timelines)
     work = [[piece for piece, _ in timeline] for timeline in timelines]
     programs: list[list[Instruction]] = [[] for _ in timelines]
     done = [0] * len(timelines)
-    for meeting in _merged(meetings, flow.size):
+    for pair in _merged(pairs, graph.size):
         for rank, place, transfer in (
-            (meeting.sender, meeting.sent_after, Transfer(meeting.receiver, meeting.message, meeting.reply)),
-            (meeting.receiver, meeting.received_after, Transfer(meeting.sender, meeting.reply, meeting.message)),
+            (pair.sender, pair.sent_after, Transfer(pair.receiver, pair.message, pair.reply)),
+            (pair.receiver, pair.received_after, Transfer(pair.sender, pair.reply, pair.message)),
         ):
             programs[rank] += work[rank][done[rank] : place]
             programs[rank].append(transfer)
@@ -42,11 +42,11 @@ def with_transfers(timelines: Sequence[Timeline], flow: StageGraph) -> list[list
     return [[*program, *pieces[place:]] for program, pieces, place in zip(programs, work, done, strict=True)]
 
 
-def _in_global_order(timelines: Sequence[Timeline], flow: StageGraph) -> list[_Meeting]:
-    """Every message between ranks, sent right after its producer and received right before its consumer."""
+def _in_global_order(timelines: Sequence[Timeline], graph: StageGraph) -> list[_TransferPair]:
+    """Returns every message between ranks, sent right after its producer and received right before its consumer."""
     # By stage, then micro-batch: the place of the work on its rank, and the time at which it ends.
-    forwards: list[dict[int, tuple[int, float]]] = [{} for _ in flow.ranks]
-    backwards: list[dict[int, tuple[int, float]]] = [{} for _ in flow.ranks]
+    forwards: list[dict[int, tuple[int, float]]] = [{} for _ in graph.ranks]
+    backwards: list[dict[int, tuple[int, float]]] = [{} for _ in graph.ranks]
     for timeline in timelines:
         for place, (work, end) in enumerate(timeline):
             if isinstance(work, Forward):
@@ -56,42 +56,42 @@ def _in_global_order(timelines: Sequence[Timeline], flow: StageGraph) -> list[_M
 
     # The sort is stable, so of messages produced at once the one furthest along its path goes first. A rank then sends
     # before it receives, and a late neighbour does not hold up what is ready.
-    links = [(backwards, stage, other) for stage in range(flow.stages) for other in flow.sources(stage)]
-    links += [(forwards, stage, other) for stage in reversed(range(flow.stages)) for other in flow.targets(stage)]
-    meetings, times = [], []
-    for runs, source, target in links:
-        sender, receiver = flow.ranks[source], flow.ranks[target]
+    edges = [(backwards, stage, other) for stage in range(graph.stages) for other in graph.sources(stage)]
+    edges += [(forwards, stage, other) for stage in reversed(range(graph.stages)) for other in graph.targets(stage)]
+    pairs, times = [], []
+    for runs, source, target in edges:
+        sender, receiver = graph.ranks[source], graph.ranks[target]
         if sender != receiver:
             for index, (place, end) in runs[source].items():
                 message = Message(index, source, target)
-                meetings.append(_Meeting(message, sender, receiver, place + 1, runs[target][index][0]))
+                pairs.append(_TransferPair(message, sender, receiver, place + 1, runs[target][index][0]))
                 times.append(end)
-    return [meetings[index] for index in sorted(range(len(times)), key=times.__getitem__)]
+    return [pairs[index] for index in sorted(range(len(times)), key=times.__getitem__)]
 
 
-def _receive_in_order(meetings: Sequence[_Meeting], timelines: Sequence[Timeline]) -> None:
+def _receive_in_order(pairs: Sequence[_TransferPair], timelines: Sequence[Timeline]) -> None:
     """Moves each receive up, just far enough to precede its rank's later transfers."""
     following = [len(timeline) for timeline in timelines]
-    for meeting in reversed(meetings):
-        meeting.received_after = following[meeting.receiver] = min(meeting.received_after, following[meeting.receiver])
-        following[meeting.sender] = meeting.sent_after
+    for pair in reversed(pairs):
+        pair.received_after = following[pair.receiver] = min(pair.received_after, following[pair.receiver])
+        following[pair.sender] = pair.sent_after
 
 
-def _merged(meetings: Sequence[_Meeting], size: int) -> list[_Meeting]:
+def _merged(pairs: Sequence[_TransferPair], size: int) -> list[_TransferPair]:
     """Joins opposite messages that are adjacent on both ranks. A wider batch would wait for headers out of order."""
     merged = []
-    latest: list[_Meeting | None] = [None] * size
-    for meeting in meetings:
-        before = latest[meeting.sender]
+    latest: list[_TransferPair | None] = [None] * size
+    for pair in pairs:
+        before = latest[pair.sender]
         if (
             before is not None
-            and before is latest[meeting.receiver]
+            and before is latest[pair.receiver]
             and before.reply is None
-            and before.sender == meeting.receiver
-            and (before.sent_after, before.received_after) == (meeting.received_after, meeting.sent_after)
+            and before.sender == pair.receiver
+            and (before.sent_after, before.received_after) == (pair.received_after, pair.sent_after)
         ):
-            before.reply = meeting.message
+            before.reply = pair.message
         else:
-            latest[meeting.sender] = latest[meeting.receiver] = meeting
-            merged.append(meeting)
+            latest[pair.sender] = latest[pair.receiver] = pair
+            merged.append(pair)
     return merged

@@ -16,19 +16,19 @@ from phalanx.parallel.pipeline.schedule.stage_graph import StageGraph
 _WAITING = (Transfer, Share, Reduce, Update)
 
 
-def verify(programs: Sequence[Program], flow: StageGraph, micro_batches: int) -> None:
+def verify(programs: Sequence[Program], graph: StageGraph, micro_batches: int) -> None:
     """Raises `ProgramError`, unless the programs are a whole step. Without an `Update` they are an evaluation."""
-    if len(programs) != flow.size:
-        raise ProgramError(f"there are {len(programs)} programs for {flow.size} ranks")
+    if len(programs) != graph.size:
+        raise ProgramError(f"there are {len(programs)} programs for {graph.size} ranks")
     heads = _run_until_stuck(programs)
     if any(heads):
         raise ProgramError(f"the program would hang: {_chain_of_waits(heads)}")
     for rank, program in enumerate(programs):
-        check_dataflow(program, rank, flow, micro_batches)
+        check_dataflow(program, rank, graph, micro_batches)
 
 
 def _run_until_stuck(programs: Sequence[Program]) -> list[Instruction | None]:
-    """What each rank waits at when none can move, or None if it has finished."""
+    """Returns what each rank waits at when none can move, or None if it has finished."""
     queues = [iter([item for item in program if isinstance(item, _WAITING)]) for program in programs]
     heads: list[Instruction | None] = [next(queue, None) for queue in queues]
     ranks = range(len(programs))
@@ -42,11 +42,7 @@ def _run_until_stuck(programs: Sequence[Program]) -> list[Instruction | None]:
             if mine.peer == rank or mine.peer not in ranks:
                 raise ProgramError(f'rank {rank} cannot have rank {mine.peer} as the peer of "{describe(mine)}"')
             theirs = heads[mine.peer]
-            if isinstance(theirs, Transfer) and (theirs.peer, theirs.send, theirs.receive) == (
-                rank,
-                mine.receive,
-                mine.send,
-            ):
+            if theirs == Transfer(rank, send=mine.receive, receive=mine.send):
                 heads[rank], heads[mine.peer] = next(queues[rank], None), next(queues[mine.peer], None)
                 moved += rank, mine.peer
         if heads[0] is None or isinstance(heads[0], Transfer) or any(head != heads[0] for head in heads):
