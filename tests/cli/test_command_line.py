@@ -48,7 +48,7 @@ def test_help_and_a_bad_job_import_no_torch(arguments):
 )
 def test_refusals_are_one_line(arguments, is_rank, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "job.yaml").write_text("model: m\ndata: {path: d.jsonl}\n")
+    (tmp_path / "job.yaml").write_text("model: m\ndata: {path: org/name}\n")
     monkeypatch.setattr(sys, "argv", ["phalanx", *arguments.split()])
     if is_rank:
         monkeypatch.setenv("RANK", "0")
@@ -61,7 +61,7 @@ def test_refusals_are_one_line(arguments, is_rank, message, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("flags", "ranks", "hosts"),
+    ("flags", "ranks", "nodes"),
     [
         ("--nproc 2", 2, Nodes()),
         ("--nnodes 1:1 --master-addr elsewhere --nproc_per_node=3", 3, Nodes()),
@@ -78,14 +78,14 @@ def test_refusals_are_one_line(arguments, is_rank, message, tmp_path, monkeypatc
         ),
     ],
 )
-def test_torchruns_flags_stay_with_the_launcher_and_check_goes_to_the_ranks(flags, ranks, hosts, tmp_path, monkeypatch):
+def test_torchruns_flags_stay_with_the_launcher_and_check_goes_to_the_ranks(flags, ranks, nodes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "my_job.yaml").write_text("model: m\ndata: {path: d.jsonl}\n")
+    (tmp_path / "my_job.yaml").write_text("model: m\ndata: {path: org/name}\n")
     launches = []
     monkeypatch.setattr(cli, "launch", lambda *arguments, **_: launches.append(arguments[:3]) or 0)
     cli.app(["train", "my_job.yaml", "--check", *flags.split(), "max_steps=2"], standalone_mode=False)
     cli.app(["run", *flags.split(), "my_job.yaml", "--node_rank", "9"], standalone_mode=False)
     assert launches == [
-        (["-P", "-m", "phalanx", "train", "my_job.yaml", "max_steps=2", "--check"], ranks, hosts),
-        (["my_job.yaml", "--node_rank", "9"], ranks, hosts),
+        (["-P", "-m", "phalanx", "train", "my_job.yaml", "max_steps=2", "--check"], ranks, nodes),
+        (["my_job.yaml", "--node_rank", "9"], ranks, nodes),
     ]

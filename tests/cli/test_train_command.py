@@ -106,6 +106,7 @@ def test_each_file_is_downloaded_once_and_the_cache_serves_when_the_hub_is_down(
     assert len(downloads) == len(set(downloads))
     assert online.stdout.count("tiny/rows: 12 rows of messages data") == 1
     assert "2 ranks on" in online.stdout
+    assert online.stdout.startswith("starting job.yaml\n") and online.stdout.count("starting") == 1
 
     offline = train(tmp_path, closed_port, "output_dir=again", "--nproc", "2")
     assert (offline.returncode, offline.stderr) == (0, "")
@@ -117,7 +118,7 @@ def test_an_unknown_model_is_one_line_through_the_launcher(tmp_path):
     tiny.write_job(tmp_path, model="tiny/absent")
     with hub(tmp_path / "hub") as (endpoint, _):
         done = train(tmp_path, endpoint, "--nproc", "2")
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "starting job.yaml\n", 1)
     assert "tiny/absent is not a folder, it is not in the cache, and the hub has no such model" in done.stderr
 
 
@@ -139,5 +140,5 @@ def test_under_torchrun(tmp_path, closed_port):
     assert refused.stderr.count("epoch: unknown key") == 1
     done = train(tmp_path, closed_port, launcher=["-c", TORCHRUN])
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("2 ranks on") == 1
+    assert done.stdout.count("2 ranks on") == done.stdout.count("starting job.yaml") == 1
     assert (tmp_path / "out/model/model.safetensors").exists()

@@ -34,7 +34,7 @@ def train(
     job: Annotated[str, typer.Argument(metavar="JOB.yaml", help="The job's settings.")],
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in epochs=3.")] = None,
     check: Annotated[bool, typer.Option("--check", help="Compare the first steps with plain PyTorch's.")] = False,
-    preview: Annotated[bool, typer.Option("--preview", help="Show a few rows and their trained tokens.")] = False,
+    preview: Annotated[bool, typer.Option("--preview", help="Show a few samples and their trained tokens.")] = False,
     *,
     flags: Flags,
 ) -> None:
@@ -42,6 +42,7 @@ def train(
     from phalanx.cli.jobs import open_job
     from phalanx.cli.preview import show_preview
     from phalanx.cli.rank import run_job
+    from phalanx.cli.startup import announce, check_data_on_node
 
     overrides = overrides or []
     for argument in [job, *overrides]:
@@ -50,16 +51,18 @@ def train(
         if check:
             raise ConfigError("--preview trains nothing, so --check has nothing to compare; give one of them")
         return show_preview(open_job(job, overrides).job)
-    if flags.given or not is_one_of_several():  # a launcher's ranks inherit the variables that it has read
+    # Ranks skip this. They inherit the variables that their launcher has read, and report an error together.
+    if flags.given or not is_one_of_several():
         flags = flags.with_variables()
+        check_data_on_node(open_job(job, overrides).job.data, flags)
+    announce(job, flags)
     if not flags.given:
-        if not is_one_of_several():  # where one rank reports a fault for all
-            open_job(job, overrides)  # before the process pays for importing torch
         raise typer.Exit(run_job(job, overrides, check=check))
-    ranks, hosts = place_launch(flags, flags.given[0], "remove it")
-    open_job(job, overrides)
-    command = ["-P", "-m", "phalanx", "train", job, *overrides, *["--check"] * check]
-    raise typer.Exit(launch(command, ranks, hosts, flags, is_job=True))
+    ranks, nodes = place_launch(flags, flags.given[0], "remove it")
+    command = ["-P", "-m", "phalanx", "train", job, *overrides]
+    if check:
+        command.append("--check")
+    raise typer.Exit(launch(command, ranks, nodes, flags, is_job=True))
 
 
 @app.command(context_settings={**_PARSING, "allow_interspersed_args": False})
@@ -74,10 +77,10 @@ def run(
     """Run a script on several processes."""
     _refuse_option(script)
     flags = flags.with_variables()
-    ranks, hosts = place_launch(flags, "phalanx run", "run the script itself", servers)
+    ranks, nodes = place_launch(flags, "phalanx run", "run the script itself", servers)
     if ranks and not Path(script).is_file():
         raise ConfigError(f"{script}: no such file")
-    raise typer.Exit(launch([script, *(arguments or [])], ranks, hosts, flags, servers=servers))
+    raise typer.Exit(launch([script, *(arguments or [])], ranks, nodes, flags, servers=servers))
 
 
 app.command()(plan)

@@ -1,4 +1,4 @@
-"""`phalanx train --preview`: a few rows as training sees them. It reads no weights, and writes nothing."""
+"""`phalanx train --preview`: shows a few samples as training sees them. It reads no weights, and writes nothing."""
 
 import itertools
 import re
@@ -15,13 +15,15 @@ if TYPE_CHECKING:
     from phalanx.finetune.data.examples import Fitted
     from phalanx.finetune.data.tokens import Example
 
-SHOWN = 3  # and the first row of each kind that gets a warning
+SHOWN = 3  # and the first sample of each kind that gets a warning
 MOST_ROWS, MOST_TOKENS = 2000, 1_000_000  # that are read
 
 
 def show_preview(job: JobConfig) -> None:
     from phalanx.cli.library_logs import silence_libraries
+    from phalanx.cli.startup import require_data
 
+    require_data(job.data)
     silence_libraries()
     try:
         for line, is_trained in _lines(job):
@@ -31,6 +33,7 @@ def show_preview(job: JobConfig) -> None:
 
 
 def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
+    """Yields each line of the preview, with whether it shows trained tokens."""
     from phalanx.finetune.data.corpus import held_out
     from phalanx.finetune.data.examples import ExampleReader, counted
     from phalanx.finetune.data.hub_data import load_hub_data, names_hub_data
@@ -69,7 +72,7 @@ def _shown(row: "Fitted", tokenizer: Any) -> Iterator[tuple[str, bool]]:
     if not row.pieces:
         yield from [(f"{row.place}: {'; '.join(row.fates)}", False), ("", False)]
     for number, piece in enumerate(row.pieces[:2], 1):
-        part = f", part {number} of {len(row.pieces):,}" * (len(row.pieces) > 1)
+        part = f", part {number} of {len(row.pieces):,}" if len(row.pieces) > 1 else ""
         yield (
             "; ".join([f"{row.place}{part}: {len(piece):,} tokens, {piece.trained.sum():,} trained", *row.fates]),
             False,
@@ -81,7 +84,10 @@ def _shown(row: "Fitted", tokenizer: Any) -> Iterator[tuple[str, bool]]:
 
 
 def _runs(example: "Example", tokenizer: Any) -> Iterator[tuple[str, bool]]:
-    """Each is decoded after the one before it, since a tokenizer may drop the space that a text begins with."""
+    """Yields the text of each run of trained or untrained tokens.
+
+    A run is decoded after the one before it, since a tokenizer may drop the space that a text begins with.
+    """
     from phalanx.finetune.data.answers import shared_start
 
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
