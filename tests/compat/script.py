@@ -35,7 +35,7 @@ def start(deepspeed, config):
 
 
 def epoch(engine, loader):
-    """Each micro-batch's loss and rate."""
+    """Trains one epoch, and returns each micro-batch's loss and learning rate."""
     history = []
     for x, y in loader:
         loss = mse_loss(engine(x).float(), y)

@@ -4,16 +4,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from phalanx.compat.deepspeed.optimizers import make_optimizer, make_scheduler
-from phalanx.compat.deepspeed_config import Choice, read_json, translate
+from phalanx.compat.deepspeed_config import BATCH_KEYS, Choice, read_json, translate
 from phalanx.compat.deepspeed_job import JobKeys
+from phalanx.compat.keys import leaves
 from phalanx.errors import ConfigError
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "deepspeed"
-ROWS = {"train_batch_size": 8}
+BATCH = {"train_batch_size": 8}
 SCHEDULES = [
     ("WarmupLR", {"warmup_min_lr": 0.2, "warmup_num_steps": 4}, [0.2, 0.2, 0.6, 0.83399, 1, 1, 1]),
     (
@@ -46,7 +47,7 @@ def build(values, ranks=2, **arguments):
     return found, optimizer, optimizer and found.scheduler and make_scheduler(found.scheduler, optimizer)
 
 
-def rates(make):
+def learning_rates(make):
     scheduler = make(optimizer := torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=1))
     return [(optimizer.param_groups[0]["lr"], scheduler.step())[0] for _ in range(7)]
 
@@ -54,17 +55,17 @@ def rates(make):
 @pytest.mark.parametrize(("name", "options", "expected"), SCHEDULES)
 def test_schedules(name, options, expected):
     expected = pytest.approx(expected, abs=1e-5)
-    assert rates(lambda optimizer: make_scheduler(Choice(name, options), optimizer)) == expected
+    assert learning_rates(lambda optimizer: make_scheduler(Choice(name, options), optimizer)) == expected
 
 
 @pytest.mark.full
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs the `bench` extra")
-def test_those_are_real_deepspeeds_rates(monkeypatch):
+def test_those_are_real_deepspeeds_learning_rates(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     from deepspeed.runtime import lr_schedules
 
     for name, options, expected in SCHEDULES:
-        found = rates(lambda optimizer: getattr(lr_schedules, name)(optimizer, **options))  # noqa: B023
+        found = learning_rates(lambda optimizer: getattr(lr_schedules, name)(optimizer, **options))  # noqa: B023
         assert found == pytest.approx(expected, abs=1e-5)
 
     for stairs, down, decay in itertools.product((0, 2), (None, 3, 9), (0, 2)):
@@ -93,7 +94,25 @@ def test_real_deepspeed_counts_every_rank_of_a_tensor_group_in_the_batch(monkeyp
     monkeypatch.setattr(config.dist, "get_rank", lambda: 0)
     monkeypatch.setattr(config.dist, "get_world_size", lambda: 4)
     values = {"train_batch_size": 24, "train_micro_batch_size_per_gpu": 2, "tensor_parallel": {"autotp_size": 2}}
-    assert config.DeepSpeedConfig(values).gradient_accumulation_steps == translate(values, 4, {}).batch.passes == 3
+    assert (
+        config.DeepSpeedConfig(values).gradient_accumulation_steps
+        == translate(values, 4, {}).batch.accumulation_steps
+        == 3
+    )
+
+
+def test_a_whole_file_for_the_trainer():
+    values = read_json(Path(__file__).with_name("samples") / "deepspeed_zero3_auto.json")
+    arguments = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4, "bf16": True, "max_steps": 50}
+    found, optimizer, scheduler = build(values, learning_rate=0.01, warmup_steps=10, **arguments)
+    assert found.batch == (24, 3, 4)
+    assert found.engine.model_dump(exclude_defaults=True) == {
+        "zero": {"stage": 3, "offload_optimizer": "cpu", "offload_params": "cpu"},
+        "precision": "bf16",
+        "clip_grad_norm": 1,
+    }
+    scheduler.step(30)
+    assert type(optimizer) is torch.optim.AdamW and optimizer.param_groups[0]["lr"] == pytest.approx(0.005)
 
 
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the shared samples")
@@ -143,7 +162,7 @@ def test_each_key_reaches_the_engine_or_a_remark():
 
 def test_adam_without_its_w_and_a_fixed_loss_scale():
     adam = {"type": "Adam", "params": {"adam_w_mode": False}}
-    found, optimizer, _ = build(ROWS | {"optimizer": adam, "fp16": {"enabled": True, "loss_scale": 128}})
+    found, optimizer, _ = build(BATCH | {"optimizer": adam, "fp16": {"enabled": True, "loss_scale": 128}})
     assert type(optimizer) is torch.optim.Adam and found.engine.clip_grad_norm == 1
     assert found.engine.loss_scale.initial == found.engine.loss_scale.minimum == 128
 
@@ -179,7 +198,7 @@ def test_adam_without_its_w_and_a_fixed_loss_scale():
 )
 def test_what_changes_the_numbers_is_refused_by_name(values, message):
     with pytest.raises(ConfigError, match=message):
-        build(ROWS | values)
+        build(BATCH | values)
 
 
 @pytest.mark.parametrize("content", [b"", b"[1]", b'{"a": 1, "a": 2}', b'{"a": ', b"\xff\xfe", b"[" * 10**5])
@@ -199,8 +218,10 @@ VALUES = [None, True, False, -1, 0, 1, 3, 0.5, 10**400, "auto", "", "nvme", "ste
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(st.dictionaries(st.sampled_from(PATHS), st.sampled_from(VALUES), max_size=3))
-def test_any_value_gives_a_whole_batch_or_a_config_error(changes):
-    values = ROWS | {"optimizer": {"type": "Adam"}, "scheduler": {"type": "WarmupLR"}}
+@example({"gradient_clipping": 3, "zero_optimization.stage": 1, "optimizer.params.lr": 0.5})
+@example({"gradient_clipping": 0, "fp16.enabled": True, "tensor_parallel.autotp_size": 3})
+def test_any_value_is_honoured_or_refused_by_name(changes):
+    values = BATCH | {"optimizer": {"type": "Adam"}, "scheduler": {"type": "WarmupLR"}}
     for path, value in sorted(changes.items(), reverse=True):
         *sections, key = path.split(".")
         section = values
@@ -208,10 +229,37 @@ def test_any_value_gives_a_whole_batch_or_a_config_error(changes):
             section = section.setdefault(name, {})
         section[key] = value
     try:
-        found = build(values)[0]
-    except ConfigError:
+        found, optimizer, _ = build(values)
+    except ConfigError as error:
+        assert any(word in str(error) for path in changes for word in (path.partition(".")[0], path.rpartition(".")[2]))
         return
-    assert found.batch.rows == found.batch.micro_rows * found.batch.passes * 2 > 0
+    results = {
+        **dict(zip(BATCH_KEYS, found.batch, strict=True)),
+        "gradient_clipping": found.engine.clip_grad_norm or 0,
+        "fp16.enabled": found.engine.precision == "fp16",
+        "zero_optimization.stage": found.engine.zero.stage,
+        "optimizer.params.lr": optimizer.defaults["lr"] if optimizer else None,
+    }
+    stated = {path: value for path, value in leaves(values) if path in results and value not in (None, "auto")}
+    assert {path: results[path] for path in stated} == stated
+
+
+def test_batch_sizes_have_the_least_accumulation_that_agrees_with_the_file():
+    sizes = range(1, 25)
+    for ranks in (1, 2, 3):
+        consistent = [(micro * steps * ranks, micro, steps) for steps in sizes for micro in sizes]
+        for given_sizes in itertools.product((None, 1, 4, 6, 9, 24), (None, 1, 2, 3), (None, 1, 2, 4)):
+            values = dict(zip(BATCH_KEYS, given_sizes, strict=True))
+            agreeing = [
+                batch
+                for batch in consistent
+                if all(stated in (None, size) for stated, size in zip(given_sizes, batch, strict=True))
+            ]
+            if agreeing and any(given_sizes[:2]):
+                assert translate(values, ranks, {}).batch == agreeing[0], (values, ranks)
+            else:
+                with pytest.raises(ConfigError, match="train_batch_size"):
+                    translate(values, ranks, {})
 
 
 def test_an_auto_that_no_argument_fills_is_listed_with_what_it_gave():

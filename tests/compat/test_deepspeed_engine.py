@@ -24,14 +24,14 @@ def plain():
     model, histories = script.model(), ([], [])
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, eps=1e-4)
     order = torch.randperm(48, generator=torch.Generator().manual_seed(0))
-    shares = [0, 0, math.log(2, 4), math.log(3, 4), 1, 1, 4 / 5, 3 / 5]
-    for rows, share in zip(order.repeat(2).split(12), shares, strict=True):
-        optimizer.param_groups[0]["lr"] = 0.02 * share
-        for micro_batch in rows.split(4):
+    factors = [0, 0, math.log(2, 4), math.log(3, 4), 1, 1, 4 / 5, 3 / 5]
+    for samples, factor in zip(order.repeat(2).split(12), factors, strict=True):
+        optimizer.param_groups[0]["lr"] = 0.02 * factor
+        for micro_batch in samples.split(4):
             for rank, history in enumerate(histories):
                 x, y = script.dataset()[micro_batch[rank::2]]
                 ((loss := mse_loss(model(x), y)) / 6).backward()
-                history.append((loss.item(), 0.02 * share))
+                history.append((loss.item(), 0.02 * factor))
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
@@ -124,8 +124,8 @@ def _load_in_parts(folder):
         script.epoch(engine, [*loader][:1])
         assert engine.load_checkpoint(folder, **options)[1] == {"epoch": 1}
         assert_close(engine.engine.full_state_dict(), weights)
-        has_moments = any(shard.state for shard in engine.engine._open_parts().zero.shards)
-        found.append((engine.global_steps, engine.micro_steps, *engine.get_lr(), has_moments))
+        has_optimizer_state = any(shard.state for shard in engine.engine._open_parts().zero.shards)
+        found.append((engine.global_steps, engine.micro_steps, *engine.get_lr(), has_optimizer_state))
     return found
 
 
@@ -186,7 +186,7 @@ def test_the_calls_that_scripts_use(tmp_path):
     assert run_ranks(1, _calls, tmp_path) == [2]
 
 
-def _rates_for_a_share():
+def _learning_rates_for_a_ratio():
     params = {"warmup_num_steps": "auto", "warmup_type": "linear"}
     config = script.CONFIG | {"gradient_accumulation_steps": 1, "scheduler": {"type": "WarmupLR", "params": params}}
     rates = []
@@ -197,8 +197,8 @@ def _rates_for_a_share():
     return rates
 
 
-def test_an_auto_warm_up_may_be_a_share_of_the_steps():
-    assert run_ranks(1, _rates_for_a_share) == [[0.5 / 4] * 3]
+def test_an_auto_warm_up_may_be_a_ratio_of_the_steps():
+    assert run_ranks(1, _learning_rates_for_a_ratio) == [[0.5 / 4] * 3]
 
 
 def _alone():

@@ -23,10 +23,10 @@ from phalanx.errors import ConfigError
 from phalanx.finetune.schedule import rate_factor
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "deepspeed"
-ROWS, MICRO, PASSES = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+TOTAL, MICRO, ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 FILE = {
     MICRO: 2,
-    PASSES: 3,
+    ACCUMULATION: 3,
     "gradient_clipping": 0.5,
     "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
     "fp16": {"enabled": True, "initial_scale_power": 10, "loss_scale_window": 20, "hysteresis": 3},
@@ -78,7 +78,7 @@ def test_the_files_numbers_are_the_jobs():
 
 def test_what_is_left_out_is_deepspeeds_default_and_is_said():
     found = opened(
-        {ROWS: 4, "gradient_clipping": None, "optimizer": {"type": "Adam"}, "scheduler": {"type": "WarmupLR"}}
+        {TOTAL: 4, "gradient_clipping": None, "optimizer": {"type": "Adam"}, "scheduler": {"type": "WarmupLR"}}
     )
     engine, optimizer, said = found.job.engine, found.job.optimizer, " ".join(found.remarks)
     assert (engine.zero.stage, engine.precision, engine.clip_grad_norm) == (0, "fp32", 1)
@@ -90,19 +90,20 @@ def test_what_is_left_out_is_deepspeeds_default_and_is_said():
     )
     assert all(words in said for words in ("gradient_clipping is 1.0", "Adam is AdamW", "logarithmic"))
     assert (
-        opened({ROWS: 4, "optimizer": {"type": "Adam"}}, "optimizer.weight_decay=0.3").job.optimizer.weight_decay == 0.3
+        opened({TOTAL: 4, "optimizer": {"type": "Adam"}}, "optimizer.weight_decay=0.3").job.optimizer.weight_decay
+        == 0.3
     )
 
 
-def test_a_decays_own_peak_is_said_unless_the_job_has_a_rate():
-    values = {ROWS: 4, "scheduler": {"type": "WarmupDecayLR"}}
+def test_a_decays_own_peak_is_said_unless_the_job_has_a_learning_rate():
+    values = {TOTAL: 4, "scheduler": {"type": "WarmupDecayLR"}}
     for overrides, rate in [([], 1e-3), (["optimizer.lr=0.5"], 0.5)]:
         found = opened(values, *overrides)
         assert (found.job.optimizer.lr, "peaks at 0.001" in str(found.remarks)) == (rate, not overrides)
 
 
-def test_a_rate_without_a_scheduler_has_no_warm_up_unless_the_job_asks():
-    values = {ROWS: 4, "optimizer": {"type": "Adam", "params": {"lr": 0.1}}}
+def test_a_learning_rate_without_a_scheduler_has_no_warm_up_unless_the_job_asks():
+    values = {TOTAL: 4, "optimizer": {"type": "Adam", "params": {"lr": 0.1}}}
     assert rate_factor(assert_round_trip(values).schedule, 1000, 0) == 1
     assert opened(values, "schedule.warmup_steps=5").job.schedule.warmup_steps == 5
     values["optimizer"]["params"]["lr"] = "auto"
@@ -128,28 +129,28 @@ def test_auto_is_the_jobs_value():
 
 
 @pytest.mark.parametrize(
-    ("values", "overrides", "rows", "micro_rows"),
+    ("values", "overrides", "batch_size", "micro_batch_size"),
     [
-        ({ROWS: 24, PASSES: 3}, [], 24, 2),
+        ({TOTAL: 24, ACCUMULATION: 3}, [], 24, 2),
         ({MICRO: 5}, [], 20, 5),
         ({MICRO: 5}, ["batch_size=60"], 60, 5),
-        ({ROWS: "auto", MICRO: 5, PASSES: "auto"}, [], 20, 5),
-        ({ROWS: "auto", MICRO: "auto", PASSES: 16}, [], 64, 1),
-        ({ROWS: "auto", MICRO: "auto", PASSES: 1}, [], 8, 2),
-        ({MICRO: 5, PASSES: "auto"}, ["batch_size=40"], 40, 5),
-        ({ROWS: "auto", MICRO: "auto", PASSES: 2}, ["batch_size=24"], 24, 3),
-        ({MICRO: 1, PASSES: 3}, ["engine.tensor.size=2", "engine.micro_batch_size=2", "batch_size=12"], 12, 2),
-        ({ROWS: 12, MICRO: 1, PASSES: 3, "tensor_parallel": {"autotp_size": 2}}, [], 6, 1),
+        ({TOTAL: "auto", MICRO: 5, ACCUMULATION: "auto"}, [], 20, 5),
+        ({TOTAL: "auto", MICRO: "auto", ACCUMULATION: 16}, [], 64, 1),
+        ({TOTAL: "auto", MICRO: "auto", ACCUMULATION: 1}, [], 8, 2),
+        ({MICRO: 5, ACCUMULATION: "auto"}, ["batch_size=40"], 40, 5),
+        ({TOTAL: "auto", MICRO: "auto", ACCUMULATION: 2}, ["batch_size=24"], 24, 3),
+        ({MICRO: 1, ACCUMULATION: 3}, ["engine.tensor.size=2", "engine.micro_batch_size=2", "batch_size=12"], 12, 2),
+        ({TOTAL: 12, MICRO: 1, ACCUMULATION: 3, "tensor_parallel": {"autotp_size": 2}}, [], 6, 1),
     ],
 )
-def test_the_batch_on_four_ranks(values, overrides, rows, micro_rows):
+def test_the_batch_on_four_ranks(values, overrides, batch_size, micro_batch_size):
     job = opened(values, *overrides, ranks=4).job
-    assert (job.batch_size, job.engine.micro_batch_size) == (rows, micro_rows)
+    assert (job.batch_size, job.engine.micro_batch_size) == (batch_size, micro_batch_size)
     assert opened(values, *overrides, ranks=None)  # before a launch, nothing is refused for the number of ranks
 
 
 def test_gradients_that_the_file_sends_in_fp32_are_summed_in_fp32():
-    values = {ROWS: 4, "bf16": {"enabled": True}}
+    values = {TOTAL: 4, "bf16": {"enabled": True}}
     assert assert_round_trip(values | {"communication_data_type": "fp32"}).engine.grad_dtype == "fp32"
     narrow = opened(values | {"communication_data_type": "bf16"})
     assert narrow.job.engine.grad_dtype == "auto" and "not needed here: communication_data_type" in narrow.remarks[-1]
@@ -159,7 +160,7 @@ def test_conflicts_are_named_on_both_sides():
     with pytest.raises(ConfigError) as caught:
         opened(FILE, "batch_size=8", "optimizer.lr=0.02", "schedule.name=cosine", "optimizer.eps=1e-6")
     for words in (
-        f"batch_size is 8, but ds.json has {MICRO} 2 and {PASSES} 3 on 2 data ranks, which makes it 12",
+        f"batch_size is 8, but ds.json has {MICRO} 2 and {ACCUMULATION} 3 on 2 data ranks, which makes it 12",
         "optimizer.lr is 0.02, but ds.json has scheduler.params.warmup_max_lr 0.01;",
         "schedule.name is cosine, but ds.json has scheduler.type WarmupDecayLR",
     ):
@@ -168,9 +169,15 @@ def test_conflicts_are_named_on_both_sides():
 
 
 def test_refusals_come_all_at_once():
-    values = {ROWS: 5, MICRO: 1, PASSES: 1, "optimizer": {"type": "Lamb", "params": {"max_coeff": 1}}, "moe": {"a": 1}}
+    values = {
+        TOTAL: 5,
+        MICRO: 1,
+        ACCUMULATION: 1,
+        "optimizer": {"type": "Lamb", "params": {"max_coeff": 1}},
+        "moe": {"a": 1},
+    }
     with pytest.raises(
-        ConfigError, match=f"^ds.json: .*{ROWS} is 5.*'Lamb' is not.*'OneCycle' is not.* support moe.a: 1$"
+        ConfigError, match=f"^ds.json: .*{TOTAL} is 5.*'Lamb' is not.*'OneCycle' is not.* support moe.a: 1$"
     ):
         opened(values | {"scheduler": {"type": "OneCycle"}})
     with pytest.raises(ConfigError, match=r"write `engine: ds\.json`"):
@@ -180,8 +187,8 @@ def test_refusals_come_all_at_once():
 
 
 def test_a_file_as_people_save_it():
-    clean = opened({ROWS: 1000, "bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}}).job
-    text = '\ufeff// mine\r\n{\r\n\t"train_batch_size": 1e3, # rows\r\n\t"bfloat16": {"enabled": "true"},\r\n'
+    clean = opened({TOTAL: 1000, "bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}}).job
+    text = '\ufeff// mine\r\n{\r\n\t"train_batch_size": 1e3, # samples\r\n\t"bfloat16": {"enabled": "true"},\r\n'
     assert opened(text + '\t"optimizer": {"type": "adamw", "params": {}},\r\n}').job == clean
     assert opened("train_batch_size: 1000\nbf16:\n  enabled: true\noptimizer: {type: AdamW}").job == clean
     with pytest.raises(ConfigError, match="the key train_batch_size is there twice"):
@@ -198,7 +205,7 @@ NEEDS_REAL = [pytest.mark.full, pytest.mark.skipif(not importlib.util.find_spec(
 
 
 @pytest.mark.parametrize("module", [lambda: optimizers, pytest.param(_real_schedulers, marks=NEEDS_REAL)])
-def test_every_step_has_deepspeeds_rate(module):
+def test_every_step_has_deepspeeds_learning_rate(module):
     for kind, warmup, total, low in itertools.product(("log", "linear"), (1, 5), (3, 9, 20), (0, 0.1)):
         common = {"warmup_type": kind, "warmup_num_steps": warmup}
         for name, options in {
@@ -226,7 +233,7 @@ NUMBERS = [
         "dataloader_drop_last",
         "zero_optimization.zero_quantized_weights",
         "amp.enabled",
-        ROWS,
+        TOTAL,
         "new.key",
     ),
 ]
@@ -244,6 +251,35 @@ def test_a_key_that_changes_the_numbers_changes_the_job_or_is_refused(path, valu
         assert key in str(error) or path.partition(".")[0] in str(error) or key == "stage"
     else:
         assert job != opened(FILE).job or value is flat.get(path, DEFAULTS.get(key, False))
+
+
+def test_whole_files():
+    own = Path(__file__).with_name("samples")
+    job = assert_round_trip((own / "deepspeed_zero3_auto.json").read_text())
+    assert (job.engine.zero.stage, job.engine.zero.offload_params, job.engine.precision) == (3, "cpu", "auto")
+    assert (job.batch_size, job.optimizer.lr, job.schedule.name) == (8, 2e-5, "linear")
+    job = assert_round_trip((own / "deepspeed_zero2_fp16.json").read_text())
+    assert (job.engine.zero.stage, job.engine.precision, job.engine.loss_scale.initial) == (2, "fp16", 4096)
+    assert (job.batch_size, job.engine.micro_batch_size, job.optimizer.lr, job.log.to) == (48, 6, 3e-4, ["tensorboard"])
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {TOTAL: 8},
+        {ACCUMULATION: 2},
+        {"gradient_clipping": 2},
+        {"bf16": {"enabled": True}},
+        {"optimizer": {"type": "SGD"}},
+        {"scheduler": {"type": "WarmupLR"}},
+        {TOTAL: 8, "dataloader_drop_last": True, "log_level": "info", "wandb": {"enabled": False}, "_hub_note": ""},
+        {TOTAL: 8, "activation_checkpointing": {"partition_activations": True}, "pipeline": {"seed_layers": True}},
+    ],
+)
+def test_a_file_with_few_keys_is_still_deepspeeds(values):
+    assert_round_trip(values)
+    with pytest.raises(ConfigError, match="this is a DeepSpeed config, not a job"):
+        open_job("ds.json", [])
 
 
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the shared samples")
@@ -267,7 +303,13 @@ def test_the_command_prints_yaml_and_remarks_apart_and_imports_no_torch():
 
 def test_a_job_trains_by_the_file(tmp_path):
     scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 3}}
-    values = {MICRO: 1, PASSES: 2, "gradient_clipping": 100, "zero_optimization": {"stage": 2}, "scheduler": scheduler}
+    values = {
+        MICRO: 1,
+        ACCUMULATION: 2,
+        "gradient_clipping": 100,
+        "zero_optimization": {"stage": 2},
+        "scheduler": scheduler,
+    }
     values["optimizer"] = {"type": "SGD", "params": {"lr": "auto", "momentum": 0.5}}
     (tmp_path / "ds.json").write_text(json.dumps(values))
     keys = {"engine": str(tmp_path / "ds.json"), "optimizer": {"lr": 0.1}, "data": {"shuffle": False, "packed": False}}

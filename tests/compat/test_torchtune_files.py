@@ -75,7 +75,7 @@ def test_what_a_file_leaves_out_is_torchtunes_default():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "ranks", "rows"),
+    ("overrides", "ranks", "batch_size"),
     [
         ([], 4, 16),
         (["tensor_parallel_dim=2", "batch_size=3"], 4, 12),
@@ -84,8 +84,8 @@ def test_what_a_file_leaves_out_is_torchtunes_default():
         (["data_parallel_shard_dim=2", "data_parallel_replicate_dim=3"], None, 24),
     ],
 )
-def test_the_batch_is_for_each_of_the_files_data_ranks(overrides, ranks, rows):
-    assert job_of(*overrides, ranks=ranks).batch_size == rows
+def test_the_batch_is_for_each_of_the_files_data_ranks(overrides, ranks, batch_size):
+    assert job_of(*overrides, ranks=ranks).batch_size == batch_size
 
 
 def test_overrides_of_both_kinds():
@@ -139,9 +139,9 @@ def test_other_data_sets_and_validation():
 def test_refusals_come_all_at_once_and_no_component_is_imported(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text("raise SystemExit")
     monkeypatch.syspath_prepend(tmp_path)
-    faults = ["loss=mine.Loss", "optimizer=bitsandbytes.optim.AdamW8bit", "model.use_dora=True", "kd_ratio=0.5"]
+    refused = ["loss=mine.Loss", "optimizer=bitsandbytes.optim.AdamW8bit", "model.use_dora=True", "kd_ratio=0.5"]
     with pytest.raises(ConfigError) as caught:
-        job_of(*LORA, *faults, "max_steps_per_epoch=3", "checkpointer.checkpoint_files=[hf_model_0001_2.pt]")
+        job_of(*LORA, *refused, "max_steps_per_epoch=3", "checkpointer.checkpoint_files=[hf_model_0001_2.pt]")
     names = ("mine.Loss", "AdamW8bit", "use_dora", "kd_ratio", "max_steps_per_epoch", "checkpoint_files")
     assert all(name in str(caught.value) for name in names) and "\n" not in str(caught.value)
 
@@ -166,6 +166,18 @@ def test_a_key_that_changes_the_numbers_changes_the_job_or_is_refused(path, valu
     else:
         is_default = value == str(path in ("dataset.train_on_input", "context_parallel_dim"))  # True is 1
         assert job != open_job("tune.yaml", LORA, 4).job or is_default
+
+
+def test_a_whole_lora_recipe():
+    job = job_of(path=str(Path(__file__).with_name("samples") / "torchtune_lora.yaml"), ranks=4)
+    assert (job.model, job.output_dir, job.batch_size, job.epochs) == ("models/qwen", "runs/support", 60, 2)
+    assert (job.lora.rank, job.lora.alpha, job.lora.merge) == (12, 24, False)
+    assert job.lora.targets == ["q_proj", "v_proj", "gate_proj", "up_proj", "down_proj"]
+    data = job.data
+    assert (data.path, data.format, data.max_length, data.packed) == ("data/tickets.json", "sharegpt", 1536, True)
+    assert (job.optimizer.lr, job.schedule.name, job.schedule.warmup_steps) == (2.5e-4, "cosine", 40)
+    engine = job.engine
+    assert (engine.precision, engine.micro_batch_size, engine.activation_checkpointing) == ("bf16", 3, True)
 
 
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the shared samples")
@@ -200,16 +212,16 @@ def _document(row):
 def test_a_job_has_the_numbers_of_a_loop_by_torchtunes_rules(tmp_path):
     rows, command = _write_inputs(tmp_path)
     [said] = jobs.finish(2, command)
-    assert "an update has 8 rows" in said
+    assert "an update has 8 sequences" in said
     model, expected = plain.load(tmp_path / "base"), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
-    shares = [0, 0.5, 1, (1 + math.cos(math.pi / 2)) / 2]
-    for start, share in zip([0, 8, 0, 8], shares, strict=True):  # rows 16 to 20 make no whole batch
-        optimizer.param_groups[0]["lr"] = 0.01 * share
+    factors = [0, 0.5, 1, (1 + math.cos(math.pi / 2)) / 2]
+    for start, factor in zip([0, 8, 0, 8], factors, strict=True):  # samples 16 to 20 make no whole batch
+        optimizer.param_groups[0]["lr"] = 0.01 * factor
         (loss := plain.mean_loss(model, [_document(row) for row in rows[start : start + 8]])).backward()
         optimizer.step()
         optimizer.zero_grad()
-        expected += [loss.item(), 0.01 * share]
+        expected += [loss.item(), 0.01 * factor]
     found = [line[key] for line in tiny.read_metrics(tmp_path / "out") for key in ("loss", "lr")]
     assert found == pytest.approx(expected, rel=1e-5)
     torch.testing.assert_close(

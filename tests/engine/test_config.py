@@ -1,4 +1,4 @@
-"""Settings: three ways in, and one short message for each fault."""
+"""The engine's config: the forms that it takes, and the message for each mistake."""
 
 import subprocess
 import sys
@@ -34,9 +34,15 @@ def test_a_config_is_an_object_a_dict_or_a_file(tmp_path):
         ({"zero": {"replicas": 2}}, "zero.replicas: 2 does not divide the 1 data ranks; try 1"),
         ({"zero": {"offload_params": "cpu"}}, "zero.offload_params: only stage 3 can offload parameters"),
         ({"zero": {"offload_optimizer": "disk"}}, "zero.offload_dir: offload to disk needs a folder"),
-        ({"loss_scale": {"initial": 2, "minimum": 4}}, "loss_scale.initial: 2 is below the minimum of 4"),
+        ({"loss_scale": {"initial": 2, "minimum": 4}}, "loss_scale: initial 2 is below the minimum of 4"),
         ({"engine": {}, "batch_size": 8, "optimizer": {}}, "batch_size, optimizer: only a job has these"),
         ({"zero_optimization": {"stage": 2}}, "this is DeepSpeed's config; use phalanx.compat.deepspeed"),
+        ({"train_batch_size": 8}, "this is DeepSpeed's config"),
+        ({"train_batch_size": 8, "bf16": True}, "several keys are invalid"),
+        ({"gradient_checkpointing": True}, "gradient_checkpointing: unknown key; use activation_checkpointing"),
+        ({"learning_rate": 1}, "learning_rate: unknown key; set that in your script; only a job has optimizer.lr"),
+        ({"stage": 3}, "stage: unknown key; did you mean 'zero.stage'?"),
+        ({"zero": {3: 1}}, "zero.3: unknown key"),
         ("absent.yaml", "absent.yaml: No such file or directory"),
     ],
 )
@@ -44,6 +50,18 @@ def test_a_bad_setting_is_named(config, message):
     with pytest.raises(phalanx.ConfigError) as caught:
         phalanx.Engine(nn.Linear(1, 1), config=config)
     assert str(caught.value).startswith(message)
+
+
+def test_all_bad_keys_are_reported_at_once():
+    zero = {"stage": 2, "replica": 2, "offload_params": "disk", "offload_optimizer": "disk"}
+    values = {"zero": zero, "precision": "int8", "tensor": {"plan": {"a": "up", "b": "down"}}, "timeot": 5}
+    with pytest.raises(phalanx.ConfigError) as caught:
+        as_config({"engine": values, "epochs": 2})
+    heading, *lines = str(caught.value).split("\n  ")
+    assert heading == "several keys are invalid:"
+    keys = "epochs zero.offload_params zero.offload_dir tensor.plan precision zero.replica timeot"
+    assert [line.partition(":")[0] for line in lines] == keys.split()
+    assert "a has the style 'up', b has the style 'down'" in lines[3]
 
 
 def test_the_engine_imports_without_transformers():

@@ -40,7 +40,7 @@ def test_engine_file_with_overrides(job, tmp_path):
         ("data.max_lenght=8", "data.max_lenght: unknown key; did you mean 'max_length'"),
         ("engine.zero.stag=1", "engine.zero.stag: unknown key; did you mean 'stage'"),
         ("lora.rank=0", "lora.rank: should be greater than 0"),
-        ("lora.r=8", "lora.r: unknown key"),
+        ("lora.r=8", "lora.r: unknown key; use lora.rank"),
         ("lora=true", "lora: should hold keys and values"),
         ("lora.targets=q_proj", "lora.targets: should be 'all-linear', not 'q_proj'; or should be a valid list"),
         ("lora.targets=[]", "lora.targets: "),
@@ -68,6 +68,21 @@ def test_refusals_name_the_key(job, override, message):
     assert "\n" not in str(caught.value)
 
 
+def test_all_bad_keys_of_the_file_and_the_overrides_are_reported_at_once(job, tmp_path):
+    (tmp_path / "mine.yaml").write_text("data: {path: d.jsonl, pakced: true, max_length: 1}\nepoch: 2\n")
+    with pytest.raises(ConfigError) as caught:
+        job("batch_size=0", "engine.zero.stag=1", "engine.precision=half")
+    heading, *lines = str(caught.value).split("\n  ")
+    assert heading == "mine.yaml: several keys are invalid:"
+    keys = "model data.max_length batch_size engine.precision data.pakced engine.zero.stag epoch"
+    assert [line.partition(":")[0] for line in lines] == keys.split()
+
+
+def test_all_numbers_in_another_base_are_reported_at_once(job):
+    with pytest.raises(ConfigError, match=r"seed: YAML reads 007 .*\n  checkpoint.every: YAML reads 1:30 "):
+        job("seed=007", "checkpoint.every=1:30")
+
+
 @pytest.mark.parametrize(
     ("overrides", "steps"),
     [
@@ -90,7 +105,7 @@ def test_steps(job, overrides, steps):
         ("cosine", [1, 0.5 + math.sqrt(0.125), 0.5, 0.5 - math.sqrt(0.125)]),
     ],
 )
-def test_rates(name, decay):
+def test_learning_rate_factors(name, decay):
     schedule = ScheduleConfig(name=name, warmup_steps=2)
     assert [rate_factor(schedule, 6, done) for done in range(6)] == pytest.approx([0.5, 1, *decay])
 

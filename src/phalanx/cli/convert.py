@@ -23,13 +23,15 @@ def convert(
 
 
 def converted(path: str, overrides: list[str], ranks: int | None) -> tuple[str, list[str]]:
-    """A whole job for torchtune's file. For DeepSpeed's, the keys of a job that it sets."""
+    """Returns YAML and remarks: a whole job for torchtune's file, and for DeepSpeed's the job's keys that it sets."""
     from phalanx.cli.jobs import open_job, parse_config, with_engine
     from phalanx.compat import deepspeed_config, torchtune
+    from phalanx.config.foreign_keys import has_trainer_keys
     from phalanx.config.sections import as_yaml, merged, parse_settings, read_text
     from phalanx.finetune.config import read_job, split_overrides
 
-    written = parse_config(text := read_text(path), path)
+    text = read_text(path)
+    written = parse_config(text, path)
     if torchtune.is_config(written):
         opened = open_job(path, overrides, ranks, text)
         values, remarks = opened.job.model_dump(mode="json", exclude_unset=True), opened.remarks
@@ -39,6 +41,11 @@ def converted(path: str, overrides: list[str], ranks: int | None) -> tuple[str, 
         values, remarks = with_engine(parse_settings("", path, overrides), path, written, path, ranks)
         values = parse_settings(as_yaml(values), path, split_overrides(overrides)[1])
         read_job(path, (), as_yaml(merged({"model": "any", "data": {"path": "any"}}, values)))
+    elif has_trainer_keys(written):
+        raise ConfigError(
+            f"{path}: the keys of Trainer, TRL, Axolotl and LLaMA-Factory are not converted; `phalanx train {path}` "
+            "lists what to write in place of each"
+        )
     else:
         raise ConfigError(
             f"{path}: this is neither DeepSpeed's config, with keys such as zero_optimization, nor torchtune's, "

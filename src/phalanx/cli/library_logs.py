@@ -1,4 +1,4 @@
-"""Each rank would repeat the libraries' chatter. A command reports what matters in it, such as missing weights."""
+"""Quiets the libraries' logs, which each rank would repeat. A command reports what matters in them itself."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from phalanx.errors import PhalanxWarning, escaped_lines
 
 
 def silence_libraries() -> None:
-    """For the rest of the process."""
+    """Turns off logs below errors and progress bars, and shortens our warnings, for the rest of the process."""
     import transformers
 
     os.environ.setdefault("DATASETS_VERBOSITY", "error")
@@ -21,7 +21,7 @@ def silence_libraries() -> None:
     if "HF_HUB_VERBOSITY" not in os.environ:
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     transformers.logging.set_tqdm_hook(lambda make, args, options: make(*args, **{**options, "disable": True}))
-    # peft's, of keys that jobs lack
+    # peft's warnings about options that a job does not have
     warnings.filterwarnings("ignore", "fan_in_fan_out|Setting `save_embedding_layers`")
     usual = warnings.formatwarning
 

@@ -16,6 +16,7 @@ from phalanx.runtime.job_signals import UNFINISHED, RankSignals
 
 
 def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
+    """Runs the job as this rank, and returns the exit code."""
     with closing(RankSignals()) as interrupts, expendable_streams():
         silence_libraries()
 
@@ -25,14 +26,14 @@ def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
         from phalanx.finetune.planner.auto_layout import fit_job
         from phalanx.finetune.training import train
 
-        with closing(JobGroup(_timeout_of(path, overrides))) as team:
+        with closing(JobGroup(_timeout_of(path, overrides))) as job_group:
             try:
-                opened = team.together("reading the job", partial(open_job, path, overrides, team.size))
+                opened = job_group.together("reading the job", partial(open_job, path, overrides, job_group.size))
                 for remark in opened.remarks:
-                    team.say(remark)
+                    job_group.say(remark)
                 fit = partial(
                     fit_job,
-                    team=team,
+                    team=job_group,
                     job_on=lambda ranks: open_job(path, overrides, ranks).job,
                     is_auto=opened.is_auto,
                     pinned=opened.pinned,
@@ -40,26 +41,27 @@ def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
                 )
                 job = fit(opened.job)
                 if check:
-                    check_job(job, team)
+                    check_job(job, job_group)
                     return 0
                 replan = (lambda length: fit(opened.job.with_length(length)).engine) if opened.is_auto else None
-                if train(job, team, interrupts, replan):
+                if train(job, job_group, interrupts, replan):
                     return 0
                 recorder.end(stop=interrupts.first and interrupts.first.name)
                 return UNFINISHED
             except Exception as error:
-                recorder.fail(error, **{"kind": error.kind, "step": error.step} if isinstance(error, Diverged) else {})
+                details = {"kind": error.kind, "step": error.step} if isinstance(error, Diverged) else {}
+                recorder.fail(error, **details)
                 interrupts.defer()  # a launcher signals the other ranks when one exits
-                if not (isinstance(error, Error) and team.all_meet_with(error)):
+                if not (isinstance(error, Error) and job_group.all_meet_with(error)):
                     raise
-                if team.is_main:
+                if job_group.is_main:
                     print(escaped_lines(f"phalanx: {error}"), file=sys.stderr, flush=True)
-                team.exchange(None, "stopping")  # so that none exits before rank 0 has spoken
+                job_group.exchange(None, "stopping")  # so that none exits before rank 0 has reported it
                 return REFUSED
 
 
 def _timeout_of(path: str, overrides: Sequence[str]) -> float:
-    """A job that cannot be read is refused once the ranks have met, so that one can speak for all."""
+    """Returns the job's timeout. A job that cannot be read is refused later, so that one rank reports it for all."""
     try:
         return open_job(path, overrides).job.engine.timeout
     except Error:

@@ -11,6 +11,7 @@ from phalanx.runtime.job_signals import tell
 
 @contextmanager
 def expendable_streams() -> Iterator[None]:
+    """Wraps stdout and stderr, so that a failed write is reported once and the stream is discarded after it."""
     with ExitStack() as undo:
         for stream, name, redirect in ((sys.stdout, "output", redirect_stdout), (sys.stderr, "error", redirect_stderr)):
             if stream is not None:

@@ -1,6 +1,7 @@
-"""DeepSpeed 0.20's JSON as the engine's config, a batch, an optimizer and a schedule. It imports no torch."""
+"""Translates DeepSpeed 0.20's JSON to an engine config, batch sizes, an optimizer and a scheduler, without torch."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -8,14 +9,17 @@ from typing import Any, NamedTuple
 
 import hjson
 
-from phalanx.compat.keys import Keys, present
+from phalanx.compat.keys import KeyReader, without_nulls
 from phalanx.config import Config
-from phalanx.config.sections import once_each, read_text
+from phalanx.config.foreign_keys import PRECISION_KEYS, has_trainer_keys
+from phalanx.config.sections import read_text, unique_keys
 from phalanx.errors import ConfigError
 
 ZERO = "zero_optimization"
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-SIGNS = {*BATCH_KEYS, ZERO, "gradient_clipping", "fp16", "bf16", "bfloat16", "scheduler", "steps_per_print"}
+_OWN_KEYS = {ZERO, "train_micro_batch_size_per_gpu", "steps_per_print"}  # no other trainer has these
+_COMMON_KEYS = {"train_batch_size", "gradient_accumulation_steps", "gradient_clipping", "scheduler"}
+_OUR_KEYS = {*Config.model_fields, "model", "data", "engine"} - {"activation_checkpointing", "pipeline", "compile"}
 _UNNEEDED_AT_TOP = """
 _* *._* steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers flops_profiler comms_logger
 tensorboard wandb comet csv_monitor aio activation_checkpointing prescale_gradients sparse_gradients
@@ -64,28 +68,31 @@ _AUTO: dict[str, tuple[str, Any]] = {
     "scheduler.params.warmup_num_steps": ("warmup_steps", 0),
     "scheduler.params.total_num_steps": ("max_steps", None),
 }
-_NEVER, _LEAST_SCALE = 2**62, 2.0**-24  # for a loss scale that is fixed, or has no minimum
+_NEVER = 2**62  # the window of a fixed loss scale
+_LEAST_SCALE = 2.0**-24  # for a loss scale without a minimum
 
 
 class Choice(NamedTuple):
-    """Of an optimizer or a scheduler."""
+    """The `type` and `params` of an optimizer or a scheduler."""
 
     name: str
     options: dict[str, Any]
 
 
-class Batch(NamedTuple):
-    """As DeepSpeed counts: `rows` has a share for each rank of a tensor group, though they see the same rows."""
+class BatchSizes(NamedTuple):
+    """The batch as DeepSpeed counts it: `total` counts every rank of a tensor group, though they see the same data."""
 
-    rows: int
-    micro_rows: int
-    passes: int
+    total: int
+    micro: int
+    accumulation_steps: int
 
 
 @dataclass(frozen=True)
-class Translation:
+class ScriptSettings:
+    """What a DeepSpeed config means for a training script."""
+
     engine: Config
-    batch: Batch
+    batch: BatchSizes
     optimizer: Choice | None
     scheduler: Choice | None
     drop_last: bool
@@ -94,11 +101,19 @@ class Translation:
 
 
 def is_config(values: Any) -> bool:
-    """Whether it has a key that only DeepSpeed's files have."""
+    """Whether these are DeepSpeed's keys. Some count only if no key is plainly ours or another trainer's."""
     if not isinstance(values, Mapping):
         return False
+    if values.keys() & _OWN_KEYS or any(isinstance(values.get(key), Mapping) for key in PRECISION_KEYS):
+        return True
     optimizer = values.get("optimizer")
-    return bool(SIGNS & values.keys()) or (isinstance(optimizer, Mapping) and "type" in optimizer)
+    has_common_keys = bool(values.keys() & _COMMON_KEYS) or (isinstance(optimizer, Mapping) and "type" in optimizer)
+    return has_common_keys and not values.keys() & _OUR_KEYS and not has_trainer_keys(values)
+
+
+def mentions_its_keys(text: str) -> bool:
+    """Whether text that cannot be parsed was probably meant as DeepSpeed's config."""
+    return bool({*_OWN_KEYS, "train_batch_size", "gradient_clipping"}.intersection(re.findall(r"\w+", text)))
 
 
 def read_json(path: str | PathLike[str]) -> dict[str, Any]:
@@ -106,9 +121,9 @@ def read_json(path: str | PathLike[str]) -> dict[str, Any]:
 
 
 def parse_json(text: str, path: str | PathLike[str]) -> dict[str, Any]:
-    """With comments and trailing commas, as DeepSpeed allows."""
+    """Parses JSON with comments and trailing commas, as DeepSpeed allows."""
     try:
-        values = hjson.loads(text, object_pairs_hook=once_each)
+        values = hjson.loads(text, object_pairs_hook=unique_keys)
     except (ValueError, IndexError, OverflowError, RecursionError) as error:
         raise ConfigError(f"{path}: it is not a DeepSpeed config: {error}") from None
     if not (values and isinstance(values, dict)):
@@ -116,79 +131,84 @@ def parse_json(text: str, path: str | PathLike[str]) -> dict[str, Any]:
     return values
 
 
-def translate(values: Mapping[str, Any], ranks: int, arguments: Mapping[str, Any]) -> Translation:
-    """For a script. `arguments` stand in for "auto", under the Trainer's names."""
+def translate(values: Mapping[str, Any], ranks: int, arguments: Mapping[str, Any]) -> ScriptSettings:
+    """Translates a script's config. `arguments` fill in each "auto", under the Trainer's names."""
     keys, autos = open_keys(values)
-    has_rows = keys.given.get(BATCH_KEYS[0]) is not None
+    has_total = keys.given.get(BATCH_KEYS[0]) is not None
     for path in (path for path in autos if path in _AUTO):
         name, default = _AUTO[path]
-        keys.given[path] = arguments.get(name, None if has_rows and path in BATCH_KEYS else default)
+        keys.given[path] = arguments.get(name, None if has_total and path in BATCH_KEYS else default)
     config, batch = keys.check_engine(engine_section(keys)), _batch(keys, ranks)
     choices = _choice(keys, "optimizer"), _choice(keys, "scheduler")
     drop_last = keys.take("dataloader_drop_last", bool, False)
-    filled = keys.defaults | dict(zip(BATCH_KEYS, batch, strict=True)) | present(keys.given)
+    filled = keys.defaults | dict(zip(BATCH_KEYS, batch, strict=True)) | without_nulls(keys.given)
     if listed := [_stands_for(path, filled[path]) for path in autos if path in filled]:
         keys.remarks.insert(0, f'"auto" stands for: {", ".join(listed)}')
-    return Translation(config, batch, *choices, drop_last, keys.given.get("steps_per_print"), finish(keys))
+    return ScriptSettings(config, batch, *choices, drop_last, keys.given.get("steps_per_print"), finish(keys))
 
 
 def _stands_for(path: str, value: Any) -> str:
     return f"{path} left out" if value is None else f"{path} = {json.dumps(value)}"
 
 
-def open_keys(values: Mapping[str, Any]) -> tuple[Keys, list[str]]:
-    """With the paths of those that are "auto", which count as absent until they are filled in."""
+def open_keys(values: Mapping[str, Any]) -> tuple[KeyReader, list[str]]:
+    """Returns a reader, and the keys that are "auto". Those count as absent until they are filled in."""
     values = {"bf16" if key == "bfloat16" and "bf16" not in values else key: value for key, value in values.items()}
     if isinstance(values.get(ZERO), bool):
         values[ZERO] = {"stage": int(values[ZERO])}
-    keys = Keys(values)
+    keys = KeyReader(values)
     autos = [path for path, value in keys.given.items() if isinstance(value, str) and value.lower() == "auto"]
     keys.given |= {path: False if path == "amp.enabled" else None for path in autos}
     return keys, autos
 
 
-def finish(keys: Keys) -> list[str]:
+def finish(keys: KeyReader) -> list[str]:
     keys.finish(_UNNEEDED, _HARMLESS)
     return keys.remarks
 
 
-def engine_section(keys: Keys, *, may_be_fp16: bool = False) -> dict[str, Any]:
+def engine_section(keys: KeyReader, *, may_be_fp16: bool = False) -> dict[str, Any]:
+    """Takes the keys that configure the engine, and returns them under our names."""
     if keys.given.get("gradient_clipping") is None:
         keys.remarks.append("gradient_clipping is 1.0, as in DeepSpeed since 0.19.3; before, it was off, which 0 gives")
     chosen = [name for name in ("fp16", "bf16") if keys.take(f"{name}.enabled", bool)]
     if len(chosen) > 1:
         keys.complain("fp16.enabled and bf16.enabled cannot both be true")
-    width = keys.take("tensor_parallel.autotp_size", int, 0)
-    sums = keys.choose("data_types.grad_accum_dtype", {"fp32": "fp32", "bf16": "compute", "fp16": "compute"})
+    tensor_size = keys.take("tensor_parallel.autotp_size", int, 0)
+    grad_dtype = keys.choose("data_types.grad_accum_dtype", {"fp32": "fp32", "bf16": "compute", "fp16": "compute"})
     if str(keys.given.get("communication_data_type")).lower() == "fp32":  # a narrower one only saves traffic
-        sums = keys.take("communication_data_type", str).lower()
+        grad_dtype = keys.take("communication_data_type", str).lower()
     engine = {
         "zero": _zero(keys),
-        "tensor": {"size": width} if width > 1 else None,
+        "tensor": {"size": tensor_size} if tensor_size > 1 else None,
         "precision": next(iter(chosen), "fp32"),
-        "grad_dtype": sums,
+        "grad_dtype": grad_dtype,
         "loss_scale": _loss_scale(keys) if may_be_fp16 or "fp16" in chosen else None,
     }
-    keys.pass_over(*["fp16.*"] * (engine["loss_scale"] is None))
-    return present(engine) | {"clip_grad_norm": keys.take("gradient_clipping", float, 1.0) or None}
+    if engine["loss_scale"] is None:
+        keys.ignore("fp16.*")
+    return without_nulls(engine) | {"clip_grad_norm": keys.take("gradient_clipping", float, 1.0) or None}
 
 
-def batch_numbers(keys: Keys) -> list[Any]:
+def batch_numbers(keys: KeyReader) -> list[Any]:
+    """Returns the values of `BATCH_KEYS`, with None for each that is absent or invalid."""
     for key in BATCH_KEYS:
         if keys.take(key, int) == 0:
             keys.complain(f"{key} should be at least 1")
     return [keys.take(key, int) or None for key in BATCH_KEYS]
 
 
-def check_batch(keys: Keys, rows: int | None, micro_rows: int, passes: int, ranks: int) -> Batch:
-    if rows not in (None, product := micro_rows * passes * ranks):
-        factors = f"{BATCH_KEYS[1]} {micro_rows} x {BATCH_KEYS[2]} {passes} x {ranks} ranks"
-        keys.complain(f"{BATCH_KEYS[0]} is {rows}, but {factors} is {product}")
-    return Batch(product, micro_rows, passes)
+def check_batch(keys: KeyReader, total: int | None, micro: int, steps: int, ranks: int) -> BatchSizes:
+    product = micro * steps * ranks
+    if total not in (None, product):
+        factors = f"{BATCH_KEYS[1]} {micro} x {BATCH_KEYS[2]} {steps} x {ranks} ranks"
+        keys.complain(f"{BATCH_KEYS[0]} is {total}, but {factors} is {product}")
+    return BatchSizes(product, micro, steps)
 
 
-def _zero(keys: Keys) -> dict[str, Any]:
-    zero = {"stage": (stage := keys.take(f"{ZERO}.stage", int, 0))}
+def _zero(keys: KeyReader) -> dict[str, Any]:
+    stage = keys.take(f"{ZERO}.stage", int, 0)
+    zero = {"stage": stage}
     folders: list[str] = []
     for theirs, older, ours in [
         ("offload_optimizer", ["cpu_offload"], "offload_optimizer"),
@@ -202,17 +222,19 @@ def _zero(keys: Keys) -> dict[str, Any]:
             if not folders[-1]:
                 keys.complain(f"{section}.nvme_path is needed for offload to nvme")
                 continue
-        keys.pass_over(f"{section}.nvme_path")
+        keys.ignore(f"{section}.nvme_path")
         if place and theirs == "offload_param" and stage != 3:
             keys.remarks.append(f"{section} has no effect below stage 3, as in DeepSpeed")
         elif place:
-            zero |= {ours: place} | ({"offload_dir": folders[0] or folders[-1]} if place == "disk" else {})
+            zero[ours] = place
+            if place == "disk":
+                zero["offload_dir"] = folders[0] or folders[-1]
     if len(set(folders)) > 1:
         keys.remarks.append(f"all that is offloaded to disk goes to {folders[0]}, whatever the other nvme_path says")
     return zero
 
 
-def _loss_scale(keys: Keys) -> dict[str, Any]:
+def _loss_scale(keys: KeyReader) -> dict[str, Any]:
     scale = {
         "initial": 2.0 ** min(keys.take("fp16.initial_scale_power", int, 16), 127),
         "minimum": keys.take("fp16.min_loss_scale", float, 1) or _LEAST_SCALE,
@@ -225,16 +247,17 @@ def _loss_scale(keys: Keys) -> dict[str, Any]:
     return scale
 
 
-def _batch(keys: Keys, ranks: int) -> Batch:
-    rows, micro_rows, passes = batch_numbers(keys)
-    if not (rows or micro_rows):
+def _batch(keys: KeyReader, ranks: int) -> BatchSizes:
+    """Derives the batch sizes that the file leaves out, by DeepSpeed's rules."""
+    total, micro, steps = batch_numbers(keys)
+    if not (total or micro):
         keys.complain(f"{BATCH_KEYS[0]} or {BATCH_KEYS[1]} is needed")
-    passes = passes or (max(rows // (micro_rows * ranks), 1) if rows and micro_rows else 1)
-    return check_batch(keys, rows, micro_rows or max((rows or 1) // (passes * ranks), 1), passes, ranks)
+    steps = steps or (max(total // (micro * ranks), 1) if total and micro else 1)
+    return check_batch(keys, total, micro or max((total or 1) // (steps * ranks), 1), steps, ranks)
 
 
-def _choice(keys: Keys, section: str) -> Choice | None:
-    name, options = keys.take(f"{section}.type", str), present(keys.take_section(f"{section}.params"))
+def _choice(keys: KeyReader, section: str) -> Choice | None:
+    name, options = keys.take(f"{section}.type", str), without_nulls(keys.take_section(f"{section}.params"))
     if options and not name:
         keys.complain(f"{section}.params needs {section}.type")
     return Choice(name, options) if name else None

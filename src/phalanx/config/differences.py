@@ -5,7 +5,7 @@ from typing import Any
 
 
 def differences(first: Mapping[str, Any], other: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each dotted key whose values differ, with both. One that is absent counts as null."""
+    """Yields each dotted key whose values differ, with both values. A key that is absent counts as null."""
     for key in {**first, **other}:
         one, two = first.get(key), other.get(key)
         if isinstance(one, dict) and isinstance(two, dict):

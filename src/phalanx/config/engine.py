@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from phalanx.config.sections import KeyFault, Section, Settings
+from phalanx.config.foreign_keys import has_trainer_keys
+from phalanx.config.problems import config_error
+from phalanx.config.sections import Section, Settings
 from phalanx.errors import ConfigError
 
 
 def whole_as_int(value: Any) -> Any:
-    """As in max_steps: 1e4."""
+    """Turns a whole float into an int, for values such as `max_steps: 1e4`."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -39,15 +41,23 @@ class ZeroConfig(Section):
     replicas: Count = 1
     offload_optimizer: Literal["none", "cpu", "disk"] = "none"
     offload_params: Literal["none", "cpu", "disk"] = "none"
-    offload_dir: Folder | None = None
+    offload_dir: Folder | None = Field(default=None, validate_default=True)
 
-    @model_validator(mode="after")
-    def _check_offload(self) -> Self:
-        if self.offload_params != "none" and self.stage != 3:
-            raise KeyFault("offload_params", f"only stage 3 can offload parameters, and zero.stage is {self.stage}")
-        if "disk" in (self.offload_optimizer, self.offload_params) and self.offload_dir is None:
-            raise KeyFault("offload_dir", "offload to disk needs a folder, best on each host's own SSD")
-        return self
+    # `info.data` has the valid keys above the one that is checked.
+    @field_validator("offload_params")
+    @classmethod
+    def _require_stage_3(cls, place: str, info: ValidationInfo) -> str:
+        stage = info.data.get("stage", 3)
+        if place != "none" and stage != 3:
+            raise ValueError(f"only stage 3 can offload parameters, and zero.stage is {stage}")
+        return place
+
+    @field_validator("offload_dir")
+    @classmethod
+    def _require_folder(cls, folder: str | None, info: ValidationInfo) -> str | None:
+        if folder is None and "disk" in info.data.values():
+            raise ValueError("offload to disk needs a folder, best on each node's own SSD")
+        return folder
 
 
 class TensorConfig(Section):
@@ -55,12 +65,16 @@ class TensorConfig(Section):
     plan: Literal["auto"] | dict[str, str] = "auto"
     sequence_parallel: bool = False
 
-    @model_validator(mode="after")
-    def _check_styles(self) -> Self:
-        for pattern, style in () if isinstance(self.plan, str) else self.plan.items():
-            if not TENSOR_STYLE.fullmatch(style):
-                raise KeyFault("plan", f"{pattern} has the style {style!r}; the styles are {', '.join(_STYLES)}")
-        return self
+    @field_validator("plan")
+    @classmethod
+    def _check_styles(cls, plan: str | dict[str, str]) -> str | dict[str, str]:
+        styles = {} if isinstance(plan, str) else plan
+        wrong = [
+            f"{name} has the style {style!r}" for name, style in styles.items() if not TENSOR_STYLE.fullmatch(style)
+        ]
+        if wrong:
+            raise ValueError(f"{', '.join(wrong)}; the styles are {', '.join(_STYLES)}")
+        return plan
 
 
 class PipelineConfig(Section):
@@ -79,12 +93,12 @@ class LossScaleConfig(Section):
     @model_validator(mode="after")
     def _check_range(self) -> Self:
         if self.initial < self.minimum:
-            raise KeyFault("initial", f"{self.initial:g} is below the minimum of {self.minimum:g}")
+            raise ValueError(f"initial {self.initial:g} is below the minimum of {self.minimum:g}")
         return self
 
 
 class Config(Settings):
-    """How an `Engine` spreads a model over the ranks and trains it. docs/config.md describes each key."""
+    """How an `Engine` spreads a model over the ranks and trains it. The manual describes each key."""
 
     zero: ZeroConfig = ZeroConfig()
     tensor: TensorConfig = TensorConfig()
@@ -107,16 +121,21 @@ class Config(Settings):
     run_dir: Folder | None = None
 
     def sums_in_fp32(self, data_size: int, *, accumulating: bool) -> bool:
-        return accumulating or data_size > 8 if self.grad_dtype == "auto" else self.grad_dtype == "fp32"
+        """Whether gradients are accumulated and reduced in fp32, and not in the compute type."""
+        if self.grad_dtype == "auto":
+            return accumulating or data_size > 8
+        return self.grad_dtype == "fp32"
 
     @classmethod
     def from_mapping(cls, values: Mapping[Any, Any]) -> Self:
-        """The keys may be under `engine`, as `phalanx convert` prints them."""
+        """Validates a mapping. The keys may be under `engine`, as `phalanx convert` prints them."""
         if isinstance(engine := values.get("engine"), Mapping):
             if others := [str(key) for key in values if key != "engine"]:
-                raise ConfigError(f"{', '.join(others)}: only a job has these; set them in the script, and remove them")
+                problem = f"{', '.join(others)}: only a job has these; set them in the script, and remove them"
+                raise config_error([problem, *cls.find_problems(engine)])
             values = engine
-        if values.keys() & {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}:
+        has_batch_size = "train_batch_size" in values and not has_trainer_keys(values)  # Trainer has that name too
+        if has_batch_size or values.keys() & {"zero_optimization", "train_micro_batch_size_per_gpu"}:
             raise ConfigError("this is DeepSpeed's config; use phalanx.compat.deepspeed.initialize, or phalanx convert")
         return super().from_mapping(values)
 
@@ -129,6 +148,7 @@ class Config(Settings):
 
 
 def as_config(config: Config | Mapping[str, Any] | str | PathLike[str] | None) -> Config:
+    """Returns the `Config` for any form of an engine's `config` argument."""
     if isinstance(config, Config):
         return config
     if config is None or isinstance(config, Mapping):

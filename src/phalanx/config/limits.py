@@ -15,7 +15,7 @@ _REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+)\s*:\s*['
 
 
 def require_shallow(text: Any, loader: Any) -> None:
-    """Goes by the parser's events, since building a deeply nested value overflows the stack."""
+    """Refuses deep nesting. It reads the parser's events, since building such a value overflows the stack."""
     depth = 0
     for event in yaml.parse(text, loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -26,7 +26,7 @@ def require_shallow(text: Any, loader: Any) -> None:
 
 
 def require_few_references(values: Any) -> None:
-    """Follows each `${key}` in values that are not resolved yet, and adds up the work and the text."""
+    """Refuses unresolved values whose `${key}` references would take too much work or text to resolve."""
     nodes = dict(_nodes(values, ()))
     references = characters = 0
 
@@ -60,8 +60,11 @@ def _nodes(value: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
 
 
 def _nesting(text: str) -> int:
+    """Returns how deeply the brackets of `${...}` are nested in a value."""
+    if "${" not in text:
+        return 0
     depth = deepest = 0
-    for bracket in re.findall(r"\$\{|[][{}]", text) if "${" in text else ():
+    for bracket in re.findall(r"\$\{|[][{}]", text):
         if bracket in "]}":
             depth = max(depth - 1, 0)
         elif depth or bracket == "${":

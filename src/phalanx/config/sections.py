@@ -1,12 +1,11 @@
-"""Typed settings: read from YAML or JSON, with unknown keys refused in one line that names the key."""
+"""The base classes of typed settings, and their reading from YAML or JSON with overrides."""
 
-import difflib
 import io
 import json
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -18,25 +17,14 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from phalanx.config.limits import MOST_CHARACTERS, require_few_references, require_shallow
+from phalanx.config.problems import NO_BREAK_HINT, NO_BREAK_SPACE, config_error, list_problems
 from phalanx.errors import ConfigError
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
-_NO_BREAK = "\N{NO-BREAK SPACE}"
-_HINTS = {
-    r"(?m)^ *\t": "indent with spaces, not tabs",
-    _NO_BREAK: "the file has no-break spaces, as text from a web page may; type plain ones",
-}
+_HINTS = {r"(?m)^ *\t": "indent with spaces, not tabs", NO_BREAK_SPACE: NO_BREAK_HINT}
 _LIST = "tag:yaml.org,2002:seq"
 _OCTAL = re.compile(r"[-+]?0[0-7_]+")
-
-
-class KeyFault(ValueError):
-    """What is wrong with one key of a section; pydantic supplies the section's path."""
-
-    def __init__(self, key: str, complaint: str) -> None:
-        super().__init__(complaint)
-        self.key = key
 
 
 class Section(BaseModel):
@@ -46,32 +34,37 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _check_spelling(cls, values: Any) -> Any:
+    def _ignore_letter_case(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        for key in values:
-            if key not in cls.model_fields:
-                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
-                hint = f"did you mean '{close[0]}'?" if close else f"the keys here are {', '.join(cls.model_fields)}"
-                raise KeyFault(str(key), f"unknown key; {_HINTS[_NO_BREAK] if _NO_BREAK in str(key) else hint}")
-        return {key: _spelled(value, cls.model_fields[key].annotation) for key, value in values.items()}
+        types = {name: field.annotation for name, field in cls.model_fields.items()}
+        return {key: _lowercase_choice(value, types.get(key)) for key, value in values.items()}
 
 
 class Settings(Section):
-    """The outermost section, which turns a fault at any depth into one `ConfigError`."""
+    """The outermost section, which reports the bad keys of all depths in one `ConfigError`."""
 
     def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise ConfigError(_describe(error, values)) from None
+            raise config_error(list_problems(error, values, type(self))) from None
 
-    # Unmarked, pydantic would call this __init__ for nested settings too, and their faults would lose their path.
+    # Unmarked, pydantic would call this __init__ for nested settings too, and their errors would lose their path.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @classmethod
     def from_mapping(cls, values: Mapping[Any, Any]) -> Self:
         return cls(**{str(key): value for key, value in values.items()})
+
+    @classmethod
+    def find_problems(cls, values: Mapping[Any, Any]) -> list[str]:
+        """Returns the lines that an error about these values would have."""
+        try:
+            cls.model_validate(values)
+        except ValidationError as error:
+            return list_problems(error, values, cls)
+        return []
 
     @classmethod
     def from_file(cls, path: str | PathLike[str]) -> Self:
@@ -83,6 +76,7 @@ class Settings(Section):
 
 
 def number_in(variable: str) -> int | None:
+    """Returns the whole number in an environment variable, or None if it is unset or empty."""
     text = os.environ.get(variable, "").strip()
     if text and not text.isdecimal():
         raise ConfigError(f"the environment variable {variable} should be a whole number, not {text!r}")
@@ -90,7 +84,7 @@ def number_in(variable: str) -> int | None:
 
 
 def read_settings(path: str | PathLike[str], overrides: Sequence[str] = ()) -> dict[Any, Any]:
-    """The mapping in a YAML or JSON file, with `key.path=value` overrides applied."""
+    """Returns the mapping in a YAML or JSON file, with `key.path=value` overrides applied."""
     return parse_settings(read_text(path), path, overrides)
 
 
@@ -110,13 +104,13 @@ def read_text(path: str | PathLike[str]) -> str:
 def parse_settings(
     text: str, path: str | PathLike[str], overrides: Sequence[str] = (), *, resolve: bool = True
 ) -> dict[Any, Any]:
-    """`path` is for messages. `resolve` replaces each `${key}`."""
+    """Parses YAML or JSON, and applies the overrides. `path` is for messages, and `resolve` replaces each `${key}`."""
     for override in overrides:
         if "=" not in override:
             raise ConfigError(f"'{override}' is not an override; write key=value")
     try:
         with suppress(json.JSONDecodeError):  # YAML reads JSON, but for its tabs and some escapes
-            text = json.dumps(json.loads(text, object_pairs_hook=once_each), ensure_ascii=False)
+            text = json.dumps(json.loads(text, object_pairs_hook=unique_keys), ensure_ascii=False)
         stream = io.StringIO(text)
         stream.name = str(path)  # for YAML's messages
         for written in (stream, *(override.partition("=")[2] for override in overrides)):
@@ -128,9 +122,12 @@ def parse_settings(
         whole = OmegaConf.merge(OmegaConf.load(stream), OmegaConf.from_dotlist(list(overrides)))
         require_few_references(OmegaConf.to_container(whole))
         values = OmegaConf.to_container(whole, resolve=resolve)
-        _refuse_other_bases(root, "", f"{path}: ")
+        if misread := list(_numbers_in_other_bases(root, "")):
+            raise ConfigError(f"{path}: {config_error(misread)}")
         for key, _, value in (override.partition("=") for override in overrides):
-            _refuse_other_bases(yaml.compose(value, _LOADER), key, "")
+            misread += _numbers_in_other_bases(yaml.compose(value, _LOADER), key)
+        if misread:
+            raise config_error(misread)
     except ConfigError:
         raise
     except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError, RecursionError) as error:
@@ -143,76 +140,51 @@ def parse_settings(
 
 
 def as_yaml(values: Mapping[str, Any]) -> str:
-    """Text that `parse_settings` reads as these values."""
-    return OmegaConf.to_yaml(_literal(json.loads(json.dumps(values, default=str))))
+    """Returns text that `parse_settings` reads as these values."""
+    return OmegaConf.to_yaml(_escape_references(json.loads(json.dumps(values, default=str))))
 
 
-def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A JSON object."""
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a JSON object, and refuses a key that is repeated."""
     if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ValueError(f"the key {repeated[0]} is there twice")
     return dict(pairs)
 
 
 def merged(defaults: Any, given: Any) -> Any:
+    """Lays `given` over `defaults`, section by section."""
     if isinstance(defaults, Mapping) and isinstance(given, Mapping):
         return {**defaults, **{key: merged(defaults.get(key), value) for key, value in given.items()}}
     return given
 
 
-def _literal(value: Any) -> Any:
-    """OmegaConf takes `\\${` for the text `${`, and halves the backslashes before it."""
+def _escape_references(value: Any) -> Any:
+    """Escapes interpolations. OmegaConf takes `\\${` for the text `${`, and halves the backslashes before it."""
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
+        return {key: _escape_references(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_literal, value))
+        return list(map(_escape_references, value))
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _spelled(value: Any, annotation: Any) -> Any:
-    """One of a key's choices, whatever its letter case."""
+def _lowercase_choice(value: Any, annotation: Any) -> Any:
+    """Returns the value in lower case if that makes it one of the type's choices."""
     if isinstance(value, list) and get_origin(annotation) is list:
-        return [_spelled(item, get_args(annotation)[0]) for item in value]
+        return [_lowercase_choice(item, get_args(annotation)[0]) for item in value]
     for kind in (annotation, *get_args(annotation)) if isinstance(value, str) else ():
         if get_origin(kind) is Literal and value.lower() in get_args(kind):
             return value.lower()
     return value
 
 
-def _refuse_other_bases(node: yaml.Node | None, key: str, where: str) -> None:
-    """YAML reads 1:30:00 as 5400 and 0500 as 320."""
+def _numbers_in_other_bases(node: yaml.Node | None, key: str) -> Iterator[str]:
+    """Yields a problem for each number that YAML misreads: it takes 1:30:00 for 5400, and 0500 for 320."""
     if isinstance(node, yaml.MappingNode):
         for name, value in node.value:
-            _refuse_other_bases(value, f"{key}.{name.value}".removeprefix("."), where)
+            yield from _numbers_in_other_bases(value, f"{key}.{name.value}".removeprefix("."))
     elif isinstance(node, yaml.SequenceNode):
         for value in node.value:
-            _refuse_other_bases(value, key, where)
+            yield from _numbers_in_other_bases(value, key)
     elif node and node.tag in _NUMBERS and (":" in node.value or _OCTAL.fullmatch(node.value)):
         base, without = (60, "colons") if ":" in node.value else (8, "leading zeros")
-        raise ConfigError(
-            f"{where}{key}: YAML reads {node.value} in base {base}; write a number without {without}, or put text "
-            "in quotes"
-        )
-
-
-def _describe(error: ValidationError, values: Any) -> str:
-    """The first faulty key, with what each of its allowed types had against the value."""
-    complaints: dict[str, list[str]] = {}
-    for fault in error.errors():
-        path, value = [], values
-        for part in fault["loc"]:  # it also holds the names of a union's members, which the user never wrote
-            if isinstance(value, Mapping) and (part in value or fault["type"] == "missing"):
-                path.append(str(part))
-                value = value.get(part, {})
-        cause = fault.get("ctx", {}).get("error")
-        if isinstance(cause, KeyFault):
-            return f"{'.'.join([*path, cause.key])}: {cause}"
-        if fault["type"] == "missing":
-            complaint = "this key is required"
-        elif fault["type"] == "model_type":
-            complaint = f"should hold keys and values, not {fault['input']!r}"
-        else:
-            complaint = str(cause or f"{fault['msg'].removeprefix('Input ')}, not {fault['input']!r}")
-        complaints.setdefault(".".join(path), []).append(complaint)
-    key, found = next(iter(complaints.items()))
-    return ": ".join(filter(None, [key, "; or ".join(found)]))
+        yield f"{key}: YAML reads {node.value} in base {base}; write a number without {without}, or put text in quotes"

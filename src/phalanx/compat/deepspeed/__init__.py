@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from phalanx.compat.deepspeed.engine import DeepSpeedEngine
 from phalanx.compat.deepspeed.optimizers import make_optimizer, make_scheduler
-from phalanx.compat.deepspeed_config import Translation, read_json, translate
+from phalanx.compat.deepspeed_config import ScriptSettings, read_json, translate
 from phalanx.config import Config
 from phalanx.distributed.world import join_with_a_group
 from phalanx.engine import Engine
@@ -48,7 +48,7 @@ def initialize(
     mesh_param: Any = None,
     config_params: Source | None = None,
 ) -> tuple[DeepSpeedEngine, Optimizer | None, Any, Any]:
-    """The engine, the optimizer, a loader of `training_data`, and the scheduler."""
+    """Returns the engine, the optimizer, a loader of `training_data`, and the scheduler."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"initialize needs model=, a torch.nn.Module, not {type(model).__name__}")
     if mpu or mesh_param:
@@ -60,7 +60,8 @@ def initialize(
         ("optimizer", optimizer, settings.optimizer),
         ("scheduler", lr_scheduler, settings.scheduler),
     ]:
-        remarks += [f"the script's {name} takes the place of the config's, as in DeepSpeed"] * bool(own and choice)
+        if own and choice:
+            remarks.append(f"the script's {name} takes the place of the config's, as in DeepSpeed")
     parameters = list(model.parameters() if model_parameters is None else model_parameters)
     if callable(optimizer):
         optimizer = optimizer(parameters)
@@ -77,20 +78,22 @@ def initialize(
         engine.training_dataloader = engine.deepspeed_io(training_data)
     if hasattr(args, "local_rank"):
         args.local_rank = world.local_rank
-    for remark in remarks if inner.is_main else ():
-        warn(f"DeepSpeed config: {remark}")
+    if inner.is_main:
+        for remark in remarks:
+            warn(f"DeepSpeed config: {remark}")
     return engine, optimizer, engine.training_dataloader, lr_scheduler
 
 
-def _settings(sources: list[Source | None], ranks: int, args: Any) -> Translation:
-    if len(given := [source for source in sources if source is not None]) != 1:
+def _settings(sources: list[Source | None], ranks: int, args: Any) -> ScriptSettings:
+    given = [source for source in sources if source is not None]
+    if len(given) != 1:
         raise ConfigError(f"initialize needs one of config, config_params and args.deepspeed_config, not {len(given)}")
     numbers = (item for item in getattr(args, "__dict__", {}).items() if isinstance(item[1], int | float))
     arguments: dict[str, Any] = {name: value for name, value in numbers if value >= 0}  # -1 is the Trainer's "none"
     if arguments.keys() & {"adam_beta1", "adam_beta2"}:
         arguments["adam_betas"] = arguments.get("adam_beta1", 0.9), arguments.get("adam_beta2", 0.999)
-    if share := arguments.get("warmup_steps") or arguments.get("warmup_ratio"):
-        arguments["warmup_steps"] = share  # without max_steps, a share is left for the scheduler to refuse
-        if share < 1 and "max_steps" in arguments:
-            arguments["warmup_steps"] = math.ceil(share * arguments["max_steps"])
+    if warmup := arguments.get("warmup_steps") or arguments.get("warmup_ratio"):
+        arguments["warmup_steps"] = warmup  # without max_steps, a ratio is left for the scheduler to refuse
+        if warmup < 1 and "max_steps" in arguments:
+            arguments["warmup_steps"] = math.ceil(warmup * arguments["max_steps"])
     return translate(given[0] if isinstance(given[0], Mapping) else read_json(given[0]), ranks, arguments)

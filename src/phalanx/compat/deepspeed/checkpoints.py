@@ -11,19 +11,19 @@ from phalanx.errors import UsageError
 
 
 def save_last_update(engine: Engine, folder: Path, extra: Any) -> None:
-    """Gradients that have accumulated since are not saved, and stay for the next update."""
+    """Saves the state after the last update. Gradients that have accumulated since stay for the next one."""
     with EngineInternals(engine).gradients_aside():
         engine.save(folder, extra, keep=1)
 
 
-def load_parts(engine: Engine, scheduler: Any, folder: Path, *, of_optimizer: bool, of_scheduler: bool) -> Any:
-    """The weights and these parts' states. Returns the checkpoint's `extra`."""
+def load_parts(engine: Engine, scheduler: Any, folder: Path, *, with_optimizer: bool, with_scheduler: bool) -> Any:
+    """Loads the weights, and the optimizer's and scheduler's state if asked to. Returns the checkpoint's `extra`."""
     if any(folder.glob("*model_states.pt")):
         raise UsageError(f"{folder} is DeepSpeed's own; its zero_to_fp32.py gives weights to load before initialize")
-    if not of_optimizer:
-        extra = _load_weights(engine, scheduler if of_scheduler else None, folder)
+    if not with_optimizer:
+        extra = _load_weights(engine, scheduler if with_scheduler else None, folder)
     else:
-        own = copy.deepcopy(scheduler.state_dict()) if scheduler and not of_scheduler else None
+        own = copy.deepcopy(scheduler.state_dict()) if scheduler and not with_scheduler else None
         extra = engine.load(folder, missing_ok=True)
         if own:
             scheduler.load_state_dict(own)
@@ -43,6 +43,7 @@ def _load_weights(engine: Engine, scheduler: Any, folder: Path) -> Any:
         state |= dict.fromkeys(aliases.get(name, [name]), weight)
     engine.load_state_dict(state)
     engine.zero_grad()
-    for saved in checkpoint.shared("optimizers")["schedulers"] if scheduler else ():
-        scheduler.load_state_dict(saved)
+    if scheduler:
+        for saved in checkpoint.shared("optimizers")["schedulers"]:
+            scheduler.load_state_dict(saved)
     return checkpoint.shared("extra")

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from phalanx.compat.deepspeed.checkpoints import load_parts, save_last_update
-from phalanx.compat.deepspeed_config import Translation
+from phalanx.compat.deepspeed_config import ScriptSettings
 from phalanx.distributed import World
 from phalanx.engine import Engine, EngineInternals
 from phalanx.errors import UsageError, warn
@@ -22,10 +22,10 @@ _COUNTERS = ("micro_steps", "global_steps", "global_samples", "skipped_steps")
 
 
 class DeepSpeedEngine(nn.Module):
-    """Attributes that it lacks are the model's. `engine` is the `phalanx.Engine` inside."""
+    """Wraps a `phalanx.Engine`, which is its `engine`, in DeepSpeed's calls. Other attributes are the model's."""
 
     def __init__(
-        self, engine: Engine, optimizer: Optimizer | None, scheduler: Any, settings: Translation, world: World
+        self, engine: Engine, optimizer: Optimizer | None, scheduler: Any, settings: ScriptSettings, world: World
     ) -> None:
         super().__init__()
         self.module, self.engine, self.optimizer, self.lr_scheduler = engine.model, engine, optimizer, scheduler
@@ -53,20 +53,22 @@ class DeepSpeedEngine(nn.Module):
         """Returns the loss as it counts: divided by the accumulation steps."""
         if retain_graph:
             raise UsageError("backward(retain_graph=True) is not supported; add the losses, and call backward once")
-        loss = loss / self._batch.passes if scale_wrt_gas else loss
+        loss = loss / self._batch.accumulation_steps if scale_wrt_gas else loss
         self.engine.backward(loss)
         return loss
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
-        """Updates on every Nth call."""
+        """Ends a micro-batch, and updates the weights at a gradient accumulation boundary."""
         if lr_kwargs:
             raise UsageError("step(lr_kwargs) is not supported; step that scheduler yourself, and give initialize none")
-        self._was_applied, self._pending = False, 0 if self.is_gradient_accumulation_boundary() else self._pending + 1
-        if not self._pending:
+        self._was_applied = False
+        self._pending += 1
+        if self.is_gradient_accumulation_boundary():
+            self._pending = 0
             result = self.engine.step()
             self._was_applied, self._norm = not result.skipped, result.grad_norm
             self.global_steps += 1
-            self.global_samples += self._batch.rows
+            self.global_samples += self._batch.total
             self.skipped_steps += result.skipped
         self.micro_steps += 1
 
@@ -76,7 +78,9 @@ class DeepSpeedEngine(nn.Module):
         self.engine.zero_grad()
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        return (self.micro_steps + 1) % self._batch.passes == 0 if self._boundary is None else self._boundary
+        if self._boundary is not None:
+            return self._boundary
+        return (self.micro_steps + 1) % self._batch.accumulation_steps == 0
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         self._boundary = is_boundary
@@ -91,14 +95,14 @@ class DeepSpeedEngine(nn.Module):
         collate_fn: Callable[[Any], Any] | None = None,
         num_local_io_workers: int | None = None,
     ) -> DataLoader[Any]:
-        """DeepSpeed's rows: padded to fill the ranks, and in the same order until `data_sampler.set_epoch`."""
+        """Returns a loader like DeepSpeed's: padded to fill the ranks, in one order until `data_sampler.set_epoch`."""
         if not hasattr(dataset, "__len__"):
             raise UsageError("training_data needs a length to be shared among the ranks; load an iterable yourself")
         if data_sampler is None:
             data_sampler = DistributedSampler(dataset, self.dp_world_size, self.engine.data_rank, route == "train")
-        rows, collate_fn = batch_size or self._batch.micro_rows, collate_fn or self.collate_fn
+        batch_size, collate_fn = batch_size or self._batch.micro, collate_fn or self.collate_fn
         loader = DataLoader(
-            dataset, rows, sampler=data_sampler, collate_fn=collate_fn, drop_last=self._settings.drop_last
+            dataset, batch_size, sampler=data_sampler, collate_fn=collate_fn, drop_last=self._settings.drop_last
         )
         loader.data_sampler = data_sampler
         return loader
@@ -111,7 +115,7 @@ class DeepSpeedEngine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """A checkpoint of Phalanx's in `save_dir/tag`, which loads on any ranks. Frozen parameters are always in it."""
+        """Saves a Phalanx checkpoint in `save_dir/tag`. It loads on any ranks, and always has the frozen weights."""
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         counters = {name: getattr(self, name) for name in _COUNTERS}
         counters["micro_steps"] -= self._pending
@@ -129,18 +133,19 @@ class DeepSpeedEngine(nn.Module):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Its path and `client_state`; two Nones if there is no tag and no latest checkpoint."""
+        """Loads a checkpoint, and returns its path and `client_state`, or two Nones if there is no latest one."""
         if tag is None:
             if not (latest := Path(load_dir, _LATEST).expanduser()).is_file():
                 warn(f"there is no {latest}, so no checkpoint is loaded")
                 return None, None
             tag = latest.read_text().strip()
+        folder = Path(load_dir, str(tag)).expanduser()
         extra = load_parts(
             self.engine,
             self.lr_scheduler,
-            folder := Path(load_dir, str(tag)).expanduser(),
-            of_optimizer=load_optimizer_states and not load_module_only,
-            of_scheduler=load_lr_scheduler_states and not load_module_only,
+            folder,
+            with_optimizer=load_optimizer_states and not load_module_only,
+            with_scheduler=load_lr_scheduler_states and not load_module_only,
         )
         self.micro_steps, self._pending = self.micro_steps - self._pending, 0
         if not load_module_only:
@@ -153,7 +158,7 @@ class DeepSpeedEngine(nn.Module):
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """The whole state dict in the compute type, whatever the config says. Only rank 0 holds it."""
+        """Saves the full state dict in the compute type, whatever the config says. Only rank 0 holds it."""
         call = "save_16bit_model()"
         state = EngineInternals(self.engine).state_on_main(call, frozen=not exclude_frozen_parameters)
         self._write(call, Path(save_dir, save_filename), lambda path: torch.save(state, path))
@@ -162,7 +167,7 @@ class DeepSpeedEngine(nn.Module):
     save_fp16_model = save_16bit_model
 
     def _write(self, call: str, path: Path, write: Callable[[Path], object]) -> None:
-        """Rank 0 replaces the file whole, or all ranks raise."""
+        """Writes a file atomically on rank 0. If that fails, all ranks raise."""
         path = path.expanduser()
         with EngineInternals(self.engine).all_or_none(call):
             if self.engine.is_main:
@@ -178,13 +183,13 @@ class DeepSpeedEngine(nn.Module):
                     draft.unlink(missing_ok=True)
 
     def train_batch_size(self) -> int:
-        return self._batch.rows
+        return self._batch.total
 
     def train_micro_batch_size_per_gpu(self) -> int:
-        return self._batch.micro_rows
+        return self._batch.micro
 
     def gradient_accumulation_steps(self) -> int:
-        return self._batch.passes
+        return self._batch.accumulation_steps
 
     def get_batch_info(self) -> tuple[int, int, int]:
         return self._batch

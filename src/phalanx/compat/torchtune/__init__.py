@@ -1,11 +1,11 @@
-"""torchtune's full and LoRA fine-tuning files as a job's keys. What `_component_` names is never imported."""
+"""Translates torchtune's full and LoRA fine-tuning files to a job. What `_component_` names is never imported."""
 
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from phalanx.compat.keys import Keys, nested, present
+from phalanx.compat.keys import KeyReader, counted, nested, without_nulls
 from phalanx.compat.torchtune.data import data_keys
 from phalanx.compat.torchtune.model import COMPONENT, model_keys
 from phalanx.compat.torchtune.overrides import Overrides
@@ -31,7 +31,7 @@ _HARMLESS: dict[str, list[Any]] = {
 _LOSSES = ["torch.nn.CrossEntropyLoss"] + [
     f"torchtune.modules.loss.{name}" for name in ("CEWithChunkedOutputLoss", "LinearCrossEntropyLoss")
 ]
-_OPTIMIZERS = {  # the job's name for each, and whether its state may be on the host
+_OPTIMIZERS = {  # the job's name for each, and whether its state is offloaded to the CPU
     **{f"torch.optim.{name}": (name.lower(), False) for name in ("AdamW", "Adam", "SGD")},
     **{f"bitsandbytes.optim.{name}": ("adamw", False) for name in ("AdamW", "AdamW32bit")},
     **{f"bitsandbytes.optim.{name}": ("adamw", True) for name in ("PagedAdamW", "PagedAdamW32bit")},
@@ -44,17 +44,17 @@ _SCHEDULES = {
 _LOGGERS = {"WandBLogger": ["wandb"], "TensorBoardLogger": ["tensorboard"]}
 
 
-class Translation(NamedTuple):
-    values: dict[str, Any]
-    remarks: list[str]
-
-
 def is_config(values: Mapping[str, Any]) -> bool:
     return any(isinstance(section, Mapping) and COMPONENT in section for section in values.values())
 
 
-def translate(values: Mapping[str, Any], path: str, overrides: Overrides, ranks: int | None) -> Translation:
-    """`values` still have their `${...}`. Without `ranks`, the batch is that of the fewest that the file allows."""
+def translate(
+    values: Mapping[str, Any], path: str, overrides: Overrides, ranks: int | None
+) -> tuple[dict[str, Any], list[str]]:
+    """Returns the job's keys, and remarks for the user. `values` still have their `${...}`.
+
+    Without `ranks`, the batch size is that of the fewest ranks that the file allows.
+    """
     text = json.dumps(overrides.without_removed(values), default=str, ensure_ascii=False)
     values = parse_settings(text, path, overrides.theirs)
     if missing := [section for section in ("model", "dataset", "optimizer") if not values.get(section)]:
@@ -64,28 +64,28 @@ def translate(values: Mapping[str, Any], path: str, overrides: Overrides, ranks:
     for name in ("dataset", "dataset_val"):
         if isinstance(values.get(name), list) and len(values[name]) == 1:
             [values[name]] = values[name]
-    keys = Keys(values)
+    keys = KeyReader(values)
     job = model_keys(keys, overrides.named) | data_keys(keys, overrides.named) | _training(keys)
     job |= _layout(keys, ranks)
     keys.choose(f"loss.{COMPONENT}", dict.fromkeys(_LOSSES), advice="a job's loss is next-token cross-entropy")
-    job = present(job) | {"engine.clip_grad_norm": _clipping(keys)}
+    job = without_nulls(job) | {"engine.clip_grad_norm": _clipping(keys)}
     used = re.findall(r"\$\{((\w+)[\w.]*)}", " ".join([text, *overrides.theirs]))  # they count where they are used
     variables = [name for name, section in used if name in keys.given and f"{section}.{COMPONENT}" not in keys.given]
     try:
         keys.finish([*_UNNEEDED, *variables], _HARMLESS)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
-    return Translation(nested(job), keys.remarks)
+    return nested(job), keys.remarks
 
 
-def _training(keys: Keys) -> dict[str, Any]:
+def _training(keys: KeyReader) -> dict[str, Any]:
     advice = "a job has AdamW, Adam and SGD, with fp32 state; try optimizer=torch.optim.AdamW"
-    name, is_on_host = keys.choose(f"optimizer.{COMPONENT}", _OPTIMIZERS, ("adamw", False), advice)
-    if is_on_host:
+    name, is_offloaded = keys.choose(f"optimizer.{COMPONENT}", _OPTIMIZERS, ("adamw", False), advice)
+    if is_offloaded:
         keys.remarks.append(f"{keys.given[f'optimizer.{COMPONENT}']} is AdamW with its state in host memory")
     options = {"momentum": float} if name == "sgd" else {"betas": list, "eps": float}
-    epochs, most = keys.take("epochs", int, 1), keys.take("max_steps_per_epoch", int)
-    if most is not None and epochs > 1:
+    epochs, max_steps = keys.take("epochs", int, 1), keys.take("max_steps_per_epoch", int)
+    if max_steps is not None and epochs > 1:
         keys.refuse("max_steps_per_epoch", "with several epochs; set it to null, and use max_steps=N for the whole job")
     if (seed := keys.take("seed", int)) is None:
         keys.remarks.append("seed is 0, where torchtune would draw one")
@@ -96,7 +96,7 @@ def _training(keys: Keys) -> dict[str, Any]:
         keys.take(logger, str)
     return {
         "epochs": epochs,
-        "max_steps": most,
+        "max_steps": max_steps,
         "seed": seed,
         "optimizer.name": name,
         "optimizer.lr": keys.take("optimizer.lr", float, 1e-3),
@@ -109,25 +109,30 @@ def _training(keys: Keys) -> dict[str, Any]:
         "schedule.warmup_type": schedule and "from_zero",
         "checkpoint.every": keys.take("save_every_n_steps", int),
         "log.to": loggers,
-        "engine.zero.offload_optimizer": "cpu" if is_on_host else None,
+        "engine.zero.offload_optimizer": "cpu" if is_offloaded else None,
     }
 
 
-def _layout(keys: Keys, ranks: int | None) -> dict[str, Any]:
-    width, copies = (keys.take(f"{name}_dim", int, 1) or 1 for name in ("tensor_parallel", "data_parallel_replicate"))
-    if keys.given.get(shards_key := "data_parallel_shard_dim") == -1:
+def _layout(keys: KeyReader, ranks: int | None) -> dict[str, Any]:
+    tensor_size, replicas = (
+        keys.take(f"{name}_dim", int, 1) or 1 for name in ("tensor_parallel", "data_parallel_replicate")
+    )
+    shards_key = "data_parallel_shard_dim"
+    if keys.given.get(shards_key) == -1:
         keys.given[shards_key] = None
     shards = keys.take(shards_key, int)
-    data_ranks = max(ranks // width, 1) if ranks else copies * (shards or 1)
-    if shards and shards * copies != data_ranks:
-        keys.complain(f"{shards_key} {shards} needs {shards * copies * width} ranks, not {ranks}; -1 takes any number")
-    rows, passes = keys.take("batch_size", int), keys.take("gradient_accumulation_steps", int, 1)
-    if not (rows and passes):
+    data_ranks = max(ranks // tensor_size, 1) if ranks else replicas * (shards or 1)
+    if shards and shards * replicas != data_ranks:
+        keys.complain(
+            f"{shards_key} {shards} needs {shards * replicas * tensor_size} ranks, not {ranks}; -1 takes any number"
+        )
+    micro, steps = keys.take("batch_size", int), keys.take("gradient_accumulation_steps", int, 1)
+    if not (micro and steps):
         keys.complain("batch_size is needed, and it and gradient_accumulation_steps start from 1")
-    total = (rows or 0) * passes * data_ranks
+    total = (micro or 0) * steps * data_ranks
     keys.remarks.append(
-        f"an update has {total} row{'s' * (total != 1)}: batch_size {rows} x gradient_accumulation_steps {passes} x "
-        f"{data_ranks} data rank{'s' * (data_ranks > 1)}"
+        f"an update has {counted(total, 'sequence')}: batch_size {micro} x "
+        f"gradient_accumulation_steps {steps} x {counted(data_ranks, 'data rank')}"
     )
     if (precision := keys.choose("dtype", {"bf16": "bf16", "fp32": "fp32"}, "fp32")) == "bf16":
         keys.remarks.append(
@@ -144,11 +149,11 @@ def _layout(keys: Keys, ranks: int | None) -> dict[str, Any]:
     return {
         "batch_size": total,
         "engine.zero.stage": 3,
-        "engine.zero.replicas": copies if copies > 1 else None,
+        "engine.zero.replicas": replicas if replicas > 1 else None,
         **(offload if any(is_offloaded) else {}),
-        "engine.tensor.size": width if width > 1 else None,
+        "engine.tensor.size": tensor_size if tensor_size > 1 else None,
         "engine.precision": precision,
-        "engine.micro_batch_size": rows,
+        "engine.micro_batch_size": micro,
         "engine.activation_checkpointing": any(recomputes),
         "engine.activation_offload": keys.take("enable_activation_offloading", bool),
         "engine.compile": keys.take("compile.model" if "compile.model" in keys.given else "compile", bool),
@@ -156,9 +161,9 @@ def _layout(keys: Keys, ranks: int | None) -> dict[str, Any]:
     }
 
 
-def _clipping(keys: Keys) -> float | None:
-    """An infinite limit is torchtune's way to log the norm, which a job always does."""
+def _clipping(keys: KeyReader) -> float | None:
+    """Returns the gradient clipping norm. An infinite limit is torchtune's way to log the norm, which a job always does."""
     if str(keys.given.get("clip_grad_norm")) == "inf":
-        keys.pass_over("clip_grad_norm")
+        keys.ignore("clip_grad_norm")
         return None
     return keys.take("clip_grad_norm", float)

@@ -1,10 +1,10 @@
-"""torchtune's `dataset`, `dataset_val` and `tokenizer`."""
+"""Translates torchtune's `dataset`, `dataset_val` and `tokenizer`."""
 
 import posixpath
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from phalanx.compat.keys import Keys, present
+from phalanx.compat.keys import KeyReader, without_nulls
 from phalanx.compat.torchtune.model import COMPONENT
 
 
@@ -34,14 +34,15 @@ _COLUMNS = {  # by format: the keys of column_map, and the job's names for them
     "sharegpt": {"conversations": "conversations"},
 }
 _FILE_KINDS = ("json", "csv", "parquet", "text")
-_OF_LOADING = ("trust_remote_code", "cache_dir", "num_proc", "keep_in_memory")
-_OF_TOKENIZER = ("path", "merges_*", "vocab_path", "max_num_tiles", "tokenizer*_json_path", "generation_config_path")
+_LOADING_KEYS = ("trust_remote_code", "cache_dir", "num_proc", "keep_in_memory")
+_TOKENIZER_KEYS = ("path", "merges_*", "vocab_path", "max_num_tiles", "tokenizer*_json_path", "generation_config_path")
 
 
-def data_keys(keys: Keys, overridden: Collection[str]) -> dict[str, Any]:
+def data_keys(keys: KeyReader, overridden: Collection[str]) -> dict[str, Any]:
     data = _dataset(keys, "dataset", "data.path" in overridden)
-    has_rows = keys.given.get(f"dataset_val.{COMPONENT}") or keys.given.get("dataset_val")
-    if every := keys.take("run_val_every_n_steps", int) if has_rows else None:
+    has_validation = keys.given.get(f"dataset_val.{COMPONENT}") or keys.given.get("dataset_val")
+    every = keys.take("run_val_every_n_steps", int) if has_validation else None
+    if every:
         held_out = _dataset(keys, "dataset_val", "data.path" in overridden)
         if any(held_out.get(key) != data.get(key) for key in {*data, *held_out} - {"split", "packed"}):
             keys.complain(
@@ -49,11 +50,12 @@ def data_keys(keys: Keys, overridden: Collection[str]) -> dict[str, Any]:
             )
         data["validation"] = held_out.get("split") or "train"
     else:
-        keys.pass_over("dataset_val", "run_val_every_n_steps")
+        keys.ignore("dataset_val", "run_val_every_n_steps")
     if "data.path" in overridden:
         data.pop("subset", None)
     lengths = [keys.take(f"{section}.max_seq_len", int) for section in ("dataset", "tokenizer")]
-    if not (length := lengths[0] or lengths[1]) and data.get("packed") and "data.max_length" not in overridden:
+    length = lengths[0] or lengths[1]
+    if not length and data.get("packed") and "data.max_length" not in overridden:
         keys.complain("dataset.packed needs tokenizer.max_seq_len")
     data |= {"max_length": length or "longest", "shuffle": keys.take("shuffle", bool, True), "drop_last": True}
     _tokenizer(keys)
@@ -63,18 +65,19 @@ def data_keys(keys: Keys, overridden: Collection[str]) -> dict[str, Any]:
     }
 
 
-def _tokenizer(keys: Keys) -> None:
-    if not keys.take(path := f"tokenizer.{COMPONENT}", str, "torchtune.").startswith("torchtune."):
+def _tokenizer(keys: KeyReader) -> None:
+    path = f"tokenizer.{COMPONENT}"
+    if not keys.take(path, str, "torchtune.").startswith("torchtune."):
         keys.refuse(path, "the model's own tokenizer is used")
     keys.choose("tokenizer.truncation_type", {"right": None})
-    keys.pass_over(*(f"tokenizer.{key}" for key in _OF_TOKENIZER))
+    keys.ignore(*(f"tokenizer.{key}" for key in _TOKENIZER_KEYS))
     keys.remarks.append(
         "the tokenizer and chat template are the model folder's, and may write other tokens around a message than "
         "torchtune's; phalanx train --preview shows them"
     )
 
 
-def _dataset(keys: Keys, section: str, has_path: bool) -> dict[str, Any]:
+def _dataset(keys: KeyReader, section: str, has_path: bool) -> dict[str, Any]:
     def take(key: str, kind: type, default: Any = None) -> Any:
         return keys.take(f"{section}.{key}", kind, default)
 
@@ -89,18 +92,18 @@ def _dataset(keys: Keys, section: str, has_path: bool) -> dict[str, Any]:
             keys.complain(f"{section}.{COMPONENT} is needed")
         return {}
     format, columns = builder.format, dict(builder.columns)
-    columns |= present({ours: take(f"column_map.{key}", str) for key, ours in _COLUMNS.get(format, {}).items()})
+    columns |= without_nulls({ours: take(f"column_map.{key}", str) for key, ours in _COLUMNS.get(format, {}).items()})
     if format == "messages":
         styles = {"openai": ("messages", "messages"), "sharegpt": ("sharegpt", "conversations")}
         format, column = keys.choose(f"{section}.conversation_style", styles, styles["openai"])
-        columns = present({column: take("conversation_column", str)})
+        columns = without_nulls({column: take("conversation_column", str)})
     data: dict[str, Any] = {"path": _path(keys, section, builder.source, has_path), "format": format}
     if format == "text":
-        columns |= present({"text": take("column", str)})
+        columns |= without_nulls({"text": take("column", str)})
         if not take("add_eos", bool, True):
             keys.refuse(f"{section}.add_eos")
         keys.remarks.append("a text beyond the length is split, and all of it is trained")
-        keys.pass_over(f"{section}.split_across_pack")
+        keys.ignore(f"{section}.split_across_pack")
     else:
         trains_all = take("train_on_input", bool)
         masks = {"train_on_all": True, "train_on_assistant": False}
@@ -109,15 +112,16 @@ def _dataset(keys: Keys, section: str, has_path: bool) -> dict[str, Any]:
         data |= {"alpaca_prompt": True} if format == "alpaca" else {"system": take("new_system_prompt", str)}
         if format == "alpaca" and data["train_on_prompt"] and section == "dataset":
             keys.remarks.append("Alpaca's prompts are trained too, as in torchtune, unless train_on_input is false")
-    keys.pass_over(*(f"{section}.{key}" for key in _OF_LOADING))
+    keys.ignore(*(f"{section}.{key}" for key in _LOADING_KEYS))
     subset = take("name", str) or take("subset", str, builder.subset if data["path"] == builder.source else None)
     rest = {"subset": subset, "split": take("split", str), "packed": take("packed", bool, False)}
     return data | rest | {"columns": columns or None}
 
 
-def _path(keys: Keys, section: str, source: str | None, has_path: bool) -> str | None:
+def _path(keys: KeyReader, section: str, source: str | None, has_path: bool) -> str | None:
     source, path = keys.take(f"{section}.source", str, source), f"{section}.data_files"
-    path += ".train" * (f"{path}.train" in keys.given)
+    if f"{path}.train" in keys.given:
+        path += ".train"
     if isinstance(files := keys.given.get(path), list) and len(files) == 1:
         [keys.given[path]] = files
     if isinstance(keys.given.get(path), list):
@@ -127,6 +131,7 @@ def _path(keys: Keys, section: str, source: str | None, has_path: bool) -> str |
         keys.refuse(path, f"for files of your own, set {section}.source to {', '.join(_FILE_KINDS)}")
     if source in _FILE_KINDS and (folder := keys.take(f"{section}.data_dir", str)):
         file = posixpath.join(folder, file) if file else folder
-    if not (found := file if source in _FILE_KINDS else source) and not has_path:
+    found = file if source in _FILE_KINDS else source
+    if not found and not has_path:
         keys.complain(f"{path if source else f'{section}.source'} is needed")
     return found

@@ -1,10 +1,10 @@
-"""torchtune's `model` and `checkpointer`. The architecture is the one in the folder's config.json."""
+"""Translates torchtune's `model` and `checkpointer`. The architecture is the one in the folder's config.json."""
 
 import re
 from collections.abc import Collection
 from typing import Any
 
-from phalanx.compat.keys import Keys
+from phalanx.compat.keys import KeyReader
 
 COMPONENT = "_component_"
 _BUILDER = re.compile(r"torchtune\.models\.(?P<family>\w+)\.(?P<adapter>q?lora_)?(?P<size>\w+)")
@@ -18,7 +18,7 @@ _FUSED = {  # layers that transformers holds as part of a larger one, so that an
 }
 
 
-def model_keys(keys: Keys, overridden: Collection[str]) -> dict[str, Any]:
+def model_keys(keys: KeyReader, overridden: Collection[str]) -> dict[str, Any]:
     path = f"model.{COMPONENT}"
     builder = _BUILDER.fullmatch(keys.take(path, str, ""))
     if not builder or re.search("vision|reward|classifier", builder[0]):
@@ -27,29 +27,32 @@ def model_keys(keys: Keys, overridden: Collection[str]) -> dict[str, Any]:
     elif builder["adapter"] == "qlora_":
         keys.refuse(path, f"weights cannot be quantized; try model={builder[0].replace('qlora_', 'lora_')}")
     lora = _lora(keys, builder["family"], overridden) if builder and builder["adapter"] else {}
-    keys.pass_over("save_adapter_weights_only")
+    keys.ignore("save_adapter_weights_only")
     return _checkpointer(keys, overridden) | lora
 
 
-def _checkpointer(keys: Keys, overridden: Collection[str]) -> dict[str, Any]:
+def _checkpointer(keys: KeyReader, overridden: Collection[str]) -> dict[str, Any]:
     folder, files = keys.take("checkpointer.checkpoint_dir", str), "checkpointer.checkpoint_files"
     if "model" in overridden:
-        keys.pass_over(f"checkpointer.{COMPONENT}")
+        keys.ignore(f"checkpointer.{COMPONENT}")
     else:
         advice = "only Hugging Face's format is read; give such a folder or hub name as model=NAME"
         keys.choose(f"checkpointer.{COMPONENT}", _CHECKPOINTERS, advice=advice)
         for path in (files, f"{files}.filename_format"):
-            names = listed if isinstance(listed := keys.given.get(path) or [], list) else [listed]
+            listed = keys.given.get(path) or []
+            names = listed if isinstance(listed, list) else [listed]
             if not all(_PUBLISHED.fullmatch(str(name)) for name in names):
                 keys.refuse(path, "the folder's own weights are read, as from_pretrained would")
         if not folder:
             keys.complain("checkpointer.checkpoint_dir is needed")
     if keys.take("resume_from_checkpoint", bool):
-        keys.refuse("resume_from_checkpoint", "torchtune's checkpoints do not load; a job resumes its own unasked")
+        keys.refuse(
+            "resume_from_checkpoint", "torchtune's checkpoints do not load; a job resumes from its own by itself"
+        )
     output, saved_in = keys.take("output_dir", str), keys.take("checkpointer.output_dir", str)
     if output and saved_in not in (None, output):
         keys.remarks.append(f"the model goes to output_dir, not to checkpointer.output_dir {saved_in}")
-    keys.pass_over(files, *(f"checkpointer.{key}" for key in ("model_type", "recipe_checkpoint", "safe_serialization")))
+    keys.ignore(files, *(f"checkpointer.{key}" for key in ("model_type", "recipe_checkpoint", "safe_serialization")))
     return {
         "model": folder,
         "output_dir": output or saved_in,
@@ -57,13 +60,15 @@ def _checkpointer(keys: Keys, overridden: Collection[str]) -> dict[str, Any]:
     }
 
 
-def _lora(keys: Keys, family: str, overridden: Collection[str]) -> dict[str, Any]:
+def _lora(keys: KeyReader, family: str, overridden: Collection[str]) -> dict[str, Any]:
     names = keys.take("model.lora_attn_modules", list, [])
     if any(str(name) not in _ATTENTION for name in names):
         keys.refuse("model.lora_attn_modules", f"the choices are {', '.join(_ATTENTION)}")
     targets = [_ATTENTION[name] for name in map(str, names) if name in _ATTENTION]
-    targets += _MLP * keys.take("model.apply_lora_to_mlp", bool, False)
-    targets += ["lm_head"] * keys.take("model.apply_lora_to_output", bool, False)
+    if keys.take("model.apply_lora_to_mlp", bool):
+        targets += _MLP
+    if keys.take("model.apply_lora_to_output", bool):
+        targets.append("lm_head")
     if {*targets} & {*_FUSED.get(family, ())} and "lora.targets" not in overridden:
         keys.complain(
             f"model.lora_attn_modules and model.apply_lora_to_mlp name layers that transformers' {family} has fused; "

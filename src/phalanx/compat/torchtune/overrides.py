@@ -30,6 +30,8 @@ _PINS = {
 
 
 class Overrides:
+    """A command's overrides, divided into those of the torchtune file (`theirs`) and those of the job (`ours`)."""
+
     def __init__(self, overrides: Sequence[str]) -> None:
         self.ours: list[str] = []
         self.theirs: list[str] = []
@@ -47,12 +49,11 @@ class Overrides:
                 self.ours.append(override)
                 self.named.add(key)
             else:
-                value = "null" if value == "None" else f"'{value}'" if key.endswith("max_filename") else value
-                is_component = key in _COMPONENTS and value != "null" and not value.startswith(("{", "["))
-                self.theirs.append(f"{key}{f'.{COMPONENT}' * is_component}={value}")
+                self.theirs.append(_normalize(key, value))
                 self.pinned.update(_PINS.get(key, ()))
 
     def without_removed(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns a copy of the values without the keys that a `~key` override removes."""
         values = copy.deepcopy(values)
         for path in self._removed:
             *names, key = path.split(".")
@@ -63,3 +64,14 @@ class Overrides:
                 raise ConfigError(f"~{path}: the file has no such key to remove")
             del section[key]
         return values
+
+
+def _normalize(key: str, value: str) -> str:
+    """Rewrites an override as torchtune reads it: `None` is null, and a bare value for a section is its component."""
+    if value == "None":
+        value = "null"
+    elif key.endswith("max_filename"):  # such as 00004, which is not a number
+        value = f"'{value}'"
+    if key in _COMPONENTS and value != "null" and not value.startswith(("{", "[")):
+        key = f"{key}.{COMPONENT}"
+    return f"{key}={value}"
