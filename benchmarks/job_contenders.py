@@ -60,13 +60,13 @@ def write_batches(folder: Path, steps: int) -> str:
 
 def ours(_: Any, __: Workload, *, transport: str) -> Step:
     """The job's own preparation and loop. Only its files and its guard are left out."""
-    job, team = read_job(f"{os.environ[FOLDER]}/job.yaml", [f"engine.transport={transport}"]), JobGroup()
-    run = prepare(read_inputs(job, team), team)
+    job, group = read_job(f"{os.environ[FOLDER]}/job.yaml", [f"engine.transport={transport}"]), JobGroup()
+    run = prepare(read_inputs(job, group), group)
     assert run.engine.transport == transport
 
     def losses() -> Any:
-        with run.objective.installed():
-            for metrics in take_steps(run, new_history(run, team.size), Batches(run), team, bool):
+        with run.loss_fn.installed():
+            for metrics in take_steps(run, new_history(run, group.size), Batches(run), group, bool):
                 yield metrics["loss"]
 
     each = losses()

@@ -9,8 +9,8 @@ from finetune import tiny
 from finetune.jobs import before_call, finish, rank_runs, results, saved_steps
 
 from phalanx.distributed import connection
-from phalanx.finetune import deadline
-from phalanx.finetune.deadline import Deadline
+from phalanx.finetune import stopping
+from phalanx.finetune.stopping import Deadline
 from support.ranks import run_ranks
 
 
@@ -22,7 +22,7 @@ class Clock:
 
 
 def test_room_is_left_for_the_measured_step_and_save(monkeypatch):
-    monkeypatch.setattr(deadline, "time", clock := Clock())
+    monkeypatch.setattr(stopping, "time", clock := Clock())
     limit, unlimited = Deadline(3600, checkpoint_bytes=10**12), Deadline(None, checkpoint_bytes=10**12)
     assert limit.is_near() and not unlimited.is_near()
     with limit.saving():
@@ -35,7 +35,7 @@ def test_room_is_left_for_the_measured_step_and_save(monkeypatch):
 
 def with_time_for_three_steps(job):
     """By the deadline's clock a step takes 100 s, and the guess at a save is so long that step 1 is saved."""
-    deadline.time, deadline._SLOW_DISK = (clock := Clock()), 1
+    stopping.time, stopping._SLOW_DISK = (clock := Clock()), 1
     os.environ["SLURM_JOB_END_TIME"] = str(int(time.time()) + (500 if dist.get_rank() == 0 else 10**9))
     for step in range(1, 7):
         before_call("train_step", step, lambda: setattr(clock, "now", clock.now + 100))
@@ -51,7 +51,7 @@ def test_a_job_saves_ahead_of_its_time_limit_and_goes_on_later(tmp_path):
 
 
 def with_hours_and_a_gloomy_guess(job):
-    deadline._SLOW_DISK = 1
+    stopping._SLOW_DISK = 1
     os.environ["SLURM_JOB_END_TIME"] = str(int(time.time()) + 4 * 3600)
     return rank_runs([job])[0][0]
 

@@ -14,6 +14,7 @@ from finetune import tiny
 from phalanx import DataError
 from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.corpus import open_corpus, write_corpus
+from phalanx.finetune.data.examples import ExampleReader
 from phalanx.finetune.data.hub_data import names_hub_data
 from phalanx.finetune.data.rows import read_rows
 from phalanx.finetune.data.store import TokenStore
@@ -40,7 +41,9 @@ def new_store(say=print):
 def corpus(path, length=512, template=tiny.CHATML, seed=0, **keys):
     data = DataConfig(**{"path": str(path), "shuffle": False, "max_length": length, **keys})
     splits, store = [read_rows(data, split) for split in data.splits], new_store()
-    found = open_corpus(store, write_corpus(store, splits, data, tiny.tokenizer(template), length, seed))
+    found = open_corpus(
+        store, write_corpus(store, splits, data, ExampleReader(data, tiny.tokenizer(template), length), seed)
+    )
     return SimpleNamespace(**found.contents._asdict() | {"train": found.train[:], "validation": found.validation[:]})
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -14,7 +15,8 @@ from finetune.jobs import Running, before_call, run
 from phalanx.diagnose.doctor import examine
 from phalanx.engine import Engine
 from phalanx.finetune import job_group, preparation
-from phalanx.finetune.data import rows
+from phalanx.finetune.data import hub_data
+from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.model.pretrained import ModelSource
 from phalanx.finetune.output import folder
 
@@ -67,17 +69,25 @@ def test_so_does_one_that_stalls_before_or_after_the_steps(job, stall, rank):
 
 
 def fetch_data_slowly(path):
+    """Only the download has the short timeout. The rest of the start may take any time on a busy machine."""
     import datasets
 
+    usual = JobGroup.download_once
+
+    def download_once(group, what, load):
+        with group.within(5) if what == "fetching the data" else nullcontext():
+            return usual(group, what, load)
+
+    JobGroup.download_once = download_once
     preparation.names_hub_data = lambda _: True
-    rows.hub_answers = lambda *_: True
+    hub_data.hub_answers = lambda *_: False
     datasets.load_dataset = lambda *_, **__: [json.loads(line) for line in path.read_text().splitlines()]
     delay(datasets, "load_dataset", 8)
 
 
 def test_a_download_may_outlast_the_timeout(job, tmp_path):
     [path] = tmp_path.glob("*.jsonl")
-    run(job, "engine.timeout=5", first=[hurry, partial(fetch_data_slowly, path)])
+    run(job, "data.subset=default", first=[partial(fetch_data_slowly, path)])
 
 
 @pytest.mark.parametrize("call", ["save", "export"])

@@ -223,8 +223,8 @@ def test_harder_rows_do_not_stop_a_job(tmp_path):
 def verdict(job, overrides, fault):
     usual = Engine.train_step
     fault()
-    with closing(RankSignals()) as interrupts, closing(JobGroup()) as team, pytest.raises(Diverged) as caught:
-        train(read_job(job, overrides), team, interrupts)
+    with closing(RankSignals()) as interrupts, closing(JobGroup()) as group, pytest.raises(Diverged) as caught:
+        train(read_job(job, overrides), group, interrupts)
     Engine.train_step = usual
     return caught.value.kind, caught.value.step
 

@@ -89,7 +89,7 @@ def test_ranks_without_rows_are_named_and_change_nothing(tmp_path):
     keys = {"batch_size": 1, "max_steps": 3, "optimizer": SGD, "engine": {"precision": "fp32"}}
     job = tiny.write_job(tmp_path, data={"validation": 3}, **keys)
     first, _ = run_ranks(2, rank_runs, [job], [job, f"output_dir={tmp_path / 'idle'}", "engine.data_size=1"])
-    assert [(code, "gives rows to only that many of the 2 ranks" in out) for code, out, _ in first] == [
+    assert [(code, "gives sequences to only that many of the 2 ranks" in out) for code, out, _ in first] == [
         (0, True),
         (0, False),
     ]

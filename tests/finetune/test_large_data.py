@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from phalanx.finetune.data import examples, json_values, sharing
 from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.corpus import open_corpus, write_corpus
-from phalanx.finetune.data.packing import one_a_row, pack
+from phalanx.finetune.data.packing import leave_unpacked, pack
 from phalanx.finetune.data.rows import read_rows
 from phalanx.finetune.data.store import TokenStore
 from phalanx.finetune.data.tokens import Example
@@ -47,10 +47,11 @@ def test_the_order_packing_and_fingerprint_are_those_in_existing_checkpoints(
         for n, (a, b) in enumerate(tiny.exchanges(700))
     ]
     data, store = DataConfig(path=tiny.write_lines(tmp_path / "a.jsonl", rows), max_length=length, **keys), new_store()
-    found = open_corpus(store, write_corpus(store, [read_rows(data, "train")], data, tiny.tokenizer(), length, seed))
+    reader = examples.ExampleReader(data, tiny.tokenizer(), length)
+    found = open_corpus(store, write_corpus(store, [read_rows(data, "train")], data, reader, seed))
     packed = [
-        [[example.ids.tolist() for example in row] for row in pack(examples, length, not data.shuffle)]
-        for examples in (found.train, found.validation)
+        [[example.ids.tolist() for example in row] for row in pack(part, length, not data.shuffle)]
+        for part in (found.train, found.validation)
     ]
     assert (found.contents.fingerprint, len(packed[0]), zlib.crc32(json.dumps(packed).encode())) == expected
 
@@ -68,7 +69,7 @@ def test_packing_takes_the_fullest_row_and_then_the_oldest(lengths, keep_order):
     examples = [Example(np.full(size, number), np.ones(size, bool)) for number, size in enumerate(lengths)]
     for rows, wanted in [
         (pack(tiny.Examples(examples), 12, keep_order), expected),
-        (one_a_row(examples), [[number] for number in range(len(lengths))]),
+        (leave_unpacked(examples), [[number] for number in range(len(lengths))]),
     ]:
         for part in (slice(None), slice(2, 5), slice(-1, None)):
             assert [[example.ids[0] for example in row] for row in rows[part]] == wanted[part]
@@ -114,7 +115,8 @@ def test_tokens_take_no_memory_once_they_are_stored(tmp_path):
     corpus(write(tmp_path / "imports.jsonl", [{"text": "ab"}]))
     tracemalloc.start()
     try:
-        found = open_corpus(store, write_corpus(store, [read_rows(data, "train")], data, tokenizer, 512, 0))
+        reader = examples.ExampleReader(data, tokenizer, 512)
+        found = open_corpus(store, write_corpus(store, [read_rows(data, "train")], data, reader, 0))
         rows = pack(found.train, 512, keep_order=False)
         tokens = sum(len(example) for row in rows for example in row)
         assert tokens == 501_000 and tracemalloc.get_traced_memory()[0] < tokens

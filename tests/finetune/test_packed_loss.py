@@ -13,9 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from phalanx import ConfigError
 from phalanx.finetune.data.packing import IGNORED, collate, pack
 from phalanx.finetune.data.tokens import Example
+from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft import head
-from phalanx.finetune.tasks.sft.loss import CausalLMLoss
-from phalanx.finetune.tasks.sft.probes import choose_objective, isolates_documents
+from phalanx.finetune.tasks.sft.causal_lm_loss import CausalLMLoss
+from phalanx.finetune.tasks.sft.probes import isolates_documents, probe_head
 from phalanx.parallel.tensor.logits import VocabParallelLogits, VocabShard
 
 MODELS = {
@@ -39,17 +40,23 @@ def examples(lengths):
     return tiny.Examples(example.piece(0, len(example)) for example in made)
 
 
+def probed_loss(model, length, *, is_chunked=True):
+    transform = probe_head(model, length)
+    assert (transform is not None) == is_chunked
+    return CausalLMLoss(model, LossOptions(transform=transform))
+
+
 def own_loss(model, example):
     ids = torch.from_numpy(example.ids).long()[None]
     return model(input_ids=ids, labels=ids.where(torch.from_numpy(example.trained), IGNORED)).loss
 
 
-def assert_equals_own_loss(model, objective, rows, packed):
+def assert_equals_own_loss(model, loss_fn, rows, packed):
     documents = [example for row in rows for example in row]
     expected = sum(own_loss(model, example) * example.trained.sum() for example in documents)
     inputs, target = collate(rows, packed)
-    with objective.installed():
-        total, count = objective(model(**inputs), target)
+    with loss_fn.installed():
+        total, count = loss_fn(model(**inputs), target)
     assert count == sum(example.trained.sum() for example in documents)
     found, wanted = ([x / count, *torch.autograd.grad(x / count, list(model.parameters()))] for x in (total, expected))
     torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-5)
@@ -78,23 +85,22 @@ def test_chunked_loss_and_gradients_are_the_models_own(name):
     model = tiny.model(kind, **changes)
     if model.lm_head.bias is not None:
         torch.nn.init.normal_(model.lm_head.bias)
-    objective = choose_objective(model, 32)
-    assert objective.transform is not None
+    loss_fn = probed_loss(model, 32)
     assert isolates_documents(model, 32)
-    assert_equals_own_loss(model, objective, [examples([23])], packed=False)
+    assert_equals_own_loss(model, loss_fn, [examples([23])], packed=False)
     if name != "router loss":  # it couples the tokens of a batch
-        assert_equals_own_loss(model, objective, pack(examples([9, 2, 17, 30, 5]), 32, True), packed=True)
+        assert_equals_own_loss(model, loss_fn, pack(examples([9, 2, 17, 30, 5]), 32, True), packed=True)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])
 def test_a_router_loss_leaves_out_padding(kind):
     model = tiny.model(kind, output_router_logits=True, router_aux_loss_coef=0.5)
-    objective = choose_objective(model, 32)
+    loss_fn = probed_loss(model, 32)
     inputs, target = collate([[example] for example in examples([23, 3, 9])], packed=False)
     mask = torch.arange(23) < target["lengths"][:, None]
     expected = model(**inputs, attention_mask=mask.long(), labels=target["labels"].roll(1, 1)).loss
-    with objective.installed():
-        total, count = objective(model(**inputs), target)
+    with loss_fn.installed():
+        total, count = loss_fn(model(**inputs), target)
     found, wanted = ([x, *torch.autograd.grad(x, list(model.parameters()))] for x in (total / count, expected))
     torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-5)
 
@@ -109,10 +115,10 @@ def test_logits_are_made_a_chunk_at_a_time_and_only_where_there_are_labels():
                 made.append((function, result.numel() // tiny.VOCABULARY))
             return result
 
-    objective = choose_objective(model, 64)
+    loss_fn = probed_loss(model, 64)
     inputs, target = collate([examples([64])], packed=False)
-    with objective.installed(), Watch():
-        objective(model(**inputs), target)[0].backward()
+    with loss_fn.installed(), Watch():
+        loss_fn(model(**inputs), target)[0].backward()
     assert [rows for function, rows in made if function is torch.ops.aten.mm.out] == [5] * 6 + [2]
     assert max(rows for _, rows in made) <= model.config.hidden_size  # the head's transpose
     assert model(**inputs).logits.shape == (1, 64, tiny.VOCABULARY)
@@ -159,16 +165,15 @@ def test_a_sum_beyond_fp16_is_scaled_before_it_is_rounded(device, fuses, monkeyp
 def test_a_head_that_cannot_be_chunked_keeps_its_logits():
     model = tiny.model()
     model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Softsign())
-    objective = choose_objective(model, 32)
-    assert objective.transform is None
-    assert_equals_own_loss(model, objective, pack(examples([9, 17, 5]), 32, True), packed=True)
+    loss_fn = probed_loss(model, 32, is_chunked=False)
+    assert_equals_own_loss(model, loss_fn, pack(examples([9, 17, 5]), 32, True), packed=True)
 
 
 def test_such_a_heads_logits_stay_split_over_a_tensor_group(monkeypatch):
     monkeypatch.setattr("phalanx.parallel.tensor.logits.join", lambda part, *_: part)  # as in a group of one
     local, labels = torch.randn(2, 3, 7, requires_grad=True), torch.tensor([[1, IGNORED, 6], [IGNORED, 0, 2]])
     logits = VocabParallelLogits.of(local, VocabShard(SimpleNamespace(size=1, rank=0), 7))
-    total, _ = CausalLMLoss(tiny.model(), None)(SimpleNamespace(logits=logits), {"labels": labels})
+    total, _ = CausalLMLoss(tiny.model(), LossOptions())(SimpleNamespace(logits=logits), {"labels": labels})
     torch.testing.assert_close(total, cross_entropy(local.flatten(0, 1), labels.flatten(), reduction="sum"))
     assert logits.gathered is None
 
@@ -178,9 +183,9 @@ def test_another_loss_and_a_model_that_looks_ahead_are_refused():
     usual = model.loss_function
     model.loss_function = lambda logits, **rest: usual(logits, **rest) + 1e-4 * logits.logsumexp(-1).square().mean()
     with pytest.raises(ConfigError, match="computes no other"):
-        choose_objective(model, 32)
+        probe_head(model, 32)
     with pytest.raises(ConfigError, match="reads later tokens"):
-        choose_objective(tiny.model("bert"), 32)
+        probe_head(tiny.model("bert"), 32)
 
 
 @pytest.mark.parametrize(
@@ -203,9 +208,9 @@ def test_a_model_that_numbers_its_positions_otherwise_is_not_packed():
 def test_a_model_in_bf16_is_probed_in_fp32_and_left_as_it_was(name):
     kind, changes = MODELS[name]
     model = tiny.model(kind, **changes)
-    expected = choose_objective(model, 32).transform
+    expected = probe_head(model, 32)
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
-    assert choose_objective(model, 32).transform == expected
+    assert probe_head(model, 32) == expected
     assert isolates_documents(model, 32)
     assert model.lm_head.weight.dtype == torch.bfloat16

@@ -58,7 +58,8 @@ def test_a_stopped_job_with_dropout_resumes_bit_for_bit(tmp_path, precision):
     model, engine = tiny.save(tmp_path / "base", "gpt2", **tiny.DROPOUT), {"precision": precision}
     job = tiny.write_job(tmp_path, model=model, data={"validation": 3}, batch_size=2, max_steps=4, engine=engine)
     run(job, PIPED, first=[partial(before_call, "train_step", 2, signal.SIGTERM, rank=1)], code=75)
-    finish(2, [job, PIPED], [job, PIPED, f"output_dir={tmp_path}/unbroken"])
+    finish(2, [job, PIPED])
+    finish(2, [job, PIPED, f"output_dir={tmp_path}/unbroken"])  # a second engine in one process gets another seed
     assert results(tmp_path / "out") == results(tmp_path / "unbroken")
 
 

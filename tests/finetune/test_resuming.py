@@ -12,7 +12,7 @@ from finetune import plain, tiny
 from finetune.jobs import Running, before_call, finish, rank_runs, results, run, saved_steps
 
 from phalanx.engine import Engine
-from phalanx.finetune import training
+from phalanx.finetune import stopping
 from phalanx.runtime import signals
 from support.ranks import run_ranks
 
@@ -239,7 +239,7 @@ def tick_a_minute_a_step():
         def monotonic(cls):
             return cls.now
 
-    usual, training.time = Engine.train_step, Clock
+    usual, stopping.time = Engine.train_step, Clock
 
     def train_step(engine, *batch):
         Clock.now += 60 if engine.is_main else 45

@@ -12,6 +12,7 @@ from finetune.jobs import before_call, finish, rank_runs, results, run
 
 from phalanx.finetune.model.pretrained import open_source
 from phalanx.finetune.model.special_tokens import SpecialTokens, untrained_tokens
+from phalanx.finetune.tasks.sft.task import SFTTask
 from support.ranks import run_ranks
 
 FULL = pytest.mark.full
@@ -110,6 +111,6 @@ def test_untrained_tokens_are_told_from_the_files(tmp_path, sign):
         token = len(tokenizer) - 1
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    source = open_source(str(tmp_path), may_download=False)
+    source = open_source(str(tmp_path), may_download=False, task=SFTTask())
     tokens = SpecialTokens(used=[OPEN, CLOSE, token], trained=[CLOSE, token], ends=[CLOSE])
     assert untrained_tokens(source.empty_model(), source, tokens) == ([] if sign == "none" else [token])

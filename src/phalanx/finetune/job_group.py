@@ -32,7 +32,7 @@ class JobGroup:
         """`timeout` limits the wait for the other ranks to connect."""
         self._world = world = join_world(timeout)
         self.rank, self.size, self.is_main = world.rank, world.size, world.rank == 0
-        self.spans_hosts = world.local_size < world.size
+        self.is_multi_node = world.local_size < world.size
         patience = max(timeout, JOINING_SECONDS)
         self._watch = Monitor(world, patience, will_move=True, joining=timeout)
         self._group = self._join("job", timeout, watched=True)
@@ -53,11 +53,11 @@ class JobGroup:
         return self.within(max(job.engine.timeout, OPENING_SECONDS))
 
     @property
-    def group(self) -> Group:
+    def communicator(self) -> Group:
         """For the collective work that a job has in common with the engine."""
         return self._group
 
-    def record_in(self, records: Path) -> None:
+    def move_records(self, records: Path) -> None:
         self._watch.move(records.parent)
 
     def exchange(self, value: Any, what: str) -> list[Any]:

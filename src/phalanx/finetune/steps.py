@@ -1,4 +1,4 @@
-"""The training loop. It only yields metrics; judging, writing, showing and saving happen outside it."""
+"""The training loop. It only yields metrics; the guard, logging and checkpointing run outside it."""
 
 import math
 import resource
@@ -11,88 +11,94 @@ import torch
 
 from phalanx.engine import EngineInternals
 from phalanx.finetune.data.batches import Batches
-from phalanx.finetune.data.packing import Row
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.output.history import History
-from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.preparation import PreparedJob
 from phalanx.finetune.schedule import rate_factor
-from phalanx.model.results import EvalResult, StepResult
+from phalanx.model.results import StepResult
 
 Metrics = dict[str, Any]
+_TokenCounts = tuple[int, int]  # all tokens, and the trained ones
 
 
 def take_steps(
-    run: Prepared, history: History, batches: Batches, team: JobGroup, should_stop: Callable[[], object]
+    run: PreparedJob, history: History, batches: Batches, group: JobGroup, should_stop: Callable[[], object]
 ) -> Iterator[Metrics]:
-    """Goes on from `history`, which is ready to be saved at every yield."""
-    job, engine = run.job, run.engine
+    """Trains from where `history` stands, and keeps it ready to be saved at every yield."""
+    job = run.job
     if history.unvalidated:
-        yield _validated(run, history, history.unvalidated, should_stop)
+        yield _validate(run, history, history.unvalidated, should_stop)
     while history.step < run.steps:
-        started, scale, step = time.perf_counter(), engine.loss_scale, history.step + 1
+        started, loss_scale, step = time.perf_counter(), run.engine.loss_scale, history.step + 1
         run.optimizer.param_groups[0]["lr"] = job.optimizer.lr * rate_factor(job.schedule, run.steps, history.updates)
         is_left_out = history.guard.leaves_out(step)
         result, tokens = _leave_out(run) if is_left_out else _train(run, *batches.of(step))
-        history.step, history.updates = step, history.updates + (not result.skipped)
-        shares = team.exchange([tokens, _peak_memory(engine.device)], "a step's metrics")
-        metrics = _metrics(run, step, result, scale, shares, time.perf_counter() - started)
-        metrics |= {"left_out": True} if is_left_out else {}
-        is_due = step % (job.eval.every or run.steps_per_epoch) == 0 or step == run.steps
-        history.unvalidated = metrics if run.validation and is_due else None
-        yield _validated(run, history, metrics, should_stop) if history.unvalidated else metrics
+        history.step = step
+        if not result.skipped:
+            history.updates += 1
+        metrics = _step_metrics(run, step, result, loss_scale) | _throughput(run, tokens, started, group)
+        if is_left_out:
+            metrics["left_out"] = True
+        if run.validation and (step % (job.eval.every or run.steps_per_epoch) == 0 or step == run.steps):
+            metrics = _validate(run, history, metrics, should_stop)
+        yield metrics
 
 
-def _train(run: Prepared, inputs: Any, target: Any) -> tuple[StepResult, int]:
-    """With this rank's part of the step's tokens."""
+def _train(run: PreparedJob, inputs: Any, target: Any) -> tuple[StepResult, _TokenCounts]:
+    """Takes a step, and counts the batch's tokens on one of the ranks that see it."""
     engine = run.engine
-    leads = engine.rank == engine.data_rank * run.job.engine.tensor.size  # other ranks see the same rows
-    return engine.train_step(inputs, target), int(target["lengths"].sum()) if leads else 0
+    is_first = engine.rank == engine.data_rank * run.job.engine.tensor.size
+    return engine.train_step(inputs, target), run.task.count_tokens(target) if is_first else (0, 0)
 
 
-def _leave_out(run: Prepared) -> tuple[StepResult, int]:
+def _leave_out(run: PreparedJob) -> tuple[StepResult, _TokenCounts]:
     EngineInternals(run.engine).skip_step()
     lr = run.optimizer.param_groups[0]["lr"]
-    return StepResult(loss=math.nan, count=0, grad_norm=math.nan, lr=lr, skipped=True, metrics={}), 0
+    return StepResult(loss=math.nan, count=0, grad_norm=math.nan, lr=lr, skipped=True, metrics={}), (0, 0)
 
 
-def _validated(run: Prepared, history: History, metrics: Metrics, should_stop: Callable[[], object]) -> Metrics:
-    """A stop does not wait for the end of a validation, which the next run does again.
+def _validate(run: PreparedJob, history: History, metrics: Metrics, should_stop: Callable[[], object]) -> Metrics:
+    """Returns the metrics with the validation loss. After a stop they stay in `history`, for the next run to validate.
 
     It uses no `engine.loader`, whose position a checkpoint would keep.
     """
-    size, results = run.job.batch_size, []
+    engine, size, results = run.engine, run.job.batch_size, []
+    history.unvalidated = metrics
     for start in range(0, len(run.validation), size):
         if should_stop():
             return metrics
-        results.append(_evaluate(run, run.validation[start : start + size]))
+        sequences = run.validation[start : start + size]
+        results.append(engine.eval_step(*run.collate(sequences[engine.data_rank :: engine.data_size])))
     loss = sum(result.loss * result.count for result in results) / sum(result.count for result in results)
     history.unvalidated = None
-    return {**metrics, "validation_loss": loss if math.isfinite(loss) else None}
+    return {**metrics, "validation_loss": _finite_or_none(loss)}
 
 
-def _evaluate(run: Prepared, rows: list[Row]) -> EvalResult:
-    engine = run.engine
-    return engine.eval_step(*run.collate(rows[engine.data_rank :: engine.data_size]))
-
-
-def _metrics(
-    run: Prepared, step: int, result: StepResult, scale: float, shares: list[list[int]], seconds: float
-) -> Metrics:
-    tokens = sum(tokens for tokens, _ in shares)
-    body, head = run.operations
+def _step_metrics(run: PreparedJob, step: int, result: StepResult, loss_scale: float) -> Metrics:
     return {
         "step": step,
         "epoch": math.ceil(step / run.steps_per_epoch),
-        "loss": result.loss if math.isfinite(result.loss) else None,
-        "grad_norm": result.grad_norm if math.isfinite(result.grad_norm) else None,
+        "loss": _finite_or_none(result.loss),
+        "grad_norm": _finite_or_none(result.grad_norm),
         "lr": result.lr,
         "skipped": result.skipped,
-        **({"loss_scale": scale} if run.engine.precision == "fp16" else {}),
-        "tokens": tokens,
-        "trained_tokens": round(result.count),
+        **({"loss_scale": loss_scale} if run.engine.precision == "fp16" else {}),
+        **{name: _finite_or_none(value) for name, value in result.metrics.items()},
+    }
+
+
+def _throughput(run: PreparedJob, own_tokens: _TokenCounts, started: float, group: JobGroup) -> Metrics:
+    """Sums a step's tokens over the ranks, and times it. Collective."""
+    by_rank = group.exchange([*own_tokens, _peak_memory(run.engine.device)], "a step's metrics")
+    tokens, trained_tokens, memory = zip(*by_rank, strict=True)
+    seconds = time.perf_counter() - started
+    body_flops, head_flops = run.flops_per_token
+    return {
+        "tokens": sum(tokens),
+        "trained_tokens": sum(trained_tokens),
         "seconds": seconds,
-        "tflops": (body * tokens + head * result.count) / seconds / 1e12,
-        "peak_memory_bytes": max(memory for _, memory in shares),
+        "tflops": (body_flops * sum(tokens) + head_flops * sum(trained_tokens)) / seconds / 1e12,
+        "peak_memory_bytes": max(memory),
     }
 
 
@@ -100,3 +106,7 @@ def _peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _finite_or_none(value: float) -> float | None:
+    return value if math.isfinite(value) else None  # JSON has no NaN

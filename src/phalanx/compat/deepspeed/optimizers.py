@@ -1,7 +1,7 @@
-"""The optimizers and rate schedules that a DeepSpeed config can name."""
+"""The optimizers and learning rate schedulers that a DeepSpeed config can name."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from phalanx.compat.deepspeed_config import THE_OPTIMIZERS, Choice
 from phalanx.errors import ConfigError
+from phalanx.optim.lr_schedules import cosine_decay, deepspeed_warmup, deepspeed_warmup_steps, interpolate
 
 Rates = float | Sequence[float]  # for all groups, or one for each
 
@@ -26,17 +27,17 @@ def make_optimizer(choice: Choice, parameters: Iterable[Any]) -> Optimizer:
                 raise ConfigError(f"Phalanx does not support optimizer.params.{key}: false")
     # DeepSpeed's Muon is not torch's: it gives some parameters to Adam.
     known = {key.lower(): kind for key, kind in vars(torch.optim).items() if isinstance(kind, type) and key != "Muon"}
-    return _made("optimizer", choice, known.get(name), parameters, options)
+    return _construct("optimizer", choice, known.get(name), parameters, options)
 
 
 def make_scheduler(choice: Choice, optimizer: Optimizer) -> Any:
     ours = {kind.__name__: kind for kind in (WarmupLR, WarmupDecayLR, WarmupCosineLR, LRRangeTest, OneCycle)}
     kind = ours.get(choice.name) or getattr(torch.optim.lr_scheduler, choice.name, None)
     options = {key: None if value == THE_OPTIMIZERS else value for key, value in choice.options.items()}
-    return _made("scheduler", choice, kind, optimizer, options)
+    return _construct("scheduler", choice, kind, optimizer, options)
 
 
-def _made(section: str, choice: Choice, kind: Any, first: Any, options: dict[str, Any]) -> Any:
+def _construct(section: str, choice: Choice, kind: Any, first: Any, options: dict[str, Any]) -> Any:
     if not kind:
         raise ConfigError(f"Phalanx does not support {section}.type: {choice.name}; give initialize your own {section}")
     try:
@@ -46,14 +47,14 @@ def _made(section: str, choice: Choice, kind: Any, first: Any, options: dict[str
 
 
 class _Schedule:
-    """DeepSpeed counts from -1, so a warm-up's first two updates are both at its start."""
+    """Sets each parameter group's learning rate from the iteration, which DeepSpeed counts from -1."""
 
-    def __init__(self, optimizer: Optimizer, rates: Callable[[int], Sequence[float]], position: int) -> None:
+    def __init__(self, optimizer: Optimizer, rates: Callable[[int], Sequence[float]], iteration: int) -> None:
         self.optimizer, self._rates = optimizer, rates
-        self.step(position)
+        self.step(iteration)
 
-    def step(self, position: int | None = None) -> None:
-        self.last_batch_iteration: int = self.last_batch_iteration + 1 if position is None else position
+    def step(self, iteration: int | None = None) -> None:
+        self.last_batch_iteration: int = self.last_batch_iteration + 1 if iteration is None else iteration
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             group["lr"] = rate
 
@@ -79,16 +80,16 @@ class WarmupLR(_Schedule):
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
-        self._steps, warmth = _warm_up(warmup_num_steps, warmup_type)
-        ends = list(zip(_each(optimizer, warmup_min_lr), _each(optimizer, warmup_max_lr), strict=True))
+        self._steps, warmup = _warmup(warmup_num_steps, warmup_type)
+        ends = list(zip(_per_group(optimizer, warmup_min_lr), _per_group(optimizer, warmup_max_lr), strict=True))
 
-        def rates(position: int) -> list[float]:
-            share = warmth(position) if position < self._steps else self._afterwards(position)
-            return [low + (high - low) * share for low, high in ends]
+        def rates(iteration: int) -> list[float]:
+            share = warmup(iteration) if iteration < self._steps else self._afterwards(iteration)
+            return [interpolate(low, high, share) for low, high in ends]
 
         super().__init__(optimizer, rates, last_batch_iteration)
 
-    def _afterwards(self, position: int) -> float:
+    def _afterwards(self, iteration: int) -> float:
         return 1.0
 
 
@@ -101,11 +102,11 @@ class WarmupDecayLR(WarmupLR):
         warmup_max_lr: Rates | None = 0.001,
         **options: Any,
     ) -> None:
-        self._total = _steps("total_num_steps", total_num_steps, 1)
+        self._total = _checked_steps("total_num_steps", total_num_steps, 1)
         super().__init__(optimizer, warmup_min_lr, warmup_max_lr, **options)
 
-    def _afterwards(self, position: int) -> float:
-        return max(self._total - position, 0) / max(self._total - self._steps, 1)
+    def _afterwards(self, iteration: int) -> float:
+        return max(self._total - iteration, 0) / max(self._total - self._steps, 1)
 
 
 class WarmupCosineLR(_Schedule):
@@ -119,13 +120,18 @@ class WarmupCosineLR(_Schedule):
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
-        (steps, warmth), peaks = _warm_up(warmup_num_steps, warmup_type), _each(optimizer, None)
-        span = max(_steps("total_num_steps", total_num_steps, 1) - steps, 1)
+        steps, warmup = _warmup(warmup_num_steps, warmup_type)
+        peaks = _per_group(optimizer, None)
+        span = max(_checked_steps("total_num_steps", total_num_steps, 1) - steps, 1)
 
-        def rates(position: int) -> list[float]:
-            wave = (1 + math.cos(math.pi * min((position - steps + 1) / span, 1))) / 2
-            floor, share = (warmup_min_ratio, warmth(position)) if position < steps else (cos_min_ratio, wave)
-            return [peak * (floor + (1 - floor) * share) * (position >= 0) for peak in peaks]
+        def rates(iteration: int) -> list[float]:
+            if iteration < 0:
+                factor = 0.0
+            elif iteration < steps:
+                factor = interpolate(warmup_min_ratio, 1, warmup(iteration))
+            else:
+                factor = interpolate(cos_min_ratio, 1, cosine_decay((iteration - steps + 1) / span))
+            return [peak * factor for peak in peaks]
 
         super().__init__(optimizer, rates, last_batch_iteration)
 
@@ -140,20 +146,18 @@ class LRRangeTest(_Schedule):
         lr_range_test_staircase: bool = False,
         last_batch_iteration: int = -1,
     ) -> None:
-        lows, size = (
-            _each(optimizer, lr_range_test_min_lr),
-            _steps("lr_range_test_step_size", lr_range_test_step_size, 1),
-        )
+        lows = _per_group(optimizer, lr_range_test_min_lr)
+        size = _checked_steps("lr_range_test_step_size", lr_range_test_step_size, 1)
 
-        def rates(position: int) -> list[float]:
-            rises = (position + 1) // size if lr_range_test_staircase else (position + 1) / size
+        def rates(iteration: int) -> list[float]:
+            rises = (iteration + 1) // size if lr_range_test_staircase else (iteration + 1) / size
             return [low * (1 + lr_range_test_step_rate * rises) for low in lows]
 
         super().__init__(optimizer, rates, last_batch_iteration)
 
 
 class OneCycle(_Schedule):
-    """The rate rises and falls once, and then decays. Adam's first beta moves the other way."""
+    """The learning rate rises and falls once, and then decays. Adam's first beta moves the other way."""
 
     def __init__(
         self,
@@ -172,46 +176,50 @@ class OneCycle(_Schedule):
         decay_mom_rate: float = 0.0,
         last_batch_iteration: int = -1,
     ) -> None:
-        up = _steps("cycle_first_step_size", cycle_first_step_size, 1)
-        down = _steps("cycle_second_step_size", up if cycle_second_step_size is None else cycle_second_step_size, 0)
+        up = _checked_steps("cycle_first_step_size", cycle_first_step_size, 1)
+        down = _checked_steps(
+            "cycle_second_step_size", up if cycle_second_step_size is None else cycle_second_step_size, 0
+        )
         later_stairs = cycle_first_stair_count if cycle_second_stair_count is None else cycle_second_stair_count
-        ends = list(zip(_each(optimizer, cycle_min_lr), _each(optimizer, cycle_max_lr), strict=True))
+        ends = list(zip(_per_group(optimizer, cycle_min_lr), _per_group(optimizer, cycle_max_lr), strict=True))
 
-        def rates(position: int) -> list[float]:
-            beyond, at = max(position + 1 - up - down, 0), min(position + 1, up + down) % (up + down)
-            way, length, stairs = (
-                (at, up, cycle_first_stair_count) if at <= up else (up + down - at, down, later_stairs)
-            )
+        def rates(iteration: int) -> list[float]:
+            beyond, at = max(iteration + 1 - up - down, 0), min(iteration + 1, up + down) % (up + down)
+            if at <= up:
+                way, length, stairs = at, up, cycle_first_stair_count
+            else:
+                way, length, stairs = up + down - at, down, later_stairs
             share = way * stairs // length / stairs if stairs > 0 else way / length
             decays = beyond / decay_step_size if decay_step_size else 0
             beta = (cycle_max_mom - (cycle_max_mom - cycle_min_mom) * share) * (1 + decay_mom_rate * decays)
-            for group in optimizer.param_groups if cycle_momentum and "betas" in optimizer.defaults else ():
-                group["betas"] = cycle_min_mom if position < 0 else beta, 0.99
-            return [(low + (high - low) * share) / (1 + decay_lr_rate * decays) for low, high in ends]
+            if cycle_momentum and "betas" in optimizer.defaults:
+                for group in optimizer.param_groups:
+                    group["betas"] = (cycle_min_mom if iteration < 0 else beta, 0.99)
+            return [interpolate(low, high, share) / (1 + decay_lr_rate * decays) for low, high in ends]
 
         super().__init__(optimizer, rates, last_batch_iteration)
 
 
-def _warm_up(steps: int, kind: str) -> tuple[int, Callable[[int], float]]:
-    """Its length, and how far it has come at a position."""
-    steps = max(_steps("warmup_num_steps", steps, 0), 2)
+def _warmup(steps: int, kind: str) -> tuple[int, Callable[[int], float]]:
+    """Returns a warm-up's length, and the function that says how far it has come at an iteration."""
+    steps = deepspeed_warmup_steps(_checked_steps("warmup_num_steps", steps, 0))
     if kind not in ("log", "linear"):
         raise ValueError(f"warmup_type should be log or linear, not {kind!r}")
-    return steps, lambda position: math.log(max(position, 0) + 1, steps) if kind == "log" else max(position, 0) / steps
+    return steps, partial(deepspeed_warmup, steps=steps, logarithmic=kind == "log")
 
 
-def _steps(name: str, steps: int, least: int) -> int:
+def _checked_steps(name: str, steps: int, least: int) -> int:
     if type(steps) is not int or steps < least:
         raise ValueError(f"{name} should be a whole number from {least}, not {steps!r}")
     return steps
 
 
-def _each(optimizer: Optimizer, rates: Rates | None) -> list[float]:
-    """None is the groups' own."""
+def _per_group(optimizer: Optimizer, rates: Rates | None) -> list[float]:
+    """Returns a learning rate for each parameter group. None stands for the groups' own."""
     groups = optimizer.param_groups
     listed: Any = (
         rates if isinstance(rates, list | tuple) else [group["lr"] if rates is None else rates for group in groups]
     )
     if len(listed) != len(groups):
-        raise ValueError(f"there are {len(listed)} rates for {len(groups)} groups of parameters")
+        raise ValueError(f"there are {len(listed)} learning rates for {len(groups)} parameter groups")
     return list(map(float, listed))

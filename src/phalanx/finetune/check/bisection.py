@@ -14,13 +14,13 @@ from phalanx.finetune.check.comparison import losses_agree
 from phalanx.finetune.check.measurement import Batch, State
 from phalanx.finetune.check.reference import ExactCrossEntropy, Plain
 from phalanx.finetune.job_group import JobGroup
-from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.preparation import PreparedJob
 from phalanx.model.blocks import find_blocks
 
 
-def locate(run: Prepared, batch: Batch, weights: State, plain: Plain | None, team: JobGroup) -> str:
+def locate(run: PreparedJob, batch: Batch, weights: State, plain: Plain | None, group: JobGroup) -> str:
     """In words. Collective; `plain` is rank 0's."""
-    layers = team.from_main("listing the layers", lambda: plain and _layers(plain.model))
+    layers = group.from_main("listing the layers", lambda: plain and _layers(plain.model))
 
     def differs_with(count: int) -> bool:
         state = weights | {name: torch.zeros_like(weights[name]) for layer in layers[count:] for name in layer}
@@ -35,7 +35,7 @@ def locate(run: Prepared, batch: Batch, weights: State, plain: Plain | None, tea
             with ExactCrossEntropy():
                 return not losses_agree(loss, plain.loss(batch))
 
-        return bool(team.from_main("the plain loss", compare))
+        return bool(group.from_main("the plain loss", compare))
 
     if not differs_with(len(layers)):
         return "it agrees in evaluation, with the weights loaded anew, so suspect the last update or the training pass"

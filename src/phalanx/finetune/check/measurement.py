@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from phalanx.finetune.data.batches import open_loader
-from phalanx.finetune.data.packing import Row
+from phalanx.finetune.data.packing import Collated, Row
 from phalanx.finetune.job_group import JobGroup
-from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.preparation import PreparedJob
 from phalanx.model.results import StepResult
 
 READING_RATE = 2.0**30
@@ -27,7 +27,7 @@ State = dict[str, Any]
 
 @dataclass(frozen=True)
 class Batch:
-    own: tuple[dict[str, Tensor], dict[str, Tensor]]  # this rank's inputs and target
+    own: Collated  # this rank's inputs and target
     shares: list[list[Row]]  # each data rank's rows
 
 
@@ -39,28 +39,28 @@ class Reading:
     norms: list[dict[str, float]]  # of the gradients, as each rank reads them
 
 
-def first_batches(run: Prepared, team: JobGroup, count: int) -> Iterator[Batch]:
+def first_batches(run: PreparedJob, group: JobGroup, count: int) -> Iterator[Batch]:
     """Those of the job's own loader."""
     engine = run.engine
     loader = open_loader(run, range(len(run.train)))
     for numbers in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), count):
-        everyone = team.exchange(None if engine.idle else [engine.data_rank, numbers.tolist()], "a step's rows")
+        everyone = group.exchange(None if engine.idle else [engine.data_rank, numbers.tolist()], "a step's rows")
         shares = [[run.train[number] for number in share] for share in dict(filter(None, everyone)).values()]
         yield Batch(run.collate([run.train[number] for number in numbers]), shares)
 
 
-def read_step(run: Prepared, batch: Batch, weights: State, team: JobGroup) -> Reading:
+def read_step(run: PreparedJob, batch: Batch, weights: State, group: JobGroup) -> Reading:
     """`weights` are the engine's, and it has them again afterwards. Collective."""
     result = _step(run, batch, READING_RATE)
     moved = run.engine.full_state_dict()
     run.engine.load_state_dict(weights)
     names = [name for name, _ in run.engine.model.named_parameters()]
     gradients = {name: (weights[name] - moved.pop(name)).div_(READING_RATE) for name in names}
-    norms = team.exchange([norm(gradient) for gradient in gradients.values()], "the gradients' norms")
+    norms = group.exchange([norm(gradient) for gradient in gradients.values()], "the gradients' norms")
     return Reading(result, weights, gradients, [dict(zip(names, each, strict=True)) for each in norms])
 
 
-def advance(run: Prepared, batch: Batch, reading: Reading) -> None:
+def advance(run: PreparedJob, batch: Batch, reading: Reading) -> None:
     """An update by the engine itself, large enough for the next step to show a rank that has missed it."""
     loss, slope = reading.result.loss, reading.result.grad_norm**2
     _step(run, batch, _DESCENT * loss / slope if slope else 0.0)
@@ -72,6 +72,6 @@ def norm(tensor: Tensor) -> float:
     return torch.linalg.vector_norm(torch.stack(runs)).item()
 
 
-def _step(run: Prepared, batch: Batch, rate: float) -> StepResult:
+def _step(run: PreparedJob, batch: Batch, rate: float) -> StepResult:
     run.optimizer.param_groups[0]["lr"] = rate
     return run.engine.train_step(*batch.own)

@@ -22,11 +22,11 @@ class Room(NamedTuple):
     most: float  # a larger one cannot be checked
 
 
-def measure_room(config: Config, team: JobGroup) -> Room:
+def measure_room(config: Config, group: JobGroup) -> Room:
     """On the host or card that has the least. Collective, and equal on all ranks."""
     has_gpu = config.device != "cpu" and torch.cuda.is_available()
     card = torch.cuda.get_device_properties(0).total_memory if has_gpu else None
-    hosts, free, cards = zip(*team.exchange([node_identity(), free_memory(), card], "the free memory"), strict=True)
+    hosts, free, cards = zip(*group.exchange([node_identity(), free_memory(), card], "the free memory"), strict=True)
     is_offloaded = "cpu" in (config.zero.offload_optimizer, config.zero.offload_params)
 
     def copies(host: str) -> int:

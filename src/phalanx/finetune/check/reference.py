@@ -1,30 +1,27 @@
-"""The other side of a check: the model as `from_pretrained` gives it, with its own forward and loss.
+"""The reference side of a check: the model as `from_pretrained` gives it, with its own forward and loss.
 
-It sees one document at a time, so it has no packing, padding, micro-batch or chunked head in common with the engine.
+It sees one sample at a time, so it has no packing, padding, micro-batch or chunked head in common with the engine.
 """
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
 
 from phalanx.engine import EngineInternals
 from phalanx.finetune.check.measurement import Batch, State
 from phalanx.finetune.check.trial import without_dropout
 from phalanx.finetune.config import LoraConfig
-from phalanx.finetune.data.packing import IGNORED
 from phalanx.finetune.model.lora import routers, tokens_by_layer
-from phalanx.finetune.preparation import Prepared
-from phalanx.finetune.tasks.sft.router import RouterLoss
+from phalanx.finetune.preparation import PreparedJob
+from phalanx.finetune.tasks.interface import ReferenceTerm, Task
 from phalanx.model.batch import split_batch
 
 
 class ExactCrossEntropy(TorchFunctionMode):
-    """In fp32 on the CPU, torch's drops the smallest terms of a large vocabulary. A split head keeps them."""
+    """Computes cross-entropy in fp64. In fp32 on the CPU, torch drops the smallest terms of a large vocabulary."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.cross_entropy:
@@ -33,29 +30,27 @@ class ExactCrossEntropy(TorchFunctionMode):
 
 
 class Plain:
-    def __init__(self, run: Prepared, config: Any) -> None:
+    """The job's model in one process, in fp32, without the engine."""
+
+    def __init__(self, run: PreparedJob, config: Any) -> None:
         self._run, self._device = run, run.engine.device
-        model: Any
         options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
         self._stored: set[Tensor] = set()  # what the files gave; the rest is random, and is taken from the engine
         if run.job.from_scratch:
-            model = AutoModelForCausalLM.from_config(config, **options)
+            model = run.task.model_class.from_config(config, **options)
         else:  # the engine has fetched the files
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            model, loading = run.task.model_class.from_pretrained(
                 run.inputs.source.folder, config=config, local_files_only=True, output_loading_info=True, **options
             )
-            model, loading = loaded
             entries = model.state_dict(keep_vars=True)
-            self._stored = {t for name, t in entries.items() if name not in loading["missing_keys"]}
-        with torch.no_grad():
-            output = model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
-        self.couples_rows = isinstance(getattr(output, "aux_loss", None), Tensor)
-        self.model = without_dropout(
-            _adapted(model, run.job.lora, run.inputs.lora_tokens or []) if run.job.lora else model
-        ).train()
+            self._stored = {tensor for name, tensor in entries.items() if name not in loading["missing_keys"]}
+        if run.job.lora:
+            model = _with_plain_adapter(model, run.job.lora, run.task, run.inputs.lora_tokens or [])
+        self.loss_fn = run.task.build_reference_loss(model)
+        self.model = without_dropout(model).train()
 
-    def misread(self, weights: State) -> str | None:
-        """The first of the engine's starting weights that is not the files'."""
+    def find_misread(self, weights: State) -> str | None:
+        """Describes the first of the engine's starting weights that differs from the files."""
         for name, own in self.model.state_dict(keep_vars=True).items():
             if own in self._stored and not torch.equal(own, weights[name].to(own.dtype)):
                 return f"{name} is not what from_pretrained reads from {self._run.job.model}"
@@ -69,7 +64,7 @@ class Plain:
             return self._pass(batch)
 
     def step(self, batch: Batch) -> tuple[float, dict[str, Tensor | None]]:
-        """The loss, and the gradients in the order in which backward completes them. Those without one come last."""
+        """Returns the loss, and the gradients in the order in which backward completes them. Absent ones come last."""
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         order: dict[nn.Parameter, None] = {}
         with ExitStack() as hooks:
@@ -81,7 +76,7 @@ class Plain:
         return loss, gradients
 
     def _pass(self, batch: Batch) -> float:
-        """On the engine's card while that has room for both."""
+        """Runs forward and backward on the engine's GPU, or on the CPU once the GPU has no room for both models."""
         try:
             return self._pass_on(self._device, batch)
         except torch.OutOfMemoryError:
@@ -92,42 +87,32 @@ class Plain:
         return self._pass_on(self._device, batch)
 
     def _pass_on(self, device: torch.device, batch: Batch) -> float:
-        pieces = [(piece, int((piece["labels"][:, 1:] != IGNORED).sum())) for piece in self._pieces(batch)]
-        total, loss = sum(count for _, count in pieces), 0.0
+        terms = [term for term in self._terms(batch) if term.weight]
+        total, loss = sum(term.weight for term in terms), 0.0
         try:
             self.model.to(device)
-            for piece, count in pieces:
-                if count:
-                    term = self._loss_of({key: value.to(device) for key, value in piece.items()}) * (count / total)
-                    if term.requires_grad:
-                        term.backward()
-                    loss += term.item()
+            for inputs, weight in terms:
+                share = self.loss_fn({key: value.to(device) for key, value in inputs.items()}) * (weight / total)
+                if share.requires_grad:
+                    share.backward()
+                loss += share.item()
         finally:
             self.model.cpu()
         return loss
 
-    def _loss_of(self, inputs: dict[str, Tensor]) -> Tensor:
-        lengths, router = inputs.pop("lengths", None), RouterLoss(self.model)
-        output = self.model(**inputs, use_cache=False)
-        unpadded = router(output, lengths, inputs["input_ids"].shape[1])
-        return output.loss if unpadded is None else output.loss + router.weight * (unpadded - output.aux_loss)
-
-    def _pieces(self, batch: Batch) -> Iterator[dict[str, Tensor]]:
-        if not self.couples_rows:
-            for example in (example for share in batch.shares for row in share for example in row):
-                ids = torch.from_numpy(example.ids).long()[None]
-                yield {"input_ids": ids, "labels": ids.where(torch.from_numpy(example.trained), IGNORED)}
-            return
+    def _terms(self, batch: Batch) -> list[ReferenceTerm]:
+        if not self.loss_fn.couples_sequences:
+            samples = (sample for share in batch.shares for sequence in share for sample in sequence)
+            return [self.loss_fn.term_of_sample(sample) for sample in samples]
         sizes = EngineInternals(self._run.engine).micro_batch_sizes
-        for share in batch.shares:
-            for inputs, target, _ in split_batch(*self._run.collate(share), *sizes):
-                yield {**inputs, **target, "labels": target["labels"].roll(1, dims=1)}  # the model shifts them back
+        micro_batches = (each for share in batch.shares for each in split_batch(*self._run.collate(share), *sizes))
+        return [self.loss_fn.term_of_micro_batch((each.inputs, each.target)) for each in micro_batches]
 
 
-def _adapted(model: Any, lora: LoraConfig, tokens: list[int]) -> Any:
+def _with_plain_adapter(model: Any, lora: LoraConfig, task: Task, tokens: list[int]) -> Any:
     import peft  # it takes seconds, which other jobs are spared
 
     alpha: Any = lora.alpha
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=lora.targets, task_type="CAUSAL_LM")
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=lora.targets, task_type=task.peft_task_type)
     config.trainable_token_indices, config.exclude_modules = tokens_by_layer(model, lora, tokens), routers(model, lora)
     return peft.get_peft_model(model, config)

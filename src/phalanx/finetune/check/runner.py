@@ -19,40 +19,40 @@ from phalanx.finetune.check.reference import ExactCrossEntropy, Plain
 from phalanx.finetune.check.trial import as_trial
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.job_group import JobGroup, Stopped
-from phalanx.finetune.preparation import Prepared, prepare, read_inputs
+from phalanx.finetune.preparation import PreparedJob, prepare, read_inputs
 
 STEPS = 2  # the second follows an update, and is the first in which LoRA's A matrices have a gradient
 _PLAIN_SECONDS = 6 * 3600  # for rank 0's work alone, on a model that may take many ranks to train
 
 
-def check_job(job: JobConfig, team: JobGroup) -> None:
+def check_job(job: JobConfig, group: JobGroup) -> None:
     """Returns if the layout agrees with plain PyTorch. If not, every rank raises `Stopped` with the difference."""
-    team.require_same_job(job)
-    with team.opening(job):
-        inputs, caveat = as_trial(read_inputs(job, team), team)
+    group.require_same_job(job)
+    with group.opening(job):
+        inputs, caveat = as_trial(read_inputs(job, group), group)
         config = copy.deepcopy(inputs.source.config)  # the engine's model may change its own
-        run = prepare(inputs, team)
-    with run.engine, run.objective.installed(), team.within(_PLAIN_SECONDS):
-        team.say(f"checking {STEPS} steps of {run.engine!r}")
-        plain = team.together("loading the plain model", lambda: Plain(run, config) if team.is_main else None)
-        for step, batch in enumerate(first_batches(run, team, STEPS), 1):
-            _check_step(step, batch, run, plain, team)
-    team.say(f"the check passed{caveat}: the layout gives the loss and the gradients of plain PyTorch")
+        run = prepare(inputs, group)
+    with run.engine, run.loss_fn.installed(), group.within(_PLAIN_SECONDS):
+        group.say(f"checking {STEPS} steps of {run.engine!r}")
+        plain = group.together("loading the plain model", lambda: Plain(run, config) if group.is_main else None)
+        for step, batch in enumerate(first_batches(run, group, STEPS), 1):
+            _check_step(step, batch, run, plain, group)
+    group.say(f"the check passed{caveat}: the layout gives the loss and the gradients of plain PyTorch")
 
 
-def _check_step(step: int, batch: Batch, run: Prepared, plain: Plain | None, team: JobGroup) -> None:
+def _check_step(step: int, batch: Batch, run: PreparedJob, plain: Plain | None, group: JobGroup) -> None:
     weights = run.engine.full_state_dict()
-    if step == 1 and (fault := team.from_main("comparing the weights", lambda: plain and plain.misread(weights))):
+    if step == 1 and (fault := group.from_main("comparing the weights", lambda: plain and plain.find_misread(weights))):
         raise Stopped(f"the check failed before step 1: {fault}")
     with _failing_in(step):
-        reading = read_step(run, batch, weights, team)
-    found = team.from_main("the plain step", lambda: plain and _judge(step, batch, reading, plain, team))
+        reading = read_step(run, batch, weights, group)
+    found = group.from_main("the plain step", lambda: plain and _judge(step, batch, reading, plain, group))
     if found:
         difference = Difference(*found)
         if difference.is_in_forward:
             reading.gradients.clear()  # the search needs their memory
             raise Stopped(
-                f"the check failed in step {step}: {difference.text}; {locate(run, batch, weights, plain, team)}"
+                f"the check failed in step {step}: {difference.text}; {locate(run, batch, weights, plain, group)}"
             )
         raise Stopped(f"the check failed in step {step}: {difference.text}")
     if step < STEPS:
@@ -60,7 +60,7 @@ def _check_step(step: int, batch: Batch, run: Prepared, plain: Plain | None, tea
             advance(run, batch, reading)
 
 
-def _judge(step: int, batch: Batch, reading: Reading, plain: Plain, team: JobGroup) -> Difference | None:
+def _judge(step: int, batch: Batch, reading: Reading, plain: Plain, group: JobGroup) -> Difference | None:
     def compare() -> tuple[float, list[Gap], Difference | None]:
         loss, gradients = plain.step(batch)
         gaps = comparison.gaps(reading.gradients, gradients)
@@ -68,8 +68,8 @@ def _judge(step: int, batch: Batch, reading: Reading, plain: Plain, team: JobGro
             raise ConfigError(f"step {step} cannot be checked: in plain PyTorch its loss or gradient is not finite")
         return loss, gaps, comparison.first_difference(reading, loss, gaps)
 
-    if step == 1 and plain.couples_rows:
-        team.say("the router's loss couples rows, so plain PyTorch runs the layout's micro-batches, packed as they are")
+    if step == 1 and plain.loss_fn.couples_sequences:
+        group.say("the router's loss couples sequences, so plain PyTorch runs the layout's own packed micro-batches")
     plain.load(reading.weights)
     loss, gaps, difference = compare()
     if difference:
@@ -81,9 +81,9 @@ def _judge(step: int, batch: Batch, reading: Reading, plain: Plain, team: JobGro
         with ExactCrossEntropy():
             loss, gaps, difference = compare()
         if not difference:
-            team.say(f"step {step} is compared with torch's cross-entropy in fp64, since in fp32 that rounds too much")
+            group.say(f"step {step} is compared with torch's cross-entropy in fp64, since in fp32 that rounds too much")
     for line in comparison.report(step, reading, loss, gaps):
-        team.say(line)
+        group.say(line)
     return difference
 
 

@@ -16,7 +16,7 @@ from phalanx.finetune.check.memory import measure_room
 from phalanx.finetune.config import JobConfig, OptimizerConfig
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.model.pretrained import ModelSource
-from phalanx.finetune.preparation import Inputs
+from phalanx.finetune.preparation import JobInputs
 
 _RANDOM = re.compile("drop|jitter|noise")  # in the name of a rate
 
@@ -31,7 +31,7 @@ class _TrialSource(ModelSource):
         return without_dropout(model)
 
 
-def as_trial(inputs: Inputs, team: JobGroup) -> tuple[Inputs, str]:
+def as_trial(inputs: JobInputs, group: JobGroup) -> tuple[JobInputs, str]:
     """Also returns what the verdict must add if the model is not whole. Collective."""
     job, config = inputs.job, copy.deepcopy(inputs.source.config)
     rates = _zero_rates(config)
@@ -39,17 +39,17 @@ def as_trial(inputs: Inputs, team: JobGroup) -> tuple[Inputs, str]:
         rates.append("lora.dropout")
         job = job.model_copy(update={"lora": job.lora.model_copy(update={"dropout": 0.0})})
     if rates:
-        team.say(f"the check sets {', '.join(rates)} to 0, since each layout draws other random numbers")
+        group.say(f"the check sets {', '.join(rates)} to 0, since each layout draws other random numbers")
     if job.engine.precision != "fp32":
-        team.say(
+        group.say(
             f"the check runs in fp32 instead of precision {job.engine.precision}: 16-bit rounding would hide faults"
         )
     source = _TrialSource(**vars(inputs.source) | {"config": config})
-    room = measure_room(job.engine, team)
-    cut = team.together("choosing the depth", lambda: fit_depth(source, job, room))
-    changes = {"precision": "fp32", "clip_grad_norm": None, "run_dir": None, "zero": _outside_output(job, team)}
+    room = measure_room(job.engine, group)
+    cut = group.together("choosing the depth", lambda: fit_depth(source, job, room))
+    changes = {"precision": "fp32", "clip_grad_norm": None, "run_dir": None, "zero": _outside_output(job, group)}
     if cut:
-        team.say(cut.remark)
+        group.say(cut.remark)
         source, changes = (
             replace(source, config=cut.config, left_out=cut.left_out),
             changes | {"pipeline": cut.pipeline},
@@ -79,10 +79,10 @@ def _zero_rates(config: Any) -> list[str]:
     return sorted(set(names))
 
 
-def _outside_output(job: JobConfig, team: JobGroup) -> Any:
+def _outside_output(job: JobConfig, group: JobGroup) -> Any:
     """The job's ZeRO settings, with an `offload_dir` that is not in `output_dir`."""
     zero, output = job.engine.zero, Path(job.output_dir).expanduser().resolve()
     if not (zero.offload_dir and Path(zero.offload_dir).expanduser().resolve().is_relative_to(output)):
         return zero
-    team.say(f"the check offloads to {tempfile.gettempdir()}, since zero.offload_dir is in output_dir")
+    group.say(f"the check offloads to {tempfile.gettempdir()}, since zero.offload_dir is in output_dir")
     return zero.model_copy(update={"offload_dir": tempfile.gettempdir()})

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from phalanx.data.loader import Loader
-from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.preparation import PreparedJob
 
 
-def open_loader(run: Prepared, rows: Sequence[Any], **options: Any) -> Loader:
+def open_loader(run: PreparedJob, rows: Sequence[Any], **options: Any) -> Loader:
     """Over the job's training rows, or what stands for each of them."""
     job, data = run.job, run.job.data
     loader = run.engine.loader(rows, job.batch_size, data.shuffle, job.seed, drop_last=data.drop_last, **options)
@@ -16,7 +16,7 @@ def open_loader(run: Prepared, rows: Sequence[Any], **options: Any) -> Loader:
 
 
 class Batches:
-    def __init__(self, run: Prepared) -> None:
+    def __init__(self, run: PreparedJob) -> None:
         self._loader = open_loader(run, run.train, collate_fn=run.collate)
         self._pass: Iterator[Any] | None = None
 

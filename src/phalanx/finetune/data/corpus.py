@@ -3,7 +3,7 @@
 import random
 from array import array
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,20 +39,18 @@ def open_corpus(store: TokenStore, contents: Contents) -> Corpus:
     return Corpus(contents, store.examples(*contents.train), store.examples(*contents.validation))
 
 
-def write_corpus(
-    store: TokenStore, splits: list[Rows], data: DataConfig, tokenizer: Any, length: int, seed: int
-) -> Contents:
+def write_corpus(store: TokenStore, splits: list[Rows], data: DataConfig, reader: ExampleReader, seed: int) -> Contents:
     """`splits` are the rows of `data.split`, and then those of `data.validation` if that is a split."""
-    reading, highest, totals = ExampleReader(data, tokenizer, length), 0, []
+    highest, totals = 0, []
     index, ends = bytearray(), array("q", [0])  # by row, so that the pieces of one text stay on one side of the split
     for rows in splits:
-        for _, pieces, _ in reading.fit(rows):
+        for _, pieces, _ in reader.fit(rows):
             for piece in pieces:
                 index += store.add(piece)
                 highest = max(highest, int(piece.ids.max()))
             ends.extend([len(index) // ENTRY.itemsize] * bool(pieces))
-        reading.require_something()
-        totals.append(reading.kept)
+        reader.require_something()
+        totals.append(reader.kept)
     with recorder.busy():
         held = held_out(data, totals, seed)
         order = np.flatnonzero(~held)
@@ -61,7 +59,7 @@ def write_corpus(
         entries = np.frombuffer(index, ENTRY)
         train, validation = (entries[_pieces_of(rows, np.asarray(ends))] for rows in (order, np.flatnonzero(held)))
         fingerprint = checksum(validation, checksum(train, len(validation)))
-    remarks = reading.remarks(f"{held.sum():,} for validation")
+    remarks = reader.remarks(f"{held.sum():,} for validation")
     if isinstance(data.validation, str) and (seen := np.isin(_digests(validation), _digests(train)).sum()):
         remarks.append(
             f"warning: data.validation {data.validation} has rows that data.split {data.split} trains on "
@@ -69,7 +67,7 @@ def write_corpus(
         )
     longest = int(entries["length"].max())
     indices = map(store.add_index, (train, validation))
-    return Contents(reading.format, remarks, fingerprint, highest, longest, reading.longest_place, *indices)
+    return Contents(reader.format, remarks, fingerprint, highest, longest, reader.longest_place, *indices)
 
 
 def held_out(data: DataConfig, totals: list[int], seed: int) -> np.ndarray:

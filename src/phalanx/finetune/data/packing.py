@@ -15,10 +15,11 @@ from phalanx.finetune.data.tokens import Example
 from phalanx.record import recorder
 
 IGNORED = -100
-Row = list[Example]
+Row = list[Example]  # the examples of one sequence
+Collated = tuple[dict[str, Any], dict[str, Tensor]]  # the model's inputs, and the loss's target
 
 
-class PackedRows(Sequence[Row]):
+class PackedSequences(Sequence[Row]):
     """Row r is the examples `order[ends[r] : ends[r + 1]]`, which are read when it is asked for."""
 
     def __init__(self, examples: Sequence[Example], order: Any, ends: Any, costs: np.ndarray | None = None) -> None:
@@ -34,11 +35,11 @@ class PackedRows(Sequence[Row]):
         return [self._examples[number] for number in self._order[self._ends[row] : self._ends[row + 1]]]
 
 
-def one_a_row(examples: Sequence[Example]) -> PackedRows:
-    return PackedRows(examples, range(len(examples)), range(len(examples) + 1))
+def leave_unpacked(examples: Sequence[Example]) -> PackedSequences:
+    return PackedSequences(examples, range(len(examples)), range(len(examples) + 1))
 
 
-def pack(examples: Examples, length: int, keep_order: bool) -> PackedRows:
+def pack(examples: Examples, length: int, keep_order: bool) -> PackedSequences:
     """Each example goes whole into the fullest row with room for it; to keep the order, only into the newest."""
     lengths = examples.lengths
     shortest, count, row_of = int(lengths.min(initial=length)), 0, array("I")
@@ -60,12 +61,12 @@ def pack(examples: Examples, length: int, keep_order: bool) -> PackedRows:
                     bisect.insort(rooms, room)
                 heapq.heappush(rows_by_room.setdefault(room, []), row)
     order, ends = np.argsort(row_of, kind="stable"), np.append(0, np.bincount(row_of).cumsum())
-    return PackedRows(examples, order, ends, np.bincount(row_of, np.square(lengths, dtype=float)))
+    return PackedSequences(examples, order, ends, np.bincount(row_of, np.square(lengths, dtype=float)))
 
 
 def collate(
     rows: Sequence[Row], packed: bool, round_within: int | None = None, *, with_positions: bool = False
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+) -> Collated:
     """The model's inputs, and the target: `labels[r, i]` is the token that position i predicts, `lengths[r]` the
     row's tokens.
 
@@ -91,7 +92,9 @@ def collate(
             labels[index, start : stop - 1] = ids[index, start + 1 : stop].where(trained, IGNORED)
             start = stop
         positions[index, start:] = torch.arange(shape[1] - start) + (0 if packed else start)
-    inputs = {"input_ids": ids, "position_ids": positions} if packed or with_positions else {"input_ids": ids}
+    inputs = {"input_ids": ids, "use_cache": False}
+    if packed or with_positions:
+        inputs["position_ids"] = positions
     return inputs, {"labels": labels, "lengths": torch.tensor(lengths, dtype=torch.long)}
 
 

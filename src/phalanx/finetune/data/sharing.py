@@ -11,7 +11,7 @@ from phalanx.finetune.data.store import TokenStore, on_disk
 from phalanx.finetune.job_group import JobGroup
 
 
-def share_corpus(team: JobGroup, paths: list[str], write: Callable[[TokenStore], Contents]) -> Corpus:
+def share_corpus(group: JobGroup, paths: list[str], write: Callable[[TokenStore], Contents]) -> Corpus:
     """Collective. The store has a name only while it is empty, so a kill leaves no tokens behind."""
     with ExitStack() as named:
 
@@ -22,14 +22,14 @@ def share_corpus(team: JobGroup, paths: list[str], write: Callable[[TokenStore],
 
         def take() -> TokenStore:
             with on_disk():
-                return TokenStore(os.open(names[writer], os.O_RDWR), team.say)
+                return TokenStore(os.open(names[writer], os.O_RDWR), group.say)
 
-        offers = team.exchange(team.together("making room for the tokens", offer), "the tokens' files")
+        offers = group.exchange(group.together("making room for the tokens", offer), "the tokens' files")
         groups, names = zip(*offers, strict=True)
-        writer = groups.index(groups[team.rank])
-        store = team.together("opening the tokens' file", take)
-    contents = team.together("reading the data", lambda: write(store) if writer == team.rank else None)
-    return open_corpus(store, Contents(*team.exchange(contents, "the data's contents")[writer]))
+        writer = groups.index(groups[group.rank])
+        store = group.together("opening the tokens' file", take)
+    contents = group.together("reading the data", lambda: write(store) if writer == group.rank else None)
+    return open_corpus(store, Contents(*group.exchange(contents, "the data's contents")[writer]))
 
 
 def _identity(path: str) -> object:

@@ -15,7 +15,7 @@ from phalanx.finetune.data.batches import Batches
 from phalanx.finetune.guard.state import Kind
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.output.history import History
-from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.preparation import PreparedJob
 from phalanx.finetune.steps import Metrics
 from phalanx.record.divergence import Rise
 
@@ -33,8 +33,8 @@ class Anomaly:
 
 
 class Guard:
-    def __init__(self, run: Prepared, history: History, batches: Batches, team: JobGroup) -> None:
-        self._run, self._history, self._batches, self._team = run, history, batches, team
+    def __init__(self, run: PreparedJob, history: History, batches: Batches, group: JobGroup) -> None:
+        self._run, self._history, self._batches, self._group = run, history, batches, group
         self._state = state = history.guard
         state.judged = state.judged or history.step - bool(history.unvalidated)  # a history need not hold the state
         self._only_warns = run.job.guard.action == "warn"
@@ -118,7 +118,7 @@ class Guard:
         finding = f"the loss rose from {rise.before:.3g} to {rise.after:.3g}, starting at step {rise.step}{remark}"
         line = min(bar, (rise.before + rise.after) / 2)
         if self._loss_if_ruined(since := min(since, rise.step), line) is None:
-            self._team.say(f"warning: {finding}; the model still does well on earlier rows, so these rows are harder")
+            self._group.say(f"warning: {finding}; the model still does well on earlier rows, so these rows are harder")
             return None
         self._warned.discard("divergence")
         finding += "; the model now does badly on earlier rows too"
@@ -167,7 +167,7 @@ class Guard:
         if not (anomaly and self._only_warns):
             return anomaly
         if anomaly.kind not in self._warned:
-            self._team.say(f"warning: {anomaly.finding}; the job goes on, since guard.action is warn")
+            self._group.say(f"warning: {anomaly.finding}; the job goes on, since guard.action is warn")
         if self._state.ailing:
             self._warned.add(anomaly.kind)
         return None

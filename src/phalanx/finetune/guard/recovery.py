@@ -13,7 +13,7 @@ from phalanx.finetune.job_group import JobGroup, Stopped
 from phalanx.finetune.output.checkpoints import Checkpoints
 from phalanx.finetune.output.folder import OutputFolder
 from phalanx.finetune.output.history import History
-from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.preparation import PreparedJob
 from phalanx.finetune.steps import Metrics
 
 
@@ -25,7 +25,7 @@ class Diverged(Stopped):
         self.kind, self.step = kind, step
 
 
-class GoBack(Exception):
+class RollbackRequested(Exception):
     """The job must be taken up again from what is on disk. `rollbacks` ends with this one."""
 
     def __init__(self, rollbacks: list[Rollback]) -> None:
@@ -34,13 +34,15 @@ class GoBack(Exception):
 
 
 class Recovery:
-    """Its calls return only if the job goes on as it is. Otherwise they raise `Diverged` or `GoBack` on all ranks."""
+    """Its calls return if the job goes on. Otherwise they raise `Diverged` or `RollbackRequested` on all ranks."""
 
-    def __init__(self, run: Prepared, history: History, batches: Batches, output: OutputFolder, team: JobGroup) -> None:
-        self._run, self._history, self._output, self._team = run, history, output, team
+    def __init__(
+        self, run: PreparedJob, history: History, batches: Batches, output: OutputFolder, group: JobGroup
+    ) -> None:
+        self._run, self._history, self._output, self._group = run, history, output, group
         self._settings, self._rollbacks = run.job.guard, history.guard.rollbacks
-        self._guard = Guard(run, history, batches, team)
-        self.checkpoints = Checkpoints(run, history, self._guard, output, team)
+        self._guard = Guard(run, history, batches, group)
+        self.checkpoints = Checkpoints(run, history, self._guard, output, group)
 
     def after_step(self, metrics: Metrics) -> None:
         if anomaly := self._guard.after_step(metrics):
@@ -56,21 +58,21 @@ class Recovery:
         self._stop(self._guard.not_finite(weight))
 
     def _act_on(self, anomaly: Anomaly) -> None:
-        settings, rollbacks, team = self._settings, self._rollbacks, self._team
+        settings, rollbacks, group = self._settings, self._rollbacks, self._group
         if not (settings.action == "rollback" and anomaly.at_fault and len(rollbacks) < settings.max_rollbacks):
             self._stop(anomaly)
         first, last = anomaly.at_fault
         rollbacks.append(rollback := Rollback(first=first, last=last, kind=anomaly.kind, finding=anomaly.finding))
         news = f"warning: {anomaly.finding}; rollback {len(rollbacks)} of at most {settings.max_rollbacks}"
         if anomaly.healthy == self._history.step:
-            team.say(f"{news} leaves out {rollback}, and need not go back, since the weights are sound")
+            group.say(f"{news} leaves out {rollback}, and need not go back, since the weights are sound")
             self.checkpoints.save()
             return
         step, _, _ = self._set_aside(anomaly, keep=False)
-        copy = team.from_main("copying the metrics", self._output.copy_metrics)
+        copy = group.from_main("copying the metrics", self._output.copy_metrics)
         back = f"step {step}" if step else "the starting weights"
-        team.say(f"{news} goes back to {back} and leaves out {rollback}; the metrics so far are copied to {copy}")
-        raise GoBack(rollbacks)
+        group.say(f"{news} goes back to {back} and leaves out {rollback}; the metrics so far are copied to {copy}")
+        raise RollbackRequested(rollbacks)
 
     def _stop(self, anomaly: Anomaly) -> NoReturn:
         history = self._history
@@ -88,7 +90,7 @@ class Recovery:
 
     def _set_aside(self, anomaly: Anomaly, *, keep: bool) -> tuple[int, str | None, bool]:
         set_aside = partial(self._output.set_aside, anomaly.healthy, keep=keep)
-        return self._team.from_main("setting checkpoints aside", set_aside)
+        return self._group.from_main("setting checkpoints aside", set_aside)
 
     def _remedies(self, anomaly: Anomaly, *, goes_past: bool) -> str:
         history, settings = self._history, self._settings

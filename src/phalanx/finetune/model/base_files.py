@@ -39,15 +39,15 @@ class BaseFiles:
     companions: list[Path]  # on rank 0: what an export is to have too, such as an image processor's settings
 
 
-def fetch_base_files(job: JobConfig, source: ModelSource, team: JobGroup) -> BaseFiles:
+def fetch_base_files(job: JobConfig, source: ModelSource, group: JobGroup) -> BaseFiles:
     """Collective."""
     checksum = None
     if not job.from_scratch:
-        download_once(source.name, team.group, _READING)
-        team.together(_READING, partial(_require_one_revision, source))
-        checksum = weights_checksum(source.folder, team.group, _READING)
-    find = partial(_companions, job, source) if team.is_main else list
-    return BaseFiles(checksum, team.together("fetching the model's other files", find))
+        download_once(source.name, group.communicator, _READING)
+        group.together(_READING, partial(_require_one_revision, source))
+        checksum = weights_checksum(source.folder, group.communicator, _READING)
+    find = partial(_companions, job, source) if group.is_main else list
+    return BaseFiles(checksum, group.together("fetching the model's other files", find))
 
 
 def open_files(model: Any, source: ModelSource) -> Pretrained:

@@ -7,10 +7,16 @@ import torch
 
 from phalanx.errors import ConfigError, first_line
 from phalanx.finetune.config import LoraConfig
+from phalanx.finetune.tasks.interface import Task
+from phalanx.finetune.tasks.sft.task import SFTTask
+
+SFT = SFTTask()
 
 
-def with_adapter(model: Any, lora: LoraConfig, tokens: Sequence[int] = (), revision: str | None = None) -> Any:
-    """The adapter also trains the embeddings of `tokens`. `revision` is the model's on the hub."""
+def with_adapter(
+    model: Any, lora: LoraConfig, task: Task = SFT, tokens: Sequence[int] = (), revision: str | None = None
+) -> Any:
+    """Wraps the model with peft. The adapter also trains the embeddings of `tokens`. `revision` is the hub's."""
     import peft  # it takes seconds, which other jobs are spared
 
     layers = {name.rpartition(".")[2] for name, module in model.named_modules() if _holds_a_matrix(module)}
@@ -21,7 +27,7 @@ def with_adapter(model: Any, lora: LoraConfig, tokens: Sequence[int] = (), revis
         lora_alpha=alpha,
         lora_dropout=lora.dropout,
         target_modules=lora.targets,
-        task_type="CAUSAL_LM",
+        task_type=task.peft_task_type,
         trainable_token_indices=tokens_by_layer(model, lora, tokens),
         exclude_modules=routers(model, lora),
         revision=revision,

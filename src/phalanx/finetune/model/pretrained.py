@@ -1,4 +1,4 @@
-"""Opens a causal language model and its tokenizer. Whatever keeps one from loading becomes a one-line message."""
+"""Opens a model and its tokenizer. Whatever keeps one from loading becomes a one-line message."""
 
 import json
 import os
@@ -11,15 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from phalanx.checkpoint.hf.locate import cached_file, is_repo_id
 from phalanx.checkpoint.hf.rate_limit import retrying_rate_limits
 from phalanx.errors import ConfigError, first_line
 from phalanx.finetune.hub import hub_answers
+from phalanx.finetune.tasks.interface import Task
+from phalanx.finetune.tasks.sft.task import SFTTask
 from phalanx.record import recorder
 
 DEFAULT_LENGTH = 512
+SFT = SFTTask()
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class ModelSource:
     config: Any
     fingerprint: int  # of config.json as it is written; the parsed config changes with transformers' version
     tokenizer: Any
+    task: Task = SFT  # which gives the model's class
     folder: Path = Path()  # where the files are: its own, or a snapshot in the hub's cache
     revision: str | None = None  # on the hub
     is_online: bool = False
@@ -59,13 +63,13 @@ class ModelSource:
     def empty_model(self) -> PreTrainedModel:
         """In fp32 on the meta device. The engine gives each rank its part of the weights."""
         with _loading(self.name, "architecture"), torch.device("meta"):
-            model: Any = AutoModelForCausalLM.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
+            model = self.task.model_class.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
         if os.path.isdir(self.name):  # an adapter names its base, and may be loaded from anywhere
             model.name_or_path = os.path.abspath(self.name)
         return model.train()
 
 
-def open_source(name: str, may_download: bool) -> ModelSource:
+def open_source(name: str, may_download: bool, task: Task = SFT) -> ModelSource:
     folder = os.path.expanduser(name)  # pathlib would raise for an unknown user, or a folder that may not be read
     if is_folder := os.path.isdir(folder):
         if not os.path.isfile(os.path.join(folder, "config.json")):
@@ -87,7 +91,7 @@ def open_source(name: str, may_download: bool) -> ModelSource:
                 ) from None
             hub = "the hub has no such model (or it is private)" if online else "the hub is unreachable"
             raise ConfigError(f"model: {name} is not a folder, it is not in the cache, and {hub}") from None
-    if obstacle := why_untrainable(config):
+    if obstacle := why_untrainable(config, task):
         raise ConfigError(f"model: {name} {obstacle}")
     with _loading(name, "tokenizer", online=online):
         tokenizer = AutoTokenizer.from_pretrained(name, **_options(online))
@@ -99,16 +103,16 @@ def open_source(name: str, may_download: bool) -> ModelSource:
     settings = {key: value for key, value in written.items() if not key.startswith("_")}
     fingerprint = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
     if is_folder:
-        return ModelSource(name, config, fingerprint, tokenizer, Path(name))
+        return ModelSource(name, config, fingerprint, tokenizer, task, Path(name))
     if not (cached := cached_file(name, "config.json")):
         raise ConfigError(f"model: {name} changed on the hub while the job started; run the same command again")
-    return ModelSource(name, config, fingerprint, tokenizer, cached.parent, cached.parent.name, online)
+    return ModelSource(name, config, fingerprint, tokenizer, task, cached.parent, cached.parent.name, online)
 
 
-def why_untrainable(config: Any) -> str | None:
-    """The words follow the model's name."""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        return f"is a {config.model_type} model, which is not a causal language model"
+def why_untrainable(config: Any, task: Task = SFT) -> str | None:
+    """Returns why such a model cannot be trained, in words that follow its name."""
+    if obstacle := task.why_untrainable(config):
+        return obstacle
     if getattr(config, "quantization_config", None):
         return "is quantized, so its weights cannot be trained"
     return None

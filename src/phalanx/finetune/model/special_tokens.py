@@ -32,16 +32,16 @@ class SpecialTokens:
     ends: list[int]  # the trained ones that end an answer, a tool call or a document
 
 
-def find_special_tokens(tokenizer: Any, corpus: Corpus, team: JobGroup) -> SpecialTokens:
+def find_special_tokens(tokenizer: Any, corpus: Corpus, group: JobGroup) -> SpecialTokens:
     """Collective."""
     added = {*tokenizer.added_tokens_decoder, tokenizer.eos_token_id}
     is_used, is_trained = np.zeros((2, corpus.contents.highest + 1), bool)
-    for index in range(team.rank, len(corpus.train), team.size):
+    for index in range(group.rank, len(corpus.train), group.size):
         sample = corpus.train[index]
         is_used[sample.ids] = is_trained[sample.ids[sample.trained]] = True
         recorder.progress()
     own = [sorted(added.intersection(np.flatnonzero(mask).tolist())) for mask in (is_used, is_trained)]
-    by_rank = team.exchange(own, "the data's special tokens")
+    by_rank = group.exchange(own, "the data's special tokens")
     used, trained = (sorted(set().union(*lists)) for lists in zip(*by_rank, strict=True))
     return SpecialTokens(used, trained, [token for token in _end_tokens(tokenizer) if token in trained])
 

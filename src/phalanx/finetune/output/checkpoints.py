@@ -12,18 +12,18 @@ from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.output.disk_space import lacks_room_for_last
 from phalanx.finetune.output.folder import OutputFolder
 from phalanx.finetune.output.history import History
-from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.preparation import PreparedJob
 
 
 class Checkpoints:
-    def __init__(self, run: Prepared, history: History, guard: Guard, output: OutputFolder, team: JobGroup) -> None:
-        self._run, self._history, self._guard, self._output, self._team = run, history, guard, output, team
+    def __init__(self, run: PreparedJob, history: History, guard: Guard, output: OutputFolder, group: JobGroup) -> None:
+        self._run, self._history, self._guard, self._output, self._group = run, history, guard, output, group
         self._saved_step = history.step
         self._held: list[int] | None = None  # their steps, as of the last pruning
         self._needed: set[int] = set()
 
     def save(self) -> None:
-        self._team.on_main("preparing a checkpoint", self._output.settle)
+        self._group.on_main("preparing a checkpoint", self._output.settle)
         self._run.engine.save(self._output.checkpoints, self._history.model_dump(mode="json"))
         self._saved_step, self._held = self._history.step, None
         self.prune()
@@ -33,18 +33,18 @@ class Checkpoints:
         try:
             self.save()
         except ClusterError as error:
-            if not self._team.all_meet_with(error):
+            if not self._group.all_meet_with(error):
                 raise
-            self._team.say(f"warning: the last checkpoint could not be saved: {error}")
+            self._group.say(f"warning: the last checkpoint could not be saved: {error}")
 
     def save_last(self) -> None:
         """It lets a failed export be done again. But the model is worth more, so it comes first for space."""
         self.prune()
         if self._history.step == self._saved_step:
             return
-        lacks_room = partial(lacks_room_for_last, self._run, self._team.size, self._output.checkpoints)
-        if self._team.from_main("measuring output_dir", lacks_room):
-            self._team.say("warning: the last checkpoint could not be saved: the disk has room only for the model")
+        lacks_room = partial(lacks_room_for_last, self._run, self._group.size, self._output.checkpoints)
+        if self._group.from_main("measuring output_dir", lacks_room):
+            self._group.say("warning: the last checkpoint could not be saved: the disk has room only for the model")
         else:
             self.try_to_save()
 

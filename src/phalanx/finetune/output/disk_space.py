@@ -10,7 +10,7 @@ from phalanx.checkpoint.catalog import checkpoints_in
 from phalanx.engine import EngineInternals
 from phalanx.errors import ConfigError
 from phalanx.finetune.job_group import JobGroup
-from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.preparation import PreparedJob
 from phalanx.record.ring import EVENTS
 
 _TENSOR_BYTES = 200  # its entry in a file's header
@@ -19,10 +19,10 @@ _STEP_BYTES = 400  # a line of metrics
 _RECORD_BYTES = EVENTS.end + 4096  # a rank's ring, in whole pages
 
 
-def require_space(run: Prepared, done: int, team: JobGroup, checkpoints: Path) -> None:
+def require_space(run: PreparedJob, done: int, group: JobGroup, checkpoints: Path) -> None:
     """For a job that has `done` steps behind it. It can do without its last checkpoint."""
     every, keep = run.job.checkpoint.every, run.job.checkpoint.keep
-    checkpoint, model = checkpoint_bytes(run, team.size), _model_bytes(run)
+    checkpoint, model = checkpoint_bytes(run, group.size), _model_bytes(run)
     saves = steps = run.steps - done  # by the clock, any step may be followed by one
     if steps and isinstance(every, int):
         saves = (run.steps - 1) // every - done // every + 1
@@ -33,7 +33,7 @@ def require_space(run: Prepared, done: int, team: JobGroup, checkpoints: Path) -
     if (needed := need(saves, keep)) <= (free := shutil.disk_usage(checkpoints.parent).free):
         return
     is_refused = not saves or need(saves - 1, keep) > free
-    asked = needed + is_refused * team.size * _RECORD_BYTES  # the next run writes its records before it measures
+    asked = needed + is_refused * group.size * _RECORD_BYTES  # the next run writes its records before it measures
     finding = (
         f"{checkpoints.parent} has {decimal(free)} free and needs {decimal(asked)}, at {decimal(checkpoint)} a "
         f"checkpoint and {decimal(model)} for the model"
@@ -45,10 +45,10 @@ def require_space(run: Prepared, done: int, team: JobGroup, checkpoints: Path) -
         if need(saves, 1) < needed:
             advice += ", or lower checkpoint.keep"
         raise ConfigError(f"output_dir: {finding}; {advice}")
-    team.say(f"warning: {finding}; unless space is freed, the model is exported without the last checkpoint")
+    group.say(f"warning: {finding}; unless space is freed, the model is exported without the last checkpoint")
 
 
-def lacks_room_for_last(run: Prepared, ranks: int, checkpoints: Path) -> bool:
+def lacks_room_for_last(run: PreparedJob, ranks: int, checkpoints: Path) -> bool:
     """Whether the model fits, but not together with one more checkpoint."""
     model = _model_bytes(run)
     both = _peak(checkpoints, 1, run.job.checkpoint.keep, checkpoint_bytes(run, ranks), model)
@@ -64,7 +64,7 @@ def _peak(checkpoints: Path, saves: int, keep: int, checkpoint: int, model: int)
     return max(at_most * checkpoint, at_the_end * checkpoint + model) - scraps
 
 
-def checkpoint_bytes(run: Prepared, ranks: int) -> int:
+def checkpoint_bytes(run: PreparedJob, ranks: int) -> int:
     model, copies = run.engine.model, 1 + run.job.optimizer.moments  # with the master
     total = sum(buffer.nbytes for buffer in model.buffers()) + ranks * _SMALL_BYTES
     width = EngineInternals(run.engine).frozen_itemsize
@@ -76,7 +76,7 @@ def checkpoint_bytes(run: Prepared, ranks: int) -> int:
     return total
 
 
-def _model_bytes(run: Prepared) -> int:
+def _model_bytes(run: PreparedJob) -> int:
     model: Any = run.engine.model
     kept, copied = set(model.parameters()), sum(run.carried.values())
     if run.job.lora and not run.job.lora.merge:  # peft keeps both tables with an adapter on either

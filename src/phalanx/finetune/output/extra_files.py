@@ -4,12 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
-from phalanx.finetune.preparation import Inputs
+from phalanx.finetune.preparation import JobInputs
 
 GENERATION = "generation_config.json"
 
 
-def add_companions(folder: Path, inputs: Inputs) -> None:
+def add_companions(folder: Path, inputs: JobInputs) -> None:
     source = inputs.source
     try:
         source.tokenizer.save_pretrained(folder)
@@ -26,6 +26,6 @@ def add_companions(folder: Path, inputs: Inputs) -> None:
         path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
 
-def new_stop_tokens(inputs: Inputs) -> list[int]:
+def new_stop_tokens(inputs: JobInputs) -> list[int]:
     """The trained end tokens at which the base model does not stop generating."""
     return [token for token in inputs.tokens.ends if token not in inputs.source.stop_tokens]

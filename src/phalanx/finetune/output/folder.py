@@ -23,7 +23,7 @@ from phalanx.finetune.output.extra_files import add_companions
 from phalanx.finetune.output.history import History
 from phalanx.finetune.output.lease import Lease
 from phalanx.finetune.output.readback import read_back
-from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.preparation import PreparedJob
 
 RECEIPT = "phalanx.json"
 VISIBLE_SECONDS = 10.0  # a shared file system may take this long to show one host's file to another
@@ -86,14 +86,14 @@ class OutputFolder:
                 raise ConfigError(f"output_dir: {path} is not as it was saved; move {self.model} away to export again")
         return receipt.history
 
-    def require_shared(self, token: str, *, across_hosts: bool) -> None:
+    def require_shared(self, token: str, *, multi_node: bool) -> None:
         """Every rank writes its own part of a checkpoint."""
-        deadline = time.monotonic() + VISIBLE_SECONDS * across_hosts
+        deadline = time.monotonic() + (VISIBLE_SECONDS if multi_node else 0)
         while self._lease.token != token:
             if time.monotonic() >= deadline:
-                advice = (
-                    "all ranks must share it" + ", so put it on a file system that every host mounts" * across_hosts
-                )
+                advice = "all ranks must share it"
+                if multi_node:
+                    advice += ", so put it on a file system that every host mounts"
                 raise ConfigError(f"output_dir: {self.folder} is not the folder that rank 0 has; {advice}")
             for folder in (self.folder.parent, self.folder):
                 with suppress(OSError):
@@ -151,7 +151,7 @@ class OutputFolder:
         newest, step = next(iter(checkpoints_in(self.checkpoints)), (None, 0))
         return step, str(newest) if newest else None, bool(later)
 
-    def publish(self, run: Prepared, history: History) -> str | None:
+    def publish(self, run: PreparedJob, history: History) -> str | None:
         """Returns the name of a weight that is not finite, if there is one. Nothing is published then."""
         with self._writing(), ExitStack() as on_failure:
             on_failure.callback(shutil.rmtree, self.draft, ignore_errors=True)

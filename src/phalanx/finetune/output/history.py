@@ -14,7 +14,7 @@ from phalanx.config.differences import differences
 from phalanx.errors import ConfigError
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.guard.state import GuardState
-from phalanx.finetune.preparation import Inputs, Prepared
+from phalanx.finetune.preparation import JobInputs, PreparedJob
 
 # Keys and sections. What the data's keys lead to is compared as well.
 _SOURCE_OF_DATA = ("data.path", "data.subset", "data.split", "data.format", "data.columns")
@@ -95,7 +95,7 @@ class _Change(NamedTuple):
         return any(f"{self.key}.".startswith(f"{key}.") for key in keys) and not (but_not and self.is_in(but_not))
 
 
-def new_history(run: Prepared, ranks: int) -> History:
+def new_history(run: PreparedJob, ranks: int) -> History:
     inputs = run.inputs
     given, resolved = _settings(inputs.job), _settings(run.job)
     data, config = inputs.corpus.contents.fingerprint, inputs.source.fingerprint
@@ -112,7 +112,7 @@ def new_history(run: Prepared, ranks: int) -> History:
     )
 
 
-def changes_on_resuming(then: History, run: Prepared) -> list[str]:
+def changes_on_resuming(then: History, run: PreparedJob) -> list[str]:
     """The changes that take effect from the next step, or in the export if no step is left. Others are refused."""
     changes = _changes(then, then.resolved, run.job)
     holds = f"output_dir: {run.job.output_dir} holds a job at step {then.step}"
@@ -134,13 +134,13 @@ def changes_on_resuming(then: History, run: Prepared) -> list[str]:
     return list(map(str, changes))
 
 
-def trains_otherwise(then: History, run: Prepared) -> bool:
+def trains_otherwise(then: History, run: PreparedJob) -> bool:
     """Whether the same batches would now give other updates, for another reason than the job's length."""
     asked = _shaping(_changes(then, then.given, run.inputs.job))
     return any(not change.is_in(_CHOOSE_THE_EXPORT) for change in asked)
 
 
-def changes_since_finishing(then: History, inputs: Inputs) -> list[str]:
+def changes_since_finishing(then: History, inputs: JobInputs) -> list[str]:
     """The changes that would give the same model. Others are refused. A default may be spelled out, or left open."""
     unresolved = {change.key for change in _changes(then, then.resolved, inputs.job)}
     changes = [change for change in _changes(then, then.given, inputs.job) if change.key in unresolved]
@@ -163,7 +163,7 @@ def _shaping(changes: list[_Change]) -> list[_Change]:
     return [change for change in changes if not change.is_in(_SPARE_THE_MODEL, _EXCEPT_OF_ENGINE)]
 
 
-def _obstacle(then: History, inputs: Inputs, refused: list[_Change]) -> str | None:
+def _obstacle(then: History, inputs: JobInputs, refused: list[_Change]) -> str | None:
     if refused:
         return ", ".join(map(str, refused))
     model, earlier = inputs.job.model, ""

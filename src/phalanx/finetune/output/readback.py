@@ -8,10 +8,10 @@ from transformers import AutoConfig, AutoTokenizer
 
 from phalanx.checkpoint.hf.weight_files import stored_tensors
 from phalanx.errors import ConfigError, first_line
-from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.preparation import PreparedJob
 
 
-def read_back(folder: Path, run: Prepared, copied: Collection[str] = ()) -> str | None:
+def read_back(folder: Path, run: PreparedJob, copied: Collection[str] = ()) -> str | None:
     """Returns the name of a weight that is not finite, if there is one. Those that were `copied` are not judged."""
     source = run.inputs.source
     try:

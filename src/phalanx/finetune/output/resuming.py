@@ -12,48 +12,48 @@ from phalanx.finetune.guard.state import Rollback
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.output.folder import OutputFolder
 from phalanx.finetune.output.history import History, changes_on_resuming, new_history, trains_otherwise
-from phalanx.finetune.preparation import Prepared
+from phalanx.finetune.preparation import PreparedJob
 
 
-def resume(run: Prepared, output: OutputFolder, team: JobGroup, rollbacks: list[Rollback]) -> History:
+def resume(run: PreparedJob, output: OutputFolder, group: JobGroup, rollbacks: list[Rollback]) -> History:
     """`rollbacks` are given when one has just been decided, which no checkpoint knows of yet."""
-    now = new_history(run, team.size)
+    now = new_history(run, group.size)
     now.guard.rollbacks = rollbacks
-    if not team.from_main("looking for checkpoints", lambda: bool(checkpoints_in(output.checkpoints))):
+    if not group.from_main("looking for checkpoints", lambda: bool(checkpoints_in(output.checkpoints))):
         return now
-    then = _load(run, output, team)
-    changes = team.together("comparing the settings", partial(changes_on_resuming, then, run))
+    then = _load(run, output, group)
+    changes = group.together("comparing the settings", partial(changes_on_resuming, then, run))
     run.optimizer.param_groups[0].update(run.optimizer.defaults)  # the checkpoint has brought back its own
     only_export = then.step == run.steps and not then.unvalidated
-    team.say(f"resuming after step {then.step} of {run.steps}" + ("; only the export is left" if only_export else ""))
-    for change in [f"ranks were {then.ranks} and are now {team.size}"] * (then.ranks != team.size) + changes:
-        team.say(f"changed: {change}")
-    then.guard.rollbacks = rollbacks or _rollbacks_that_stand(then, run, team)
+    group.say(f"resuming after step {then.step} of {run.steps}" + ("; only the export is left" if only_export else ""))
+    for change in [f"ranks were {then.ranks} and are now {group.size}"] * (then.ranks != group.size) + changes:
+        group.say(f"changed: {change}")
+    then.guard.rollbacks = rollbacks or _rollbacks_that_stand(then, run, group)
     return now.model_copy(update={key: getattr(then, key) for key in ("step", "updates", "unvalidated", "guard")})
 
 
-def _rollbacks_that_stand(then: History, run: Prepared, team: JobGroup) -> list[Rollback]:
+def _rollbacks_that_stand(then: History, run: PreparedJob, group: JobGroup) -> list[Rollback]:
     """A batch that was too much for one learning rate may do no harm at another."""
     rollbacks = then.guard.rollbacks
     ahead = [rollback for rollback in rollbacks if rollback.first > then.step]
     if ahead and trains_otherwise(then, run):
-        team.say(f"with these settings, the job no longer leaves out {', '.join(map(str, ahead))}")
+        group.say(f"with these settings, the job no longer leaves out {', '.join(map(str, ahead))}")
         return [rollback for rollback in rollbacks if rollback not in ahead]
     if to_come := [rollback for rollback in rollbacks if rollback.last > then.step]:
-        team.say(f"after rolling back, the job leaves out {', '.join(map(str, to_come))}")
+        group.say(f"after rolling back, the job leaves out {', '.join(map(str, to_come))}")
     return rollbacks
 
 
-def _load(run: Prepared, output: OutputFolder, team: JobGroup) -> History:
+def _load(run: PreparedJob, output: OutputFolder, group: JobGroup) -> History:
     try:
         return History.model_validate(run.engine.load(output.checkpoints))
     except UsageError as error:
-        team.on_main("comparing the settings", partial(_refuse_by_key, run, output))
+        group.on_main("comparing the settings", partial(_refuse_by_key, run, output))
         raise ConfigError(
             f"output_dir: {error}; use the settings in {output.folder / 'resolved.yaml'}, or choose another output_dir"
         ) from None
     except ClusterError as error:
-        if not team.all_meet_with(error):
+        if not group.all_meet_with(error):
             raise
         raise ConfigError(
             f"output_dir: {error}; restore the files, or move {output.checkpoints} away to start again at step 1"
@@ -64,7 +64,7 @@ def _load(run: Prepared, output: OutputFolder, team: JobGroup) -> History:
         ) from None
 
 
-def _refuse_by_key(run: Prepared, output: OutputFolder) -> None:
+def _refuse_by_key(run: PreparedJob, output: OutputFolder) -> None:
     """The engine knows which tensor does not fit. The history knows which key has changed."""
     for path, _ in checkpoints_in(output.checkpoints):
         with suppress(DamageError, UsageError, ValidationError, OSError):

@@ -1,1 +1,1 @@
-"""What a job can train. A task gives the model's class, the encoding of samples, their collation and the loss."""
+"""What a job can train. `interface.py` defines a task, each folder holds one, and `registry.py` chooses among them."""

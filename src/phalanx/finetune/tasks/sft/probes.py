@@ -1,12 +1,12 @@
 """Finds out by experiment, on a few tokens in fp32, which short cuts give this model's own numbers.
 
 Nothing here knows a model by name, so a new architecture gets the same checks. The model may be sharded and in any
-precision: its weights are widened as they are read.
+precision: its weights are cast to fp32 as they are read.
 """
 
 import inspect
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
@@ -16,63 +16,66 @@ from torch import Tensor, nn
 
 from phalanx.errors import ConfigError
 from phalanx.finetune.data.packing import IGNORED
+from phalanx.finetune.tasks.interface import LossOptions, ReadFp32
+from phalanx.finetune.tasks.sft.causal_lm_loss import CausalLMLoss
 from phalanx.finetune.tasks.sft.head import LogitTransform
-from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.model.huggingface import inside_token_wrapper
 
-Widen = Callable[[Any], Tensor]  # a parameter's whole value in fp32
 
+def probe_head(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> LogitTransform | None:
+    """Returns the transform with which a chunked head gives the model's own loss, or None if only its logits do.
 
-def choose_objective(model: Any, length: int, widen: Widen = Tensor.float) -> CausalLMLoss:
-    """The chunked loss if it equals the model's own, else the loss on its logits. Other models are refused."""
+    A model with any other loss is refused.
+    """
     name = type(model).__name__
     first, second, third = _documents(model, length)
     ids = torch.stack([torch.cat([first, second]), torch.cat([first, third])])
     target = {"labels": nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORED)}
     target["lengths"] = ids.new_full((len(ids),), ids.shape[1])
-    with _probing(model, widen):
+    with _probing(model, read_fp32):
         own = model(input_ids=ids, labels=ids, use_cache=False)
         if not own.loss.isfinite():
             raise ConfigError(f"model: {name} gives a loss of {own.loss} before any training; its weights are damaged")
         if not _close(own.logits[0, : len(first)], own.logits[1, : len(first)]):
             raise ConfigError(f"model: {name} reads later tokens, so it is not a causal language model")
-        transform = _measure_transform(model, ids, own.logits.shape)
-        for objective in [CausalLMLoss(model, transform)] * (transform is not None) + [CausalLMLoss(model, None)]:
-            with objective.installed():
-                total, count = objective(model(input_ids=ids), target)
+        measured = _measure_transform(model, ids, own.logits.shape)
+        for transform in (measured, None) if measured else (None,):
+            loss_fn = CausalLMLoss(model, LossOptions(transform=transform))
+            with loss_fn.installed():
+                total, count = loss_fn(model(input_ids=ids, use_cache=False), target)
             if torch.allclose(total / count, own.loss.float(), rtol=1e-5, atol=1e-6):
-                return objective
+                return transform
     raise ConfigError(
         f"model: the loss of {name} is {own.loss:.6f} where next-token cross-entropy gives {total / count:.6f}, "
         "and phalanx train computes no other; train it with phalanx.Engine"
     )
 
 
-def isolates_documents(model: Any, length: int, widen: Widen = Tensor.float) -> bool:
-    """Whether a document packed behind another gets the logits that it gets at the start of a plain row."""
+def isolates_documents(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> bool:
+    """Returns whether a document that is packed behind another gets the logits that it gets at a sequence's start."""
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return False
     first, second, _ = _documents(model, length)
     positions = torch.arange(len(first), device=first.device).repeat(1, 2)
-    with _probing(model, widen):
+    with _probing(model, read_fp32):
         packed = model(input_ids=torch.cat([first, second])[None], position_ids=positions, use_cache=False).logits
         plain = model(input_ids=torch.cat([second, first])[None], use_cache=False).logits
     return _close(packed[0, len(first) :], plain[0, : len(first)])
 
 
-def takes_positions(model: Any, length: int, widen: Widen = Tensor.float) -> bool:
-    """Whether position ids that count from 0 give the logits that the model gives without any."""
+def takes_positions(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> bool:
+    """Returns whether position ids that count from 0 give the logits that the model gives without any."""
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return False
     ids = _documents(model, length)[:1]
     positions = torch.arange(ids.shape[1], device=ids.device)[None]
-    with _probing(model, widen):
+    with _probing(model, read_fp32):
         given = model(input_ids=ids, position_ids=positions, use_cache=False).logits
         return _close(given, model(input_ids=ids, use_cache=False).logits)
 
 
 def _measure_transform(model: Any, ids: Tensor, shape: torch.Size) -> LogitTransform | None:
-    """Has the head put out known values, and fits a `LogitTransform` to the logits that the model makes of them."""
+    """Makes the head output known values, and fits a `LogitTransform` to the logits that the model makes of them."""
     head = model.get_output_embeddings()
     if type(linear := inside_token_wrapper(head)) is not nn.Linear or linear.out_features != shape[-1]:
         return None
@@ -81,11 +84,11 @@ def _measure_transform(model: Any, ids: Tensor, shape: torch.Size) -> LogitTrans
     known[:2] = torch.tensor([tiny, huge])
     shapes = []
 
-    def put_out_known(_: nn.Module, args: Any, output: Tensor) -> Tensor:
+    def output_known(_: nn.Module, args: Any, output: Tensor) -> Tensor:
         shapes.append(output.shape)
         return known.view(shape).clone() if output.shape == shape else output
 
-    with head.register_forward_hook(put_out_known):
+    with head.register_forward_hook(output_known):
         logits = model(input_ids=ids, use_cache=False).logits.flatten()
     scale, top = logits[0].item() / tiny, logits[1].item()
     transform = LogitTransform(scale, cap=top if 0 < top < scale * huge / 2 else None)
@@ -99,21 +102,21 @@ def _documents(model: Any, length: int) -> Tensor:
 
 
 def _close(one: Tensor, other: Tensor) -> bool:
-    """Equal but for rounding. Logits are compared with their spread, since an offset common to all means nothing."""
+    """Compares logits up to rounding, relative to their spread, since an offset common to all means nothing."""
     return bool((one - other).abs().max() <= 1e-3 * one.std(dim=-1).max())
 
 
-class _Widened(UserDict[str, Any]):
-    """Stands in for a module's table of parameters."""
+class _Fp32Parameters(UserDict[str, Any]):
+    """Replaces a module's `_parameters`, and returns each parameter whole and in fp32."""
 
-    def __init__(self, parameters: dict[str, Any], widen: Widen) -> None:
-        self.data, self._own, self._widen = dict(parameters), parameters, widen
+    def __init__(self, parameters: dict[str, Any], read_fp32: ReadFp32) -> None:
+        self.data, self._own, self._read_fp32 = dict(parameters), parameters, read_fp32
 
     def __getitem__(self, name: str) -> Tensor | None:
         parameter = self.data[name]
         if parameter is None or not parameter.is_floating_point():
             return parameter
-        wide = self._widen(parameter)
+        wide = self._read_fp32(parameter)
         return wide if isinstance(wide, nn.Parameter) else nn.Parameter(wide, requires_grad=False)
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -122,11 +125,11 @@ class _Widened(UserDict[str, Any]):
 
 
 @contextmanager
-def _probing(model: nn.Module, widen: Widen) -> Iterator[None]:
-    widen = lru_cache(maxsize=2)(widen)  # a loop over experts reads the same two
+def _probing(model: nn.Module, read_fp32: ReadFp32) -> Iterator[None]:
+    read_fp32 = lru_cache(maxsize=2)(read_fp32)  # a loop over experts reads the same two
     with ExitStack() as undo, torch.no_grad():
         undo.callback(model.train, model.training)
         for module in model.eval().modules():
             undo.callback(setattr, module, "_parameters", module._parameters)
-            vars(module)["_parameters"] = _Widened(module._parameters, widen)
+            vars(module)["_parameters"] = _Fp32Parameters(module._parameters, read_fp32)
         yield

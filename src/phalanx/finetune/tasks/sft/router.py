@@ -22,7 +22,7 @@ class RouterLoss:
         self.weight: float = self._setting("router_aux_loss_coef", "aux_loss_coef") or 0.0
 
     def __call__(self, output: Any, lengths: Tensor | None, width: int) -> Tensor | None:
-        """Unweighted; None for a model that has none. The sequences have `lengths`, and are padded to `width`."""
+        """Returns the unweighted loss, if the model has one. The sequences have `lengths`, padded to `width`."""
         if not isinstance(padded := getattr(output, "aux_loss", None), Tensor):
             return None
         if lengths is None:

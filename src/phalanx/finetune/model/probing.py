@@ -1,0 +1,56 @@
+"""Runs a task's probes on rank 0, against weights that are sharded over all ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple
+from typing import Any
+
+import torch
+from torch import nn
+
+from phalanx.engine import Engine, EngineInternals
+from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.tasks.interface import ProbeResults, ReadFp32, Task
+from phalanx.finetune.tasks.sft.head import LogitTransform
+
+
+def probe_model(task: Task, model: Any, engine: Engine, group: JobGroup, *, length: int, pack: bool) -> ProbeResults:
+    """Returns the results on every rank, and warns of each short cut that the model rules out. Collective."""
+
+    def probe() -> list[Any] | None:
+        with EngineInternals(engine).unwrapped(), _serving_weights(engine, group) as read_fp32:
+            if not group.is_main:
+                return None
+            found = task.probe(model, length, read_fp32, pack=pack, on_gpu=engine.device.type == "cuda")
+            return [found.transform and astuple(found.transform), found.packed, found.with_positions]
+
+    transform, packed, positions = group.exchange(group.together("probing the model", probe), "the probes' results")[0]
+    name = type(model).__name__
+    if not transform:
+        group.say(f"warning: the head of {name} cannot be chunked, so each step holds all its logits")
+    if packed != pack:
+        group.say(f"warning: {name} does not isolate packed documents, so each gets a sequence of its own")
+    return ProbeResults(LogitTransform(*transform) if transform else None, packed, positions)
+
+
+@contextmanager
+def _serving_weights(engine: Engine, group: JobGroup) -> Iterator[ReadFp32]:
+    """Lets rank 0 read every parameter inside the block. The other ranks serve it as they leave the block."""
+    if engine.config.pipeline.size == engine.config.tensor.size == 1:
+        try:
+            yield torch.Tensor.float
+        finally:  # the others serve while they wait in an engine call, and its forward frees what was all-gathered
+            engine.predict({"input_ids": torch.zeros(int(group.is_main), 2, dtype=torch.long), "use_cache": False})
+        return
+    parameters, internals = list(engine.model.parameters()), EngineInternals(engine)
+    indices = {parameter: index for index, parameter in enumerate(parameters)}
+
+    def fetch(parameter: nn.Parameter | None) -> Any:
+        index = group.exchange(indices.get(parameter), "the probes' next parameter")[0]  # type: ignore[arg-type]
+        return None if index is None else internals.gather(parameters[index]).to(engine.device, torch.float32)
+
+    try:
+        yield fetch
+    finally:
+        while fetch(None) is not None:
+            pass

@@ -1,0 +1,77 @@
+"""Next-token cross-entropy, computed without materializing the logits.
+
+During training the head only records its input, and the loss applies it to the labelled positions (head.py).
+probes.py decides whether that gives the model's own loss; where it does not, the model keeps its head.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from phalanx.finetune.data.packing import IGNORED
+from phalanx.finetune.tasks.interface import LossOptions
+from phalanx.finetune.tasks.sft.head import head_loss
+from phalanx.finetune.tasks.sft.router import RouterLoss
+from phalanx.model.fusion import use_sparse_gradients
+from phalanx.model.huggingface import inside_token_wrapper
+from phalanx.model.patching import Order, wrap_method
+from phalanx.runtime.device import host_copy_of, upload
+
+
+class CausalLMLoss:
+    """A `loss_fn` for the engine, valid inside `installed()`."""
+
+    def __init__(self, model: Any, options: LossOptions) -> None:
+        self._model, self._options = model, options
+        self._head = model.get_output_embeddings()
+        self._hidden: Tensor | None = None
+        self._router = RouterLoss(model)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if self._options.transform:
+                wrap_method(self._head, "forward", self._record_hidden, undo, Order.ENTRY)
+            if self._options.sparse_embedding_grads:
+                use_sparse_gradients(self._model, undo)
+            yield
+
+    def __call__(self, output: Any, target: Mapping[str, Tensor]) -> tuple[Tensor, int]:
+        options = self._options
+        positions = _labelled_positions(target["labels"])
+        labels, count = target["labels"].flatten()[positions], len(positions)
+        if options.transform:
+            hidden, self._hidden = self._hidden, None
+            assert hidden is not None
+            total = head_loss(
+                hidden.flatten(0, -2).index_select(0, positions),
+                self._head.weight,
+                inside_token_wrapper(self._head).bias,
+                labels,
+                options.transform,
+                options.vocab_shard,
+                compiles=options.compile,
+                fuses=options.fuse,
+                on_gpu=options.on_gpu,
+            )
+        else:
+            total = cross_entropy(output.logits.flatten(0, -2)[positions].float(), labels, reduction="sum")
+        router_loss = self._router(output, target.get("lengths"), target["labels"].shape[-1])
+        if router_loss is not None:
+            total = total + self._router.weight * router_loss * count
+        return total, count
+
+    def _record_hidden(self, _: Any, hidden: Tensor) -> Tensor:
+        """Replaces the head's forward, and returns logits for no position."""
+        self._hidden = hidden
+        return hidden.new_zeros(*hidden.shape[:-2], 0, inside_token_wrapper(self._head).out_features)
+
+
+def _labelled_positions(labels: Tensor) -> Tensor:
+    """Returns indices into the flattened labels. It reads their CPU copy, so the host does not wait for the GPU."""
+    on_cpu = host_copy_of(labels)
+    is_labelled = (labels if on_cpu is None else on_cpu).flatten() != IGNORED
+    return upload(is_labelled.nonzero()[:, 0], labels.device)
