@@ -1,14 +1,25 @@
+import compileall
+import gc
+import os
+import sys
+
 import pytest
-import torch
 
 import simulated_cuda
 from simulated_cuda.reports import Reports, collecting_reports
+
+# Read when torch is imported. Tests of threaded kernels ask for more threads, which must not spin on a busy machine.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 
 REPORTS = pytest.StashKey[Reports]()
 
 
 def pytest_configure(config):
-    if simulated_cuda.is_active():
+    if not hasattr(config, "workerinput"):
+        # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile what it imports anew.
+        for folder in ("src", "tests"):
+            compileall.compile_dir(config.rootpath / folder, quiet=2)
+    if simulated_cuda.LIBRARY in os.environ:
         # The fork server outlives a test, so all tests of this process share one file.
         collecting = collecting_reports()
         config.stash[REPORTS] = collecting.__enter__()
@@ -17,6 +28,8 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    import torch
+
     for item in items:
         if item.get_closest_marker("gpu_core") or item.get_closest_marker("simulated_gpu"):
             item.add_marker(pytest.mark.gpu)
@@ -24,6 +37,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs the simulated CUDA device"))
         elif item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU, or the simulated one of `make test-gpu`"))
+
+
+def pytest_collection_finish(session):
+    if "support.ranks" in sys.modules and not session.config.option.collectonly:
+        sys.modules["support.ranks"].start_fork_server()  # now, so that it inherits no test's environment
+    gc.freeze()  # later collections need not visit the libraries' objects
 
 
 @pytest.hookimpl(wrapper=True)

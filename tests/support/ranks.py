@@ -1,4 +1,4 @@
-"""Runs a function on several real processes, forked from a server that has torch loaded."""
+"""Runs a function on several real processes, forked from a server that has imported what they need."""
 
 import io
 import multiprocessing
@@ -7,27 +7,29 @@ import sys
 import tempfile
 import time
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or a process that has looked for cards cannot fork
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or a process that has looked for GPUs cannot fork
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 if hasattr(os, "SCHED_BATCH"):  # with few cores, Gloo's threads preempt each other, which slows every collective
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",  # building any optimizer imports it
-        "phalanx.engine",
-        "transformers.models.bert.modeling_bert",
-        "transformers.models.gpt2.modeling_gpt2",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
+CONTEXT.set_forkserver_preload(["support.preload"])
+
+
+def start_fork_server():
+    """Starts the server unless it is running. Every rank inherits the environment of this moment."""
+    # Before Python 3.12.8, the server ignores this process's `sys.path`.
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        forkserver.ensure_running()
 
 
 class Died:
@@ -60,6 +62,7 @@ def _main(rank, size, folder, env, pipe, function, args, kwargs):
 
 def run_ranks(size, function, *args, env=None, limit=120, may_die=False, **kwargs):
     """Returns each rank's result of `function(*args, **kwargs)`, called inside a Gloo process group."""
+    start_fork_server()
     with tempfile.TemporaryDirectory() as folder:
         ranks, processes = {}, []
         try:
