@@ -1,6 +1,6 @@
-"""The parameter server against Gloo's all-reduce and DDP, on hosts that are network namespaces behind slow links.
+"""The parameter server against Gloo's all-reduce and DDP, on nodes that are network namespaces behind slow links.
 
-Usage: python benchmarks/servers.py [--rate MBIT] [SPARE_HOSTS...]
+Usage: python benchmarks/servers.py [--rate MBIT] [SPARE_NODES...]
 
 It needs Linux's user namespaces, `ip` and `tc`. All of its network exists only inside them.
 """
@@ -19,14 +19,14 @@ from race import print_ratio, take_turns
 
 WORKERS, NUMEL, ROUNDS = 4, 1 << 22, 5
 SWITCH = "10.0.0.254"
-TARGETS = {4: (1.35, 1.3), 0: (1 / 1.1, None)}  # by spare hosts: of an exchange, and of a step
+TARGETS = {4: (1.35, 1.3), 0: (1 / 1.1, None)}  # by spare nodes: of an exchange, and of a step
 
 
 def shell(script: str, *prefix: str) -> None:
     subprocess.run([*prefix, "sh", "-ec", script], check=True)
 
 
-def add_host(stack: ExitStack, number: int, rate: int) -> list[str]:
+def add_node(stack: ExitStack, number: int, rate: int) -> list[str]:
     """A namespace on the switch, limited in both directions. Returns the prefix of a command that runs in it."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     holder = stack.enter_context(subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; read line"], **pipes))
@@ -43,13 +43,13 @@ def run_job(spare: int, rate: int) -> None:
     shell(f"ip link set lo up; ip link add name switch type bridge; ip address add {SWITCH}/24 dev switch")
     shell("ip link set switch up")
     with ExitStack() as stack:
-        hosts = [add_host(stack, number, rate) for number in range(WORKERS + spare)]
+        nodes = [add_node(stack, number, rate) for number in range(WORKERS + spare)]
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         os.environ |= {"DMLC_NUM_WORKER": str(WORKERS), "DMLC_NUM_SERVER": str(spare), "PHALANX_RUN_DIR": folder}
         os.environ |= {"DMLC_PS_ROOT_URI": SWITCH, "DMLC_PS_ROOT_PORT": "29400", "GLOO_SOCKET_IFNAME": "wire"}
         os.environ |= {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
         launcher, processes = [sys.executable, "-m", "phalanx", "bpslaunch"], []
-        for number, prefix in enumerate([*hosts, []]):
+        for number, prefix in enumerate([*nodes, []]):
             role = "worker" if number < WORKERS else "server" if prefix else "scheduler"
             command = [sys.executable, __file__, "--part=worker"] if role == "worker" else launcher
             env = os.environ | {"DMLC_ROLE": role, "DMLC_WORKER_ID": str(number)}
@@ -91,7 +91,7 @@ def work() -> None:
 
     contenders = {"Gloo": partial(all_reduce, 1), "Gloo in 4 pieces": partial(all_reduce, 4)}
     contenders["Phalanx"] = lambda: sums.update(Phalanx=bps.push_pull(mine, average=False, name="x"))
-    race(f"sum of 16 MiB, {WORKERS} + {spare} hosts", contenders, targets[0])
+    race(f"sum of 16 MiB, {WORKERS} + {spare} nodes", contenders, targets[0])
     torch.testing.assert_close(sums["Phalanx"], sums["Gloo"])
 
     def trainer(wrap: Callable[[nn.Module], nn.Module]) -> "partial[None]":
@@ -107,22 +107,22 @@ def work() -> None:
     ddp = nn.parallel.DistributedDataParallel
     steps = {"DDP": trainer(ddp), "DDP with 2 MB buckets": trainer(partial(ddp, bucket_cap_mb=2))}
     steps["Phalanx"] = trainer(bps.DistributedDataParallel)
-    race(f"training step, {WORKERS} + {spare} hosts", steps, targets[1])
+    race(f"training step, {WORKERS} + {spare} nodes", steps, targets[1])
     torch.testing.assert_close(*(steps[name].args[0].state_dict() for name in ("Phalanx", "DDP")))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("spare_hosts", type=int, nargs="*", default=[4, 0])
+    parser.add_argument("spare_nodes", type=int, nargs="*", default=[4, 0])
     parser.add_argument("--rate", type=int, default=25, metavar="MBIT")
     parser.add_argument("--part", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.part == "worker":
         work()
     elif options.part == "job":
-        run_job(options.spare_hosts[0], options.rate)
+        run_job(options.spare_nodes[0], options.rate)
     else:
-        for count in options.spare_hosts:
+        for count in options.spare_nodes:
             command = [sys.executable, __file__, str(count), f"--rate={options.rate}", "--part=job"]
             subprocess.run(["unshare", "--map-root-user", "--net", *command], check=True)

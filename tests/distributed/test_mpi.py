@@ -112,7 +112,7 @@ def test_a_launcher_under_mpirun_needs_one_task_a_node(export):
     with pytest.raises(ConfigError, match="inside each of the tasks that mpirun started on one node"):
         place_launch(Flags(nproc="8"), "--nproc", "remove it")
     export(variables("Open MPI", 1, 2, 0, 1), MASTER_ADDR="n1")
-    assert place_launch(Flags(nproc="8"), "--nproc", "remove it") == (8, Nodes(2, 1, "n1", 29500, "a job of 2 hosts"))
+    assert place_launch(Flags(nproc="8"), "--nproc", "remove it") == (8, Nodes(2, 1, "n1", 29500, "a job of 2 nodes"))
 
 
 def launched_by(*arguments):
@@ -129,12 +129,12 @@ def launched_by(*arguments):
 
 def test_hazard_35_torchruns_variables_stand_for_flags(export):
     export(POD)
-    hosts = Nodes(2, 1, "n1", 29500, "a job of 2 hosts")
-    assert launched_by("train", "job.yaml") == launched_by("run", __file__) == (4, hosts)
+    nodes = Nodes(2, 1, "n1", 29500, "a job of 2 nodes")
+    assert launched_by("train", "job.yaml") == launched_by("run", __file__) == (4, nodes)
     assert launched_by("run", "--nproc=3", "--standalone", __file__) == (3, Nodes())
     with pytest.raises(ConfigError, match="PET_NNODES is 2, but no launcher started this process"):
         distributed.join_world(1)
     export(RANK="1", WORLD_SIZE="8")  # as a PyTorchJob's pod has them too
-    assert launched_by("run", __file__) == (4, hosts)
+    assert launched_by("run", __file__) == (4, nodes)
     export(LOCAL_RANK="0")
     assert launched_by("train", "job.yaml") is None

@@ -15,7 +15,7 @@ from phalanx import distributed
 from phalanx.cli.launch.flags import Flags
 from phalanx.cli.launch.launcher import place_launch
 from phalanx.cli.launch.nodes import Nodes
-from phalanx.distributed.slurm import current_step, first_host, seconds_left
+from phalanx.distributed.slurm import current_step, first_node, seconds_left
 from phalanx.distributed.store import serve_store
 from phalanx.errors import ClusterError, ConfigError
 from phalanx.runtime.device import pick_device
@@ -37,7 +37,7 @@ def export(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "first"),
+    ("nodes", "first"),
     [
         ("gpu7", "gpu7"),
         ("gpu7,gpu[1-2]", "gpu7"),
@@ -46,8 +46,8 @@ def export(monkeypatch):
         ("rack[2-3]-gpu[07,09]-ib,other[1-2]", "rack2-gpu07-ib"),
     ],
 )
-def test_the_first_host_of_a_compressed_list(hosts, first):
-    assert first_host(hosts) == first
+def test_the_first_node_of_a_compressed_list(nodes, first):
+    assert first_node(nodes) == first
 
 
 def test_a_task_knows_its_place_and_steps_get_ports_of_their_own(export):
@@ -75,21 +75,21 @@ def test_hazard_23_a_batch_script_and_sruns_shell_wait_for_no_one(export):
     assert current_step().size == 4
 
 
-@pytest.mark.parametrize(("cards", "chosen"), [(1, [0, 0, 0, 0]), (4, [0, 1, 2, 3])])
-def test_hazard_23_a_task_takes_the_card_that_it_sees(cards, chosen, monkeypatch):
+@pytest.mark.parametrize(("gpus", "chosen"), [(1, [0, 0, 0, 0]), (4, [0, 1, 2, 3])])
+def test_hazard_23_a_task_takes_the_gpu_that_it_sees(gpus, chosen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.cuda, "set_device", (current := []).append)
     assert [pick_device("auto", local_rank).index for local_rank in range(4)] == current == chosen
 
 
-def test_hazard_23_nproc_needs_one_task_a_host(export):
-    export(task_variables(2, [2, 1], "n[1-2]"))  # the task that is alone on its host is refused too
+def test_hazard_23_nproc_needs_one_task_a_node(export):
+    export(task_variables(2, [2, 1], "n[1-2]"))  # the task that is alone on its node is refused too
     with pytest.raises(ConfigError, match=r"inside each of the 2 tasks .* --ntasks-per-node=1"):
         place_launch(Flags(nproc="8"), "--nproc", "remove it")
     export(task_variables(2, [1, 1, 1], "n[1-3]"))
-    hosts = Nodes(3, 2, "n1", current_step().port, "Slurm step 4711.0 of 3 hosts")
-    assert place_launch(Flags(nproc="8"), "--nproc", "remove it") == (8, hosts)
+    nodes = Nodes(3, 2, "n1", current_step().port, "Slurm step 4711.0 of 3 nodes")
+    assert place_launch(Flags(nproc="8"), "--nproc", "remove it") == (8, nodes)
     assert place_launch(Flags(standalone=True), "--nproc", "remove it") == (1, Nodes())
 
 
@@ -113,9 +113,9 @@ def test_a_step_that_slurm_does_not_describe_is_launched_by_its_flags(export):
         mock.patch("phalanx.cli.launch.launcher.is_slurm_task"),
         mock.patch("phalanx.distributed.slurm.current_step") as step,
     ):
-        step.side_effect = ConfigError("give `phalanx run` its hosts")
+        step.side_effect = ConfigError("give `phalanx run` its nodes")
         assert place_launch(flags, "--nproc", "remove it") == (2, Nodes())
-        with pytest.raises(ConfigError, match="its hosts"):
+        with pytest.raises(ConfigError, match="its nodes"):
             place_launch(Flags(nproc="2"), "--nproc", "remove it")
 
 
@@ -156,7 +156,7 @@ def take_a_step():
     return distributed.join_world(1), loss, listening
 
 
-def test_the_tasks_of_one_host_train_together_on_loopback():
+def test_the_tasks_of_one_node_train_together_on_loopback():
     expected = [(distributed.World(rank, 2, rank, 2), 2.0, {"127.0.0.1"}) for rank in range(2)]
     assert srun(take_a_step, [0, 1], 2, free_port()) == expected
 

@@ -67,12 +67,12 @@ def hold_the_gil():
 
 def skip_a_collective():
     """The next one on the device, or under a plain pipeline the next sum."""
-    usual = Group._collective
+    original = Group._collective
 
     def skipping(group, kind, *arguments, **options):
         if kind == "exchange" or group.size == 1:
-            return usual(group, kind, *arguments, **options)
-        Group._collective = usual
+            return original(group, kind, *arguments, **options)
+        Group._collective = original
         return DONE
 
     Group._collective = skipping
@@ -108,7 +108,7 @@ def train(layout, fault, culprit, folder, timeout=3, device="cpu"):
     config = {**LAYOUTS[layout][1], "device": device, "timeout": float(timeout), "run_dir": folder}
     optimizer, struck = torch.optim.SGD(model.parameters(), lr=0.01), Path(folder, "struck")
     engine = phalanx.Engine(model, optimizer, config, loss_fn=nn.functional.mse_loss)
-    rows = torch.randn(STEPS, 12, 8)
+    samples = torch.randn(STEPS, 12, 8)
     engine.load(Path(folder, "checkpoints"), missing_ok=True)
 
     def strike():
@@ -118,8 +118,8 @@ def train(layout, fault, culprit, folder, timeout=3, device="cpu"):
     for step in range(engine.steps + 1, STEPS + 1):
         if engine.rank == int(culprit) and (fault == "slow" or (step == FAULTY_STEP and not struck.exists())):
             Planted.action = strike
-        share = rows[step - 1, engine.data_rank :: engine.data_size]
-        result = engine.train_step(share, share.roll(1, 1))
+        batch = samples[step - 1, engine.data_rank :: engine.data_size]
+        result = engine.train_step(batch, batch.roll(1, 1))
         if step % 2 == 0:
             engine.save(Path(folder, "checkpoints"))
     if engine.is_main:
@@ -131,9 +131,9 @@ def plain_loss():
     torch.manual_seed(0)
     model = nn.Sequential(*(Block() for _ in range(6)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for rows in torch.randn(STEPS, 12, 8):
+    for samples in torch.randn(STEPS, 12, 8):
         optimizer.zero_grad()
-        (loss := nn.functional.mse_loss(model(rows), rows.roll(1, 1))).backward()
+        (loss := nn.functional.mse_loss(model(samples), samples.roll(1, 1))).backward()
         optimizer.step()
     return loss.item()
 

@@ -12,7 +12,7 @@ from phalanx.diagnose.doctor import examine
 from phalanx.record import folders
 from phalanx.record.decoding import read_record
 
-ROWS = torch.ones(2, 4)
+BATCH = torch.ones(2, 4)
 
 
 def train(folder, steps):
@@ -20,7 +20,7 @@ def train(folder, steps):
     config = {"run_dir": folder, "device": "cpu"}
     engine = phalanx.Engine(model, torch.optim.SGD(model.parameters(), lr=0.1), config, loss_fn=nn.MSELoss())
     for _ in range(steps):
-        engine.train_step(ROWS, ROWS)
+        engine.train_step(BATCH, BATCH)
     return engine
 
 

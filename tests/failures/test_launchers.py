@@ -9,7 +9,7 @@ from failures import faults
 from finetune import tiny
 from finetune.jobs import finish
 
-from support.hosts import two_hosts
+from support.nodes import two_nodes
 from support.slurm import task_variables
 
 FULL = pytest.mark.full
@@ -80,17 +80,17 @@ def test_the_launcher_ends_with_the_diagnosis_and_leaves_no_process(fault, tmp_p
 @pytest.mark.parametrize(("fault", "kind"), [("gil", "missing_rank"), ("sigkill", "rank_killed")])
 def test_under_torchrun(fault, kind, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    with two_hosts() as hosts:  # torchrun's store listens on every interface
-        code, said = hosts.python(0, *torchrun, faults.__file__, "pair", fault, 1, tmp_path).end()
+    with two_nodes() as nodes:  # torchrun's store listens on every interface
+        code, said = nodes.python(0, *torchrun, faults.__file__, "pair", fault, 1, tmp_path).end()
     assert code == 1 and said.count(f"problem: {kind} on rank 1 at step 4\n") == 1, said
     assert verdict_on(tmp_path) == (kind, [1])
 
 
 @FULL
-def test_under_srun_on_two_hosts(tmp_path):
-    with two_hosts() as hosts:
+def test_under_srun_on_two_nodes(tmp_path):
+    with two_nodes() as nodes:
         arguments = [faults.__file__, "pair", "loop", 0, tmp_path]
-        tasks = [hosts.python(rank, *arguments, **task_variables(rank, [1, 1], "node[08-09]")) for rank in range(2)]
+        tasks = [nodes.python(rank, *arguments, **task_variables(rank, [1, 1], "node[08-09]")) for rank in range(2)]
         codes, said = zip(*(task.end() for task in tasks), strict=True)
     assert codes == (1, 1) and "".join(said).count("problem: missing_rank on rank 0 at step 4\n") == 1, said
 
@@ -119,35 +119,35 @@ def test_a_failure_that_would_only_repeat_is_not_retried(line, tmp_path):
 
 
 @FULL
-def test_a_job_that_loses_a_host_goes_on_with_the_other(tmp_path):
+def test_a_job_that_loses_a_node_goes_on_with_the_other(tmp_path):
     flags = ["--nnodes=1:2", "--max-restarts=1", "--rdzv-conf=last_call_timeout=20"]
-    with two_hosts() as hosts:
-        first, second = (hosts.phalanx(h, "run", *flags, faults.__file__, "pair", "loop", 1, tmp_path) for h in (0, 1))
+    with two_nodes() as nodes:
+        first, second = (nodes.phalanx(h, "run", *flags, faults.__file__, "pair", "loop", 1, tmp_path) for h in (0, 1))
         first.wait_for((tmp_path / "struck").exists)
-        hosts.shell(1, "ip link set wire down")
+        nodes.shell(1, "ip link set wire down")
         second.process.kill()
         code, said = first.end()
-    assert code == 0 and "phalanx: going on without host 1\nfinished on 1 ranks" in said, said
+    assert code == 0 and "phalanx: going on without node 1\nfinished on 1 ranks" in said, said
     assert float(said.split()[-1]) == pytest.approx(faults.plain_loss(), abs=2e-6)
 
 
 @FULL
 @pytest.mark.parametrize("culprit", [0, 1])
-def test_two_hosts_restart_together(culprit, tmp_path):
-    with two_hosts() as hosts:
+def test_two_nodes_restart_together(culprit, tmp_path):
+    with two_nodes() as nodes:
         arguments = ["--max-restarts=1", faults.__file__, "pair", "exception", culprit, tmp_path]
-        codes, said = zip(*(each.end() for each in [hosts.phalanx(h, "run", *arguments) for h in (0, 1)]), strict=True)
+        codes, said = zip(*(each.end() for each in [nodes.phalanx(h, "run", *arguments) for h in (0, 1)]), strict=True)
     assert codes == (0, 0) and "finished on 2 ranks" in said[0], said
     assert all(f"problem: rank_exception on rank {culprit} at step 4" in each for each in said)
 
 
 @FULL
-def test_a_failure_that_would_repeat_on_one_host_ends_both(tmp_path):
+def test_a_failure_that_would_repeat_on_one_node_ends_both(tmp_path):
     text = "import os, phalanx\nraise phalanx.ConfigError('no') if os.environ['RANK'] == '1' else SystemExit(3)"
-    with two_hosts() as hosts:
-        launchers = [hosts.phalanx(host, "run", "--max-restarts=3", script(tmp_path, text)) for host in (0, 1)]
+    with two_nodes() as nodes:
+        launchers = [nodes.phalanx(node, "run", "--max-restarts=3", script(tmp_path, text)) for node in (0, 1)]
         codes, said = zip(*(each.end() for each in launchers), strict=True)
-    assert codes == (1, 1) and "restart 2" not in said[0] and "host 1 (node09) ended with exit code 1" in said[0]
+    assert codes == (1, 1) and "restart 2" not in said[0] and "node 1 (node09) ended with exit code 1" in said[0]
 
 
 @FULL

@@ -7,13 +7,13 @@ import pytest
 
 SCRIPT = """
 import sys, threading, torch, torch.distributed as dist, phalanx
-door, fault, blocks = sys.argv[1:]
+api, fault, blocks = sys.argv[1:]
 dist.destroy_process_group = lambda *_: print("destroyed", flush=True) or fault == "none" or threading.Event().wait()
 if "abort" in blocks:
     dist.distributed_c10d._abort_process_group = lambda *_: threading.Event().wait()
 
 model, x = torch.nn.Linear(4, 4), torch.ones(2, 4)
-if door == "ps":
+if api == "ps":
     import phalanx.ps
     phalanx.ps.init()
     step = lambda: phalanx.ps.push_pull(x, name="x")
@@ -41,7 +41,7 @@ def launch(folder, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("door", "fault", "blocks", "words"),
+    ("api", "fault", "blocks", "words"),
     [
         ("engine", "exception", "abort", "rank_exception on rank 1"),
         ("ps", "exit", "", "on rank 1"),
@@ -50,8 +50,8 @@ def launch(folder, *arguments):
         pytest.param("engine", "exception", "abort, threads", "rank_exception on rank 1", marks=pytest.mark.full),
     ],
 )
-def test_hazard_42_a_rank_that_fails_destroys_no_group(door, fault, blocks, words, tmp_path):
-    done = launch(tmp_path, door, fault, blocks)
+def test_hazard_42_a_rank_that_fails_destroys_no_group(api, fault, blocks, words, tmp_path):
+    done = launch(tmp_path, api, fault, blocks)
     assert done.returncode and "destroyed" not in done.stdout and words in done.stderr, done.stderr
 
 

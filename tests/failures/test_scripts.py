@@ -19,10 +19,10 @@ import phalanx
 from phalanx.diagnose.doctor import examine
 from phalanx.record import exits
 from phalanx.record.attempt import process_mark
-from support.hosts import two_hosts
+from support.nodes import two_nodes
 from support.slurm import task_variables
 
-ROWS = torch.ones(2, 4)
+BATCH = torch.ones(2, 4)
 ENDS_UNEVENLY = """
 import time, torch, phalanx
 engine = phalanx.Engine(torch.nn.Linear(1, 1), config={"timeout": 60, "device": "cpu"})
@@ -50,7 +50,7 @@ def go_on_after_a_refusal(folder, fault, is_in_a_step):
         engine.load(folder / "nothing")
     if engine.rank == 1:
         engine.model.register_forward_hook(lambda *_: fault()) if is_in_a_step else fault()
-    for inputs, target in engine.loader(list(zip(ROWS, ROWS, strict=True)), 2):
+    for inputs, target in engine.loader(list(zip(BATCH, BATCH, strict=True)), 2):
         engine.train_step(inputs, target)
 
 
@@ -66,7 +66,7 @@ def close_whatever_happens(folder, is_in_a_step):
     try:
         if engine.rank == 1:
             engine.model.register_forward_hook(lambda *_: bad_input()) if is_in_a_step else bad_input()
-        engine.train_step(ROWS, ROWS)
+        engine.train_step(BATCH, BATCH)
     finally:
         engine.close()
 
@@ -82,7 +82,7 @@ def crash_beside(folder, habit):
     habit()
     if engine.rank == 1:
         bad_input()
-    engine.train_step(ROWS, ROWS)
+    engine.train_step(BATCH, BATCH)
 
 
 def a_thread_that_never_ends():
@@ -101,7 +101,7 @@ def test_a_crash_ends_the_job_and_is_named_in_a_script_with(habit, tmp_path):
 
 def miss_a_barrier(folder, fault):
     engine = start(folder)
-    engine.train_step(ROWS, ROWS)
+    engine.train_step(BATCH, BATCH)
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3))
     if engine.rank == 1:
         fault()
@@ -119,7 +119,7 @@ def stick_in_a_worker(folder):
         (folder / f"{os.getpid()}.worker").touch()
         time.sleep(60)
 
-    next(iter(start(folder).loader(ROWS, 2, num_workers=1, collate_fn=collate, multiprocessing_context="fork")))
+    next(iter(start(folder).loader(BATCH, 2, num_workers=1, collate_fn=collate, multiprocessing_context="fork")))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sigtimedwait")
@@ -135,8 +135,8 @@ def test_a_loaders_worker_that_is_stuck_does_not_outlive_its_rank(tmp_path):
 @pytest.mark.full
 def test_a_rank_that_outlives_the_one_with_the_store_prints_no_stack(tmp_path):
     (path := tmp_path / "script.py").write_text(ENDS_UNEVENLY)
-    with two_hosts() as hosts:
+    with two_nodes() as nodes:
         places = [task_variables(rank, [1, 1], "node[08-09]") for rank in range(2)]
-        tasks = [hosts.python(rank, path, PHALANX_RUN_DIR=str(tmp_path), **places[rank]) for rank in range(2)]
+        tasks = [nodes.python(rank, path, PHALANX_RUN_DIR=str(tmp_path), **places[rank]) for rank in range(2)]
         codes, said = zip(*(task.end() for task in tasks), strict=True)
     assert codes == (0, 0) and "frame #" not in said[1], said

@@ -25,7 +25,7 @@ from phalanx.record import recorder, watchdog
 from phalanx.record.folders import ALARM
 
 TIMEOUT, LONG = 1.5, 4.0
-ROWS = torch.ones(2, 4)
+BATCH = torch.ones(2, 4)
 
 
 def start(folder, **config):
@@ -35,7 +35,7 @@ def start(folder, **config):
 
 
 def compile_slowly():
-    torch.compile(lambda x: x + 1, backend=lambda graph, _: time.sleep(LONG) or graph.forward)(ROWS)
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: time.sleep(LONG) or graph.forward)(BATCH)
 
 
 def sit_in_a_debugger():
@@ -57,17 +57,17 @@ def evaluate_alone():
     model = nn.Linear(4, 4)
     for _ in range(20):
         time.sleep(LONG / 20)
-        model(ROWS)
+        model(BATCH)
 
 
 def one_rank_works(folder, work, transport):
     if work is compile_slowly:  # the first call's imports can take longer than this short timeout
-        torch.compile(lambda x: x, backend="eager")(ROWS)
+        torch.compile(lambda x: x, backend="eager")(BATCH)
     with start(folder, transport=transport) as engine:
-        engine.train_step(ROWS, ROWS)
+        engine.train_step(BATCH, BATCH)
         if engine.rank:
             work()
-        engine.train_step(ROWS, ROWS)
+        engine.train_step(BATCH, BATCH)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_rank_that_is_busy_may_keep_the_others_waiting_past_the_backends_timer
 def all_ranks_rest(folder):
     with start(folder) as engine:
         time.sleep(LONG)
-        engine.train_step(ROWS, ROWS)
+        engine.train_step(BATCH, BATCH)
 
 
 def test_hazard_44_ranks_that_are_all_silent_in_their_own_code_save_their_stacks_and_go_on(tmp_path):
@@ -104,7 +104,7 @@ def take_one_long_step(folder):
     model = nn.Sequential(*(Slow(4, 4) for _ in range(9)))
     config = {"timeout": TIMEOUT, "run_dir": folder, "device": "cpu"}
     with phalanx.Engine(model, torch.optim.SGD(model.parameters(), lr=0.1), config, loss_fn=nn.MSELoss()) as engine:
-        engine.train_step(ROWS, ROWS)
+        engine.train_step(BATCH, BATCH)
     assert not nn.modules.module._global_forward_pre_hooks
 
 
@@ -141,9 +141,9 @@ def never_collate(samples):
 def all_loaders_hang(folder, way):
     engine = start(folder)
     if way == "batches":
-        next(engine.batches(map(never_collate, ROWS)))
+        next(engine.batches(map(never_collate, BATCH)))
     workers = {"num_workers": 1, "multiprocessing_context": "fork"} if way == "workers" else {}
-    next(iter(engine.loader(ROWS, 2, collate_fn=never_collate, **workers)))
+    next(iter(engine.loader(BATCH, 2, collate_fn=never_collate, **workers)))
 
 
 @pytest.mark.parametrize("way", ["workers", "batches", pytest.param("no workers", marks=pytest.mark.full)])
@@ -158,7 +158,7 @@ def test_hazard_44_a_job_whose_loaders_all_hang_is_ended_and_explained(way, tmp_
 def all_ranks_hang(folder):
     engine = start(folder)
     engine.model.register_forward_hook(lambda *_: threading.Event().wait())
-    engine.train_step(ROWS, ROWS)
+    engine.train_step(BATCH, BATCH)
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -195,9 +195,9 @@ class Queued:
 
 def the_host_runs_ahead(folder):
     start(folder)
-    group = Group(RunsAhead(folder), Journal("card", range(3)), torch.device("cpu"), TIMEOUT, is_watched=True)
+    group = Group(RunsAhead(folder), Journal("gpu", range(3)), torch.device("cpu"), TIMEOUT, is_watched=True)
     for number in range(1, 3 if dist.get_rank() == 1 else 6):
-        group.all_reduce(ROWS, what=f"sum {number}").wait()
+        group.all_reduce(BATCH, what=f"sum {number}").wait()
     if dist.get_rank() != 1:
         with recorder.call("a read of the device", TIMEOUT):
             time.sleep(600)
@@ -215,7 +215,7 @@ def test_where_the_host_runs_ahead_the_first_operation_that_never_ended_is_named
 def leave_the_loop_early(folder):
     with start(folder, timeout=60) as engine:
         for _ in range(2 if engine.rank == 2 else 3):
-            engine.train_step(ROWS, ROWS)
+            engine.train_step(BATCH, BATCH)
 
 
 def test_a_rank_in_another_engine_call_is_named(tmp_path):
@@ -230,7 +230,7 @@ def get_over_an_error(folder):
     with start(folder, timeout=60) as engine:
         with pytest.raises(phalanx.UsageError):
             engine.train_step()
-        engine.train_step(ROWS, ROWS)
+        engine.train_step(BATCH, BATCH)
     assert not [thread for thread in threading.enumerate() if "watchdog" in thread.name]
     sys.exit(0)
 

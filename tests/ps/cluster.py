@@ -16,26 +16,26 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def variables(hosts, servers):
-    sizes = {"DMLC_NUM_WORKER": hosts, "DMLC_NUM_SERVER": servers, "BYTEPS_FORCE_DISTRIBUTED": 1}
+def variables(nodes, servers):
+    sizes = {"DMLC_NUM_WORKER": nodes, "DMLC_NUM_SERVER": servers, "BYTEPS_FORCE_DISTRIBUTED": 1}
     return {name: str(value) for name, value in sizes.items()} | {
         "DMLC_PS_ROOT_URI": "127.0.0.1",
         "DMLC_PS_ROOT_PORT": str(free_port()),
     }
 
 
-def run_job(hosts, local_size, servers, function, *args, env=None, on_server=serve, may_die=False):
+def run_job(nodes, local_size, servers, function, *args, env=None, on_server=serve, may_die=False):
     """The workers' results, then the servers' and the scheduler's. An `Error` is a result if processes `may_die`."""
-    env = variables(hosts, servers) | {"BYTEPS_LOCAL_SIZE": str(local_size)} | (env or {})
-    parts = hosts * local_size, local_size, on_server, may_die, function, args
-    return run_ranks(hosts * local_size + servers + 1, _play, *parts, env=env, may_die=may_die)
+    env = variables(nodes, servers) | {"BYTEPS_LOCAL_SIZE": str(local_size)} | (env or {})
+    parts = nodes * local_size, local_size, on_server, may_die, function, args
+    return run_ranks(nodes * local_size + servers + 1, _run_role, *parts, env=env, may_die=may_die)
 
 
-def on_workers(hosts, local_size, servers, function, *args, **options):
-    return run_job(hosts, local_size, servers, function, *args, **options)[: hosts * local_size]
+def on_workers(nodes, local_size, servers, function, *args, **options):
+    return run_job(nodes, local_size, servers, function, *args, **options)[: nodes * local_size]
 
 
-def _play(workers, local_size, on_server, may_fail, function, args):
+def _run_role(workers, local_size, on_server, may_fail, function, args):
     number = dist.get_rank()
     try:
         if number >= workers:

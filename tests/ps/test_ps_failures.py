@@ -14,7 +14,7 @@ import phalanx.ps as bps
 from phalanx.diagnose.doctor.records import explain_records
 from phalanx.errors import ClusterError, ConfigError, PhalanxWarning, UsageError
 from phalanx.ps import progress_thread
-from phalanx.ps.environment import PsCluster, Tuning, idle_variables, workers_to_start
+from phalanx.ps.environment import PsCluster, PsSettings, ignored_variables, workers_to_start
 from phalanx.ps.server import serve
 from phalanx.record import recorder
 from phalanx.record.folders import find_records
@@ -38,8 +38,8 @@ def _exchange(fault=None):
 
 
 def _serve_until(action):
-    sums, add_up = itertools.count(), progress_thread.add_up
-    progress_thread.add_up = lambda *terms: action() if next(sums) == 20 else add_up(*terms)
+    sums, sum_terms = itertools.count(), progress_thread.sum_terms
+    progress_thread.sum_terms = lambda *terms: action() if next(sums) == 20 else sum_terms(*terms)
     serve()
 
 
@@ -50,11 +50,11 @@ def _freeze():
 
 KILL = partial(signal.raise_signal, signal.SIGKILL)
 # Parts grow with the links' measured speed, and a tensor of one or two parts may never meet the server.
-THROUGH_EVERY_SUMMER = {"BYTEPS_PARTITION_BYTES": "65536"}
+THROUGH_EVERY_REDUCER = {"BYTEPS_PARTITION_BYTES": "65536"}
 
 
 def test_a_dead_server(tmp_path):
-    env = {"PHALANX_RUN_DIR": str(tmp_path)} | THROUGH_EVERY_SUMMER
+    env = {"PHALANX_RUN_DIR": str(tmp_path)} | THROUGH_EVERY_REDUCER
     *workers, server, scheduler = run_job(
         2, 2, 1, _exchange, on_server=partial(_serve_until, KILL), env=env, may_die=True
     )
@@ -91,7 +91,7 @@ def test_a_worker_that_waits_for_another_tensor_is_named_at_once(tmp_path):
 
 @pytest.mark.parametrize("culprit", [1, 3], ids=["worker", "server"])
 def test_a_process_that_hangs(culprit, tmp_path):
-    env = {"PHALANX_RUN_DIR": str(tmp_path), "PHALANX_PS_TIMEOUT": "6"} | THROUGH_EVERY_SUMMER
+    env = {"PHALANX_RUN_DIR": str(tmp_path), "PHALANX_PS_TIMEOUT": "6"} | THROUGH_EVERY_REDUCER
     fault, on_server = (partial(time.sleep, 100), serve) if culprit == 1 else (None, partial(_serve_until, _freeze))
     *processes, scheduler = run_job(3, 1, 1, _exchange, fault, on_server=on_server, env=env, may_die=True)
     assert all(isinstance(result, Died) for result in processes) and isinstance(scheduler, ClusterError)
@@ -145,8 +145,8 @@ def environment(monkeypatch):
 def test_bad_variables(variables, message, environment):
     environment(variables)
     with pytest.raises(ConfigError, match=message):
-        Tuning.read()
-        PsCluster.read().place(0, 1)
+        PsSettings.read()
+        PsCluster.read().rank_and_size(0, 1)
         PsCluster.read().endpoint()
 
 
@@ -169,7 +169,7 @@ def test_good_variables(environment):
         "DMLC_NUM_WORKER=3 DMLC_NUM_SERVER=0 DMLC_WORKER_ID=2 NVIDIA_VISIBLE_DEVICES=0,2 BYTEPS_SCHEDULING_CREDIT=4 "
         "BYTEPS_PARTITION_BYTES=100 BYTEPS_NCCL_GROUP_SIZE=4 DMLC_ENABLE_RDMA=1"
     )
-    assert (PsCluster.read().place(1, workers_to_start()), Tuning.read().credit) == ((5, 6), 400)
-    assert idle_variables().endswith(": BYTEPS_NCCL_GROUP_SIZE, DMLC_ENABLE_RDMA")
+    assert (PsCluster.read().rank_and_size(1, workers_to_start()), PsSettings.read().credit) == ((5, 6), 400)
+    assert ignored_variables().endswith(": BYTEPS_NCCL_GROUP_SIZE, DMLC_ENABLE_RDMA")
     os.environ["BYTEPS_GLOBAL_RANK"] = "0"
-    assert PsCluster.read().place(1, 2) == (0, 6)
+    assert PsCluster.read().rank_and_size(1, 2) == (0, 6)

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import pytest
 from ps.cluster import free_port, variables
 
-from phalanx.cli.launch.roles import cast_servers
+from phalanx.cli.launch.roles import ProcessCounts, assign_roles
 from phalanx.errors import ConfigError
-from support.hosts import two_hosts
+from support.nodes import two_nodes
 
 FULL = pytest.mark.full
 pytestmark = pytest.mark.timeout(400)
@@ -67,19 +67,19 @@ def test_torchrun_and_plain_python(script):
     assert alone(sys.executable, script) == (0, ["0/1 0/1 1"])
 
 
-def test_a_spare_host(script):
-    with two_hosts() as hosts:
-        spare = hosts.phalanx(0, "run", "--nproc=0", "--servers=1", "--run-dir", script.parent, script)
-        code, said = hosts.phalanx(1, "run", "--nproc=2", "--servers=1", "--run-dir", script.parent, script).end()
+def test_a_spare_node(script):
+    with two_nodes() as nodes:
+        spare = nodes.phalanx(0, "run", "--nproc=0", "--servers=1", "--run-dir", script.parent, script)
+        code, said = nodes.phalanx(1, "run", "--nproc=2", "--servers=1", "--run-dir", script.parent, script).end()
         assert (code, sorted(said.splitlines())) == TWO
         assert spare.end() == (0, "")
 
 
-def roles(hosts, servers, *command, **more):
-    env = variables(hosts, servers) | more
+def roles(nodes, servers, *command, **more):
+    env = variables(nodes, servers) | more
     workers = [
-        ([*PHALANX, "bpslaunch", *command], env | {"DMLC_ROLE": "worker", "DMLC_WORKER_ID": str(host)})
-        for host in range(hosts)
+        ([*PHALANX, "bpslaunch", *command], env | {"DMLC_ROLE": "worker", "DMLC_WORKER_ID": str(node)})
+        for node in range(nodes)
     ]
     others = [([*PHALANX, "bpslaunch"], env | {"DMLC_ROLE": role}) for role in ["server"] * servers + ["scheduler"]]
     return together(*workers, *others)
@@ -98,7 +98,7 @@ def test_bpslaunch_with_a_failing_worker(script):
 
 
 @FULL
-def test_bpslaunch_on_one_host_needs_no_scheduler(script):
+def test_bpslaunch_on_one_node_needs_no_scheduler(script):
     one = {"DMLC_NUM_WORKER": "1", "DMLC_NUM_SERVER": "1", "NVIDIA_VISIBLE_DEVICES": "0,1"}
     assert alone(*PHALANX, "bpslaunch", f"{sys.executable} {script}", DMLC_ROLE="worker", **one) == TWO
     assert alone(*PHALANX, "bpslaunch", DMLC_ROLE="server", **one) == (0, [])
@@ -155,15 +155,15 @@ def test_bpslaunch_refuses(role, message):
     ("counts", "servers", "ranks"),
     [([2], 2, [[0, 1, 2, 3]]), ([2, 1], 3, [[0, 1, 3, 5], [2, 4]]), ([0, 2, 0, 2], 3, [[4, 6], [0, 1], [5], [2, 3]])],
 )
-def test_servers_go_to_spare_hosts_or_else_beside_workers(counts, servers, ranks):
-    casts = [cast_servers([], [(count, servers) for count in counts], host) for host in range(len(counts))]
-    assert [[role.rank for role in cast.roles] for cast in casts] == ranks
+def test_servers_go_to_spare_nodes_or_else_beside_workers(counts, servers, ranks):
+    asked = [ProcessCounts(count, servers) for count in counts]
+    assert [[role.rank for role in assign_roles([], asked, node).roles] for node in range(len(counts))] == ranks
 
 
 @pytest.mark.parametrize(
-    ("offers", "message"),
+    ("counts", "message"),
     [([(1, 1), (1, 0)], "must give one number"), ([(0, 1)], "no worker"), ([(1, 1), (0, 1), (0, 1)], "2 or more")],
 )
-def test_hosts_that_do_not_make_a_job(offers, message):
+def test_nodes_that_do_not_make_a_job(counts, message):
     with pytest.raises(ConfigError, match=message):
-        cast_servers([], offers, 0)
+        assign_roles([], [ProcessCounts(*node) for node in counts], 0)

@@ -1,4 +1,4 @@
-"""Each way to train equals one plain process on the workers' rows together."""
+"""Each way to train equals one plain process on the workers' samples together."""
 
 import copy
 import gc
@@ -20,11 +20,11 @@ from phalanx.ps.parallel import DistributedDataParallel
 from support.parity import adamw, assert_close, sgd
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "digits.py"
-STEPS, ROWS = 4, 24
+STEPS, BATCH_SIZE = 4, 24
 
 
 class Net(nn.Module):
-    """Only a step's first row uses `rare`, and none uses `unused`. `frozen` thaws later."""
+    """Only a step's first sample uses `rare`, and none uses `unused`. `frozen` is unfrozen later."""
 
     def __init__(self, seed=0):
         torch.manual_seed(seed)
@@ -39,9 +39,9 @@ class Net(nn.Module):
 
 
 def batch(step, rank=0, size=1):
-    rows = torch.randn(ROWS, 8, generator=torch.Generator().manual_seed(step))
-    rows[0, 0] = 0
-    return rows[rank::size, :6], rows[rank::size, 6:]
+    samples = torch.randn(BATCH_SIZE, 8, generator=torch.Generator().manual_seed(step))
+    samples[0, 0] = 0
+    return samples[rank::size, :6], samples[rank::size, 6:]
 
 
 def lbfgs(parameters):

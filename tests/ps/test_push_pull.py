@@ -12,7 +12,7 @@ import phalanx.ps as bps
 from support.parity import assert_close
 from support.ranks import run_ranks
 
-# Hosts, workers on each, and spare servers.
+# Nodes, workers on each, and spare servers.
 LAYOUTS = [(3, 1, 0), (2, 2, 1), (1, 3, 2)]
 SMALL_PARTS = {"BYTEPS_PARTITION_BYTES": "1000"}
 TYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.float8_e4m3fn]
@@ -42,7 +42,7 @@ def test_hazard_18_tensors_of_any_type_and_shape_are_matched_by_name(layout):
         exact = sum(noise(rank, shape, dtype).to(wide) for rank in range(len(results))) / len(results) ** average
         assert (found.dtype, found.shape) == (dtype, shape)
         if dtype.is_floating_point or dtype.is_complex:
-            rounding = 4 * torch.finfo(dtype).eps  # of a host's sum, and of the whole
+            rounding = 4 * torch.finfo(dtype).eps  # of a node's sum, and of the whole
             torch.testing.assert_close(found.to(wide), exact, rtol=rounding, atol=rounding)
         else:
             assert torch.equal(found.to(wide), exact.floor())
@@ -51,7 +51,7 @@ def test_hazard_18_tensors_of_any_type_and_shape_are_matched_by_name(layout):
 
 def _forms():
     rank, found = bps.rank(), {}
-    found["seat"] = rank, bps.size(), bps.local_rank(), bps.local_size()
+    found["info"] = rank, bps.size(), bps.local_rank(), bps.local_size()
     bps.declare("kept")
     mine = noise(rank, (40, 30)).t()[::2]
     found["new"] = bps.push_pull(mine, name="kept")
@@ -78,7 +78,7 @@ def _forms():
 def test_each_form_of_push_pull():
     average = sum(noise(rank, (40, 30)) for rank in range(4)).t()[::2] / 4
     for rank, found in enumerate(on_workers(2, 2, 1, _forms, env=SMALL_PARTS)):
-        assert (found["seat"], found["sum"], found["inference"]) == ((rank, 4, rank % 2, 2), 10, 1.5)
+        assert (found["info"], found["sum"], found["inference"]) == ((rank, 4, rank % 2, 2), 10, 1.5)
         assert_close([found["new"], found["async"], found["in place"]], [average] * 3)
         assert_close(found["fp16"], torch.full((3,), 60000.0))
         assert found["narrow"].tolist() == [127, -128]
@@ -101,7 +101,7 @@ def test_sums_are_repeatable_whatever_the_timing_and_the_credit():
 
 def _one_large():
     bps.push_pull(torch.ones(1 << 20), name="large")
-    return bps.ops.current_session().member.progress_thread.summed_bytes
+    return bps.ops.current_session().connection.progress_thread.summed_bytes
 
 
 def test_servers_and_workers_sum_the_papers_shares():
@@ -176,7 +176,8 @@ def test_an_existing_process_group_is_used_and_left_as_it_was():
 
 def _from_a_thread():
     first, second = ("a", "b") if bps.rank() else ("b", "a")
-    late = threading.Timer(3 * bps.deadlock.PATIENCE_SECONDS, bps.push_pull, [torch.ones(1)], {"name": second})
+    bps.session.CHECK_SECONDS = 0.1
+    late = threading.Timer(10 * bps.session.CHECK_SECONDS, bps.push_pull, [torch.ones(1)], {"name": second})
     late.start()
     found = bps.push_pull(torch.ones(1), name=first).item()
     late.join()

@@ -1,4 +1,4 @@
-"""Stands in for BytePS's launcher, which each host runs once for each role."""
+"""Replaces BytePS's launcher, which each node runs once for each role."""
 
 import os
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ import typer
 from phalanx.cli.launch.flags import Flags
 from phalanx.cli.launch.launcher import launch
 from phalanx.cli.launch.nodes import Nodes
-from phalanx.cli.launch.roles import Cast, Role
+from phalanx.cli.launch.roles import NodeRoles, ProcessRole
 from phalanx.errors import ConfigError
 
-# What a launcher sets for a job of one host, and would mislead a worker of a larger one.
-_OF_ONE_HOST = (
+# The launcher sets these for a job of one node, and they would mislead a worker of a larger one.
+_SINGLE_NODE_VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
     *("TORCHELASTIC_USE_AGENT_STORE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
 )
@@ -21,7 +21,7 @@ _OF_ONE_HOST = (
 
 def bpslaunch(
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="[COMMAND]...", help="A worker's, for a shell.")
+        list[str] | None, typer.Argument(metavar="[COMMAND]...", help="The shell command of a worker.")
     ] = None,
 ) -> None:
     """Start a worker, server or scheduler of a job that BytePS's variables describe."""
@@ -38,22 +38,23 @@ def bpslaunch(
 def _start_workers(words: Sequence[str]) -> int:
     if not words:
         raise ConfigError("a worker needs a command, as in: phalanx bpslaunch python train.py")
-    from phalanx.ps.environment import PsCluster, Tuning, workers_to_start
+    from phalanx.ps.environment import PsCluster, PsSettings, workers_to_start
     from phalanx.ps.rank_info import report_exit
 
-    Tuning.read()
+    PsSettings.read()
     cluster, count = PsCluster.read(), workers_to_start()
     if count > 1 and os.environ.get("BYTEPS_GLOBAL_RANK"):
-        raise ConfigError(f"BYTEPS_GLOBAL_RANK would give this host's {count} workers one rank; unset it")
-    host, own = cluster.host(), {}
+        raise ConfigError(f"BYTEPS_GLOBAL_RANK would give this node's {count} workers one rank; unset it")
+    node, inherited = cluster.node_rank(), {}
     if cluster.is_distributed:
         cluster.endpoint()
-        own = {name: os.environ.get(name) for name in _OF_ONE_HOST}
+        inherited = {name: os.environ.get(name) for name in _SINGLE_NODE_VARIABLES}
     roles = []
     for local_rank in range(count):
-        variables = own | {"BYTEPS_LOCAL_RANK": str(local_rank), "BYTEPS_LOCAL_SIZE": str(count)}
-        roles.append(Role(cluster.place(local_rank, count)[0], ("/bin/sh", "-c", " ".join(words)), variables))
-    code = launch(Cast(roles, cluster.hosts * count + cluster.servers, host), count, Nodes(), Flags())
+        variables = inherited | {"BYTEPS_LOCAL_RANK": str(local_rank), "BYTEPS_LOCAL_SIZE": str(count)}
+        roles.append(ProcessRole(cluster.rank_and_size(local_rank, count)[0], variables))
+    work = NodeRoles(("/bin/sh", "-c", " ".join(words)), roles, cluster.nodes * count + cluster.servers, node)
+    code = launch(work, count, Nodes(), Flags())
     if code and cluster.is_distributed:
-        report_exit(cluster, f"the workers with DMLC_WORKER_ID={host} ended with code {code}")
+        report_exit(cluster, f"the workers with DMLC_WORKER_ID={node} ended with code {code}")
     return code

@@ -1,4 +1,4 @@
-"""Which of a host's addresses and interfaces a job uses. Nothing here sends a packet."""
+"""Finds which of a node's addresses and interfaces a job uses. Nothing here sends a packet."""
 
 import ipaddress
 import os
@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 LOOPBACK = "127.0.0.1"
-_FAR_AWAY = ("192.0.2.1", "2001:db8::1")  # reserved for documentation, so only a default route leads there
+_OFF_LINK = ("192.0.2.1", "2001:db8::1")  # reserved for documentation, so only a default route leads there
 _FAMILIES = (socket.AF_INET, socket.AF_INET6)
 
 
@@ -49,18 +49,18 @@ def address_to_serve(name: str) -> str:
     return ours[0] if ours and is_loopback(outward) else outward
 
 
-def addresses_to_visit(name: str) -> list[str]:
+def candidate_addresses(name: str) -> list[str]:
     """Returns where a server that was opened for `name` may listen, as seen from this node."""
     return [name, *_own_addresses(psutil.net_if_addrs())] if _is_own_name_for_loopback(name) else [name]
 
 
 def has_public_name() -> bool:
-    """Whether Gloo's own choice, the first usable address of this host's name, can be reached from other hosts."""
+    """Returns whether other nodes can reach Gloo's default address, the first usable one of this hostname."""
     return not is_loopback(next(filter(is_ours, resolve(socket.gethostname())), LOOPBACK))
 
 
 def interface_towards(addresses: Iterable[str]) -> str | None:
-    """The one that leads to, or holds, the first of `addresses` that is not loopback and has a route."""
+    """Returns the interface that leads to, or has, the first of `addresses` that has a route and is not loopback."""
     for address in addresses:
         if not is_loopback(address):
             with suppress(OSError), socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
@@ -70,7 +70,7 @@ def interface_towards(addresses: Iterable[str]) -> str | None:
 
 
 def interface_of(address: str) -> str | None:
-    """The interface that has this IPv6 address, or this as its first IPv4 address."""
+    """Returns the interface that has this IPv6 address, or this as its first IPv4 address."""
     family, packed = _family(address), ipaddress.ip_address(address).packed
     for name, entries in psutil.net_if_addrs().items():
         held = [ipaddress.ip_address(entry.address).packed for entry in entries if entry.family == family]
@@ -80,7 +80,7 @@ def interface_of(address: str) -> str | None:
 
 
 def _is_own_name_for_loopback(name: str) -> bool:
-    """Debian gives a node's own name the address 127.0.1.1."""
+    """Returns whether `name` is this hostname and resolves only to loopback, as to 127.0.1.1 on Debian."""
     label = name.lower().partition(".")[0]
     is_own = label == socket.gethostname().lower().partition(".")[0] and label != "localhost"
     return is_own and name not in (addresses := resolve(name)) and all(map(is_loopback, addresses))
@@ -88,7 +88,7 @@ def _is_own_name_for_loopback(name: str) -> bool:
 
 def _outward_address() -> str:
     """Returns the address of Gloo's interface if one is set, else that of the default route, else any but loopback."""
-    chosen = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("DMLC_INTERFACE") or interface_towards(_FAR_AWAY)
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("DMLC_INTERFACE") or interface_towards(_OFF_LINK)
     running = [name for name, state in psutil.net_if_stats().items() if state.isup]
     return next(iter(_own_addresses((chosen or "").split(",")[:1]) or _own_addresses(running)), LOOPBACK)
 

@@ -1,4 +1,4 @@
-"""What Slurm tells a task about its job.
+"""Reads what Slurm tells a task about its job.
 
 Invariant: only a step's variables count. A batch script has SLURM_PROCID and SLURM_NTASKS too, and is one process.
 """
@@ -28,7 +28,7 @@ class SlurmStep:
     local_rank: int
     host: int
     tasks_by_host: tuple[int, ...]
-    first_host: str
+    first_node: str
 
     @property
     def name(self) -> str:
@@ -36,8 +36,8 @@ class SlurmStep:
 
     @property
     def address(self) -> str:
-        """Where the tasks meet."""
-        return "127.0.0.1" if len(self.tasks_by_host) == 1 else os.environ.get("MASTER_ADDR") or self.first_host
+        """The address of the tasks' store."""
+        return "127.0.0.1" if len(self.tasks_by_host) == 1 else os.environ.get("MASTER_ADDR") or self.first_node
 
     @property
     def port(self) -> int:
@@ -45,7 +45,7 @@ class SlurmStep:
 
 
 def current_step() -> SlurmStep | None:
-    """None unless srun has started this command several times."""
+    """Returns None unless srun has started this command several times."""
     size = number_in("SLURM_STEP_NUM_TASKS") or 1
     if size == 1 or _is_typed_in_a_shell():
         return None
@@ -53,23 +53,23 @@ def current_step() -> SlurmStep | None:
     needed = (*numbers, "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE")
     if missing := [name for name in needed if not os.environ.get(name, "").strip()]:
         raise ConfigError(f"srun started {size} tasks, but there is no {', '.join(missing)}; pass Slurm's variables on")
-    job, number, rank, local_rank, host = (number_in(name) or 0 for name in numbers)
-    tasks = _tasks_by_host(os.environ["SLURM_STEP_TASKS_PER_NODE"])
-    if sum(tasks) != size or host >= len(tasks):
+    job, number, rank, local_rank, node = (number_in(name) or 0 for name in numbers)
+    tasks = _parse_tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])
+    if sum(tasks) != size or node >= len(tasks):
         raise ConfigError(
-            f"srun started {size} tasks, but SLURM_STEP_TASKS_PER_NODE lists {sum(tasks)} on {len(tasks)} hosts, "
-            f"and this is host {host}; for a heterogeneous job, give `phalanx run` its hosts with --nnodes"
+            f"srun started {size} tasks, but SLURM_STEP_TASKS_PER_NODE lists {sum(tasks)} on {len(tasks)} nodes, "
+            f"and this is node {node}; for a heterogeneous job, give `phalanx run` its nodes with --nnodes"
         )
-    return SlurmStep(job, number, rank, size, local_rank, host, tasks, first_host(os.environ["SLURM_STEP_NODELIST"]))
+    return SlurmStep(job, number, rank, size, local_rank, node, tasks, first_node(os.environ["SLURM_STEP_NODELIST"]))
 
 
-def first_host(hosts: str) -> str:
-    """`rack[2-3]-gpu[07,09],login` starts with `rack2-gpu07`."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts.strip()).partition(",")[0]
+def first_node(nodes: str) -> str:
+    """Returns the first name in a compressed list: `rack2-gpu07` for `rack[2-3]-gpu[07,09],login`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes.strip()).partition(",")[0]
 
 
 def seconds_left() -> float | None:
-    """Until the job's time limit, if there is one."""
+    """Returns the time until the job's time limit, if there is one."""
     if end := number_in("SLURM_JOB_END_TIME"):
         return end - time.time()
     if not (job := number_in("SLURM_JOB_ID")):
@@ -84,8 +84,8 @@ def seconds_left() -> float | None:
     return sum(int(part or 0) * unit for part, unit in zip(left.groups(), (86_400, 3600, 60, 1), strict=True))
 
 
-def _tasks_by_host(text: str) -> tuple[int, ...]:
-    """`2(x3),1` is 2, 2, 2, 1."""
+def _parse_tasks_per_node(text: str) -> tuple[int, ...]:
+    """Expands `2(x3),1` to 2, 2, 2, 1."""
     tasks: list[int] = []
     for entry in text.strip().split(","):
         if not (found := re.fullmatch(r"(\d+)(?:\(x(\d+)\))?", entry)):
@@ -95,6 +95,6 @@ def _tasks_by_host(text: str) -> tuple[int, ...]:
 
 
 def _is_typed_in_a_shell() -> bool:
-    """Under `srun --pty bash` only task 0 runs what is typed, and its shell gives each command a process group."""
+    """Detects `srun --pty bash`, where only task 0 runs what is typed, in a process group of its own."""
     has_terminal = "SLURM_PTY_PORT" in os.environ and number_in("SLURM_PROCID") == 0
     return has_terminal and os.getpgrp() != number_in("SLURM_TASK_PID")

@@ -1,4 +1,4 @@
-"""Torch's TCP store, where a job's processes first meet. It bears the job's name, so two jobs never mix."""
+"""Opens and connects to torch's TCP store, where a job's processes first meet. It is named, so jobs never mix."""
 
 import os
 import socket
@@ -13,12 +13,12 @@ from phalanx.distributed import network
 from phalanx.errors import ClusterError
 
 _NAME = "phalanx/job"
-_KNOCK_SECONDS = 3.0
+_PROBE_SECONDS = 3.0
 _NAMING_SECONDS = 5.0  # a store is named as soon as it is open
 
 
 def serve_store(address: str, port: int, job: str, timeout: float) -> dist.TCPStore:
-    """Raises OSError if the port is taken. With port 0 it takes a free one."""
+    """Opens a store on one address. Raises OSError if the port is taken; with port 0 it takes a free one."""
     # A store opens its own socket on every interface. Given one that is bound, it keeps it, so no other job can take
     # the port in between; an agent's store then shares this one's server.
     listener, limit = network.listen(address, port), timedelta(seconds=timeout)
@@ -33,11 +33,11 @@ def serve_store(address: str, port: int, job: str, timeout: float) -> dist.TCPSt
 
 
 def why_not_served(error: OSError) -> str:
-    """Without the address that Python adds."""
+    """Returns why a bind failed, without the address that Python adds."""
     return os.strerror(error.errno) if error.errno else str(error)
 
 
-def where_served(name: str, host: str) -> str:
+def address_hint(name: str, host: str) -> str:
     """Returns a hint for nodes that never came, if the store's `host` is not what `name` resolves to."""
     if host == name:
         return ""
@@ -47,27 +47,27 @@ def where_served(name: str, host: str) -> str:
     )
 
 
-def knock(name: str, port: int) -> str:
+def probe(name: str, port: int) -> str:
     """Returns the name or address at which something listens, or raises OSError."""
-    *first, last = network.addresses_to_visit(name)
+    *first, last = network.candidate_addresses(name)
     for address in first:
-        with suppress(OSError), socket.create_connection((address, port), timeout=_KNOCK_SECONDS):
+        with suppress(OSError), socket.create_connection((address, port), timeout=_PROBE_SECONDS):
             return address
-    with socket.create_connection((last, port), timeout=_KNOCK_SECONDS):
+    with socket.create_connection((last, port), timeout=_PROBE_SECONDS):
         return last
 
 
 def visit_store(
     address: str, port: int, job: str | None, timeout: float, pause: Callable[[float], object] = time.sleep
 ) -> dist.TCPStore:
-    """Waits for the store to open. Torch's own wait is deaf to signals, and prints a stack at each attempt.
+    """Connects once the store is open. Torch's own wait ignores signals, and prints a stack trace at each attempt.
 
-    Without a `job`, a launcher has seen to it that the store is the right one.
+    Without a `job`, the store's name is not checked, since a launcher has done that.
     """
     deadline = time.monotonic() + timeout
     while True:
         try:
-            host = knock(address, port)
+            host = probe(address, port)
             break
         except (OSError, UnicodeError) as error:
             if time.monotonic() > deadline:
@@ -78,8 +78,9 @@ def visit_store(
     if job is None:
         return store
     deadline = time.monotonic() + _NAMING_SECONDS
-    while not (is_named := store.check([_NAME])) and time.monotonic() < deadline:
+    while not store.check([_NAME]) and time.monotonic() < deadline:
         pause(0.01)
-    if (found := store.get(_NAME).decode() if is_named else "another program") != job:
+    found = store.get(_NAME).decode() if store.check([_NAME]) else "another program"
+    if found != job:
         raise ClusterError(f"{address}:{port} belongs to {found}, and this is {job}")
     return store

@@ -1,4 +1,4 @@
-"""Gives every worker one worker's values. They travel as bytes, so any type arrives exactly."""
+"""Broadcasts one worker's values to all. They are sent as bytes, so any dtype arrives exactly."""
 
 import pickle
 from collections.abc import Iterable, Mapping
@@ -18,19 +18,19 @@ from phalanx.ps.values import require_dense
 def broadcast_parameters(
     params: Mapping[str, Tensor] | Iterable[Any], root_rank: int, prefix: str = "Parameter."
 ) -> None:
-    """In place. `params` is a state dict, or holds (name, tensor) pairs or tensors."""
+    """Broadcasts tensors in place. `params` is a state dict, or holds (name, tensor) pairs or tensors."""
     session = current_session()
-    if root_rank not in range(session.seat.workers):
-        raise UsageError(f"root_rank should be a worker's, from 0 to {session.seat.workers - 1}, not {root_rank!r}")
+    if root_rank not in range(session.info.workers):
+        raise UsageError(f"root_rank should be a worker's, from 0 to {session.info.workers - 1}, not {root_rank!r}")
     if not isinstance(params, Iterable):
         raise UsageError(f"broadcast_parameters needs a state dict or named tensors, not {type(params).__name__}")
     items = params.items() if isinstance(params, Mapping) else params
     named = [item if isinstance(item, tuple) else (index, item) for index, item in enumerate(items)]
     for name, tensor in named:
         require_dense(tensor, f"the broadcast of {name!r}")
-    is_absent, remark = session.seat.rank != root_rank, f" from rank {root_rank}"
+    is_absent, suffix = session.info.rank != root_rank, f" from rank {root_rank}"
     started = [
-        session.submit(tensor, f"{prefix}{name}", "broadcast", in_place=True, is_absent=is_absent, remark=remark)
+        session.submit(tensor, f"{prefix}{name}", "broadcast", in_place=True, is_absent=is_absent, suffix=suffix)
         for name, tensor in named
     ]
     for pending in started:
@@ -38,15 +38,15 @@ def broadcast_parameters(
 
 
 def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
-    """Returns the root's object. It travels as a pickle that may name any class, and so can run code."""
-    is_root = current_session().seat.rank == root_rank
+    """Returns the root's object. It is sent as a pickle that may name any class, and so can run code."""
+    is_root = current_session().info.rank == root_rank
     data = _broadcast_bytes(cloudpickle.dumps(obj) if is_root else b"", root_rank, name or "")
     return obj if is_root else cloudpickle.loads(data)
 
 
 def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, prefix: str = "Parameter.") -> None:
-    """Its state and its settings, also where only the root has loaded or made any state."""
-    is_root = current_session().seat.rank == root_rank
+    """Broadcasts the optimizer's state and hyperparameters, even if only the root has any state yet."""
+    is_root = current_session().info.rank == root_rank
     tensors: list[Tensor] = []
 
     def describe(tensor: Tensor) -> Any:
@@ -58,8 +58,8 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, prefix: str 
         return tensors[-1]
 
     try:
-        outline = serialization.dumps(optimizer.state_dict(), describe) if is_root else b""
-        data = _broadcast_bytes(outline, root_rank, f"{prefix}optimizer")
+        pickled = serialization.dumps(optimizer.state_dict(), describe) if is_root else b""
+        data = _broadcast_bytes(pickled, root_rank, f"{prefix}optimizer")
         state = {} if is_root else serialization.loads(data, build)
     except pickle.PickleError as error:
         raise UsageError(f"the optimizer's state cannot be broadcast: {error}") from None
@@ -67,7 +67,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, prefix: str 
     if not is_root:
         for ours, theirs in zip(optimizer.param_groups, state["param_groups"], strict=False):
             for key, value in theirs.items():
-                if isinstance(value, Tensor) and isinstance(ours.get(key), Tensor):  # such as a rate on a card
+                if isinstance(value, Tensor) and isinstance(ours.get(key), Tensor):  # such as a learning rate on a GPU
                     theirs[key] = value.to(ours[key].device)
         optimizer.load_state_dict(state)
         _restore_types(optimizer, state["state"])
@@ -82,7 +82,7 @@ def _broadcast_bytes(ours: bytes, root_rank: int, name: str) -> bytearray:
 
 
 def _restore_types(optimizer: Optimizer, states: Mapping[Any, Any]) -> None:
-    """Loading casts state to its parameter's type, and the root, which loads nothing, would step differently."""
+    """Undoes `load_state_dict`'s cast to the parameter's dtype. The root loads nothing, and would step differently."""
     for index, parameter in enumerate(each for group in optimizer.param_groups for each in group["params"]):
         for key, value in states.get(index, {}).items():
             loaded = optimizer.state.get(parameter, {}).get(key)

@@ -1,4 +1,4 @@
-"""What a tensor becomes while it travels. Any object with these two methods will do."""
+"""Compresses tensors for the network. Any object with `compress` and `decompress` can be used."""
 
 from typing import Any, Protocol
 
@@ -17,7 +17,8 @@ class _Cast:
         self._dtype = dtype
 
     def compress(self, tensor: Tensor) -> tuple[Tensor, torch.dtype]:
-        return tensor.to(self._dtype) if self._dtype and tensor.is_floating_point() else tensor, tensor.dtype
+        is_cast = self._dtype and tensor.is_floating_point()
+        return tensor.to(self._dtype) if is_cast else tensor, tensor.dtype
 
     def decompress(self, tensor: Tensor, ctx: torch.dtype) -> Tensor:
         return tensor.to(ctx)

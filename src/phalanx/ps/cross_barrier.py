@@ -1,4 +1,4 @@
-"""Answers the import in a script that uses BytePS's `CrossBarrier`."""
+"""Lets a script import BytePS's `CrossBarrier`, and refuses to run it."""
 
 from typing import Any, NoReturn
 

@@ -1,4 +1,4 @@
-"""The environment variables that describe a job: BytePS's, and one of our own."""
+"""Reads the environment variables that describe a job: BytePS's, and one of our own."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from phalanx.errors import ConfigError
 
 TIMEOUT = "PHALANX_PS_TIMEOUT"
 _PART_BYTES = 4_096_000  # as in BytePS
-_HONOURED = {
+_SUPPORTED = {
     *(f"DMLC_{name}" for name in ("ROLE", "NUM_WORKER", "NUM_SERVER", "WORKER_ID", "PS_ROOT_URI", "PS_ROOT_PORT")),
     *(f"BYTEPS_{name}" for name in ("LOCAL_RANK", "LOCAL_SIZE", "GLOBAL_RANK", "FORCE_DISTRIBUTED")),
     *("BYTEPS_PARTITION_BYTES", "BYTEPS_SCHEDULING_CREDIT", "BYTEPS_ENABLE_ASYNC", "DMLC_INTERFACE"),
@@ -19,17 +19,18 @@ _HONOURED = {
 
 
 @dataclass(frozen=True)
-class Tuning:
+class PsSettings:
     part_bytes: int
     credit: float | None  # in bytes
     timeout: float
 
     @classmethod
-    def read(cls) -> "Tuning":
+    def read(cls) -> "PsSettings":
         if number_in("BYTEPS_ENABLE_ASYNC"):
             raise ConfigError("BYTEPS_ENABLE_ASYNC: asynchronous training is not supported; unset it")
-        part_bytes, parts = _at_least_one("BYTEPS_PARTITION_BYTES", _PART_BYTES), number_in("BYTEPS_SCHEDULING_CREDIT")
-        credit = None if parts is None else parts * part_bytes or math.inf
+        part_bytes = _at_least_one("BYTEPS_PARTITION_BYTES", _PART_BYTES)
+        parts = number_in("BYTEPS_SCHEDULING_CREDIT")
+        credit = None if parts is None else (parts or math.inf) * part_bytes
         return cls(part_bytes, credit, _at_least_one(TIMEOUT, 600))
 
 
@@ -37,38 +38,39 @@ class Tuning:
 class PsCluster:
     """A job as BytePS's variables describe it."""
 
-    hosts: int  # with workers
+    nodes: int  # with workers
     servers: int
     is_distributed: bool  # whether it has a scheduler
 
     @classmethod
     def read(cls) -> "PsCluster":
-        hosts = _at_least_one("DMLC_NUM_WORKER", 1)
-        if hosts == 1 and not number_in("BYTEPS_FORCE_DISTRIBUTED"):
+        nodes = _at_least_one("DMLC_NUM_WORKER", 1)
+        if nodes == 1 and not number_in("BYTEPS_FORCE_DISTRIBUTED"):
             return cls(1, 0, is_distributed=False)
-        return cls(hosts, _required("DMLC_NUM_SERVER"), is_distributed=True)
+        return cls(nodes, _required("DMLC_NUM_SERVER"), is_distributed=True)
 
     @property
     def name(self) -> str:
-        return f"a job with DMLC_NUM_WORKER={self.hosts} and DMLC_NUM_SERVER={self.servers}"
+        return f"a job with DMLC_NUM_WORKER={self.nodes} and DMLC_NUM_SERVER={self.servers}"
 
     def endpoint(self) -> tuple[str, int]:
-        """Without a scheduler, the first worker holds the store."""
-        if not (address := os.environ.get("DMLC_PS_ROOT_URI", "").strip() if self.is_distributed else "127.0.0.1"):
+        """Returns the store's address and port. Without a scheduler, the first worker serves it."""
+        address = os.environ.get("DMLC_PS_ROOT_URI", "").strip() if self.is_distributed else "127.0.0.1"
+        if not address:
             raise ConfigError("the environment variable DMLC_PS_ROOT_URI is missing: it is the scheduler's address")
         if not 0 < (port := _required("DMLC_PS_ROOT_PORT")) < 2**16:
             raise ConfigError(f"DMLC_PS_ROOT_PORT is {port}, which is not a port")
         return address, port
 
-    def host(self) -> int:
-        host = _required("DMLC_WORKER_ID") if self.hosts > 1 else number_in("DMLC_WORKER_ID") or 0
-        return _below(host, "DMLC_WORKER_ID", self.hosts, "DMLC_NUM_WORKER")
+    def node_rank(self) -> int:
+        node = _required("DMLC_WORKER_ID") if self.nodes > 1 else number_in("DMLC_WORKER_ID") or 0
+        return _below(node, "DMLC_WORKER_ID", self.nodes, "DMLC_NUM_WORKER")
 
-    def place(self, local_rank: int, local_size: int) -> tuple[int, int]:
-        """A worker's rank, and the number of workers."""
+    def rank_and_size(self, local_rank: int, local_size: int) -> tuple[int, int]:
+        """Returns a worker's rank, and the number of workers."""
         _below(local_rank, "BYTEPS_LOCAL_RANK", local_size, "BYTEPS_LOCAL_SIZE")
-        size, forced = self.hosts * local_size, number_in("BYTEPS_GLOBAL_RANK")
-        rank = self.host() * local_size + local_rank if forced is None else forced
+        size, forced = self.nodes * local_size, number_in("BYTEPS_GLOBAL_RANK")
+        rank = self.node_rank() * local_size + local_rank if forced is None else forced
         return _below(rank, "BYTEPS_GLOBAL_RANK", size, "the number of workers"), size
 
 
@@ -77,16 +79,16 @@ def local_size() -> int:
 
 
 def workers_to_start() -> int:
-    """One for each card in a list of them, as in BytePS."""
-    cards = os.environ.get("NVIDIA_VISIBLE_DEVICES", "").strip()
-    if cards in ("", "all", "none", "void"):
-        return _at_least_one("BYTEPS_LOCAL_SIZE", (cards == "all" and torch.cuda.device_count()) or 1)
-    return len(cards.strip(",").split(","))
+    """Returns the number of GPUs in NVIDIA_VISIBLE_DEVICES, as BytePS does, or else BYTEPS_LOCAL_SIZE."""
+    gpus = os.environ.get("NVIDIA_VISIBLE_DEVICES", "").strip()
+    if gpus in ("", "all", "none", "void"):
+        return _at_least_one("BYTEPS_LOCAL_SIZE", (gpus == "all" and torch.cuda.device_count()) or 1)
+    return len(gpus.strip(",").split(","))
 
 
-def idle_variables() -> str | None:
-    """A sentence on those of BytePS's that are set and have no effect."""
-    names = sorted(name for name in os.environ.keys() - _HONOURED if name.startswith(("DMLC_", "BYTEPS_", "PS_VERB")))
+def ignored_variables() -> str | None:
+    """Returns a warning about the BytePS variables that are set and have no effect."""
+    names = sorted(name for name in os.environ.keys() - _SUPPORTED if name.startswith(("DMLC_", "BYTEPS_", "PS_VERB")))
     return f"these variables have no effect in Phalanx: {', '.join(names)}" if names else None
 
 
@@ -104,5 +106,5 @@ def _at_least_one(name: str, default: int) -> int:
 
 def _below(number: int, name: str, limit: int, limit_name: str) -> int:
     if number >= limit:
-        raise ConfigError(f"{name} is {number} but {limit_name} is {limit}; ranks and hosts count from 0")
+        raise ConfigError(f"{name} is {number} but {limit_name} is {limit}; ranks and nodes count from 0")
     return number

@@ -1,6 +1,6 @@
-"""Pushes each gradient as backward finishes it, and later puts the averages in their place.
+"""Pushes each gradient as backward finishes it, and later replaces it with the workers' average.
 
-Invariant: each worker pushes each parameter's name once between two synchronisations, with a value or without. So a
+Invariant: each worker pushes each parameter's name once between two synchronizations, with a value or without. So a
 parameter that only some workers used counts as zero on the others, and one that none used keeps no gradient.
 """
 
@@ -17,53 +17,56 @@ from torch.utils.weak import WeakIdKeyDictionary
 from phalanx.errors import UsageError
 from phalanx.ps.compression import Compressor
 from phalanx.ps.ops import current_session
-from phalanx.ps.session import Pending
+from phalanx.ps.session import PendingResult
 from phalanx.ps.values import require_dense
 from phalanx.record import recorder
 
-# Each parameter's, by number. The collector cannot see through a hook, so one that held them would keep every model.
-_followers = WeakIdKeyDictionary()
+# Each parameter's averagers, by age. The garbage collector cannot see through a hook, so it must not hold them.
+_averagers = WeakIdKeyDictionary()
 _numbers = itertools.count()
 
 
 class _Push(NamedTuple):
-    pending: Pending
+    pending: PendingResult
     context: Any  # the compressor's
     gradient: Tensor | None
     version: int
-    total: Tensor | None  # shows a change that the version does not: through `.data`, or by a GradScaler
+    checksum: Tensor | None  # shows a change that the version does not: through `.data`, or by a GradScaler
 
 
-class Gradients:
+class GradientAverager:
     def __init__(self, compression: Compressor, passes: int, on_gradient: Callable[[], bool] = lambda: True) -> None:
-        """`on_gradient` says whether that pass of backward counts."""
+        """Pushes a gradient after `passes` backward passes. `on_gradient` returns whether the current one counts."""
         if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
             raise UsageError(f"compression should be Compression.none or Compression.fp16, not {compression!r}")
         self._session, self._compression, self._on_gradient = current_session(), compression, on_gradient
         self.passes = passes
-        self._number, number = next(_numbers), self._session.count("wrapper")
+        self._serial = next(_numbers)
+        number = self._session.count("wrapper")
         self._prefix = "Gradient." if number == 1 else f"Gradient {number}."
         self._names: dict[Tensor, str] = {}
         self._passes = Counter[Tensor]()
         self._pushes: dict[Tensor, _Push] = {}
 
     @property
-    def are_local(self) -> bool:
+    def has_local_gradients(self) -> bool:
         """Whether backward has added something that is not yet averaged."""
         return bool(self._passes)
 
-    def follow(self, named: Iterable[tuple[str, Tensor]]) -> None:
-        """Only a parameter's newest living follower hears of its gradients, so an optimizer can be replaced."""
-        for name, parameter in named if self._session.seat.size > 1 else ():
+    def track(self, named: Iterable[tuple[str, Tensor]]) -> None:
+        """Hooks the parameters. Only a parameter's newest live averager is called, so an optimizer can be replaced."""
+        if self._session.info.size == 1:
+            return
+        for name, parameter in named:
             if parameter.requires_grad and parameter not in self._names:
                 self._names[parameter] = name
-                if parameter not in _followers:
-                    _followers[parameter] = WeakValueDictionary()
-                    parameter.register_post_accumulate_grad_hook(_tell_follower)
-                _followers[parameter][self._number] = self
+                if parameter not in _averagers:
+                    _averagers[parameter] = WeakValueDictionary()
+                    parameter.register_post_accumulate_grad_hook(_notify_averager)
+                _averagers[parameter][self._serial] = self
 
     def synchronize(self) -> None:
-        if self._session.seat.size == 1:
+        if self._session.info.size == 1:
             return
         try:
             self._require_untouched()
@@ -93,15 +96,16 @@ class Gradients:
             self._push(parameter)
 
     def _push(self, parameter: Tensor) -> None:
-        """What backward finishes last, the next forward needs first."""
+        """Starts one average. Later gradients get a higher priority, since the next forward needs them first."""
         name, gradient = self._prefix + self._names[parameter], parameter.grad
         values = (parameter if gradient is None else gradient).detach()
         require_dense(values, name)
-        small, context = self._compression.compress(values)
-        pending = self._session.submit(small, name, "average", is_absent=gradient is None, priority=len(self._pushes))
-        self._pushes[parameter] = _Push(
-            pending, context, gradient, values._version, None if gradient is None else values.sum()
+        compressed, context = self._compression.compress(values)
+        pending = self._session.submit(
+            compressed, name, "average", is_absent=gradient is None, priority=len(self._pushes)
         )
+        checksum = None if gradient is None else values.sum()
+        self._pushes[parameter] = _Push(pending, context, gradient, values._version, checksum)
 
     def _require_untouched(self) -> None:
         untouched = {parameter: _is_untouched(parameter.grad, push) for parameter, push in self._pushes.items()}
@@ -115,14 +119,14 @@ class Gradients:
             )
 
 
-def _tell_follower(parameter: Tensor) -> None:
-    if living := dict(_followers[parameter].items()):
+def _notify_averager(parameter: Tensor) -> None:
+    if living := dict(_averagers[parameter].items()):
         living[max(living)]._count(parameter)
 
 
 def _is_untouched(gradient: Tensor | None, push: _Push) -> Tensor:
-    """A boolean scalar, which stays on the gradient's device."""
-    assert push.total is not None
+    """Returns whether the gradient is as it was pushed, as a scalar that stays on its device."""
+    assert push.checksum is not None
     if gradient is None or gradient is not push.gradient or gradient._version != push.version:
         return torch.tensor(False, device="cpu")
-    return torch.isclose(gradient.sum(), push.total, rtol=0, atol=0, equal_nan=True)
+    return torch.isclose(gradient.sum(), push.checksum, rtol=0, atol=0, equal_nan=True)

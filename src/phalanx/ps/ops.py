@@ -1,4 +1,4 @@
-"""The process's one session, and the operations on single tensors."""
+"""Holds the process's one session, and implements the operations on single tensors."""
 
 import atexit
 import itertools
@@ -12,23 +12,23 @@ from torch import Tensor
 from phalanx.errors import UsageError
 from phalanx.ps.compression import Compression, Compressor
 from phalanx.ps.rank_info import RankInfo
-from phalanx.ps.session import Pending, Session
+from phalanx.ps.session import PendingResult, Session
 from phalanx.ps.values import require_dense
 
 _session: Session | None = None
-_seat: RankInfo | None = None  # outlasts the session
-_handles: dict[int, Pending] = {}
+_info: RankInfo | None = None  # outlasts the session
+_handles: dict[int, PendingResult] = {}
 _numbers = itertools.count(1)
 
 
 def init(lazy: bool = True) -> None:
     """Joins the job, once all its processes have come. `lazy` has no effect."""
-    global _session, _seat
+    global _session, _info
     if not _session:
-        if _seat and _seat.store:
+        if _info and _info.store:
             raise UsageError("phalanx.ps.init() cannot follow shutdown() in this job, whose other processes have left")
         _session = Session()
-        _seat = _session.seat
+        _info = _session.info
         atexit.register(_close, is_exit=True)
         if multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) != "spawn":
             multiprocessing.util.Finalize(None, _close, kwargs={"is_exit": True}, exitpriority=0)  # a fork skips atexit
@@ -41,34 +41,34 @@ def shutdown() -> None:
 
 
 def rank() -> int:
-    return _seated().rank
+    return _rank_info().rank
 
 
 def size() -> int:
-    """The number of workers."""
-    return _seated().workers
+    """Returns the number of workers."""
+    return _rank_info().workers
 
 
 def local_rank() -> int:
-    return _seated().local_rank
+    return _rank_info().local_rank
 
 
 def local_size() -> int:
-    return _seated().local_size
+    return _rank_info().local_size
 
 
 def declare(name: str) -> int:
-    """Not needed: a tensor's route follows from its name."""
+    """Does nothing, since a tensor's route follows from its name."""
     _require_name(name, "declare")
     return 0
 
 
 def suspend() -> NoReturn:
-    raise UsageError("suspend() is not supported; `phalanx run --max-restarts` goes on with fewer hosts")
+    raise UsageError("suspend() is not supported; `phalanx run --max-restarts` goes on with fewer nodes")
 
 
 def resume(*arguments: Any, **options: Any) -> NoReturn:
-    raise UsageError("resume() is not supported; `phalanx run --max-restarts` goes on with fewer hosts")
+    raise UsageError("resume() is not supported; `phalanx run --max-restarts` goes on with fewer nodes")
 
 
 def push_pull(
@@ -79,14 +79,14 @@ def push_pull(
     priority: float = 0,
     compression: Compressor = Compression.none,
 ) -> Tensor:
-    """The average or the sum over all workers, as a new tensor through which gradients flow.
+    """Returns the average or the sum over all workers, as a new tensor through which gradients flow.
 
     An average of integers is rounded down. A higher `priority` is sent first; `version` has no effect.
     """
     _require_name(name, "push_pull")
     require_dense(tensor, f"push_pull of {name!r}")
-    small, context = compression.compress(tensor)
-    return compression.decompress(_PushPull.apply(small, average, name, priority), context)
+    compressed, context = compression.compress(tensor)
+    return compression.decompress(_PushPull.apply(compressed, average, name, priority), context)
 
 
 def push_pull_inplace(
@@ -99,7 +99,7 @@ def push_pull_inplace(
 def push_pull_async(
     tensor: Tensor, average: bool = True, name: str | None = None, version: int = 0, priority: float = 0
 ) -> int:
-    """A handle for `poll` and `synchronize`. Tensors without a name are matched in the order of the calls."""
+    """Starts a `push_pull`, and returns a handle for `poll` and `synchronize`. Unnamed tensors match in call order."""
     require_dense(tensor, "push_pull_async")
     return _handle(_start(tensor.detach().clone(), average, name, priority, in_place=True))
 
@@ -107,12 +107,12 @@ def push_pull_async(
 def push_pull_async_inplace(
     tensor: Tensor, average: bool = True, name: str | None = None, version: int = 0, priority: float = 0
 ) -> int:
-    """The tensor must be left alone until `synchronize`."""
+    """Like `push_pull_async`, but in place. The tensor must not be changed before `synchronize`."""
     return _handle(_start(tensor, average, name, priority, in_place=True))
 
 
 def poll(handle: int) -> bool:
-    """Whether `synchronize` would return at once."""
+    """Returns whether `synchronize` would return at once."""
     return handle not in _handles or _handles[handle].is_done()
 
 
@@ -140,14 +140,15 @@ class _PushPull(torch.autograd.Function):
         return _PushPull.apply(gradient, *ctx.details), None, None, None
 
 
-def _start(tensor: Tensor, average: bool, name: str | None, priority: float, *, in_place: bool) -> Pending:
+def _start(tensor: Tensor, average: bool, name: str | None, priority: float, *, in_place: bool) -> PendingResult:
     if name is not None:
         _require_name(name, "push_pull")
     return current_session().submit(tensor, name, "average" if average else "sum", in_place=in_place, priority=priority)
 
 
-def _handle(pending: Pending) -> int:
-    _handles[handle := next(_numbers)] = pending
+def _handle(pending: PendingResult) -> int:
+    handle = next(_numbers)
+    _handles[handle] = pending
     return handle
 
 
@@ -156,8 +157,8 @@ def _require_name(name: object, what: str) -> None:
         raise UsageError(f'{what} needs a name, as in name="loss", not {name!r}')
 
 
-def _seated() -> RankInfo:
-    return _seat or current_session().seat
+def _rank_info() -> RankInfo:
+    return _info or current_session().info
 
 
 def _close(*, is_exit: bool) -> None:
@@ -168,7 +169,7 @@ def _close(*, is_exit: bool) -> None:
 
 
 def _forget() -> None:
-    """A forked child has none of the session's threads."""
+    """Drops the session in a forked child, which has none of its threads."""
     global _session
     if _session:
         _session.is_open, _session = False, None

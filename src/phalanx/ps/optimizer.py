@@ -11,7 +11,7 @@ from torch.optim import LBFGS, Optimizer
 
 from phalanx.errors import UsageError
 from phalanx.ps.compression import Compression, Compressor
-from phalanx.ps.gradients import Gradients
+from phalanx.ps.gradients import GradientAverager
 from phalanx.ps.ops import push_pull_inplace
 
 
@@ -21,41 +21,42 @@ def DistributedOptimizer(
     compression: Compressor = Compression.none,
     backward_passes_per_step: int = 1,
 ) -> Any:
-    """Returns the same object with three more methods, so that its state and its schedulers stay."""
+    """Returns the same object with three more methods, so that it keeps its state and its schedulers."""
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, _Distributed):
         raise UsageError(f"DistributedOptimizer needs a torch optimizer that it has not wrapped yet, not {optimizer!r}")
-    names, gradients = _names(named_parameters or ()), Gradients(compression, _passes(backward_passes_per_step))
+    names = _names(named_parameters or ())
+    averager = GradientAverager(compression, _passes(backward_passes_per_step))
     optimizer.__class__ = type(type(optimizer).__name__, (_Distributed, type(optimizer)), {})
     assert isinstance(optimizer, _Distributed)
-    optimizer._distribute(names, gradients)
+    optimizer._distribute(names, averager)
     return optimizer
 
 
 class _Distributed(Optimizer):
-    def _distribute(self, names: dict[Tensor, str], gradients: Gradients) -> None:
-        self._ps_names, self._ps_gradients, self._ps_is_skipping = names, gradients, False
-        self._follow_groups()
+    def _distribute(self, names: dict[Tensor, str], averager: GradientAverager) -> None:
+        self._ps_names, self._ps_averager, self._ps_is_skipping = names, averager, False
+        self._track_groups()
         self.register_step_pre_hook(_Distributed._before_step)
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._ps_gradients.passes
+        return self._ps_averager.passes
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
-        self._ps_gradients.passes = _passes(passes)
+        self._ps_averager.passes = _passes(passes)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self.backward_passes_per_step = passes
 
     def synchronize(self) -> None:
         """Returns when each gradient is the workers' average."""
-        self._follow_groups()
-        self._ps_gradients.synchronize()
+        self._track_groups()
+        self._ps_averager.synchronize()
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """For a step that follows `synchronize`."""
+        """Keeps a step that follows `synchronize` from averaging again."""
         before, self._ps_is_skipping = self._ps_is_skipping, True
         try:
             yield
@@ -65,9 +66,9 @@ class _Distributed(Optimizer):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise UsageError("a copy of a DistributedOptimizer would train alone; save or copy its state_dict()")
 
-    def _follow_groups(self) -> None:
-        """Groups may be added, and parameters thawed, at any time."""
-        self._ps_gradients.follow(
+    def _track_groups(self) -> None:
+        """Hooks new parameters. Groups may be added, and parameters unfrozen, at any time."""
+        self._ps_averager.track(
             (self._ps_names.get(parameter, f"parameter {index} of group {number}"), parameter)
             for number, group in enumerate(self.param_groups)
             for index, parameter in enumerate(group["params"])
@@ -83,7 +84,7 @@ class _Distributed(Optimizer):
 
     def _average(self) -> None:
         is_scaled = hasattr(self, "found_inf")  # a GradScaler has looked for overflow in this worker's gradients alone
-        if self._ps_gradients.are_local and (self._ps_is_skipping or is_scaled):
+        if self._ps_averager.has_local_gradients and (self._ps_is_skipping or is_scaled):
             raise UsageError("this step would use one worker's gradients; call optimizer.synchronize() before it")
         if not self._ps_is_skipping:
             self.synchronize()
@@ -92,7 +93,7 @@ class _Distributed(Optimizer):
         def run() -> Any:
             loss = closure()
             self._average()
-            if isinstance(self, LBFGS):  # which steers by the loss too
+            if isinstance(self, LBFGS):  # whose line search reads the loss too
                 return push_pull_inplace(torch.as_tensor(loss).detach().clone(), name="LBFGS.loss")
             return loss
 

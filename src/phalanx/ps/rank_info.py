@@ -1,4 +1,4 @@
-"""A process's place in a job, and the store where the job meets. Workers are the first ranks, and servers follow."""
+"""Finds a process's rank in a job, and the job's store. Workers are the first ranks, and servers follow."""
 
 import os
 import time
@@ -25,7 +25,7 @@ class RankInfo:
     local_size: int = 1
     store: Any = None  # if it is not the default process group's
     address: str = "127.0.0.1"  # the store's
-    host: int | None = None  # DMLC_WORKER_ID
+    worker_id: int | None = None  # DMLC_WORKER_ID
     has_scheduler: bool = False
 
     @property
@@ -40,7 +40,7 @@ class RankInfo:
                 self.store.add(ENDED, 1)
 
 
-def seat_worker(timeout: float) -> RankInfo:
+def locate_worker(timeout: float) -> RankInfo:
     if SERVERS in os.environ:
         return _from_launcher(timeout)
     cluster, local_rank = PsCluster.read(), number_in("BYTEPS_LOCAL_RANK")
@@ -48,24 +48,33 @@ def seat_worker(timeout: float) -> RankInfo:
         return _from_process_group(timeout)
     if local_rank is None and local_size() > 1:
         raise ConfigError(f"BYTEPS_LOCAL_SIZE is {local_size()} but BYTEPS_LOCAL_RANK is missing; bpslaunch sets it")
-    rank, workers = cluster.place(local_rank or 0, local_size())
-    store, address = open_store(cluster, timeout, is_holder=rank == 0 and not cluster.is_distributed)
+    rank, workers = cluster.rank_and_size(local_rank or 0, local_size())
+    store, address = open_store(cluster, timeout, is_server=rank == 0 and not cluster.is_distributed)
     if (agreed := int(store.compare_set(WORKERS, "", str(workers)))) != workers:
-        sizes = f"{local_size()} here and {agreed // cluster.hosts} on another host"
-        raise ConfigError(f"every host must have the same number of workers, but BYTEPS_LOCAL_SIZE is {sizes}")
+        sizes = f"{local_size()} here and {agreed // cluster.nodes} on another node"
+        raise ConfigError(f"every node must have the same number of workers, but BYTEPS_LOCAL_SIZE is {sizes}")
     _claim(store, rank, "check DMLC_WORKER_ID and BYTEPS_LOCAL_RANK")
-    place = local_rank or 0, local_size(), store, address, cluster.host(), cluster.is_distributed
-    return RankInfo(rank, workers, cluster.servers, *place)
+    return RankInfo(
+        rank,
+        workers,
+        cluster.servers,
+        local_rank=local_rank or 0,
+        local_size=local_size(),
+        store=store,
+        address=address,
+        worker_id=cluster.node_rank(),
+        has_scheduler=cluster.is_distributed,
+    )
 
 
-def seat_server(timeout: float) -> RankInfo | None:
-    """Waits for a first worker, however long its script takes to start. None if the job needs no server."""
+def locate_server(timeout: float) -> RankInfo | None:
+    """Waits for a first worker, however long its script takes to start. Returns None if the job needs no server."""
     if SERVERS in os.environ:
-        seat = _from_launcher(timeout)
-        return seat if await_workers(seat.store) else None
+        info = _from_launcher(timeout)
+        return info if await_workers(info.store) else None
     if not (cluster := PsCluster.read()).is_distributed:
         return None
-    store, address = open_store(cluster, timeout, is_holder=False)
+    store, address = open_store(cluster, timeout, is_server=False)
     if (number := store.add("phalanx/ps/servers", 1)) > cluster.servers:
         raise ConfigError(f"the job has all its servers already: DMLC_NUM_SERVER is {cluster.servers}")
     workers = await_workers(store)
@@ -73,7 +82,7 @@ def seat_server(timeout: float) -> RankInfo | None:
 
 
 def await_workers(store: Any) -> int:
-    """Their number, or 0 if one has ended before any came."""
+    """Returns the number of workers, or 0 if one has ended before any came."""
     while not store.check([WORKERS]):
         if store.check([WORKER_ENDED]):
             return 0
@@ -84,21 +93,21 @@ def await_workers(store: Any) -> int:
 
 
 def report_exit(cluster: PsCluster, failure: str) -> None:
-    """A launcher speaks for workers that could not, or servers and the scheduler would wait for them for ever."""
+    """Reports a failure for workers that could not. Servers and the scheduler would otherwise wait for ever."""
     with suppress(ClusterError, RuntimeError):  # the scheduler has ended
-        open_store(cluster, 0.5, is_holder=False)[0].compare_set(FAILURE, "", failure)
+        open_store(cluster, 0.5, is_server=False)[0].compare_set(FAILURE, "", failure)
 
 
-def open_store(cluster: PsCluster, timeout: float, *, is_holder: bool) -> tuple[Any, str]:
+def open_store(cluster: PsCluster, timeout: float, *, is_server: bool) -> tuple[Any, str]:
     address, port = cluster.endpoint()
     try:
-        return (serve_store if is_holder else visit_store)(address, port, cluster.name, timeout), address
+        return (serve_store if is_server else visit_store)(address, port, cluster.name, timeout), address
     except OSError as error:
         cause = why_not_served(error)
         raise ConfigError(f"cannot listen on port {port}: {cause}; set another DMLC_PS_ROOT_PORT") from None
     except ClusterError as error:
-        holder = "scheduler" if cluster.is_distributed else "first worker"
-        raise ClusterError(f"could not reach the {holder}: {error}") from None
+        owner = "scheduler" if cluster.is_distributed else "first worker"
+        raise ClusterError(f"could not reach the {owner}: {error}") from None
 
 
 def _claim(store: Any, rank: int, remedy: str) -> None:
@@ -107,7 +116,10 @@ def _claim(store: Any, rank: int, remedy: str) -> None:
 
 
 def _is_of_process_group(cluster: PsCluster, local_rank: int | None) -> bool:
-    """A launcher's one rank may spawn workers. They inherit its variables, by which each would train alone."""
+    """Returns whether the workers are the default process group's ranks, and not described by BytePS's variables.
+
+    A launcher's single rank may spawn workers. They inherit its RANK and WORLD_SIZE, by which each would train alone.
+    """
     ranks = number_in("WORLD_SIZE") if "RANK" in os.environ else None
     if ranks and (local_rank is None or (ranks > 1 and not cluster.is_distributed)):
         return True
@@ -117,7 +129,7 @@ def _is_of_process_group(cluster: PsCluster, local_rank: int | None) -> bool:
 def _from_process_group(timeout: float) -> RankInfo:
     world = join_world(timeout)
     if world.size == 1 and (local_rank := number_in("BYTEPS_LOCAL_RANK")):
-        raise ConfigError(f"BYTEPS_LOCAL_RANK is {local_rank} but BYTEPS_LOCAL_SIZE is 1; set it to the host's workers")
+        raise ConfigError(f"BYTEPS_LOCAL_RANK is {local_rank} but BYTEPS_LOCAL_SIZE is 1; set it to the node's workers")
     return RankInfo(world.rank, world.size, 0, world.local_rank, world.local_size)
 
 

@@ -1,10 +1,11 @@
-"""A worker's side of the exchange: names, handles and the record."""
+"""A worker's side of an exchange: it names and records a tensor, submits it, and waits for the result."""
 
 import hashlib
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,39 +15,39 @@ from torch import Tensor
 from phalanx.distributed.journal import NamedOperation, type_name
 from phalanx.errors import Error, UsageError, warn
 from phalanx.ps import values
-from phalanx.ps.connection import Member
-from phalanx.ps.deadlock import PATIENCE_SECONDS
-from phalanx.ps.environment import Tuning, idle_variables
-from phalanx.ps.progress_thread import PushRequest, Ticket
-from phalanx.ps.rank_info import seat_worker
+from phalanx.ps.connection import Connection
+from phalanx.ps.deadlock import CHECK_SECONDS
+from phalanx.ps.environment import PsSettings, ignored_variables
+from phalanx.ps.progress_thread import PushRequest, TensorMeta
+from phalanx.ps.rank_info import locate_worker
 from phalanx.record import recorder
 from phalanx.record.recorder import OUTSIDE
 from phalanx.runtime.device import Copy
 
 Operation = Literal["sum", "average", "broadcast"]
-_SECONDS_A_PART, _LEAST_BYTES, _TRIAL_BYTES = 0.005, 1 << 16, 1 << 18
+_SECONDS_PER_PART, _MIN_PART_BYTES, _TRIAL_BYTES = 0.005, 1 << 16, 1 << 18
 
 
 @dataclass(eq=False)
-class Pending:
+class PendingResult:
     session: "Session"
-    job: PushRequest
+    request: PushRequest
     record: NamedOperation
     like: Tensor
     is_in_place: bool
-    divisor: int  # of integers, which travel as sums
+    divisor: int  # of integers, which are sent as sums
 
     def is_done(self) -> bool:
-        return self.job.done.is_set()
+        return self.request.future.done()
 
     def result(self) -> Tensor | None:
-        """Waits, and may be called once. None if no worker had a value."""
+        """Waits for the result, which is None if no worker had a value. It may be called only once."""
         self.session.wait_for(self)
-        if not self.job.has_values:
+        if not self.request.has_values:
             return None
         if self.divisor > 1:
-            self.job.target.floor_divide_(self.divisor)
-        found = values.unflatten(self.job.target.to(self.like.device, non_blocking=True), self.like)
+            self.request.target.floor_divide_(self.divisor)
+        found = values.unflatten(self.request.target.to(self.like.device, non_blocking=True), self.like)
         if self.is_in_place and found.data_ptr() != self.like.data_ptr():
             self.like.data.copy_(found)
         return self.like if self.is_in_place else found.data
@@ -54,22 +55,23 @@ class Pending:
 
 class Session:
     def __init__(self) -> None:
-        tuning = Tuning.read()
-        self.member = Member(seat_worker(tuning.timeout), tuning)
-        self.seat, self.is_open = self.member.seat, True
+        settings = PsSettings.read()
+        self.connection = Connection(locate_worker(settings.timeout), settings)
+        self.info, self.is_open = self.connection.info, True
+        self._progress = self.connection.progress_thread
         self._counts = Counter[str]()
-        self._rounds = Counter[str]()
-        self._forms: dict[str, str] = {}
-        self._unclaimed: dict[str, Pending] = {}
-        self._stager = ThreadPoolExecutor(1, "phalanx-stager")
-        if self.seat.size > 1 and tuning.part_bytes > _LEAST_BYTES:
-            self._fit_parts_to_links(tuning.part_bytes)
+        self._uses = Counter[str]()
+        self._shapes: dict[str, str] = {}
+        self._unclaimed: dict[str, PendingResult] = {}
+        self._copy_thread = ThreadPoolExecutor(1, "phalanx-copy")
+        if self.info.size > 1 and settings.part_bytes > _MIN_PART_BYTES:
+            self._fit_parts_to_links(settings.part_bytes)
         recorder.note("do", OUTSIDE)
-        if self.seat.local_rank == 0 and (idle := idle_variables()):
-            warn(idle)
+        if self.info.local_rank == 0 and (ignored := ignored_variables()):
+            warn(ignored)
 
     def count(self, what: str) -> int:
-        """Numbers, from 1, what every worker makes or does equally often."""
+        """Counts, from 1, something that every worker does equally often."""
         self._counts[what] += 1
         return self._counts[what]
 
@@ -82,71 +84,78 @@ class Session:
         in_place: bool = False,
         is_absent: bool = False,
         priority: float = 0,
-        remark: str = "",
-    ) -> Pending:
-        """A tensor that `is_absent` only lends its type and shape. The `remark` too must be equal on all workers."""
+        suffix: str = "",
+    ) -> PendingResult:
+        """Starts an exchange. A tensor that `is_absent` adds no values, and only gives its dtype and shape.
+
+        `suffix` is added to the operation's description, and must be equal on all workers.
+        """
         kind = "broadcast" if operation == "broadcast" else "push_pull"
-        label = _fit(ascii(name)) if name else "a tensor without a name"
+        label = _shorten(ascii(name)) if name else "a tensor without a name"
         if not self.is_open:
             raise UsageError(f"{kind} of {label} belongs to a job that this process has left, by shutdown() or a fork")
         values.require_dense(tensor, f"{kind} of {label}")
-        line = hashlib.blake2b(f"{kind} {name or ''}".encode(errors="surrogatepass"), digest_size=8).hexdigest()
-        self._rounds[line] += 1
-        dtype = values.travelling_type(tensor.dtype, is_summed=kind == "push_pull")
+        name_hash = hashlib.blake2b(f"{kind} {name or ''}".encode(errors="surrogatepass"), digest_size=8).hexdigest()
+        self._uses[name_hash] += 1
+        use = self._uses[name_hash]
+        dtype = values.wire_dtype(tensor.dtype, is_summed=kind == "push_pull")
         shape = f"{type_name(tensor.dtype)} {list(tensor.shape)}"
-        form = _fit(f"{'an' if operation == 'average' else 'a'} {operation} of {shape}{remark}")
         is_average = operation == "average"
-        ticket = Ticket(f"{line}:{self._rounds[line]}", label, form, type_name(dtype), is_average, float(priority))
-        record = NamedOperation(line, self._rounds[line], self.seat.workers, kind, tensor, f"{kind} of {label}{remark}")
-        if name and kind == "push_pull" and self._forms.setdefault(line, shape) != shape:
-            reason = f"{label} was {self._forms[line]} before, and rank {self.seat.rank} now has {shape}"
-            self.member.progress_thread.spoil(ticket.key, f"{reason}; a name keeps its type and shape, so use another")
+        signature = _shorten(f"{'an' if is_average else 'a'} {operation} of {shape}{suffix}")
+        meta = TensorMeta(f"{name_hash}:{use}", label, signature, type_name(dtype), is_average, float(priority))
+        record = NamedOperation(name_hash, use, self.info.workers, kind, tensor, f"{kind} of {label}{suffix}")
+        if name and kind == "push_pull" and self._shapes.setdefault(name_hash, shape) != shape:
+            reason = f"{label} was {self._shapes[name_hash]} before, and rank {self.info.rank} now has {shape}"
+            self._progress.fail_tensor(meta.key, f"{reason}; a name keeps its type and shape, so use another")
 
         flat = values.flatten(tensor, dtype)
-        source, copy = (None, None) if is_absent and not flat.is_cpu else values.to_host(flat)
+        source, copy = (None, None) if is_absent and not flat.is_cpu else values.to_cpu(flat)
         is_ours = source is not None and (in_place or source.data_ptr() != tensor.data_ptr())
         target = source if is_ours else torch.empty_like(flat, device="cpu", pin_memory=flat.is_cuda)
         assert target is not None
-        parts = self.member.routes.cut(line, flat.numel(), dtype.itemsize)
-        job = PushRequest(ticket, None if is_absent else source, target, dict(enumerate(parts)))
+        parts = self.connection.routes.split(name_hash, flat.numel(), dtype.itemsize)
+        request = PushRequest(meta, None if is_absent else source, target, dict(enumerate(parts)))
         if copy:
-            self._stager.submit(self._push_after, copy, flat, job)
+            self._copy_thread.submit(self._push_after, copy, flat, request)
         else:
-            self.member.progress_thread.push(job)
-        divisor = self.seat.workers if is_average and not dtype.is_floating_point else 1
-        self._unclaimed[ticket.key] = Pending(self, job, record, tensor, in_place, divisor)
-        return self._unclaimed[ticket.key]
+            self._progress.push(request)
+        divisor = self.info.workers if is_average and not dtype.is_floating_point else 1
+        self._unclaimed[meta.key] = PendingResult(self, request, record, tensor, in_place, divisor)
+        return self._unclaimed[meta.key]
 
-    def wait_for(self, pending: Pending) -> None:
+    def wait_for(self, pending: PendingResult) -> None:
+        meta, future, detector = pending.request.meta, pending.request.future, self.connection.deadlock_detector
+
         def wait() -> None:
-            while not pending.job.done.wait(PATIENCE_SECONDS):
-                if self.member.board and (reason := self.member.board.post(pending.job.ticket, self._has_pushed)):
-                    self.member.progress_thread.spoil(pending.job.ticket.key, reason)
-            if pending.job.error:
-                raise pending.job.error
+            while True:
+                with suppress(TimeoutError):
+                    return future.result(CHECK_SECONDS)
+                if detector and (reason := detector.check(meta, self._has_pushed)):
+                    self._progress.fail_tensor(meta.key, reason)
 
-        if self._unclaimed.pop(pending.job.ticket.key, None):
-            pending.record.wait(self.member.timeout, wait)
+        if self._unclaimed.pop(meta.key, None):
+            pending.record.wait(self.connection.timeout, wait)
         else:
             wait()
 
     def close(self, *, is_exit: bool = False) -> None:
-        """Other workers may need this one for the tensors that it has pushed, so it waits for those."""
+        """Leaves the job, once the tensors that it has pushed are done: other workers may need it to sum them."""
         self.is_open = False
         uncaught = getattr(sys, "last_value", None) if is_exit else None
-        failure = f"rank {self.seat.rank} failed with {uncaught!r:.200}" if uncaught else None
+        failure = f"rank {self.info.rank} failed with {uncaught!r:.200}" if uncaught else None
         try:
-            for pending in [] if failure else list(self._unclaimed.values()):
-                self.wait_for(pending)
+            if not failure:
+                for pending in list(self._unclaimed.values()):
+                    self.wait_for(pending)
         except Error as error:
-            warn(f"a result that rank {self.seat.rank} never asked for did not come: {error}")
+            warn(f"a result that rank {self.info.rank} never asked for did not come: {error}")
         finally:
-            self._stager.shutdown()
-            self.member.leave(self.member.progress_thread.broken or failure)
+            self._copy_thread.shutdown()
+            self.connection.leave(self._progress.failure or failure)
 
-    def _fit_parts_to_links(self, most_bytes: int) -> None:
-        """Each part takes work, but nothing comes back until a first one has arrived."""
-        routes = self.member.routes
+    def _fit_parts_to_links(self, max_bytes: int) -> None:
+        """Chooses the part size by the measured bandwidth. Small parts cost overhead, and large ones latency."""
+        routes = self.connection.routes
 
         def average(tensor: Tensor, name: str) -> Any:
             return self.submit(tensor, f"{name} of the links' speed", "average", in_place=True).result()
@@ -157,23 +166,23 @@ class Session:
         start = time.monotonic()
         average(trial, "a trial")
         seconds = average(trial.new_tensor(time.monotonic() - start), "the result of a trial").item()
-        bytes_a_second = 2 * trial.nbytes / seconds  # it went there and back
-        routes.resize(min(max(int(bytes_a_second * _SECONDS_A_PART), _LEAST_BYTES), most_bytes))
+        bandwidth = 2 * trial.nbytes / seconds  # it went there and back
+        routes.resize(min(max(int(bandwidth * _SECONDS_PER_PART), _MIN_PART_BYTES), max_bytes))
 
     def _has_pushed(self, key: str) -> bool:
-        line, _, number = key.partition(":")
-        return self._rounds[line] >= int(number)
+        name_hash, _, number = key.partition(":")
+        return self._uses[name_hash] >= int(number)
 
-    def _push_after(self, copy: Copy, _source: Tensor, job: PushRequest) -> None:
-        """The source on the GPU is held until its copy has ended."""
+    def _push_after(self, copy: Copy, _source: Tensor, request: PushRequest) -> None:
+        """Pushes once the copy to the CPU has ended. `_source` keeps the GPU tensor alive until then."""
         try:
             copy.finish()
         except RuntimeError as error:
-            reason = f"rank {self.seat.rank} could not read {job.ticket.label}: {error}"
-            self.member.progress_thread.spoil(job.ticket.key, reason)
-        self.member.progress_thread.push(job)
+            reason = f"rank {self.info.rank} could not read {request.meta.label}: {error}"
+            self._progress.fail_tensor(request.meta.key, reason)
+        self._progress.push(request)
 
 
-def _fit(text: str) -> str:
-    """For a message's header."""
+def _shorten(text: str) -> str:
+    """Shortens a text so that it fits in a message's header."""
     return text if len(text) <= 100 else f"{text[:48]}...{text[-48:]}"

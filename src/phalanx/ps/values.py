@@ -1,4 +1,4 @@
-"""Any tensor as the flat run of host memory that travels, and the sum of such runs."""
+"""Converts any tensor to and from the flat CPU buffer that is sent, and sums such buffers."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -21,16 +21,18 @@ def require_dense(tensor: object, what: str) -> None:
         raise UsageError(f"{what} needs a dense tensor with values, not a sparse, nested, quantized or meta one")
 
 
-def travelling_type(dtype: torch.dtype, *, is_summed: bool) -> torch.dtype:
-    """Narrow types are widened, so that an average never overflows."""
+def wire_dtype(dtype: torch.dtype, *, is_summed: bool) -> torch.dtype:
+    """Returns the dtype in which a tensor is sent. Narrow ones are widened, so that an average never overflows."""
     if not is_summed:
         return torch.uint8
     real = dtype.to_real()
-    return real if real in native.TYPE_CODES else torch.float32 if real.is_floating_point else torch.int64
+    if real in native.TYPE_CODES:
+        return real
+    return torch.float32 if real.is_floating_point else torch.int64
 
 
 def flatten(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """On the tensor's device, and a view where that is possible."""
+    """Returns the values in one dimension on the same device, as a view where that is possible."""
     values = tensor.data.resolve_conj().resolve_neg().contiguous()
     if dtype == torch.uint8:
         return as_bytes(values)
@@ -45,16 +47,16 @@ def unflatten(flat: Tensor, like: Tensor) -> Tensor:
     return flat.to(like.dtype).view(like.shape)
 
 
-def to_host(flat: Tensor) -> tuple[Tensor, Copy | None]:
-    """From a card it does not wait: the copy must be finished, and `flat` kept until then."""
+def to_cpu(flat: Tensor) -> tuple[Tensor, Copy | None]:
+    """Copies to the CPU. A copy from a GPU is asynchronous: finish it, and keep `flat` alive until then."""
     if flat.device.type != "cuda":
         return flat.to(HOST), None
     staged = torch.empty_like(flat, device=HOST, pin_memory=True)
     return staged, _copier(flat.device).start(staged, flat)
 
 
-def add_up(terms: Sequence[Tensor], divisor: float) -> Tensor:
-    """In the order given, into a new tensor. Floats are divided before they are rounded; integers are not."""
+def sum_terms(terms: Sequence[Tensor], divisor: float) -> Tensor:
+    """Sums in the order given, into a new tensor. Floats are divided before they are rounded; integers are not."""
     if len(terms) > 1 and native.serves(HOST):
         total = torch.empty_like(terms[0])
         address, code = native.typed_address(total)

@@ -1,4 +1,4 @@
-"""What a launcher adds to its ranks' records, and what it says when they fail."""
+"""Adds the launcher's view to its ranks' records, and prints the diagnosis when they fail."""
 
 import json
 import os
@@ -24,28 +24,30 @@ def use_run_dir(run_dir: str | None) -> None:
 
 
 class FailureReporter:
-    """Of one attempt on one host. The ranks find it through the environment."""
+    """Reports on one attempt on one node. The ranks find its scratch folder through the environment."""
 
-    def __init__(self, attempt: str, host: int) -> None:
-        self._attempt, self._host = attempt, host
+    def __init__(self, attempt: str, node_rank: int) -> None:
+        self._attempt, self._node_rank = attempt, node_rank
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        with suppress(OSError):  # on a full disk the ranks speak for themselves
+        with suppress(OSError):  # on a full disk the ranks print their own diagnosis
             self._scratch = tempfile.TemporaryDirectory(prefix="phalanx-launcher-", ignore_cleanup_errors=True)
             os.environ[folders.LAUNCHER] = self._scratch.name
-        self._own = Path(self._scratch.name if self._scratch else os.devnull)
-        os.environ |= {folders.ATTEMPT: attempt, FIRST_WORD: str(self._own / "first word")}
+        self._folder = Path(self._scratch.name if self._scratch else os.devnull)
+        os.environ |= {folders.ATTEMPT: attempt, FIRST_WORD: str(self._folder / "first word")}
 
     @property
     def records(self) -> Path | None:
-        link = self._own / folders.LINK
+        """The folder of the ranks' records, once a rank has made one."""
+        link = self._folder / folders.LINK
         return link.resolve() if link.exists() else None
 
     @property
     def will_repeat(self) -> bool:
-        return (self._own / folders.REPEATS).exists()
+        return (self._folder / folders.REPEATS).exists()
 
     @property
     def is_alarmed(self) -> bool:
+        """Whether a rank's watchdog has found a hang."""
         return bool(self.records and (self.records / folders.ALARM).exists())
 
     def silence_ranks(self) -> None:
@@ -53,13 +55,15 @@ class FailureReporter:
         with suppress(OSError):
             Path(os.environ[FIRST_WORD]).touch()
 
-    def note(self, size: int, exits: Mapping[int, int], ended: Sequence[int], received: signal.Signals | None) -> None:
-        """`exits` are the codes of the ranks that ended by themselves, and `ended` the ranks that were told to."""
+    def record_exits(
+        self, size: int, exits: Mapping[int, int], ended: Sequence[int], received: signal.Signals | None
+    ) -> None:
+        """Saves the exit codes of the ranks that ended by themselves, and the ranks that were `ended` by a signal."""
         note = {"format": FORMAT, "size": size, "exits": exits, "ended": ended, "signal": received and received.name}
         with suppress(OSError):
             run_dir = os.environ.get(folders.RUN_DIR)
             if folder := self.records or (run_dir and folders.attempt_folder(Path(run_dir), self._attempt)):
-                (folder / f"launcher-{self._host}.json").write_text(json.dumps(note))
+                (folder / f"launcher-{self._node_rank}.json").write_text(json.dumps(note))
 
     def report(self, failures: Mapping[int, int]) -> int:
         """Says why the job failed, and returns the exit code of the rank at fault."""
@@ -67,7 +71,7 @@ class FailureReporter:
         from phalanx.diagnose.doctor.records import explain_records
 
         culprits: Sequence[int] = ()
-        text = "; ".join(f"rank {rank} {_ending(code)}" for rank, code in failures.items())
+        text = "; ".join(f"rank {rank} {_describe_exit(code)}" for rank, code in failures.items())
         with suppress(DataError, OSError):
             if (folder := self.records) and (verdict := explain_records(folder)).findings:
                 culprits, text = verdict.findings[0].ranks, f"the job failed\n{render(verdict)}"
@@ -82,9 +86,10 @@ class FailureReporter:
             self._scratch.cleanup()
 
 
-def _ending(code: int) -> str:
+def _describe_exit(code: int) -> str:
     from phalanx.diagnose.doctor.formatting import name_signal
 
     if code > 0:
         return f"failed with exit code {code}"
-    return f"was killed by {name_signal(-code)}" + (" (often for lack of memory)" if -code == signal.SIGKILL else "")
+    hint = " (often for lack of memory)" if -code == signal.SIGKILL else ""
+    return f"was killed by {name_signal(-code)}{hint}"

@@ -16,34 +16,34 @@ _TEXTS = ("nnodes", "master_addr", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "
 _NUMBERS = ("node_rank", "master_port", "max_restarts")
 
 
-def _of_hosts(text: str, *names: str, **options: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Several hosts, as in torchrun", **options)
+def _multi_node(text: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Several nodes, as in torchrun", **options)
 
 
 @dataclass(frozen=True)
 class Flags:
-    """As typed, under torchrun's names."""
+    """The flags as they were typed, under torchrun's names. None stands for one that was not."""
 
     nproc: Annotated[
         str | None,
         typer.Option(
-            "--nproc", "--nproc-per-node", metavar="N", help="Processes to start on this host, or gpu, cpu, auto."
+            "--nproc", "--nproc-per-node", metavar="N", help="Processes to start on this node, or gpu, cpu, auto."
         ),
     ] = None
-    nnodes: Annotated[str | None, _of_hosts("The number of hosts, or FEWEST:ALL.", metavar="N")] = None
-    node_rank: Annotated[int | None, _of_hosts("This host's number, from 0.", min=0, metavar="N")] = None
-    master_addr: Annotated[str | None, _of_hosts("The first host's name or address.", metavar="HOST")] = None
+    nnodes: Annotated[str | None, _multi_node("The number of nodes, or FEWEST:ALL.", metavar="N")] = None
+    node_rank: Annotated[int | None, _multi_node("This node's rank, from 0.", min=0, metavar="N")] = None
+    master_addr: Annotated[str | None, _multi_node("The first node's name or address.", metavar="HOST")] = None
     master_port: Annotated[
-        int | None, _of_hosts("A free port on the first host.", min=0, max=2**16 - 1, metavar="PORT")
+        int | None, _multi_node("A free port on the first node.", min=0, max=2**16 - 1, metavar="PORT")
     ] = None
     rdzv_backend: Annotated[
-        str | None, _of_hosts("static, or c10d to number the hosts as they come.", metavar="NAME")
+        str | None, _multi_node("static, or c10d to number the nodes as they come.", metavar="NAME")
     ] = None
-    rdzv_endpoint: Annotated[str | None, _of_hosts("The first host and its port.", metavar="HOST:PORT")] = None
-    rdzv_id: Annotated[str | None, _of_hosts("A name that all hosts of the job give.", metavar="NAME")] = None
-    rdzv_conf: Annotated[str | None, _of_hosts("As in join_timeout=600.", metavar="KEY=VALUE,...")] = None
-    local_addr: Annotated[str | None, _of_hosts("This host's address on the network to use.", metavar="HOST")] = None
-    standalone: Annotated[bool | None, _of_hosts("This host alone, even under srun.", "--standalone")] = None
+    rdzv_endpoint: Annotated[str | None, _multi_node("The first node and its port.", metavar="HOST:PORT")] = None
+    rdzv_id: Annotated[str | None, _multi_node("A name that all nodes of the job give.", metavar="NAME")] = None
+    rdzv_conf: Annotated[str | None, _multi_node("As in join_timeout=600.", metavar="KEY=VALUE,...")] = None
+    local_addr: Annotated[str | None, _multi_node("This node's address on the network to use.", metavar="HOST")] = None
+    standalone: Annotated[bool | None, _multi_node("This node alone, even under srun.", "--standalone")] = None
     max_restarts: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="How often to start again after a failure.")
     ] = None
@@ -71,16 +71,16 @@ class Flags:
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the fields of the command's `flags`: --nproc in its place, and the rarer ones last."""
+    """Expands a command's `flags` parameter into Typer options: --nproc in its place, and the others last."""
     flags = inspect.signature(Flags).parameters
-    nproc, *rarer = flags.values()
+    nproc, *others = flags.values()
     own = [nproc if name == "flags" else each for name, each in inspect.signature(command).parameters.items()]
 
     @wraps(command)
     def call(**given: Any) -> None:
         command(flags=Flags(**{name: given.pop(name) for name in flags}), **given)
 
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *rarer)]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *others)]
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {each.name: each.annotation for each in parameters}
     return call

@@ -1,70 +1,69 @@
-"""Which ranks a host starts: workers, and perhaps parameter servers. Workers are a job's first ranks."""
+"""Decides which processes a node starts: workers, and perhaps parameter servers. Workers are a job's first ranks."""
 
-import json
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from phalanx.errors import ConfigError
 from phalanx.record.folders import SERVERS
 
-_SERVER = (sys.executable, "-P", "-m", "phalanx.ps.server")
+_SERVER_COMMAND = (sys.executable, "-P", "-m", "phalanx.ps.server")
 
 
-class Role(NamedTuple):
+class ProcessCounts(NamedTuple):
+    """What one node's launcher was asked for."""
+
+    workers: int  # on this node: --nproc
+    servers: int  # in the whole job: --servers
+
+
+class ProcessRole(NamedTuple):
     rank: int
-    command: Sequence[str]
     variables: Mapping[str, str | None]  # None removes one
+    command: Sequence[str] | None = None  # if it is not the workers'
 
 
-class Cast(NamedTuple):
-    roles: Sequence[Role]
-    size: int
-    host: int
-    has_own_servers: bool = False  # which meet the workers in the launcher's store
+class NodeRoles(NamedTuple):
+    command: Sequence[str]  # the workers'
+    roles: Sequence[ProcessRole]  # by local rank
+    world_size: int  # with the servers
+    node_rank: int
+    has_own_servers: bool = False  # whether there are servers that find the workers through the launcher's store
 
 
-class Crew(NamedTuple):
-    """A host's processes as the agent starts them, which is all with the same arguments."""
+def assign_roles(arguments: Sequence[str], counts: Sequence[ProcessCounts], node_rank: int) -> NodeRoles:
+    """Returns one node's processes, given all nodes' counts. Workers run `python *arguments`."""
+    command = (sys.executable, "-u", *arguments)
+    workers = [node.workers for node in counts]
+    worker_ranks = range(sum(workers[:node_rank]), sum(workers[: node_rank + 1]))
+    total = sum(workers)
+    if not any(node.servers for node in counts):
+        return NodeRoles(command, [ProcessRole(rank, {}) for rank in worker_ranks], total, node_rank)
 
-    arguments: Sequence[str]  # Python's
-    ranks: Sequence[int]  # by local rank
-    size: int
-    host: int
-    has_own_servers: bool = False
+    def variables(rank: int) -> dict[str, str]:
+        """The agent counts servers as ranks, but the script must see only the workers."""
+        sizes = {"WORLD_SIZE": total, "ROLE_WORLD_SIZE": total, "LOCAL_WORLD_SIZE": len(worker_ranks)}
+        numbers = sizes | {SERVERS: len(server_nodes), "RANK": rank, "ROLE_RANK": rank}
+        return {name: str(number) for name, number in numbers.items()}
+
+    server_nodes = _place_servers(counts)
+    server_ranks = [total + server for server, node in enumerate(server_nodes) if node == node_rank]
+    roles = [ProcessRole(rank, variables(rank)) for rank in worker_ranks]
+    roles += [ProcessRole(rank, variables(rank), _SERVER_COMMAND) for rank in server_ranks]
+    return NodeRoles(command, roles, total + len(server_nodes), node_rank, has_own_servers=True)
 
 
-def crew_for(work: Sequence[str] | Cast, offers: Sequence[Sequence[int]], host: int) -> Crew:
-    """`work` is Python's arguments, or each process's command. `offers` has each host's --nproc and --servers."""
-    if not isinstance(work, Cast):
-        if not any(servers for _, servers in offers):
-            counts = [count for count, _ in offers]
-            return Crew(work, range(sum(counts[:host]), sum(counts[: host + 1])), sum(counts), host)
-        work = cast_servers(work, offers, host)
-    roles = json.dumps([(role.command, role.variables) for role in work.roles])
-    arguments = ("-I", "-S", str(Path(__file__).with_name("exec_role.py")), roles)
-    return Crew(arguments, [role.rank for role in work.roles], work.size, work.host, work.has_own_servers)
-
-
-def cast_servers(arguments: Sequence[str], offers: Sequence[Sequence[int]], host: int) -> Cast:
-    """Servers go to the hosts without workers, or else to all."""
-    counts, (servers, *others) = [count for count, _ in offers], sorted({servers for _, servers in offers})
+def _place_servers(counts: Sequence[ProcessCounts]) -> list[int]:
+    """Returns each server's node. Servers go round-robin to the nodes without workers, or else to all nodes."""
+    servers, *others = sorted({node.servers for node in counts})
     if others:
         raise ConfigError(
-            f"--servers counts the whole job's, so all hosts must give one number: {servers} or {others[0]}"
+            f"--servers counts the whole job's, so all nodes must give one number: {servers} or {others[0]}"
         )
-    if not (workers := sum(counts)):
-        raise ConfigError("the job has no worker, since every host has --nproc 0")
-    spare = [number for number, count in enumerate(counts) if not count]
+    spare = [node_rank for node_rank, node in enumerate(counts) if not node.workers]
+    if len(spare) == len(counts):
+        raise ConfigError("the job has no worker, since every node has --nproc 0")
     if len(spare) > servers:
-        raise ConfigError(f"{len(spare)} hosts have --nproc 0, so --servers should be {len(spare)} or more")
-    homes, first = spare or range(len(counts)), sum(counts[:host])
-    commands = dict.fromkeys(range(first, first + counts[host]), (sys.executable, "-u", *arguments))
-    commands |= {workers + server: _SERVER for server in range(servers) if homes[server % len(homes)] == host}
-    sizes = {"WORLD_SIZE": workers, "ROLE_WORLD_SIZE": workers, "LOCAL_WORLD_SIZE": counts[host], SERVERS: servers}
-    roles = [
-        Role(rank, command, {name: str(value) for name, value in (sizes | {"RANK": rank, "ROLE_RANK": rank}).items()})
-        for rank, command in commands.items()
-    ]
-    return Cast(roles, workers + servers, host, has_own_servers=True)
+        raise ConfigError(f"{len(spare)} nodes have --nproc 0, so --servers should be {len(spare)} or more")
+    candidates = spare or range(len(counts))
+    return [candidates[server % len(candidates)] for server in range(servers)]

@@ -1,4 +1,4 @@
-"""A model whose backward ends with the workers' average gradient."""
+"""Wraps a model so that its backward ends with the workers' average gradient."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from phalanx.errors import UsageError
 from phalanx.ps.broadcasts import broadcast_parameters
 from phalanx.ps.compression import Compression, Compressor
-from phalanx.ps.gradients import Gradients
+from phalanx.ps.gradients import GradientAverager
 
 
 class DistributedDataParallel(nn.Module):
@@ -32,13 +32,13 @@ class DistributedDataParallel(nn.Module):
         self.module, self.device_ids, self.broadcast_buffers = module, device_ids, broadcast_buffers
         self._is_syncing, self._is_queued, self._is_averaged = True, False, False
         this = weakref.proxy(self)  # without a cycle, a dropped wrapper stops at the same line on every worker
-        self._gradients = Gradients(compression, 1, lambda: this._on_gradient())
-        self._gradients.follow(module.named_parameters())
+        self._averager = GradientAverager(compression, 1, lambda: this._on_gradient())
+        self._averager.track(module.named_parameters())
         broadcast_parameters(chain(module.named_parameters(), module.named_buffers()), 0)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         self._is_queued = self._is_averaged = False
-        self._gradients.follow(self.module.named_parameters())
+        self._averager.track(self.module.named_parameters())
         if self.broadcast_buffers:
             broadcast_parameters(self.module.named_buffers(), 0)
         output = self.module(*inputs, **options)
@@ -49,7 +49,7 @@ class DistributedDataParallel(nn.Module):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """A backward in here only accumulates."""
+        """Accumulates gradients locally, without averaging them."""
         before, self._is_syncing = self._is_syncing, False
         try:
             yield
@@ -57,9 +57,9 @@ class DistributedDataParallel(nn.Module):
             self._is_syncing = before
 
     def synchronize(self) -> None:
-        """Needed only where a worker's last backward was in `no_sync`, or reached no parameter."""
+        """Averages the gradients, if the last backward has not: it was in `no_sync`, or reached no parameter."""
         if not self._is_averaged:
-            self._gradients.synchronize()
+            self._averager.synchronize()
             self._is_averaged = True
 
     def _on_gradient(self) -> bool:
@@ -74,5 +74,5 @@ class DistributedDataParallel(nn.Module):
 
     def _end_backward(self) -> None:
         self._is_queued = False
-        if self._gradients.are_local:
+        if self._averager.has_local_gradients:
             self.synchronize()
