@@ -8,12 +8,14 @@ from typing import Any
 from gpu_workloads import Workload
 
 from phalanx import Engine
+from phalanx.config import as_config
 from phalanx.config.sections import merged
 from phalanx.finetune.config import ENGINE_DEFAULTS, OptimizerConfig
 from phalanx.finetune.data.packing import Row, collate
 from phalanx.finetune.model.optimizers import build_optimizer
+from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft.head import LogitTransform
-from phalanx.finetune.tasks.sft.loss import CausalLMLoss
+from phalanx.finetune.tasks.sft.task import SFTTask
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,12 @@ class Contender:
 def phalanx_job(workload: Workload, **settings: Any) -> Contender:
     """`settings` are what a job would have under `engine`."""
     model = workload.build_model("sdpa")
-    objective = CausalLMLoss(model, LogitTransform())
     fixed = {"device": "cuda", "precision": "bf16", "micro_batch_size": workload.micro_batch_size}
     optimizer = build_optimizer(OptimizerConfig(lr=workload.lr), model)
-    engine = Engine(model, optimizer, merged(ENGINE_DEFAULTS, fixed | settings), loss_fn=objective)
-    objective.compiles, objective.fuses, objective.on_gpu = engine.config.compile, engine.config.fuse_layers, True
+    config = as_config(merged(ENGINE_DEFAULTS, fixed | settings))
+    options = LossOptions(transform=LogitTransform(), compile=config.compile, fuse=config.fuse_layers, on_gpu=True)
+    objective = SFTTask().build_loss(model, options)
+    engine = Engine(model, optimizer, config, loss_fn=objective)
 
     def step(inputs: Any, target: Any) -> tuple[float, float]:
         with objective.installed():

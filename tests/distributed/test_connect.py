@@ -162,7 +162,7 @@ def connect_apart(what):
 
 
 def test_several_hosts_use_torch_and_refuse_shm():
-    for quiet, refusal in run_ranks(2, connect_apart, "host_identity"):
+    for quiet, refusal in run_ranks(2, connect_apart, "node_identity"):
         assert quiet == ("torch", "torch", []) and "they are on 2" in refusal
 
 

@@ -1,4 +1,4 @@
-"""Groups that span hosts. Here the hosts are only names; tests/cli/test_two_hosts.py keeps them apart."""
+"""Groups that span hosts. Here the hosts are only names; tests/cli/test_two_nodes.py keeps them apart."""
 
 import os
 import signal
