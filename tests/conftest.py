@@ -39,9 +39,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU, or the simulated one of `make test-gpu`"))
 
 
-def pytest_collection_finish(session):
-    if "support.ranks" in sys.modules and not session.config.option.collectonly:
-        sys.modules["support.ranks"].start_fork_server()  # now, so that it inherits no test's environment
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    """Starts the ranks' server under pytest's capture, and before a test can change the environment."""
+    if "support.ranks" in sys.modules:
+        sys.modules["support.ranks"].start_fork_server()
     gc.freeze()  # later collections need not visit the libraries' objects
 
 
