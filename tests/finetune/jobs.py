@@ -1,4 +1,4 @@
-"""Runs `phalanx train` on forked ranks: several jobs in a row, or one with real exit codes and signals."""
+"""Runs `phalanx train` on forked ranks: several jobs in turn, or one with real exit codes and signals."""
 
 import contextlib
 import ctypes
@@ -21,6 +21,7 @@ from finetune import tiny
 from phalanx.cli import main
 from phalanx.cli.rank import run_job
 from phalanx.engine import Engine
+from phalanx.runtime import rng
 from support.ranks import CONTEXT, run_ranks
 
 LIMIT = 120
@@ -30,6 +31,7 @@ def rank_runs(*jobs):
     """Each job's exit code and what this rank printed."""
     outcomes = []
     for path, *overrides in jobs:
+        rng._in_use.clear()  # each job stands for a new process, and `phalanx train` leaves its engine open
         with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
             outcomes.append((run_job(path, overrides), out.getvalue(), err.getvalue()))
     return outcomes

@@ -10,6 +10,7 @@ from planner.planning import Planner, write_job
 from planner.test_plan_estimates import WIDE, build
 from torch import nn
 
+from phalanx import Config
 from phalanx.engine import Engine
 from phalanx.finetune.config import read_job
 from phalanx.finetune.planner.candidate import Layout
@@ -183,7 +184,12 @@ def most_borrowed(path, layouts):
 
 
 def test_the_planner_knows_the_most_that_buffers_take(tmp_path):
-    layouts = [Layout(stage=0), Layout(stage=1), Layout(stage=2, rows=1), Layout(stage=3)]
+    layouts = [
+        Layout(stage=0),
+        Layout(stage=1),
+        Layout.of(Config(zero={"stage": 2}, micro_batch_size=1)),
+        Layout(stage=3),
+    ]
     layouts.append(Layout(stage=3, offload_params="cpu"))
     path = write_job(tmp_path, sizes=WIDE, batch_size=4, engine={"precision": "bf16", "device": "cuda"})
     planner, (measured, _) = Planner(path, devices=2, gpu="h100"), on_gpus("nccl", most_borrowed, path, layouts)

@@ -72,7 +72,7 @@ def test_a_real_model_is_fine_tuned_resumed_and_exported_with_the_cpus_losses(mo
     (job := tmp_path / "job.yaml").write_text(json.dumps(settings))
 
     code, said = train(job, "--nproc", "2", stop_after=tmp_path / "gpu/metrics.jsonl")
-    assert code == 75 and "2 ranks on cuda, ZeRO-3, bf16" in said and "packed rows" in said, said
+    assert code == 75 and "2 ranks on cuda, ZeRO-3, bf16" in said and "packed sequences" in said, said
     assert "slower" not in said, said  # as it says when a fused kernel gives way
     assert len(tiny.read_metrics(tmp_path / "gpu")) < STEPS
     code, said = train(job, "--nproc", "2")
