@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-gpu lint bench bench-gpu soak
+.PHONY: demo test test-slow test-external test-all test-gpu lint bench bench-gpu soak
 
 .venv/installed: pyproject.toml $(wildcard native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -18,16 +18,40 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/python examples/demo/demo.py
 
+CORES := $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+# One more than the cores, since tests also wait. WORKERS=0 runs the tests in one process.
+WORKERS ?= $(shell echo $$(($(CORES) < 8 ? $(CORES) + 1 : 8)))
+PYTEST = $(BIN)/python -m pytest --dist worksteal -n $(WORKERS)
+
 # GPU tests have a pytest of their own, since on the simulated device `device: auto` means CUDA in every process.
 ON_A_GPU := -m simulated_cuda --prefer-real
+GPU_PYTEST = PYTHONPATH=tests $(BIN)/python $(ON_A_GPU) $(PYTEST)
 
 test: .venv/installed
-	$(BIN)/python -m pytest -m 'not full and not gpu'
-	PYTHONPATH=tests $(BIN)/python $(ON_A_GPU) $(BIN)/python -m pytest -m gpu_core
+	$(PYTEST) -m 'not (gpu or full or slow or deepspeed or inductor)'
+	$(GPU_PYTEST) -m gpu_core tests/gpu
 
-test-all: .venv/installed
-	$(BIN)/python -m pytest -m 'not gpu'
-	PYTHONPATH=tests $(BIN)/python $(ON_A_GPU) $(BIN)/python -m pytest -m gpu
+test-slow: .venv/installed
+	$(PYTEST) -m 'slow and not (gpu or full)'
+
+# DeepSpeed stays out of .venv, since transformers imports it whenever it saves a model, which would slow other tests.
+DEEPSPEED := $(CURDIR)/build/deepspeed
+
+build/deepspeed/installed: .venv/installed
+	rm -rf "$(DEEPSPEED)"
+	DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --no-warn-script-location --prefix "$(DEEPSPEED)" \
+		$$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["bench"])')
+	mkdir -p "$(DEEPSPEED)" && touch $@
+
+# Each of these tests keeps two cores busy with a compiler. DeepSpeed builds its own extension, with ninja.
+test-external: WORKERS = $(shell echo $$(($(CORES) < 8 ? $(CORES) / 2 : 4)))
+test-external: build/deepspeed/installed
+	PATH="$(DEEPSPEED)/bin:$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$$(echo "$(DEEPSPEED)"/lib/*/site-packages)" \
+		$(PYTEST) -m 'deepspeed or inductor'
+
+test-all: test-external
+	$(PYTEST) -m 'not (gpu or deepspeed or inductor)'
+	$(GPU_PYTEST) -m gpu
 
 soak: .venv/installed
 	PYTHONPATH=tests $(BIN)/python -u -m finetune.soak
@@ -36,7 +60,7 @@ soak: .venv/installed
 OFFLINE := PYTHONPATH=src:tests$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 # Most tests start two ranks.
-GPU_WORKERS ?= $(shell n=$$(($$(getconf _NPROCESSORS_ONLN) / 2)); echo $$((n < 2 ? 0 : n > 8 ? 8 : n)))
+GPU_WORKERS ?= $(shell n=$$(($(CORES) / 2)); echo $$((n < 2 ? 0 : n > 8 ? 8 : n)))
 
 test-gpu:
 	$(OFFLINE) $(ON_A_GPU) $(lastword $(OFFLINE)) -m pytest -m gpu -n $(GPU_WORKERS) \

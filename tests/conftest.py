@@ -1,5 +1,6 @@
 import compileall
 import gc
+import importlib.util
 import os
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 import simulated_cuda
 from simulated_cuda.reports import Reports, collecting_reports
+from support.slow import SLOW_FILES
 
 # Read when torch is imported. Tests of threaded kernels ask for more threads, which must not spin on a busy machine.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
@@ -31,6 +33,10 @@ def pytest_collection_modifyitems(items):
     import torch
 
     for item in items:
+        if item.path in SLOW_FILES:
+            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("deepspeed") and not importlib.util.find_spec("deepspeed"):
+            item.add_marker(pytest.mark.skip(reason="needs DeepSpeed, which `make test-external` installs"))
         if item.get_closest_marker("gpu_core") or item.get_closest_marker("simulated_gpu"):
             item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("simulated_gpu") and not simulated_cuda.is_active():
