@@ -28,7 +28,7 @@ LIMIT = 120
 
 
 def rank_runs(*jobs):
-    """Each job's exit code and what this rank printed."""
+    """Returns each job's exit code and what this rank printed."""
     outcomes = []
     for path, *overrides in jobs:
         rng._in_use.clear()  # each job stands for a new process, and `phalanx train` leaves its engine open
@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
 
 
 class Running:
-    """Each rank calls the functions in `first` before the command."""
+    """A job that runs in the background. Each rank calls the functions in `first` before the command."""
 
     def __init__(self, *arguments, ranks=2, first=()):
         self._scratch = tempfile.TemporaryDirectory()
@@ -76,7 +76,7 @@ class Running:
         return self._out.read_text()
 
     def wait_for(self, condition):
-        """False if the job ends first."""
+        """Waits until `condition()` holds. Returns False if the job ends first."""
         deadline = time.monotonic() + LIMIT
         while not condition():
             if None not in self.codes:
@@ -122,19 +122,22 @@ def run(*arguments, code=0, **options):
 
 
 def before_call(method, nth, action, rank=None):
-    """For `first`, as a partial: runs `action` before the engine's nth call of `method`, on one rank or on all."""
+    """Calls `action`, or raises it if it is a signal, before the engine's nth call of `method` on one rank or all."""
     usual, calls = getattr(Engine, method), iter(range(1, sys.maxsize))
 
     def counting(*arguments, **keywords):
         if next(calls) == nth and rank in (None, dist.get_rank()):
-            signal.raise_signal(action) if isinstance(action, signal.Signals) else action()
+            if isinstance(action, signal.Signals):
+                signal.raise_signal(action)
+            else:
+                action()
         return usual(*arguments, **keywords)
 
     setattr(Engine, method, counting)
 
 
 def results(folder):
-    """What must not depend on how often a job was stopped."""
+    """Returns the metrics and a hash of the weights, which must not depend on how often a job was stopped."""
     timed = ("seconds", "tflops", "peak_memory_bytes")
     metrics = [{key: line[key] for key in line if key not in timed} for line in tiny.read_metrics(folder)]
     [weights] = (folder / "model").glob("*.safetensors")
@@ -171,7 +174,7 @@ def _enter(pid):
 
 
 def use_temporary(folder):
-    """For `first`, as a partial."""
+    """Makes `folder` the folder for temporary files."""
     tempfile.tempdir = str(folder)
 
 

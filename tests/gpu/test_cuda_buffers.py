@@ -46,7 +46,7 @@ def adapted_engine(**zero):
 
 @contextmanager
 def uploads_beside(model):
-    """For each upload, its bytes and how many blocks began a pass before the compute stream waited for it."""
+    """Yields each upload's bytes, and how many blocks began a forward or backward before the compute stream waited."""
     uploads, started, passes = [], {}, []
     usual_start, usual_wait, compute = Copier.start, torch.cuda.Stream.wait_event, torch.cuda.current_stream()
 
@@ -90,8 +90,8 @@ def test_offloaded_weights_are_uploaded_beside_the_blocks_before_them(link):
         assert passes[:2] == [0, 0] and all(passes[2:]), passes  # nothing runs before a step's first two units
 
 
-def end_moves_early():
-    """Each frees a buffer whose copy is late, and then takes memory of the same size."""
+def free_buffers_during_copies():
+    """Frees a buffer whose copy is late, in three ways, and each time allocates memory of the same size."""
     gpu, numel = torch.device("cuda", torch.cuda.current_device()), 1 << 16
     store = storage.MemoryStore(gpu, on_host=True)
     buffer = store.allocate(numel, torch.float32, travels=True)
@@ -108,7 +108,7 @@ def end_moves_early():
     delay_copies()
     with mock.patch.object(storage, "_IN_FLIGHT_BYTES", 0):
         buffer.put(torch.full((numel,), 2.0, device=gpu))
-        with torch.cuda.stream(torch.cuda.Stream()):  # which ends the first move, though it did not allocate its buffer
+        with torch.cuda.stream(torch.cuda.Stream()):  # which ends the first copy, though it did not allocate its buffer
             store.allocate(1, torch.float32, travels=True).put(torch.zeros(1, device=gpu))
     torch.full((numel,), 3.0, device=gpu)
     assert buffer.read(HOST).eq(2).all()
@@ -126,7 +126,7 @@ def end_moves_early():
 
 @pytest.mark.gpu_core
 def test_a_buffer_is_not_reused_while_a_copy_or_another_stream_needs_it():
-    on_gpus("alone", end_moves_early)
+    on_gpus("alone", free_buffers_during_copies)
 
 
 class Borrowed:
@@ -189,8 +189,8 @@ def test_the_planner_knows_the_most_that_buffers_take(tmp_path):
         Layout(stage=1),
         Layout.of(Config(zero={"stage": 2}, micro_batch_size=1)),
         Layout(stage=3),
+        Layout(stage=3, offload_params="cpu"),
     ]
-    layouts.append(Layout(stage=3, offload_params="cpu"))
     path = write_job(tmp_path, sizes=WIDE, batch_size=4, engine={"precision": "bf16", "device": "cuda"})
     planner, (measured, _) = Planner(path, devices=2, gpu="h100"), on_gpus("nccl", most_borrowed, path, layouts)
     planned = [planner.estimator.states(each, 2, planner.estimate(each).micro_batches)[0].buffers for each in layouts]

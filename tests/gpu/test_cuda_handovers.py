@@ -1,4 +1,4 @@
-"""Work that passes to another stream or thread is ordered, and costs the host no more waits than it needs."""
+"""Work that is handed to another stream or thread is ordered, and costs the host no more waits than it needs."""
 
 import pytest
 import torch

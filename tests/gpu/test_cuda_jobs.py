@@ -1,4 +1,4 @@
-"""`phalanx train` on its tuned CUDA path: bf16, packed rows and fused layers."""
+"""`phalanx train` on its tuned CUDA path: bf16, packed sequences and fused layers."""
 
 from collections import Counter
 from unittest import mock
@@ -18,7 +18,7 @@ LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] *
 
 
 def watch_a_job(job):
-    """For each step after the first: where the host waited, and the batch's width. And attention's kernels."""
+    """Returns the host's waits and the sequence length of each step after the first, and the attention kernels used."""
     found, kernels, train, choose = [], Counter(), steps._train, operator.choose_kernel
 
     def watched(run, inputs, target):
@@ -65,7 +65,7 @@ def test_the_host_waits_once_a_step_in_a_job(tmp_path, link, kind, changes, keys
 
 
 @pytest.mark.parametrize("tokens", [[], ["<|close|>"]])
-def test_rows_of_one_document_come_in_few_widths(tmp_path, tokens):
+def test_unpacked_sequences_are_padded_to_few_lengths(tmp_path, tokens):
     data, engine = {"packed": False, "max_length": 128}, {"precision": "bf16"}
     job = tiny.write_job(tmp_path, rows=12, batch_size=2, data=data, engine=engine, lora={"rank": 2, "tokens": tokens})
     [(found, _)] = on_gpus("alone", watch_a_job, job)

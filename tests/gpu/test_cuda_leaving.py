@@ -21,7 +21,7 @@ from phalanx.diagnose.doctor import examine
 from support.cards import linked
 
 pytestmark = pytest.mark.gpu
-ROWS = torch.ones(2, 8)
+BATCH = torch.ones(2, 8)
 
 
 def on_nccl(folder, abort_blocks, script, *arguments):
@@ -45,7 +45,7 @@ def on_nccl(folder, abort_blocks, script, *arguments):
 
 
 def run(folder, script, *arguments, abort_blocks=False):
-    """Each rank's exit code and how it ended its communicators, and the log."""
+    """Returns each rank's exit code and how it ended its communicators, and the log."""
     with unwatched(2, folder, on_nccl, folder, abort_blocks, script, *arguments) as job:
         codes = job.wait()
     return codes, [(folder / f"{rank}.ends").read_text().split() for rank in range(2)], job.said
@@ -58,12 +58,12 @@ def start(folder, stage=3, timeout=600):
 
 
 def steps(engine, fault=None, in_backward=False):
-    engine.train_step(ROWS, ROWS)
+    engine.train_step(BATCH, BATCH)
     if fault and engine.rank == 1 and in_backward:
         Planted.action = fault
     elif fault and engine.rank == 1:
         fault()
-    engine.train_step(ROWS, ROWS)
+    engine.train_step(BATCH, BATCH)
 
 
 def never_closed(folder, *fault):
@@ -88,7 +88,7 @@ def as_deepspeed(folder, fault, _):
     with mock.patch.dict("os.environ", PHALANX_RUN_DIR=str(folder)):
         engine, *_ = deepspeed.initialize(model=Block(), config=config)
     for step in range(2):
-        engine.backward(engine(ROWS.to(engine.device)).sum())
+        engine.backward(engine(BATCH.to(engine.device)).sum())
         if step == engine.global_rank == 1:
             fault()
         engine.step()

@@ -17,7 +17,7 @@ SCALE = 256
 
 
 def train_mixed(case, batches, precision, device):
-    """Each rank's share is a micro-batch, whose gradient is rounded as it is there and summed in fp32."""
+    """Trains with fp32 master weights. Each rank's gradient is rounded as on that rank, and they are summed in fp32."""
     master, history = case.model().to(device), History()
     optimizer, scale = adamw(master.parameters()), SCALE if precision == "fp16" else 1
     for inputs, target in batches:

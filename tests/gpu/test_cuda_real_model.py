@@ -34,7 +34,7 @@ def model():
 
 
 def train(job, *overrides, stop_after=None):
-    """The exit code and the output. The launcher gets SIGTERM once `stop_after` holds a line."""
+    """Returns the exit code and the output. The launcher gets SIGTERM once `stop_after` holds a line."""
     command = [sys.executable, "-m", "phalanx", "train", str(job), *overrides]
     log, deadline = job.with_name("log"), time.monotonic() + LIMIT
     with log.open("w") as out, subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=out) as process:
@@ -50,7 +50,7 @@ def train(job, *overrides, stop_after=None):
 
 
 def on_the_cpu(job, output):
-    """In bf16 too, since small updates reach its weights later than they reach those of fp32."""
+    """Runs the job on the CPU, also in bf16, where small updates reach the weights later than in fp32."""
     torch.set_num_threads(2)
     emulate_bf16_matmul()
     return rank_runs([str(job), "engine.device=cpu", f"output_dir={output}"])

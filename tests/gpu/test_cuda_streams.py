@@ -1,4 +1,4 @@
-"""The host runs ahead of the card, and the results do not depend on which stream is late."""
+"""The host runs ahead of the GPU, and the results do not depend on which stream is late."""
 
 import warnings
 from contextlib import contextmanager
@@ -19,12 +19,12 @@ from support.parity import STAGES, adamw, check_parity, engine_for, share
 pytestmark = pytest.mark.gpu
 MLP = CASES["mlp"]
 OFFLOADED = {"stage": 3, "offload_optimizer": "cpu", "offload_params": "cpu"}
-DELAY = 2_000_000  # cycles of the card, about a millisecond
+DELAY = 2_000_000  # cycles of the GPU, about a millisecond
 
 
 @contextmanager
 def waits_for_the_gpu():
-    """A list of the calls that stop the host. CUDA's sync debug mode misses some, so those are wrapped."""
+    """Yields a list of the calls in which the host waits. CUDA's sync debug mode misses some, so those are wrapped."""
 
     def counted(usual):
         def synchronize(*arguments):
@@ -50,7 +50,7 @@ def waits_for_the_gpu():
 
 
 def count_waits(config):
-    """Where the host waited: in a whole step, and until the end of its last backward pass."""
+    """Returns where the host waited: in a whole step, and until the end of its last backward pass."""
     with engine_for(MLP, adamw, transport="torch", unit=100, config={"device": "cuda", **config}) as engine:
         first, *rest = (share(batch, engine) for batch in MLP.batches([12] * 3))
         for batch in rest:
@@ -67,15 +67,17 @@ def waits_only_once(configs):
     for config in configs:
         whole, early = count_waits({"precision": "bf16", "micro_batch_size": 2, "clip_grad_norm": 1.0, **config})
         assert not early, (config, early)
-        assert len(whole) == 1 or config.get("zero") == OFFLOADED, (config, whole)  # an update on the host waits
+        assert len(whole) == 1 or config.get("zero") == OFFLOADED, (config, whole)  # an update on the CPU waits
 
 
 @pytest.mark.parametrize("link", ["alone", CORE_ON_NCCL])
-def test_the_host_waits_for_the_card_once_a_step_and_never_in_a_micro_batch(link):
+def test_the_host_waits_for_the_gpu_once_a_step_and_never_in_a_micro_batch(link):
     configs = [{"zero": {"stage": stage}} for stage in STAGES]
     configs += [{"precision": "fp16", "loss_scale": {"initial": 16}}, {"activation_checkpointing": True}]
     configs += [{"zero": OFFLOADED, "activation_offload": True}]
-    on_gpus(link, waits_only_once, configs + [{"pipeline": {"size": 2}}] * (link == "nccl"))
+    if link == "nccl":
+        configs.append({"pipeline": {"size": 2}})
+    on_gpus(link, waits_only_once, configs)
 
 
 class Late(torch.autograd.Function):
@@ -101,7 +103,7 @@ def check_with_a_late(stream, layouts):
     usual, usual_step, stream_aside = Copier.start, Engine.train_step, cache(torch.cuda.Stream)
 
     def step_aside(engine, *batch):
-        """On another stream than the one that built the engine."""
+        """Runs the step on another stream than the one that built the engine."""
         aside = stream_aside(engine.device)
         aside.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(aside):

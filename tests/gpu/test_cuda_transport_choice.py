@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu_core
 
 
 def warnings_of_two_engines(rank_without_nccl=None):
-    """Each engine has several groups of GPUs."""
+    """Returns the warnings from starting two engines, each with several process groups on GPUs."""
     config = {"device": "cuda", "zero": {"stage": 3, "replicas": 2}}
     with (
         warnings.catch_warnings(record=True) as said,

@@ -97,8 +97,8 @@ def test_a_host_that_reads_a_download_too_early_gets_nan():
     assert math.isfinite(before_the_update) and math.isnan(after_it)
 
 
-def skip_the_wait(usual, transport, rows, shard):
-    return mock.Mock(wraps=usual(transport, rows, shard), **{"wait.return_value": True})
+def skip_the_wait(usual, transport, full, shard):
+    return mock.Mock(wraps=usual(transport, full, shard), **{"wait.return_value": True})
 
 
 def write_too_early(usual, transport, shard, *arguments):
@@ -160,6 +160,6 @@ def test_sends_that_wait_for_each_other_hang_until_the_timeout(tmp_path):
 
 
 def outcome_of(function):
-    """The rank that outlives the other may raise."""
+    """Calls `function`, and ignores the error of the rank that outlives the other."""
     with suppress(Error):
         return function()

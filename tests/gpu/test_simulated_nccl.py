@@ -23,7 +23,7 @@ def ones(size=4):
 
 
 def connected():
-    """Returns an NCCL group with a GPU for each rank. `dist.barrier()` stays on Gloo, and meets the hosts alone."""
+    """Returns an NCCL group with a GPU for each rank. `dist.barrier()` stays on Gloo, and waits for no GPU."""
     torch.cuda.set_device(dist.get_rank())
     group = dist.new_group(backend="nccl", timeout=timedelta(seconds=60))
     dist.barrier(group)

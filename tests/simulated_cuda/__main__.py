@@ -26,7 +26,7 @@ def parse_arguments():
 
 
 def is_cpu_build():
-    """Any other build of torch has its own accelerator in the slots that the simulated device fills."""
+    """Whether torch has no accelerator backend of its own, whose place the simulated device needs."""
     version = runpy.run_path(str(build.torch_folder() / "version.py"))
     return not any(version.get(name) for name in ("cuda", "hip", "xpu"))
 

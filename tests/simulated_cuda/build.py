@@ -36,7 +36,7 @@ def library():
 
 
 def _compiler_command():
-    """It reads one translation unit from its input, since nearly all of the time goes to torch's headers."""
+    """Returns a command that compiles one translation unit from stdin, since torch's headers take most of the time."""
     torch = torch_folder()
     command = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++20", "-O1", "-shared", "-fPIC", "-pthread"]
     command += ["-fvisibility=hidden", "-isystem", f"{torch}/include", "-isystem", sysconfig.get_path("include")]

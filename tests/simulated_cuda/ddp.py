@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def average(group, bucket):
-    """The current stream waits for the all-reduce, so the future may be complete at once."""
+    """All-reduces a bucket. The current stream waits for it, so the future may be complete at once."""
     gradients, future = bucket.buffer().div_(group.size()), torch.futures.Future()
     dist.all_reduce(gradients, group=group)
     future.set_result(gradients)

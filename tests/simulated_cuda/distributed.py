@@ -12,7 +12,7 @@ from simulated_cuda.extension import device
 
 
 class ProcessGroupNCCL(device.NcclBackend):
-    """csrc/nccl.h says where it blocks."""
+    """The simulated NCCL backend. csrc/nccl.h says where it blocks."""
 
     gpu_uuids = ()
 

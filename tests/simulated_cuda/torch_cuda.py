@@ -86,7 +86,7 @@ def set_stream(stream_id, device_index, device_type):
 
 
 def memory_stats(index):
-    """Nothing is cached, so the allocated and the reserved bytes are equal."""
+    """Returns the allocator's statistics. Nothing is cached, so the allocated and the reserved bytes are equal."""
     current, peak = device.memory_stats(index)
     kinds = ("allocated_bytes", "reserved_bytes", "active_bytes")
     return {kind: {"all": {"current": current, "peak": peak}} for kind in kinds} | {"num_alloc_retries": 0}
@@ -110,7 +110,7 @@ def resize_storage(storage, size, usual=torch.UntypedStorage.resize_):
 
 
 def compile_without_inductor(wrapper, graph, inputs, *, usual=torch._TorchCompileInductorWrapper.__call__, **options):
-    """Inductor would generate Triton kernels. `aot_eager` traces the same graphs, and runs their operators."""
+    """Compiles with `aot_eager`, which traces the same graphs as Inductor but generates no Triton kernels."""
     if any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
     return usual(wrapper, graph, inputs, **options)

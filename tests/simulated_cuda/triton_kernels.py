@@ -73,14 +73,14 @@ STAND_INS = {
 
 
 def interpret_on_aliases(interpret, executor, *arguments, **options):
-    """The interpreter would copy CUDA tensors to the host and back, and so wait for the device."""
+    """Runs Triton's interpreter on CPU aliases. On CUDA tensors it would copy them, and so wait for the device."""
     name = executor.fn.__name__
     tensors = tensors_among(name, arguments)
 
     def call(*aliases):
         before = [alias.clone() for alias in aliases]
-        on_host = dict(enumerate(arguments)) | dict(zip(tensors, aliases, strict=True))
-        interpret(executor, *on_host.values(), **options)
+        on_cpu = dict(enumerate(arguments)) | dict(zip(tensors, aliases, strict=True))
+        interpret(executor, *on_cpu.values(), **options)
         return [index for index, alias in enumerate(aliases) if bytes_of(alias) != bytes_of(before[index])]
 
     device.launch_now(name, device.current_gpu(), partial(call_plainly, call), list(tensors.values()))

@@ -13,15 +13,15 @@ VOCABULARY = 37
 @dataclass(frozen=True)
 class Case:
     build: Callable  # () -> model
-    batch: Callable  # (rows, generator) -> (inputs, target)
+    batch: Callable  # (batch_size, generator) -> (inputs, target)
     loss_fn: Callable | None = None
 
     def model(self, seed=0):
         torch.manual_seed(seed)
         return self.build().train()
 
-    def batches(self, rows):
-        return [self.batch(count, torch.Generator().manual_seed(step)) for step, count in enumerate(rows)]
+    def batches(self, sizes):
+        return [self.batch(size, torch.Generator().manual_seed(step)) for step, size in enumerate(sizes)]
 
     def loss(self, model, inputs, target):
         output = model(**inputs) if isinstance(inputs, dict) else model(inputs)
@@ -29,7 +29,7 @@ class Case:
 
 
 class Mlp(nn.Module):
-    """No size divides by 2, 3 or 4; one layer has fewer rows than there are ranks, and one weight is a scalar."""
+    """An MLP with sizes that shard unevenly, a matrix with fewer rows than there are ranks, and a scalar weight."""
 
     def __init__(self):
         super().__init__()
@@ -42,12 +42,12 @@ class Mlp(nn.Module):
         return self.layers(x) * self.gain
 
 
-def mlp_batch(rows, generator):
-    return torch.randn(rows, 7, generator=generator), torch.randn(rows, 5, generator=generator)
+def mlp_batch(batch_size, generator):
+    return torch.randn(batch_size, 7, generator=generator), torch.randn(batch_size, 5, generator=generator)
 
 
 class Routed(nn.Module):
-    """Equal shapes, so that a gradient in the wrong place would go unnoticed by anything but its value."""
+    """Runs the experts that `route` names. All have one shape, so only its value reveals a misplaced gradient."""
 
     def __init__(self):
         super().__init__()
@@ -76,8 +76,8 @@ def convnet(norm=lambda channels: nn.GroupNorm(1, channels)):
     )
 
 
-def image_batch(rows, generator):
-    return torch.randn(rows, 3, 9, 9, generator=generator), torch.randint(5, (rows,), generator=generator)
+def image_batch(batch_size, generator):
+    return torch.randn(batch_size, 3, 9, 9, generator=generator), torch.randint(5, (batch_size,), generator=generator)
 
 
 def llama(**overrides):
@@ -90,22 +90,24 @@ def llama(**overrides):
 def gpt2(dropout=0.0):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    rates = dict(resid_pdrop=dropout, embd_pdrop=dropout, attn_pdrop=dropout, bos_token_id=0, eos_token_id=0)
-    return GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, n_positions=31, n_embd=18, n_layer=3, n_head=3, **rates))
+    dropouts = dict(resid_pdrop=dropout, embd_pdrop=dropout, attn_pdrop=dropout, bos_token_id=0, eos_token_id=0)
+    return GPT2LMHeadModel(
+        GPT2Config(vocab_size=VOCABULARY, n_positions=31, n_embd=18, n_layer=3, n_head=3, **dropouts)
+    )
 
 
 def bert():
     from transformers import BertConfig, BertForMaskedLM
 
     sizes = dict(hidden_size=18, intermediate_size=35, num_hidden_layers=2, num_attention_heads=3)
-    rates = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    return BertForMaskedLM(BertConfig(vocab_size=VOCABULARY, max_position_embeddings=19, **sizes, **rates))
+    dropouts = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    return BertForMaskedLM(BertConfig(vocab_size=VOCABULARY, max_position_embeddings=19, **sizes, **dropouts))
 
 
-def token_batch(rows, generator):
-    """Rows differ widely in how many tokens are labelled, so a mean of means would be wrong."""
-    tokens = torch.randint(1, VOCABULARY, (rows, 11), generator=generator)
-    ignored = torch.rand(rows, 11, generator=generator) < torch.rand(rows, 1, generator=generator)
+def token_batch(batch_size, generator):
+    """Returns sequences that differ widely in how many tokens are labelled, so a mean of means would be wrong."""
+    tokens = torch.randint(1, VOCABULARY, (batch_size, 11), generator=generator)
+    ignored = torch.rand(batch_size, 11, generator=generator) < torch.rand(batch_size, 1, generator=generator)
     ignored[:, -1] = False
     return {"input_ids": tokens, "labels": tokens.masked_fill(ignored, -100)}, None
 

@@ -70,7 +70,7 @@ def train_plain(case: Case, batches, make_optimizer=sgd, clip=None, device="cpu"
 
 
 def start_engine(model, optimizer=None, *, stage=0, transport="strict", unit=1, config=None, **arguments):
-    """An engine that provably runs on `transport`, with units of about `unit` elements."""
+    """Returns an engine that provably runs on `transport`, with units of about `unit` elements."""
     config = {"zero": {"stage": stage}, "device": "cpu", "timeout": 60, **(config or {})}
     config["transport"] = "auto" if transport == "strict" else transport
     with (
@@ -78,16 +78,13 @@ def start_engine(model, optimizer=None, *, stage=0, transport="strict", unit=1, 
         mock.patch.object(units, "UNIT_ELEMENTS", unit or units.UNIT_ELEMENTS),
     ):
         engine = phalanx.Engine(model, optimizer, config, **arguments)
-    assert engine.transport == (
-        transport
-        if engine.data_size * engine.config.pipeline.size * engine.config.tensor.size > 1 and not engine.idle
-        else "solo"
-    )
+    working_ranks = engine.data_size * engine.config.pipeline.size * engine.config.tensor.size
+    assert engine.transport == (transport if working_ranks > 1 and not engine.idle else "solo")
     return engine
 
 
 def engine_for(case: Case, make_optimizer=sgd, **layout):
-    """Ranks build different weights, so every test also shows that all start from rank 0's."""
+    """Returns an engine for the case. Ranks build different weights, which shows that all start from rank 0's."""
     model = case.model(seed=dist.get_rank() if dist.is_initialized() else 0)
     return start_engine(model, make_optimizer(model.parameters()), loss_fn=case.loss_fn, **layout)
 
@@ -105,7 +102,7 @@ def history_of(engine, results):
 
 
 def as_users_load_it(build):
-    """A model of transformers' comes from `from_pretrained`, unless the test has changed more than its weights.
+    """Builds a model, through `from_pretrained` if it is transformers' and the test has changed only its weights.
 
     It differs from a new model: for one, `eval()` and `train()` then reset its layers' `forward`.
     """
@@ -126,9 +123,10 @@ def _outline(model):
 
 
 def check_parity(case: Case, layouts, *, rows=(9, 7, 2, 8), make_optimizer=sgd, device="cpu", validates=True):
-    """Runs on every rank. A layout holds `start_engine`'s keywords; a batch of 2 rows leaves ranks without any.
+    """Asserts that each layout trains as one plain process does. Every rank calls it.
 
-    A Hugging Face model is also validated before the last step.
+    A layout holds `start_engine`'s keywords. The batch of 2 samples leaves some ranks without any. A Hugging Face
+    model is also validated before the last step.
     """
     torch.backends.cudnn.allow_tf32 = False
     case = replace(case, build=partial(as_users_load_it, case.build))

@@ -45,7 +45,7 @@ MODELS = {
     "vit": vit,  # renamed
     "mixtral": mixtral,  # fused experts
     "bert": bert,  # a tied bias, and integer buffers
-    "few experts": partial(mixtral, experts=1),  # cut within an expert
+    "few experts": partial(mixtral, experts=1),  # sharded within an expert
     "dinov2": dinov2,  # one key is two parameters
     "t5": t5,  # four names for one weight
     "resnet": resnet,  # stored buffers
@@ -57,7 +57,7 @@ def assert_same_bits(actual, expected):
 
 
 def scrambled(build, seed=0):
-    """No two tensors are alike, as norms and biases are at first."""
+    """Builds a model with random values in every tensor, since norms and biases all start alike."""
     torch.manual_seed(seed)
     model = build()
     for tensor in model.state_dict().values():
@@ -90,7 +90,7 @@ def with_lora(model, **options):
 
 
 class PeakBytes(TorchDispatchMode):
-    """The most bytes that tensors made within it held at once. It counts storages, so it is exact and repeatable."""
+    """Measures the peak memory of the tensors made within it. It counts storages, so it is exact and repeatable."""
 
     def __init__(self):
         super().__init__()

@@ -40,7 +40,7 @@ class Died:
 
 
 def save_coverage():
-    """A rank is killed once it has answered, so no exit handler would."""
+    """Saves coverage.py's data now, since a rank is killed once it has answered and runs no exit handler."""
     if "coverage" in sys.modules and (measuring := sys.modules["coverage"].Coverage.current()):
         measuring.save()
 

@@ -13,11 +13,11 @@ from support.models import Mlp, mlp_batch
 from support.parity import adamw, start_engine
 
 DATA = TensorDataset(*mlp_batch(22, torch.Generator().manual_seed(0)))
-BATCH = 6  # four steps an epoch, the last with four rows
+BATCH = 6  # four steps an epoch, the last with four samples
 
 
 class Noisy(Mlp):
-    """With dropout, buffers that differ by rank, and a frozen layer."""
+    """An MLP with dropout, buffers that differ by rank, and a frozen layer."""
 
     def __init__(self):
         super().__init__()
@@ -32,8 +32,10 @@ def script_noise():
 
 
 def start(build=Mlp, make_optimizer=adamw, *, seed=0, transport="shm", **config):
-    """An engine and its loader. A resumed script passes another `seed`, so that only the checkpoint can match it."""
-    torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
+    """Returns an engine and its loader. A resumed script has another `seed`, so that only the checkpoint matches."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
     model = build()
     optimizer = make_optimizer(model.parameters())
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(pow, 0.9))

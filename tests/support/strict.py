@@ -43,7 +43,7 @@ def strict_transport(enabled=True):
         yield
 
 
-def _fulfil(future: Future[None], job: Callable[[], object]) -> None:
+def _run_job(future: Future[None], job: Callable[[], object]) -> None:
     try:
         with torch.inference_mode():  # the private copies may have been made in it
             job()
@@ -56,12 +56,12 @@ def _fulfil(future: Future[None], job: Callable[[], object]) -> None:
 
 @functools.cache
 def _stream(pid: int) -> queue.SimpleQueue[tuple[Future[None], Callable[[], object]]]:
-    """This process's queue; a forked child has none of its parent's threads."""
+    """Returns this process's queue; a forked child has none of its parent's threads."""
     jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def serve() -> None:
         while True:
-            _fulfil(*jobs.get())
+            _run_job(*jobs.get())
 
     threading.Thread(target=serve, name="phalanx-strict", daemon=True).start()
     return jobs
@@ -149,7 +149,7 @@ class StrictTransport(Transport):
             futures: list[Future[None]] = [Future() for _ in lanes]
             for future, (lane, tensors) in zip(futures, lanes.items(), strict=True):
                 job = functools.partial(self._run_lane, *lane, tensors)
-                threading.Thread(target=_fulfil, args=(future, job), daemon=True).start()
+                threading.Thread(target=_run_job, args=(future, job), daemon=True).start()
             for future in as_completed(futures):
                 future.result()
 
@@ -208,5 +208,5 @@ class StrictTransport(Transport):
 
 
 def _label(kind: str, tensor: Tensor, pieces: Sequence[int] = ()) -> str:
-    cut = f" in {len(pieces)} pieces (digest {hash(tuple(pieces)) & 0xFFFFFFFF:08x})" if len(pieces) > 1 else ""
-    return f"{kind} of {tensor.numel()} {tensor.dtype}{cut}"
+    split = f" in {len(pieces)} pieces (digest {hash(tuple(pieces)) & 0xFFFFFFFF:08x})" if len(pieces) > 1 else ""
+    return f"{kind} of {tensor.numel()} {tensor.dtype}{split}"
