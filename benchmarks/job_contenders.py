@@ -1,4 +1,4 @@
-"""A step of `phalanx train`, and of its peers on the very same packed rows, with the model's own attention and head."""
+"""A step of `phalanx train`, and of its peers on the very same packed sequences, with the model's own layers."""
 
 import os
 from collections.abc import Callable
@@ -36,12 +36,12 @@ class JobWorkload(Workload):
         return torch.load(Path(os.environ[FOLDER], "batches.pt"), mmap=True)[step][rank]
 
 
-# At a rate of 1e-4 this model is chaotic: in plain PyTorch, one other rounding moves the sixth loss by 1%.
+# At a learning rate of 1e-4 this model is chaotic: in plain PyTorch, one other rounding moves the sixth loss by 1%.
 WORKLOADS = {"job": JobWorkload("HuggingFaceTB/SmolLM2-135M-Instruct", length=512, rows=1, rounds=8, lr=1e-5, heat=3)}
 
 
 def write_batches(folder: Path, steps: int) -> str:
-    """Those that the job takes, and what they hold in words."""
+    """Saves the batches that the job takes, and describes what they hold."""
     inputs = read_inputs(job := read_job(str(folder / "job.yaml"), []), JobGroup())
     rows = pack(inputs.corpus.train, inputs.length, keep_order=False)
     meshes: Any = [SimpleNamespace(data_size=RANKS, share=rank) for rank in range(RANKS)]
@@ -54,7 +54,7 @@ def write_batches(folder: Path, steps: int) -> str:
         taken, trained = [*taken, *chain(*shares)], trained + count
     torch.save(batches, folder / "batches.pt")
     documents, tokens = sum(map(len, taken)), sum(map(len, chain(*taken)))
-    row = f"{documents / len(taken):.1f} documents and {tokens / len(taken):.0f} tokens a row"
+    row = f"{documents / len(taken):.1f} documents and {tokens / len(taken):.0f} tokens a sequence"
     return f"{row}, {trained / tokens:.0%} trained"
 
 

@@ -21,7 +21,7 @@ from phalanx.distributed.transports.single_rank import DONE
 from phalanx.engine import Engine
 from phalanx.errors import UsageError
 from phalanx.finetune.check import memory, trial
-from phalanx.finetune.check.memory import Room
+from phalanx.finetune.check.memory import MemoryBudget
 from phalanx.parallel.zero import units
 from phalanx.parallel.zero.reducer import Reducer
 from support.ranks import run_ranks
@@ -162,7 +162,7 @@ def test_the_commands_exit_code_is_the_verdict(tmp_path):
 
 
 def room_for(ample, most=1e12):
-    return patch.object(trial, "measure_room", lambda *_: Room(ample, most))
+    return patch.object(trial, "measure_room", lambda *_: MemoryBudget(ample, most))
 
 
 def with_little_memory():

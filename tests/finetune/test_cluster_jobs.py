@@ -87,7 +87,7 @@ def on_two_hosts(*jobs):
 
 
 @pytest.mark.full
-def test_layouts_that_span_hosts_give_the_numbers_of_one_process(tmp_path):
+def test_layouts_that_span_nodes_give_the_numbers_of_one_process(tmp_path):
     model = tiny.save(tmp_path / "base", num_hidden_layers=4)
     sgd, engine = {"name": "sgd", "lr": 0.1}, {"precision": "fp32"}
     job = tiny.write_job(tmp_path, rows=40, model=model, max_steps=3, optimizer=sgd, engine=engine)

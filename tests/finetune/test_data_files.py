@@ -144,7 +144,7 @@ def test_unused_columns_and_message_fields_are_named(tmp_path):
     messages = tiny.conversation("red", "blue")
     rows = [{"chat": messages, "id": 1}, {"chat": [messages[0], {**messages[1], "mood": "calm"}], "Context": "a"}]
     found = corpus(write(tmp_path / "a.jsonl", rows), columns={"messages": "chat"})
-    assert found.remarks[0].endswith("2 rows of messages data, 0 for validation; not used: 'context', 'id', 'mood'")
+    assert found.remarks[0].endswith("2 samples of messages data, 0 for validation; not used: 'context', 'id', 'mood'")
     assert corpus(write(tmp_path / "b.jsonl", [{"messages": messages}])).remarks[0].endswith("0 for validation")
 
 
@@ -174,7 +174,7 @@ def test_train_on_prompt_spares_answers_that_are_muted_or_empty(tmp_path, muted)
     assert answers(found.train) == [
         "user\nred<|close|>\n<|open|>assistant\n\n<|open|>user\nthe<|close|>\n<|open|>assistant\nruns<|close|>"
     ]
-    assert found.remarks[1:] == ["warning: 1 row dropped for having no answer (first: line 2)"]
+    assert found.remarks[1:] == ["warning: 1 sample dropped for having no answer (first: line 2)"]
 
 
 def test_the_template_may_shorten_earlier_answers_but_not_the_last(tmp_path):
@@ -186,7 +186,7 @@ def test_the_template_may_shorten_earlier_answers_but_not_the_last(tmp_path):
     ]
     found = corpus(path := write(tmp_path / "a.jsonl", rows), template=template)
     assert answers(found.train) == ["blue<|close|>", "blue<|close|>b<|close|>"]
-    assert found.remarks[1:] == ["warning: 1 row shortened or rewritten by the chat template (first: line 2)"]
+    assert found.remarks[1:] == ["warning: 1 sample shortened or rewritten by the chat template (first: line 2)"]
     with pytest.raises(DataError, match=r"line 1: .* a part of the last answer.*data\.ignore=\[omissions\]"):
         corpus(write(path, [FORMATS["messages"]("red", thought)]), template=template)
     assert answers(corpus(path, template=template, ignore=["omissions"]).train) == ["blue<|close|>"]
@@ -199,8 +199,8 @@ def test_empty_and_untemplated_prompts_are_reported(tmp_path):
     found = corpus(write(tmp_path / "a.csv", [FORMATS["prompt_completion"](*pair) for pair in pairs]))
     assert answers(found.train) == ["a<|close|>", "b<|close|>", "c</s>"]
     assert found.remarks[1:] == [
-        "warning: 1 row kept with an empty prompt (first: row 3)",
-        "warning: 1 row taken as already templated, because the prompt begins with a special token (first: row 4)",
+        "warning: 1 sample kept with an empty prompt (first: row 3)",
+        "warning: 1 sample taken as already templated, because the prompt begins with a special token (first: row 4)",
     ]
 
 
@@ -284,9 +284,9 @@ def chats(*messages):
         (
             "a.csv",
             "prompt,completion\na,\nb, \n",
-            "a.csv: there is nothing to learn from: 2 rows dropped for having no",
+            "a.csv: there is nothing to learn from: 2 samples dropped for having no",
         ),
-        ("a.csv", f"prompt,completion\n{'x' * 600},b\n", "nothing to learn from: 1 row dropped because the prompt"),
+        ("a.csv", f"prompt,completion\n{'x' * 600},b\n", "nothing to learn from: 1 sample dropped because the prompt"),
     ],
 )
 def test_faults_name_file_and_row(tmp_path, name, content, message):
@@ -297,14 +297,14 @@ def test_faults_name_file_and_row(tmp_path, name, content, message):
     assert "\n" not in str(caught.value)
 
 
-def test_cut_and_dropped_rows_are_counted(tmp_path):
+def test_cut_and_dropped_samples_are_counted(tmp_path):
     pairs = [("a", "b"), ("a", "x" * 50), ("x" * 50, "b"), ("a", ""), ("a", "y" * 50)]
     found = corpus(write(tmp_path / "a.jsonl", [FORMATS["messages"](*pair) for pair in pairs]), length=20)
     assert [len(example) for example in found.train][1:] == [20, 20]
     assert found.remarks[1:] == [
-        "warning: 2 rows cut at data.max_length 20 (first: line 2)",
-        "warning: 1 row dropped because the prompt alone fills data.max_length 20 (first: line 3)",
-        "warning: 1 row dropped for having no answer (first: line 4)",
+        "warning: 2 samples cut at data.max_length 20 (first: line 2)",
+        "warning: 1 sample dropped because the prompt alone fills data.max_length 20 (first: line 3)",
+        "warning: 1 sample dropped for having no answer (first: line 4)",
     ]
 
 
@@ -316,14 +316,14 @@ def test_a_long_text_is_split_and_each_token_is_trained_once(tmp_path):
 
 
 @pytest.mark.parametrize(("validation", "held"), [(0.25, 5), (3, 3), (0.001, 1), (0, 0)])
-def test_validation_rows_are_not_trained(tmp_path, validation, held):
+def test_validation_samples_are_not_trained(tmp_path, validation, held):
     path = write(tmp_path / "a.jsonl", [{"prompt": "a", "completion": str(row)} for row in range(20)])
     found = corpus(path, validation=validation, shuffle=True)
     assert len(found.validation) == held
     assert sorted(answers(found.train + found.validation)) == sorted(answers(corpus(path).train))
     assert found.fingerprint == corpus(path, validation=validation, shuffle=True).fingerprint
     assert found.fingerprint != corpus(path, validation=validation, shuffle=True, seed=1).fingerprint
-    with pytest.raises(DataError, match="validation 20 leaves none of 20 rows"):
+    with pytest.raises(DataError, match="validation 20 leaves none of 20 samples"):
         corpus(path, validation=20)
 
 

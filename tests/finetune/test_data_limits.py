@@ -35,8 +35,8 @@ def refusal(path):
 
 @pytest.fixture
 def low_limits(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_CHARACTERS", 10**6)
-    monkeypatch.setattr(limits, "MOST_BLANKS", 1000)
+    monkeypatch.setattr(limits, "MAX_CHARACTERS", 10**6)
+    monkeypatch.setattr(limits, "MAX_BLANKS", 1000)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_lasting_skips_are_counted_across_a_stop_and_the_next_run_starts_before_
     assert ("goes on after step 2" in err, saved_steps(tmp_path / "out")) == (True, [2])
 
 
-def test_a_lower_rate_resumes_from_before_the_update_that_ruined_the_weights(job, tmp_path):
+def test_a_lower_learning_rate_resumes_from_before_the_update_that_ruined_the_weights(job, tmp_path):
     again = partial(run, job, "checkpoint.every=1", "schedule.warmup_steps=0", ranks=1)
     again(first=[partial(before_call, "train_step", 3, signal.SIGTERM)], code=75)
     err = again("optimizer.lr=1e39", code=2).err
@@ -99,7 +99,7 @@ def overflow_in_validation():
     Engine.eval_step = eval_step
 
 
-def test_validation_rows_at_fault_stop_every_run_but_one_that_only_warns(tmp_path):
+def test_validation_samples_at_fault_stop_every_run_but_one_that_only_warns(tmp_path):
     job = tiny.write_job(tmp_path, rows=9, data={"validation": 1, "packed": False}, guard={"action": "rollback"})
     again = partial(run, job, ranks=1, first=[overflow_in_validation])
     assert ["guard.action=warn to go on" in again(code=2).err for _ in range(2)] == [True, True]

@@ -44,7 +44,7 @@ def test_a_rank_that_stalls_between_steps_meets_the_engines_timeout(job, tmp_pat
 
 
 def hurry():
-    job_group.OPENING_SECONDS = 0
+    job_group.STARTUP_SECONDS = 0
 
 
 def delay(owner, name, seconds, rank=0):

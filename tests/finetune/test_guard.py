@@ -20,7 +20,6 @@ from phalanx.finetune.config import read_job
 from phalanx.finetune.guard.recovery import Diverged
 from phalanx.finetune.guard.state import GuardState
 from phalanx.finetune.job_group import JobGroup
-from phalanx.finetune.output.history import History
 from phalanx.finetune.training import train
 from phalanx.runtime.job_signals import RankSignals
 from support.ranks import run_ranks
@@ -51,7 +50,7 @@ def job(tmp_path):
 
 
 def poison(*steps):
-    """These batches give an update that is far too large for the job's rate, though not for a hundredth of it."""
+    """These batches give an update that is far too large at the job's learning rate, but not at 1% of it."""
     usual = Engine.train_step
 
     def train_step(engine, *batch):
@@ -89,7 +88,7 @@ def assert_plain_loop_agrees(folder, left_out=(), rate=lambda step: RATE):
     torch.testing.assert_close(plain.load(folder / "out/model").state_dict(), model.state_dict(), rtol=1e-5, atol=1e-5)
 
 
-def test_a_stop_leaves_the_last_healthy_checkpoint_and_a_lower_rate_goes_on_from_it(job, tmp_path):
+def test_a_stop_leaves_the_last_healthy_checkpoint_and_a_lower_learning_rate_goes_on_from_it(job, tmp_path):
     out = tmp_path / "out"
     err = run(job, first=[poisoned(9)], code=2).err
     assert (err.count("\n"), "starting at step 10" in err, "try a lower optimizer.lr" in err) == (1, True, True), err
@@ -157,7 +156,7 @@ def test_kills_in_the_rise_and_after_the_rollback_change_no_bit(tmp_path):
     assert results(tmp_path / "out") == results(tmp_path / "unbroken")
 
 
-def test_rollbacks_are_bounded_and_a_lower_rate_takes_back_the_batches_that_were_left_out(job, tmp_path):
+def test_rollbacks_are_bounded_and_a_lower_learning_rate_takes_back_the_batches_that_were_left_out(job, tmp_path):
     keys = ["guard={action: rollback, max_rollbacks: 1}", "checkpoint.every=1h"]
     again = partial(run, job, *keys, ranks=1, first=[poisoned(*range(1, STEPS + 1))])
     _, out, err = again(code=2)
@@ -199,13 +198,13 @@ def test_warn_finishes_with_warnings_and_keeps_the_last_healthy_checkpoint(job, 
     assert rises(examine([tmp_path / "out"])) == [10]
 
 
-def test_harder_rows_do_not_stop_a_job(tmp_path):
+def test_harder_samples_do_not_stop_a_job(tmp_path):
     job = write_job(tmp_path, batch_size=1, max_steps=45, optimizer={"lr": 0.01}, checkpoint={"every": "1h"})
     easy = [{"text": "red green blue"}] * 30
     hard = [{"text": "".join(chr(33 + (row * 31 + at * at * 7) % 90) for at in range(30))} for row in range(15)]
     tiny.write_lines(tmp_path / "chats.jsonl", easy + hard)
     out = run(job, ranks=1, first=[partial(before_call, "train_step", 43, signal.SIGTERM)], code=75).out
-    assert "starting at step 31; the model still does well on earlier rows, so these rows are harder" in out
+    assert "starting at step 31; the model still does well on earlier samples, so these are harder" in out
     stopped = examine([tmp_path / "out"])
     assert [finding.kind for finding in stopped.findings] == ["preemption"]
 
@@ -246,22 +245,10 @@ def test_every_rank_learns_the_kind_and_the_step(job, tmp_path):
     assert saved_steps(tmp_path / "3") == [2]
 
 
-def without_the_guard(history):
-    del history["guard"]
-    return history | {key: history[key] | {"guard": None} for key in ("given", "resolved")}
-
-
-def save_as_before_the_guard():
-    usual = History.model_dump
-    History.model_dump = lambda history, **options: without_the_guard(usual(history, **options))
-
-
-def test_a_job_from_before_the_guard_resumes_and_is_known_as_finished(job, tmp_path):
+def test_a_job_with_a_null_guard_section_resumes_and_is_known_as_finished(job, tmp_path):
     again = partial(run, job, "guard=null", "checkpoint.every=1h", ranks=1)
-    again(first=[save_as_before_the_guard, partial(before_call, "train_step", 7, signal.SIGTERM)], code=75)
+    again(first=[partial(before_call, "train_step", 7, signal.SIGTERM)], code=75)
     out = again().out
     assert ("resuming after step 7" in out, "changed" in out) == (True, False)
     assert_plain_loop_agrees(tmp_path)
-    receipt = json.loads((path := tmp_path / "out/model/phalanx.json").read_text())
-    path.write_text(json.dumps(receipt | {"history": without_the_guard(receipt["history"])}))
-    assert again().out.startswith("this job finished at step 24")
+    assert again().out.splitlines()[1].startswith("this job finished at step 24")

@@ -59,7 +59,7 @@ def test_the_default_subset_is_read_whatever_else_is_cached(tmp_path, job):
         shutil.rmtree(tmp_path / "cache/hub/datasets--tiny--rows")  # with the card that names the default
         [[without_card]] = run_ranks(1, runs_against, address, tmp_path, jobs[1])
     assert [code for code, _, _ in outcomes] == [0, 2, 0, 0, 0], outcomes
-    assert [out.partition(" rows")[0] for _, out, _ in outcomes] == [
+    assert [out.partition(" samples")[0] for _, out, _ in outcomes] == [
         f"tiny/rows: {count}" if count else "" for count in (3, None, 5, 5, 3)
     ]
     assert all(word in outcomes[1][2] for word in ("unreachable", "'main'", "['other']", "data.subset"))
@@ -75,7 +75,7 @@ def test_a_job_outlasts_one_rate_limit_on_each_request_and_a_lasting_one_leaves_
 
     with hub(tmp_path / "hub", is_first) as (address, downloads):
         [[(code, out, err)]] = run_ranks(1, runs_against, address, tmp_path, (True, job))
-    assert (code, err) == (0, "") and "5 rows of prompt_completion" in out and "warning" not in out
+    assert (code, err) == (0, "") and "5 samples of prompt_completion" in out and "warning" not in out
     assert {"model.safetensors", "chat_template.jinja", "main.jsonl"} <= set(downloads)
     with hub(tmp_path / "hub", lambda _: True) as (address, _):
         [[(code, _, err)]] = run_ranks(1, runs_against, address, tmp_path, (True, job, f"output_dir={tmp_path}/again"))

@@ -57,7 +57,7 @@ def test_a_job_equals_a_plain_loop(tmp_path, kind, ranks, stage, packed, engine)
     assert_plain_loop_agrees(tmp_path, rows, batch_size=4, epochs=2)
 
 
-def test_shuffled_steps_do_not_depend_on_the_ranks_and_validation_counts_each_row_once(tmp_path):
+def test_shuffled_steps_do_not_depend_on_the_ranks_and_validation_counts_each_sample_once(tmp_path):
     job = tiny.write_job(
         tmp_path,
         rows=30,
@@ -85,7 +85,7 @@ def test_shuffled_steps_do_not_depend_on_the_ranks_and_validation_counts_each_ro
     assert read_job(str(tmp_path / "out/resolved.yaml")).data.format == "messages"
 
 
-def test_ranks_without_rows_are_named_and_change_nothing(tmp_path):
+def test_ranks_without_sequences_are_named_and_change_nothing(tmp_path):
     keys = {"batch_size": 1, "max_steps": 3, "optimizer": SGD, "engine": {"precision": "fp32"}}
     job = tiny.write_job(tmp_path, data={"validation": 3}, **keys)
     first, _ = run_ranks(2, rank_runs, [job], [job, f"output_dir={tmp_path / 'idle'}", "engine.data_size=1"])
@@ -224,7 +224,7 @@ def test_progress_shows_loss_speed_and_time_left(terminal):
     assert ("━" in text, "\x1b" in text) == (terminal, terminal)
 
 
-def test_keys_that_a_constant_rate_ignores_get_a_warning(tmp_path):
+def test_keys_that_a_constant_learning_rate_ignores_get_a_warning(tmp_path):
     job = tiny.write_job(tmp_path, max_steps=1)
     keys = ["schedule={end_factor: 0.1, total_steps: 9}", "schedule={end_factor: 0, total_steps: null}"]
     keys.append("schedule={name: linear, end_factor: 0.1}")

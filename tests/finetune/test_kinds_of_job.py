@@ -29,7 +29,7 @@ def weights_given_to_engines(*jobs):
 
 @pytest.mark.parametrize("kind", ["llama", pytest.param("gpt2", marks=FULL), pytest.param("mixtral", marks=FULL)])
 def test_from_scratch_starts_from_the_seed_on_every_layout(tmp_path, kind):
-    """The rate is too small to move a weight that is not 0."""
+    """The learning rate is too small to move a weight that is not 0."""
     model, keys = tiny.save(tmp_path / "base", kind), {"optimizer": {"name": "sgd", "lr": 1e-30}, "max_steps": 1}
     job = tiny.write_job(tmp_path, model=model, from_scratch=True, seed=7, **keys)
     (tmp_path / "base/model.safetensors").unlink()

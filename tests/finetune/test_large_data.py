@@ -1,4 +1,4 @@
-"""Tokens on disk: the order that checkpoints rely on, bounded memory, one tokenization a host, and a full disk."""
+"""Tokens on disk: the order that checkpoints rely on, bounded memory, one tokenization a node, and a full disk."""
 
 import json
 import os
@@ -58,7 +58,7 @@ def test_the_order_packing_and_fingerprint_are_those_in_existing_checkpoints(
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(2, 12), max_size=60), st.booleans())
-def test_packing_takes_the_fullest_row_and_then_the_oldest(lengths, keep_order):
+def test_packing_takes_the_fullest_sequence_and_then_the_oldest(lengths, keep_order):
     expected = []
     for number, size in enumerate(lengths):
         used = {sum(lengths[n] for n in row): row for row in reversed(expected[-1:] if keep_order else expected)}
@@ -124,18 +124,18 @@ def test_tokens_take_no_memory_once_they_are_stored(tmp_path):
         tracemalloc.stop()
 
 
-def note_writers(folder, ranks_a_host):
+def note_writers(folder, ranks_per_node):
     usual = examples.ExampleReader.fit
     examples.ExampleReader.fit = lambda *arguments: (folder / f"read-{dist.get_rank()}").touch() or usual(*arguments)
-    sharing.node_identity = lambda: str(dist.get_rank() // ranks_a_host)
+    sharing.node_identity = lambda: str(dist.get_rank() // ranks_per_node)
 
 
-def test_one_rank_of_each_host_tokenizes(tmp_path):
+def test_one_rank_of_each_node_tokenizes(tmp_path):
     job = tiny.write_job(tmp_path, rows=30, max_steps=3, data={"validation": 4})
     run(job, ranks=3, first=[partial(note_writers, tmp_path, 2)])
     assert sorted(path.name for path in tmp_path.glob("read-*")) == ["read-0", "read-2"]
-    finish(3, [job, f"output_dir={tmp_path}/one-host"])
-    assert results(tmp_path / "out") == results(tmp_path / "one-host")
+    finish(3, [job, f"output_dir={tmp_path}/one-node"])
+    assert results(tmp_path / "out") == results(tmp_path / "one-node")
 
 
 def die_after_storing():

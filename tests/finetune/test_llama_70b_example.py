@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLE = str(ROOT / "examples" / "llama_70b" / "job.yaml")
 
 
-def test_a_rank_of_sixteen_holds_model_state_that_fits_its_card():
+def test_a_rank_of_sixteen_holds_model_state_that_fits_its_gpu():
     held = runpy.run_path(str(ROOT / "benchmarks" / "dry_run.py"))["model_state"](rank=11)
     assert round(held["bf16 parameters"] / 2**30, 1) == 8.2
     assert sum(held.values()) < 80e9

@@ -50,7 +50,7 @@ def test_a_marked_sample_is_dropped(tmp_path, name, off, on, suffix):
     rows = [{"prompt": "a", "completion": "red", name: on}, {"prompt": "a", "completion": "blue", name: off}]
     found = corpus(write(tmp_path / f"a{suffix}", rows))
     assert answers(found.train) == ["red<|close|>"]
-    assert found.remarks[1].startswith("warning: 1 row dropped for being marked as not to train")
+    assert found.remarks[1].startswith("warning: 1 sample dropped for being marked as not to train")
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_a_validation_split_of_any_name_is_not_trained_and_unread_files_are_repo
 
 def test_slices_that_overlap_are_reported(tmp_path):
     found = corpus(numbered(tmp_path / "a.jsonl", range(20)), split="train[:90%]", validation="train[-5:]")
-    assert found.remarks[1].endswith("has rows that data.split train[:90%] trains on (3 of 5)")
+    assert found.remarks[1].endswith("has samples that data.split train[:90%] trains on (3 of 5)")
 
 
 def test_no_file_is_read_twice(tmp_path):

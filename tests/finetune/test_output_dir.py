@@ -122,7 +122,7 @@ def test_a_folder_that_the_ranks_do_not_share_is_refused(tmp_path):
 
 def on_host(name, seconds=1.0):
     socket.gethostname = lambda: name
-    lease.LEASE_SECONDS, lease.BEAT_SECONDS = seconds, seconds / 20
+    lease.LEASE_SECONDS, lease.HEARTBEAT_SECONDS = seconds, seconds / 20
 
 
 def pause(flag):
@@ -132,7 +132,7 @@ def pause(flag):
         time.sleep(0.01)
 
 
-def test_hazard_22_a_live_owner_blocks_and_a_dead_hosts_job_is_taken_over(tmp_path):
+def test_hazard_22_a_live_owner_blocks_and_a_dead_nodes_job_is_taken_over(tmp_path):
     job = tiny.write_job(tmp_path, max_steps=4, checkpoint={"every": 1})
     paused = partial(before_call, "train_step", 3, partial(pause, tmp_path / "paused"))
     elsewhere = partial(run, job, ranks=1, first=[partial(on_host, "second")])
@@ -194,7 +194,7 @@ def test_a_signal_ends_the_wait_for_a_silent_owner(tmp_path):
 @pytest.mark.parametrize("left", ["", "filelock/2\npi"])
 def test_a_lock_whose_owner_died_while_writing_it_is_taken_over(tmp_path, monkeypatch, left):
     monkeypatch.setattr(lease, "LEASE_SECONDS", 0.2)
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
     (tmp_path / ".lock").write_text(left)
     heir = lease.Lease(tmp_path)
     heir.acquire(print)
@@ -213,11 +213,11 @@ def cut_the_tokenizer_short():
 
 
 @pytest.mark.parametrize(
-    ("first", "rate", "message"),
-    [([cut_the_tokenizer_short], 0.1, "cannot be read back"), ([], 1e39, "has a loss of nan on rows")],
+    ("first", "lr", "message"),
+    [([cut_the_tokenizer_short], 0.1, "cannot be read back"), ([], 1e39, "has a loss of nan on samples")],
 )
-def test_a_model_that_does_not_read_back_is_no_success(tmp_path, first, rate, message):
-    failed = run(tiny.write_job(tmp_path, max_steps=1, optimizer={"lr": rate}), ranks=1, first=first, code=2)
+def test_a_model_that_does_not_read_back_is_no_success(tmp_path, first, lr, message):
+    failed = run(tiny.write_job(tmp_path, max_steps=1, optimizer={"lr": lr}), ranks=1, first=first, code=2)
     assert (message in failed.err, "saved" in failed.out, (tmp_path / "out/model").exists()) == (True, False, False)
 
 

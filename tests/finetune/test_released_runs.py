@@ -46,5 +46,5 @@ def test_it_keeps_its_data_on_other_ranks_and_from_resolved_yaml_while_a_new_run
     assert [code for code, _, _ in outcomes] == [0, 0, 0, 2], outcomes
     assert_as_unbroken(folder, "chats")
     assert_as_unbroken(folder, "prose")
-    assert "prose.txt: 51 rows" in outcomes[1][1] and "prose.txt: 10 rows" in outcomes[2][1]
+    assert "prose.txt: 51 samples" in outcomes[1][1] and "prose.txt: 10 samples" in outcomes[2][1]
     assert "'label' is false" in outcomes[3][2]

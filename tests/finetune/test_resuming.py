@@ -91,7 +91,7 @@ def test_a_job_under_nohup_ignores_sighup(unbroken, tmp_path):
     assert len(results(tmp_path)[0]) == 2
 
 
-def test_other_ranks_another_rate_and_more_epochs_are_applied_and_announced(tmp_path):
+def test_other_ranks_another_learning_rate_and_more_epochs_are_applied_and_announced(tmp_path):
     keys = plain.KEYS | {"schedule": {"warmup_steps": 0}}
     job = tiny.write_job(tmp_path, rows=25, batch_size=4, **keys)
     run(job, ranks=3, first=at("train_step", 2, signal.SIGTERM), code=75)

@@ -58,7 +58,7 @@ def test_compressed_files(tmp_path, suffix, compression):
             corpus(path)
 
 
-def test_a_text_file_has_a_row_a_line(tmp_path):
+def test_a_text_file_has_a_sample_a_line(tmp_path):
     (path := tmp_path / "a.txt").write_bytes(b'\xef\xbb\xbfa "red", stone\r\n\r\n blue')
     assert [tiny.tokenizer().decode(each.ids) for each in corpus(path).train] == ['a "red", stone</s>', " blue</s>"]
     path.write_bytes(b"red\n" * 9000 + "é".encode("latin-1"))
@@ -105,7 +105,7 @@ def test_slices_are_those_of_datasets(tmp_path):
         assert numbers(corpus(path, split=split).train) == list(map(int, expected["completion"])), split
     found = corpus(path, split="train[:90%]", validation="train[90%:]")
     assert (numbers(found.train), numbers(found.validation), found.remarks[1:]) == ([*range(27)], [27, 28, 29], [])
-    assert "has rows that data.split train trains on" in corpus(path, validation="train[90%:]").remarks[1]
+    assert "has samples that data.split train trains on" in corpus(path, validation="train[90%:]").remarks[1]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_slices_are_those_of_datasets(tmp_path):
     [
         ({"split": "test"}, "there is no split 'test': a file's only split is train"),
         ({"split": "train[50:]"}, r"train\[50:\] holds no rows"),
-        ({"validation": "train[50:]"}, "holds no row to evaluate"),
+        ({"validation": "train[50:]"}, "holds no sample to evaluate"),
         ({"subset": "main"}, "data.subset chooses a part of a hub data set"),
         ({"system": "red"}, "data.system is for prompts and conversations"),
         ({"alpaca_prompt": True}, "data.alpaca_prompt is for alpaca data"),
@@ -124,7 +124,7 @@ def test_a_key_that_cannot_be_honoured_is_refused(tmp_path, keys, message):
         corpus(write(tmp_path / "a.jsonl", [{"text": "red blue"}]), **keys)
 
 
-def test_system_replaces_a_rows_own(tmp_path):
+def test_system_replaces_a_samples_own(tmp_path):
     chat = tiny.conversation("red", "blue")
     path = write(tmp_path / "a.jsonl", [{"messages": chat}, {"messages": [{"role": "system", "content": "a"}, *chat]}])
     assert texts(corpus(path, system="the").train) == [["system\nthe", "user\nred", "assistant\nblue"]] * 2

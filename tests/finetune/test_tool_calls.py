@@ -129,7 +129,7 @@ def test_a_dropped_turn_is_refused_even_if_its_text_is_elsewhere(tmp_path):
         corpus(path, template=template)
     found = corpus(path, template=template, ignore=["omissions"])
     assert found.remarks[1:] == [
-        "warning: 1 row trained without the text of a message by the system, which the chat template leaves out "
+        "warning: 1 sample trained without the text of a message by the system, which the chat template leaves out "
         "(first: line 1)"
     ]
 

@@ -1,1 +1,1 @@
-"""The job behind `phalanx train`: rows -> documents -> tokens -> packed rows -> steps -> `model/`."""
+"""The job behind `phalanx train`: files -> documents -> tokens -> packed sequences -> steps -> `model/`."""

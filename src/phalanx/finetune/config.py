@@ -43,7 +43,7 @@ class OptimizerConfig(Section):
 
     @property
     def moments(self) -> int:
-        """The values that it keeps for each trained weight."""
+        """The number of values in the optimizer state of each trained weight."""
         return int(bool(self.momentum)) if self.name == "sgd" else 2
 
     @model_validator(mode="after")
@@ -107,7 +107,7 @@ class LogConfig(Section):
 
 
 class JobConfig(Settings):
-    """docs/config.md describes each key."""
+    """The keys of a job's file. The manual's config reference describes each."""
 
     model: Name
     from_scratch: bool = False
@@ -142,7 +142,7 @@ class JobConfig(Settings):
         return merged(ENGINE_DEFAULTS, {} if engine is None else engine)
 
     @model_validator(mode="after")
-    def _need_rows_to_evaluate(self) -> Self:
+    def _need_samples_to_evaluate(self) -> Self:
         if self.eval.every and not self.data.validation:
             raise ValueError("eval.every: there is nothing to evaluate; set data.validation")
         return self
@@ -155,18 +155,18 @@ class JobConfig(Settings):
 
 
 def split_overrides(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The job's own, and those of the engine's keys."""
+    """Returns the overrides of the job's own keys, and those of the engine's."""
     of_engine = [override for override in overrides if override.startswith("engine.")]
     return [override for override in overrides if override not in of_engine], of_engine
 
 
 def engine_key(override: str) -> str:
-    """As the engine names it: "zero.stage" for "engine.zero.stage=3"."""
+    """Returns an override's key as the engine names it: "zero.stage" for "engine.zero.stage=3"."""
     return override.partition("=")[0].removeprefix("engine.")
 
 
 def read_job(path: str, overrides: Sequence[str] = (), text: str | None = None) -> JobConfig:
-    """`text` takes the place of the file's."""
+    """Reads a job's file, or `text` in its place, and applies the overrides."""
     text = read_text(path) if text is None else text
     # Overrides of the engine's keys go on top of its file, which may itself be named by an override.
     of_job, of_engine = split_overrides(overrides)
@@ -180,5 +180,9 @@ def read_job(path: str, overrides: Sequence[str] = (), text: str | None = None) 
     try:
         return JobConfig.from_mapping(values)
     except ConfigError as error:
-        in_engine_file = engine != "auto" and isinstance(engine, str) and str(error).startswith("engine.")
-        raise ConfigError(f"{engine if in_engine_file else path}: {error}") from None
+        files = [path]
+        if isinstance(engine, str) and engine != "auto":
+            in_engine_file = [problem.startswith("engine.") for problem in JobConfig.find_problems(values)]
+            if any(in_engine_file):
+                files = [engine] if all(in_engine_file) else [path, engine]
+        raise ConfigError(f"{' and '.join(files)}: {error}") from None

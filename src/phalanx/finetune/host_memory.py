@@ -1,4 +1,4 @@
-"""The memory that this process can get: the host's, or less where a container or Slurm sets a limit."""
+"""The memory that this process can get: the node's, or less where a container or Slurm sets a limit."""
 
 import os
 import re
@@ -15,17 +15,17 @@ _CGROUPS = {  # by controller: the mount, the limit's file, and the line of memo
 
 def free_memory(root: Path = Path("/")) -> int:
     try:
-        rooms = [_field(root / "proc/meminfo", "MemAvailable:") * 1024]
+        available = [_field(root / "proc/meminfo", "MemAvailable:") * 1024]
     except OSError:  # macOS
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     for limit, folder, used in _limits(root):
         with suppress(OSError):
-            rooms.append(limit - _field(folder / "memory.stat", used))
-    return max(min(rooms), 0)
+            available.append(limit - _field(folder / "memory.stat", used))
+    return max(min(available), 0)
 
 
 def memory_limit(root: Path = Path("/")) -> int:
-    """The most that it could ever get, with the swap on top."""
+    """Returns the most memory that this process could ever get, including swap."""
     try:
         total, swap = (_field(root / "proc/meminfo", name) * 1024 for name in ("MemTotal:", "SwapTotal:"))
     except OSError:  # macOS, whose swap grows as it is needed

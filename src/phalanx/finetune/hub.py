@@ -8,7 +8,7 @@ from phalanx.record import recorder
 
 
 def hub_answers(name: str, file: str, repo_type: str) -> bool:
-    """Whether the hub gives any verdict on the file; "not found" is one, and a lasting rate limit is not."""
+    """Returns whether the hub gives any verdict on the file; "not found" is one, and a lasting rate limit is not."""
     url = hf_hub_url(name, file, repo_type=repo_type)
     try:
         with recorder.busy(), retrying_rate_limits():

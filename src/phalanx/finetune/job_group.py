@@ -1,4 +1,4 @@
-"""The ranks of a job, outside the engine. A fault that any of them finds is raised on all, so one can report it."""
+"""The ranks of a job, outside the engine. An error that any of them finds is raised on all, so one can report it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -16,11 +16,11 @@ from phalanx.errors import ClusterError, ConfigError, DataError, Error, UsageErr
 from phalanx.finetune.config import JobConfig
 
 T = TypeVar("T")
-JOINING_SECONDS = 600
-OPENING_SECONDS = 60  # the least timeout for work that shows no progress, such as opening a file or a tokenizer
+JOIN_SECONDS = 600
+STARTUP_SECONDS = 60  # the least timeout for work that shows no progress, such as opening a file or a tokenizer
 ERROR_SECONDS = 30  # a rank with an error waits this long to learn whether the others have it too
-# A host may have its own device, and its own path to a file. What the paths lead to is compared later.
-_OWN_TO_A_HOST: Any = {"output_dir": True, "data": {"path"}, "engine": NODE_LOCAL_KEYS}
+# A node may have its own device, and its own path to a file. What the paths lead to is compared later.
+_NODE_LOCAL_KEYS: Any = {"output_dir": True, "data": {"path"}, "engine": NODE_LOCAL_KEYS}
 
 
 class Stopped(Error):
@@ -28,21 +28,23 @@ class Stopped(Error):
 
 
 class JobGroup:
-    def __init__(self, timeout: float = JOINING_SECONDS) -> None:
+    """A CPU process group over all ranks, with the collective calls by which a job keeps them in step."""
+
+    def __init__(self, timeout: float = JOIN_SECONDS) -> None:
         """`timeout` limits the wait for the other ranks to connect."""
         self._world = world = join_world(timeout)
-        self.rank, self.size, self.is_main = world.rank, world.size, world.rank == 0
+        self.rank, self.local_rank, self.size, self.is_main = world.rank, world.local_rank, world.size, world.rank == 0
         self.is_multi_node = world.local_size < world.size
-        patience = max(timeout, JOINING_SECONDS)
-        self._watch = Monitor(world, patience, will_move=True, joining=timeout)
+        long_timeout = max(timeout, JOIN_SECONDS)
+        self._monitor = Monitor(world, long_timeout, will_move=True, joining=timeout)
         self._group = self._join("job", timeout, watched=True)
-        self._group.timeout = patience
-        self._errors, self._has_parted = self._join("errors", ERROR_SECONDS), False
+        self._group.timeout = long_timeout
+        self._errors, self._errors_differ = self._join("errors", ERROR_SECONDS), False
         self.console = Console(quiet=not self.is_main)
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
-        """An exchange waits only this long while no rank moves."""
+        """Sets how long an exchange inside the block waits while no rank makes progress."""
         usual, self._group.timeout = self._group.timeout, seconds
         try:
             yield
@@ -50,15 +52,16 @@ class JobGroup:
             self._group.timeout = usual
 
     def opening(self, job: JobConfig) -> AbstractContextManager[None]:
-        return self.within(max(job.engine.timeout, OPENING_SECONDS))
+        """Sets the timeout for the work before the first step."""
+        return self.within(max(job.engine.timeout, STARTUP_SECONDS))
 
     @property
     def communicator(self) -> Group:
-        """For the collective work that a job has in common with the engine."""
+        """The underlying group, for the collective work that a job has in common with the engine."""
         return self._group
 
     def move_records(self, records: Path) -> None:
-        self._watch.move(records.parent)
+        self._monitor.move(records.parent)
 
     def exchange(self, value: Any, what: str) -> list[Any]:
         return self._group.exchange(value, what=what)
@@ -74,39 +77,41 @@ class JobGroup:
         return result
 
     def on_main(self, what: str, action: Callable[[], object]) -> None:
+        """Runs `action` on rank 0, and raises `Stopped` on all ranks if it is refused."""
         self.together(what, action if self.is_main else lambda: None)
 
     def from_main(self, what: str, action: Callable[[], Any]) -> Any:
-        """The same, and gives every rank the result, a JSON value."""
+        """Runs `action` on rank 0 as `on_main` does, and returns its result, a JSON value, on every rank."""
         return self.exchange(self.together(what, action if self.is_main else lambda: None), what)[0]
 
     def require_same_job(self, job: JobConfig) -> None:
-        self.require_same(job.model_dump(mode="json", exclude=_OWN_TO_A_HOST))
+        self.require_same(job.model_dump(mode="json", exclude=_NODE_LOCAL_KEYS))
 
     def require_same(self, facts: Mapping[str, Any]) -> None:
         require_same_start(self._group, facts, "comparing the ranks")
 
     def all_meet_with(self, error: Exception) -> bool:
-        """Whether every rank has this error, so that one can speak for all. A rank that died or stalled has none."""
-        if not self._has_parted:
+        """Returns whether every rank has this error, so that one can report it. A dead or stalled rank has none."""
+        if not self._errors_differ:
             cause = str(error) if isinstance(error, ClusterError | OSError) else None
             try:
-                self._has_parted = any(other != cause for other in self._errors.exchange(cause, what="stopping"))
+                self._errors_differ = any(other != cause for other in self._errors.exchange(cause, what="stopping"))
             except ClusterError:
-                self._has_parted = True
-        return not self._has_parted
+                self._errors_differ = True
+        return not self._errors_differ
 
     def download_once(self, what: str, load: Callable[[bool], T]) -> T:
-        """The first rank of each host calls `load(True)`, which may download. Then the others call `load(False)`."""
-        first = self._world.local_rank == 0
+        """The first rank of each node calls `load(True)`, which may download. Then the others call `load(False)`."""
+        first = self.local_rank == 0
         early = self.together(what, lambda: [load(True)] if first else [])
         return self.together(what, lambda: early[0] if first else load(False))
 
     def say(self, line: str) -> None:
+        """Prints a line on rank 0."""
         self.console.out(escaped_lines(line), highlight=False)
 
     def close(self) -> None:
-        self._watch.close()
+        self._monitor.close()
         self._errors.close()
         self._group.close()
 

@@ -2,7 +2,7 @@
 
 A wrong loss spoils every gradient, so they cannot tell. But a layer whose weights are zero adds nothing to the residual
 stream, whatever is wrong with it or with what feeds it. So the blocks' layers are given back their weights from the
-first on, until the losses part.
+first on, until the losses differ.
 """
 
 from bisect import bisect_left
@@ -11,16 +11,16 @@ import torch
 from torch import nn
 
 from phalanx.finetune.check.comparison import losses_agree
-from phalanx.finetune.check.measurement import Batch, State
+from phalanx.finetune.check.measurement import CheckBatch, State
 from phalanx.finetune.check.reference import ExactCrossEntropy, Plain
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.preparation import PreparedJob
 from phalanx.model.blocks import find_blocks
 
 
-def locate(run: PreparedJob, batch: Batch, weights: State, plain: Plain | None, group: JobGroup) -> str:
-    """In words. Collective; `plain` is rank 0's."""
-    layers = group.from_main("listing the layers", lambda: plain and _layers(plain.model))
+def locate(run: PreparedJob, batch: CheckBatch, weights: State, reference: Plain | None, group: JobGroup) -> str:
+    """Returns a sentence that says where the forward pass goes wrong. Collective; only rank 0 has a `reference`."""
+    layers = group.from_main("listing the layers", lambda: reference and _layers(reference.model))
 
     def differs_with(count: int) -> bool:
         state = weights | {name: torch.zeros_like(weights[name]) for layer in layers[count:] for name in layer}
@@ -28,12 +28,12 @@ def locate(run: PreparedJob, batch: Batch, weights: State, plain: Plain | None, 
         loss = run.engine.eval_step(*batch.own).loss
 
         def compare() -> bool:
-            assert plain is not None
-            plain.load(state)
-            if losses_agree(loss, plain.loss(batch)):
+            assert reference is not None
+            reference.load(state)
+            if losses_agree(loss, reference.loss(batch)):
                 return False
             with ExactCrossEntropy():
-                return not losses_agree(loss, plain.loss(batch))
+                return not losses_agree(loss, reference.loss(batch))
 
         return bool(group.from_main("the plain loss", compare))
 
@@ -46,7 +46,7 @@ def locate(run: PreparedJob, batch: Batch, weights: State, plain: Plain | None, 
 
 
 def _layers(model: nn.Module) -> list[list[str]]:
-    """The parameters' names, for each module in a block that has a matrix. A norm at zero could cut the stream."""
+    """Lists the parameters of each module in a block that has a matrix. A norm at zero could cut the stream."""
     inside = {module for block in find_blocks(model) for module in block.modules()}
     owners = [(name, module) for name, module in model.named_modules() if module in inside]
     found = [dict(module.named_parameters(name, recurse=False)) for name, module in owners]

@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from phalanx.finetune.check.measurement import Reading, norm
+from phalanx.finetune.check.measurement import StepMeasurement, norm
 from phalanx.finetune.data.examples import counted
 
 LOSS_TOLERANCE = 2e-5
 GRADIENT_TOLERANCE = 1e-3  # of a parameter's own gradient
 _NOISE = 1e-6  # of the whole gradient: some are zero but for rounding, such as that of a key's bias
-_MOST_SHOWN = 8
+_MAX_SHOWN = 8
 
 
-class Gap(NamedTuple):
-    """Norms of one parameter's gradient."""
+class GradientGap(NamedTuple):
+    """The norms of one parameter's gradient, and of its error."""
 
     name: str
     size: float  # in plain PyTorch
@@ -47,12 +47,12 @@ def losses_agree(found: float, expected: float) -> bool:
     return math.isclose(found, expected, rel_tol=LOSS_TOLERANCE, abs_tol=LOSS_TOLERANCE)
 
 
-def gaps(found: Mapping[str, Tensor], expected: Mapping[str, Tensor | None]) -> list[Gap]:
-    """In the order of `expected`."""
+def gaps(found: Mapping[str, Tensor], expected: Mapping[str, Tensor | None]) -> list[GradientGap]:
+    """Compares each parameter's gradient, in the order of `expected`."""
     sizes = {name: 0.0 if gradient is None else norm(gradient) for name, gradient in expected.items()}
     noise = _NOISE * math.hypot(*sizes.values())
     return [
-        Gap(
+        GradientGap(
             name,
             sizes[name],
             norm(found[name] if gradient is None else found[name] - gradient),
@@ -63,8 +63,8 @@ def gaps(found: Mapping[str, Tensor], expected: Mapping[str, Tensor | None]) -> 
     ]
 
 
-def first_difference(reading: Reading, loss: float, gaps: Sequence[Gap]) -> Difference | None:
-    result, whole = reading.result, math.hypot(*(gap.size for gap in gaps))
+def first_difference(measured: StepMeasurement, loss: float, gaps: Sequence[GradientGap]) -> Difference | None:
+    result, whole = measured.result, math.hypot(*(gap.size for gap in gaps))
     if not losses_agree(result.loss, loss):
         return Difference(f"the loss is {result.loss:.6f}, and {loss:.6f} in plain PyTorch", is_in_forward=True)
     if result.skipped:
@@ -72,7 +72,7 @@ def first_difference(reading: Reading, loss: float, gaps: Sequence[Gap]) -> Diff
     for gap in gaps:
         if gap.differs:
             return Difference(f"{gap.name} is the first parameter, from the loss backwards, whose gradient differs")
-        for rank, norms in enumerate(reading.norms):
+        for rank, norms in enumerate(measured.norms):
             if not abs(norms[gap.name] - gap.size) <= gap.allowed:
                 return Difference(
                     f"{gap.name} is the first parameter, from the loss backwards, whose gradient differs: it is right "
@@ -86,8 +86,8 @@ def first_difference(reading: Reading, loss: float, gaps: Sequence[Gap]) -> Diff
     return None
 
 
-def report(step: int, reading: Reading, loss: float, gaps: Sequence[Gap]) -> Iterator[str]:
-    result, whole = reading.result, math.hypot(*(gap.size for gap in gaps))
+def report(step: int, measured: StepMeasurement, loss: float, gaps: Sequence[GradientGap]) -> Iterator[str]:
+    result, whole = measured.result, math.hypot(*(gap.size for gap in gaps))
     head = f"step {step}: loss {result.loss:.6f} (plain {loss:.6f}), norm {result.grad_norm:.6g} (plain {whole:.6g})"
     differing = [gap for gap in gaps if gap.differs]
     gradients = counted(sum(gap.is_trained or gap.differs for gap in gaps), "gradient")
@@ -97,8 +97,8 @@ def report(step: int, reading: Reading, loss: float, gaps: Sequence[Gap]) -> Ite
         yield f"{head}, {gradients} within {max(gap.share for gap in gaps):.1e}"
     else:
         yield f"{head}, differences in {len(differing):,} of {gradients}; from the loss backwards:"
-        for gap in differing[:_MOST_SHOWN]:
-            found = reading.norms[0][gap.name]
+        for gap in differing[:_MAX_SHOWN]:
+            found = measured.norms[0][gap.name]
             yield f"  {gap.name}: norm {found:.4g} (plain {gap.size:.4g}), difference {gap.error:.4g}"
-        if rest := differing[_MOST_SHOWN:]:
+        if rest := differing[_MAX_SHOWN:]:
             yield f"  and {len(rest):,} more"

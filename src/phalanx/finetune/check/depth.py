@@ -1,4 +1,4 @@
-"""Cuts a model that is too large for a check down to its first blocks. Every width stays as it is."""
+"""Truncates a model that is too large for a check to its first blocks. Every width stays as it is."""
 
 import copy
 import re
@@ -10,15 +10,16 @@ from torch import nn
 
 from phalanx.config.engine import PipelineConfig
 from phalanx.errors import ConfigError
-from phalanx.finetune.check.memory import Room
+from phalanx.finetune.check.memory import MemoryBudget
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.model.pretrained import ModelSource
+from phalanx.parallel.pipeline.schedule import SCHEDULES
 
-_LEAST = 2  # blocks, so that one hands over to another
+_MIN_BLOCKS = 2  # blocks, so that one hands over to another
 
 
 @dataclass(frozen=True)
-class Cut:
+class Truncation:
     config: Any  # the model's
     left_out: tuple[str, ...]  # patterns of the keys of the other blocks
     pipeline: PipelineConfig
@@ -26,32 +27,34 @@ class Cut:
     remark: str
 
 
-def fit_depth(source: ModelSource, job: JobConfig, room: Room) -> Cut | None:
-    """None if the model is to be checked whole."""
+def fit_depth(source: ModelSource, job: JobConfig, budget: MemoryBudget) -> Truncation | None:
+    """Chooses how many blocks to keep. Returns None if the whole model is checked."""
     model = source.empty_model()
-    if (size := _bytes(model)) <= room.ample:
+    if (size := _bytes(model)) <= budget.ample:
         return None
     depth = getattr(source.config.get_text_config(), "num_hidden_layers", None)
     lists = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList) and len(m) == depth]
     if not lists:
-        _require_room(job, size, room, "it has no list of blocks to cut")
+        _require_room(job, size, budget, "it has no list of blocks to cut")
         return None
     name, blocks = max(lists, key=lambda found: _bytes(found[1]))
     stem = name.rpartition(".")[2]
     numbered = re.compile(rf"(?<![^.]){stem}\.(\d+)(?![^.])")
     pipeline = _renumbered(job.engine.pipeline, numbered, len(blocks))
-    needed = max(_LEAST, _for_stages(pipeline), _for_names(job, pipeline, numbered))
+    needed = max(_MIN_BLOCKS, _for_stages(pipeline), _for_names(job, pipeline, numbered))
     firsts = _first_of_each_kind(source.config.get_text_config(), blocks)
     # `auto` may give a rank two stages. That and rare kinds of block are kept only if there is room.
-    wanted = max(needed, firsts[-1] + 1, 2 * pipeline.size * (pipeline.schedule == pipeline.split == "auto"))
-    count = wanted if size - _bytes(blocks[wanted:]) <= room.ample else needed
+    wanted = max(needed, firsts[-1] + 1)
+    if pipeline.schedule == pipeline.split == "auto":
+        wanted = max(wanted, 2 * pipeline.size)
+    count = wanted if size - _bytes(blocks[wanted:]) <= budget.ample else needed
     if count >= len(blocks):
-        _require_room(job, size, room, f"the layout needs all its {len(blocks)} blocks")
+        _require_room(job, size, budget, f"the layout needs all its {len(blocks)} blocks")
         return None
-    _require_room(job, size - _bytes(blocks[count:]), room, f"that is with only {count} of its {len(blocks)} blocks")
+    _require_room(job, size - _bytes(blocks[count:]), budget, f"that is with only {count} of its {len(blocks)} blocks")
     config = _shallower(source.config, count)
     if not _shapes(replace(source, config=config).empty_model()) < _shapes(model):
-        _require_room(job, size, room, "with fewer blocks its other weights change")
+        _require_room(job, size, budget, "with fewer blocks its other weights change")
         return None
     kept = f"the first {count} of {len(blocks)} blocks"
     remark = (
@@ -63,19 +66,19 @@ def fit_depth(source: ModelSource, job: JobConfig, room: Room) -> Cut | None:
     if unseen := [first for first in firsts if first >= count]:
         remark += f"; block {unseen[0]} is of another kind, which is not checked"
     left_out = rf"(^|\.){stem}\.(?!({'|'.join(map(str, range(count)))})\.)\d+\."
-    return Cut(config, (left_out,), pipeline, kept, remark)
+    return Truncation(config, (left_out,), pipeline, kept, remark)
 
 
-def _require_room(job: JobConfig, size: int, room: Room, reason: str) -> None:
-    if size > room.most:
+def _require_room(job: JobConfig, size: int, budget: MemoryBudget, reason: str) -> None:
+    if size > budget.most:
         raise ConfigError(
-            f"{job.model} cannot be checked here: the free memory is enough for {_gib(room.most)} of fp32 weights, and "
-            f"it has {_gib(size)}; {reason}. Each rank on a host holds two copies, so fewer ranks a host leave more"
+            f"{job.model} cannot be checked here: the free memory is enough for {_gib(budget.most)} of fp32 weights, "
+            f"and it has {_gib(size)}; {reason}. Each rank holds two copies, so fewer ranks per node leave more"
         )
 
 
 def _renumbered(pipeline: PipelineConfig, numbered: re.Pattern[str], depth: int) -> PipelineConfig:
-    """Named cuts move up, so that a stage has one block. A name that the whole model lacks stays, and is refused."""
+    """Moves the named split points up, so that a stage has one block. A name that the model lacks is left as it is."""
     if pipeline.split == "auto":
         return pipeline
     order = sorted({0, *(number for number in _numbers(pipeline.split, numbered) if number < depth)})
@@ -88,11 +91,14 @@ def _renumbered(pipeline: PipelineConfig, numbered: re.Pattern[str], depth: int)
 
 
 def _for_stages(pipeline: PipelineConfig) -> int:
-    return 0 if pipeline.split != "auto" else pipeline.size * (2 if pipeline.schedule in ("interleaved", "zbv") else 1)
+    """Returns the blocks that an automatic split needs: one for each stage."""
+    if pipeline.split != "auto":
+        return 0
+    return pipeline.size * (1 if pipeline.schedule == "auto" else SCHEDULES[pipeline.schedule].stages_per_rank)
 
 
 def _for_names(job: JobConfig, pipeline: PipelineConfig, numbered: re.Pattern[str]) -> int:
-    """A block that a setting names by its number is treated unlike the others, so it must stay."""
+    """Returns the blocks needed to keep each one that a setting names, since it is treated unlike the others."""
     settings = (pipeline.split, pipeline.shared_params, job.engine.tensor.plan, job.lora.targets if job.lora else ())
     names = [name for setting in settings if not isinstance(setting, str) for name in setting]
     return max(_numbers(names, numbered), default=0) + 1
@@ -103,7 +109,7 @@ def _numbers(names: Sequence[str], numbered: re.Pattern[str]) -> list[int]:
 
 
 def _first_of_each_kind(config: Any, blocks: nn.ModuleList) -> list[int]:
-    """Blocks differ in their weights, as dense ones and experts do, or in the reach of their attention."""
+    """Returns the index of the first block of each kind. Kinds differ in their weights' shapes or their attention."""
     types = getattr(config, "layer_types", None) or [None] * len(blocks)
     kinds = [(kind, _shapes(block)) for kind, block in zip(types, blocks, strict=False)]
     return sorted(set(map(kinds.index, kinds)))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from phalanx.engine import EngineInternals
-from phalanx.finetune.check.measurement import Batch, State
+from phalanx.finetune.check.measurement import CheckBatch, State
 from phalanx.finetune.check.trial import without_dropout
 from phalanx.finetune.config import LoraConfig
 from phalanx.finetune.model.lora import routers, tokens_by_layer
@@ -59,23 +59,23 @@ class Plain:
     def load(self, weights: State) -> None:
         self.model.load_state_dict(weights)
 
-    def loss(self, batch: Batch) -> float:
+    def loss(self, batch: CheckBatch) -> float:
         with torch.no_grad():
-            return self._pass(batch)
+            return self._run_batch(batch)
 
-    def step(self, batch: Batch) -> tuple[float, dict[str, Tensor | None]]:
+    def step(self, batch: CheckBatch) -> tuple[float, dict[str, Tensor | None]]:
         """Returns the loss, and the gradients in the order in which backward completes them. Absent ones come last."""
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         order: dict[nn.Parameter, None] = {}
         with ExitStack() as hooks:
             for parameter in (parameter for parameter in names if parameter.requires_grad):
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(order.setdefault))
-            loss = self._pass(batch)
+            loss = self._run_batch(batch)
         gradients = {names[parameter]: parameter.grad for parameter in {**order, **names}}
         self.model.zero_grad()
         return loss, gradients
 
-    def _pass(self, batch: Batch) -> float:
+    def _run_batch(self, batch: CheckBatch) -> float:
         """Runs forward and backward on the engine's GPU, or on the CPU once the GPU has no room for both models."""
         try:
             return self._pass_on(self._device, batch)
@@ -86,7 +86,7 @@ class Plain:
         self.model.zero_grad()
         return self._pass_on(self._device, batch)
 
-    def _pass_on(self, device: torch.device, batch: Batch) -> float:
+    def _pass_on(self, device: torch.device, batch: CheckBatch) -> float:
         terms = [term for term in self._terms(batch) if term.weight]
         total, loss = sum(term.weight for term in terms), 0.0
         try:
@@ -100,7 +100,7 @@ class Plain:
             self.model.cpu()
         return loss
 
-    def _terms(self, batch: Batch) -> list[ReferenceTerm]:
+    def _terms(self, batch: CheckBatch) -> list[ReferenceTerm]:
         if not self.loss_fn.couples_sequences:
             samples = (sample for share in batch.shares for sequence in share for sample in sequence)
             return [self.loss_fn.term_of_sample(sample) for sample in samples]

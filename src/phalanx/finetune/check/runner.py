@@ -13,8 +13,8 @@ import torch
 from phalanx.errors import ClusterError, ConfigError, first_line
 from phalanx.finetune.check import comparison
 from phalanx.finetune.check.bisection import locate
-from phalanx.finetune.check.comparison import Difference, Gap
-from phalanx.finetune.check.measurement import Batch, Reading, advance, first_batches, read_step
+from phalanx.finetune.check.comparison import Difference, GradientGap
+from phalanx.finetune.check.measurement import CheckBatch, StepMeasurement, advance, first_batches, measure_step
 from phalanx.finetune.check.reference import ExactCrossEntropy, Plain
 from phalanx.finetune.check.trial import as_trial
 from phalanx.finetune.config import JobConfig
@@ -34,46 +34,49 @@ def check_job(job: JobConfig, group: JobGroup) -> None:
         run = prepare(inputs, group)
     with run.engine, run.loss_fn.installed(), group.within(_PLAIN_SECONDS):
         group.say(f"checking {STEPS} steps of {run.engine!r}")
-        plain = group.together("loading the plain model", lambda: Plain(run, config) if group.is_main else None)
+        reference = group.together("loading the plain model", lambda: Plain(run, config) if group.is_main else None)
         for step, batch in enumerate(first_batches(run, group, STEPS), 1):
-            _check_step(step, batch, run, plain, group)
+            _check_step(step, batch, run, reference, group)
     group.say(f"the check passed{caveat}: the layout gives the loss and the gradients of plain PyTorch")
 
 
-def _check_step(step: int, batch: Batch, run: PreparedJob, plain: Plain | None, group: JobGroup) -> None:
+def _check_step(step: int, batch: CheckBatch, run: PreparedJob, reference: Plain | None, group: JobGroup) -> None:
     weights = run.engine.full_state_dict()
-    if step == 1 and (fault := group.from_main("comparing the weights", lambda: plain and plain.find_misread(weights))):
+    if step == 1 and (
+        fault := group.from_main("comparing the weights", lambda: reference and reference.find_misread(weights))
+    ):
         raise Stopped(f"the check failed before step 1: {fault}")
     with _failing_in(step):
-        reading = read_step(run, batch, weights, group)
-    found = group.from_main("the plain step", lambda: plain and _judge(step, batch, reading, plain, group))
+        measured = measure_step(run, batch, weights, group)
+    found = group.from_main("the plain step", lambda: reference and _judge(step, batch, measured, reference, group))
     if found:
         difference = Difference(*found)
+        message = f"the check failed in step {step}: {difference.text}"
         if difference.is_in_forward:
-            reading.gradients.clear()  # the search needs their memory
-            raise Stopped(
-                f"the check failed in step {step}: {difference.text}; {locate(run, batch, weights, plain, group)}"
-            )
-        raise Stopped(f"the check failed in step {step}: {difference.text}")
+            measured.gradients.clear()  # the search needs their memory
+            message += f"; {locate(run, batch, weights, reference, group)}"
+        raise Stopped(message)
     if step < STEPS:
         with _failing_in(step):
-            advance(run, batch, reading)
+            advance(run, batch, measured)
 
 
-def _judge(step: int, batch: Batch, reading: Reading, plain: Plain, group: JobGroup) -> Difference | None:
-    def compare() -> tuple[float, list[Gap], Difference | None]:
-        loss, gradients = plain.step(batch)
-        gaps = comparison.gaps(reading.gradients, gradients)
+def _judge(
+    step: int, batch: CheckBatch, measured: StepMeasurement, reference: Plain, group: JobGroup
+) -> Difference | None:
+    def compare() -> tuple[float, list[GradientGap], Difference | None]:
+        loss, gradients = reference.step(batch)
+        gaps = comparison.gaps(measured.gradients, gradients)
         if not math.isfinite(loss + sum(gap.size for gap in gaps)):
             raise ConfigError(f"step {step} cannot be checked: in plain PyTorch its loss or gradient is not finite")
-        return loss, gaps, comparison.first_difference(reading, loss, gaps)
+        return loss, gaps, comparison.first_difference(measured, loss, gaps)
 
-    if step == 1 and plain.loss_fn.couples_sequences:
+    if step == 1 and reference.loss_fn.couples_sequences:
         group.say("the router's loss couples sequences, so plain PyTorch runs the layout's own packed micro-batches")
-    plain.load(reading.weights)
+    reference.load(measured.weights)
     loss, gaps, difference = compare()
     if difference:
-        if not math.isclose(again := plain.loss(batch), loss, rel_tol=1e-6):
+        if not math.isclose(again := reference.loss(batch), loss, rel_tol=1e-6):
             raise ConfigError(
                 f"step {step} cannot be checked: plain PyTorch gives a loss of {loss:.6f} and then of {again:.6f}, "
                 "so the model draws random numbers that the check cannot turn off"
@@ -82,14 +85,14 @@ def _judge(step: int, batch: Batch, reading: Reading, plain: Plain, group: JobGr
             loss, gaps, difference = compare()
         if not difference:
             group.say(f"step {step} is compared with torch's cross-entropy in fp64, since in fp32 that rounds too much")
-    for line in comparison.report(step, reading, loss, gaps):
+    for line in comparison.report(step, measured, loss, gaps):
         group.say(line)
     return difference
 
 
 @contextmanager
 def _failing_in(step: int) -> Iterator[None]:
-    """A step that the layout cannot take has failed the check. One that a machine cuts short has no verdict."""
+    """Fails the check if the layout cannot take the step. A cluster's fault or lack of memory gives no verdict."""
     try:
         yield
     except (ClusterError, torch.OutOfMemoryError):

@@ -11,19 +11,19 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from phalanx.finetune.check.depth import fit_depth
-from phalanx.finetune.check.measurement import READING_RATE
-from phalanx.finetune.check.memory import measure_room
+from phalanx.finetune.check.measurement import MEASURING_LR
+from phalanx.finetune.check.memory import measure_budget
 from phalanx.finetune.config import JobConfig, OptimizerConfig
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.model.pretrained import ModelSource
 from phalanx.finetune.preparation import JobInputs
 
-_RANDOM = re.compile("drop|jitter|noise")  # in the name of a rate
+_RANDOM = re.compile("drop|jitter|noise")  # in the config key of a probability
 
 
 @dataclass(frozen=True)
 class _TrialSource(ModelSource):
-    left_out: tuple[str, ...] = ()  # patterns of the keys that the files hold and a cut model lacks
+    left_out: tuple[str, ...] = ()  # patterns of the keys that the files hold and a truncated model lacks
 
     def empty_model(self) -> PreTrainedModel:
         model = super().empty_model()
@@ -32,9 +32,9 @@ class _TrialSource(ModelSource):
 
 
 def as_trial(inputs: JobInputs, group: JobGroup) -> tuple[JobInputs, str]:
-    """Also returns what the verdict must add if the model is not whole. Collective."""
+    """Returns the inputs of the job to check, and what the verdict must add if its model is truncated. Collective."""
     job, config = inputs.job, copy.deepcopy(inputs.source.config)
-    rates = _zero_rates(config)
+    rates = _zero_dropout_rates(config)
     if job.lora and job.lora.dropout:
         rates.append("lora.dropout")
         job = job.model_copy(update={"lora": job.lora.model_copy(update={"dropout": 0.0})})
@@ -45,34 +45,32 @@ def as_trial(inputs: JobInputs, group: JobGroup) -> tuple[JobInputs, str]:
             f"the check runs in fp32 instead of precision {job.engine.precision}: 16-bit rounding would hide faults"
         )
     source = _TrialSource(**vars(inputs.source) | {"config": config})
-    room = measure_room(job.engine, group)
-    cut = group.together("choosing the depth", lambda: fit_depth(source, job, room))
+    budget = measure_budget(job.engine, group)
+    truncation = group.together("choosing the depth", lambda: fit_depth(source, job, budget))
     changes = {"precision": "fp32", "clip_grad_norm": None, "run_dir": None, "zero": _outside_output(job, group)}
-    if cut:
-        group.say(cut.remark)
-        source, changes = (
-            replace(source, config=cut.config, left_out=cut.left_out),
-            changes | {"pipeline": cut.pipeline},
-        )
-    engine, optimizer = job.engine.model_copy(update=changes), OptimizerConfig(name="sgd", lr=READING_RATE)
+    if truncation:
+        group.say(truncation.remark)
+        source = replace(source, config=truncation.config, left_out=truncation.left_out)
+        changes["pipeline"] = truncation.pipeline
+    engine, optimizer = job.engine.model_copy(update=changes), OptimizerConfig(name="sgd", lr=MEASURING_LR)
     job = job.model_copy(update={"engine": engine, "optimizer": optimizer})
-    return replace(inputs, job=job, source=source), f" on {cut.kept}" if cut else ""
+    return replace(inputs, job=job, source=source), f" on {truncation.kept}" if truncation else ""
 
 
 def without_dropout(model: Any) -> Any:
-    """For the rates that a model's code fixes, and its config does not name."""
+    """Turns off the dropout that a model's code fixes, and its config does not name."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
     return model
 
 
-def _zero_rates(config: Any) -> list[str]:
-    """Returns the names of those that were not zero already."""
+def _zero_dropout_rates(config: Any) -> list[str]:
+    """Sets a config's dropout and noise to zero, and returns the keys that it changed."""
     names = []
     for key, value in list(vars(config).items()):
         if hasattr(value, "sub_configs"):
-            names += _zero_rates(value)
+            names += _zero_dropout_rates(value)
         elif isinstance(value, float) and value and _RANDOM.search(key):
             setattr(config, key, 0.0)
             names.append(key)
@@ -80,7 +78,7 @@ def _zero_rates(config: Any) -> list[str]:
 
 
 def _outside_output(job: JobConfig, group: JobGroup) -> Any:
-    """The job's ZeRO settings, with an `offload_dir` that is not in `output_dir`."""
+    """Returns the job's ZeRO settings, with an `offload_dir` that is not in `output_dir`."""
     zero, output = job.engine.zero, Path(job.output_dir).expanduser().resolve()
     if not (zero.offload_dir and Path(zero.offload_dir).expanduser().resolve().is_relative_to(output)):
         return zero

@@ -1,1 +1,1 @@
-"""From a job's files to its batches: rows, documents, tokens, the store on disk, and packed rows."""
+"""From a job's files to its batches: samples, documents, tokens, the store on disk, and packed sequences."""

@@ -42,8 +42,9 @@ class AnswerFinder:
     def _by_excerpts(
         self, text: str, turns: list[Turn], tools: Tools, answers: list[int]
     ) -> Iterator[tuple[int, Answer]]:
-        """An excerpt is made of exchanges: an answer and the turns up to the next one, so calls keep their results.
+        """Yields the answers that excerpts can locate, with their turns' indices.
 
+        An excerpt is made of exchanges: an answer and the turns up to the next one, so calls keep their results.
         It begins at an answer whose place is known. It also has the first turns, the last question and the last
         exchange, since templates treat turns by their place among those.
         """
@@ -112,7 +113,7 @@ class AnswerFinder:
         return stop + closing.start(), len(closing[0])
 
     def _closing(self, rest: str, later: list[Turn]) -> int:
-        """How much of the text after an answer ends it: up to a special token next to it, or to the end token."""
+        """Measures the text that closes an answer: up to a special token next to it, or to the end token."""
         if adjacent := self._special.match(rest):
             return adjacent.end()
         gap = rest[: max(rest.find(later[0].content.strip()), 0)] if later else rest
@@ -121,7 +122,7 @@ class AnswerFinder:
 
 
 def _after(gap: str, text: str, at: int) -> int | None:
-    """Where `gap` ends, if `text` has it at this place. Its numbers may differ, since some templates count rounds."""
+    """Returns where `gap` ends, if `text` has it at `at`. Its numbers may differ, since some templates count rounds."""
     if text.startswith(gap, at):
         return at + len(gap)
     for count, part in enumerate(_NUMBER.split(gap)):
@@ -136,6 +137,6 @@ def _after(gap: str, text: str, at: int) -> int | None:
 
 
 def shared_start(one: str, other: str) -> int:
-    """How many characters the two begin with alike."""
+    """Returns the length of the common prefix."""
     differences = (at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
     return next(differences, min(len(one), len(other)))

@@ -7,10 +7,10 @@ from phalanx.data.loader import Loader
 from phalanx.finetune.preparation import PreparedJob
 
 
-def open_loader(run: PreparedJob, rows: Sequence[Any], **options: Any) -> Loader:
-    """Over the job's training rows, or what stands for each of them."""
+def open_loader(run: PreparedJob, sequences: Sequence[Any], **options: Any) -> Loader:
+    """Opens the engine's loader over the job's training sequences, or over their indices."""
     job, data = run.job, run.job.data
-    loader = run.engine.loader(rows, job.batch_size, data.shuffle, job.seed, drop_last=data.drop_last, **options)
+    loader = run.engine.loader(sequences, job.batch_size, data.shuffle, job.seed, drop_last=data.drop_last, **options)
     loader.balance_by(run.train.costs)
     return loader
 
@@ -18,13 +18,13 @@ def open_loader(run: PreparedJob, rows: Sequence[Any], **options: Any) -> Loader
 class Batches:
     def __init__(self, run: PreparedJob) -> None:
         self._loader = open_loader(run, run.train, collate_fn=run.collate)
-        self._pass: Iterator[Any] | None = None
+        self._iterator: Iterator[Any] | None = None
 
     def of(self, step: int) -> Any:
-        """This rank's inputs and target. Every rank asks for the same steps in the same order."""
+        """Returns this rank's inputs and target. Every rank asks for the same steps in the same order."""
         loader = self._loader
         epoch, batches = divmod(step - 1, len(loader))
-        if self._pass is None or loader.position != (epoch, batches * loader.batch_size):
+        if self._iterator is None or loader.position != (epoch, batches * loader.batch_size):
             loader.seek((epoch, batches * loader.batch_size))
-            self._pass = iter(loader)
-        return next(self._pass)
+            self._iterator = iter(loader)
+        return next(self._iterator)

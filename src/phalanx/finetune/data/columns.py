@@ -4,21 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from phalanx.errors import DataError
-from phalanx.finetune.data.config import REQUIRED, plain_name
-from phalanx.finetune.data.json_values import Ambiguous, brief
+from phalanx.finetune.data.config import REQUIRED, normalize_name
+from phalanx.finetune.data.json_values import DuplicateKeyDict, brief
 
-_OF_A_CHAT = ("system", "tools")
-_OPTIONAL = {**dict.fromkeys(REQUIRED, _OF_A_CHAT), "alpaca": ("input", "history", *_OF_A_CHAT), "text": ()}
+_CHAT_COLUMNS = ("system", "tools")
+_OPTIONAL = {**dict.fromkeys(REQUIRED, _CHAT_COLUMNS), "alpaca": ("input", "history", *_CHAT_COLUMNS), "text": ()}
 # An answer would refer to what these hold, so it cannot be learned without them.
 _UNSUPPORTED = ("image", "images", "audio", "audios", "video", "videos")
 
 
 class Columns:
-    """`mapping` is `data.columns`. A column that it names has that meaning only, whatever it is called."""
+    """Maps a file's columns to a format's. One that `mapping` (`data.columns`) names has that meaning only."""
 
     def __init__(self, first_row: Mapping[str, Any], wanted: str, mapping: Mapping[str, str]) -> None:
-        self._mapping = {ours: plain_name(theirs) for ours, theirs in mapping.items()}
-        self._seen = {plain_name(name): name for name in first_row}
+        self._mapping = {ours: normalize_name(theirs) for ours, theirs in mapping.items()}
+        self._seen = {normalize_name(name): name for name in first_row}
         self._also_read: set[str] = set()
         self.format = self._choose_format(wanted)
         names = (*REQUIRED[self.format], *_OPTIONAL[self.format])
@@ -28,9 +28,9 @@ class Columns:
         self._sources = {name: name for name in names if name not in self._mapping.values()} | self._mapping
 
     def read(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The format's columns, under Phalanx's names."""
-        self._seen |= {plain_name(name): name for name in row}
-        cells = with_plain_names(row)
+        """Returns the format's columns, under Phalanx's names."""
+        self._seen |= {normalize_name(name): name for name in row}
+        cells = with_normalized_names(row)
         has_functions = cells.get("functions") and self._is_free("functions")  # OpenAI's older name
         if has_functions and "tools" in self._sources and "tools" not in self._mapping:
             if cells.get("tools"):
@@ -43,14 +43,14 @@ class Columns:
         return {ours: cells.get(theirs) for ours, theirs in self._sources.items()}
 
     def free(self, cells: Mapping[str, Any]) -> dict[str, Any]:
-        """The cells of the columns that the format does not read."""
+        """Returns the cells of the columns that the format does not read."""
         return {name: value for name, value in cells.items() if self._is_free(name)}
 
     def unused(self) -> set[str]:
         return self._seen.keys() - self._sources.values() - self._also_read
 
     def absent(self) -> str | None:
-        """The complaint, if `data.columns` names a column that no row has had."""
+        """Returns an error if `data.columns` names a column that no row has had."""
         absent = [theirs for theirs in self._mapping.values() if theirs not in self._seen]
         return f"data.columns names '{absent[0]}', but the columns are {self._listed()}" if absent else None
 
@@ -74,11 +74,11 @@ class Columns:
         return ", ".join(map(brief, self._seen.values()))
 
 
-def with_plain_names(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Letter case and spaces around a name do not matter."""
-    if isinstance(fields, Ambiguous):
+def with_normalized_names(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the fields under their normalized names, and refuses two with the same name."""
+    if isinstance(fields, DuplicateKeyDict):
         raise DataError(f"{brief(fields.key)} is given twice in {brief(fields)}")
-    named = {plain_name(name): value for name, value in fields.items()}
+    named = {normalize_name(name): value for name, value in fields.items()}
     if len(named) < len(fields):
         raise DataError(f"two columns differ only in case or spaces, among {', '.join(fields)}")
     return named

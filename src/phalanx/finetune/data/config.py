@@ -67,11 +67,11 @@ class DataConfig(Section):
     @classmethod
     def _check_split(cls, split: Any, info: Any) -> Any:
         if isinstance(split, str) and not SPLIT.fullmatch(split):
-            numbers = "a count, a fraction below 1 or " * (info.field_name == "validation")
+            numbers = "a count, a fraction below 1 or " if info.field_name == "validation" else ""
             raise ValueError(f"should be {numbers}a split such as test, train[:1000] or train[95%:], not {split!r}")
         return split
 
 
-def plain_name(name: str) -> str:
-    """Letter case and spaces around a column's name do not matter."""
+def normalize_name(name: str) -> str:
+    """Returns a column's name in lower case, without the spaces around it."""
     return name.strip().lower()

@@ -1,32 +1,34 @@
-"""Turns rows into the examples that training sees, and accounts for every row that is cut or dropped."""
+"""Turns the rows of the data's files into tokenized examples, and accounts for every sample that is cut or dropped."""
 
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from phalanx.errors import DataError, escaped
-from phalanx.finetune.data.columns import Columns, with_plain_names
-from phalanx.finetune.data.config import DataConfig, plain_name
+from phalanx.finetune.data.columns import Columns, with_normalized_names
+from phalanx.finetune.data.config import DataConfig, normalize_name
 from phalanx.finetune.data.formats import as_document
 from phalanx.finetune.data.json_values import brief
 from phalanx.finetune.data.markers import SampleMarkers, refuse_preferences
-from phalanx.finetune.data.readers import Aside, Rows
-from phalanx.finetune.data.tokens import Draft, Encoder, Example
+from phalanx.finetune.data.readers import ReadNotice, Rows
+from phalanx.finetune.data.tokens import Encoder, Example, RenderedText
 from phalanx.finetune.data.tools import read_tools
 
-_BATCH_ROWS, _BATCH_CHARACTERS = 256, 1 << 17  # the tokenizer takes a batch on all cores
+_BATCH_SAMPLES, _BATCH_CHARACTERS = 256, 1 << 17  # the tokenizer takes a batch on all cores
 _TEXT_LENGTH = 8192  # by default, so that a book does not make each sequence as long as the model allows
-_SPARED = "dropped for being marked as not to train"
+_EXCLUDED = "dropped for being marked as not to train"
 
 
 class Fitted(NamedTuple):
+    """A sample, fitted to the sequence length."""
+
     place: str
-    pieces: list[Example]  # none if the row is dropped
-    fates: list[str]
+    pieces: list[Example]  # none if the sample is dropped
+    fates: list[str]  # what the user is warned of
 
 
 class ExampleReader:
-    """Its memory does not grow with the rows. `max_length` is the model's limit, unless `data` states a length."""
+    """Encodes samples in constant memory. `max_length` is the model's limit, unless `data` states a length."""
 
     def __init__(self, data: DataConfig, tokenizer: Any, max_length: int) -> None:
         self._data, self._tokenizer, self._length = data, tokenizer, max_length
@@ -37,24 +39,25 @@ class ExampleReader:
         self.format, self.kept = "", 0
 
     def fit(self, rows: Rows) -> Iterator[Fitted]:
-        batch: list[tuple[str, Draft]] = []
+        batch: list[tuple[str, RenderedText]] = []
         characters = 0
         for place, row in rows:
-            if isinstance(row, Aside):
+            if isinstance(row, ReadNotice):
                 self._note(place, row.fate, row.noun)
                 continue
             try:
-                batch.append((place, draft := self._draft(row, place)))
+                draft = self._draft(row, place)
             except DataError as error:
                 raise DataError(escaped(f"{place}: {error}")) from None
+            batch.append((place, draft))
             characters += len(draft.text)
-            if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
+            if len(batch) == _BATCH_SAMPLES or characters >= _BATCH_CHARACTERS:
                 yield from self._fit_batch(batch)
                 batch, characters = [], 0
         yield from self._fit_batch(batch)
 
     def require_something(self) -> None:
-        """After the last row."""
+        """Raises the errors that only show after a split's last sample, such as having nothing to train on."""
         data = self._data
         if not self.format:
             raise DataError(f"{data.path}: {'it' if data.split == 'train' else data.split} holds no rows")
@@ -66,7 +69,7 @@ class ExampleReader:
             raise DataError(f"{data.path}: there is nothing to learn from: {'; '.join(self._losses())}")
 
     def remarks(self, more: str) -> list[str]:
-        summary = f"{self._data.path}: {counted(self.kept, 'row')} of {self.format} data, {more}"
+        summary = f"{self._data.path}: {counted(self.kept, 'sample')} of {self.format} data, {more}"
         if names := sorted(self._unused | (self._columns.unused() - self._markers.obeyed)):
             summary += f"; not used: {', '.join(map(brief, names))}"
         warnings = self._losses()
@@ -82,10 +85,10 @@ class ExampleReader:
     def longest_place(self) -> str:
         return escaped(self._longest[1].removeprefix(f"{self._data.path}, "))
 
-    def _draft(self, row: dict[str, Any], place: str) -> Draft:
-        data, named = self._data, with_plain_names(row)
+    def _draft(self, row: dict[str, Any], place: str) -> RenderedText:
+        data, named = self._data, with_normalized_names(row)
         if obeys_markers := "markers" not in data.ignore:
-            refuse_preferences(named, set(map(plain_name, data.columns.values())))
+            refuse_preferences(named, set(map(normalize_name, data.columns.values())))
         if not self.format:
             self._columns = Columns(row, data.format, data.columns)
             self.format = self._columns.format
@@ -97,8 +100,8 @@ class ExampleReader:
             self._encoder = Encoder(self._tokenizer, format, data.train_on_prompt, "omissions" in data.ignore)
             self._markers = SampleMarkers(is_text=self.format == "text")
         cells = self._columns.read(row)
-        if obeys_markers and self._markers.spare(self._columns.free(named), place):
-            return Draft("", [], remarks=(_SPARED,))
+        if obeys_markers and self._markers.excludes(self._columns.free(named), place):
+            return RenderedText("", [], remarks=(_EXCLUDED,))
         document = as_document(cells, self.format, data)
         draft = self._encoder.draft(document, read_tools(cells.get("tools")))
         turns = [] if isinstance(document, str) else document
@@ -107,15 +110,15 @@ class ExampleReader:
             return draft._replace(remarks=(*draft.remarks, "kept with an empty prompt"))
         return draft
 
-    def _fit_batch(self, batch: list[tuple[str, Draft]]) -> Iterator[Fitted]:
+    def _fit_batch(self, batch: list[tuple[str, RenderedText]]) -> Iterator[Fitted]:
         examples = self._encoder.tokenize([draft for _, draft in batch]) if batch else iter(())
         for place, draft in batch:
             try:
                 pieces, cut = self._fit(next(examples))
             except DataError as error:
                 raise DataError(escaped(f"{place}: {error}")) from None
-            if _SPARED in draft.remarks:
-                cut = _SPARED
+            if _EXCLUDED in draft.remarks:
+                cut = _EXCLUDED
             if pieces and len(pieces[0]) > self._longest[0]:
                 self._longest = len(pieces[0]), place
             fates = list(filter(None, [cut, *(draft.remarks if pieces else ())]))
@@ -125,7 +128,7 @@ class ExampleReader:
             yield Fitted(place, pieces, fates)
 
     def _fit(self, example: Example) -> tuple[list[Example], str | None]:
-        """What is left of an example, and what happened to it. Only a length that the job states loses tokens."""
+        """Returns what is left of an example, and what happened to it. Only an explicit max_length loses tokens."""
         length, wanted, is_text = self._length, self._data.max_length, self.format == "text"
         if not example.trained.any():
             return [], f"dropped for having no {'text to predict' if is_text else 'answer'}"
@@ -146,7 +149,7 @@ class ExampleReader:
             return [], f"dropped because the prompt alone fills data.max_length {length}"
         return [example.piece(0, length)], f"cut at data.max_length {length}"
 
-    def _note(self, place: str, fate: str, noun: str = "row") -> None:
+    def _note(self, place: str, fate: str, noun: str = "sample") -> None:
         self._counts[noun, fate] += 1
         self._firsts.setdefault((noun, fate), place.removeprefix(f"{self._data.path}, "))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx.errors import DataError
-from phalanx.finetune.data.config import REQUIRED, DataConfig, plain_name
+from phalanx.finetune.data.config import REQUIRED, DataConfig, normalize_name
 from phalanx.finetune.data.json_values import brief, decoded
 from phalanx.finetune.data.messages import Turn, as_list, as_text, read_turns, with_results_matched
 
@@ -14,8 +14,8 @@ _ALPACA = (
     "Below is an instruction that describes a task{}. Write a response that appropriately completes the request.\n\n"
     "### Instruction:\n{}\n\n{}### Response:\n"
 )
-_SAID = ("content", "tool_calls", "function_call")
-_PRINTED = (r"\A\[\{'(role|content)': ", r"'role': '(user|assistant)'", r"\}\]\Z")  # pandas' to_csv does so
+_CONTENT_FIELDS = ("content", "tool_calls", "function_call")
+_PYTHON_REPR = (r"\A\[\{'(role|content)': ", r"'role': '(user|assistant)'", r"\}\]\Z")  # pandas' to_csv does so
 
 Document = str | list[Turn]
 
@@ -46,7 +46,7 @@ def as_document(row: Mapping[str, Any], format: str, data: DataConfig) -> Docume
 
 
 def _alpaca(instruction: str, given: str) -> str:
-    """Stanford Alpaca's prompt, which models that were tuned on it expect."""
+    """Returns Stanford Alpaca's prompt, which models that were tuned on it expect."""
     if not given:
         return _ALPACA.format("", instruction, "")
     return _ALPACA.format(
@@ -55,15 +55,14 @@ def _alpaca(instruction: str, given: str) -> str:
 
 
 def _prompt_and_completion(prompt: Any, completion: Any, obeys_markers: bool) -> tuple[list[Turn], list[Turn]]:
-    """A table holds messages as JSON. After a prompt that is text, such JSON is an answer like any other."""
-    if _holds_messages(prompt := _decode_messages(prompt)):
+    """Reads both as turns. A table holds messages as JSON; after a text prompt, such JSON is a plain answer."""
+    prompt = _decode_messages(prompt)
+    if _holds_messages(prompt):
         asked, completion = read_turns(prompt, "prompt", obeys_markers), _decode_messages(completion)
     else:
         asked = [Turn("user", as_text(prompt, "'prompt'"))]
-    if (
-        isinstance(completion, dict) and {"role", "from"} & completion.keys()
-    ):  # one message, as preference data holds its answers
-        completion = [completion]
+    if isinstance(completion, dict) and {"role", "from"} & completion.keys():
+        completion = [completion]  # one message, as preference data holds its answers
     if _holds_messages(completion):
         return asked, read_turns(completion, "completion", obeys_markers)
     return asked, [_answer(completion, "completion")]
@@ -71,14 +70,14 @@ def _prompt_and_completion(prompt: Any, completion: Any, obeys_markers: bool) ->
 
 def _decode_messages(value: Any) -> Any:
     def is_message(item: Any) -> bool:
-        names = set(map(plain_name, item)) if isinstance(item, dict) else set()
-        return {"from", "value"} <= names or ("role" in names and not names.isdisjoint(_SAID))
+        names = set(map(normalize_name, item)) if isinstance(item, dict) else set()
+        return {"from", "value"} <= names or ("role" in names and not names.isdisjoint(_CONTENT_FIELDS))
 
     try:
         items = decoded(value)
     except DataError:  # too deep for messages, but any text may be a prompt
         return value
-    if items is None and isinstance(value, str) and all(re.search(pattern, value) for pattern in _PRINTED):
+    if items is None and isinstance(value, str) and all(re.search(pattern, value) for pattern in _PYTHON_REPR):
         raise DataError(f"{brief(value)} holds messages as Python prints them; write them with json.dumps")
     return items if _holds_messages(items) and all(map(is_message, items)) else value
 

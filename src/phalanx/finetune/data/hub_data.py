@@ -26,7 +26,7 @@ def names_hub_data(source: str) -> bool:
 
 
 def load_hub_data(data: DataConfig, split: str, may_download: bool) -> Any:
-    """From the cache if the hub is down or not to be asked. It stays on disk."""
+    """Opens a split, from the cache if the hub is down or not to be asked. The data stays on disk."""
     import datasets
 
     reachable = may_download and hub_answers(data.path, _CARD, "dataset")
@@ -49,7 +49,7 @@ def load_hub_data(data: DataConfig, split: str, may_download: bool) -> Any:
 
 
 def _default_subset(name: str, reachable: bool) -> str | None:
-    """The subset that the data set's card names as its default, or None if it has only one.
+    """Returns the subset that the data set's card names as its default, or None if it has only one.
 
     Left to itself, `datasets` takes whichever subset is cached when it cannot reach the hub.
     """

@@ -1,4 +1,4 @@
-"""Limits on one sample, so that any file is read in bounded memory and time. docs/data.md states them."""
+"""Limits on one sample, so that any file is read in bounded memory and time. The manual states them."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,18 +6,18 @@ from typing import Any, TextIO
 
 from phalanx.errors import DataError
 
-MOST_CHARACTERS = 32_000_000
-MOST_DEPTH = 128
-MOST_MESSAGES = 100_000
-MOST_CALLS = 1000  # in one answer
-MOST_BLANKS = 2_000_000  # consecutive; a spreadsheet may save all of its 1,048,576 rows
+MAX_CHARACTERS = 32_000_000
+MAX_DEPTH = 128
+MAX_MESSAGES = 100_000
+MAX_CALLS = 1000  # in one answer
+MAX_BLANKS = 2_000_000  # consecutive; a spreadsheet may save all of its 1,048,576 rows
 
-TOO_LARGE = f"the sample is larger than the limit of {MOST_CHARACTERS:,} characters; split it into several samples"
-TOO_DEEP = f"lists and objects are nested more deeply than the limit of {MOST_DEPTH} levels; flatten the sample"
-TOO_BLANK = f"over {MOST_BLANKS:,} consecutive lines, or {MOST_CHARACTERS:,} characters, are blank; remove them"
+TOO_LARGE = f"the sample is larger than the limit of {MAX_CHARACTERS:,} characters; split it into several samples"
+TOO_DEEP = f"lists and objects are nested more deeply than the limit of {MAX_DEPTH} levels; flatten the sample"
+TOO_BLANK = f"over {MAX_BLANKS:,} consecutive lines, or {MAX_CHARACTERS:,} characters, are blank; remove them"
 
 
-class Unreadable(Exception):
+class FileFormatError(Exception):
     """A place in the file, and what is wrong there."""
 
 
@@ -25,14 +25,14 @@ def bounded_lines(file: TextIO) -> Iterator[str]:
     """Yields the file's lines, and never reads more of one than a sample may hold."""
     blanks = blank_characters = 0
     for number in itertools.count(1):
-        if not (line := file.readline(MOST_CHARACTERS + 1)):
+        if not (line := file.readline(MAX_CHARACTERS + 1)):
             return
-        if len(line) > MOST_CHARACTERS and not line.endswith("\n"):
-            raise Unreadable(f"line {number}: {TOO_LARGE}")
+        if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
+            raise FileFormatError(f"line {number}: {TOO_LARGE}")
         if line.isspace():
             blanks, blank_characters = blanks + 1, blank_characters + len(line)
-            if blanks > MOST_BLANKS or blank_characters > MOST_CHARACTERS:
-                raise Unreadable(f"line {number}: {TOO_BLANK}")
+            if blanks > MAX_BLANKS or blank_characters > MAX_CHARACTERS:
+                raise FileFormatError(f"line {number}: {TOO_BLANK}")
         else:
             blanks = blank_characters = 0
         yield line
@@ -41,7 +41,7 @@ def bounded_lines(file: TextIO) -> Iterator[str]:
 def require_within_limits(value: Any) -> None:
     """Refuses a value that is too large or too deep. It goes level by level, so it needs no recursion."""
     level, characters = [value], 0
-    for _ in range(MOST_DEPTH + 1):
+    for _ in range(MAX_DEPTH + 1):
         inner: list[Any] = []
         for item in level:
             if isinstance(item, str):
@@ -50,7 +50,7 @@ def require_within_limits(value: Any) -> None:
                 inner += item.values()
             elif isinstance(item, list):
                 inner += item
-        if characters > MOST_CHARACTERS:
+        if characters > MAX_CHARACTERS:
             raise DataError(TOO_LARGE)
         if not inner:
             return

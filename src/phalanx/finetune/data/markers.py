@@ -7,14 +7,14 @@ from typing import Any
 from phalanx.errors import DataError
 from phalanx.finetune.data.json_values import brief
 
-WAY_OUT = "if it means something else, set data.ignore=[markers]"
-# Each marker, with the value at which it spares what it stands on.
-SPARING = {
+IGNORE_HINT = "if it means something else, set data.ignore=[markers]"
+# Each marker, with the value at which it excludes what it stands on.
+EXCLUDING_VALUES = {
     **dict.fromkeys(["masked", "ignore", "skip"], True),
     **dict.fromkeys(["weight", "loss_weight", "sample_weight", "loss", "loss_scale"], False),
     **dict.fromkeys(["loss_mask", "step_loss_mask", "train", "training", "trainable", "learn"], False),
 }
-# `mask` is true for trained text in some data, and for spared text in other data. The others mark character ranges.
+# `mask` is true for trained text in some data, and for excluded text in other data. The others mark character ranges.
 _UNCLEAR = ("mask", "train_detail", "training_detail")
 _OFTEN_DATA = ("loss", "train", "training", "learn", "ignore", "skip")  # as columns, unless they hold true or false
 _VERDICTS = ("label", "kto_tag")  # of unpaired preference data
@@ -27,19 +27,21 @@ _TRUTHS = {
 }
 
 
-def is_spared(fields: Mapping[str, Any], where: str) -> bool:
-    """Whether a marker among these fields of a message, or of a part of one, says not to train it."""
+def is_excluded(fields: Mapping[str, Any], where: str) -> bool:
+    """Returns whether a marker among these fields of a message, or of a part of one, says not to train it."""
     for name in _UNCLEAR:
         if not _is_empty(fields.get(name)):
-            raise DataError(f"{where}: '{name}' is not supported; give an answer a weight of 0 to spare it; {WAY_OUT}")
-    spared = False
-    for name in sorted(SPARING.keys() & fields.keys()):
+            raise DataError(
+                f"{where}: '{name}' is not supported; give an answer a weight of 0 to spare it; {IGNORE_HINT}"
+            )
+    excluded = False
+    for name in sorted(EXCLUDING_VALUES.keys() & fields.keys()):
         if _is_empty(value := fields[name]):
             continue
         if (truth := _truth(value)) is None:
-            raise DataError(f"{where}: '{name}' should be true or false, or 1 or 0, not {brief(value)}; {WAY_OUT}")
-        spared |= truth == SPARING[name]
-    return spared
+            raise DataError(f"{where}: '{name}' should be true or false, or 1 or 0, not {brief(value)}; {IGNORE_HINT}")
+        excluded |= truth == EXCLUDING_VALUES[name]
+    return excluded
 
 
 class SampleMarkers:
@@ -47,13 +49,13 @@ class SampleMarkers:
 
     def __init__(self, is_text: bool) -> None:
         self._verdicts = () if is_text else _VERDICTS
-        # By column: the complaint about the first 0 among verdicts, or about the first sample that a marker spared.
+        # By column: the complaint about the first 0 among verdicts, or about the first sample that a marker excluded.
         self._zeros: dict[str, str] = {}
-        self._spared: dict[str, str] = {}
+        self._excluded: dict[str, str] = {}
         self._others: dict[str, str] = {}  # the first value that is neither true nor false
         self.obeyed: set[str] = set()
 
-    def spare(self, free: Mapping[str, Any], place: str) -> bool:
+    def excludes(self, free: Mapping[str, Any], place: str) -> bool:
         for name in self._verdicts:
             if _is_empty(value := free.get(name)):
                 continue
@@ -63,25 +65,25 @@ class SampleMarkers:
                 self._others.setdefault(name, brief(value))
             elif not truth:
                 self._zeros.setdefault(name, f"{place}: {_bad_answer(name, value)}")
-        markers = {name: value for name, value in free.items() if name in SPARING or name in _UNCLEAR}
+        markers = {name: value for name, value in free.items() if name in EXCLUDING_VALUES or name in _UNCLEAR}
         for name in markers.keys() & _OFTEN_DATA:
-            if (truth := _truth(markers[name])) == SPARING[name]:
-                self._spared.setdefault(name, f"{place}: '{name}' is {markers[name]}, which marks it as not to train")
+            if (truth := _truth(markers[name])) == EXCLUDING_VALUES[name]:
+                self._excluded.setdefault(name, f"{place}: '{name}' is {markers[name]}, which marks it as not to train")
             elif truth is None and not _is_empty(value := markers.pop(name)):
                 self._others.setdefault(name, brief(value))
         self.obeyed |= markers.keys()
-        return is_spared(markers, "a column")
+        return is_excluded(markers, "a column")
 
     def complaint(self) -> str | None:
-        """After the last sample, a column's values show whether it holds verdicts, markers or other data."""
-        for name, text in self._spared.items():
+        """Returns an error that shows only after the last sample: whether a column holds verdicts or other data."""
+        for name, text in self._excluded.items():
             if name in self._others:
-                return f"{text}, but the column also holds {self._others[name]}; write true or false; {WAY_OUT}"
+                return f"{text}, but the column also holds {self._others[name]}; write true or false; {IGNORE_HINT}"
         return next((text for name, text in self._zeros.items() if name not in self._others), None)
 
 
 def refuse_preferences(cells: Mapping[str, Any], mapped: set[str]) -> None:
-    """A job that maps one of these columns has said which answer it trains."""
+    """Refuses preference data, unless the job maps one of its columns and so says which answer it trains."""
     names = sorted(filter(_PREFERENCE.fullmatch, cells))
     held = [name for name in names if not _is_empty(cells[name]) and str(cells[name])[:6].lower() != "false"]
     if held and mapped.isdisjoint(names):
@@ -96,7 +98,7 @@ def refuse_preferences(cells: Mapping[str, Any], mapped: set[str]) -> None:
 def _bad_answer(name: str, value: Any) -> str:
     return (
         f"'{name}' is {value}, which marks a bad answer in preference data; remove these samples, or give them a "
-        f"weight of 0; {WAY_OUT}"
+        f"weight of 0; {IGNORE_HINT}"
     )
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from phalanx.errors import DataError
-from phalanx.finetune.data.columns import with_plain_names
+from phalanx.finetune.data.columns import with_normalized_names
 from phalanx.finetune.data.json_values import Number, brief, decoded
-from phalanx.finetune.data.limits import MOST_CALLS, MOST_MESSAGES
-from phalanx.finetune.data.markers import SPARING, WAY_OUT, is_spared
+from phalanx.finetune.data.limits import MAX_CALLS, MAX_MESSAGES
+from phalanx.finetune.data.markers import EXCLUDING_VALUES, IGNORE_HINT, is_excluded
 from phalanx.finetune.data.tools import Call, as_json, read_calls
 
 _ROLES = {
@@ -57,36 +57,43 @@ def read_turns(value: Any, column: str, obeys_markers: bool) -> list[Turn]:
     for number, message in enumerate(as_list(value, column), 1):
         turn = _turn(message, f"message {number}")
         if obeys_markers:
-            turn = _as_marked(turn, with_plain_names(message), f"message {number}")
+            turn = _as_marked(turn, with_normalized_names(message), f"message {number}")
         if turn.role == "call":  # ShareGPT gives each call a message; they belong to the answer that is under way
-            before = (
-                turns.pop() if turns and (turns[-1].role, turns[-1].trained) == ("assistant", turn.trained) else None
-            )
-            turn = replace(before, calls=before.calls + turn.calls) if before else replace(turn, role="assistant")
-        if len(turn.calls) > MOST_CALLS:
-            raise DataError(f"message {number} has more tool calls than the limit of {MOST_CALLS:,}; split it")
+            if turns and turns[-1].role == "assistant" and turns[-1].trained == turn.trained:
+                before = turns.pop()
+                turn = replace(before, calls=before.calls + turn.calls)
+            else:
+                turn = replace(turn, role="assistant")
+        if len(turn.calls) > MAX_CALLS:
+            raise DataError(f"message {number} has more tool calls than the limit of {MAX_CALLS:,}; split it")
         turns.append(turn)
     return turns
 
 
 def _as_marked(turn: Turn, fields: dict[str, Any], name: str) -> Turn:
-    """Only answers are trained, so a marker on another message changes nothing."""
+    """Applies a message's markers. Only answers are trained, so a marker on another message changes nothing."""
     if turn.unused:
-        turn = replace(turn, unused=turn.unused.difference(SPARING))
+        turn = replace(turn, unused=turn.unused.difference(EXCLUDING_VALUES))
     if not turn.trained:
         return turn
-    if is_spared(fields, name):
+    if is_excluded(fields, name):
         return replace(turn, trained=False)
     content = fields.get("content") or fields.get("value")
-    if turn.content and isinstance(content, list) and any(is_spared(with_plain_names(part), name) for part in content):
-        raise DataError(f"{name}: a part of an answer is marked as not to train; mark whole answers only; {WAY_OUT}")
+    if (
+        turn.content
+        and isinstance(content, list)
+        and any(is_excluded(with_normalized_names(part), name) for part in content)
+    ):
+        raise DataError(
+            f"{name}: a part of an answer is marked as not to train; mark whole answers only; {IGNORE_HINT}"
+        )
     return turn
 
 
 def _turn(message: Any, name: str) -> Turn:
     if not isinstance(message, dict):
         raise DataError(f"{name} should hold a role and content, not {brief(message)}")
-    fields = {key: value for key, value in with_plain_names(message).items() if value is not None}
+    fields = {key: value for key, value in with_normalized_names(message).items() if value is not None}
     for key in _UNSUPPORTED:
         if fields.get(key):
             raise DataError(f"{name}: this version of Phalanx does not support '{key}'")
@@ -118,7 +125,7 @@ def _turn(message: Any, name: str) -> Turn:
 
 
 def _result(content: Any) -> Any:
-    """A tool may answer with any JSON."""
+    """Returns a tool's result, which may be any JSON, as text or as typed parts."""
     is_parts = isinstance(content, list) and any(isinstance(p, dict) and p.get("type") in _PARTS for p in content)
     return content if isinstance(content, str) or is_parts else json.dumps(as_json(content), ensure_ascii=False)
 
@@ -127,8 +134,8 @@ def as_list(value: Any, column: str) -> list[Any]:
     items = decoded(value)
     if not isinstance(items, list):
         raise DataError(f"'{column}' should be a JSON list, not {brief(value)}")
-    if len(items) > MOST_MESSAGES:
-        raise DataError(f"'{column}' has more messages than the limit of {MOST_MESSAGES:,}; split the conversation")
+    if len(items) > MAX_MESSAGES:
+        raise DataError(f"'{column}' has more messages than the limit of {MAX_MESSAGES:,}; split the conversation")
     return items
 
 
@@ -146,7 +153,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def _typed_part(part: dict[str, Any], name: str) -> str:
-    fields = with_plain_names(part)
+    fields = with_normalized_names(part)
     text = next((fields[key] for key in ("text", "value", "content") if fields.get(key) is not None), None)
     if (kind := str(fields.get("type")).strip().lower()) not in _TEXT_PARTS or text is None:
         found = f"one of type {brief(kind)}" if fields.get("type") and kind not in _TEXT_PARTS else brief(part)

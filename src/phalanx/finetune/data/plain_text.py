@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from phalanx.finetune.data import limits
-from phalanx.finetune.data.limits import Unreadable
+from phalanx.finetune.data.limits import FileFormatError
 
 _HEAD_CHARACTERS = 1 << 17  # that `auto` looks at
 _WIDTHS = range(20, 201)  # at which editors wrap
@@ -40,13 +40,13 @@ def _joined(lines: Iterator[tuple[int, str]]) -> tuple[int, str]:
     for number, line in lines:
         first = first or number
         parts.append(line)
-        if (characters := characters + len(line)) > limits.MOST_CHARACTERS + 1:
-            raise Unreadable(f"line {first}: {limits.TOO_LARGE}, or choose a smaller unit with data.sample_by")
+        if (characters := characters + len(line)) > limits.MAX_CHARACTERS + 1:
+            raise FileFormatError(f"line {first}: {limits.TOO_LARGE}, or choose a smaller unit with data.sample_by")
     return first, "".join(parts).rstrip("\n")
 
 
 def _unit_of(lines: list[str]) -> str:
-    """An editor wraps a line where the next word does not fit, which is mostly in the middle of a sentence."""
+    """Tells wrapped prose from one sample a line. An editor wraps where a word does not fit, mostly in mid-sentence."""
     pairs = [(line, following) for line, following in itertools.pairwise(lines) if line and following]
     unfinished = [(line, following) for line, following in pairs if not _LAST_STOP.search(line)]
     if len(unfinished) < max(2, len(pairs) / 2):
@@ -65,7 +65,7 @@ def _unit_of(lines: list[str]) -> str:
     if is_wrapped and (has_paragraphs or any(map(_INNER_STOP.search, lines))):
         return "paragraph"
     if has_paragraphs or (is_wrapped and (width >= 40 or any(map(_WIDE_SCRIPT.search, openings)))):
-        raise Unreadable(
+        raise FileFormatError(
             f"line {next(number for number, line in enumerate(lines, 1) if line)}: each line may be a sample, or a "
             "part of a longer text; set data.sample_by to line, paragraph or file"
         )

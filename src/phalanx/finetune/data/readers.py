@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from phalanx.finetune.data import limits, plain_text
-from phalanx.finetune.data.config import plain_name
-from phalanx.finetune.data.json_values import CHUNK, Window, brief, fields_of, parse_json
-from phalanx.finetune.data.limits import Unreadable, bounded_lines
+from phalanx.finetune.data.config import normalize_name
+from phalanx.finetune.data.json_values import CHUNK, JsonStream, brief, fields_of, parse_json
+from phalanx.finetune.data.limits import FileFormatError, bounded_lines
 
 Rows = Iterator[tuple[str, Any]]
-Evidence = Callable[[list[str]], int]  # how many of a format's columns these cells name, if they name all it needs
+HeaderScore = Callable[[list[str]], int]  # how many of a format's columns these cells name, if they name all it needs
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
@@ -27,43 +27,42 @@ _PARQUET_ROWS = 32  # that are decoded at once
 _FENCES = ("```", "~~~")
 
 
-class Aside(dict[str, Any]):
-    """Stands in the rows for a line or a file that is left out or read in another way, so that it is reported."""
+class ReadNotice(dict[str, Any]):
+    """Takes a row's place, to report a line or a file that is left out or read in another way."""
 
     def __init__(self, noun: str, fate: str) -> None:
         self.noun, self.fate = noun, fate
 
 
 def type_of(path: Path) -> str:
-    """Its suffix, before that of a compression."""
+    """Returns a file's suffix, before that of a compression."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def read_file(path: Path, evidence: Evidence, sample_by: str) -> Rows:
+def read_file(path: Path, score_header: HeaderScore, sample_by: str) -> Rows:
     if (kind := type_of(path)) in (".parquet", ".arrow"):
         yield from from_arrow(_arrow_rows(path, kind))
         return
     try:
         with _open(path) as file:
             if kind in (".csv", ".tsv"):
-                yield from _table(bounded_lines(file), "\t,;|" if kind == ".tsv" else ",\t;|", evidence)
+                yield from _table(bounded_lines(file), "\t,;|" if kind == ".tsv" else ",\t;|", score_header)
             elif kind == ".txt":
                 yield from _text(bounded_lines(file), sample_by)
+            elif kind == ".json":
+                yield from _json(file)
             else:
-                yield from _json(file) if kind == ".json" else _json_lines(bounded_lines(file))
+                yield from _json_lines(bounded_lines(file))
     except UnicodeDecodeError:
-        with _open(path, "surrogateescape") as file:
-            line = 1
-            while (text := file.read(CHUNK)) and not (found := re.search("[\udc80-\udcff]", text)):
-                line += text.count("\n")
-            line += text.count("\n", 0, found.start()) if text and found else 0
-        raise Unreadable(f"line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+        raise FileFormatError(
+            f"line {_undecodable_line(path)}: this is not UTF-8 text; save the file as UTF-8"
+        ) from None
     except (lzma.LZMAError, EOFError) as error:
         raise OSError(error) from None
 
 
 def from_arrow(rows: Iterable[Any]) -> Rows:
-    """Arrow gives every object in a column the fields of all, so a null inside a cell stands for no field."""
+    """Numbers Arrow's rows, and drops the null fields that it adds to give a column's objects one schema."""
 
     def pruned(value: Any) -> Any:
         if isinstance(value, dict):
@@ -85,11 +84,21 @@ def _open(path: Path, errors: str = "strict") -> TextIO:
     return io.TextIOWrapper(raw, encoding="utf-8-sig", errors=errors)
 
 
+def _undecodable_line(path: Path) -> int:
+    line = 1
+    with _open(path, "surrogateescape") as file:
+        while text := file.read(CHUNK):
+            if found := re.search("[\udc80-\udcff]", text):
+                return line + text.count("\n", 0, found.start())
+            line += text.count("\n")
+    return line
+
+
 def _text(lines: Iterator[str], unit: str) -> Rows:
     if unit == "auto":
         unit, lines = plain_text.choose_unit(lines)
         if unit == "paragraph":
-            yield "line 1", Aside("file", "read by paragraph, because its lines are wrapped; see data.sample_by")
+            yield "line 1", ReadNotice("file", "read by paragraph, because its lines are wrapped; see data.sample_by")
     for number, text in plain_text.samples(lines, unit):
         yield f"line {number}", {"text": text}
 
@@ -101,59 +110,59 @@ def _json_lines(lines: Iterator[str]) -> Rows:
                 yield f"line {number}", parse_json(line.rstrip())
         except json.JSONDecodeError as error:
             hint = "; a file that holds one list should end in .json" if line.strip() == "[" else ""
-            raise Unreadable(f"line {number}: not valid JSON ({error.msg}: column {error.colno}){hint}") from None
+            raise FileFormatError(f"line {number}: not valid JSON ({error.msg}: column {error.colno}){hint}") from None
         except RecursionError:
-            raise Unreadable(f"line {number}: {limits.TOO_DEEP}") from None
+            raise FileFormatError(f"line {number}: {limits.TOO_DEEP}") from None
 
 
 def _json(file: TextIO) -> Rows:
-    """One list, or objects one after another: datasets and pandas write JSON lines under this suffix."""
-    window = Window(file)
-    if not window.takes("["):
-        while window.peek():
-            yield f"line {window.line}", window.value()
+    """Reads one list, or objects one after another: datasets and pandas write JSON lines under this suffix."""
+    stream = JsonStream(file)
+    if not stream.takes("["):
+        while stream.peek():
+            yield f"line {stream.line}", stream.value()
         return
     for number in itertools.count(1):
-        if number == 1 and window.takes("]"):
+        if number == 1 and stream.takes("]"):
             break
-        if window.peek() == "]":
-            raise Unreadable(f"line {window.line}: not valid JSON (remove the comma after the last row)")
-        yield f"row {number} (line {window.line})", window.value()
-        if window.takes("]"):
+        if stream.peek() == "]":
+            raise FileFormatError(f"line {stream.line}: not valid JSON (remove the comma after the last row)")
+        yield f"row {number} (line {stream.line})", stream.value()
+        if stream.takes("]"):
             break
-        if not window.takes(","):
-            raise Unreadable(f"line {window.line}: not valid JSON (a comma or ']' should follow row {number})")
-    if window.peek():
-        raise Unreadable(f"line {window.line}: not valid JSON (there is more after the end of the list)")
+        if not stream.takes(","):
+            raise FileFormatError(f"line {stream.line}: not valid JSON (a comma or ']' should follow row {number})")
+    if stream.peek():
+        raise FileFormatError(f"line {stream.line}: not valid JSON (there is more after the end of the list)")
 
 
-def _table(file: Iterator[str], separators: str, evidence: Evidence) -> Rows:
+def _table(file: Iterator[str], separators: str, score_header: HeaderScore) -> Rows:
     def dialect(line: str) -> dict[str, Any]:
-        """A header holds only names, so it shows the separator and any space after it; rows of prose would not."""
+        """Finds the separator, and any space after it, in a header. Rows of prose would mislead `csv.Sniffer`."""
         separator = max(separators, key=line.count)
         return {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
 
     characters = 0
 
     def measured(lines: Iterator[str]) -> Iterator[str]:
-        """A quote that is never closed would make one row of the rest of the file."""
+        """Limits a row's size, since a quote that is never closed would make one row of the rest of the file."""
         nonlocal characters
         for line in lines:
-            if (characters := characters + len(line)) > limits.MOST_CHARACTERS + 1:
-                raise Unreadable(f"{place}: {limits.TOO_LARGE}, or close its quotes")
+            if (characters := characters + len(line)) > limits.MAX_CHARACTERS + 1:
+                raise FileFormatError(f"{place}: {limits.TOO_LARGE}, or close its quotes")
             yield line
 
     csv.field_size_limit(2**31 - 1)
     top = []
     for line in itertools.islice(file, _TITLE_LINES):
         top.append(line)
-        if (characters := characters + len(line)) > limits.MOST_CHARACTERS:
+        if (characters := characters + len(line)) > limits.MAX_CHARACTERS:
             break
     starts = (line[:_TITLE_CHARACTERS] for line in top)
-    above = _find_header([next(csv.reader([line], **dialect(line))) for line in starts], evidence)
+    above = _find_header([next(csv.reader([line], **dialect(line))) for line in starts], score_header)
     for number, line in enumerate(top[:above], 1):
         if line.strip(f' \n"{separators}'):
-            yield f"line {number}", Aside("line", "above the header left out")
+            yield f"line {number}", ReadNotice("line", "above the header left out")
     is_fenced = sum(line.lstrip().startswith(_FENCES) for line in top[:above]) % 2
     lines, first = itertools.tee(itertools.chain(top[above:], file))
     reader = csv.reader(measured(lines), **dialect(next(filter(str.strip, first), "")), strict=True)
@@ -166,22 +175,22 @@ def _table(file: Iterator[str], separators: str, evidence: Evidence) -> Rows:
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            raise Unreadable(f"{place}: a quote is out of place ({error})") from None
+            raise FileFormatError(f"{place}: a quote is out of place ({error})") from None
         if cells is None:
             return
         if not "".join(cells).strip():
             yield place, {}
             continue
         if is_fenced and len(cells) == 1 and cells[0].strip() in _FENCES:
-            raise Unreadable(f"{place}: this closes a Markdown code block; keep only the table that is inside it")
+            raise FileFormatError(f"{place}: this closes a Markdown code block; keep only the table that is inside it")
         if header and _as_names(cells) == names:
-            yield place, Aside("row", "left out for repeating the header")
+            yield place, ReadNotice("row", "left out for repeating the header")
         elif not header:
             header, names = cells, _as_names(cells)
             if twice := [name for name, times in Counter(header).items() if name and times > 1]:
-                raise Unreadable(f"{place}: two columns are named {brief(twice[0])}")
+                raise FileFormatError(f"{place}: two columns are named {brief(twice[0])}")
         elif len(cells) != len(header):
-            raise Unreadable(
+            raise FileFormatError(
                 f"{place}: {len(cells)} cells under a header of {len(header)}, {brief(header)}; "
                 "text that holds a separator needs quotes"
             )
@@ -190,22 +199,25 @@ def _table(file: Iterator[str], separators: str, evidence: Evidence) -> Rows:
 
 
 def _as_names(cells: list[str]) -> list[str]:
-    """Where files were joined, a later one's byte-order mark stands before its header and keeps the quotes on."""
-    return [plain_name(cell).strip('\ufeff"') for cell in cells]
+    """Normalizes a header. Where files were joined, a later one's byte-order mark keeps the first quotes on."""
+    return [normalize_name(cell).strip('\ufeff"') for cell in cells]
 
 
-def _find_header(lines: list[list[str]], evidence: Evidence) -> int:
-    """One word such as "text" is weak evidence: it may be a title, or a cell of a row under an unknown header."""
+def _find_header(lines: list[list[str]], score_header: HeaderScore) -> int:
+    """Returns the index of the header among a table's first lines.
+
+    One word such as "text" is weak evidence: it may be a title, or a cell of a row under an unknown header.
+    """
     widths = [sum(bool(cell.strip()) for cell in cells) for cells in lines]
-    found = [number for number, cells in enumerate(lines) if evidence(cells)]
+    found = [number for number, cells in enumerate(lines) if score_header(cells)]
     if not found:  # the likeliest, whose columns the refusal then lists
         return next((number for number, width in enumerate(widths) if width > 1), 0)
     first, *later = found
     if widths[first] == 1 and lines[first][0].strip():
         is_padded = len(lines[first]) > 1  # as a spreadsheet saves a title
-        wider = (n for n in later if evidence(lines[n]) > 1 or (is_padded and widths[n] > 1))
+        wider = (n for n in later if score_header(lines[n]) > 1 or (is_padded and widths[n] > 1))
         return next(wider, next((n for n in range(first, len(lines)) if is_padded and widths[n] > 1), first))
-    if evidence(lines[first]) == 1:
+    if score_header(lines[first]) == 1:
         block = itertools.takewhile(widths.__getitem__, reversed(range(first)))
         return min(
             (n for n in block if widths[n] >= widths[first] and len(lines[n]) == len(lines[first])), default=first
@@ -214,13 +226,13 @@ def _find_header(lines: list[list[str]], evidence: Evidence) -> int:
 
 
 def _parquet_batches(parquet: Any) -> Iterator[Any]:
-    """A row group's metadata shows samples that are far too large before they are decompressed."""
+    """Yields small batches. A row group's metadata shows samples that are far too large before they are decoded."""
     first = 1
     for number in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
         size = group.total_byte_size // max(group.num_rows, 1)
-        if size > 4 * limits.MOST_CHARACTERS:  # UTF-8 takes up to four bytes a character
-            raise Unreadable(f"row {first} or one of the next: {limits.TOO_LARGE}")
+        if size > 4 * limits.MAX_CHARACTERS:  # UTF-8 takes up to four bytes a character
+            raise FileFormatError(f"row {first} or one of the next: {limits.TOO_LARGE}")
         yield from parquet.iter_batches(1 if size > CHUNK else _PARQUET_ROWS, [number], use_threads=False)
         first += group.num_rows
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from phalanx.errors import DataError, first_line
 from phalanx.finetune.data import limits
-from phalanx.finetune.data.config import REQUIRED, SPLIT, DataConfig, plain_name
+from phalanx.finetune.data.config import REQUIRED, SPLIT, DataConfig, normalize_name
 from phalanx.finetune.data.json_values import brief
-from phalanx.finetune.data.limits import Unreadable
-from phalanx.finetune.data.readers import COMPRESSIONS, SUFFIXES, Aside, Rows, from_arrow, read_file, type_of
+from phalanx.finetune.data.limits import FileFormatError
+from phalanx.finetune.data.readers import COMPRESSIONS, SUFFIXES, ReadNotice, Rows, from_arrow, read_file, type_of
 from phalanx.record import recorder
 
 _HELD_OUT = "test|testing|validation|valid|val|dev|eval|evaluation"
@@ -31,7 +31,7 @@ def read_rows(data: DataConfig, split: str, hub_data: Iterable[Any] | None = Non
     name, *bounds = SPLIT.fullmatch(split).group("name", "start", "stop")  # type: ignore[union-attr]
     rows = partial(_rows_of_files, data, name)
     needs_count = any("%" in bound or "-" in bound for bound in filter(None, bounds))
-    count = sum(not isinstance(row, Aside) for _, row in rows()) if needs_count else 0
+    count = sum(not isinstance(row, ReadNotice) for _, row in rows()) if needs_count else 0
     start, stop = (None if bound is None else _row_number(bound, count) for bound in bounds)
     number = 0
     for place, row in rows():
@@ -39,19 +39,19 @@ def read_rows(data: DataConfig, split: str, hub_data: Iterable[Any] | None = Non
             return
         if number >= (start or 0):
             yield place, row
-        number += not isinstance(row, Aside)
+        number += not isinstance(row, ReadNotice)
 
 
 def _row_number(bound: str, count: int) -> int:
-    """Percentages round as they do in `datasets`."""
+    """Resolves a bound of a split's slice. Percentages round as they do in `datasets`."""
     number = round(int(bound[:-1]) * count / 100) if bound.endswith("%") else int(bound)
     return max(number + count, 0) if number < 0 else number
 
 
 def _rows_of_files(data: DataConfig, split: str) -> Rows:
-    def evidence(cells: list[str]) -> int:
-        names = set(map(plain_name, cells))
-        names |= {ours for ours, theirs in data.columns.items() if plain_name(theirs) in names}
+    def score_header(cells: list[str]) -> int:
+        names = set(map(normalize_name, cells))
+        names |= {ours for ours, theirs in data.columns.items() if normalize_name(theirs) in names}
         return max((len(required) for required in REQUIRED.values() if names.issuperset(required)), default=0)
 
     try:
@@ -59,13 +59,13 @@ def _rows_of_files(data: DataConfig, split: str) -> Rows:
     except OSError as error:
         raise DataError(f"{data.path}: {error.strerror}") from None
     for name in unread if split == "train" else ():
-        yield name, Aside("file", "left out for being named as another split than train")
+        yield name, ReadNotice("file", "left out for being named as another split than train")
     for name in files:
-        yield from _checked(name, read_file(Path(os.path.expanduser(name)), evidence, data.sample_by))
+        yield from _checked(name, read_file(Path(os.path.expanduser(name)), score_header, data.sample_by))
 
 
 def _files(source: str, split: str, splits: list[str]) -> tuple[list[str], list[str]]:
-    """Those of `split`, in the order of their names, and those of none of the job's `splits`. A file has only train."""
+    """Returns the sorted files of `split`, and those of none of the job's `splits`. A single file is all train."""
     path, unread = Path(os.path.expanduser(source)), []
     if path.is_dir():
         names = sorted(name for name in _walk(path) if not _NO_DATA.fullmatch(Path(name).name))
@@ -86,23 +86,28 @@ def _files(source: str, split: str, splits: list[str]) -> tuple[list[str], list[
     if not files:
         rule = "no file in it is named so" if path.is_dir() else "a file's only split is train"
         raise DataError(f"{source}: " + (f"there is no split '{split}': {rule}" if found else "it holds no data files"))
+    _require_distinct_and_readable(source, files, in_folder=path.is_dir())
+    return files, unread
+
+
+def _require_distinct_and_readable(source: str, files: list[str], *, in_folder: bool) -> None:
     seen: dict[Path, str] = {}
     for name in files:
         real = Path(name).expanduser().resolve()
         unpacked = real.with_suffix("") if real.suffix.lower() in COMPRESSIONS else real
-        if (twin := seen.setdefault(unpacked, name)) != name:
-            raise DataError(f"{source}: {twin} and {name} would give the same rows twice; choose with a pattern")
+        if (earlier := seen.setdefault(unpacked, name)) != name:
+            raise DataError(f"{source}: {earlier} and {name} would give the same rows twice; choose with a pattern")
         if type_of(Path(name)) not in SUFFIXES:
+            advice = f"; to leave it out, use a pattern such as {source}/*.jsonl" if in_folder else ""
             raise DataError(
                 f"{name}: the name should end in one of {', '.join(SUFFIXES)}, with {', '.join(COMPRESSIONS)} after it "
-                "if it is compressed" + f"; to leave it out, use a pattern such as {source}/*.jsonl" * path.is_dir()
+                f"if it is compressed{advice}"
             )
-        if path.is_dir() and type_of(Path(name)) != (first := type_of(Path(files[0]))):  # often the same rows twice
+        if in_folder and type_of(Path(name)) != (first := type_of(Path(files[0]))):  # often the same rows twice
             raise DataError(
                 f"{source}: {files[0]} and {name} are of different types; choose with a pattern such as "
                 + os.path.join(source, f"*{first}")
             )
-    return files, unread
 
 
 def _has_word(name: str, words: list[str]) -> bool:
@@ -110,7 +115,7 @@ def _has_word(name: str, words: list[str]) -> bool:
 
 
 def _walk(folder: Path) -> Iterator[str]:
-    """Unlike a glob, it raises for a folder that may not be read."""
+    """Yields the files that are not hidden. Unlike a glob, it raises for a folder that may not be read."""
     for path in folder.iterdir():
         if not path.name.startswith("."):
             yield from (f"{path.name}/{name}" for name in _walk(path)) if path.is_dir() else [path.name]
@@ -124,16 +129,16 @@ def _checked(source: str, rows: Rows) -> Rows:
             try:
                 limits.require_within_limits(row)
             except DataError as error:
-                raise Unreadable(f"{place}: {error}") from None
+                raise FileFormatError(f"{place}: {error}") from None
             if not isinstance(row, dict):
                 raise DataError(f"{source}, {place}: a row should hold keys and values, not {brief(row)}")
             is_blank = all(value is None or (isinstance(value, str) and not value.strip()) for value in row.values())
-            if isinstance(row, Aside) or not is_blank:
+            if isinstance(row, ReadNotice) or not is_blank:
                 blanks = 0
                 yield f"{source}, {place}", row
-            elif (blanks := blanks + 1) > limits.MOST_BLANKS:
-                raise Unreadable(f"{place}: {limits.TOO_BLANK}")
-    except Unreadable as fault:
+            elif (blanks := blanks + 1) > limits.MAX_BLANKS:
+                raise FileFormatError(f"{place}: {limits.TOO_BLANK}")
+    except FileFormatError as fault:
         raise DataError(f"{source}, {fault}") from None
     except RecursionError:
         raise DataError(f"{source}: {limits.TOO_DEEP}") from None
@@ -148,4 +153,4 @@ def _hub_rows(data: Iterable[Any]) -> Rows:
             number += 1
             yield row
     except Exception as error:  # each column type has a decoder, with errors of its own
-        raise Unreadable(f"row {number + 1}: cannot be read ({first_line(error)})") from None
+        raise FileFormatError(f"row {number + 1}: cannot be read ({first_line(error)})") from None

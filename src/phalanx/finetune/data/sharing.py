@@ -6,13 +6,16 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from phalanx.distributed.world import node_identity
-from phalanx.finetune.data.corpus import Contents, Corpus, open_corpus
+from phalanx.finetune.data.corpus import Corpus, CorpusSummary, open_corpus
 from phalanx.finetune.data.store import TokenStore, on_disk
 from phalanx.finetune.job_group import JobGroup
 
 
-def share_corpus(group: JobGroup, paths: list[str], write: Callable[[TokenStore], Contents]) -> Corpus:
-    """Collective. The store has a name only while it is empty, so a kill leaves no tokens behind."""
+def share_corpus(group: JobGroup, paths: list[str], write: Callable[[TokenStore], CorpusSummary]) -> Corpus:
+    """Has one rank of each node tokenize the data. Collective.
+
+    The store has a name only while it is empty, so a kill leaves no tokens behind.
+    """
     with ExitStack() as named:
 
         def offer() -> tuple[str, str]:
@@ -25,14 +28,14 @@ def share_corpus(group: JobGroup, paths: list[str], write: Callable[[TokenStore]
                 return TokenStore(os.open(names[writer], os.O_RDWR), group.say)
 
         offers = group.exchange(group.together("making room for the tokens", offer), "the tokens' files")
-        groups, names = zip(*offers, strict=True)
-        writer = groups.index(groups[group.rank])
+        places, names = zip(*offers, strict=True)
+        writer = places.index(places[group.rank])
         store = group.together("opening the tokens' file", take)
     contents = group.together("reading the data", lambda: write(store) if writer == group.rank else None)
-    return open_corpus(store, Contents(*group.exchange(contents, "the data's contents")[writer]))
+    return open_corpus(store, CorpusSummary(*group.exchange(contents, "the data's contents")[writer]))
 
 
 def _identity(path: str) -> object:
-    """The same path may lead to another file in another container. A pattern or a hub name has only its text."""
+    """Identifies a file by its inode, since in another container the same path may lead to another file."""
     path = os.path.expanduser(path)
     return (os.stat(path).st_dev, os.stat(path).st_ino) if os.path.exists(path) else os.path.abspath(path)

@@ -33,13 +33,13 @@ class TokenStore:
         weakref.finalize(self, os.close, descriptor)
 
     def add(self, example: Example) -> bytes:
-        """Returns its entry."""
+        """Appends an example, and returns its `ENTRY`."""
         data = example.ids.tobytes() + example.trained.tobytes()
         change = zlib.crc32(data) ^ zlib.crc32(bytes(len(data)))
         return np.array((self._append(data), len(example), change), ENTRY).tobytes()
 
     def add_index(self, entries: np.ndarray) -> tuple[int, int]:
-        """Returns what `examples` needs. All that was added can be read afterwards."""
+        """Appends an index, and returns what `examples` needs. All that was added can be read afterwards."""
         at = self._append(entries.tobytes())
         self._flush()
         return at, len(entries)
@@ -84,7 +84,7 @@ class Examples(Sequence[Example]):
 
 
 def checksum(entries: np.ndarray, start: int) -> int:
-    """The CRC-32 of the examples' bytes in this order, without reading them: a CRC is linear in its start and data."""
+    """Returns the CRC-32 of the examples in this order without reading them: a CRC is linear in its start and data."""
     for length, change in zip(entries["length"], entries["change"], strict=True):
         start = zlib.crc32(bytes(TOKEN_BYTES * int(length)), start) ^ int(change)
     return start

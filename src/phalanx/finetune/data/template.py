@@ -13,7 +13,7 @@ from phalanx.finetune.data.tools import Call
 
 Tools = Sequence[dict[str, Any]]
 _Shape = tuple[tuple[str, bool, int], ...]  # each turn's role, whether it has text, and its number of calls
-# Some templates write today's date. Tokens that depend on the clock would differ between hosts, and on resuming.
+# Some templates write today's date. Tokens that depend on the clock would differ between nodes, and on resuming.
 _TODAY = datetime(2024, 7, 26)  # what Llama's templates write when they have no clock
 _CLOCK = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 
@@ -27,7 +27,7 @@ class Template:
         return self._render(turns, tools, generation_prompt, any(turn.calls for turn in turns) and self._wants_text)
 
     def left_out(self, turns: Sequence[Turn], tools: Tools) -> str | None:
-        """The role of the first message that is not written. Anything of tools that is not written is refused."""
+        """Returns the role of the first message that is not written. Raises if a tool, call or result is not."""
         return self._left_out(tuple((t.role, bool(t.content.strip()), len(t.calls)) for t in turns), len(tools))
 
     def _find_left_out(self, shape: _Shape, tool_count: int) -> str | None:
@@ -62,7 +62,7 @@ class Template:
 
     @cached_property
     def _wants_text(self) -> bool:
-        """Most templates take a call's arguments as an object. Others fail on one, or write it as Python does."""
+        """Whether a call's arguments must be JSON text. Such templates fail on a dict, or write its `repr`."""
         call = Call("f", {"a": "b"}, "call00000")
         turns = [Turn("user", "a"), Turn("assistant", "", calls=(call,))]
         with suppress(DataError):
@@ -91,5 +91,5 @@ class Template:
 
 @lru_cache
 def _without_clock(source: str) -> str:
-    """The text is changed, since transformers lets no function be passed to a template."""
+    """Puts a fixed date in the template's source, since transformers lets no function be passed to a template."""
     return _CLOCK.sub(lambda call: _TODAY.strftime(call[1]), source)

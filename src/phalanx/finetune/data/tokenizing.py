@@ -37,7 +37,7 @@ def _tokenize(tokenizer: Any, texts: list[str], offset: int = 0) -> Iterator[Tok
 
 
 def _in_windows(tokenizer: Any, text: str) -> Iterator[Tokens]:
-    """Two windows are joined only where they give the same tokens far from both edges. Otherwise the first grows."""
+    """Joins two windows only where they give the same tokens far from both edges. Otherwise the first grows."""
 
     def read(start: int, size: int) -> Tokens:
         recorder.progress()

@@ -39,16 +39,18 @@ class Example:
         return Example(self.ids[start:stop], trained)
 
 
-class Draft(NamedTuple):
+class RenderedText(NamedTuple):
     """A document's text, and the parts of it that are trained."""
 
     text: str
     spans: list[Span]
     add_start: bool = False
-    remarks: tuple[str, ...] = ()  # what its owner would not expect, as each follows "3 rows"
+    remarks: tuple[str, ...] = ()  # warnings, in words that follow "3 samples"
 
 
 class Encoder:
+    """Renders documents as text, through the chat template where there is one, and tokenizes them."""
+
     def __init__(self, tokenizer: Any, format: str, train_on_prompt: bool, accepts_omissions: bool = False) -> None:
         self.tokenizer, self.format, self.train_on_prompt = tokenizer, format, train_on_prompt
         self.has_template, self._template = bool(tokenizer.chat_template), Template(tokenizer)
@@ -64,11 +66,11 @@ class Encoder:
         start = tokenizer.bos_token_id
         self._adds_start = start is not None and tokenizer("a")["input_ids"][:1] == [start]
 
-    def draft(self, document: Document, tools: Tools) -> Draft:
+    def draft(self, document: Document, tools: Tools) -> RenderedText:
         if isinstance(document, str):
-            return self._joined("", document) if document.strip() else Draft("", [])
+            return self._joined("", document) if document.strip() else RenderedText("", [])
         if not any(turn.trained for turn in document):
-            return Draft("", [])
+            return RenderedText("", [])
         single = [turn.role for turn in document] in (["user", "assistant"], ["system", "user", "assistant"])
         single = single and not (tools or document[-1].calls)
         if self.format == "prompt_completion" and single and self._is_verbatim(document[-2].content):
@@ -90,7 +92,7 @@ class Encoder:
             "use an instruction-tuned model, or a model folder with a chat_template.jinja"
         )
 
-    def tokenize(self, drafts: list[Draft]) -> Iterator[Example]:
+    def tokenize(self, drafts: list[RenderedText]) -> Iterator[Example]:
         for draft, parts in zip(drafts, tokenize(self.tokenizer, [draft.text for draft in drafts]), strict=True):
             marked = [(tokens.ids, _lie_in(tokens, draft.spans)) for tokens in parts]
             ids, trained = map(np.concatenate, zip(*marked, strict=True))
@@ -98,7 +100,7 @@ class Encoder:
                 ids, trained = np.insert(ids, 0, first), np.insert(trained, 0, False)
             yield Example(ids, trained).piece(0, len(ids))
 
-    def _templated(self, turns: list[Turn], tools: Tools) -> Draft:
+    def _templated(self, turns: list[Turn], tools: Tools) -> RenderedText:
         text, name = self._template.render(turns, tools), self._template.name
         if re.search("[\ud800-\udfff]", text):
             raise DataError("a tool or a call holds half of a surrogate pair, which is not a character")
@@ -106,7 +108,7 @@ class Encoder:
         contents = (turn.content.strip() for turn in turns if turn.role != "tool")  # results may be quoted
         is_rewritten = not _has_in_order(text, contents)
         mark = self._mark_all if self.train_on_prompt else self._mark_answers
-        draft = Draft(*mark(text, turns, tools))
+        draft = RenderedText(*mark(text, turns, tools))
         if role:
             if not self._accepts_omissions:
                 raise DataError(f"{name} leaves out a message by the {role}; use a template that writes it, {_ACCEPT}")
@@ -123,19 +125,19 @@ class Encoder:
         return draft._replace(remarks=(_REWRITTEN,)) if is_rewritten else draft
 
     def _is_verbatim(self, prompt: str) -> bool:
-        """A prompt that opens with a special token has been through a template already."""
+        """Returns whether to skip the template. A prompt that opens with a special token has been through one."""
         return not self.has_template or bool(self._special.match(prompt))
 
-    def _joined(self, prompt: str, answer: str) -> Draft:
+    def _joined(self, prompt: str, answer: str) -> RenderedText:
         end = self.tokenizer.eos_token
         text = prompt + (answer.rstrip() if answer.rstrip().endswith(end) else answer + end)
-        return Draft(text, [(0 if self.train_on_prompt else len(prompt), len(text))], self._adds_start)
+        return RenderedText(text, [(0 if self.train_on_prompt else len(prompt), len(text))], self._adds_start)
 
     def _mark_all(self, text: str, turns: list[Turn], tools: Tools) -> tuple[str, list[Span]]:
-        """Everything is trained but the answers that are empty or spared by a marker."""
+        """Marks everything as trained but the answers that are empty or excluded by a marker."""
         edges = [0]
-        spared = [index for index, turn in enumerate(turns) if turn.role == "assistant" and not turn.trained]
-        for start, stop, closing in self._answers.find(text, turns, tools, spared):
+        excluded = [index for index, turn in enumerate(turns) if turn.role == "assistant" and not turn.trained]
+        for start, stop, closing in self._answers.find(text, turns, tools, excluded):
             edges += [start, stop + closing]
         text = text.rstrip()
         if turns[-1].trained and not any(match.end() == len(text) for match in self._special.finditer(text)):
@@ -153,7 +155,7 @@ class Encoder:
 
 
 def _lie_in(tokens: Tokens, spans: list[Span]) -> np.ndarray:
-    """For each token, whether any of its characters lies in one of the spans, which are in order."""
+    """Returns for each token whether any of its characters lies in one of the spans, which are in order."""
     starts, stops = np.array([(-1, -1), *spans]).T
     stop = np.maximum.accumulate(stops)[np.searchsorted(starts, tokens.stops) - 1]
     # Tokenizers that trim offsets report a run of spaces as empty, at its end.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.errors import DataError
-from phalanx.finetune.data.columns import with_plain_names
-from phalanx.finetune.data.json_values import Ambiguous, Number, brief, decoded
+from phalanx.finetune.data.columns import with_normalized_names
+from phalanx.finetune.data.json_values import DuplicateKeyDict, Number, brief, decoded
 
-_OF_A_CALL = {"name", "arguments", "parameters", "args", "id", "type", "index"}
+_CALL_FIELDS = {"name", "arguments", "parameters", "args", "id", "type", "index"}
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Call:
 def read_calls(value: Any, name: str) -> tuple[Call, ...]:
     calls = []
     for item in _objects(value, f"{name}: a tool call"):
-        outer = with_plain_names(item)
-        fields = with_plain_names(outer["function"]) if isinstance(outer.get("function"), dict) else outer
+        outer = with_normalized_names(item)
+        fields = with_normalized_names(outer["function"]) if isinstance(outer.get("function"), dict) else outer
         given = next((fields[key] for key in ("arguments", "parameters", "args") if key in fields), None)
-        is_clear = given is not None or fields.keys() <= _OF_A_CALL  # or its arguments may be under another name
+        is_clear = given is not None or fields.keys() <= _CALL_FIELDS  # or its arguments may be under another name
         if not (isinstance(fields.get("name"), str) and fields["name"].strip() and is_clear):
             raise DataError(f"{name}: a tool call should hold a name and arguments, not {brief(fields)}")
         if not isinstance(arguments := decoded(decoded(given or {})), dict):  # public files encode some twice
@@ -49,8 +49,8 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
 
 
 def as_json(value: Any) -> Any:
-    """With numbers as numbers."""
-    if isinstance(value, Ambiguous):
+    """Returns a plain JSON value, in which each `Number` is a number again."""
+    if isinstance(value, DuplicateKeyDict):
         raise DataError(f"{brief(value.key)} is given twice in {brief(value)}")
     if isinstance(value, dict):
         return {key: as_json(item) for key, item in value.items()}
@@ -62,7 +62,7 @@ def as_json(value: Any) -> Any:
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
-    """One or a list, and each of them may be JSON in a text."""
+    """Reads one object or a list of them. Each may be JSON in a string."""
     items = decoded(value)
     items = list(map(decoded, items)) if isinstance(items, list) else [items]
     if not all(isinstance(item, dict) for item in items):

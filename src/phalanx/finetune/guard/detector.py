@@ -1,8 +1,8 @@
-"""Judges a job's steps: whether there is trouble, and since when the weights cannot be trusted.
+"""Judges a job's steps: whether there is an anomaly, and since when the weights cannot be trusted.
 
-A high loss may be the fault of the rows or of the weights. Batches from before the trouble tell which, since sound
-weights still do well on them. A step's loss tries the update of the step before it, so trouble that shows at step n
-leaves only the checkpoints up to n - 2 healthy.
+A high loss may be the fault of the samples or of the weights. Batches from before the anomaly tell which, since sound
+weights still do well on them. The loss at step n is the first to reflect the update of step n - 1, so an anomaly that
+shows at step n leaves only the checkpoints up to n - 2 healthy.
 
 Invariant: all ranks reach the same verdict, from the metrics and from state that the history holds.
 """
@@ -19,8 +19,8 @@ from phalanx.finetune.preparation import PreparedJob
 from phalanx.finetune.steps import Metrics
 from phalanx.record.divergence import Rise
 
-MOST_SKIPS = 5  # in a row, apart from those by which fp16's loss scale finds its level
-PROBES = 4  # earlier batches; the weights are ruined if they fail on all
+MAX_SKIPS = 5  # in a row, apart from those by which fp16's loss scale finds its level
+PROBES = 4  # earlier batches; the weights have diverged if they fail on all
 
 
 @dataclass(frozen=True)
@@ -35,27 +35,26 @@ class Anomaly:
 class Guard:
     def __init__(self, run: PreparedJob, history: History, batches: Batches, group: JobGroup) -> None:
         self._run, self._history, self._batches, self._group = run, history, batches, group
-        self._state = state = history.guard
-        state.judged = state.judged or history.step - bool(history.unvalidated)  # a history need not hold the state
+        self._state = history.guard
         self._only_warns = run.job.guard.action == "warn"
         self._warned: set[Kind] = set()  # since the weights were last sound
         self._has_passed = False
 
     @property
-    def ways_back(self) -> list[int]:
+    def rollback_targets(self) -> list[int]:
         """For each of these steps, a verdict that is yet to come may need the newest checkpoint up to it."""
         if self._has_passed:
             return []
-        return [step - 2 for step in (*self._state.watch.doubts, self._doubted_since())]
+        return [step - 2 for step in (*self._state.watch.doubts, self._suspect_since())]
 
     def after_step(self, metrics: Metrics) -> Anomaly | None:
-        """Trouble that the job must act on. A step comes twice if a stop has cut its validation short."""
+        """Returns an anomaly that the job must act on. A step comes twice if a stop has cut its validation short."""
         is_new, self._state.judged = metrics["step"] > self._state.judged, metrics["step"]
         anomaly = self._judge_step(metrics) if is_new else None
         return self._unless_warned(anomaly) or self._unless_warned(self._judge_validation(metrics))
 
     def at_the_end(self) -> Anomaly | None:
-        """No later step will try the last update, or tell whether a rise lasts."""
+        """Judges the final weights, since no later step will reflect the last update or tell whether a rise lasts."""
         state, step = self._state, self._history.step
         if not self._history.updates and state.rollbacks:
             return Anomaly(state.rollbacks[-1].kind, 1, "the rollbacks have left no step to learn from", 0, None)
@@ -64,10 +63,12 @@ class Guard:
                 self._kind_of_skips(), 1, "every step was skipped for a gradient that is not finite", 0, None
             )
         if rise := state.watch.rising():
-            anomaly = self._judge_rise(rise, self._bar, self._doubted_since(), ", and the job ends in that rise")
-        elif (loss := self._loss_if_ruined(self._doubted_since(), self._bar)) is not None:
-            finding = f"after step {step}, the last, the model has a loss of {loss:.3g} on rows that it was trained on"
-            anomaly = self._ruin("divergence" if math.isfinite(loss) else "nan_loss", step, finding)
+            anomaly = self._judge_rise(rise, self._threshold, self._suspect_since(), ", and the job ends in that rise")
+        elif (loss := self._loss_if_diverged(self._suspect_since(), self._threshold)) is not None:
+            finding = (
+                f"after step {step}, the last, the model has a loss of {loss:.3g} on samples that it was trained on"
+            )
+            anomaly = self._blame_weights("divergence" if math.isfinite(loss) else "nan_loss", step, finding)
         else:
             anomaly = None
         self._warned.clear()  # the last word on the model is worth repeating
@@ -76,9 +77,9 @@ class Guard:
         return anomaly
 
     def not_finite(self, weight: str) -> Anomaly:
-        """For a weight in the export."""
+        """Returns the anomaly for an exported weight that is not finite."""
         step = self._history.step
-        return Anomaly("nan_loss", step, f"{weight} is not finite", max(self._doubted_since() - 2, 0), None)
+        return Anomaly("nan_loss", step, f"{weight} is not finite", max(self._suspect_since() - 2, 0), None)
 
     def _judge_step(self, metrics: Metrics) -> Anomaly | None:
         state, step, loss = self._state, metrics["step"], metrics["loss"]
@@ -87,17 +88,17 @@ class Guard:
             return None
         if loss is None:
             finding = f"step {step} has a loss that is not finite"
-            if metrics["skipped"] and self._loss_if_ruined(self._doubted_since(step), self._bar) is None:
+            if metrics["skipped"] and self._loss_if_diverged(self._suspect_since(step), self._threshold) is None:
                 return Anomaly("nan_loss", step, finding, step, (step, step))
-            return self._ruin("nan_loss", step, finding, step)
-        bar, since = self._bar, self._doubted_since(step)
+            return self._blame_weights("nan_loss", step, finding, step)
+        threshold, since = self._threshold, self._suspect_since(step)
         if rise := state.watch.add(step, loss):
-            return self._judge_rise(rise, bar, since)
-        if state.skips >= MOST_SKIPS:
+            return self._judge_rise(rise, threshold, since)
+        if state.skips >= MAX_SKIPS:
             finding = f"steps {state.skipping_since} to {step} all have a gradient that is not finite"
             if self._kind_of_skips() == "loss_scale_collapse":
                 finding += f", and the loss scale is at its minimum of {metrics['loss_scale']:g}"
-            return self._ruin(self._kind_of_skips(), state.skipping_since or step, finding)
+            return self._blame_weights(self._kind_of_skips(), state.skipping_since or step, finding)
         if state.ailing and not metrics["skipped"] and max(loss, state.watch.level) <= state.ailing.level:
             state.ailing = None
             self._warned.clear()
@@ -108,21 +109,23 @@ class Guard:
             return None
         step = metrics["step"]
         finding = f"step {step} has a validation loss that is not finite"
-        if self._loss_if_ruined(self._doubted_since(), self._bar) is not None:
-            return self._ruin("nan_loss", step, finding)
+        if self._loss_if_diverged(self._suspect_since(), self._threshold) is not None:
+            return self._blame_weights("nan_loss", step, finding)
         if not self._only_warns:  # the next run must not take the step for validated
             self._history.unvalidated = {key: metrics[key] for key in metrics if key != "validation_loss"}
         return Anomaly("nan_loss", step, finding, step, None)
 
-    def _judge_rise(self, rise: Rise, bar: float, since: int, remark: str = "") -> Anomaly | None:
+    def _judge_rise(self, rise: Rise, threshold: float, since: int, remark: str = "") -> Anomaly | None:
         finding = f"the loss rose from {rise.before:.3g} to {rise.after:.3g}, starting at step {rise.step}{remark}"
-        line = min(bar, (rise.before + rise.after) / 2)
-        if self._loss_if_ruined(since := min(since, rise.step), line) is None:
-            self._group.say(f"warning: {finding}; the model still does well on earlier rows, so these rows are harder")
+        line, since = min(threshold, (rise.before + rise.after) / 2), min(since, rise.step)
+        if self._loss_if_diverged(since, line) is None:
+            self._group.say(
+                f"warning: {finding}; the model still does well on earlier samples, so these are harder"
+            )
             return None
         self._warned.discard("divergence")
-        finding += "; the model now does badly on earlier rows too"
-        return self._ruin("divergence", rise.step, finding, since, line)
+        finding += "; the model now does badly on earlier samples too"
+        return self._blame_weights("divergence", rise.step, finding, since, line)
 
     def _count_skips(self, metrics: Metrics) -> None:
         state = self._state
@@ -130,32 +133,35 @@ class Guard:
             state.skips, state.skipping_since = 0, None
             return
         state.skipping_since = state.skipping_since or metrics["step"]
-        state.skips += metrics.get("loss_scale", 0) <= self._run.job.engine.loss_scale.minimum
+        if metrics.get("loss_scale", 0) <= self._run.job.engine.loss_scale.minimum:
+            state.skips += 1
 
     def _kind_of_skips(self) -> Kind:
         return "loss_scale_collapse" if self._run.engine.precision == "fp16" else "nan_loss"
 
     @property
-    def _bar(self) -> float:
-        """Sound weights have a loss under it."""
+    def _threshold(self) -> float:
+        """The loss under which the weights count as sound."""
         state = self._state
         return min(state.watch.bar, state.ailing.level if state.ailing else math.inf)
 
-    def _doubted_since(self, *steps: int) -> int:
-        """The first step of what is unsettled now; the next step, if nothing is."""
+    def _suspect_since(self, *steps: int) -> int:
+        """Returns the first step that is under suspicion, or the next step if none is."""
         state = self._state
         doubts = (*state.watch.steps[:1], state.skipping_since, state.ailing.since if state.ailing else None, *steps)
         return min(filter(None, doubts), default=state.judged + 1)
 
-    def _ruin(self, kind: Kind, step: int, finding: str, since: int | None = None, line: float = math.inf) -> Anomaly:
+    def _blame_weights(
+        self, kind: Kind, step: int, finding: str, since: int | None = None, line: float = math.inf
+    ) -> Anomaly:
         state = self._state
-        since = self._doubted_since(since) if since else self._doubted_since()
+        since = self._suspect_since(since) if since else self._suspect_since()
         if self._only_warns and not state.ailing:
             state.note_ailing(since, min(line, state.watch.bar))
         return Anomaly(kind, step, finding, max(since - 2, 0), (max(since - 1, 1), self._history.step))
 
-    def _loss_if_ruined(self, before: int, line: float) -> float | None:
-        """The loss on a batch from before that step, if none of several stays under the line."""
+    def _loss_if_diverged(self, before: int, line: float) -> float | None:
+        """Evaluates several batches from before that step. Returns the last one's loss if none stays under `line`."""
         earlier, loss = (step for step in range(before - 1, 0, -1) if not self._state.leaves_out(step)), None
         for step in islice(earlier, PROBES):
             loss = self._run.engine.eval_step(*self._batches.of(step)).loss

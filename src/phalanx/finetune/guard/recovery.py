@@ -18,7 +18,7 @@ from phalanx.finetune.steps import Metrics
 
 
 class Diverged(Stopped):
-    """The guard has ended the job, for trouble that showed at `step`."""
+    """The guard has ended the job, for an anomaly that showed at `step`."""
 
     def __init__(self, message: str, kind: Kind, step: int) -> None:
         super().__init__(message)
@@ -26,7 +26,7 @@ class Diverged(Stopped):
 
 
 class RollbackRequested(Exception):
-    """The job must be taken up again from what is on disk. `rollbacks` ends with this one."""
+    """The job must restart from what is on disk. `rollbacks` ends with this one."""
 
     def __init__(self, rollbacks: list[Rollback]) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class Recovery:
             self._act_on(anomaly)
 
     def refuse_export(self, weight: str) -> NoReturn:
-        """For a weight that is not finite, whatever the action."""
+        """Ends the job for an exported weight that is not finite, whatever `guard.action` says."""
         self._stop(self._guard.not_finite(weight))
 
     def _act_on(self, anomaly: Anomaly) -> None:
@@ -62,7 +62,8 @@ class Recovery:
         if not (settings.action == "rollback" and anomaly.at_fault and len(rollbacks) < settings.max_rollbacks):
             self._stop(anomaly)
         first, last = anomaly.at_fault
-        rollbacks.append(rollback := Rollback(first=first, last=last, kind=anomaly.kind, finding=anomaly.finding))
+        rollback = Rollback(first=first, last=last, kind=anomaly.kind, finding=anomaly.finding)
+        rollbacks.append(rollback)
         news = f"warning: {anomaly.finding}; rollback {len(rollbacks)} of at most {settings.max_rollbacks}"
         if anomaly.healthy == self._history.step:
             group.say(f"{news} leaves out {rollback}, and need not go back, since the weights are sound")
@@ -96,7 +97,10 @@ class Recovery:
         history, settings = self._history, self._settings
         is_sound = anomaly.healthy == history.step
         if is_sound and not anomaly.at_fault:
-            remedies = ["another data.validation in another output_dir", "guard.action=warn to go on with these rows"]
+            remedies = [
+                "another data.validation in another output_dir",
+                "guard.action=warn to go on with these samples",
+            ]
         elif goes_past:
             remedies = ["the same command, which goes past that batch, since the weights are sound"]
         elif not is_sound and (history.updates or self._rollbacks):

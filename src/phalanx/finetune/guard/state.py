@@ -1,4 +1,4 @@
-"""What the guard keeps between steps. A job's history holds it, and `doctor/guarded.py` reads it from there."""
+"""What the guard keeps between steps. A job's history holds it, and the doctor reads it from there."""
 
 import sys
 from typing import Literal
@@ -11,7 +11,7 @@ Kind = Literal["nan_loss", "loss_scale_collapse", "divergence"]
 
 
 class Rollback(BaseModel):
-    """The steps that it leaves out, and why."""
+    """The steps that a rollback leaves out, and why."""
 
     first: int
     last: int
@@ -22,8 +22,8 @@ class Rollback(BaseModel):
         return f"step {self.first}" if self.first == self.last else f"steps {self.first} to {self.last}"
 
 
-class Ailing(BaseModel):
-    """Trouble that was only warned of. It is over when the loss is back under `level`."""
+class WarnedAnomaly(BaseModel):
+    """An anomaly that was only warned of. It is over when the loss is back under `level`."""
 
     since: int
     level: float
@@ -34,11 +34,11 @@ class GuardState(BaseModel):
     watch: LossWatch = Field(default_factory=LossWatch)
     skipping_since: int | None = None
     skips: int = 0  # since then, apart from those that could lower the loss scale
-    ailing: Ailing | None = None
+    ailing: WarnedAnomaly | None = None
     rollbacks: list[Rollback] = []
 
     def leaves_out(self, step: int) -> bool:
         return any(rollback.first <= step <= rollback.last for rollback in self.rollbacks)
 
     def note_ailing(self, since: int, level: float) -> None:
-        self.ailing = Ailing(since=since, level=min(level, sys.float_info.max))  # JSON has no infinity
+        self.ailing = WarnedAnomaly(since=since, level=min(level, sys.float_info.max))  # JSON has no infinity

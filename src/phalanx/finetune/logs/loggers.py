@@ -27,13 +27,13 @@ _ANSWER = re.compile(r"relay (news|failure|done): (.*)")  # a site's start-up ho
 class Loggers:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._relays: list[_Relay] = []
+        self._relays: list[_LoggerProcess] = []
 
     @contextmanager
     def started(self, names: Iterable[str], say: Say) -> Iterator[None]:
         for name in dict.fromkeys(names):
             try:
-                self._relays.append(_Relay(name, self._folder, say))
+                self._relays.append(_LoggerProcess(name, self._folder, say))
             except OSError as error:
                 say(_warning(name, f"its process could not start: {error}"))
         try:
@@ -42,7 +42,7 @@ class Loggers:
             self._close(STOP_SECONDS, has_failed=True)
 
     def begin(self, recorded: int, settings: Mapping[str, Any], *, is_new: bool) -> None:
-        """At each start and rollback. The steps after `recorded` will be taken again."""
+        """Announces a start or a rollback. The steps after `recorded` will be taken again."""
         self._send("begin", recorded, settings, is_new)
 
     def record(self, metrics: Mapping[str, Any]) -> None:
@@ -56,22 +56,22 @@ class Loggers:
         deadline = time.monotonic() + seconds
         while self._relays and time.monotonic() < deadline:
             time.sleep(0.02)
-            self._tend()
+            self._poll()
         while self._relays:
             self._relays.pop().give_up(f"it had not finished {seconds:g} s after the job, and was ended")
 
     def _send(self, *message: Any) -> None:
         for relay in self._relays:
             relay.unsent += f"{json.dumps(message)}\n".encode()
-        self._tend()
+        self._poll()
 
-    def _tend(self) -> None:
-        self._relays = [relay for relay in self._relays if relay.tend()]
+    def _poll(self) -> None:
+        self._relays = [relay for relay in self._relays if relay.poll()]
 
 
-class _Relay:
+class _LoggerProcess:
     def __init__(self, name: str, folder: Path, say: Say) -> None:
-        """In a session of its own, it has no terminal to prompt at, and gets no Ctrl-C."""
+        """Starts the process in a session of its own, so that it has no terminal to prompt at and gets no Ctrl-C."""
         command = [sys.executable, "-P", "-m", "phalanx.finetune.logs.relay", name, str(folder)]
         command += [str(CALL_SECONDS), str(STOP_SECONDS)]
         self._process = subprocess.Popen(command, 0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True)
@@ -81,21 +81,25 @@ class _Relay:
         os.set_blocking(self._output.fileno(), False)
         self.unsent = bytearray()
 
-    def tend(self) -> bool:
-        """Whether it still runs."""
+    def poll(self) -> bool:
+        """Sends what the pipe takes and reads the answers, without blocking. Returns whether the process still runs."""
         with suppress(BrokenPipeError):
             del self.unsent[: self._input.write(self.unsent) or 0]
         code = self._process.poll()
         for kind, text in _ANSWER.findall((self._output.read() or b"").decode(errors="replace")):
             if kind == "news":
                 self._say(f"{self._name}: {text}")
+            elif kind == "failure":
+                self.give_up(text)
+                return False
             else:
-                self.give_up(text) if kind == "failure" else self._end()
+                self._end()
                 return False
         if code == -signal.SIGALRM:
             self.give_up(f"it did not answer for {CALL_SECONDS} s")
         elif code is not None:
-            self.give_up(f"its process ended with {f'signal {-code}' if code < 0 else f'exit code {code}'}")
+            status = f"signal {-code}" if code < 0 else f"exit code {code}"
+            self.give_up(f"its process ended with {status}")
         return code is None
 
     def give_up(self, cause: str) -> None:

@@ -15,12 +15,13 @@ from phalanx.checkpoint.safetensors_writer import sync
 def rewind(path: Path, recorded: int, say: Callable[[str], object]) -> None:
     """Leaves the lines of the steps up to `recorded`."""
     path.touch()
-    lines = (text := path.read_bytes()).splitlines(keepends=True)
+    text = path.read_bytes()
+    lines = text.splitlines(keepends=True)
     steps = list(map(_step_of, lines))
     kept = b"".join(
         line.rstrip(b"\r\n") + b"\n" for line, step in zip(lines, steps, strict=True) if step and step <= recorded
     )
-    if any(step is None and not _is_scrap(line) for line, step in zip(lines, steps, strict=True)):
+    if any(step is None and not _is_partial_line(line) for line, step in zip(lines, steps, strict=True)):
         _replace(copy := unused_name(path), text)
         say(f"warning: {path} had lines that are not steps of this job; the file as it was is now {copy}")
     if text.startswith(kept):  # this needs no free space
@@ -44,16 +45,15 @@ def _step_of(line: bytes) -> int | None:
     return int(step) if step >= 1 and step.is_integer() else None
 
 
-def _is_scrap(line: bytes) -> bool:
-    """Blank, or what a kill or a full disk left of a step's line."""
+def _is_partial_line(line: bytes) -> bool:
+    """Returns whether a line is blank, or what a kill or a full disk left of a step's."""
     start, rest = b'{"step": ', line.strip(b"\0")
     return not rest.strip() or (start.startswith(rest[: len(start)]) and not line.endswith((b"\r", b"\n")))
 
 
 def _replace(path: Path, text: bytes) -> None:
-    with (draft := path.with_name(".metrics.jsonl")).open("wb") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+    draft = path.with_name(".metrics.jsonl")
+    draft.write_bytes(text)
+    sync(draft)
     draft.replace(path)
     sync(path.parent)

@@ -31,13 +31,13 @@ class TensorBoard:
         self._event, self._open, self._folder = Event, EventFileWriter, folder / "tensorboard"
 
     def open(self, settings: dict[str, Any], is_new: bool) -> tuple[bool, str | None]:
-        """Whether it has seen the job before, and where to look at it."""
+        """Returns whether it has seen the job before, and where to look at it."""
         is_known = any(self._folder.glob("events.out.tfevents.*"))
         self._writer = self._open(str(self._folder))
         return is_known, None
 
     def rewind(self, recorded: int) -> None:
-        """TensorBoard hides whatever it has from this event's step on."""
+        """Writes a restart event, at which TensorBoard hides the steps after `recorded`."""
         self._write(recorded + 1, session_log={"status": "START"})
 
     def record(self, step: int, numbers: Numbers) -> None:
@@ -52,7 +52,7 @@ class TensorBoard:
 
 
 class Wandb:
-    """Its own counter cannot go back, so the charts are drawn over the metric `step`, which can."""
+    """Logs to Weights & Biases. Its step counter cannot go back, so the charts use the metric `step`, which can."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._next = folder, 0
@@ -78,7 +78,7 @@ class Wandb:
         return run.id == known, None if run.offline else run.url
 
     def rewind(self, recorded: int) -> None:
-        """A run cannot take back what it has logged."""
+        """Does nothing, since a run cannot take back what it has logged."""
 
     def record(self, step: int, numbers: Numbers) -> None:
         self._run.log({"step": step, **numbers}, step=(counter := max(step, self._next)), commit=True)
@@ -103,23 +103,27 @@ def _serve(
     if address:
         tell("news", address)
     note = os.open(folder / name / "last-step", os.O_RDWR | os.O_CREAT, 0o666)
-    had = min(int(os.read(note, 20) or 0) if is_known else 0, recorded := arguments[0])
+    recorded = arguments[0]
+    had = min(int(os.read(note, 20) or 0), recorded) if is_known else 0
     for call, value, *_ in chain([["begin", had]], _missed(folder, had, recorded), calls):
         signal.alarm(patience)
         if call == "end":
             return logger.close(has_failed=value)
-        logger.rewind(value) if call == "begin" else logger.record(value["step"], _numbers(value))
+        if call == "begin":
+            logger.rewind(value)
+        else:
+            logger.record(value["step"], _numbers(value))
         os.pwrite(note, b"%20d" % (value if call == "begin" else value["step"]), 0)
 
 
 def _missed(folder: Path, had: int, recorded: int) -> list[list[Any]]:
-    """The steps taken while the logger was off, had failed or lagged. The job has just put their lines in order."""
+    """Returns calls for the steps taken while the logger was off, had failed or lagged, from the rewound metrics."""
     lines = (folder / "metrics.jsonl").read_bytes().split(b"\n")[:-1][:recorded]
     return [["record", metrics] for metrics in map(json.loads, lines) if had < metrics["step"] <= recorded]
 
 
 def _numbers(metrics: dict[str, Any]) -> Numbers:
-    """A loss that is not finite is null there, and NaN in a logger. A step that was left out has none."""
+    """Converts a step's metrics for a logger. A null becomes NaN, unless the step was left out."""
     absent = {} if metrics.get("left_out") else {name: float("nan") for name, value in metrics.items() if value is None}
     return absent | {
         name: +value for name, value in metrics.items() if name != "step" and isinstance(value, int | float)
@@ -141,14 +145,15 @@ def main(name: str, folder: str, patience: str, grace: str) -> None:
         os.killpg(os.getpid(), signal.SIGKILL)  # with whatever the library has started
 
     def follow_the_job() -> None:
-        """One that is killed cannot end this process."""
-        (hang_up := select.poll()).register(lines, select.POLLHUP)
+        """Ends this process soon after the job, which cannot do so if it is killed."""
+        hang_up = select.poll()
+        hang_up.register(lines, select.POLLHUP)
         hang_up.poll()
         time.sleep(float(grace))
         leave()
 
     def calls() -> Iterator[list[Any]]:
-        """SIGALRM ends the process wherever it hangs. Only the wait for the job has no limit."""
+        """Yields the job's calls. SIGALRM ends the process wherever it hangs, except in the wait for the job."""
         while True:
             signal.alarm(0)
             line = lines.readline()

@@ -1,1 +1,1 @@
-"""What a job trains: the model, its adapter, its loss and its optimizer."""
+"""What a job trains: the model, its adapter and its optimizer."""

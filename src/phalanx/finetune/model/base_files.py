@@ -40,14 +40,16 @@ class BaseFiles:
 
 
 def fetch_base_files(job: JobConfig, source: ModelSource, group: JobGroup) -> BaseFiles:
-    """Collective."""
+    """Downloads the weights once on each node, and checksums them. Collective."""
     checksum = None
     if not job.from_scratch:
         download_once(source.name, group.communicator, _READING)
         group.together(_READING, partial(_require_one_revision, source))
         checksum = weights_checksum(source.folder, group.communicator, _READING)
-    find = partial(_companions, job, source) if group.is_main else list
-    return BaseFiles(checksum, group.together("fetching the model's other files", find))
+    companions = group.together(
+        "fetching the model's other files", lambda: _companions(job, source) if group.is_main else []
+    )
+    return BaseFiles(checksum, companions)
 
 
 def open_files(model: Any, source: ModelSource) -> Pretrained:

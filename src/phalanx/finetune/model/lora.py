@@ -43,21 +43,24 @@ def with_adapter(
         if not any(name.endswith(f".{target}") for name in found):
             raise ConfigError(f"lora.targets: there is no layer '{target}'; {advice}")
     if config.trainable_token_indices:
-        from phalanx.finetune.model.token_layer import spare_host_waits
+        from phalanx.finetune.model.token_layer import avoid_host_waits
 
-        spare_host_waits(adapted)
+        avoid_host_waits(adapted)
     return adapted
 
 
 def routers(model: Any, lora: LoraConfig) -> list[str] | None:
-    """Those that `all-linear` would take for linear layers, although they return several tensors, as Llama 4's do."""
+    """Returns the routers that `all-linear` would match although they return several tensors, as Llama 4's do."""
     linear = [(name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     names = [name for name, module in linear if type(module).__name__.endswith("Router")]
     return names if names and lora.targets == "all-linear" else None
 
 
 def tokens_by_layer(model: Any, lora: LoraConfig, tokens: Sequence[int]) -> dict[str, list[int]] | None:
-    """For the embedding and the head, unless LoRA is on that table anyway. peft lets a tied head follow by itself."""
+    """Returns peft's `trainable_token_indices`, for the embedding and the head unless LoRA targets that weight.
+
+    peft lets a tied head follow by itself.
+    """
     names = {module: f".{name}" for name, module in model.named_modules()}
     targets = tuple(f".{target}" for target in lora.targets) if isinstance(lora.targets, list) else ()
     layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]

@@ -40,7 +40,7 @@ class ModelSource:
 
     @property
     def stop_tokens(self) -> list[int]:
-        """Those at which `generate` stops, once the companion files are fetched."""
+        """The tokens at which `generate` stops. They are known once the companion files are fetched."""
         path = self.folder / "generation_config.json"
         with _loading(self.name, path.name):
             own = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
@@ -50,7 +50,7 @@ class ModelSource:
         return [first] if isinstance(first, int) else list(first)
 
     def max_length(self, wanted: int | str | None) -> int:
-        """For `longest`, the most that the model takes."""
+        """Resolves `data.max_length` against the model's positions. For `longest` it returns all of them."""
         text = self.config.get_text_config()
         limits = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len"))
         limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
@@ -61,7 +61,7 @@ class ModelSource:
         return wanted or min(DEFAULT_LENGTH, limit or DEFAULT_LENGTH)
 
     def empty_model(self) -> PreTrainedModel:
-        """In fp32 on the meta device. The engine gives each rank its part of the weights."""
+        """Builds the model in fp32 on the meta device. The engine loads each rank's shards of the weights."""
         with _loading(self.name, "architecture"), torch.device("meta"):
             model = self.task.model_class.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
         if os.path.isdir(self.name):  # an adapter names its base, and may be loaded from anywhere

@@ -25,7 +25,7 @@ _ALIKE = 0.05  # two embeddings are as good as one within this share of the usua
 
 @dataclass(frozen=True)
 class SpecialTokens:
-    """Of the tokenizer's added tokens, by id."""
+    """The ids of the tokenizer's added tokens that the data holds."""
 
     used: list[int]  # in the training samples
     trained: list[int]  # as labels
@@ -33,7 +33,7 @@ class SpecialTokens:
 
 
 def find_special_tokens(tokenizer: Any, corpus: Corpus, group: JobGroup) -> SpecialTokens:
-    """Collective."""
+    """Scans the training samples, of which each rank takes a part. Collective."""
     added = {*tokenizer.added_tokens_decoder, tokenizer.eos_token_id}
     is_used, is_trained = np.zeros((2, corpus.contents.highest + 1), bool)
     for index in range(group.rank, len(corpus.train), group.size):
@@ -47,7 +47,7 @@ def find_special_tokens(tokenizer: Any, corpus: Corpus, group: JobGroup) -> Spec
 
 
 def _end_tokens(tokenizer: Any) -> list[int]:
-    """Those of a conversation's last turn. A token that closes only earlier turns may also occur inside an answer."""
+    """Returns the tokens that end a conversation. One that closes only earlier turns may occur inside an answer."""
     ends = [tokenizer.eos_token_id]
     encoder = Encoder(tokenizer, "messages", train_on_prompt=False)
     parameters = {"type": "object", "properties": {}, "required": []}
@@ -62,7 +62,7 @@ def _end_tokens(tokenizer: Any) -> list[int]:
 
 
 def untrained_tokens(model: Any, source: ModelSource, tokens: SpecialTokens) -> list[int]:
-    """Those of the data that the model's own training has not seen, as far as its files tell."""
+    """Returns the data's special tokens that the model was not trained on, as far as its files tell."""
     tokenizer, text_config = source.tokenizer, source.config.get_text_config()
     declared = {*source.stop_tokens, *tokenizer.convert_tokens_to_ids(list(tokenizer.special_tokens_map.values()))}
     declared |= {getattr(text_config, key, None) for key in ("bos_token_id", "pad_token_id")}
@@ -85,16 +85,16 @@ def untrained_tokens(model: Any, source: ModelSource, tokens: SpecialTokens) -> 
 
 
 def _indistinct(files: Pretrained, table: Tensor, tokens: list[int]) -> list[int]:
-    """Those whose embedding is zero, the mean of all, or that of another token. That is how untrained ones end up."""
-    rows = torch.cat([files.read(table, (slice(token, token + 1),)) for token in tokens]).float()
-    nearest, total, squares = rows.norm(dim=1), torch.zeros(table.shape[1]), 0.0
+    """Returns the tokens whose embedding is zero, the mean of all, or another token's, as untrained ones are."""
+    embeddings = torch.cat([files.read(table, (slice(token, token + 1),)) for token in tokens]).float()
+    nearest, total, squares = embeddings.norm(dim=1), torch.zeros(table.shape[1]), 0.0
     size = max(RUN_BYTES // (4 * table.shape[1]), 1)
     for start in range(0, len(table), size):
         chunk = files.read(table, (slice(start, start + size),)).float()
         is_itself = torch.tensor(tokens)[:, None] == torch.arange(start, start + len(chunk))
-        nearest = nearest.minimum(torch.cdist(rows, chunk).masked_fill(is_itself, torch.inf).amin(dim=1))
+        nearest = nearest.minimum(torch.cdist(embeddings, chunk).masked_fill(is_itself, torch.inf).amin(dim=1))
         total, squares = total + chunk.sum(dim=0), squares + chunk.square().sum().item()
     mean = total / len(table)
     spread = (squares / len(table) - mean.square().sum()).sqrt()
-    nearest = nearest.minimum((rows - mean).norm(dim=1))
+    nearest = nearest.minimum((embeddings - mean).norm(dim=1))
     return [token for token, distance in zip(tokens, nearest, strict=True) if distance < _ALIKE * spread]

@@ -18,7 +18,7 @@ class _TokenLayer(TrainableTokensLayer):
         return weight
 
 
-def spare_host_waits(model: nn.Module) -> None:
+def avoid_host_waits(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is TrainableTokensLayer:
             module.__class__ = _TokenLayer

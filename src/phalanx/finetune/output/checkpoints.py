@@ -23,13 +23,13 @@ class Checkpoints:
         self._needed: set[int] = set()
 
     def save(self) -> None:
-        self._group.on_main("preparing a checkpoint", self._output.settle)
+        self._group.on_main("preparing a checkpoint", self._output.sync_metrics)
         self._run.engine.save(self._output.checkpoints, self._history.model_dump(mode="json"))
         self._saved_step, self._held = self._history.step, None
         self.prune()
 
     def try_to_save(self) -> None:
-        """A failed write is the same error on every rank. A rank that died or stalled is not, and ends the job."""
+        """Saves, and only warns if the write fails. A rank that died or stalled still ends the job."""
         try:
             self.save()
         except ClusterError as error:
@@ -38,7 +38,7 @@ class Checkpoints:
             self._group.say(f"warning: the last checkpoint could not be saved: {error}")
 
     def save_last(self) -> None:
-        """It lets a failed export be done again. But the model is worth more, so it comes first for space."""
+        """Saves the final step, so that a failed export can be repeated, unless that takes the model's space."""
         self.prune()
         if self._history.step == self._saved_step:
             return
@@ -49,11 +49,11 @@ class Checkpoints:
             self.try_to_save()
 
     def prune(self) -> None:
-        """After any step, since a calm one vouches for the checkpoint before it. It seldom touches the disk."""
-        keep, ways_back = self._run.job.checkpoint.keep, self._guard.ways_back
-        if self._held is None or (len(self._held) > keep and self._newest_up_to(ways_back) != self._needed):
-            self._held = EngineInternals(self._run.engine).prune(self._output.checkpoints, keep, ways_back)
-            self._needed = self._newest_up_to(ways_back)
+        """Removes the checkpoints that are no longer needed. Any step may free one; most calls touch no disk."""
+        keep, rollback_targets = self._run.job.checkpoint.keep, self._guard.rollback_targets
+        if self._held is None or (len(self._held) > keep and self._newest_up_to(rollback_targets) != self._needed):
+            self._held = EngineInternals(self._run.engine).prune(self._output.checkpoints, keep, rollback_targets)
+            self._needed = self._newest_up_to(rollback_targets)
 
     def _newest_up_to(self, limits: list[int]) -> set[int]:
         return {max((step for step in self._held or () if step <= limit), default=-1) for limit in limits}

@@ -20,7 +20,7 @@ _RECORD_BYTES = EVENTS.end + 4096  # a rank's ring, in whole pages
 
 
 def require_space(run: PreparedJob, done: int, group: JobGroup, checkpoints: Path) -> None:
-    """For a job that has `done` steps behind it. It can do without its last checkpoint."""
+    """Refuses a job at step `done` that the disk cannot hold, or warns if only its last checkpoint does not fit."""
     every, keep = run.job.checkpoint.every, run.job.checkpoint.keep
     checkpoint, model = checkpoint_bytes(run, group.size), _model_bytes(run)
     saves = steps = run.steps - done  # by the clock, any step may be followed by one
@@ -33,7 +33,9 @@ def require_space(run: PreparedJob, done: int, group: JobGroup, checkpoints: Pat
     if (needed := need(saves, keep)) <= (free := shutil.disk_usage(checkpoints.parent).free):
         return
     is_refused = not saves or need(saves - 1, keep) > free
-    asked = needed + is_refused * group.size * _RECORD_BYTES  # the next run writes its records before it measures
+    asked = needed
+    if is_refused:  # the next run writes its records before it measures
+        asked += group.size * _RECORD_BYTES
     finding = (
         f"{checkpoints.parent} has {decimal(free)} free and needs {decimal(asked)}, at {decimal(checkpoint)} a "
         f"checkpoint and {decimal(model)} for the model"
@@ -49,7 +51,7 @@ def require_space(run: PreparedJob, done: int, group: JobGroup, checkpoints: Pat
 
 
 def lacks_room_for_last(run: PreparedJob, ranks: int, checkpoints: Path) -> bool:
-    """Whether the model fits, but not together with one more checkpoint."""
+    """Returns whether the model fits, but not together with one more checkpoint."""
     model = _model_bytes(run)
     both = _peak(checkpoints, 1, run.job.checkpoint.keep, checkpoint_bytes(run, ranks), model)
     return model <= shutil.disk_usage(checkpoints.parent).free < both
@@ -65,14 +67,12 @@ def _peak(checkpoints: Path, saves: int, keep: int, checkpoint: int, model: int)
 
 
 def checkpoint_bytes(run: PreparedJob, ranks: int) -> int:
-    model, copies = run.engine.model, 1 + run.job.optimizer.moments  # with the master
+    model, copies = run.engine.model, 1 + run.job.optimizer.moments  # with the master weights
     total = sum(buffer.nbytes for buffer in model.buffers()) + ranks * _SMALL_BYTES
     width = EngineInternals(run.engine).frozen_itemsize
     for parameter in model.parameters():
-        total += round(
-            run.numel(parameter) * (4 * copies if parameter.requires_grad else max(parameter.itemsize, width))
-        )
-        total += copies * (ranks + 1) * _TENSOR_BYTES
+        itemsize = 4 * copies if parameter.requires_grad else max(parameter.itemsize, width)
+        total += round(run.numel(parameter) * itemsize) + copies * (ranks + 1) * _TENSOR_BYTES
     return total
 
 

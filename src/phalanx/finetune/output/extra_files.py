@@ -27,5 +27,5 @@ def add_companions(folder: Path, inputs: JobInputs) -> None:
 
 
 def new_stop_tokens(inputs: JobInputs) -> list[int]:
-    """The trained end tokens at which the base model does not stop generating."""
+    """Returns the trained end tokens at which the base model does not stop generating."""
     return [token for token in inputs.tokens.ends if token not in inputs.source.stop_tokens]

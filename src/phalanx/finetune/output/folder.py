@@ -26,7 +26,7 @@ from phalanx.finetune.output.readback import read_back
 from phalanx.finetune.preparation import PreparedJob
 
 RECEIPT = "phalanx.json"
-VISIBLE_SECONDS = 10.0  # a shared file system may take this long to show one host's file to another
+VISIBLE_SECONDS = 10.0  # a shared file system may take this long to show one node's file to another
 
 
 class _Receipt(BaseModel):
@@ -35,7 +35,7 @@ class _Receipt(BaseModel):
 
 
 class OutputFolder:
-    """Only rank 0 writes, except in `require_writable` and under `records`."""
+    """A job's `output_dir`. Only rank 0 writes, except in `require_writable` and under `records`."""
 
     def __init__(self, folder: str) -> None:
         self.folder = Path(os.path.expanduser(folder))
@@ -50,7 +50,7 @@ class OutputFolder:
         self._own_stamp: tuple[int, int] | None = None
 
     def claim(self, say: Callable[[str], object]) -> str | None:
-        """Returns the token by which the other ranks know the folder."""
+        """Takes the folder's lease, and returns the token by which the other ranks know the folder."""
         with self._reporting():
             self._made = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -60,19 +60,19 @@ class OutputFolder:
         return self._lease.token
 
     def release(self) -> None:
-        """A job that was refused before it had records leaves no empty folder."""
+        """Gives up the lease, and removes the folders that `claim` made if they are still empty."""
         self._lease.release()
         with suppress(OSError):
             for path in self._made:
                 path.rmdir()
 
     def finished(self) -> History | None:
-        """That of the model, if there is one."""
+        """Returns the history of the exported model, if there is one."""
         if not os.path.lexists(self.model):
             return None
-        advice = f"move {self.model} away, or choose another output_dir"
+        path, advice = self.model / RECEIPT, f"move {self.model} away, or choose another output_dir"
         try:
-            receipt = _Receipt.model_validate_json((path := self.model / RECEIPT).read_bytes())
+            receipt = _Receipt.model_validate_json(path.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             raise ConfigError(f"output_dir: {self.model} exists already, and has no {RECEIPT}; {advice}") from None
         except OSError as error:
@@ -87,13 +87,13 @@ class OutputFolder:
         return receipt.history
 
     def require_shared(self, token: str, *, multi_node: bool) -> None:
-        """Every rank writes its own part of a checkpoint."""
+        """Checks that this rank sees rank 0's folder, since every rank writes its own shards of a checkpoint."""
         deadline = time.monotonic() + (VISIBLE_SECONDS if multi_node else 0)
         while self._lease.token != token:
             if time.monotonic() >= deadline:
                 advice = "all ranks must share it"
                 if multi_node:
-                    advice += ", so put it on a file system that every host mounts"
+                    advice += ", so put it on a file system that every node mounts"
                 raise ConfigError(f"output_dir: {self.folder} is not the folder that rank 0 has; {advice}")
             for folder in (self.folder.parent, self.folder):
                 with suppress(OSError):
@@ -106,15 +106,17 @@ class OutputFolder:
             tempfile.TemporaryFile(dir=self.checkpoints).close()
 
     def begin(self, job: JobConfig, history: History, say: Callable[[str], object]) -> None:
-        """A job that starts at step 1 has no claim to the files that it finds, unless it has rolled back to there."""
+        """Writes `resolved.yaml`, and rewinds the metrics. A new job first moves an earlier one's files aside."""
         resolved, text = self._resolved, as_yaml(job.model_dump(mode="json")).encode()
-        recorded, is_new = history.step - bool(history.unvalidated), history.step == 0 and not history.guard.rollbacks
+        recorded = history.step - 1 if history.unvalidated else history.step
+        is_new = history.step == 0 and not history.guard.rollbacks
         with self._writing():
             for path in (self._metrics, resolved) if is_new else ():
                 if path.exists() and path.read_bytes() not in (b"", text):
                     aside = path.rename(unused_name(path))
                     say(f"no step is saved, so the job starts at step 1; the earlier {path.name} is now {aside}")
-            (draft := self.folder / ".resolved.yaml").write_bytes(text)
+            draft = self.folder / ".resolved.yaml"
+            draft.write_bytes(text)
             draft.replace(resolved)
             self._own_stamp = self._stamp()
             rewind(self._metrics, recorded, say)
@@ -125,13 +127,13 @@ class OutputFolder:
             print(json.dumps(step, allow_nan=False), file=file)
         self.loggers.record(step)
 
-    def settle(self) -> None:
-        """Before a checkpoint: the steps in it are never taken again, so their metrics must outlast a crash."""
+    def sync_metrics(self) -> None:
+        """Flushes the metrics to disk before a checkpoint, whose steps are never taken again."""
         with self._writing():
             sync(self._metrics)
 
     def copy_metrics(self) -> str:
-        """Before a rollback, which takes the last steps out of the file."""
+        """Copies the metrics before a rollback takes the last steps out of them, and returns the copy's path."""
         with self._writing():
             return str(shutil.copyfile(self._metrics, unused_name(self._metrics)))
 
@@ -152,7 +154,7 @@ class OutputFolder:
         return step, str(newest) if newest else None, bool(later)
 
     def publish(self, run: PreparedJob, history: History) -> str | None:
-        """Returns the name of a weight that is not finite, if there is one. Nothing is published then."""
+        """Reads the export back and renames it to `model/`. If a weight is not finite, returns its name instead."""
         with self._writing(), ExitStack() as on_failure:
             on_failure.callback(shutil.rmtree, self.draft, ignore_errors=True)
             add_companions(self.draft, run.inputs)

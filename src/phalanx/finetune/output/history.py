@@ -32,11 +32,11 @@ _MAY_CHANGE = (
     "engine",
 )
 _EXCEPT = ("optimizer.name", "engine.loss_scale.initial")
-_SPARE_THE_MODEL = (*_SOURCE_OF_DATA, "checkpoint", "guard", "eval", "log", "engine")
+_LEAVE_THE_MODEL = (*_SOURCE_OF_DATA, "checkpoint", "guard", "eval", "log", "engine")
 _EXCEPT_OF_ENGINE = ("engine.precision", "engine.clip_grad_norm", "engine.loss_scale")
 _CHOOSE_THE_EXPORT = ("epochs", "max_steps", "lora.merge")
-# How a run read its data, if its history lacks these keys.
-READING_UNLESS_STORED = {"sample_by": "line", "ignore": ["markers", "omissions"]}
+# Release 12f9242 stored no such keys, and read its data as these values do.
+LEGACY_DATA_DEFAULTS = {"sample_by": "line", "ignore": ["markers", "omissions"]}
 
 
 class History(BaseModel):
@@ -61,12 +61,12 @@ class History(BaseModel):
     @classmethod
     def _fill_defaults(cls, settings: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         if info.field_name == "resolved" and isinstance(settings.get("data"), dict):
-            settings = settings | {"data": READING_UNLESS_STORED | settings["data"]}
+            settings = settings | {"data": LEGACY_DATA_DEFAULTS | settings["data"]}
         return _with_defaults(JobConfig, settings)
 
 
 def _with_defaults(section: type[BaseModel], stored: dict[str, Any]) -> dict[str, Any]:
-    """A key that is absent has its default, and so has a null section that cannot be turned off."""
+    """Gives each absent key its default, and so each null section that cannot be turned off."""
     inner = {
         name: kind
         for name, field in section.model_fields.items()
@@ -113,20 +113,22 @@ def new_history(run: PreparedJob, ranks: int) -> History:
 
 
 def changes_on_resuming(then: History, run: PreparedJob) -> list[str]:
-    """The changes that take effect from the next step, or in the export if no step is left. Others are refused."""
+    """Returns the changes that apply from the next step, or to the export if no step is left. Refuses others."""
     changes = _changes(then, then.resolved, run.job)
     holds = f"output_dir: {run.job.output_dir} holds a job at step {then.step}"
-    if cause := _obstacle(then, run.inputs, _fixed(changes)):
+    if cause := _obstacle(then, run.inputs, _blocking_resume(changes)):
         raise ConfigError(f"{holds}, which cannot go on because {cause}; undo that, or choose another output_dir")
     if run.steps < then.step:
-        epochs_bind = run.job.epochs is not None and run.job.epochs * run.steps_per_epoch < then.step
+        keys = f"max_steps={then.step}"
+        if run.job.epochs is not None and run.job.epochs * run.steps_per_epoch < then.step:
+            keys += " epochs=null"
         raise ConfigError(
-            f"{holds}, and this one ends at step {run.steps}; set max_steps={then.step}{' epochs=null' * epochs_bind} "
-            "to export it as it is, or choose another output_dir"
+            f"{holds}, and this one ends at step {run.steps}; set {keys} to export it as it is, "
+            "or choose another output_dir"
         )
     if run.steps == then.step:
         asked = {change.key for change in _changes(then, then.given, run.inputs.job)}  # not what `auto` has moved
-        if idle := [c for c in _shaping(changes) if c.key in asked and not c.is_in(_CHOOSE_THE_EXPORT)]:
+        if idle := [c for c in _affecting_the_model(changes) if c.key in asked and not c.is_in(_CHOOSE_THE_EXPORT)]:
             raise ConfigError(
                 f"{holds}, with no step left to train, but {', '.join(map(str, idle))}; undo that, raise epochs or "
                 "max_steps, or choose another output_dir"
@@ -134,33 +136,32 @@ def changes_on_resuming(then: History, run: PreparedJob) -> list[str]:
     return list(map(str, changes))
 
 
-def trains_otherwise(then: History, run: PreparedJob) -> bool:
-    """Whether the same batches would now give other updates, for another reason than the job's length."""
-    asked = _shaping(_changes(then, then.given, run.inputs.job))
+def changes_updates(then: History, run: PreparedJob) -> bool:
+    """Returns whether the same batches would now give other updates, for another reason than the job's length."""
+    asked = _affecting_the_model(_changes(then, then.given, run.inputs.job))
     return any(not change.is_in(_CHOOSE_THE_EXPORT) for change in asked)
 
 
 def changes_since_finishing(then: History, inputs: JobInputs) -> list[str]:
-    """The changes that would give the same model. Others are refused. A default may be spelled out, or left open."""
+    """Returns the changes that would give the same model, and refuses others. Spelling out a default is none."""
     unresolved = {change.key for change in _changes(then, then.resolved, inputs.job)}
     changes = [change for change in _changes(then, then.given, inputs.job) if change.key in unresolved]
-    if cause := _obstacle(then, inputs, refused := _shaping(changes)):
+    refused = _affecting_the_model(changes)
+    if cause := _obstacle(then, inputs, refused):
         advice = "choose another output_dir"
-        if not _obstacle(then, inputs, _fixed(changes)):
-            more = " and raise epochs or max_steps" * any(change.key != "lora.merge" for change in refused)
+        if not _obstacle(then, inputs, _blocking_resume(changes)):
+            more = " and raise epochs or max_steps" if any(change.key != "lora.merge" for change in refused) else ""
             advice += f", or move its model/ away{more} to go on from its last checkpoint"
         raise ConfigError(f"output_dir: {inputs.job.output_dir} holds a finished job, but {cause}; {advice}")
     return list(map(str, changes))
 
 
-def _fixed(changes: list[_Change]) -> list[_Change]:
-    """Those that no checkpoint can go on with."""
+def _blocking_resume(changes: list[_Change]) -> list[_Change]:
     return [change for change in changes if not change.is_in(_MAY_CHANGE, _EXCEPT)]
 
 
-def _shaping(changes: list[_Change]) -> list[_Change]:
-    """Those that give another model."""
-    return [change for change in changes if not change.is_in(_SPARE_THE_MODEL, _EXCEPT_OF_ENGINE)]
+def _affecting_the_model(changes: list[_Change]) -> list[_Change]:
+    return [change for change in changes if not change.is_in(_LEAVE_THE_MODEL, _EXCEPT_OF_ENGINE)]
 
 
 def _obstacle(then: History, inputs: JobInputs, refused: list[_Change]) -> str | None:
@@ -191,7 +192,7 @@ def _is_respelling(change: _Change, then: History) -> bool:
     if change.key == "model":
         if (folder := _folder(change.now)) is None:
             return False
-        return folder == (then.base or _folder(change.then)) or os.path.basename(folder) == then.revision
+        return folder == then.base or os.path.basename(folder) == then.revision
     if change.key == "data.path":
         return _real(change.then) == _real(change.now)
     return change.key == "lora.targets" and set(change.then) == set(change.now)

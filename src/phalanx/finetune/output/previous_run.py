@@ -10,11 +10,11 @@ from phalanx.checkpoint.loading import Checkpoint
 from phalanx.errors import Error
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.output.folder import OutputFolder
-from phalanx.finetune.output.history import READING_UNLESS_STORED, History
+from phalanx.finetune.output.history import LEGACY_DATA_DEFAULTS, History
 
 
 def earlier_history(output: OutputFolder) -> History | None:
-    """That of the finished model, or of the newest checkpoint that can be read. The job names each fault later."""
+    """Returns the history of the finished model, or of the newest readable checkpoint. Faults are reported later."""
     with suppress(Error, OSError):
         if finished := output.finished():
             return finished
@@ -25,11 +25,11 @@ def earlier_history(output: OutputFolder) -> History | None:
 
 
 def kept_data_keys(job: JobConfig, output: OutputFolder) -> dict[str, Any]:
-    """A run that began under other defaults for reading data keeps them, and so its tokens, until it ends."""
+    """Returns the keys of `data` that a run keeps, and so its tokens, because it began under other defaults."""
     if (history := earlier_history(output)) is None:
         return {}
     given, resolved = history.given["data"], history.resolved["data"]
-    if all(given[key] == resolved[key] for key in READING_UNLESS_STORED):
+    if all(given[key] == resolved[key] for key in LEGACY_DATA_DEFAULTS):
         return {}
-    keys = (*READING_UNLESS_STORED, "max_length")
+    keys = (*LEGACY_DATA_DEFAULTS, "max_length")
     return {key: resolved[key] for key in keys if getattr(job.data, key) == given[key] != resolved[key]}

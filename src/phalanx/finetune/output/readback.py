@@ -24,12 +24,10 @@ def read_back(folder: Path, run: PreparedJob, copied: Collection[str] = ()) -> s
         tokenizer = AutoTokenizer.from_pretrained(folder, config=source.config, trust_remote_code=False)
     except Exception as error:  # each file format under from_pretrained has errors of its own
         raise ConfigError(f"output_dir: the model in {folder} cannot be read back: {first_line(error)}") from None
-    if (tokenizer.get_vocab(), tokenizer.chat_template) != (
-        source.tokenizer.get_vocab(),
-        source.tokenizer.chat_template,
-    ):
+    written = source.tokenizer
+    if tokenizer.get_vocab() != written.get_vocab() or tokenizer.chat_template != written.chat_template:
         raise ConfigError(f"output_dir: the tokenizer in {folder} does not read back as it was written")
-    # No loss shows a weight that no row has used. A buffer, such as a mask, may hold infinities.
+    # No loss shows a weight that no sample has used. A buffer, such as a mask, may hold infinities.
     for file in sorted(folder.glob("*.safetensors")):
         for key, tensor in stored_tensors(file).items():
             if not (key in copied or tensor.read(()).isfinite().all() or _is_buffer(key, run.engine.model)):
@@ -38,7 +36,7 @@ def read_back(folder: Path, run: PreparedJob, copied: Collection[str] = ()) -> s
 
 
 def _is_buffer(key: str, model: nn.Module) -> bool:
-    """An export may drop a wrapper's prefix, or rename modules. A last name counts only if no parameter has it."""
+    """Matches by suffix, since an export may rename modules. A last name counts only if no parameter has it."""
     buffers = [f".{name}" for name, _ in model.named_buffers(remove_duplicate=False)]
     last = f".{key.rpartition('.')[2]}"
     is_shared = any(f".{name}".endswith(last) for name, _ in model.named_parameters())

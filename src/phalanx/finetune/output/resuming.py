@@ -1,4 +1,4 @@
-"""Takes a job up from its checkpoints, or says in the job's own terms why it cannot."""
+"""Resumes a job from its checkpoints, or says in the job's own terms why it cannot."""
 
 from contextlib import suppress
 from functools import partial
@@ -11,12 +11,15 @@ from phalanx.errors import ClusterError, ConfigError, UsageError
 from phalanx.finetune.guard.state import Rollback
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.output.folder import OutputFolder
-from phalanx.finetune.output.history import History, changes_on_resuming, new_history, trains_otherwise
+from phalanx.finetune.output.history import History, changes_on_resuming, changes_updates, new_history
 from phalanx.finetune.preparation import PreparedJob
 
 
 def resume(run: PreparedJob, output: OutputFolder, group: JobGroup, rollbacks: list[Rollback]) -> History:
-    """`rollbacks` are given when one has just been decided, which no checkpoint knows of yet."""
+    """Loads the newest checkpoint, if any, and returns the job's history. Collective.
+
+    `rollbacks` are given when one has just been decided, which no checkpoint knows of yet.
+    """
     now = new_history(run, group.size)
     now.guard.rollbacks = rollbacks
     if not group.from_main("looking for checkpoints", lambda: bool(checkpoints_in(output.checkpoints))):
@@ -26,17 +29,19 @@ def resume(run: PreparedJob, output: OutputFolder, group: JobGroup, rollbacks: l
     run.optimizer.param_groups[0].update(run.optimizer.defaults)  # the checkpoint has brought back its own
     only_export = then.step == run.steps and not then.unvalidated
     group.say(f"resuming after step {then.step} of {run.steps}" + ("; only the export is left" if only_export else ""))
-    for change in [f"ranks were {then.ranks} and are now {group.size}"] * (then.ranks != group.size) + changes:
+    if then.ranks != group.size:
+        changes.insert(0, f"ranks were {then.ranks} and are now {group.size}")
+    for change in changes:
         group.say(f"changed: {change}")
     then.guard.rollbacks = rollbacks or _rollbacks_that_stand(then, run, group)
     return now.model_copy(update={key: getattr(then, key) for key in ("step", "updates", "unvalidated", "guard")})
 
 
 def _rollbacks_that_stand(then: History, run: PreparedJob, group: JobGroup) -> list[Rollback]:
-    """A batch that was too much for one learning rate may do no harm at another."""
+    """Returns the rollbacks that still apply. A batch that did harm at one learning rate may do none at another."""
     rollbacks = then.guard.rollbacks
     ahead = [rollback for rollback in rollbacks if rollback.first > then.step]
-    if ahead and trains_otherwise(then, run):
+    if ahead and changes_updates(then, run):
         group.say(f"with these settings, the job no longer leaves out {', '.join(map(str, ahead))}")
         return [rollback for rollback in rollbacks if rollback not in ahead]
     if to_come := [rollback for rollback in rollbacks if rollback.last > then.step]:
@@ -65,7 +70,7 @@ def _load(run: PreparedJob, output: OutputFolder, group: JobGroup) -> History:
 
 
 def _refuse_by_key(run: PreparedJob, output: OutputFolder) -> None:
-    """The engine knows which tensor does not fit. The history knows which key has changed."""
+    """Raises an error that names the key that has changed, where the engine could only name a tensor."""
     for path, _ in checkpoints_in(output.checkpoints):
         with suppress(DamageError, UsageError, ValidationError, OSError):
             changes_on_resuming(History.model_validate(Checkpoint(path, 0).shared("extra")), run)

@@ -1,4 +1,4 @@
-"""A job deals each batch's packed rows out so that the ranks' attention costs about the same."""
+"""A job assigns each batch's packed sequences so that the ranks' attention costs about the same."""
 
 from types import SimpleNamespace
 
