@@ -20,7 +20,7 @@ SEVENTY = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads
 
 
 def model_state(rank: int = 0) -> dict[str, int]:
-    """Bytes by kind, from the engine's own buckets. One micro-batch a step keeps the gradients in bf16."""
+    """Returns the bytes by kind, from the engine's own buckets. One micro-batch a step keeps the gradients in bf16."""
     job, meta = read_job(str(JOB), ["engine.device=cpu"]), torch.device("meta")
     with meta:
         model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=80, vocab_size=128256, **SEVENTY))

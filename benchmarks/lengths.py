@@ -1,4 +1,4 @@
-"""Peak memory of `phalanx train` on one packed row of 4k to 128k tokens, and the planner's estimate of it.
+"""Peak memory of `phalanx train` on one packed sequence of 4k to 128k tokens, and the planner's estimate of it.
 
     python benchmarks/lengths.py [--device cuda] [MODEL ...]
 
@@ -30,7 +30,7 @@ MODELS = {
 
 
 def measure(config: dict[str, Any], length: int, device: str) -> tuple[float, int]:
-    """The real peak and the estimated one."""
+    """Returns the real peak and the estimated one."""
     cluster, config = this_machine(device, cpu_ranks=1), config | {"max_position_embeddings": max(LENGTHS)}
     with tempfile.TemporaryDirectory() as scratch:
         path = write_job(Path(scratch), config, batch_size=1, max_steps=2, engine={"zero": {"stage": 0}})

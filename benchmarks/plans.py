@@ -26,8 +26,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from phalanx.cli.jobs import open_job
 from phalanx.finetune.planner.candidate import Layout, find_pins
 from phalanx.finetune.planner.estimate import Estimate, Estimator
-from phalanx.finetune.planner.formatting import name
-from phalanx.finetune.planner.hardware import CARDS, Cluster, cpu, describe_cluster, find_gpu, in_units
+from phalanx.finetune.planner.formatting import describe_layout
+from phalanx.finetune.planner.hardware import GPUS, Cluster, cpu, describe_cluster, find_gpu, in_units
 from phalanx.finetune.planner.meta_model import MetaModel, open_config
 from phalanx.finetune.planner.search import Search
 from phalanx.runtime.device import has_fast_bf16
@@ -39,7 +39,7 @@ WORDS, STEPS = 1000, 5
 class Case(NamedTuple):
     model: dict[str, Any]  # its config
     length: int
-    rows: int
+    batch_size: int
     others: list[str]  # layouts besides the first choice
     keys: str = ""
     held_out: bool = False  # not looked at while the planner was written
@@ -107,27 +107,32 @@ CASES = {
 
 def write_job(folder: Path, config: dict[str, Any], **keys: Any) -> str:
     transformers.AutoConfig.for_model(**config, bos_token_id=0, eos_token_id=0).save_pretrained(folder / "model")
-    job = {"model": str(folder / "model"), "data": {"path": str(folder / "rows.jsonl")}, "from_scratch": True, **keys}
+    job = {
+        "model": str(folder / "model"),
+        "data": {"path": str(folder / "samples.jsonl")},
+        "from_scratch": True,
+        **keys,
+    }
     (folder / "job.yaml").write_text(json.dumps(job))
     return str(folder / "job.yaml")
 
 
 def write_data(folder: Path, case: Case, documents: int = 4) -> None:
-    """Rows are full: of `documents` each, or of one where they are not packed."""
+    """Writes samples that fill each sequence: `documents` of them, or one where they are not packed."""
     core = Tokenizer(models.WordLevel({f"w{number}": number for number in range(WORDS)}, "w1"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0").save_pretrained(folder / "model")
-    dice, pieces = random.Random(0), 1 if "packed=false" in case.keys else documents
+    rng, pieces = random.Random(0), 1 if "packed=false" in case.keys else documents
     texts = (
-        " ".join(f"w{dice.randrange(2, WORDS)}" for _ in range(case.length // pieces - 1))
-        for _ in range(pieces * case.rows * STEPS)
+        " ".join(f"w{rng.randrange(2, WORDS)}" for _ in range(case.length // pieces - 1))
+        for _ in range(pieces * case.batch_size * STEPS)
     )
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    (folder / "samples.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
 def train(job: str, overrides: list[str], ranks: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
-        launch = ["--nproc", str(ranks)] * (ranks > 1)
+        launch = ["--nproc", str(ranks)] if ranks > 1 else []
         command = [sys.executable, "-m", "phalanx", "train", job, *launch, *overrides, f"output_dir={out}"]
         done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
         if done.returncode:
@@ -138,8 +143,8 @@ def train(job: str, overrides: list[str], ranks: int) -> dict[str, float]:
 
 
 def plan_case(folder: Path, case: Case, cluster: Cluster, device: str) -> list[tuple[Estimate, str, list[str]]]:
-    """Each layout's estimate, with its job and overrides. The first choice comes first."""
-    path = write_job(folder, case.model, batch_size=case.rows, max_steps=STEPS, engine={"zero": {"stage": 0}})
+    """Returns each layout's estimate, with its job and overrides. The first choice comes first."""
+    path = write_job(folder, case.model, batch_size=case.batch_size, max_steps=STEPS, engine={"zero": {"stage": 0}})
     write_data(folder, case)
     common = [f"data.max_length={case.length}", f"engine.device={device}", *case.keys.split()]
     job = open_job(path, common).job
@@ -158,8 +163,8 @@ def plan_case(folder: Path, case: Case, cluster: Cluster, device: str) -> list[t
 
 def this_machine(device: str, cpu_ranks: int = 2) -> Cluster:
     if device == "cuda":
-        card = torch.cuda.get_device_properties(0)
-        return Cluster(find_gpu(card.name) or CARDS[0], 1, card.total_memory, 1, 64 * 10**9)
+        gpu = torch.cuda.get_device_properties(0)
+        return Cluster(find_gpu(gpu.name) or GPUS[0], 1, gpu.total_memory, 1, 64 * 10**9)
     return Cluster(cpu(has_bf16=has_fast_bf16(torch.device("cpu"))), cpu_ranks, 8 * 10**9, cpu_ranks, None)
 
 
@@ -170,13 +175,15 @@ def runs(device: str, at_once: int, only: list[str]) -> list[dict[str, Any]]:
         planned = {label: plan_case(Path(scratch, label), case, cluster, device) for label, case in cases.items()}
         started = {label: [pool.submit(train, *each[1:], cluster.ranks) for each in planned[label]] for label in cases}
         for label, case in cases.items():
-            print(f"{label}, {case.rows} rows of {case.length} tokens{' (held out)' * case.held_out}")
+            print(
+                f"{label}, {case.batch_size} sequences of {case.length} tokens{' (held out)' if case.held_out else ''}"
+            )
             measured = [run.result() for run in started[label]]
             for (estimate, *_), real in zip(planned[label], measured, strict=True):
                 ratio = estimate.total / real["memory"]
                 print(
                     f"  {in_units(estimate.total)} for {in_units(real['memory'])} ({ratio:.3f}x),",
-                    f"{estimate.seconds:.3f} s for {real['seconds']:.3f} s: {name(estimate, cluster.ranks)}",
+                    f"{estimate.seconds:.3f} s for {real['seconds']:.3f} s: {describe_layout(estimate, cluster.ranks)}",
                     flush=True,
                 )
                 predicted = {**estimate.memory, "memory": estimate.total, "seconds": estimate.seconds}
@@ -191,7 +198,7 @@ def runs(device: str, at_once: int, only: list[str]) -> list[dict[str, Any]]:
 
 
 def seventy() -> None:
-    """The whole command, imports included."""
+    """Times `phalanx plan` for a 70B model, imports included."""
     with tempfile.TemporaryDirectory() as scratch:
         write_job(Path(scratch), decoder("llama", 8192, 80, 28672, 64, 8, 128256))
         for devices, keys in ((16, []), (1024, []), (1024, ["batch_size=2048", "data.max_length=8192"])):
@@ -212,22 +219,22 @@ def seventy() -> None:
 
 
 def incident() -> None:
-    """BigScience's 52B GPT-2 on 16 hosts of four V100s, with ZeRO-3 offloaded to the hosts."""
+    """Plans BigScience's 52B GPT-2 on 16 nodes of four V100s, with ZeRO-3 offloaded to the CPU."""
     cluster = describe_cluster(64, "v100-32", "32GiB", 4, "187GiB")
     keys = "precision=fp16 zero.stage=3 zero.replicas=1 zero.offload_optimizer=cpu zero.offload_params=cpu "
     keys += f"tensor.size=1 pipeline.size=1 {RECOMPUTED} activation_offload=false"
     with tempfile.TemporaryDirectory() as scratch:
         path = write_job(Path(scratch), gpt2(8192, 64, 32, 50257))
-        for rows in (32, 16, 8):
-            overrides = [f"engine.{key}" for key in (*keys.split(), f"micro_batch_size={rows}")]
-            opened = open_job(path, [*overrides, f"batch_size={64 * rows}", "data.max_length=1024"])
+        for size in (32, 16, 8):
+            overrides = [f"engine.{key}" for key in (*keys.split(), f"micro_batch_size={size}")]
+            opened = open_job(path, [*overrides, f"batch_size={64 * size}", "data.max_length=1024"])
             estimator = Estimator(MetaModel(opened.job, open_config(opened.job.model), has_bf16=False), cluster.device)
             found = Search(estimator, cluster, find_pins(opened.job.engine, opened.pinned), 1024).leanest()
-            kinds = ", ".join(f"{kind} {in_units(size)}" for kind, size in found.memory.items() if size)
+            kinds = ", ".join(f"{kind} {in_units(part)}" for kind, part in found.memory.items() if part)
             verdict = "fits" if found.fits(cluster) else "does not fit"
             print(
-                f"micro-batch {rows} {verdict}: {in_units(found.total)} of {in_units(cluster.usable)} a card "
-                f"({kinds}), {in_units(4 * found.host)} a host, {found.seconds:.0f} s a step"
+                f"micro-batch {size} {verdict}: {in_units(found.total)} of {in_units(cluster.usable)} a GPU "
+                f"({kinds}), {in_units(4 * found.host)} a node, {found.seconds:.0f} s a step"
             )
 
 
@@ -239,7 +246,7 @@ if __name__ == "__main__":
     parser.add_argument("--at-once", type=int, help="runs side by side, which spoils their times; 4 on CUDA, else 1")
     parser.add_argument("--out", type=Path, help="a JSON file for the predicted and measured figures")
     options = parser.parse_args()
-    parts = options.parts or ["runs", *["seventy", "incident"] * (options.device == "cpu")]
+    parts = options.parts or (["runs", "seventy", "incident"] if options.device == "cpu" else ["runs"])
     transformers.logging.set_verbosity_error()
     if "runs" in parts:
         figures = runs(options.device, options.at_once or (4 if options.device == "cuda" else 1), options.case)

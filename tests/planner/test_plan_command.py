@@ -85,13 +85,13 @@ def test_the_text_calls_its_figures_estimates(tmp_path, plan):
         ("bloom", {}, 2, {1}, {1, 2}),  # it has no plan for tensor parallelism
     ],
 )
-def test_only_meshes_that_fit_the_model_are_listed(tmp_path, kind, sizes, devices, widths, depths):
+def test_only_meshes_that_fit_the_model_are_listed(tmp_path, kind, sizes, devices, tensor_sizes, pipeline_sizes):
     found = [each.layout for each in Planner(write_job(tmp_path, kind, sizes), devices=devices).ranked()]
-    assert ({each.tensor for each in found}, {each.pipeline for each in found}) == (widths, depths)
+    assert ({each.tensor for each in found}, {each.pipeline for each in found}) == (tensor_sizes, pipeline_sizes)
 
 
 def test_random_pins_are_kept_or_refused(tmp_path):
-    planner, dice = Planner(write_job(tmp_path), devices=8, per_host=4), random.Random(0)
+    planner, rng = Planner(write_job(tmp_path), devices=8, per_node=4), random.Random(0)
     choices = {"tensor": [1, 2, 3], "pipeline": [1, 2, 3], "stage": range(4), "replicas": [1, 2], "rows": [None, 1, 3]}
     choices |= {
         "recomputes": [False, True],
@@ -101,7 +101,7 @@ def test_random_pins_are_kept_or_refused(tmp_path):
     }
     planned = 0
     for _ in range(25):
-        planner.pins = {field: dice.choice(choices[field]) for field in dice.sample(sorted(choices), 3)}
+        planner.pins = {field: rng.choice(choices[field]) for field in rng.sample(sorted(choices), 3)}
         try:
             found = planner.ranked()
         except ConfigError:
@@ -117,7 +117,7 @@ def test_when_nothing_fits_each_remedy_that_it_names_does(tmp_path, plan):
     path, flags = write_job(tmp_path, sizes=EIGHT_B | {"num_hidden_layers": 8}), ["--host-memory", "8GB"]
     code, out, err = plan(path, "--devices", 1, "--memory", "16GB", *flags, "--json")
     assert (code, json.loads(out)["layouts"]) == (1, [])
-    memory, host = (re.search(each, err)[1] for each in (r"(.*) of memory a dev", r"(.*) of memory a host"))
+    memory, host = (re.search(each, err)[1] for each in (r"(.*) of memory a dev", r"(.*) of memory a node"))
     usual = {"memory": "16GB", "host_memory": "8GB"}
     assert (
         Planner(path, **usual | {"memory": memory}).ranked() and Planner(path, **usual | {"host_memory": host}).ranked()
@@ -129,7 +129,7 @@ def test_when_nothing_fits_each_remedy_that_it_names_does(tmp_path, plan):
     ("engine", "memory", "host"),
     [
         ({}, "16GB", "8GB"),
-        ({}, "8GB", "24GB"),  # more devices help only with more of a host's memory
+        ({}, "8GB", "24GB"),  # more devices help only with more host memory
         ({"train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": True}}, "16GB", "1GB"),  # the batch grows with them
     ],
 )
@@ -137,8 +137,8 @@ def test_the_devices_that_it_names_fit(tmp_path, plan, engine, memory, host):
     path = write_job(tmp_path, sizes=EIGHT_B | {"num_hidden_layers": 8}, engine=engine)
     common = path, "engine.pipeline.size=1", "--memory", memory
     err = plan(*common, "--devices", 1, "--host-memory", host)[2]
-    devices, per_host, host = re.search(r"(\d+) devices of .*, (\d+) a host with (.*)", err).groups()
-    assert plan(*common, "--devices", devices, "--per-host", per_host, "--host-memory", host)[0] == 0
+    devices, per_node, host = re.search(r"(\d+) devices of .*, (\d+) a node with (.*)", err).groups()
+    assert plan(*common, "--devices", devices, "--per-host", per_node, "--host-memory", host)[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_the_devices_that_it_names_fit(tmp_path, plan, engine, memory, host):
         ([], "--memory 80GB"),
         (["--gpu", "h100", "engine.tensor.size=4"], "4 does not divide the 2 key-value heads"),
         (["--gpu", "h100", "engine.tensor.size=16"], "more than the 4 devices"),
-        (["--gpu", "h100", "--per-host", 1, "engine.tensor.size=2"], "would span hosts"),
+        (["--gpu", "h100", "--per-host", 1, "engine.tensor.size=2"], "would span nodes"),
         (["--gpu", "h100", "model=./absent"], "there is no folder ./absent"),
         (["--gpu", "h100", "data.max_length=100000"], "beyond the 2048 positions"),
     ],
@@ -159,7 +159,7 @@ def test_a_mistake_is_named(tmp_path, plan, arguments, complaint):
     assert (code, out) == (2, "") and complaint in err
 
 
-def test_sizes_and_cards_are_read_as_people_write_them():
+def test_sizes_and_gpus_are_read_as_people_write_them():
     assert {parse_size(text, "") for text in ("80GB", "80 gb", "0.08TB", "80000MB", "80000000000")} == {80 * 10**9}
     assert {parse_size(text, "") for text in ("80GiB", "80G", "80g", "80 Gi", "81920M")} == {80 * 2**30}
     for text in ("", "GB", "-1GB", "0GB", "80 apples", "1,5GB", "80GB each"):

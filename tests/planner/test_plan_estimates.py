@@ -78,10 +78,13 @@ def test_model_state_and_buffers_are_what_the_engine_allocates(tmp_path, sizes, 
             assert state.gradients + state.buffers == pytest.approx(held["the rest"], rel=0.1), layout
 
 
-def real_peak(job, rows, recomputes):
-    """By the allocator's own events."""
+def real_peak(job, batch_size, recomputes):
+    """Returns the peak of a real forward and backward pass, from the allocator's own events."""
     base, model = build(job)
-    objective, ids = CausalLMLoss(base, LogitTransform()), torch.zeros(rows, job.data.max_length, dtype=torch.long)
+    objective, ids = (
+        CausalLMLoss(base, LogitTransform()),
+        torch.zeros(batch_size, job.data.max_length, dtype=torch.long),
+    )
     positions = torch.arange(job.data.max_length).remainder(32).expand_as(ids)
     for parameter in (p for p in model.parameters() if p.requires_grad):
         parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
@@ -115,6 +118,19 @@ def test_activations_are_those_of_a_real_pass(tmp_path, kind, sizes, overrides, 
     assert estimate.memory["activations"] == pytest.approx(real_peak(planner.job, 8, recomputes), rel=0.05)
 
 
+@pytest.mark.parametrize(
+    ("layers", "length", "has_launcher", "megabytes"),
+    [(2, 65536, False, 1750), (2, 65536, True, 1918), (8, 16384, False, 1700), (8, 32768, True, 2745)],
+)
+def test_long_sequences_on_the_cpu_take_the_memory_that_was_measured(tmp_path, layers, length, has_launcher, megabytes):
+    """The figures are resident peaks of `phalanx train` with glibc, on the model of benchmarks/lengths.py."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 1000, "max_position_embeddings": length}
+    ranks = 2 if has_launcher else 1
+    path = write_job(tmp_path, sizes=sizes | {"num_hidden_layers": layers}, batch_size=ranks)
+    planner = Planner(path, f"data.max_length={length}", "engine.precision=fp32", devices=ranks, gpu="cpu")
+    assert planner.estimate(Layout()).total == pytest.approx(megabytes * 1e6, rel=0.05)
+
+
 def test_traffic_is_that_of_a_ring(tmp_path):
     planner = Planner(write_job(tmp_path, sizes=WIDE | {"intermediate_size": 1536, "vocab_size": 5120}), devices=4)
     weights = 2 * sum(p.numel() for p in planner.meta_model.dtypes)
@@ -123,7 +139,9 @@ def test_traffic_is_that_of_a_ring(tmp_path):
     assert 2 < sent[3] < 3  # the last units are still gathered when backward begins
     hidden = 8 * 64 * 512 * 2
     split = Planner(write_job(tmp_path, sizes=WIDE), devices=2).estimate(Layout(tensor=2)).traffic
-    assert split["tensor"] == pytest.approx((4 * 4 + 2) * hidden, rel=0.01)  # four sums a block, and the vocabulary's
+    assert split["tensor"] == pytest.approx(
+        (4 * 4 + 2) * hidden, rel=0.01
+    )  # four all-reduces a block, and the vocabulary's
 
 
 def test_a_pipeline_has_the_bubble_and_the_activations_of_its_schedule(tmp_path):
@@ -131,21 +149,21 @@ def test_a_pipeline_has_the_bubble_and_the_activations_of_its_schedule(tmp_path)
         write_job(tmp_path, sizes=WIDE | {"num_hidden_layers": 32, "vocab_size": 64}, batch_size=64), devices=4
     )
     short, long, piled = (
-        planner.estimate(Layout(pipeline=4, schedule=schedule, rows=rows, recomputes=True))
-        for schedule, rows in (("1f1b", 8), ("1f1b", 1), ("gpipe", 1))
+        planner.estimate(Layout(pipeline=4, schedule=schedule, rows=size, recomputes=True))
+        for schedule, size in (("1f1b", 8), ("1f1b", 1), ("gpipe", 1))
     )
     assert (short.bubble, long.bubble) == pytest.approx((3 / 11, 3 / 67), abs=0.05)
     assert piled.memory["activations"] > 4 * long.memory["activations"]
 
 
-def test_offload_moves_state_from_the_card_to_the_host_or_the_disk(tmp_path):
+def test_offload_moves_state_from_the_gpu_to_the_host_or_the_disk(tmp_path):
     planner = Planner(write_job(tmp_path, sizes=WIDE), f"engine.zero.offload_dir={tmp_path}", devices=2)
     kept, on_host, on_disk = (
         planner.estimate(Layout(stage=3, offload_optimizer=place, offload_params=place))
         for place in ("none", "cpu", "disk")
     )
     [on_gpu] = planner.estimator.states(kept.layout, 2, 1)  # all gradients, of which the peak may see only some
-    state = on_gpu.lasting + on_gpu.parameters // 2  # a card keeps no bf16 copy beside its masters
+    state = on_gpu.lasting + on_gpu.parameters // 2  # a GPU keeps no bf16 copy beside its master weights
     assert (kept.host, kept.disk, on_disk.host, on_disk.disk, on_host.disk) == (0, 0, 0, state, 0)
     assert state <= on_host.host < 1.25 * state  # what is pinned is rounded up
     assert on_host.memory["optimizer"] == on_host.memory["parameters"] == 0

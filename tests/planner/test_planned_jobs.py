@@ -70,7 +70,7 @@ def test_auto_plans_again_if_the_last_layout_needs_a_folder_that_is_no_longer_na
     assert "this job finished" in again and "chose data 1" in longer and "resuming after step 2" in longer
 
 
-def test_a_job_that_cannot_fit_is_told_before_any_weight_or_row_is_read(tmp_path):
+def test_a_job_that_cannot_fit_is_told_before_any_weight_or_sample_is_read(tmp_path):
     huge = EIGHT_B | {"hidden_size": 2**17, "intermediate_size": 2**20, "num_hidden_layers": 4}
     path = write_job(tmp_path, sizes=huge, engine={"device": "cpu"})
     first, second = run_ranks(2, rank_runs, [path], [path, "engine=auto", "engine.device=cpu"])
@@ -79,32 +79,36 @@ def test_a_job_that_cannot_fit_is_told_before_any_weight_or_row_is_read(tmp_path
     assert second == [(2, "", "")] * 2
 
 
-def seats(count, hosts=1, cards=None, memory=80 * 10**9, host_memory=10**12):
-    def seat(rank):
-        card = (f"card {rank % cards}", "NVIDIA H100", memory, memory) if cards else (None, "", 0, 0)
-        return auto_layout._Seat(f"host {rank * hosts // count}", host_memory, host_memory // 4, *card, True, 1)
+def describe_ranks(count, nodes=1, gpus=None, memory=80 * 10**9, host_memory=10**12):
+    def describe(rank):
+        gpu = (f"GPU {rank % gpus}", "NVIDIA H100", memory, memory) if gpus else (None, "", 0, 0)
+        return auto_layout._RankResources(f"node {rank * nodes // count}", host_memory, host_memory // 4, *gpu, True, 1)
 
-    return [seat(rank) for rank in range(count)]
+    return [describe(rank) for rank in range(count)]
 
 
 @pytest.mark.parametrize(
-    ("places", "layout", "complaint"),
+    ("resources", "layout", "complaint"),
     [  # the model's state takes 44.7 GB
-        (seats(2, cards=2, memory=24 * 10**9), Layout(stage=3), None),
-        (seats(2, cards=1, memory=24 * 10**9), Layout(stage=3), "on a card that has 24.0 GB"),
-        (seats(2, cards=2, memory=32 * 10**9), Layout(stage=0), r"would fit with engine\."),
-        (seats(2, cards=2, memory=24 * 10**9), Layout(pipeline=2), None),
-        (seats(1, cards=1, host_memory=10**10), Layout(offload_optimizer="cpu"), "on a host that has 10.0 GB"),
-        (seats(4, hosts=2, host_memory=24 * 10**9), Layout(stage=3), None),  # little is free now, but it may be later
-        (seats(4, hosts=1, host_memory=24 * 10**9), Layout(stage=3), "on a host that has 24.0 GB"),
-        (seats(4, hosts=1, host_memory=48 * 10**9), Layout(data=1), None),  # idle ranks hold nothing
+        (describe_ranks(2, gpus=2, memory=24 * 10**9), Layout(stage=3), None),
+        (describe_ranks(2, gpus=1, memory=24 * 10**9), Layout(stage=3), "on a GPU that has 24.0 GB"),
+        (describe_ranks(2, gpus=2, memory=32 * 10**9), Layout(stage=0), r"would fit with engine\."),
+        (describe_ranks(2, gpus=2, memory=24 * 10**9), Layout(pipeline=2), None),
+        (describe_ranks(1, gpus=1, host_memory=10**10), Layout(offload_optimizer="cpu"), "on a node that has 10.0 GB"),
+        (
+            describe_ranks(4, nodes=2, host_memory=24 * 10**9),
+            Layout(stage=3),
+            None,
+        ),  # little is free now, but it may be later
+        (describe_ranks(4, nodes=1, host_memory=24 * 10**9), Layout(stage=3), "on a node that has 24.0 GB"),
+        (describe_ranks(4, nodes=1, host_memory=48 * 10**9), Layout(data=1), None),  # idle ranks hold nothing
     ],
 )
-def test_ranks_that_share_a_card_or_a_host_share_its_memory(tmp_path, places, layout, complaint):
+def test_ranks_that_share_a_gpu_or_a_node_share_its_memory(tmp_path, resources, layout, complaint):
     planner = Planner(
-        write_job(tmp_path, sizes=EIGHT_B | {"num_hidden_layers": 8}), gpu=None if places[0].card else "cpu"
+        write_job(tmp_path, sizes=EIGHT_B | {"num_hidden_layers": 8}), gpu=None if resources[0].gpu else "cpu"
     )
-    arguments = planner.estimator, auto_layout._cluster(places), places, layout, None, lambda _: planner.job
+    arguments = planner.estimator, auto_layout._cluster(resources), resources, layout, None, lambda _: planner.job
     check = functools.partial(auto_layout._require_room, *arguments)
     if complaint is None:
         assert check() is None

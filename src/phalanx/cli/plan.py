@@ -19,14 +19,14 @@ def _size(text: str) -> Any:
 def plan(
     context: typer.Context,
     job: Annotated[str, typer.Argument(metavar="JOB.yaml", help="The job's settings.")],
-    devices: Annotated[int, typer.Option(min=1, metavar="N", help="Cards, or CPU ranks, on all hosts.")],
+    devices: Annotated[int, typer.Option(min=1, metavar="N", help="GPUs, or CPU ranks, on all nodes.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As for train. The plan keeps what they name.")
     ] = None,
     memory: Annotated[str | None, _size("Of each device, as in 80GB. By default, that of --gpu.")] = None,
     gpu: Annotated[str | None, typer.Option(metavar="NAME", help="A preset such as h100 or a100-40, or cpu.")] = None,
-    per_host: Annotated[int | None, typer.Option(min=1, metavar="N", help="Devices of a host; by default 8.")] = None,
-    host_memory: Annotated[str | None, _size("Of each host; by default, twice that of its cards.")] = None,
+    per_host: Annotated[int | None, typer.Option(min=1, metavar="N", help="Devices of a node; by default 8.")] = None,
+    host_memory: Annotated[str | None, _size("Of each node; by default, twice that of its GPUs.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the layouts as JSON.")] = False,
 ) -> None:
     """Rank the layouts that fit, from the model's config alone."""
@@ -70,17 +70,19 @@ def plan(
         layouts = [formatting.as_json(each, engine, changes) for each, changes in zip(found, pasted, strict=True)]
         print(json.dumps({"layouts": layouts, "estimated": True, "would_fit": remedies}, indent=2))
     else:
-        print(
-            formatting.heading(meta_model, cluster),
-            *formatting.listing(found, pasted, devices) if found else (),
-            sep="\n",
-        )
+        print(formatting.heading(meta_model, cluster))
+        if found:
+            print(*formatting.listing(found, pasted, devices), sep="\n")
     for caveat in formatting.caveats(meta_model, next(iter(found), None)):
         print(caveat, file=sys.stderr)
     if not found:
         least = search.leanest()
-        need = f"{in_units(least.total)} a rank" + f" and {in_units(least.host)} of its host" * bool(least.host)
+        need = f"{in_units(least.total)} a rank"
+        if least.host:
+            need += f" and {in_units(least.host)} of host memory"
         print(f"phalanx: no layout fits; the leanest needs an estimated {need}", file=sys.stderr)
-        lead = "It would fit with any one of:" if remedies else "It needs more memory on both devices and hosts."
+        lead = (
+            "It would fit with any one of:" if remedies else "It needs more memory on both the devices and the nodes."
+        )
         print(lead, *remedies, sep="\n  ", file=sys.stderr)
         raise typer.Exit(NOTHING_FITS)

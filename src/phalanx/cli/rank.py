@@ -33,7 +33,7 @@ def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
                     job_group.say(remark)
                 fit = partial(
                     fit_job,
-                    team=job_group,
+                    job_group=job_group,
                     job_on=lambda ranks: open_job(path, overrides, ranks).job,
                     is_auto=opened.is_auto,
                     pinned=opened.pinned,

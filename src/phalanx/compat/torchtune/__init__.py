@@ -162,7 +162,7 @@ def _layout(keys: KeyReader, ranks: int | None) -> dict[str, Any]:
 
 
 def _clipping(keys: KeyReader) -> float | None:
-    """Returns the gradient clipping norm. An infinite limit is torchtune's way to log the norm, which a job always does."""
+    """Returns the clipping norm. An infinite one is torchtune's way to log the norm, which a job always does."""
     if str(keys.given.get("clip_grad_norm")) == "inf":
         keys.ignore("clip_grad_norm")
         return None

@@ -8,6 +8,8 @@ from phalanx.config import Config
 
 
 class Layout(NamedTuple):
+    """The values of the engine's `KEYS`, in their order."""
+
     data: Any = "auto"
     tensor: int = 1
     sequence_parallel: bool = False
@@ -33,7 +35,7 @@ class Layout(NamedTuple):
         return Config.from_mapping(values)
 
     def overrides(self, config: Config, *, every: bool, kept: Collection[str]) -> list[str]:
-        """Those that turn `config` into this layout, and the `kept` fields. `engine: auto` needs `every` one."""
+        """Returns the overrides that turn `config` into this layout, and those of the `kept` fields, or `every` one."""
         entries = zip(KEYS, self._fields, Layout.of(config), self, strict=True)
         named = ((key, new) for key, field, old, new in entries if every or field in kept or old != new)
         return [f"engine.{key}={'null' if value is None else str(value).lower()}" for key, value in named]
@@ -59,6 +61,6 @@ KEYS = (
 
 
 def find_pins(config: Config, pinned: Collection[str]) -> dict[str, Any]:
-    """The fields of a `Layout` that are not the plan's to choose, with their values."""
+    """Returns the fields of a `Layout` that the user has pinned, with their values."""
     named = zip(KEYS, Layout._fields, Layout.of(config), strict=True)
     return {field: value for key, field, value in named if key in pinned or key.partition(".")[0] in pinned}

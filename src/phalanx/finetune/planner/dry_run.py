@@ -18,7 +18,7 @@ from torch.fx.experimental import _config as shapes_config
 from phalanx.distributed.layout import even_run
 from phalanx.distributed.transports.single_rank import DONE
 from phalanx.errors import ConfigError, first_line
-from phalanx.finetune.planner.hardware import Device
+from phalanx.finetune.planner.hardware import DeviceSpec
 from phalanx.finetune.planner.meta_model import MetaModel
 from phalanx.finetune.planner.meter import Kernels, Meter
 from phalanx.finetune.tasks.sft.head import LogitTransform
@@ -31,8 +31,8 @@ from phalanx.runtime.device import HOST
 
 
 @dataclass
-class Section:
-    """What comes before the blocks, one block, or the head and the loss."""
+class SectionCost:
+    """The memory and time of one section of a model: what precedes the blocks, one block, or the head and the loss."""
 
     kept: int = 0  # bytes, from its forward to its backward
     peak: int = 0  # the most at any time, less what the sections before it keep
@@ -48,9 +48,10 @@ class UnplannableError(ConfigError):
     """The model's code needs values, which a plan does not have."""
 
 
-def rehearse(meta_model: MetaModel, tensor: TensorPlan, device: Device, **batch: Any) -> list[Section]:
+def dry_run(meta_model: MetaModel, tensor: TensorPlan, device: DeviceSpec, **batch: Any) -> list[SectionCost]:
+    """Returns the cost of each section of the model, for a micro-batch of `size` sequences of `length` tokens."""
     try:
-        return _rehearse(meta_model, tensor, device, **batch)
+        return _dry_run(meta_model, tensor, device, **batch)
     except Exception as error:  # whatever the model's own code raises
         model = type(meta_model.base).__name__
         raise UnplannableError(
@@ -58,18 +59,18 @@ def rehearse(meta_model: MetaModel, tensor: TensorPlan, device: Device, **batch:
         ) from error
 
 
-def _rehearse(
-    meta_model: MetaModel, tensor: TensorPlan, device: Device, *, rows: int, length: int, recomputes: bool
-) -> list[Section]:
+def _dry_run(
+    meta_model: MetaModel, tensor: TensorPlan, device: DeviceSpec, *, size: int, length: int, recomputes: bool
+) -> list[SectionCost]:
     meter = Meter(device, packed=meta_model.job.data.packed)
     blocks, kernels = meta_model.blocks, Kernels(device, meter)
-    marks, peers = _Marks(meter), _Peers(tensor.size, length, device, meter)
-    peers.marks, model, base = marks, meta_model.model, meta_model.base
-    firsts: dict[Any, nn.Module] = {}
-    stand_ins = {block: firsts.setdefault(meta_model.kinds[block], block) for block in blocks[1:-1]}
-    sections = {block: Section() for block in blocks if stand_ins.get(block, block) is block}
-    front, back = marks.current, Section()
-    mesh: Any = SimpleNamespace(tensor=peers, tensor_host=peers, device=HOST, idle=False, warn=lambda _: None)
+    tracker, group = _SectionTracker(meter), _FakeTensorGroup(tensor.size, length, device, meter)
+    group.tracker, model, base = tracker, meta_model.model, meta_model.base
+    first_of_kind: dict[Any, nn.Module] = {}
+    representatives = {block: first_of_kind.setdefault(meta_model.kinds[block], block) for block in blocks[1:-1]}
+    sections = {block: SectionCost() for block in blocks if representatives.get(block, block) is block}
+    front, back = tracker.current, SectionCost()
+    mesh: Any = SimpleNamespace(tensor=group, tensor_host=group, device=HOST, idle=False, warn=lambda _: None)
     cap = getattr(base.config.get_text_config(), "final_logit_softcapping", None)
     objective = CausalLMLoss(base, LogitTransform(cap=cap) if type(base.get_output_embeddings()) is nn.Linear else None)
     objective.fuses, objective.on_gpu = meta_model.job.engine.fuse_layers, device.is_gpu
@@ -88,26 +89,25 @@ def _rehearse(
         recomputing = recomputers(model) if recomputes else {}
         for block in blocks:
             if block in sections:
-                wrap_method(
-                    block, "forward", partial(_within, kernels), undo, Order.RECOMPUTE
-                )  # a recomputation has no modes
+                # Torch's function modes are not active in a recomputation, so each block enters this one itself.
+                wrap_method(block, "forward", partial(_within, kernels), undo, Order.RECOMPUTE)
                 if block in recomputing:
                     wrap_method(block, "forward", recomputing[block], undo, Order.RECOMPUTE)
             after = back if block is blocks[-1] else None
-            wrap_method(block, "forward", partial(marks.around, sections.get(block), after), undo, Order.ENTRY)
+            wrap_method(block, "forward", partial(tracker.around, sections.get(block), after), undo, Order.ENTRY)
         every_token_trains = shapes_config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]
         for scope in (objective.installed(), every_token_trains, meter):
             undo.enter_context(scope)
         undo.callback(setattr, torch, "autocast", torch.autocast)
         vars(torch)["autocast"] = lambda *_, **__: nullcontext()  # it refuses the meta device, even to be off
-        ids = torch.zeros(rows, length, dtype=torch.long, device="meta")
+        ids = torch.zeros(size, length, dtype=torch.long, device="meta")
         inputs = {"input_ids": ids} | ({"position_ids": ids.clone()} if meta_model.job.data.packed else {})
         with kernels, split.keeping_logits():
             loss, _ = objective(model(**inputs), {"labels": ids.clone()})
-        marks.turn()
+        tracker.begin_backward()
         loss.backward()
-        marks.enter(front)
-    return [front, *(sections[stand_ins.get(block, block)] for block in blocks), back]
+        tracker.enter(front)
+    return [front, *(sections[representatives.get(block, block)] for block in blocks), back]
 
 
 def _drop_gradient(parameter: Tensor) -> None:
@@ -119,15 +119,15 @@ def _within(kernels: Kernels, forward: Callable[..., Any], /, *args: Any, **kwar
         return forward(*args, **kwargs)
 
 
-class _Marks:
-    """Books the meter's readings to the section in which they were taken."""
+class _SectionTracker:
+    """Adds the meter's readings to the section in which they were taken."""
 
     def __init__(self, meter: Meter) -> None:
-        self._meter, self.current, self._in_backward = meter, Section(), False
+        self._meter, self.current, self._in_backward = meter, SectionCost(), False
         self._floors = {id(self.current): 0}  # what was live when each began
         self._wrap: Callable[[Tensor], Any] = lambda hidden: hidden
 
-    def enter(self, section: Section) -> None:
+    def enter(self, section: SectionCost) -> None:
         meter, current = self._meter, self.current
         floor = self._floors[id(current)]
         current.peak = max(current.peak, meter.peak - floor)
@@ -140,12 +140,18 @@ class _Marks:
         self._floors.setdefault(id(section), meter.live)
         self.current, meter.peak, meter.largest, meter.seconds = section, meter.live, 0, 0.0
 
-    def turn(self) -> None:
+    def begin_backward(self) -> None:
         self.enter(self.current)
         self._in_backward = True
 
     def around(
-        self, section: Section | None, after: Section | None, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self,
+        section: SectionCost | None,
+        after: SectionCost | None,
+        forward: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         hidden = args[0] if args else kwargs["hidden_states"]
         if section is None:
@@ -168,13 +174,13 @@ class _Marks:
         return output
 
 
-class _Peers:
-    """Stands for the first rank's tensor group, and only counts what it would send."""
+class _FakeTensorGroup:
+    """Takes the place of the first rank's tensor group, and only counts the bytes that it would send."""
 
     rank = 0
-    marks: _Marks
+    tracker: _SectionTracker
 
-    def __init__(self, size: int, length: int, device: Device, meter: Meter) -> None:
+    def __init__(self, size: int, length: int, device: DeviceSpec, meter: Meter) -> None:
         self.size, self._length, self._device, self._meter = size, length, device, meter
 
     def all_reduce(self, tensor: Tensor, **_: Any) -> Any:
@@ -187,12 +193,12 @@ class _Peers:
         return self._send(full.nbytes)
 
     def exchange(self, _: Any, **__: Any) -> list[int]:
-        """Each rank's part of the sequence."""
+        """Returns the length of each rank's part of the sequence."""
         self._meter.seconds += self._device.latency
         return [even_run(self._length, self.size, rank)[1] for rank in range(self.size)]
 
     def _send(self, size: int) -> Any:
         sent = size * (self.size - 1) / self.size
-        self.marks.current.sent += sent
+        self.tracker.current.sent += sent
         self._meter.seconds += sent / self._device.link + self._device.latency * (self.size - 1).bit_length()
         return DONE

@@ -1,4 +1,4 @@
-"""A plan as text and as JSON."""
+"""Formats a plan as text and as JSON."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,16 +31,16 @@ def as_json(estimate: Estimate, engine: Config, overrides: Sequence[str]) -> dic
 
 def heading(meta_model: MetaModel, cluster: Cluster) -> str:
     job, device = meta_model.job, cluster.device
-    weights, trained = (
-        sum(p.numel() for p in meta_model.dtypes if p.requires_grad or every) for every in (True, False)
-    )
-    hosts = f", {cluster.per_host} a host"
+    weights = sum(p.numel() for p in meta_model.dtypes)
+    trained = sum(p.numel() for p in meta_model.dtypes if p.requires_grad)
+    trainable = f", of which {trained:,} train" if trained < weights else ""
+    nodes = f", {cluster.per_node} a node"
     if cluster.host_memory:
-        hosts += f" with {in_units(cluster.host_memory)}"
+        nodes += f" with {in_units(cluster.host_memory)}"
     return (
-        f"{job.model}: {weights:,} weights{f', of which {trained:,} train' * (trained < weights)}; "
-        f"{job.batch_size} rows of {meta_model.length} tokens a step, in {meta_model.precision}\n"
-        f"{cluster.ranks} x {in_units(cluster.memory)} ({in_units(cluster.usable)} usable){hosts}, "
+        f"{job.model}: {weights:,} weights{trainable}; "
+        f"{job.batch_size} sequences of {meta_model.length} tokens a step, in {meta_model.precision}\n"
+        f"{cluster.ranks} x {in_units(cluster.memory)} ({in_units(cluster.usable)} usable){nodes}, "
         f"at the speeds of {device.name}"
     )
 
@@ -48,39 +48,48 @@ def heading(meta_model: MetaModel, cluster: Cluster) -> str:
 def caveats(meta_model: MetaModel, best: Estimate | None) -> Iterator[str]:
     job = meta_model.job
     if isinstance(job.data.max_length, str):
-        yield f"warning: a plan reads no data, and takes rows to have {meta_model.length} tokens; set data.max_length"
+        yield f"warning: a plan reads no data, and assumes sequences of {meta_model.length} tokens; set data.max_length"
     if best and job.batch_size < best.data:
-        yield f"warning: batch_size {job.batch_size} gives rows to only that many of the {best.data} data ranks"
+        yield f"warning: batch_size {job.batch_size} gives data to only that many of the {best.data} data ranks"
 
 
 def listing(found: Sequence[Estimate], overrides: Sequence[Sequence[str]], ranks: int) -> Iterator[str]:
     yield "Every figure is an estimate, for one rank and one step."
     for number, (each, changes) in enumerate(zip(found[:_SHOWN], overrides, strict=False), 1):
-        away = _parts({"on the host": each.host, "on disk": each.disk})
-        yield f"\n{number}. {name(each, ranks)}"
+        offloaded = _parts({"in host memory": each.host, "on disk": each.disk})
+        yield f"\n{number}. {describe_layout(each, ranks)}"
         yield f"   time     {each.seconds:.3g} s, bubble {each.bubble:.0%}"
-        yield f"   memory   {in_units(each.total)}: {_parts(each.memory, _ALWAYS)}" + f"; {away}" * bool(away)
+        memory = f"   memory   {in_units(each.total)}: {_parts(each.memory, _ALWAYS)}"
+        yield f"{memory}; {offloaded}" if offloaded else memory
         yield f"   traffic  {_parts(each.traffic) or 'none'}"
         yield f"   paste    {shlex.join(changes) or 'nothing: the job has this layout'}"
-    if found[_SHOWN:]:
+    if len(found) > _SHOWN:
         yield f"\n--json lists all {len(found)} layouts."
 
 
-def name(estimate: Estimate, ranks: int) -> str:
-    layout, count, rows = estimate.layout, estimate.micro_batches, estimate.rows
+def describe_layout(estimate: Estimate, ranks: int) -> str:
+    layout, count, size = estimate.layout, estimate.micro_batches, estimate.micro_batch_size
+    parts = [f"data {estimate.data} with ZeRO-{layout.stage}"]
+    if layout.replicas > 1:
+        parts[-1] += f" in {layout.replicas} replicas"
+    if layout.tensor > 1:
+        parts.append(f"tensor {layout.tensor}")
+        if layout.sequence_parallel:
+            parts[-1] += " with sequence parallelism"
+    if layout.pipeline > 1:
+        parts.append(f"pipeline {layout.pipeline} ({layout.schedule})")
+    parts.append(f"{count} {'micro-batches' if count > 1 else 'micro-batch'} of size {size}")
+    if layout.recomputes:
+        parts.append("activation checkpointing")
+    for kind, place in (("optimizer", layout.offload_optimizer), ("parameters", layout.offload_params)):
+        if place != "none":
+            parts.append(f"{kind} on {place}")
+    if layout.offloads_activations:
+        parts.append("activations offloaded")
     idle = ranks - estimate.data * layout.tensor * layout.pipeline
-    parts = [
-        f"data {estimate.data} with ZeRO-{layout.stage}" + f" in {layout.replicas} replicas" * (layout.replicas > 1),
-        (f"tensor {layout.tensor}" + " with the sequence split" * layout.sequence_parallel) * (layout.tensor > 1),
-        f"pipeline {layout.pipeline} ({layout.schedule})" * (layout.pipeline > 1),
-        f"{count} micro-batch{'es' * (count > 1)} of {rows} row{'s' * (rows > 1)}",
-        "recomputed" * layout.recomputes,
-        f"optimizer on {layout.offload_optimizer}" * (layout.offload_optimizer != "none"),
-        f"parameters on {layout.offload_params}" * (layout.offload_params != "none"),
-        "activations offloaded" * layout.offloads_activations,
-        f"{idle} idle" * (idle > 0),
-    ]
-    return ", ".join(filter(None, parts))
+    if idle > 0:
+        parts.append(f"{idle} idle")
+    return ", ".join(parts)
 
 
 def _parts(sizes: Mapping[str, int], always: Sequence[str] = ()) -> str:

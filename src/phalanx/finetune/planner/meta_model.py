@@ -1,4 +1,4 @@
-"""A job's model on the meta device, from its config.json alone, and the engine's own plans for cutting it."""
+"""A job's model on the meta device, from its config.json alone, and the engine's own plans for splitting it."""
 
 import os
 from collections.abc import Collection
@@ -25,8 +25,9 @@ from phalanx.parallel.zero.units import UnitPlan, plan_units
 
 
 def find_config(name: str) -> ModelSource | None:
-    """A source without a tokenizer. None if the job would refuse the model."""
-    is_folder = os.path.isdir(folder := os.path.expanduser(name))
+    """Returns a model's source without its tokenizer, or None if the job would refuse the model."""
+    folder = os.path.expanduser(name)
+    is_folder = os.path.isdir(folder)
     place = folder if is_folder else name
     for online in (False, True):
         if not online or (not is_folder and is_repo_id(name) and hub_answers(name, "config.json", "model")):
@@ -54,7 +55,7 @@ class MetaModel:
 
     @cached_property
     def blocks(self) -> list[nn.Module]:
-        """Those of the language model. A vision tower's hold weights, and never run."""
+        """The blocks of the language model. A vision tower's hold weights, and never run."""
         decoder = self.base.get_decoder()
         return find_blocks(decoder if isinstance(decoder, nn.Module) else self.base)
 
@@ -64,7 +65,7 @@ class MetaModel:
 
     @cached_property
     def kinds(self) -> dict[nn.Module, Any]:
-        """Equal for blocks that are alike."""
+        """A key for each block, which is equal for blocks that are alike."""
         members = self.members.items()
         return {block: (type(block), *((p.shape, p.requires_grad) for p in found)) for block, found in members}
 
@@ -78,7 +79,7 @@ class MetaModel:
         return [1, *[size / total for size in accumulate(sizes)][::-1]]
 
     def parameters_of(self, blocks: Collection[nn.Module]) -> list[nn.Parameter]:
-        """With all those outside any block."""
+        """Returns the parameters of these blocks, and all that are outside any block."""
         others = {p for block, found in self.members.items() if block not in blocks for p in found}
         others -= {p for block in blocks for p in self.members[block]}
         return [parameter for parameter in self.dtypes if parameter not in others]
@@ -91,11 +92,12 @@ class MetaModel:
         config = self.job.engine.pipeline.model_copy(update={"size": size, "schedule": schedule})
         return plan_pipeline(self.model, config, recomputers(self.model) if recomputes else ()) if size > 1 else None
 
-    def _plan_units(self, *cuts: Any) -> list[tuple[UnitPlan, dict[nn.Parameter, int]]]:
-        """By rank of the pipeline: its own units, and the parameters that several ranks hold, with their number."""
-        holders = plan.holders if (plan := self.pipeline(*cuts)) else {}
+    def _plan_units(self, *pipeline: Any) -> list[tuple[UnitPlan, dict[nn.Parameter, int]]]:
+        """Returns each pipeline rank's own ZeRO units, and its replicated parameters with their number of copies."""
+        plan = self.pipeline(*pipeline)
+        holders = plan.holders if plan else {}
         by_rank = []
-        for rank in range(cuts[0]):
+        for rank in range(pipeline[0]):
             others = {p: ranks for p, ranks in holders.items() if ranks != (rank,)}
             copied = {p: len(ranks) for p, ranks in others.items() if rank in ranks}
             by_rank.append((plan_units(self.model, {}, others), copied))

@@ -11,13 +11,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from phalanx.finetune.planner.hardware import Device
+from phalanx.finetune.planner.hardware import DeviceSpec
 from phalanx.model.fusion import causal_attention, rms_norm, rotate, swiglu
 from phalanx.model.fusion.attention.operator import attention
 
 aten = torch.ops.aten
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.addmm_.default, aten.bmm.default, aten.baddbmm.default)
-_ATTENTION = {  # with the products of each, the place of its query, and that of `is_causal`
+_MATMULS = (aten.mm.default, aten.addmm.default, aten.addmm_.default, aten.bmm.default, aten.baddbmm.default)
+_ATTENTION = {  # with the matmuls of each, the place of its query, and that of `is_causal`
     aten._scaled_dot_product_flash_attention_for_cpu.default: (2, 0, 4),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (5, 1, 7),
 }
@@ -25,7 +25,7 @@ _OUR_ATTENTION = {  # with the matmuls of each, and the place of its query
     torch.ops.phalanx.attend.default: (2, 0),
     torch.ops.phalanx.attend_backward.default: (5, 4),
 }
-_ATTENTION_RATE = 0.5  # of that of plain matrix products
+_ATTENTION_RATE = 0.5  # of that of a plain matmul
 _BACKWARD = 2.5  # times the forward pass of a fused kernel
 _UNWRITTEN = (
     aten.empty.memory_format,
@@ -39,9 +39,9 @@ _results: dict[Any, Any] = {}  # shapes, strides and types by call, since torch 
 
 
 class Meter(TorchDispatchMode):
-    """`live` and `peak` count what was allocated inside it."""
+    """Counts the bytes that are allocated inside it (`live`, `peak`), and the `seconds` that the device would take."""
 
-    def __init__(self, device: Device, *, packed: bool) -> None:
+    def __init__(self, device: DeviceSpec, *, packed: bool) -> None:
         super().__init__()
         self._device, self._packed = device, packed
         self.live = self.peak = self.largest = 0
@@ -50,7 +50,7 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is aten._local_scalar_dense.default and args[0].is_meta:
-            # What transformers asks of a batch is whether each row is one document.
+            # What transformers asks of a batch is whether each sequence is one document.
             return not self._packed if args[0].dtype == torch.bool else 1
         if func is aten.equal.default:
             return True
@@ -61,7 +61,8 @@ class Meter(TorchDispatchMode):
         known = [tensor.untyped_storage() for tensor in inputs]
         for storage in (tensor.untyped_storage() for tensor in outputs if tensor.is_meta):
             if not any(storage is other for other in known):
-                self.live += (size := storage.nbytes())
+                size = storage.nbytes()
+                self.live += size
                 self.largest = max(self.largest, size)
                 weakref.finalize(storage, self._free, size).atexit = False
         # Under a mode, autograd sums two gradients into a third tensor. Otherwise it does so in place.
@@ -78,17 +79,17 @@ class Meter(TorchDispatchMode):
 
     def _spend(self, func: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         device, flops = self._device, 0.0
-        if func in _PRODUCTS:
+        if func in _MATMULS:
             flops = 2 * outputs[0].numel() * inputs[-2].shape[-1]
         elif func in _ATTENTION:
-            products, query, causal = _ATTENTION[func]
+            matmuls, query, causal = _ATTENTION[func]
             share = 0.5 if args[causal:] and args[causal] else 1
-            flops = 2 * products * args[query].numel() * args[query + 1].shape[-2] * share / _ATTENTION_RATE
-        elif func in _OUR_ATTENTION:  # as if each row were one document
-            products, query = _OUR_ATTENTION[func]
+            flops = 2 * matmuls * args[query].numel() * args[query + 1].shape[-2] * share / _ATTENTION_RATE
+        elif func in _OUR_ATTENTION:  # as if each sequence were one document
+            matmuls, query = _OUR_ATTENTION[func]
             length, window = args[query].shape[2], args[-3]
             keys = length / 2 if window is None else window * (1 - window / (2 * length))  # of an average query
-            flops = 2 * products * args[query].numel() * keys / _ATTENTION_RATE
+            flops = 2 * matmuls * args[query].numel() * keys / _ATTENTION_RATE
         elif func is aten.embedding.default:
             inputs = outputs
         computing = flops and flops / flop_rate(device, outputs[0].dtype)
@@ -96,7 +97,7 @@ class Meter(TorchDispatchMode):
         self.seconds += max(computing, moving, device.call) if device.is_gpu else computing + moving + device.call
 
 
-def flop_rate(device: Device, dtype: torch.dtype) -> float:
+def flop_rate(device: DeviceSpec, dtype: torch.dtype) -> float:
     is_fast = device.has_bf16 if dtype == torch.bfloat16 else dtype == torch.float16 and device.is_gpu
     return device.half if is_fast else device.single
 
@@ -127,7 +128,7 @@ def _outline(value: Any) -> Any:
 class Kernels(TorchFunctionMode):
     """Where torch picks a kernel by the device, picks one that keeps what the real device's keeps."""
 
-    def __init__(self, device: Device, meter: Meter) -> None:
+    def __init__(self, device: DeviceSpec, meter: Meter) -> None:
         super().__init__()
         self._device, self._meter = device, meter
 
@@ -148,7 +149,7 @@ class Kernels(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _charged(self, kernel: Callable[..., Tensor], args: Any) -> Tensor:
-        """The meter sees what one of our own kernels allocates, but not its work."""
+        """Runs one of our own kernels and adds its time, since the meter sees only what it allocates."""
         out, device, meter = kernel(*args), self._device, self._meter
         seconds = sum(tensor.nbytes for tensor in _tensors([*args[:3], out])) / device.bandwidth
         meter.seconds += seconds
@@ -167,10 +168,10 @@ def _fused_attention(
 
 
 class _Experts(torch.autograd.Function):
-    """Each row times the matrix of one expert. On the meta device, torch has this in bf16 alone."""
+    """Multiplies each row by the matrix of one expert. On the meta device, torch has this in bf16 alone."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, meter: Meter, device: Device) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, meter: Meter, device: DeviceSpec) -> Tensor:
         flops = 2 * len(rows) * math.prod(weights.shape[1:])
         ctx.meter, ctx.seconds = meter, max(flops / flop_rate(device, rows.dtype), weights.nbytes / device.bandwidth)
         ctx.shapes = rows.shape, weights.shape

@@ -1,7 +1,7 @@
-"""Goes through the layouts that the engine accepts, and passes over those that a neighbour shows to be no better.
+"""Searches the layouts that the engine accepts, and skips those that a neighbour shows to be no better.
 
 Within one mesh and one way to shard, a larger micro-batch is taken while it fits and pays, and work is recomputed or
-moved only if memory holds the micro-batch back. A pipeline gets a micro-batch for each rank, if there are the rows.
+offloaded only if memory limits the micro-batch. A pipeline gets a micro-batch for each rank, if the batch allows.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,45 +16,62 @@ from phalanx.finetune.planner.candidate import Layout
 from phalanx.finetune.planner.estimate import Estimate, Estimator
 from phalanx.finetune.planner.hardware import Cluster
 
-_DEEPEST = 32  # ranks of a pipeline
-_QUICK_CUT = 128  # blocks times ranks. A larger pipeline takes seconds to cut, so it must first show promise:
-_WITHIN, _DEPTHS = 1.1, 2  # even stages would be this near the best time so far, and it is of the first few sizes
-_SHARDING_HOSTS = (1, 4, 16)  # hosts that hold one copy of the state between them, where that is not all
+_MAX_PIPELINE_SIZE = 32
+# Beyond this many blocks times ranks, a pipeline takes seconds to partition. It is then tried only if even stages
+# would come within a factor of the best time so far, and only at a few sizes.
+_QUICK_TO_PARTITION = 128
+_PROMISING_FACTOR = 1.1
+_MAX_SLOW_SIZES = 2
+_SHARDING_NODES = (1, 4, 16)  # nodes that hold one copy of the state between them, where that is not all
 _GAIN = 0.99  # a larger micro-batch must take no more than this share of the time
 _SECONDS = attrgetter("seconds")
 
 
 class Search:
+    """The layouts of one job on one cluster. `pins` are the fields of a `Layout` that the user has fixed."""
+
     def __init__(self, estimator: Estimator, cluster: Cluster, pins: Mapping[str, Any], length: int) -> None:
         self._estimator, self._cluster, self._pins, self._length = estimator, cluster, pins, length
         self._refusals: list[Exception] = []
 
     def ranked(self) -> list[Estimate]:
-        """The fastest of each kind that fits, best first."""
-        meshes = [(width, depth) for width in self._widths() for depth in self._depths(width)]
-        found = [each for width, depth in meshes if depth == 1 for each in self._of_mesh(width, 1)]
-        promises = {mesh: self._promise(*mesh) for mesh in meshes if mesh[1] > 1}
-        cut: set[int] = set()
-        for width, depth in sorted(promises, key=promises.__getitem__):
-            promise, best = promises[width, depth], min(map(_SECONDS, found), default=inf)
-            is_quick = len(self._estimator.meta_model.blocks) * depth <= _QUICK_CUT
-            if is_quick or (promise < _WITHIN * best and len(cut | {depth}) <= _DEPTHS):
-                cut |= set() if is_quick else {depth}
-                found += self._of_mesh(width, depth)
+        """Returns the fastest layout of each kind that fits, best first."""
+        meshes = [
+            (tensor_size, pipeline_size)
+            for tensor_size in self._tensor_sizes()
+            for pipeline_size in self._pipeline_sizes(tensor_size)
+        ]
+        found = [
+            each
+            for tensor_size, pipeline_size in meshes
+            if pipeline_size == 1
+            for each in self._search_mesh(tensor_size, 1)
+        ]
+        best_cases = {mesh: self._best_case_seconds(*mesh) for mesh in meshes if mesh[1] > 1}
+        slow_sizes: set[int] = set()
+        for tensor_size, pipeline_size in sorted(best_cases, key=best_cases.__getitem__):
+            best_case, best = best_cases[tensor_size, pipeline_size], min(map(_SECONDS, found), default=inf)
+            is_quick = len(self._estimator.meta_model.blocks) * pipeline_size <= _QUICK_TO_PARTITION
+            if is_quick or (
+                best_case < _PROMISING_FACTOR * best and len(slow_sizes | {pipeline_size}) <= _MAX_SLOW_SIZES
+            ):
+                if not is_quick:
+                    slow_sizes.add(pipeline_size)
+                found += self._search_mesh(tensor_size, pipeline_size)
         if not found and (leanest := self.leanest()).fits(self._cluster):
             found.append(leanest)
         return sorted(found, key=lambda each: (each.seconds, each.total))
 
     def leanest(self) -> Estimate:
-        """The least on a device that leaves the host within its memory. Raises if the pins allow no layout."""
+        """Returns the layout with the least device memory that fits in host memory. Raises if the pins allow none."""
         found = []
-        for width in self._widths():
-            for depth in self._depths(width)[:1]:
-                layouts = list(self._shardings(width, depth))
+        for tensor_size in self._tensor_sizes():
+            for pipeline_size in self._pipeline_sizes(tensor_size)[:1]:
+                layouts = list(self._shardings(tensor_size, pipeline_size))
                 most = max((layout.stage for layout in layouts), default=0)
                 for layout in (each for each in layouts if each.stage == most or each.data_size(self._ranks) == 1):
                     with self._noting_refusals():
-                        savers = self._savers(layout)[-2:]
+                        savers = self._activation_savers(layout)[-2:]
                         found += [self._estimate(each._replace(rows=self._pins.get("rows", 1))) for each in savers]
         if not found:
             raise next(iter(self._refusals), ConfigError(f"the overrides allow no layout on {self._ranks} devices"))
@@ -67,38 +84,38 @@ class Search:
     def _options(self, field: str, options: Sequence[Any]) -> list[Any]:
         return [self._pins[field]] if field in self._pins else list(options)
 
-    def _widths(self) -> list[int]:
-        per_host, on_one = self._cluster.per_host, self._ranks <= self._cluster.per_host
-        widths = self._options("tensor", [n for n in _divisors(self._ranks) if per_host % n == 0])
-        if not on_one and per_host % widths[0]:
-            raise ConfigError(f"tensor.size: groups of {widths[0]} would span hosts of {per_host} devices")
-        return widths
+    def _tensor_sizes(self) -> list[int]:
+        per_node, on_one_node = self._cluster.per_node, self._ranks <= self._cluster.per_node
+        tensor_sizes = self._options("tensor", [n for n in _divisors(self._ranks) if per_node % n == 0])
+        if not on_one_node and per_node % tensor_sizes[0]:
+            raise ConfigError(f"tensor.size: groups of {tensor_sizes[0]} would span nodes of {per_node} devices")
+        return tensor_sizes
 
-    def _depths(self, width: int) -> list[int]:
-        """Those that leave no rank idle, unless the pins do."""
+    def _pipeline_sizes(self, tensor_size: int) -> list[int]:
+        """Returns the pipeline sizes that leave no rank idle, unless the pins do."""
         data = self._pins.get("data", "auto")
-        room = self._ranks // (width * (1 if data == "auto" else data))
-        deepest = min(len(self._estimator.meta_model.blocks), _DEEPEST)
-        depths = self._options("pipeline", [n for n in _divisors(room) if n <= deepest])
-        if "pipeline" in self._pins and "tensor" not in self._pins and width > 1 and room % depths[0]:
+        room = self._ranks // (tensor_size * (1 if data == "auto" else data))
+        largest = min(len(self._estimator.meta_model.blocks), _MAX_PIPELINE_SIZE)
+        pipeline_sizes = self._options("pipeline", [n for n in _divisors(room) if n <= largest])
+        if "pipeline" in self._pins and "tensor" not in self._pins and tensor_size > 1 and room % pipeline_sizes[0]:
             return []
-        if room < max(depths, default=1):
+        if room < max(pipeline_sizes, default=1):
             self._refusals.append(ConfigError(f"the overrides ask for more than the {self._ranks} devices"))
-        return [depth for depth in depths if depth <= room]
+        return [pipeline_size for pipeline_size in pipeline_sizes if pipeline_size <= room]
 
-    def _shardings(self, width: int, depth: int) -> Iterator[Layout]:
-        """Without offload first."""
+    def _shardings(self, tensor_size: int, pipeline_size: int) -> Iterator[Layout]:
+        """Yields the ways to shard and offload the model state on this mesh, those without offload first."""
         cluster, pins = self._cluster, self._pins
-        mesh = Layout(pins.get("data", "auto"), width, pipeline=depth)
+        mesh = Layout(pins.get("data", "auto"), tensor_size, pipeline=pipeline_size)
         data = mesh.data_size(self._ranks)
-        places = ["cpu"] * cluster.device.is_gpu + ["disk"] * bool(
-            self._estimator.meta_model.job.engine.zero.offload_dir
-        )
-        groups = [hosts * cluster.per_host // width for hosts in _SHARDING_HOSTS if depth == 1]
+        places = ["cpu"] if cluster.device.is_gpu else []
+        if self._estimator.meta_model.job.engine.zero.offload_dir:
+            places.append("disk")
+        groups = [nodes * cluster.per_node // tensor_size for nodes in _SHARDING_NODES if pipeline_size == 1]
         for optimizer, parameters, schedule, stage, replicas in product(
             self._options("offload_optimizer", ["none", *places]),
             self._options("offload_params", ["none", *places]),
-            self._options("schedule", ["1f1b", "zbv"] if depth > 1 else ["auto"]),
+            self._options("schedule", ["1f1b", "zbv"] if pipeline_size > 1 else ["auto"]),
             self._options("stage", range(4)),
             self._options("replicas", [1, *(data // size for size in groups if 1 < size < data and data % size == 0)]),
         ):
@@ -107,24 +124,30 @@ class Search:
                 continue
             if parameters != "none" and stage != 3:
                 continue
-            # One data rank has nothing to shard, and a pipeline gathers and reduces once at any stage.
-            stages = (0,) if data == 1 else (0, 1) if depth > 1 else range(4) if optimizer == "none" else (2, 3)
+            # One data rank has nothing to shard, and a pipeline all-gathers and reduces once at any stage.
+            if data == 1:
+                stages: Sequence[int] = (0,)
+            elif pipeline_size > 1:
+                stages = (0, 1)
+            else:
+                stages = range(4) if optimizer == "none" else (2, 3)
             usual = {
                 "stage": stage in stages or parameters != "none" or pins.get("replicas", 1) > 1,
                 "replicas": replicas == 1 or (stage == 3 and optimizer == "none"),
-                "offload_optimizer": optimizer == "none" or depth == 1 or "pipeline" in pins,
-                "offload_params": parameters == "none" or (parameters == optimizer and depth == 1),
+                "offload_optimizer": optimizer == "none" or pipeline_size == 1 or "pipeline" in pins,
+                "offload_params": parameters == "none" or (parameters == optimizer and pipeline_size == 1),
             }
             if all(is_usual or field in pins for field, is_usual in usual.items()):
                 yield mesh._replace(schedule=schedule, stage=stage, replicas=replicas)._replace(
                     offload_optimizer=optimizer, offload_params=parameters
                 )
 
-    def _savers(self, layout: Layout) -> list[Layout]:
-        """The ways to keep less for backward, from the cheapest."""
+    def _activation_savers(self, layout: Layout) -> list[Layout]:
+        """Returns the layout with each way to save activation memory, from the cheapest."""
         splits = [False]
         with suppress(ConfigError):
-            splits += [True] * bool(self._estimator.meta_model.tensor(layout.tensor, True).blocks)
+            if self._estimator.meta_model.tensor(layout.tensor, True).blocks:
+                splits.append(True)
         ways = product(self._options("recomputes", [False, True]), self._options("sequence_parallel", splits))
         offloads = self._pins.get("offloads_activations", False)
         savers = [layout._replace(recomputes=a, sequence_parallel=b, offloads_activations=offloads) for a, b in ways]
@@ -132,10 +155,12 @@ class Search:
             savers.append(savers[-1]._replace(offloads_activations=True))
         return savers
 
-    def _of_mesh(self, width: int, depth: int) -> list[Estimate]:
-        """A layout that offloads more must be faster than all that offload less."""
+    def _search_mesh(self, tensor_size: int, pipeline_size: int) -> list[Estimate]:
+        """Returns a mesh's best layouts. One that offloads more must be faster than all that offload less."""
         kept: list[Estimate] = []
-        for _, layouts in groupby(self._shardings(width, depth), attrgetter("offload_optimizer", "offload_params")):
+        for _, layouts in groupby(
+            self._shardings(tensor_size, pipeline_size), attrgetter("offload_optimizer", "offload_params")
+        ):
             if any(not each.layout.recomputes and each.micro_batches == 1 for each in kept):
                 break
             best: dict[Layout, Estimate] = {}
@@ -149,65 +174,71 @@ class Search:
         return kept
 
     def _state_may_fit(self, layout: Layout) -> bool:
-        """No rank of a pipeline can hold less than an even share."""
-        [state] = self._estimator.states(self._uncut(layout), self._ranks, 1)
+        """Whether an even share of the model state fits. The fullest rank of a pipeline holds at least that."""
+        [state] = self._estimator.states(self._without_pipeline(layout), self._ranks, 1)
         return self._cluster.holds(state.lasting // layout.pipeline, state.host // 2 // layout.pipeline)
 
-    def _promise(self, width: int, depth: int) -> float:
+    def _best_case_seconds(self, tensor_size: int, pipeline_size: int) -> float:
+        """Returns the rough step time of this mesh's first layout that may fit, or infinity."""
         with self._noting_refusals():
-            for layout in (each for each in self._shardings(width, depth) if self._state_may_fit(each)):
-                if seconds := next(filter(None, map(self._roughly, self._savers(layout))), None):
+            for layout in (each for each in self._shardings(tensor_size, pipeline_size) if self._state_may_fit(each)):
+                if seconds := next(filter(None, map(self._rough_seconds, self._activation_savers(layout))), None):
                     return seconds
         return inf
 
-    def _roughly(self, layout: Layout) -> float | None:
-        """A pipeline's seconds if its stages were even, unless it cannot fit. Each holds a micro-batch a stage."""
-        whole, depth = self._estimate(self._uncut(layout)._replace(rows=self._pins.get("rows", 1))), layout.pipeline
-        activations = whole.memory["activations"]
-        held = (
-            whole.total
-            - whole.memory["buffers"]
-            - whole.memory["runtime"]
-            - activations
-            + min(whole.micro_batches, depth) * activations
-        ) / depth
-        return whole.seconds / depth * (1 + (depth - 1) / whole.micro_batches) if held < self._cluster.memory else None
+    def _rough_seconds(self, layout: Layout) -> float | None:
+        """Returns a pipeline's step time if its stages were even, or None if it cannot fit."""
+        whole, pipeline_size = (
+            self._estimate(self._without_pipeline(layout)._replace(rows=self._pins.get("rows", 1))),
+            layout.pipeline,
+        )
+        state = whole.memory["parameters"] + whole.memory["gradients"] + whole.memory["optimizer"]
+        activations = (
+            min(whole.micro_batches, pipeline_size) * whole.memory["activations"]
+        )  # a micro-batch for each stage
+        if (state + activations) / pipeline_size >= self._cluster.memory:
+            return None
+        return whole.seconds / pipeline_size * (1 + (pipeline_size - 1) / whole.micro_batches)
 
-    def _uncut(self, layout: Layout) -> Layout:
+    def _without_pipeline(self, layout: Layout) -> Layout:
         return layout._replace(data=layout.data_size(self._ranks), pipeline=1, schedule="auto")
 
     def _tuned(self, layout: Layout) -> Estimate | None:
-        share = self._estimator.share(layout, self._ranks)
+        """Returns the layout with its fastest micro-batch size and activation savings, or None if none fits."""
+        share = self._estimator.local_batch_size(layout, self._ranks)
         halves = sorted({-(-share // 2**power) for power in range(share.bit_length() + 1)})
-        ladder = self._options("rows", [n for n in halves if n == 1 or -(-share // n) >= layout.pipeline])
+        sizes = self._options("rows", [n for n in halves if n == 1 or -(-share // n) >= layout.pipeline])
         found: list[Estimate] = []
-        for saver in self._savers(layout):
-            if found and (layout.pipeline > 1 or saver.offloads_activations or not ladder[1:]):
+        for saver in self._activation_savers(layout):
+            if found and (layout.pipeline > 1 or saver.offloads_activations or len(sizes) < 2):
                 break
-            if layout.pipeline > 1 and not self._roughly(saver):
+            if layout.pipeline > 1 and not self._rough_seconds(saver):
                 continue
-            climbed, is_held_back = self._climb(saver, [n for n in ladder if not found or n > found[-1].rows])
-            found += climbed
-            if not is_held_back:
+            fitting, is_memory_bound = self._grow_micro_batch(
+                saver, [n for n in sizes if not found or n > found[-1].micro_batch_size]
+            )
+            found += fitting
+            if not is_memory_bound:
                 break
         return min(found, key=_SECONDS, default=None)
 
-    def _climb(self, layout: Layout, ladder: list[int]) -> tuple[list[Estimate], bool]:
-        """The layouts that fit, and whether memory stopped the climb."""
+    def _grow_micro_batch(self, layout: Layout, sizes: list[int]) -> tuple[list[Estimate], bool]:
+        """Tries growing micro-batch sizes. Returns the layouts that fit, and whether memory set the limit."""
         tried: list[Estimate] = []
-        for rows in ladder:
-            tried.append(last := self._estimate(layout._replace(rows=rows)))
-            if not last.fits(self._cluster) or (tried[1:] and last.seconds > _GAIN * tried[-2].seconds):
+        for size in sizes:
+            last = self._estimate(layout._replace(rows=size))
+            tried.append(last)
+            if not last.fits(self._cluster) or (len(tried) > 1 and last.seconds > _GAIN * tried[-2].seconds):
                 break
         # Without accumulation gradients take less, so the whole share may fit, or pay, where a part does not.
-        is_near = rows != ladder[-1] and last.memory["activations"] * ladder[-1] / rows / 2 < self._cluster.usable
+        is_near = size != sizes[-1] and last.memory["activations"] * sizes[-1] / size / 2 < self._cluster.usable
         if is_near and layout.pipeline == 1:
-            tried.append(self._estimate(layout._replace(rows=ladder[-1])))
+            tried.append(self._estimate(layout._replace(rows=sizes[-1])))
         found = [each for each in tried if each.fits(self._cluster)]
         return found, not last.fits(self._cluster) and tried[-1] not in found
 
     def _estimate(self, layout: Layout) -> Estimate:
-        is_whole = layout.pipeline == 1 and layout.rows == self._estimator.share(layout, self._ranks)
+        is_whole = layout.pipeline == 1 and layout.rows == self._estimator.local_batch_size(layout, self._ranks)
         layout = layout._replace(rows=None) if is_whole and "rows" not in self._pins else layout
         return self._estimator.estimate(layout, self._cluster, self._length)
 

@@ -1,4 +1,4 @@
-"""What a rank holds besides activations, and what it sends: from the engine's own units, buckets, tape and pool."""
+"""Counts what a rank holds besides activations, and what it sends, with the engine's own buckets and buffer pool."""
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ from phalanx.runtime.storage import MemoryStore
 META = torch.device("meta")
 
 
-class _Kind(NamedTuple):
+class _BucketKind(NamedTuple):
     """The parameters of one bucket."""
 
     dtype: torch.dtype
@@ -33,8 +33,8 @@ class _Kind(NamedTuple):
     copies: int  # ranks of the pipeline that hold them
 
 
-class _Size(NamedTuple):
-    """Of a bucket: elements, then bytes."""
+class _BucketSize(NamedTuple):
+    """The size of a bucket: `full` and `shard` in elements, `values` and `master` in bytes."""
 
     full: int
     shard: int
@@ -43,11 +43,11 @@ class _Size(NamedTuple):
     is_staged: bool  # whether NCCL needs a second whole buffer to all-gather or reduce-scatter it
 
 
-class _Buffers(NamedTuple):
+class _UnitBuffers(NamedTuple):
     """The bytes that one unit borrows."""
 
-    wholes: tuple[int, ...]  # gathered weights, by bucket
-    locals: tuple[int, ...]  # this rank's gradients
+    weights: tuple[int, ...]  # gathered weights, by bucket
+    gradients: tuple[int, ...]  # this rank's gradients
     shards: tuple[int, ...]  # in the update
     # On a GPU, only while a collective is in flight:
     gathering: int
@@ -56,16 +56,16 @@ class _Buffers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Units:
-    """Those of the first rank of a tensor group, whose parts are the largest."""
+class RankUnits:
+    """The ZeRO units of the first rank of a tensor group, whose shards are the largest."""
 
-    kinds: tuple[tuple[_Kind, ...], ...]
+    kinds: tuple[tuple[_BucketKind, ...], ...]
     forward: tuple[Op, ...]
 
 
 @dataclass
-class State:
-    """Bytes. The first four are on the device, and those that move are a step's."""
+class RankState:
+    """A rank's model state and traffic, in bytes. The first four are on the device, and traffic is for one step."""
 
     parameters: int = 0
     gradients: int = 0
@@ -73,7 +73,7 @@ class State:
     buffers: int = 0
     host: int = 0
     disk: int = 0
-    moments: int = 0  # the part of `optimizer` that the first update allocates
+    moments: int = 0  # Adam's: the part of `optimizer` that the first update allocates
     updating: int = 0  # on the device, while an update lasts
     to_shards: int = 0  # sent to the ranks that share the state
     to_replicas: int = 0
@@ -90,26 +90,32 @@ class State:
         return self.parameters + self.gradients + self.optimizer
 
 
-def find_units(meta_model: MetaModel, tensor: TensorPlan, plan: UnitPlan, copied: Mapping[nn.Parameter, int]) -> Units:
+def find_units(
+    meta_model: MetaModel, tensor: TensorPlan, plan: UnitPlan, copied: Mapping[nn.Parameter, int]
+) -> RankUnits:
     units = []
     for parameters in [*plan.units, *([p] for p in copied)]:
         shapes: dict[tuple[torch.dtype, bool], list[tuple[int, ...]]] = {}
         for p in parameters:
             shape = tensor.splits[p].shape_of(0) if p in tensor.splits else tuple(p.shape)
             shapes.setdefault((meta_model.dtypes[p], p.requires_grad), []).append(shape)
-        units.append(tuple(_Kind(*key, tuple(found), copied.get(parameters[0], 1)) for key, found in shapes.items()))
-    return Units(tuple(units), tuple(plan.forward))
+        units.append(
+            tuple(_BucketKind(*key, tuple(found), copied.get(parameters[0], 1)) for key, found in shapes.items())
+        )
+    return RankUnits(tuple(units), tuple(plan.forward))
 
 
-def find_state(units: Units, layout: Layout, job: JobConfig, micro_batches: int, *, on_gpu: bool) -> State:
-    state, data, in_pipeline = State(), layout.data, layout.pipeline > 1
+def find_state(units: RankUnits, layout: Layout, job: JobConfig, micro_batches: int, *, on_gpu: bool) -> RankState:
+    """Adds up the memory and the traffic of each bucket of a rank's units."""
+    state, data, in_pipeline = RankState(), layout.data, layout.pipeline > 1
     places = {"none": "", "cpu": "host" if on_gpu else "", "disk": "disk"}
     for_optimizer, for_parameters = places[layout.offload_optimizer], places[layout.offload_params]
     wide = job.engine.sums_in_fp32(data, accumulating=micro_batches > 1)
     holds = in_pipeline or (layout.stage < 2 and micro_batches > 1)  # whole gradients, through the step
     moments = job.optimizer.moments
-    tape = [] if in_pipeline else guess_trace(units.forward, _trainable(units), gathers=layout.stage == 3)
-    slots, pooled, laps = Counter(tape), [], 1 if holds else micro_batches
+    trace = [] if in_pipeline else guess_trace(units.forward, _trainable(units), gathers=layout.stage == 3)
+    op_counts, pooled = Counter(trace), []
+    rounds = 1 if holds else micro_batches  # of collectives in a step
 
     def keep(size: int, kind: str, place: str, *, pinned: bool = False) -> None:
         size = 1 << (size - 1).bit_length() if pinned and place == "host" else size  # as torch rounds them
@@ -120,54 +126,57 @@ def find_state(units: Units, layout: Layout, job: JobConfig, micro_batches: int,
         state.to_disk += size * (place == "disk")
 
     for index, unit in enumerate(units.kinds):
-        wholes, locals_, shards = [], [], []
+        weights, gradients, shards = [], [], []
         gathering = reducing = spreading = 0
         for bucket in unit:
             stage = layout.stage if bucket.trains or layout.stage == 3 else 0
-            parts, width = data // layout.replicas if stage else 1, bucket.dtype.itemsize
-            size = _size(bucket, stage, parts, for_optimizer == for_parameters, on_gpu and not for_parameters)
+            shard_count, itemsize = data // layout.replicas if stage else 1, bucket.dtype.itemsize
+            size = _size(bucket, stage, shard_count, for_optimizer == for_parameters, on_gpu and not for_parameters)
             keep(size.values, "parameters", for_parameters, pinned=True)
-            gathers = (laps * slots[GATHER, index] or 1) if stage == 3 else int(stage > 0)
-            state.to_shards += gathers * (size.full - size.shard) * width
-            state.copied += gathers * 2 * size.shard * width
-            state.collectives += gathers + laps * bucket.trains
+            gathers = (rounds * op_counts[GATHER, index] or 1) if stage == 3 else int(stage > 0)
+            state.to_shards += gathers * (size.full - size.shard) * itemsize
+            state.copied += gathers * 2 * size.shard * itemsize
+            state.collectives += gathers + rounds * bucket.trains
             move(gathers * size.values, for_parameters)
-            wholes += [size.full * width] * (stage == 3)
-            if stage == 3 and parts > 1 and size.values > size.shard * width:  # each gather casts a master
-                gathering += size.shard * width
+            if (
+                stage == 3 and shard_count > 1 and size.values > size.shard * itemsize
+            ):  # each all-gather casts master weights
+                gathering += size.shard * itemsize
             if stage == 3:
-                gathering += size.full * width * size.is_staged + size.values * bool(for_parameters)
+                weights.append(size.full * itemsize)
+                gathering += size.full * itemsize * size.is_staged + size.values * bool(for_parameters)
             if not bucket.trains:
                 continue
-            grad = 4 if wide else width
+            grad = 4 if wide else itemsize
             whole, summed = size.full * grad, size.shard * grad
             keep(size.master + moments * 4 * size.shard, "optimizer", for_optimizer)
             state.moments += moments * 4 * size.shard * (not for_optimizer)
             state.gradients += whole * holds
             if for_optimizer or not holds:
                 keep(summed, "gradients", for_optimizer, pinned=True)
-            is_cut = stage > 0 and data > 1  # if not, a first micro-batch's gradients go straight to their sum
-            locals_ += [whole] * (not holds and bool(is_cut or for_optimizer or laps > 1))
+            is_sharded = stage > 0 and data > 1  # if not, a first micro-batch's gradients go straight to their sum
+            if not holds and (is_sharded or for_optimizer or rounds > 1):
+                gradients.append(whole)
             reducing += whole * size.is_staged
             if stage in (1, 2):
-                spreading = max(spreading, size.full * width * size.is_staged)
-            if is_cut and (holds or for_optimizer):
+                spreading = max(spreading, size.full * itemsize * size.is_staged)
+            if is_sharded and (holds or for_optimizer):
                 shards.append(summed)
-            elif stage in (1, 2) and width < 4:
-                shards.append(size.shard * width)
-            move((2 * laps - 1) * summed + size.shard * width, for_optimizer)
+            elif stage in (1, 2) and itemsize < 4:
+                shards.append(size.shard * itemsize)
+            move((2 * rounds - 1) * summed + size.shard * itemsize, for_optimizer)
             state.to_disk += 8 * (1 + moments) * size.shard * (for_optimizer == "disk")
-            state.to_shards += laps * (whole - summed) if stage else _all_reduce(whole, data)
+            state.to_shards += rounds * (whole - summed) if stage else _all_reduce(whole, data)
             state.to_replicas += _all_reduce(summed, layout.replicas) if stage else 0
             state.to_ties += _all_reduce(summed, bucket.copies)
-            state.collected += size.full * width + whole * (1 + holds)
-            state.copied += laps * 2 * summed * is_cut
+            state.collected += size.full * itemsize + whole * (1 + holds)
+            state.copied += rounds * 2 * summed * is_sharded
             state.trained += size.shard
             if not for_optimizer and job.optimizer.name == "sgd":  # torch's own step takes fp32 gradients
                 state.updating += 4 * size.shard * (grad < 4)
-        state.buffers += sum(wholes) * in_pipeline
-        pooled.append(_Buffers(tuple(wholes), tuple(locals_), tuple(shards), gathering, reducing, spreading))
-    state.buffers += (_most_in_use if on_gpu else _pool_size)(tuple(with_prefetch(tape)), tuple(pooled))
+        state.buffers += sum(weights) * in_pipeline
+        pooled.append(_UnitBuffers(tuple(weights), tuple(gradients), tuple(shards), gathering, reducing, spreading))
+    state.buffers += (_most_in_use if on_gpu else _pool_size)(tuple(with_prefetch(trace)), tuple(pooled))
     return state
 
 
@@ -175,12 +184,12 @@ def _all_reduce(size: int, ranks: int) -> int:
     return 2 * size * (ranks - 1) // ranks
 
 
-def _trainable(units: Units) -> set[int]:
+def _trainable(units: RankUnits) -> set[int]:
     return {index for index, unit in enumerate(units.kinds) if any(bucket.trains for bucket in unit)}
 
 
 @cache
-def _size(kind: _Kind, stage: int, parts: int, in_one_store: bool, frugal: bool) -> _Size:
+def _size(kind: _BucketKind, stage: int, shard_count: int, in_one_store: bool, frugal: bool) -> _BucketSize:
     store = MemoryStore(META)
     store.frugal = frugal
     stores: Any = SimpleNamespace(
@@ -188,32 +197,32 @@ def _size(kind: _Kind, stage: int, parts: int, in_one_store: bool, frugal: bool)
     )
     groups: Any = SimpleNamespace(rank=0), None
     parameter = nn.Parameter(torch.empty(0), kind.trains)
-    members = [(parameter, Placement(("",), shape, parts)) for shape in kind.shapes]
+    members = [(parameter, Placement(("",), shape, shard_count)) for shape in kind.shapes]
     bucket = Bucket(members, kind.dtype, groups, stores, stage=stage)
     master = 0 if bucket.master is bucket.values else 4 * bucket.master.numel
-    return _Size(
+    return _BucketSize(
         bucket.packing.full_numel,
         bucket.packing.shard_numel,
         bucket.values.numel * bucket.values.dtype.itemsize,
         master,
-        parts > 1 and len(bucket.packing.pieces) > 1,
+        shard_count > 1 and len(bucket.packing.pieces) > 1,
     )
 
 
 @lru_cache(maxsize=256)
-def _most_in_use(tape: Sequence[Op], units: Sequence[_Buffers]) -> int:
-    """On a GPU, where a buffer goes back to torch's allocator as soon as it is idle."""
-    gathered: deque[_Buffers] = deque(maxlen=RESIDENT_UNITS + 1)
+def _most_in_use(trace: Sequence[Op], units: Sequence[_UnitBuffers]) -> int:
+    """Returns the peak of a GPU's buffers, each of which goes back to torch's allocator as soon as it is idle."""
+    gathered: deque[_UnitBuffers] = deque(maxlen=RESIDENT_UNITS + 1)
     most = in_flight = sending = 0  # the last two are those of the latest all-gather and of the latest reduction
-    for kind, index in tape or [(REDUCE, index) for index in range(len(units))]:
+    for kind, index in trace or [(REDUCE, index) for index in range(len(units))]:
         unit = units[index]
         if kind == GATHER:  # the one before is waited for only once this one is issued
             gathered.append(unit)
             busy, in_flight = in_flight + unit.gathering + sending, unit.gathering
         else:  # the one before is waited for once this one's gradients are there
-            busy = in_flight + sum(unit.locals) + max(sending, unit.reducing)
-            sending = sum(unit.locals) + unit.reducing
-        most = max(most, busy + sum(sum(each.wholes) for each in gathered))
+            busy = in_flight + sum(unit.gradients) + max(sending, unit.reducing)
+            sending = sum(unit.gradients) + unit.reducing
+        most = max(most, busy + sum(sum(each.weights) for each in gathered))
     spread = 0
     for unit in (unit for unit in units if unit.shards or unit.spreading):
         most = max(most, sum(unit.shards) + max(spread, unit.spreading))
@@ -222,8 +231,8 @@ def _most_in_use(tape: Sequence[Op], units: Sequence[_Buffers]) -> int:
 
 
 @lru_cache(maxsize=256)
-def _pool_size(tape: Sequence[Op], units: Sequence[_Buffers]) -> int:
-    """On the CPU, where the pool keeps what a step's all-gathers, reductions and update have needed."""
+def _pool_size(trace: Sequence[Op], units: Sequence[_UnitBuffers]) -> int:
+    """Returns the size of a CPU rank's pool, which keeps what a step's collectives and update have needed."""
     pool = BufferPool(META)
     gathered: deque[list[Tensor]] = deque()
     sending: deque[list[Tensor]] = deque()
@@ -233,11 +242,11 @@ def _pool_size(tape: Sequence[Op], units: Sequence[_Buffers]) -> int:
             held.popleft()
         held.append([pool.take(size, torch.uint8) for size in sizes])
 
-    for kind, index in tape:
+    for kind, index in trace:
         if kind == GATHER:
-            take(gathered, RESIDENT_UNITS + 1, units[index].wholes)
+            take(gathered, RESIDENT_UNITS + 1, units[index].weights)
         else:
-            take(sending, 2, units[index].locals)
+            take(sending, 2, units[index].gradients)
     gathered.clear()
     sending.clear()
     for unit in units:
