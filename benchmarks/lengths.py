@@ -37,7 +37,7 @@ def measure(config: dict[str, Any], length: int, device: str) -> tuple[float, in
         write_data(Path(scratch), Case(config, length, 1, []), documents=length // DOCUMENT)
         overrides = [f"data.max_length={length}", f"engine.device={device}"]
         job = open_job(path, overrides).job
-        meta_model = MetaModel(job, open_config(job.model), has_bf16=cluster.device.has_bf16)
+        meta_model = MetaModel(job, open_config(job), has_bf16=cluster.device.has_bf16)
         estimate = Estimator(meta_model, cluster.device).estimate(Layout.of(job.engine), cluster, length)
         return train(path, overrides, 1)["memory"], estimate.total
 

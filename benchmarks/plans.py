@@ -148,7 +148,7 @@ def plan_case(folder: Path, case: Case, cluster: Cluster, device: str) -> list[t
     write_data(folder, case)
     common = [f"data.max_length={case.length}", f"engine.device={device}", *case.keys.split()]
     job = open_job(path, common).job
-    estimator = Estimator(MetaModel(job, open_config(job.model), has_bf16=cluster.device.has_bf16), cluster.device)
+    estimator = Estimator(MetaModel(job, open_config(job), has_bf16=cluster.device.has_bf16), cluster.device)
     layouts = [Search(estimator, cluster, {}, case.length).ranked()[0].layout]
     layouts += [Layout.of(open_job(path, [f"engine.{key}" for key in keys.split()]).job.engine) for keys in case.others]
     return [
@@ -228,7 +228,7 @@ def incident() -> None:
         for size in (32, 16, 8):
             overrides = [f"engine.{key}" for key in (*keys.split(), f"micro_batch_size={size}")]
             opened = open_job(path, [*overrides, f"batch_size={64 * size}", "data.max_length=1024"])
-            estimator = Estimator(MetaModel(opened.job, open_config(opened.job.model), has_bf16=False), cluster.device)
+            estimator = Estimator(MetaModel(opened.job, open_config(opened.job), has_bf16=False), cluster.device)
             found = Search(estimator, cluster, find_pins(opened.job.engine, opened.pinned), 1024).leanest()
             kinds = ", ".join(f"{kind} {in_units(part)}" for kind, part in found.memory.items() if part)
             verdict = "fits" if found.fits(cluster) else "does not fit"

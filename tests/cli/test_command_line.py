@@ -35,8 +35,8 @@ def test_help_and_a_bad_job_import_no_torch(arguments):
         ("run --nnodes 2 script.py", False, "give --master-addr or --rdzv-endpoint"),
         ("train job.yaml --nnodes 4:1", False, "--nnodes should be a number from 1, or FEWEST:ALL"),
         ("run --nnodes 2 --node_rank 2 script.py", False, "--node-rank 2 needs --nnodes above it"),
-        ("run --nnodes 2 --standalone script.py", False, "--standalone is for one host"),
-        ("run --nnodes 2 --rdzv_endpoint localhost:0 script.py", False, "needs a port that every host knows"),
+        ("run --nnodes 2 --standalone script.py", False, "--standalone is for one node"),
+        ("run --nnodes 2 --rdzv_endpoint localhost:0 script.py", False, "needs a port that every node knows"),
         ("run --rdzv-endpoint a:b script.py", False, "should be HOST or HOST:PORT"),
         ("run --rdzv-backend etcd script.py", False, "should be static or c10d"),
         ("run --rdzv-conf join_timeout=soon script.py", False, "not 'join_timeout=soon'"),
@@ -65,16 +65,16 @@ def test_refusals_are_one_line(arguments, is_rank, message, tmp_path, monkeypatc
     [
         ("--nproc 2", 2, Nodes()),
         ("--nnodes 1:1 --master-addr elsewhere --nproc_per_node=3", 3, Nodes()),
-        ("--nnodes 2 --node_rank 1 --master_addr a", 1, Nodes(2, 1, "a", 29500, "a job of 2 hosts")),
+        ("--nnodes 2 --node_rank 1 --master_addr a", 1, Nodes(2, 1, "a", 29500, "a job of 2 nodes")),
         (
             "--nnodes 3 --node-rank 0 --rdzv-backend c10d --rdzv-endpoint [::1] --rdzv-id my_id --local-addr b",
             1,
-            Nodes(3, None, "::1", 29400, "job 'my_id' of 3 hosts", local_address="b"),
+            Nodes(3, None, "::1", 29400, "job 'my_id' of 3 nodes", local_address="b"),
         ),
         (
             "--nnodes 2 --rdzv_backend=c10d --rdzv_endpoint=a:7 --rdzv_conf=join_timeout=5,is_host=1,read_timeout=9",
             1,
-            Nodes(2, 0, "a", 7, "a job of 2 hosts", timeout=5),
+            Nodes(2, 0, "a", 7, "a job of 2 nodes", timeout=5),
         ),
     ],
 )

@@ -104,7 +104,7 @@ def test_each_file_is_downloaded_once_and_the_cache_serves_when_the_hub_is_down(
     assert (online.returncode, online.stderr) == (0, "")
     assert {"model.safetensors", "tokenizer.json", "train.jsonl"} <= set(downloads)
     assert len(downloads) == len(set(downloads))
-    assert online.stdout.count("tiny/rows: 12 rows of messages data") == 1
+    assert online.stdout.count("tiny/rows: 12 samples of messages data") == 1
     assert "2 ranks on" in online.stdout
     assert online.stdout.startswith("starting job.yaml\n") and online.stdout.count("starting") == 1
 

@@ -23,7 +23,7 @@ def chat(*contents):
     return {"messages": tiny.conversation(*contents)}
 
 
-def test_rows_are_shown_as_they_are_trained_with_the_first_of_each_fate(tmp_path):
+def test_samples_are_shown_as_they_are_trained_with_the_first_of_each_warning(tmp_path):
     rows = [chat("red", "blue\nthe"), *[chat("a", "a")] * 5, chat("a", "0123456789"), chat("a", ""), chat("a", "")]
     out = show(tmp_path, rows, "data.max_length=14", "data.validation=2")
     first, _, _, cut, dropped, counts = out.split("\n\n")
@@ -38,10 +38,10 @@ def test_rows_are_shown_as_they_are_trained_with_the_first_of_each_fate(tmp_path
     assert cut.startswith("a.jsonl, line 7: 14 tokens, 5 trained; cut at") and cut.endswith("trained > 01234")
     assert dropped == "a.jsonl, line 8: dropped for having no answer"
     assert counts.splitlines() == [
-        "a.jsonl: 7 rows of messages data, 2 for validation",
+        "a.jsonl: 7 samples of messages data, 2 for validation",
         "83 tokens, 20 trained",
-        "warning: 1 row cut at data.max_length 14 (first: line 7)",
-        "warning: 2 rows dropped for having no answer (first: line 8)",
+        "warning: 1 sample cut at data.max_length 14 (first: line 7)",
+        "warning: 2 samples dropped for having no answer (first: line 8)",
     ]
 
 
@@ -55,6 +55,6 @@ def test_nothing_in_the_data_reaches_the_terminal(tmp_path):
 
 
 def test_only_the_start_of_a_long_file_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(preview, "MOST_ROWS", 10)
+    monkeypatch.setattr(preview, "MOST_SAMPLES", 10)
     out = show(tmp_path, [{"text": "red blue"}] * 300 + ["never reached"], "data.validation=100")
-    assert "a.jsonl: 10 rows of text data, in the first 10 rows; the preview reads no further" in out
+    assert "a.jsonl: 10 samples of text data, in the first 10 samples; the preview reads no further" in out

@@ -29,7 +29,7 @@ class Planner:
     def __init__(self, path, *overrides, devices=1, memory="80GB", gpu=None, per_node=None, host_memory=None):
         opened, self.cluster = open_job(path, overrides), describe_cluster(devices, gpu, memory, per_node, host_memory)
         self.job, device = opened.job, self.cluster.device
-        self.meta_model = MetaModel(self.job, open_config(self.job.model), has_bf16=device.has_bf16)
+        self.meta_model = MetaModel(self.job, open_config(self.job), has_bf16=device.has_bf16)
         self.estimator, self.pins = Estimator(self.meta_model, device), find_pins(self.job.engine, opened.pinned)
 
     def ranked(self):

@@ -76,7 +76,7 @@ def test_the_text_calls_its_figures_estimates(tmp_path, plan):
 
 
 @pytest.mark.parametrize(
-    ("kind", "sizes", "devices", "widths", "depths"),
+    ("kind", "sizes", "devices", "tensor_sizes", "pipeline_sizes"),
     [
         ("llama", {}, 4, {1, 2}, {1, 2, 4}),  # two key-value heads
         ("llama", {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}, 2, {1}, {1, 2}),

@@ -14,8 +14,9 @@ from phalanx import Engine
 from phalanx.finetune.config import read_job
 from phalanx.finetune.model.lora import with_adapter
 from phalanx.finetune.planner.candidate import Layout
+from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft.head import LogitTransform
-from phalanx.finetune.tasks.sft.loss import CausalLMLoss
+from phalanx.finetune.tasks.sft.task import SFTTask
 from phalanx.model.fusion import fuse_layers
 from phalanx.model.recompute import recompute_blocks
 from phalanx.parallel.zero.grad_sums import GradientSum
@@ -35,7 +36,7 @@ LAYOUTS = [
 
 def build(job):
     base = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(job.model))
-    return base, with_adapter(base, job.lora).to_empty(device="cpu") if job.lora else base
+    return base, with_adapter(base, job.lora, SFTTask()).to_empty(device="cpu") if job.lora else base
 
 
 def held_after_a_step(path, layouts):
@@ -81,20 +82,17 @@ def test_model_state_and_buffers_are_what_the_engine_allocates(tmp_path, sizes, 
 def real_peak(job, batch_size, recomputes):
     """Returns the peak of a real forward and backward pass, from the allocator's own events."""
     base, model = build(job)
-    objective, ids = (
-        CausalLMLoss(base, LogitTransform()),
-        torch.zeros(batch_size, job.data.max_length, dtype=torch.long),
-    )
+    objective = SFTTask().build_loss(base, LossOptions(transform=LogitTransform(), fuse=True))
+    ids = torch.zeros(batch_size, job.data.max_length, dtype=torch.long)
     positions = torch.arange(job.data.max_length).remainder(32).expand_as(ids)
     for parameter in (p for p in model.parameters() if p.requires_grad):
         parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
-    objective.fuses = True
     with ExitStack() as undo, objective.installed():
         fuse_layers(model, undo, on_gpu=False)
         if recomputes:
             recompute_blocks(model, undo)
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-            inputs = {"input_ids": ids} | ({"position_ids": positions} if job.data.packed else {})
+            inputs = {"input_ids": ids, "use_cache": False} | ({"position_ids": positions} if job.data.packed else {})
             objective(model.train()(**inputs), {"labels": ids})[0].backward()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return int(torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max())

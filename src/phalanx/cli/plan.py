@@ -59,7 +59,7 @@ def plan(
     silence_libraries()
     inline = parse_settings("", job, [each for each in given if each.startswith("engine=")], resolve=False)
     pinned = opened.pinned | {key.removeprefix("engine.") for key, _ in leaves(inline)}  # as in engine={zero: ...}
-    meta_model = MetaModel(opened.job, open_config(opened.job.model), has_bf16=cluster.device.has_bf16)
+    meta_model = MetaModel(opened.job, open_config(opened.job), has_bf16=cluster.device.has_bf16)
     estimator, pins = Estimator(meta_model, cluster.device), find_pins(engine, pinned)
     search = Search(estimator, cluster, pins, meta_model.length)
     found = search.ranked()

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from phalanx.finetune.data.tokens import Example
 
 SHOWN = 3  # and the first sample of each kind that gets a warning
-MOST_ROWS, MOST_TOKENS = 2000, 1_000_000  # that are read
+MOST_SAMPLES, MOST_TOKENS = 2000, 1_000_000  # that are read
 
 
 def show_preview(job: JobConfig) -> None:
@@ -35,46 +35,48 @@ def show_preview(job: JobConfig) -> None:
 def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
     """Yields each line of the preview, with whether it shows trained tokens."""
     from phalanx.finetune.data.corpus import held_out
-    from phalanx.finetune.data.examples import ExampleReader, counted
+    from phalanx.finetune.data.examples import counted
     from phalanx.finetune.data.hub_data import load_hub_data, names_hub_data
     from phalanx.finetune.data.rows import read_rows
     from phalanx.finetune.model.pretrained import open_source
+    from phalanx.finetune.tasks.registry import task_for
 
-    data, source = job.data, open_source(job.model, may_download=True)
-    reading = ExampleReader(data, source.tokenizer, source.max_length(data.max_length or "longest"))
-    rows = tokens = trained = 0
+    data, task = job.data, task_for(job)
+    source = open_source(job.model, may_download=True, task=task)
+    reader = task.build_reader(data, source.tokenizer, source.max_length(data.max_length or "longest"))
+    samples = tokens = trained = 0
     totals: list[int] = []
     explained: set[str] = set()
 
     def fitted() -> Iterator["Fitted"]:
         for split in data.splits:
             hub_data = load_hub_data(data, split, may_download=True) if names_hub_data(data.path) else None
-            yield from reading.fit(read_rows(data, split, hub_data))
-            reading.require_something()
-            totals.append(reading.kept)
+            yield from reader.fit(read_rows(data, split, hub_data))
+            reader.require_something()
+            totals.append(reader.kept)
 
-    for rows, row in enumerate(fitted(), 1):
-        if (row.pieces and reading.kept <= SHOWN) or not explained.issuperset(row.fates):
-            explained.update(row.fates)
-            yield from _shown(row, source.tokenizer)
-        tokens += sum(map(len, row.pieces))
-        trained += sum(int(piece.trained.sum()) for piece in row.pieces)
-        if rows >= MOST_ROWS or tokens >= MOST_TOKENS:
-            extent = f"in the first {counted(rows, 'row')}; the preview reads no further"
+    for samples, sample in enumerate(fitted(), 1):
+        if (sample.pieces and reader.kept <= SHOWN) or not explained.issuperset(sample.fates):
+            explained.update(sample.fates)
+            yield from _shown(sample, source.tokenizer)
+        tokens += sum(map(len, sample.pieces))
+        trained += sum(int(piece.trained.sum()) for piece in sample.pieces)
+        if samples >= MOST_SAMPLES or tokens >= MOST_TOKENS:
+            extent = f"in the first {counted(samples, 'sample')}; the preview reads no further"
             break
     else:
         extent = f"{held_out(data, totals, job.seed).sum():,} for validation"
-    summary, *warnings = reading.remarks(extent)
+    summary, *warnings = reader.remarks(extent)
     yield from ((line, False) for line in [summary, f"{counted(tokens, 'token')}, {trained:,} trained", *warnings])
 
 
-def _shown(row: "Fitted", tokenizer: Any) -> Iterator[tuple[str, bool]]:
-    if not row.pieces:
-        yield from [(f"{row.place}: {'; '.join(row.fates)}", False), ("", False)]
-    for number, piece in enumerate(row.pieces[:2], 1):
-        part = f", part {number} of {len(row.pieces):,}" if len(row.pieces) > 1 else ""
+def _shown(sample: "Fitted", tokenizer: Any) -> Iterator[tuple[str, bool]]:
+    if not sample.pieces:
+        yield from [(f"{sample.place}: {'; '.join(sample.fates)}", False), ("", False)]
+    for number, piece in enumerate(sample.pieces[:2], 1):
+        part = f", part {number} of {len(sample.pieces):,}" if len(sample.pieces) > 1 else ""
         yield (
-            "; ".join([f"{row.place}{part}: {len(piece):,} tokens, {piece.trained.sum():,} trained", *row.fates]),
+            "; ".join([f"{sample.place}{part}: {len(piece):,} tokens, {piece.trained.sum():,} trained", *sample.fates]),
             False,
         )
         for text, is_trained in _runs(piece, tokenizer):

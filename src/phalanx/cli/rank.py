@@ -26,14 +26,14 @@ def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
         from phalanx.finetune.planner.auto_layout import fit_job
         from phalanx.finetune.training import train
 
-        with closing(JobGroup(_timeout_of(path, overrides))) as job_group:
+        with closing(JobGroup(_timeout_of(path, overrides))) as group:
             try:
-                opened = job_group.together("reading the job", partial(open_job, path, overrides, job_group.size))
+                opened = group.together("reading the job", partial(open_job, path, overrides, group.size))
                 for remark in opened.remarks:
-                    job_group.say(remark)
+                    group.say(remark)
                 fit = partial(
                     fit_job,
-                    job_group=job_group,
+                    group=group,
                     job_on=lambda ranks: open_job(path, overrides, ranks).job,
                     is_auto=opened.is_auto,
                     pinned=opened.pinned,
@@ -41,10 +41,10 @@ def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
                 )
                 job = fit(opened.job)
                 if check:
-                    check_job(job, job_group)
+                    check_job(job, group)
                     return 0
                 replan = (lambda length: fit(opened.job.with_length(length)).engine) if opened.is_auto else None
-                if train(job, job_group, interrupts, replan):
+                if train(job, group, interrupts, replan):
                     return 0
                 recorder.end(stop=interrupts.first and interrupts.first.name)
                 return UNFINISHED
@@ -52,11 +52,11 @@ def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
                 details = {"kind": error.kind, "step": error.step} if isinstance(error, Diverged) else {}
                 recorder.fail(error, **details)
                 interrupts.defer()  # a launcher signals the other ranks when one exits
-                if not (isinstance(error, Error) and job_group.all_meet_with(error)):
+                if not (isinstance(error, Error) and group.all_meet_with(error)):
                     raise
-                if job_group.is_main:
+                if group.is_main:
                     print(escaped_lines(f"phalanx: {error}"), file=sys.stderr, flush=True)
-                job_group.exchange(None, "stopping")  # so that none exits before rank 0 has reported it
+                group.exchange(None, "stopping")  # so that none exits before rank 0 has reported it
                 return REFUSED
 
 

@@ -50,7 +50,7 @@ class _RankResources(NamedTuple):
 
 def fit_job(
     job: JobConfig,
-    job_group: JobGroup,
+    group: JobGroup,
     job_on: Callable[[int], JobConfig],
     *,
     is_auto: bool,
@@ -58,11 +58,11 @@ def fit_job(
     must_fit: bool,
 ) -> JobConfig:
     """Returns the job with its layout, on all ranks at once. `job_on` gives the job for another number of ranks."""
-    with job_group.opening(job):
-        ours = job_group.together("measuring the devices", partial(_measure, job, job_group._world.local_rank))
-        resources = [_RankResources(*each) for each in job_group.exchange(ours, "the devices")]
+    with group.opening(job):
+        ours = group.together("measuring the devices", partial(_measure, job, group._world.local_rank))
+        resources = [_RankResources(*each) for each in group.exchange(ours, "the devices")]
         pins = find_pins(job.engine, pinned) if is_auto else None
-        chosen = job_group.from_main("planning", partial(_decide, job, resources, pins, must_fit, job_group, job_on))
+        chosen = group.from_main("planning", partial(_decide, job, resources, pins, must_fit, group, job_on))
     return job.model_copy(update={"engine": Layout(*chosen).applied_to(job.engine)}) if is_auto and chosen else job
 
 
@@ -82,28 +82,28 @@ def _decide(
     resources: list[_RankResources],
     pins: Mapping[str, Any] | None,
     must_fit: bool,
-    job_group: JobGroup,
+    group: JobGroup,
     job_on: Callable[[int], JobConfig],
 ) -> Layout | None:
     output = OutputFolder(job.output_dir)
     earlier = None if pins is None else _earlier_layout(output, job.engine, pins, len(resources))
     if must_fit and os.path.lexists(output.model):  # nothing will be loaded
         return earlier
-    if not (must_fit or pins is not None) or not (source := find_config(job.model)):
+    if not (must_fit or pins is not None) or not (source := find_config(job)):
         return None
     cluster = _cluster(resources)
     try:
         estimator = Estimator(MetaModel(job, source, has_bf16=cluster.device.has_bf16), cluster.device)
     except ConfigError:  # the job reports this later
         return None
-    chosen = None if pins is None else _choose(estimator, cluster, pins, earlier, job_group)
+    chosen = None if pins is None else _choose(estimator, cluster, pins, earlier, group)
     if must_fit:
         _require_room(estimator, cluster, resources, chosen or Layout.of(job.engine), pins, job_on)
     return chosen
 
 
 def _choose(
-    estimator: Estimator, cluster: Cluster, pins: Mapping[str, Any], earlier: Layout | None, job_group: JobGroup
+    estimator: Estimator, cluster: Cluster, pins: Mapping[str, Any], earlier: Layout | None, group: JobGroup
 ) -> Layout | None:
     """Chooses a layout. A job that resumes keeps the `earlier` one while it fits, and so stays bitwise the same."""
     length = estimator.meta_model.length
@@ -111,22 +111,20 @@ def _choose(
         kept = Search(estimator, cluster, earlier._asdict(), length)
         with suppress(ConfigError, UsageError):
             if (estimate := kept.leanest()).fits(cluster):
-                job_group.say(
-                    f"engine: auto keeps the layout of the last run: {describe_layout(estimate, cluster.ranks)}"
-                )
+                group.say(f"engine: auto keeps the layout of the last run: {describe_layout(estimate, cluster.ranks)}")
                 return earlier
     search = Search(estimator, cluster, pins, length)
     try:
         estimate = next(iter(search.ranked()), None) or search.leanest()
     except UnplannableError as error:
-        job_group.say(f"warning: {error}; the job takes the engine's defaults")
+        group.say(f"warning: {error}; the job takes the engine's defaults")
         return None
     figures = f"an estimated {in_units(estimate.total)} a rank and {estimate.seconds:.2g} s a step"
-    job_group.say(f"engine: auto chose {describe_layout(estimate, cluster.ranks)}; {figures}")
+    group.say(f"engine: auto chose {describe_layout(estimate, cluster.ranks)}; {figures}")
     for caveat in caveats(estimator.meta_model, None):
-        job_group.say(caveat)
+        group.say(caveat)
     if not estimate.fits(cluster):
-        job_group.say(
+        group.say(
             f"warning: this is the leanest layout, and may not fit in the {in_units(cluster.memory)} that are free"
         )
     return estimate.layout

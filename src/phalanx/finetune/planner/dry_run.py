@@ -21,11 +21,11 @@ from phalanx.errors import ConfigError, first_line
 from phalanx.finetune.planner.hardware import DeviceSpec
 from phalanx.finetune.planner.meta_model import MetaModel
 from phalanx.finetune.planner.meter import Kernels, Meter
-from phalanx.finetune.tasks.sft.head import LogitTransform
-from phalanx.finetune.tasks.sft.loss import CausalLMLoss
+from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.model.fusion import fuse_layers
 from phalanx.model.patching import Order, wrap_method
 from phalanx.model.recompute import recomputers
+from phalanx.model.results import Loss
 from phalanx.parallel.tensor import TensorParallelModel, TensorPlan
 from phalanx.runtime.device import HOST
 
@@ -71,19 +71,23 @@ def _dry_run(
     sections = {block: SectionCost() for block in blocks if representatives.get(block, block) is block}
     front, back = tracker.current, SectionCost()
     mesh: Any = SimpleNamespace(tensor=group, tensor_host=group, device=HOST, idle=False, warn=lambda _: None)
-    cap = getattr(base.config.get_text_config(), "final_logit_softcapping", None)
-    objective = CausalLMLoss(base, LogitTransform(cap=cap) if type(base.get_output_embeddings()) is nn.Linear else None)
-    objective.fuses, objective.on_gpu = meta_model.job.engine.fuse_layers, device.is_gpu
+    job, task = meta_model.job, meta_model.source.task
     with ExitStack() as undo:
         split = TensorParallelModel(tensor, mesh)
-        objective.vocabulary = split.vocabulary(base.get_output_embeddings())
+        options = LossOptions(
+            transform=task.guess_transform(base),
+            vocab_shard=split.vocabulary(base.get_output_embeddings()),
+            fuse=job.engine.fuse_layers,
+            on_gpu=device.is_gpu,
+        )
+        loss_fn = task.build_loss(base, options)
         for parameter in meta_model.parameters_of(sections):
             shape = split.splits[parameter].shape_of(0) if parameter in split.splits else parameter.shape
             undo.callback(setattr, parameter, "data", parameter.data)
             parameter.data = torch.empty(shape, dtype=meta_model.dtypes[parameter], device="meta")
             if parameter.requires_grad:  # the engine takes each gradient as it appears
                 undo.enter_context(parameter.register_post_accumulate_grad_hook(_drop_gradient))
-        if meta_model.job.engine.fuse_layers:
+        if job.engine.fuse_layers:
             fuse_layers(model, undo, on_gpu=device.is_gpu)
         split.attach(model, undo)
         recomputing = recomputers(model) if recomputes else {}
@@ -96,16 +100,15 @@ def _dry_run(
             after = back if block is blocks[-1] else None
             wrap_method(block, "forward", partial(tracker.around, sections.get(block), after), undo, Order.ENTRY)
         every_token_trains = shapes_config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]
-        for scope in (objective.installed(), every_token_trains, meter):
+        for scope in (loss_fn.installed(), every_token_trains, meter):
             undo.enter_context(scope)
         undo.callback(setattr, torch, "autocast", torch.autocast)
         vars(torch)["autocast"] = lambda *_, **__: nullcontext()  # it refuses the meta device, even to be off
-        ids = torch.zeros(size, length, dtype=torch.long, device="meta")
-        inputs = {"input_ids": ids} | ({"position_ids": ids.clone()} if meta_model.job.data.packed else {})
+        inputs, target = task.meta_batch(size, length, packed=job.data.packed)
         with kernels, split.keeping_logits():
-            loss, _ = objective(model(**inputs), {"labels": ids.clone()})
+            loss = loss_fn(model(**inputs), target)
         tracker.begin_backward()
-        loss.backward()
+        (loss.sum if isinstance(loss, Loss) else loss[0]).backward()
         tracker.enter(front)
     return [front, *(sections[representatives.get(block, block)] for block in blocks), back]
 

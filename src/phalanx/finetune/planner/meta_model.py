@@ -15,6 +15,7 @@ from phalanx.finetune.config import JobConfig
 from phalanx.finetune.hub import hub_answers
 from phalanx.finetune.model.lora import with_adapter
 from phalanx.finetune.model.pretrained import ModelSource, open_source, why_untrainable
+from phalanx.finetune.tasks.registry import task_for
 from phalanx.model.blocks import find_blocks
 from phalanx.model.precision import DTYPES, compute_dtypes
 from phalanx.model.recompute import recomputers
@@ -24,8 +25,9 @@ from phalanx.parallel.tensor import TensorPlan, plan_tensor
 from phalanx.parallel.zero.units import UnitPlan, plan_units
 
 
-def find_config(name: str) -> ModelSource | None:
+def find_config(job: JobConfig) -> ModelSource | None:
     """Returns a model's source without its tokenizer, or None if the job would refuse the model."""
+    name, task = job.model, task_for(job)
     folder = os.path.expanduser(name)
     is_folder = os.path.isdir(folder)
     place = folder if is_folder else name
@@ -33,12 +35,12 @@ def find_config(name: str) -> ModelSource | None:
         if not online or (not is_folder and is_repo_id(name) and hub_answers(name, "config.json", "model")):
             with suppress(Exception):  # `open_source` names each cause
                 config = AutoConfig.from_pretrained(place, local_files_only=not online, trust_remote_code=False)
-                return None if why_untrainable(config) else ModelSource(place, config, 0, None)
+                return None if why_untrainable(config, task) else ModelSource(place, config, 0, None, task)
     return None
 
 
-def open_config(name: str) -> ModelSource:
-    return find_config(name) or open_source(name, may_download=True)
+def open_config(job: JobConfig) -> ModelSource:
+    return find_config(job) or open_source(job.model, may_download=True, task=task_for(job))
 
 
 class MetaModel:
@@ -47,7 +49,7 @@ class MetaModel:
         self.length = source.max_length(None if isinstance(job.data.max_length, str) else job.data.max_length)
         self.precision = job.engine.precision if job.engine.precision != "auto" else "bf16" if has_bf16 else "fp32"
         self.base: Any = source.empty_model()
-        self.model: nn.Module = with_adapter(self.base, job.lora) if job.lora else self.base
+        self.model: nn.Module = with_adapter(self.base, job.lora, source.task) if job.lora else self.base
         self.dtypes = compute_dtypes(self.model, DTYPES[self.precision])
         # Each raises what the engine would.
         self.tensor, self.pipeline = cache(self._plan_tensor), cache(self._plan_pipeline)
