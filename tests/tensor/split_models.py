@@ -19,15 +19,17 @@ def causal(family, **overrides):
 
 
 def gpt2(**overrides):
-    rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     sizes = {"n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 31, "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.GPT2Config(**{"vocab_size": VOCABULARY, **sizes, **rates, **overrides})
+    config = transformers.GPT2Config(**{"vocab_size": VOCABULARY, **sizes, **dropouts, **overrides})
     return _with_biases(transformers.GPT2LMHeadModel(config))
 
 
 def bert():
-    rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return _with_biases(transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=VOCABULARY, **SIZES, **rates)))
+    dropouts = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    return _with_biases(
+        transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=VOCABULARY, **SIZES, **dropouts))
+    )
 
 
 def vit():
@@ -50,9 +52,9 @@ def _with_biases(model):
     return model
 
 
-def picture_batch(rows, generator):
-    pixels = torch.randn(rows, 3, 8, 8, generator=generator)
-    return {"pixel_values": pixels, "labels": torch.randint(2, (rows,), generator=generator)}, None
+def picture_batch(samples, generator):
+    pixels = torch.randn(samples, 3, 8, 8, generator=generator)
+    return {"pixel_values": pixels, "labels": torch.randint(2, (samples,), generator=generator)}, None
 
 
 class Attention(nn.Module):
@@ -111,8 +113,8 @@ HOMEMADE_PLAN = {
 }
 
 
-def homemade_batch(rows, generator):
-    inputs, _ = token_batch(rows, generator)
+def homemade_batch(samples, generator):
+    inputs, _ = token_batch(samples, generator)
     return inputs["input_ids"], inputs["labels"]
 
 

@@ -6,24 +6,26 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from split_models import CASES, HOMEMADE, HOMEMADE_PLAN, Gated, Homemade, causal, llama, with_lora
+from split_models import CASES, HOMEMADE, HOMEMADE_PLAN, Block, Gated, Homemade, causal, llama, with_lora
 from torch import nn
 
 import phalanx
 from phalanx.config import as_config
 from phalanx.distributed import Group
-from phalanx.parallel.tensor import plan_tensor
+from phalanx.finetune.tasks.sft import head
+from phalanx.parallel.tensor import VocabShard, plan_tensor
 from support.models import VOCABULARY, Case
 from support.parity import assert_close, check_parity, engine_for
 from support.ranks import run_ranks
 
 OWN = {"tensor": {"size": 2, "plan": HOMEMADE_PLAN}}
+MLP_PLAN = {"gate_up": "packed_colwise", "down": "rowwise"}
 
 
 def traffic():
     case, seen = CASES["llama"], []
 
-    def noting(name):
+    def recording(name):
         def call(group, tensor, *args, **kwargs):
             seen.extend([(name, tensor.numel())] * (group.name == "tensor"))
             return plain(group, tensor, *args, **kwargs)
@@ -31,12 +33,12 @@ def traffic():
         plain = getattr(Group, name)
         return mock.patch.object(Group, name, call)
 
-    with engine_for(case, config={"tensor": {"size": 2}}) as engine, noting("all_reduce"), noting("all_gather"):
+    with engine_for(case, config={"tensor": {"size": 2}}) as engine, recording("all_reduce"), recording("all_gather"):
         engine.train_step(*case.batches([3])[0])
     return seen
 
 
-def test_a_block_takes_four_sums_and_the_logits_are_never_gathered():
+def test_a_block_takes_four_all_reduces_and_the_logits_are_never_all_gathered():
     seen, positions = run_ranks(2, traffic)[0], 3 * 11
     assert seen.count(("all_reduce", positions * 16)) == 2 * 4 + 2  # with the embedding's and the head's
     assert [size for name, size in seen if name == "all_gather"] == [2 * 2 * positions]
@@ -77,8 +79,30 @@ def losses():
             engine.train_step(torch.full_like(tokens, VOCABULARY), labels)
 
 
-def test_any_loss_gets_the_whole_logits_numbers_and_a_stray_token_is_an_error():
+def test_any_loss_gets_the_numbers_of_the_full_logits_and_a_stray_token_is_an_error():
     run_ranks(2, losses)
+
+
+def chunked_head():
+    torch.manual_seed(0)
+    hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((23, 8), (11, 8), (11,)))
+    labels = torch.arange(23) % 11
+    with engine_for(HOMEMADE, config=OWN) as engine, mock.patch.object(head, "CHUNK_LOGITS", 30):
+        shard = VocabShard(engine._mesh.tensor, 11)
+        own = slice(0, 6) if engine.rank == 0 else slice(6, 11)
+        for scale, cap in ((1.0, None), (30.0, None), (0.5, 2.0)):
+            logits = scale * F.linear(hidden, weight, bias)
+            plain = F.cross_entropy(cap * (logits / cap).tanh() if cap else logits, labels, reduction="sum")
+            sharded = head.head_loss(hidden, weight[own], bias[own], labels, head.LogitTransform(scale, cap), shard)
+            results = []
+            for loss in (sharded, plain):
+                hidden_grad, weight_grad, bias_grad = torch.autograd.grad(loss / scale / 23, (hidden, weight, bias))
+                results.append((loss, hidden_grad, weight_grad[own], bias_grad[own]))
+            assert_close(*results)
+
+
+def test_the_chunked_head_on_unequal_shards_of_the_vocabulary_equals_torchs_loss():
+    run_ranks(2, chunked_head)
 
 
 def after_writing(write, logits, labels):
@@ -150,7 +174,7 @@ def dropout():
     return MASKS
 
 
-def test_masks_are_equal_where_tensors_are_whole_and_differ_elsewhere_and_repeat_on_recomputation():
+def test_masks_are_equal_where_tensors_are_replicated_and_differ_elsewhere_and_repeat_on_recomputation():
     ranks = run_ranks(4, dropout)
     for masks in (each[place] for each in ranks for place in MASKS):
         assert masks[0] != masks[1]
@@ -172,16 +196,16 @@ class Stochastic(nn.Module):
 
 def draws_on_a_split_sequence():
     case = Case(lambda: nn.Sequential(Stochastic(), Stochastic()), None, F.mse_loss)
-    tensor = {"size": 2, "plan": {"gate_up": "packed_colwise", "down": "rowwise"}, "sequence_parallel": True}
+    tensor = {"size": 2, "plan": MLP_PLAN, "sequence_parallel": True}
     with engine_for(case, config={"tensor": tensor}) as engine:
         engine.train_step(torch.ones(4, 5, 12), torch.ones(4, 5, 12))
     return engine.model[1].masks
 
 
-def test_on_a_split_sequence_dropout_differs_and_a_draw_for_each_row_is_shared():
-    (mask, rows), (other_mask, other_rows) = run_ranks(2, draws_on_a_split_sequence)
+def test_on_a_split_sequence_dropout_differs_and_a_draw_for_each_sample_is_shared():
+    (mask, samples), (other_mask, other_samples) = run_ranks(2, draws_on_a_split_sequence)
     assert mask != other_mask
-    assert rows == other_rows
+    assert samples == other_samples
 
 
 NO_NORM = {pattern: style for pattern, style in HOMEMADE_PLAN.items() if pattern != "attention.norm"}
@@ -259,6 +283,17 @@ def test_a_wrong_plan_or_other_data_is_refused_before_any_update():
         (CASES["tied"].build, {"size": 2, "plan": {"lm_head": "head"}}, "embed_tokens shares its weight"),
         (lambda: with_lora(llama, use_dora=True), {"size": 2}, "an adapter other than plain LoRA"),
         (CASES["mixtral"].build, {"size": 2, "sequence_parallel": True}, "mlp.gate needs the whole sequence"),
+        (
+            lambda: causal("gpt_oss", num_local_experts=2, head_dim=4),
+            {"size": 2, "sequence_parallel": True},
+            r"block model\.layers\.0 \(GptOssDecoderLayer\) has no colwise layer; .* turn it off",
+        ),
+        (
+            lambda: nn.ModuleDict({name: nn.Sequential(Block(), Block()) for name in ("encoder", "decoder")}),
+            {"size": 2, "plan": MLP_PLAN, "sequence_parallel": True},
+            r"the blocks are in several lists \(encoder, decoder\)",
+        ),
+        (Block, {"size": 2, "plan": MLP_PLAN, "sequence_parallel": True}, "Block has no blocks in a ModuleList"),
     ],
 )
 def test_a_plan_that_does_not_fit_is_refused_with_the_reason(build, tensor, message):

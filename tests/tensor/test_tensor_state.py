@@ -9,7 +9,7 @@ from split_models import CASES
 from support.parity import adamw, assert_close, engine_for, share, start_engine, train_plain
 from support.ranks import run_ranks
 
-GPT2 = CASES["gpt2"]  # its fused projection is split along its second dimension, into several runs
+GPT2 = CASES["gpt2"]  # its fused projection is split along its second dimension, into several sections
 BATCHES = GPT2.batches([4, 5, 3])
 TWO = {"tensor": {"size": 2}}
 

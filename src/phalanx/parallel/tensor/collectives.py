@@ -1,7 +1,6 @@
-"""The collectives between a tensor group's layers, each with its gradient.
+"""Megatron's operators for tensor (tp) and sequence (sp) parallelism: collectives that autograd can differentiate.
 
-A tensor is *whole* (equal on all ranks), *partial* (its value is the sum over the ranks), or a *part* along one
-dimension. Parts may differ in length by one.
+Shards along a dimension may differ in length by one, so the operators that all-gather take the full `length`.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,34 +18,34 @@ from phalanx.distributed import Group
 from phalanx.distributed.layout import even_run
 
 Operation = Callable[[Tensor], Tensor]
-_PLACE: ContextVar[str] = ContextVar("place", default="the loss")
+_LABEL: ContextVar[str] = ContextVar("label", default="the loss")
 
 
 @contextmanager
-def at(place: str) -> Iterator[None]:
-    """Names the exchanges in a block, and later their gradients', so that ranks in different layers are found out."""
-    token = _PLACE.set(place)
+def labelled(label: str) -> Iterator[None]:
+    """Labels the collectives inside it and those of their backward, so that ranks in different layers are detected."""
+    token = _LABEL.set(label)
     try:
         yield
     finally:
-        _PLACE.reset(token)
+        _LABEL.reset(token)
 
 
-class _Exchange(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: Operation, backward: Operation) -> Tensor:
-        ctx.operation, ctx.place = backward, _PLACE.get()
+        ctx.operation, ctx.label = backward, _LABEL.get()
         return forward(x)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        with at(f"the gradient of {ctx.place}"):
+        with labelled(f"the gradient of {ctx.label}"):
             return ctx.operation(grads[0]), None, None
 
 
-def _one_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """To a mode or a subclass it is one torch call, so a pipeline can replay it and ZeRO-3 gathers its argument."""
+def _torch_function(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Makes it one call to `__torch_function__`, so a pipeline can replay it and ZeRO-3 all-gathers its argument."""
 
     @wraps(function)
     def call(x: Tensor, *rest: Any) -> Tensor:
@@ -55,63 +54,69 @@ def _one_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
-@_one_call
-def fan_out(x: Tensor, group: Group) -> Tensor:
-    """Of a whole tensor that each rank uses for its own part of the work."""
-    return _Exchange.apply(x, Tensor.detach, lambda g: _sum(group, g.clone(memory_format=torch.contiguous_format)))
+@_torch_function
+def copy_to_tp(x: Tensor, group: Group) -> Tensor:
+    """Identity in forward, all-reduce in backward."""
+    return _Collective.apply(x, Tensor.detach, lambda grad: _all_reduce_(group, _contiguous_copy(grad)))
 
 
-@_one_call
-def sum_up(x: Tensor, group: Group) -> Tensor:
-    """From partial to whole, in the memory of `x`."""
-    return _Exchange.apply(x, lambda x: _sum(group, x.detach().contiguous()), lambda grad: grad)
+@_torch_function
+def reduce_from_tp(x: Tensor, group: Group) -> Tensor:
+    """All-reduce in forward, identity in backward. It may overwrite `x`."""
+    return _Collective.apply(x, lambda x: _all_reduce_(group, x.detach().contiguous()), lambda grad: grad)
 
 
-@_one_call
-def join(x: Tensor, group: Group, dim: int, length: int) -> Tensor:
-    """From parts to whole."""
-    return _Exchange.apply(x, partial(_join, group, dim, length), partial(_take, group, dim))
+@_torch_function
+def gather_from_tp(x: Tensor, group: Group, dim: int, length: int) -> Tensor:
+    """All-gather in forward, this rank's shard in backward."""
+    return _Collective.apply(x, partial(_all_gather, group, dim, length), partial(_own_shard, group, dim))
 
 
-@_one_call
-def take(x: Tensor, group: Group, dim: int) -> Tensor:
-    """From whole to parts."""
-    return _Exchange.apply(x, partial(_take, group, dim), partial(_join, group, dim, x.shape[dim]))
+@_torch_function
+def scatter_to_tp(x: Tensor, group: Group, dim: int) -> Tensor:
+    """This rank's shard in forward, all-gather in backward."""
+    return _Collective.apply(x, partial(_own_shard, group, dim), partial(_all_gather, group, dim, x.shape[dim]))
 
 
-@_one_call
-def join_and_fan_out(x: Tensor, group: Group, dim: int, length: int) -> Tensor:
-    return _Exchange.apply(x, partial(_join, group, dim, length), partial(_sum_and_take, group, dim))
+@_torch_function
+def gather_from_sp(x: Tensor, group: Group, dim: int, length: int) -> Tensor:
+    """All-gather in forward, reduce-scatter in backward."""
+    return _Collective.apply(x, partial(_all_gather, group, dim, length), partial(_reduce_scatter, group, dim))
 
 
-@_one_call
-def sum_and_take(x: Tensor, group: Group, dim: int) -> Tensor:
-    return _Exchange.apply(x, partial(_sum_and_take, group, dim), partial(_join, group, dim, x.shape[dim]))
+@_torch_function
+def reduce_scatter_to_sp(x: Tensor, group: Group, dim: int) -> Tensor:
+    """Reduce-scatter in forward, all-gather in backward."""
+    return _Collective.apply(x, partial(_reduce_scatter, group, dim), partial(_all_gather, group, dim, x.shape[dim]))
 
 
-def _sum(group: Group, x: Tensor) -> Tensor:
-    group.all_reduce(x, what=f"sum for {_PLACE.get()}").wait()
+def _all_reduce_(group: Group, x: Tensor) -> Tensor:
+    group.all_reduce(x, what=f"sum for {_LABEL.get()}").wait()
     return x
 
 
-def _take(group: Group, dim: int, x: Tensor) -> Tensor:
-    return x.narrow(dim, *even_run(x.shape[dim], group.size, group.rank)).clone(memory_format=torch.contiguous_format)
+def _own_shard(group: Group, dim: int, x: Tensor) -> Tensor:
+    return _contiguous_copy(x.narrow(dim, *even_run(x.shape[dim], group.size, group.rank)))
 
 
-def _join(group: Group, dim: int, length: int, x: Tensor) -> Tensor:
-    ours = _padded(x, dim, -(-length // group.size)).contiguous()
-    everyone = ours.new_empty(group.size, *ours.shape)
-    group.all_gather(everyone.view(-1), ours.view(-1), (ours.numel(),), what=f"gather for {_PLACE.get()}").wait()
-    return torch.cat([p.narrow(dim, 0, even_run(length, group.size, rank)[1]) for rank, p in enumerate(everyone)], dim)
+def _all_gather(group: Group, dim: int, length: int, x: Tensor) -> Tensor:
+    shard = _padded(x, dim, -(-length // group.size)).contiguous()
+    shards = shard.new_empty(group.size, *shard.shape)
+    group.all_gather(shards.view(-1), shard.view(-1), (shard.numel(),), what=f"gather for {_LABEL.get()}").wait()
+    return torch.cat([s.narrow(dim, 0, even_run(length, group.size, rank)[1]) for rank, s in enumerate(shards)], dim)
 
 
-def _sum_and_take(group: Group, dim: int, x: Tensor) -> Tensor:
-    parts = x.tensor_split(group.size, dim)
-    everyone = torch.stack([_padded(part, dim, parts[0].shape[dim]) for part in parts]).contiguous()
-    ours = everyone.new_empty(parts[0].shape)
-    what = f"sum for {_PLACE.get()}"
-    group.reduce_scatter(ours.view(-1), everyone.view(-1), (ours.numel(),), accumulate=False, what=what).wait()
-    return ours.narrow(dim, 0, parts[group.rank].shape[dim]).contiguous().detach()
+def _reduce_scatter(group: Group, dim: int, x: Tensor) -> Tensor:
+    shards = x.tensor_split(group.size, dim)
+    stacked = torch.stack([_padded(shard, dim, shards[0].shape[dim]) for shard in shards]).contiguous()
+    reduced = stacked.new_empty(shards[0].shape)
+    what = f"sum for {_LABEL.get()}"
+    group.reduce_scatter(reduced.view(-1), stacked.view(-1), (reduced.numel(),), accumulate=False, what=what).wait()
+    return reduced.narrow(dim, 0, shards[group.rank].shape[dim]).contiguous().detach()
+
+
+def _contiguous_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _padded(x: Tensor, dim: int, length: int) -> Tensor:

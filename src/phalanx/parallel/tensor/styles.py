@@ -1,4 +1,4 @@
-"""Says which style each layer has: from the user's plan, the model's own `tp_plan`, or a built-in one."""
+"""Finds each layer's parallel style: in the user's plan, the model's own `tp_plan`, or a built-in one."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -35,7 +35,10 @@ _BUILT_IN = {
         "output.dense": "rowwise",
     },
 }
-_FUSED_MLP = {"mlp.gate_up_proj": "packed_colwise", "mlp.down_proj": "rowwise"}  # Phi-3's own plan gathers in between
+_FUSED_MLP = {
+    "mlp.gate_up_proj": "packed_colwise",
+    "mlp.down_proj": "rowwise",
+}  # Phi-3's own plan all-gathers between them
 
 
 @dataclass
@@ -49,7 +52,7 @@ def find_styles(model: Any, plan: str | Mapping[str, str]) -> Styles:
     base = base_of(model)
     modules = dict(base.named_modules())
     if isinstance(plan, str):
-        return _automatic(base, modules)
+        return _automatic_styles(base, modules)
     styles = Styles()
     for pattern, style in plan.items():
         if not (found := _matches(pattern, modules)):
@@ -61,36 +64,40 @@ def find_styles(model: Any, plan: str | Mapping[str, str]) -> Styles:
 
 
 def _matches(pattern: str, names: Mapping[str, Any]) -> list[str]:
-    """A pattern is the end of a name, and its `*` stays within one component."""
+    """Returns the names that end in `pattern`, whose `*` matches within one component."""
     wanted = pattern.split(".")
     ends = ((name, name.split(".")[-len(wanted) :]) for name in names if name)
     return [name for name, end in ends if len(end) == len(wanted) and all(map(fnmatchcase, end, wanted))]
 
 
-def _automatic(model: Any, modules: dict[str, nn.Module]) -> Styles:
-    kind = model.config.model_type if is_hugging_face(model, "PreTrainedModel") else None
-    plan = dict(_BUILT_IN.get(kind or "") or getattr(model, "tp_plan", None) or {})
-    if not plan or (kind in ("gpt2", "bert") and getattr(model.config, "add_cross_attention", False)):
+def _automatic_styles(model: Any, modules: dict[str, nn.Module]) -> Styles:
+    model_type = model.config.model_type if is_hugging_face(model, "PreTrainedModel") else None
+    plan = dict(_BUILT_IN.get(model_type or "") or getattr(model, "tp_plan", None) or {})
+    if not plan or (model_type in ("gpt2", "bert") and getattr(model.config, "add_cross_attention", False)):
         raise ConfigError(
             f"tensor.plan: {type(model).__name__} has no plan of its own; give one, as docs/tensor.md shows"
         )
-    styles = Styles(counts_heads=kind is None or kind in _BUILT_IN)
-    plan |= _FUSED_MLP if kind == "phi3" else {}
+    styles = Styles(counts_heads=model_type is None or model_type in _BUILT_IN)
+    if model_type == "phi3":
+        plan |= _FUSED_MLP
     by_name = {name: style for pattern, style in plan.items() for name in _matches(pattern, modules)}
-    # A table with peft's trainable tokens stays whole, which does not concern the layers beside it.
+    # An embedding with peft's trainable tokens stays replicated, which does not affect its sibling layers.
     by_name = {n: style for n, style in by_name.items() if not is_hugging_face(modules[n], "TrainableTokensWrapper")}
-    odd = {name: style for name, style in by_name.items() if not _is_usable(modules[name], style)}
+    unsplittable = {name: style for name, style in by_name.items() if not _is_usable(modules[name], style)}
     parameters = dict(model.named_parameters())
-    odd |= {name: style for pattern, style in plan.items() for name in _matches(pattern, parameters)}
-    # The result of a row-wise layer is whole on every rank, so inside a module it would meet that rank's heads alone.
+    unsplittable |= {name: style for pattern, style in plan.items() for name in _matches(pattern, parameters)}
+    # A rowwise layer's output is replicated. If it is not its module's last, that output would meet sharded heads.
     row_wise = [name for name, style in by_name.items() if style == "rowwise"]
     parents = Counter(name.rpartition(".")[0] for name in row_wise)
-    odd |= {name: "rowwise" for name in row_wise if parents[name.rpartition(".")[0]] > 1}
-    left_whole = tuple(f"{name.rpartition('.')[0]}." for name in odd)
-    for name, style in list(odd.items())[:1]:
+    unsplittable |= {name: "rowwise" for name in row_wise if parents[name.rpartition(".")[0]] > 1}
+    left_whole = tuple(f"{name.rpartition('.')[0]}." for name in unsplittable)
+    if unsplittable:
+        name, style = next(iter(unsplittable.items()))
         styles.remarks.append(f"{name} cannot be split as {style!r}, so it and the layers beside it stay whole")
-    styles.by_module = {modules[n]: s for n, s in by_name.items() if n not in odd and not n.startswith(left_whole)}
-    if kind is not None:
+    styles.by_module = {
+        modules[n]: s for n, s in by_name.items() if n not in unsplittable and not n.startswith(left_whole)
+    }
+    if model_type is not None:
         _style_vocabulary(model, styles.by_module)
     return styles
 
@@ -102,7 +109,7 @@ def _is_usable(module: nn.Module, style: str) -> bool:
 
 
 def _style_vocabulary(model: Any, styles: dict[nn.Module, str]) -> None:
-    """The embedding and the head, where every module that holds their weight is a plain one."""
+    """Shards the embedding and the head by vocabulary, if every module that holds their weight is a plain one."""
     embedding, head = None, model.get_output_embeddings()
     with suppress(NotImplementedError):
         embedding = model.get_input_embeddings()

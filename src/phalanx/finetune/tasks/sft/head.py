@@ -1,4 +1,4 @@
-"""A linear head and its cross-entropy, a chunk of positions at a time.
+"""Computes a linear head and its cross-entropy, a chunk of positions at a time.
 
 The loss is a sum, so a chunk's gradient is known as soon as its logits are. It is computed then and the logits are
 dropped: nothing is recomputed, and backward only multiplies by the incoming scalar.
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from phalanx.model.fusion import cross_entropy_, has_kernel, matmul_bf16
-from phalanx.parallel.tensor import VocabShard
+from phalanx.parallel.tensor import VocabParallelCrossEntropy, VocabShard, copy_to_tp
 from phalanx.runtime.device import has_fast_bf16
 
 CHUNK_LOGITS = 2**23
-_ON_A_CARD = 8  # chunks as one, since its products need thousands of positions to reach their speed
-_ROUNDING = 64  # positions
+_GPU_CHUNK_FACTOR = 8  # a GPU's matmuls need thousands of positions to reach their speed
+_ROUNDING = 64  # the logits' buffer holds a multiple of this many positions
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class LogitTransform:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
-    def slope(self, squashed: Tensor) -> Tensor | float:
-        return self.scale if self.cap is None else (squashed / self.cap).square_().neg_().add_(1).mul_(self.scale)
+    def slope(self, transformed: Tensor) -> Tensor | float:
+        return self.scale if self.cap is None else (transformed / self.cap).square_().neg_().add_(1).mul_(self.scale)
 
 
-Score = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor]]  # a chunk's summed loss, and in training its gradient
-Product = Callable[..., Tensor]  # `matmul_bf16`
+ChunkLoss = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor]]  # the summed loss, and in training its gradient
+Matmul = Callable[..., Tensor]  # `matmul_bf16`
 
 
 def head_loss(
@@ -47,27 +47,33 @@ def head_loss(
     bias: Tensor | None,
     labels: Tensor,
     transform: LogitTransform,
-    part: VocabShard | None = None,
+    shard: VocabShard | None = None,
     *,
     compiles: bool = False,
     fuses: bool = False,
     on_gpu: bool = False,
 ) -> Tensor:
-    """The summed cross-entropy of `hidden` [positions, width] against `labels` [positions], in fp32.
+    """Returns the summed cross-entropy of `hidden` [positions, width] against `labels` [positions], in fp32.
 
-    With a `part`, the weight holds only this rank's run of the vocabulary. `fuses` allows our kernels.
+    With a `shard`, the weight holds only this rank's range of the vocabulary. `fuses` allows our kernels.
     """
-    # Under ZeRO-3 a parameter is a stand-in that only torch's own operations resolve; a view of it is a plain tensor.
+    # Under ZeRO-3 only torch's own operations all-gather a parameter. A view of it is a plain tensor.
     weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
-    hidden = hidden.to(weight.dtype) if part is None else part.fan_out(hidden.to(weight.dtype))
-    score: Score = partial(_widened, transform, part, _compiled() if compiles else _score)
-    logits, product = CHUNK_LOGITS * (_ON_A_CARD if on_gpu else 1), partial(matmul_bf16, fuses=fuses)
-    if fuses and has_kernel(weight) and part is None and transform == LogitTransform():
-        score, logits = _in_place, 8 // weight.itemsize * logits  # in the bytes that widening would take
+    hidden, classes = hidden.to(weight.dtype), len(weight)
+    chunk_logits = CHUNK_LOGITS * (_GPU_CHUNK_FACTOR if on_gpu else 1)
+    chunk_loss: ChunkLoss
+    if shard is not None:
+        hidden, classes = copy_to_tp(hidden, shard.group), shard.size // shard.group.size  # equal on all ranks
+        chunk_loss = partial(_fp32_cross_entropy, transform, partial(_sharded_loss, shard))
+    elif fuses and has_kernel(weight) and transform == LogitTransform():
+        chunk_loss = _fused_cross_entropy
+        chunk_logits *= 8 // weight.itemsize  # in the memory that an fp32 copy and its temporaries would take
+    else:
+        chunk_loss = partial(_fp32_cross_entropy, transform, _compiled_loss() if compiles else _plain_loss)
     # Each chunk passes over the whole weight gradient, which would dominate if chunks were thin beside the width.
-    size = max(logits // (part.size // part.group.size if part else len(weight)), weight.shape[1] // 4, 1)
-    total = _HeadLoss.apply(hidden, weight, bias, labels, score, product, size, torch.is_grad_enabled())
-    return total if part is None else part.sum_up(total)
+    size = max(chunk_logits // classes, weight.shape[1] // 4, 1)
+    matmul = partial(matmul_bf16, fuses=fuses)
+    return _HeadLoss.apply(hidden, weight, bias, labels, chunk_loss, matmul, size, torch.is_grad_enabled())
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -78,76 +84,76 @@ class _HeadLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         labels: Tensor,
-        score: Score,
-        product: Product,
+        chunk_loss: ChunkLoss,
+        matmul: Matmul,
         size: int,
         training: bool,
     ) -> Tensor:
-        for_hidden, for_weight, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
+        needs_hidden_grad, needs_weight_grad, needs_bias_grad = (training and n for n in ctx.needs_input_grad[:3])
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_grads, weight_grad, bias_grad = [], None, None
         # One buffer serves all chunks. Few sizes of it exist, so the next step's finds the same place in the heap.
         buffer = hidden.new_empty(min(size, -(-len(hidden) // _ROUNDING) * _ROUNDING), len(weight))
         for states, targets in zip(hidden.split(size), labels.split(size), strict=True):
-            logits = product(states, weight.T, bias, buffer[: len(states)])
-            loss, grad = score(logits, targets, training)
+            logits = matmul(states, weight.T, bias, buffer[: len(states)])
+            loss, grad = chunk_loss(logits, targets, training)
             total += loss
-            if for_bias:
+            if needs_bias_grad:
                 bias_grad = grad.sum(0, dtype=torch.float32) + (0 if bias_grad is None else bias_grad)
-            grad = logits.copy_(grad) if training and grad is not logits else logits
-            if for_hidden:
-                hidden_grads.append(product(grad, weight))
-            if for_weight:
-                weight_grad = _add_product(weight_grad, product, grad.T, states)
-        ctx.grads = (torch.cat(hidden_grads) if for_hidden else None, weight_grad, bias_grad)
+            if training and grad is not logits:
+                grad = logits.copy_(grad)  # back in the compute dtype
+            if needs_hidden_grad:
+                hidden_grads.append(matmul(grad, weight))
+            if needs_weight_grad:
+                weight_grad = _add_product(weight_grad, matmul, grad.T, states)
+        ctx.grads = (torch.cat(hidden_grads) if needs_hidden_grad else None, weight_grad, bias_grad)
         return total
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.grads
         del ctx.grads  # they are scaled in place, so a second backward must fail
-        return *(None if grad is None else grad.mul_(outer) for grad in grads), None, None, None, None, None
+        return *(None if grad is None else grad.mul_(loss_grad) for grad in grads), None, None, None, None, None
 
 
-def _in_place(logits: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+def _fused_cross_entropy(logits: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor]:
     return cross_entropy_(logits, labels, trains=training), logits
 
 
-def _widened(
-    transform: LogitTransform,
-    part: VocabShard | None,
-    score: Callable[..., Tensor],
-    logits: Tensor,
-    labels: Tensor,
-    training: bool,
+def _fp32_cross_entropy(
+    transform: LogitTransform, loss_fn: Callable[..., Tensor], logits: Tensor, labels: Tensor, training: bool
 ) -> tuple[Tensor, Tensor]:
-    logits, targets = transform.apply_(logits.float()), labels[:, None]
+    """Widens and transforms the logits for `loss_fn`, which overwrites them with their gradient in training."""
+    logits = transform.apply_(logits.float())
     slope = transform.slope(logits) if training else 1.0
-    normalizer = part and part.side_by_side(logits.logsumexp(1, keepdim=True)).logsumexp(0)
-    places, ours = part.locate(targets) if part else (targets, torch.ones_like(targets, dtype=torch.bool))
-    loss = score(logits, normalizer, places, ours, training)
-    return loss, logits.mul_(slope) if training and transform != LogitTransform() else logits
+    loss = loss_fn(logits, labels, training)
+    if training and transform != LogitTransform():
+        logits.mul_(slope)
+    return loss, logits
 
 
-def _score(logits: Tensor, normalizer: Tensor | None, places: Tensor, ours: Tensor, training: bool) -> Tensor:
-    """The summed loss of the targets that are `ours`. In training, the logits become its gradient."""
-    if normalizer is None:
-        torch.log_softmax(logits, dim=1, out=logits)
-    else:
-        logits -= normalizer
-    loss = -torch.where(ours, logits.gather(1, places), 0).sum()
+def _sharded_loss(shard: VocabShard, logits: Tensor, labels: Tensor, training: bool) -> Tensor:
+    cross_entropy = VocabParallelCrossEntropy(logits, labels, shard, in_place=True)
     if training:
-        logits.exp_().scatter_add_(1, places, -ours.float())
-    return loss
+        cross_entropy.gradient_(logits)
+    return cross_entropy.losses.sum()
+
+
+def _plain_loss(logits: Tensor, labels: Tensor, training: bool) -> Tensor:
+    indices = labels[:, None]
+    log_probs = torch.log_softmax(logits, dim=1, out=logits).gather(1, indices)
+    if training:
+        logits.exp_().scatter_add_(1, indices, torch.full_like(log_probs, -1))
+    return -log_probs.sum()
 
 
 @cache
-def _compiled() -> Callable[..., Tensor]:
-    return torch.compile(_score, dynamic=True)  # the number of labelled positions changes with every batch
+def _compiled_loss() -> Callable[..., Tensor]:
+    return torch.compile(_plain_loss, dynamic=True)  # the number of labelled positions changes with every batch
 
 
-def _add_product(total: Tensor | None, product: Product, left: Tensor, right: Tensor) -> Tensor:
-    """total + left @ right. Sums over chunks are kept in fp32, so the chunk size costs no precision.
+def _add_product(total: Tensor | None, matmul: Matmul, left: Tensor, right: Tensor) -> Tensor:
+    """Returns total + left @ right. Sums over chunks are kept in fp32, so the chunk size costs no precision.
 
     The loss scale applies only later, so in fp16 even one chunk's sum could overflow.
     """
@@ -155,10 +161,10 @@ def _add_product(total: Tensor | None, product: Product, left: Tensor, right: Te
     if is_fp16 and left.is_cpu:
         left, right = left.float(), right.float()
     if total is None:
-        return torch.mm(left, right, torch.float32) if is_fp16 and left.is_cuda else product(left, right)
+        return torch.mm(left, right, torch.float32) if is_fp16 and left.is_cuda else matmul(left, right)
     if left.dtype == torch.float32:
         return total.addmm_(left, right)
     total = total.float()
     if total.is_cuda and (is_fp16 or has_fast_bf16(total.device)):
         return torch.addmm(total, left, right, torch.float32, out=total)
-    return total.add_(product(left, right))
+    return total.add_(matmul(left, right))
