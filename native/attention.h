@@ -16,7 +16,7 @@ namespace {
 constexpr int tile = 32;                   // queries at a time
 constexpr int block = 8 * tile;            // keys whose scores are held at once
 constexpr int pitch = block + 16;          // of a row of them; a power of two would crowd into few sets of the cache
-constexpr int panel = lanes == 8 ? 4 : 8;  // rows of a product that stay in registers, two vectors wide
+constexpr int panel = lanes == 8 ? 4 : 8;  // rows of a matmul that stay in registers, two vectors wide
 
 // How elements of type T become words, and how words are multiplied.
 template <class T>
@@ -47,7 +47,7 @@ struct Packed<BFloat16> {
 
 struct Factor {
     const uint32_t* words;
-    int row_stride, step;  // to the next row of the product, and to the next term of its sums
+    int row_stride, step;  // to the next row of the result, and to the next term of its sums
 };
 
 template <class T>

@@ -1,4 +1,4 @@
-// Stands in for the watchdog of a rank whose Python threads cannot run, because native code holds the GIL.
+// Acts as the watchdog of a rank whose Python threads cannot run, because native code holds the GIL.
 //
 // Once another rank has made the alarm file, it raises the signal on which Python writes its stacks, unless they are
 // written already. Later it ends the process. It works for as long as the object lives.

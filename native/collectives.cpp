@@ -1,6 +1,6 @@
-// Collectives as rounds: fill this rank's slot, meet, read the peers' slots.
+// Collectives as rounds: fill this rank's staging buffer (`slot`), pass a barrier (`meet`), read the peers' buffers.
 //
-// A slot is small enough to stay in the cache, so only the tensors themselves travel to and from main memory.
+// A buffer is small enough to stay in the cache, so only the tensors themselves travel to and from main memory.
 // Terms are always added in rank order, which makes a sum the same on every rank and in every run.
 #include <algorithm>
 #include <cstring>
@@ -11,7 +11,7 @@ namespace phalanx {
 namespace {
 
 constexpr size_t line = 64;
-constexpr size_t small_bytes = 16384;  // below this, a second meeting costs more than every rank adding everything
+constexpr size_t small_bytes = 16384;  // below this, a second barrier costs more than every rank adding everything
 
 uint64_t digest(const std::vector<size_t>& pieces) {
     uint64_t hash = 0;
@@ -108,7 +108,7 @@ void Segment::reduce_scatter(char* shard, const char* full, const Elements& elem
                              const std::vector<size_t>& pieces, bool accumulate) {
     check_usable();
     const Label label(Kind::reduce_scatter, elements.type, elements.count, 0, digest(pieces));
-    const size_t part = slot_bytes_ / (size_ - 1) / line * line;  // a slot holds one for each peer
+    const size_t part = slot_bytes_ / (size_ - 1) / line * line;  // a buffer holds one for each peer
     auto place = [&](int from, int to) { return (to - (to > from)) * part; };
     Runs runs(pieces, elements.width, size_);
     std::vector<const void*> terms(size_ + 1);

@@ -52,13 +52,13 @@ struct NormRun {
     Type type;
 };
 
-// out = silu(gate) * up. With places for their gradients, `out` holds its own gradient.
+// out = silu(gate) * up. With buffers for their gradients, `out` holds its own gradient.
 struct GateRun {
     void *gate, *up, *out, *gate_grad, *up_grad;
     Type type;
 };
 
-// Turns the halves of each head at one position. `transposed` makes it the backward pass.
+// Rotates the halves of each head at one position. `transposed` makes it the backward pass.
 struct RotaryRun {
     const char *input, *cos, *sin;
     char* out;
@@ -67,7 +67,7 @@ struct RotaryRun {
     Type type;
 };
 
-// A factor of a product, as the lines that become the result's rows or columns. One of its strides, in elements, is 1.
+// An operand of a matmul, as the lines that become the result's rows or columns. One of its strides, in elements, is 1.
 struct Lines {
     const char* data;
     ptrdiff_t line_stride, term_stride;

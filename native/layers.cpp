@@ -10,7 +10,7 @@ namespace phalanx {
 namespace {
 
 constexpr size_t gate_length = 1 << 15, rotary_length = 64, line_bytes = 64;
-constexpr int block_rows = 512, block_columns = 1024, block_grain = 32;  // of a product
+constexpr int block_rows = 512, block_columns = 1024, block_grain = 32;  // of a matmul
 
 // Calls body(task, thread).
 template <class Body>
@@ -80,7 +80,7 @@ void rotate(const RotaryRun& whole, size_t positions, size_t period, int threads
     });
 }
 
-// Its blocks do follow the threads, but each sum lies in one block, and runs in the same order in any.
+// A matmul's blocks do depend on the threads, but each sum lies in one block, and runs in the same order in any.
 void multiply(const ProductRun& whole, int threads) {
     const Kernels& chosen = kernels();
     const int rows = whole.left.count, columns = whole.right.count, bytes = size_of(Type::bf16);

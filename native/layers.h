@@ -8,7 +8,7 @@
 
 namespace phalanx {
 
-// A tensor [rows, heads, positions, width] whose last stride is 1. Strides are in bytes.
+// A tensor [batch, heads, positions, width] whose last stride is 1. Strides are in bytes.
 struct Strided {
     char* data;
     ptrdiff_t row, head, position;

@@ -1,6 +1,6 @@
-// A matrix product in bf16, summed in fp32 and rounded once, for CPUs that multiply bf16 in pairs.
+// A matmul in bf16, summed in fp32 and rounded once, for CPUs that multiply bf16 in pairs.
 //
-// The left factor's panels are all kept, and the right one's one at a time. The next panel of each is fetched while
+// The left operand's panels are all kept, and the right one's one at a time. The next panel of each is fetched while
 // this one is multiplied. Part of kernels.cpp, whose rules hold here.
 #pragma once
 

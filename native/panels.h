@@ -1,4 +1,4 @@
-// What the matrix products share. They pack their factors into panels of 32 lines, with two terms in a word and zeros
+// What the matmuls share. They pack their operands into panels of 32 lines, with two terms in a word and zeros
 // up to a multiple of 32 terms. Part of kernels.cpp, whose rules hold here.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace phalanx {
 namespace {
 
 constexpr int panel_lines = 2 * lanes;
-constexpr int most_terms = 640;  // at a time, so that the left factor stays in a core's cache
+constexpr int most_terms = 640;  // at a time, so that the left operand stays in a core's cache
 
 INLINE int padded(int count) { return (count + panel_lines - 1) / panel_lines * panel_lines; }
 INLINE __mmask32 first_of(int count) { return count >= panel_lines ? ~0u : (1u << count) - 1; }
@@ -105,7 +105,7 @@ private:
     int runs_, length_, fetched_run_ = 0, fetched_ = 0;
 };
 
-// A product's scratch: `strip` lines of the right factor, all of the left one, and the sums between a long sum's parts.
+// A matmul's scratch: `strip` lines of the right operand, all of the left one, and the sums between a long sum's parts.
 template <int lines>
 class Workspace {
 public:

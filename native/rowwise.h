@@ -1,4 +1,5 @@
-// A transformer's RMS norm, gated activation, rotary positions and cross-entropy, in fp32 and without temporaries. Part of kernels.cpp.
+// A transformer's RMSNorm, SwiGLU, rotary embeddings and cross-entropy, in fp32 and without temporaries.
+// Part of kernels.cpp.
 #pragma once
 
 #include "kernels.h"

@@ -106,8 +106,8 @@ void Segment::check_usable() const {
     if (!failure_.empty()) throw std::runtime_error("the group failed earlier: " + failure_);
 }
 
-// Publishes this rank's slot, and waits for everyone's. A rank that arrives has finished reading the round before,
-// so once all have arrived the other slot is free to fill.
+// Publishes this rank's buffer, and waits for everyone's. A rank that arrives has finished reading the round before,
+// so once all have arrived the other buffer is free to fill.
 void Segment::meet(const Label& label) {
     const int turn = round_ % 2;
     note_core();
@@ -185,7 +185,7 @@ int Segment::note_core() const {
     return core;
 }
 
-// Spinning on a core that a peer needs holds that peer up, be it from too many ranks or from other work on the host.
+// Spinning on a core that a peer needs holds that peer up, be it from too many ranks or from other work on the node.
 bool Segment::has_core_to_itself() const {
     const int core = note_core();
     for (int peer = 0; peer < size_; ++peer)

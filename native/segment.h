@@ -1,7 +1,9 @@
 // The memory that one group's ranks share, and how they wait for each other in it.
 //
-// For each rank the file holds a seat (its counters), two slots that collectives use in turn, and a mailbox from
-// each peer. A rank is alive while it holds a POSIX lock on its own byte of the file: the kernel drops that lock
+// For each rank the file holds its counters (`Seat`), two staging buffers (`slot`) that collectives use in turn, and a
+// mailbox from each peer.
+//
+// A rank is alive while it holds a POSIX lock on its own byte of the file: the kernel drops that lock
 // at death, before the process is reaped, and a forked child does not inherit it. No pid is ever trusted.
 #pragma once
 

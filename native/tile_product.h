@@ -1,6 +1,6 @@
-// A matrix product in bf16, summed in fp32 and rounded once, on AMX.
+// A matmul in bf16, summed in fp32 and rounded once, on AMX.
 //
-// Tiles multiply faster than memory delivers, so the order serves memory. The left factor is packed whole, and the right
+// Tiles multiply faster than memory delivers, so the order serves memory. The left operand is packed whole, and the right
 // one a strip at a time, wide enough that it is read and the result is written in long runs. While a piece is
 // multiplied, its place in the result and a part of the next strip are fetched. Part of kernels.cpp, whose rules hold here.
 #pragma once

@@ -1,4 +1,4 @@
-// Intel's AMX: eight registers of 16 rows of 64 bytes. Four hold 32 x 32 sums in fp32, and four a step's factors.
+// Intel's AMX: eight registers of 16 rows of 64 bytes. Four hold 32 x 32 sums in fp32, and four a step's operands.
 //
 // It is assembly because GCC's intrinsics do not tell the optimiser which memory they touch.
 // Part of kernels.cpp, whose rules hold here.

@@ -209,7 +209,7 @@ INLINE float highest(Floats x) {
 }
 
 // For x up to a little above 0, to about one unit in the last place. NaN stays NaN. Below -100 it is 0, which keeps
-// slow subnormal numbers out of the products that follow.
+// slow subnormal numbers out of the matmuls that follow.
 INLINE Floats power_of_two(Floats x) {
     constexpr float rounder = 12582912;  // 1.5 * 2^23, whose last place is 1
     constexpr float series[] = {1.52527338e-5f, 1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f,

@@ -17,9 +17,9 @@ from torch.testing import assert_close
 from phalanx.optim.fused import AdamSettings, AdamSlice
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton, which is for Linux")
-TYPES = [torch.float32, torch.bfloat16, torch.float16]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 NON_FINITE = [math.inf, -math.inf, math.nan]
-FENCE = 7.0
+CANARY = 7.0
 
 
 def layers():
@@ -30,19 +30,19 @@ def adam(*arguments):
     importlib.import_module("phalanx.optim.cuda_kernel").launch(*arguments)
 
 
-class Fences:
+class Canaries:
     """Makes tensors at an odd address, between values that must survive."""
 
     def __init__(self):
-        self._fences = []
+        self._canaries = []
 
     def around(self, values):
-        whole = torch.full((values.numel() + 4099,), FENCE, dtype=values.dtype)
-        self._fences += [whole[:3], whole[3 + values.numel() :]]
+        whole = torch.full((values.numel() + 4099,), CANARY, dtype=values.dtype)
+        self._canaries += [whole[:3], whole[3 + values.numel() :]]
         return whole[3 : 3 + values.numel()].view(values.shape).copy_(values)
 
     def assert_intact(self):
-        assert all(fence.eq(FENCE).all() for fence in self._fences)
+        assert all(canary.eq(CANARY).all() for canary in self._canaries)
 
 
 def assert_rounded_once(found, exact):
@@ -88,9 +88,9 @@ def compare_swiglu(dtype):
     extremes = torch.tensor([*NON_FINITE, 0.0, 1.0, 200.0, -200.0, 6e4])
     inputs = [torch.randn(3, numel) * 2 for numel in (1, 2047, 2048, 4099)]
     for values in [*inputs, torch.cartesian_prod(extremes, extremes[[0, 2, 3, 4]], extremes[[0, 2, 3, 4]]).T]:
-        fences = Fences()
-        gate, up, grad = map(fences.around, values.to(dtype))
-        out, gate_grad, up_grad = (fences.around(torch.zeros_like(gate)) for _ in range(3))
+        canaries = Canaries()
+        gate, up, grad = map(canaries.around, values.to(dtype))
+        out, gate_grad, up_grad = (canaries.around(torch.zeros_like(gate)) for _ in range(3))
         layers().swiglu(gate, up, out, None, None, gate.numel())
         layers().swiglu(gate, up, grad, gate_grad, up_grad, gate.numel())
         wide = gate.float().requires_grad_(), up.float().requires_grad_()  # where the sigmoid underflows as ours does
@@ -99,15 +99,15 @@ def compare_swiglu(dtype):
             (out, gate_grad, up_grad), (expected, *torch.autograd.grad(expected, wide, grad.float())), strict=True
         ):
             assert_rounded_once(found, exact.detach().double())
-        fences.assert_intact()
+        canaries.assert_intact()
 
 
 def compare_rotate(dtype):
     torch.manual_seed(0)
     shapes = [(1, 1, 1, 2), (2, 5, 3, 80), (3, 7, 4, 128), (2, 2, 1, 4100)]  # samples, positions, heads, width
     for shape, shares_angles in product(shapes, (False, True)):
-        (samples, length, heads, width), fences = shape, Fences()
-        source = fences.around(torch.randn(shape).to(dtype))
+        (samples, length, heads, width), canaries = shape, Canaries()
+        source = canaries.around(torch.randn(shape).to(dtype))
         source[-1, -1, -1, -1], source[0, length // 2, 0, 0] = math.inf, math.nan
         cos, sin = torch.randn(2, 1 if shares_angles else samples, length, 1, width).to(dtype)
 
@@ -117,28 +117,28 @@ def compare_rotate(dtype):
 
         forward, transpose = torch.func.vjp(rotate, source.double())
         for transposed, exact in ((False, forward), (True, transpose(source.double())[0])):
-            out = fences.around(torch.zeros_like(source))
+            out = canaries.around(torch.zeros_like(source))
             layers().rotate(source, cos, sin, out, samples * length, len(cos) * length, heads, width, transposed)
             assert_rounded_once(out, exact)
-        fences.assert_intact()
+        canaries.assert_intact()
 
 
 def compare_cross_entropy(dtype):
     torch.manual_seed(0)
     for classes, trains in product((1, 33, 8192, 8193, 20_011), (False, True)):
-        fences, values, labels = Fences(), torch.randn(8, classes) * 3, torch.randint(classes, (8,))
+        canaries, values, labels = Canaries(), torch.randn(8, classes) * 3, torch.randint(classes, (8,))
         labels[:2], labels[2] = classes - 1, 0
         values[0, : classes - 1] = -math.inf  # whole blocks of classes that are masked out
         values[2] += 1e4
         values[3] -= 1e4
         values[4, classes // 2], values[5, -1], values[6, labels[6]] = math.nan, math.inf, -math.inf
-        logits, losses = fences.around(values.to(dtype)), fences.around(torch.zeros(8))
+        logits, losses = canaries.around(values.to(dtype)), canaries.around(torch.zeros(8))
         wide = logits.double().requires_grad_()
         layers().cross_entropy(logits, labels, losses, 8, classes, trains)
         expected = functional.cross_entropy(wide, labels, reduction="none")
         assert_rounded_once(losses, expected.detach())
         assert_rounded_once(logits, torch.autograd.grad(expected.sum(), wide)[0] if trains else wide.detach())
-        fences.assert_intact()
+        canaries.assert_intact()
 
 
 def compare_adam(dtype):
@@ -146,11 +146,11 @@ def compare_adam(dtype):
     decays = [(0.0, False), (0.1, False), (0.1, True)]
     forms = [(1, dtype, None), (2048, torch.float32, dtype), (4099, dtype, dtype)]
     for (decay, decoupled), (numel, grad_type, copy_type) in product(decays, forms):
-        fences, weight = Fences(), torch.randn(numel)
+        canaries, weight = Canaries(), torch.randn(numel)
         weight[1:4] = torch.tensor(NON_FINITE)[: numel - 1]
         types = torch.float32, torch.float32, grad_type, copy_type
-        rest = [each and fences.around(torch.zeros(numel, dtype=each)) for each in types]
-        part = AdamSlice(fences.around(weight), *rest, 0)
+        rest = [each and canaries.around(torch.zeros(numel, dtype=each)) for each in types]
+        part = AdamSlice(canaries.around(weight), *rest, 0)
         reference = (torch.optim.AdamW if decoupled else torch.optim.Adam)([weight], 1e-2, (0.9, 0.99), 1e-6, decay)
         for scale in (1.0, 0.37):
             part.step += 1
@@ -169,7 +169,7 @@ def compare_adam(dtype):
             assert_close(part.grad, before, rtol=0, atol=0, equal_nan=True)
             if copy_type:
                 assert_close(part.copy, part.master.to(copy_type), rtol=0, atol=0, equal_nan=True)
-        fences.assert_intact()
+        canaries.assert_intact()
 
 
 KERNELS = {
@@ -199,7 +199,7 @@ def test_every_kernel_of_the_package_is_listed(compiler):
 @pytest.mark.parametrize("capability", [80, 90, 100])
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_compiles(name, capability, compiler):
-    for dtype in TYPES:
+    for dtype in DTYPES:
         kernels = compiler(without_a_gpu.compile_launches, capability, KERNELS[name][0], dtype)
         assert {kernel.name for kernel in kernels} == {name}
         assert all(kernel.cubin_bytes and f".target sm_{capability}" in kernel.ptx for kernel in kernels)
@@ -207,7 +207,7 @@ def test_a_kernel_compiles(name, capability, compiler):
         assert roundings == (set() if dtype == torch.float32 else {"rn"})  # which the interpreter is made to do too
 
 
-@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_agrees_with_torch(name, dtype, interpreter):
     assert interpreter(without_a_gpu.kernels_launched_by, KERNELS[name][1], dtype) == {name}

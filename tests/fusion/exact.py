@@ -7,9 +7,9 @@ from phalanx.model.fusion.dispatch import has_kernels
 from phalanx.runtime import native
 
 VARIANTS = native.extension.variants() if has_kernels() else []
-# Of a whole result's norm. A narrow type allows for three roundings, of half a unit in the last place each.
+# Of a whole result's norm. A narrow dtype allows for three roundings, of half a unit in the last place each.
 ERRORS = {torch.float32: 3e-6, torch.bfloat16: 3 * 2**-9, torch.float16: 3 * 2**-12}
-each_type = pytest.mark.parametrize("dtype", ERRORS, ids=str)
+each_dtype = pytest.mark.parametrize("dtype", ERRORS, ids=str)
 
 
 def with_gradients(function, inputs, grad):

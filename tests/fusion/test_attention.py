@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import pytest
 import torch
-from fusion.exact import assert_computes, each_type, kernel_device, with_gradients  # noqa: F401
+from fusion.exact import assert_computes, each_dtype, kernel_device, with_gradients  # noqa: F401
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from phalanx.model.fusion import DocumentMask, causal_attention
 from phalanx.model.fusion.attention import kernels, tiled
-from phalanx.model.fusion.dispatch import has_kernels, misses_amx
+from phalanx.model.fusion.dispatch import has_kernels, lacks_amx_build
 
 each_device = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu])])
 
@@ -23,8 +23,8 @@ def small_tiles(monkeypatch):
     torch.manual_seed(0)
 
 
-def draw_bounds(draw, rows, length, rate=0.02):
-    return [at for at in range(rows * length + 1) if at % length == 0 or draw.random() < rate]
+def draw_bounds(rng, batch, length, rate=0.02):
+    return [at for at in range(batch * length + 1) if at % length == 0 or rng.random() < rate]
 
 
 def visible(bounds, length, window=None):
@@ -50,9 +50,9 @@ def ours(query, key, value, sinks=None, **options):
     return causal_attention(query, key, value, sinks=sinks, **options)
 
 
-def draw_inputs(draw, length, dtype, device, widths=(6, 24, 64, 80)):
-    rows, shared, group, width = draw.randint(1, 2), draw.randint(1, 2), draw.randint(1, 3), draw.choice(widths)
-    made = (torch.randn(rows, length, heads, width, device=device) for heads in (shared * group, shared, shared))
+def draw_inputs(rng, length, dtype, device, widths=(6, 24, 64, 80)):
+    batch, shared, group, width = rng.randint(1, 2), rng.randint(1, 2), rng.randint(1, 3), rng.choice(widths)
+    made = (torch.randn(batch, length, heads, width, device=device) for heads in (shared * group, shared, shared))
     return [each.to(dtype).transpose(1, 2) for each in made]
 
 
@@ -63,28 +63,28 @@ def assert_attends(inputs, bounds, *, window=None, or_as_well_as_torch=False, **
     assert_computes(function, reference, *inputs, or_as_well_as_torch=or_as_well_as_torch)
 
 
-@each_type
+@each_dtype
 @pytest.mark.parametrize("packed", [False, True])
 def test_attention_equals_torchs(device, dtype, packed):
-    draw = random.Random(packed)
+    rng = random.Random(packed)
     for length in (5, 31, 32, 33, 256, 257, 600):  # around a tile, and a block of keys
-        inputs = draw_inputs(draw, length, dtype, device)
-        bounds = draw_bounds(draw, len(inputs[0]), length, 0.02 * packed)
-        is_torchs_kernel = device == "cuda" or not has_kernels() or misses_amx()
+        inputs = draw_inputs(rng, length, dtype, device)
+        bounds = draw_bounds(rng, len(inputs[0]), length, 0.02 * packed)
+        is_torchs_kernel = device == "cuda" or not has_kernels() or lacks_amx_build()
         assert_attends(inputs, bounds, scale=0.15, or_as_well_as_torch=is_torchs_kernel)
 
 
 @each_device
-@each_type
+@each_dtype
 @pytest.mark.parametrize("seed", range(12))
 def test_windows_soft_caps_sinks_and_wide_heads_in_any_mixture(place, dtype, seed):
-    draw = random.Random(seed)
-    length = draw.choice([7, 64, 130])
-    inputs = draw_inputs(draw, length, dtype, place, widths=(8, 20, 64, 208, 256, 512))
+    rng = random.Random(seed)
+    length = rng.choice([7, 64, 130])
+    inputs = draw_inputs(rng, length, dtype, place, widths=(8, 20, 64, 208, 256, 512))
     if seed % 2:
         inputs.append(torch.randn(inputs[0].shape[1], device=place).add(2).to(dtype))
-    bounds = draw_bounds(draw, len(inputs[0]), length, draw.choice([0, 0.02, 0.3]))
-    options = {"window": draw.choice([None, 2, 17, 50]), "soft_cap": draw.choice([None, None, 1.5])}
+    bounds = draw_bounds(rng, len(inputs[0]), length, rng.choice([0, 0.02, 0.3]))
+    options = {"window": rng.choice([None, 2, 17, 50]), "soft_cap": rng.choice([None, None, 1.5])}
     assert_attends(inputs, bounds, scale=inputs[0].shape[-1] ** -0.5, or_as_well_as_torch=True, **options)
 
 
@@ -92,11 +92,11 @@ def test_windows_soft_caps_sinks_and_wide_heads_in_any_mixture(place, dtype, see
 @pytest.mark.parametrize(
     ("width", "dtype", "options", "kernel"),
     [
-        (64, torch.bfloat16, {}, "_Flash"),
-        (256, torch.float16, {"sinks": True, "window": 9}, "_Flash"),
-        (512, torch.bfloat16, {}, "Tiled"),
-        (64, torch.bfloat16, {"soft_cap": 2.0}, "Tiled"),
-        (64, torch.float32, {}, "Tiled"),
+        (64, torch.bfloat16, {}, "_FlashKernel"),
+        (256, torch.float16, {"sinks": True, "window": 9}, "_FlashKernel"),
+        (512, torch.bfloat16, {}, "TiledKernel"),
+        (64, torch.bfloat16, {"soft_cap": 2.0}, "TiledKernel"),
+        (64, torch.float32, {}, "TiledKernel"),
     ],
 )
 def test_a_gpu_takes_flash_attention_where_it_can(width, dtype, options, kernel, monkeypatch):

@@ -1,4 +1,4 @@
-"""Fused layers where the engine cuts, recomputes or moves what lies around them."""
+"""Fused layers where the engine splits, recomputes or moves what lies around them."""
 
 import pytest
 import torch
@@ -11,9 +11,9 @@ from support.parity import assert_same_history, check_parity, engine_for, histor
 from support.ranks import run_ranks
 
 
-def packed_batch(rows, generator):
-    ids = torch.randint(0, 20, (rows, 13), generator=generator)
-    positions = (torch.arange(13) % 5).repeat(rows, 1)
+def packed_batch(samples, generator):
+    ids = torch.randint(0, 20, (samples, 13), generator=generator)
+    positions = (torch.arange(13) % 5).repeat(samples, 1)
     return {"input_ids": ids, "labels": ids, "position_ids": positions, "use_cache": False}, None
 
 
@@ -33,13 +33,13 @@ def decomposed():
     return adapted(use_dora=True)
 
 
-def _cut(*modules):
+def _split_at(*modules):
     layouts = [{"config": {"pipeline": {"size": 2, "split": [f"model.layers.1.{name}"]}}} for name in modules]
     check_parity(Case(llama, packed_batch), layouts, rows=(4, 3))
 
 
-def test_a_pipeline_may_be_cut_inside_a_fused_layer():
-    run_ranks(2, _cut, "self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.act_fn", "mlp.down_proj")
+def test_a_pipeline_may_be_split_inside_a_fused_layer():
+    run_ranks(2, _split_at, "self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.act_fn", "mlp.down_proj")
 
 
 def _shard(build):
@@ -72,8 +72,11 @@ def _flash_sized():
     return LlamaForCausalLM(LlamaConfig(vocab_size=20, num_hidden_layers=2, initializer_range=0.2, **sizes))
 
 
-def _long_documents(rows, generator):
-    ids, positions = torch.randint(0, 20, (rows, 96), generator=generator), (torch.arange(96) % 40).repeat(rows, 1)
+def _long_documents(samples, generator):
+    ids, positions = (
+        torch.randint(0, 20, (samples, 96), generator=generator),
+        (torch.arange(96) % 40).repeat(samples, 1),
+    )
     return {"input_ids": ids, "labels": ids, "position_ids": positions, "use_cache": False}, None
 
 
@@ -87,10 +90,10 @@ def _packed_in_bf16(device):
     assert [result.grad_norm for result in results] == pytest.approx(plain.norms, rel=0.03)
 
 
-def test_packed_rows_in_bf16_stay_near_fp32():
+def test_packed_sequences_in_bf16_stay_near_fp32():
     run_ranks(2, _packed_in_bf16, "cpu")
 
 
 @pytest.mark.gpu
-def test_packed_rows_on_flash_attention_stay_near_fp32():
+def test_packed_sequences_on_flash_attention_stay_near_fp32():
     on_gpus("alone", _packed_in_bf16, "cuda")

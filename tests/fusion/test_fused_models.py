@@ -3,15 +3,19 @@
 import copy
 import pickle
 from contextlib import ExitStack
+from functools import cache, wraps
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.models.llama import modeling_llama
 
 import phalanx
 from phalanx.model.fusion import fuse_layers
 from phalanx.model.fusion.dispatch import has_kernels
+from phalanx.model.fusion.overrides import with_global
 from support.models import llama
 from support.parity import assert_close, sgd
 
@@ -21,7 +25,7 @@ HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "bos
 IDS = torch.arange(90).remainder(49).view(2, 45)
 POSITIONS = torch.stack([torch.arange(45) % 17, torch.arange(45)])
 ATTENTION = "GeneratedBackwardFor_phalanx_attend_defaultBackward"
-NORM, GATE, ROTARY = "_NormBackward", "_GateBackward", "_RotationBackward"
+NORM, SWIGLU, ROTARY = "_RMSNormBackward", "_SwiGLUBackward", "_RotationBackward"
 
 
 def kernels_behind(loss):
@@ -30,7 +34,7 @@ def kernels_behind(loss):
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return {type(node).__name__ for node in seen} & {ATTENTION, NORM, GATE, ROTARY}
+    return {type(node).__name__ for node in seen} & {ATTENTION, NORM, SWIGLU, ROTARY}
 
 
 def fused_kernels(model, **inputs):
@@ -51,16 +55,16 @@ def fused_kernels(model, **inputs):
 @pytest.mark.parametrize(
     ("kind", "more", "expected"),
     [
-        ("llama", {}, {ATTENTION, NORM, GATE, ROTARY}),
+        ("llama", {}, {ATTENTION, NORM, SWIGLU, ROTARY}),
         ("llama", {"hidden_act": "gelu"}, {ATTENTION, NORM, ROTARY}),
-        ("llama", {"attn_implementation": "eager", "mlp_bias": True}, {ATTENTION, NORM, GATE, ROTARY}),
-        ("qwen3", {}, {ATTENTION, NORM, GATE, ROTARY}),
-        ("mistral", {"sliding_window": 5}, {ATTENTION, NORM, GATE, ROTARY}),
+        ("llama", {"attn_implementation": "eager", "mlp_bias": True}, {ATTENTION, NORM, SWIGLU, ROTARY}),
+        ("qwen3", {}, {ATTENTION, NORM, SWIGLU, ROTARY}),
+        ("mistral", {"sliding_window": 5}, {ATTENTION, NORM, SWIGLU, ROTARY}),
         ("mixtral", {"num_local_experts": 3}, {ATTENTION, NORM, ROTARY}),
         ("gemma", {}, {ATTENTION, ROTARY}),  # its norm adds 1 to the weight
-        ("phi3", {}, {ATTENTION, NORM, ROTARY}),  # its gate is one matrix
+        ("phi3", {}, {ATTENTION, NORM, ROTARY}),  # its gate and up projections are one matrix
         ("gpt2", {"attn_pdrop": 0.0}, {ATTENTION}),
-        ("cohere", {}, {ATTENTION, GATE}),  # it turns neighbours, not halves
+        ("cohere", {}, {ATTENTION, SWIGLU}),  # it rotates neighbours, not halves
         ("gpt_neox", {"num_key_value_heads": 4}, {ATTENTION}),  # and this a part of each head
     ],
 )
@@ -75,8 +79,46 @@ def small_llama():
 
 
 @needs_kernels
+def test_another_model_of_the_family_is_untouched_even_during_a_fused_call():
+    model, other, rotary, seen = small_llama(), small_llama(), modeling_llama.apply_rotary_pos_emb, []
+
+    def run_the_other(*_):
+        seen.append((modeling_llama.apply_rotary_pos_emb, kernels_behind(other(IDS, labels=IDS).loss)))
+
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(run_the_other)
+    assert ROTARY in fused_kernels(model)
+    assert seen == [(rotary, set())] * 2
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("name", "is_fused"), [("apply_rotary_pos_emb", False), ("ALL_ATTENTION_FUNCTIONS", True)], ids=["rotary", "other"]
+)
+def test_a_global_that_the_script_replaces_after_fusing_takes_effect(name, is_fused):
+    model = small_llama()
+    with ExitStack() as undo:
+        fuse_layers(model, undo, on_gpu=False)
+        assert ROTARY in kernels_behind(model(IDS, labels=IDS).loss)
+        with mock.patch.object(modeling_llama, name, wraps=getattr(modeling_llama, name)) as replacement:
+            assert (ROTARY in kernels_behind(model(IDS, labels=IDS).loss)) == is_fused
+        assert replacement.mock_calls
+
+
+def test_a_function_with_another_global_keeps_its_decorators_and_defaults():
+    def doubled(function):
+        return wraps(function)(lambda *args: 2 * function(*args))
+
+    def function(x=1, *, y=10):
+        return x + y + len(SIZES)
+
+    assert with_global(doubled(doubled(function)), "SIZES", "ab")() == 4 * 13
+    assert function() == 11 + len(SIZES) != 13
+    assert with_global(cache(function), "SIZES", "ab") is None
+
+
+@needs_kernels
 def test_padding_a_hook_a_replaced_forward_and_autocast_keep_the_models_own_code():
-    assert fused_kernels(small_llama(), attention_mask=(POSITIONS < 40).long()) == {NORM, GATE, ROTARY}
+    assert fused_kernels(small_llama(), attention_mask=(POSITIONS < 40).long()) == {NORM, SWIGLU, ROTARY}
     model = small_llama()
     for block in model.model.layers:
         block.mlp.act_fn.register_forward_hook(lambda _, __, output: 2 * output)
@@ -101,7 +143,7 @@ def test_a_norm_keeps_its_own_casts(kind, given, weights):
         torch.testing.assert_close(norm(hidden), plain, rtol=0, atol=0)
 
 
-def test_a_model_that_turns_narrow_heads_by_wide_angles_keeps_their_type():
+def test_a_model_that_rotates_bf16_heads_by_fp32_angles_keeps_their_dtype():
     model = transformers.Olmo2ForCausalLM(transformers.Olmo2Config(**SIZES, **HEADS)).bfloat16()
     plain = model(IDS).past_key_values.layers[0].keys
     with ExitStack() as undo:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fusion.exact import ERRORS, VARIANTS, assert_computes, each_type, kernel_device, with_gradients  # noqa: F401
+from fusion.exact import ERRORS, VARIANTS, assert_computes, each_dtype, kernel_device, with_gradients  # noqa: F401
 from torch.nn.functional import cross_entropy, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
@@ -21,9 +21,9 @@ def test_a_value_that_is_not_finite_reaches_the_gradients(device, fault):
     """The loss scale depends on it."""
     attend = partial(causal_attention, mask=DocumentMask.of([0, 40], 40, device), scale=0.3), [(1, 2, 40, 8)] * 3
     for function, shapes in (attend, (swiglu, [(3, 40)] * 2), (partial(rms_norm, eps=1e-5), [(3, 40), (40,)])):
-        for place in range(len(shapes) + 1):
+        for index in range(len(shapes) + 1):
             *inputs, grad = tensors = [torch.rand(shape, device=device) for shape in (*shapes, shapes[0])]
-            tensors[place].view(-1)[-1] = fault
+            tensors[index].view(-1)[-1] = fault
             assert not all(each.isfinite().all() for each in with_gradients(function, inputs, grad)[1:])
 
 
@@ -31,23 +31,23 @@ def exact_norm(hidden, weight):
     return hidden * weight / (hidden.square().mean(-1, keepdim=True) + 0.01).sqrt()
 
 
-def exact_gate(gate, up):
+def exact_swiglu(gate, up):
     return silu(gate) * up
 
 
-@each_type
+@each_dtype
 @pytest.mark.parametrize("shape", [(7,), (3, 16), (2, 70, 333)])
-def test_the_norm_and_the_gate_equal_their_formulas(device, dtype, shape):
+def test_rms_norm_and_swiglu_equal_their_formulas(device, dtype, shape):
     hidden, other = ((size * torch.randn(*shape, 2, device=device)).to(dtype)[..., 0] for size in (30, 1))
     assert_computes(partial(rms_norm, eps=0.01), exact_norm, hidden, torch.randn(shape[-1], device=device).to(dtype))
-    assert_computes(swiglu, exact_gate, hidden, other)
+    assert_computes(swiglu, exact_swiglu, hidden, other)
 
 
 @pytest.mark.gpu
-def test_a_card_runs_the_kernels_and_not_their_formulas():
+def test_a_gpu_runs_the_kernels_and_not_their_formulas():
     heads = torch.randn(1, 2, 3, 8, device="cuda", requires_grad=True)
     results = swiglu(heads, heads), rotate(heads, *heads.detach()[0, :, None])
-    assert [type(each.grad_fn).__name__ for each in results] == ["_GateBackward", "_RotationBackward"]
+    assert [type(each.grad_fn).__name__ for each in results] == ["_SwiGLUBackward", "_RotationBackward"]
 
 
 def without_a_compiler(*_):
@@ -63,7 +63,7 @@ def test_triton_kernels_that_fail_or_miscompute_give_way_with_a_warning(kernel, 
         assert _cuda_kernels.__wrapped__(torch.device("cpu")) is None
 
 
-@each_type
+@each_dtype
 @pytest.mark.parametrize("classes", [2, 37, 50_000])
 def test_cross_entropy_turns_the_logits_into_their_gradient(device, dtype, classes):
     if device == "cpu" and not has_kernels():
@@ -82,16 +82,16 @@ def test_cross_entropy_turns_the_logits_into_their_gradient(device, dtype, class
         logits = kept.clone()
         logits[3, -1] = fault
         assert cross_entropy_(logits, labels, trains=True).isnan() and logits[3].isnan().any()
-    if device == "cpu":  # a card's assertion would end the process's use of it
+    if device == "cpu":  # a GPU's assertion would end the process's use of it
         with pytest.raises(IndexError, match=f"{classes} classes"):
             cross_entropy_(kept, torch.full((9,), classes), trains=True)
 
 
-@each_type
+@each_dtype
 @pytest.mark.parametrize(("rows_of_angles", "width"), [(1, 2), (3, 64), (1, 80)])
-def test_the_rotation_equals_transformers(device, dtype, rows_of_angles, width):
+def test_the_rotation_equals_transformers(device, dtype, angle_batch, width):
     heads = torch.randn(3, 2, 45, width, device=device).to(dtype)
-    cos, sin = torch.randn(2, rows_of_angles, 45, width, device=device).to(dtype)
+    cos, sin = torch.randn(2, angle_batch, 45, width, device=device).to(dtype)
 
     def exact(given):
         return apply_rotary_pos_emb(given, given, cos.double(), sin.double())[0]
@@ -100,13 +100,13 @@ def test_the_rotation_equals_transformers(device, dtype, rows_of_angles, width):
         assert_computes(partial(rotate, cos=cos, sin=sin), exact, laid_out)
 
 
-def test_the_norm_and_the_gate_can_be_differentiated_twice(device):
+def test_rms_norm_and_swiglu_can_be_differentiated_twice(device):
     def penalty(function, *inputs):
         return torch.autograd.grad(function(*inputs).square().sum(), inputs[0], create_graph=True)[0]
 
     hidden, other = torch.randn(2, 5, 24, device=device)
     assert_computes(partial(penalty, partial(rms_norm, eps=0.01)), partial(penalty, exact_norm), hidden, other[0])
-    assert_computes(partial(penalty, swiglu), partial(penalty, exact_gate), hidden, other)
+    assert_computes(partial(penalty, swiglu), partial(penalty, exact_swiglu), hidden, other)
 
 
 @pytest.mark.skipif(not VARIANTS, reason="this CPU uses torch's kernels")

@@ -1,4 +1,4 @@
-"""Packed rows train and validate without a length x length tensor, and with plain transformers' numbers."""
+"""Packed sequences train and validate without a length x length tensor, and with plain transformers' numbers."""
 
 import traceback
 from contextlib import ExitStack
@@ -42,9 +42,9 @@ def build(name):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def packed_batch(rows, generator, length=LENGTH):
-    ids = torch.randint(1, 50, (rows, length), generator=generator)
-    positions = torch.arange(length) % torch.randint(4, 15, (rows, 1), generator=generator)
+def packed_batch(samples, generator, length=LENGTH):
+    ids = torch.randint(1, 50, (samples, length), generator=generator)
+    positions = torch.arange(length) % torch.randint(4, 15, (samples, 1), generator=generator)
     return {"input_ids": ids, "labels": ids, "position_ids": positions, "use_cache": False}, None
 
 
@@ -203,7 +203,9 @@ def test_a_layout_does_not_decide_whether_documents_see_each_other():
 def changing_widths():
     torch.compile = partial(torch.compile, backend="aot_eager")
     lengths = iter([23, 31, 9, 40, 17] * 2)
-    case = Case(partial(build, "plain"), lambda rows, generator: packed_batch(rows, generator, 14 + next(lengths)))
+    case = Case(
+        partial(build, "plain"), lambda samples, generator: packed_batch(samples, generator, 14 + next(lengths))
+    )
     check_parity(case, [{"config": {"compile": True}}], rows=(2,) * 5, validates=False)
     return counters["stats"]["unique_graphs"]
 

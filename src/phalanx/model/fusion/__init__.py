@@ -1,7 +1,7 @@
-"""`fuse_layers`: runs attention, linear layers, norms and gates on faster kernels that compute the same.
+"""`fuse_layers`: runs attention, linear layers, RMSNorm, SwiGLU and rotary embeddings on faster, equivalent kernels.
 
-Each kernel is one torch call to the rest of the engine, so ZeRO gathers its weights and a pipeline replays it like any
-other. A layer or a call that is not recognised runs the model's own code.
+Each kernel is one torch call to the rest of the engine, so ZeRO all-gathers its weights and a pipeline replays it like
+any other. A layer or a call that is not recognised runs the model's own code.
 """
 
 from phalanx.model.fusion.attention import DocumentMask, causal_attention

@@ -1,4 +1,4 @@
-"""The gate, rotary positions and cross-entropy on CUDA, in Triton. Each computes in fp32 and rounds once.
+"""SwiGLU, rotary embeddings and cross-entropy on CUDA, in Triton. Each computes in fp32 and rounds once.
 
 The launchers take the arguments of their namesakes in the native extension, with tensors for addresses.
 """
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK, _CLASSES_A_BLOCK = 2048, 8192
+_BLOCK, _CLASSES_PER_BLOCK = 2048, 8192
 
 
 @triton.jit
@@ -16,8 +16,8 @@ def _indices(BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _wide(address: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(address, inside).to(tl.float32)
+def _load_fp32(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(address, mask).to(tl.float32)
 
 
 @triton.jit
@@ -30,20 +30,20 @@ def _swiglu(
     numel: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    at = _indices(BLOCK)
-    inside = at < numel
-    x, factor = _wide(gate + at, inside), _wide(up + at, inside)
-    opening = tl.sigmoid(x)
+    offsets = _indices(BLOCK)
+    mask = offsets < numel
+    x, factor = _load_fp32(gate + offsets, mask), _load_fp32(up + offsets, mask)
+    sigmoid = tl.sigmoid(x)
     if gate_grad is None:
-        tl.store(out + at, x * opening * factor, inside)
+        tl.store(out + offsets, x * sigmoid * factor, mask)
     else:
-        pull = _wide(out + at, inside) * opening
-        tl.store(gate_grad + at, pull * factor * (1 + x * (1 - opening)), inside)
-        tl.store(up_grad + at, pull * x, inside)
+        scaled_grad = _load_fp32(out + offsets, mask) * sigmoid
+        tl.store(gate_grad + offsets, scaled_grad * factor * (1 + x * (1 - sigmoid)), mask)
+        tl.store(up_grad + offsets, scaled_grad * x, mask)
 
 
 def swiglu(gate: Tensor, up: Tensor, out: Tensor, gate_grad: Tensor | None, up_grad: Tensor | None, numel: int) -> None:
-    """With places for the gradients, `out` holds the result's gradient."""
+    """Runs forward, or backward if given `gate_grad` and `up_grad`. Then `out` holds the result's gradient."""
     _swiglu[(triton.cdiv(numel, _BLOCK),)](gate, up, out, gate_grad, up_grad, numel, _BLOCK, num_warps=8)
 
 
@@ -62,14 +62,14 @@ def _rotate(
     COLUMNS: tl.constexpr,
 ) -> None:
     head, column = _indices(ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    inside = (head < total) & (column < HALF)
-    at, angle = head * (2 * HALF) + column, head // HEADS % angles * (2 * HALF) + column
-    first, second = _wide(source + at, inside), _wide(source + HALF + at, inside)
-    to_first, to_second = -_wide(sin + angle, inside), _wide(sin + HALF + angle, inside)
+    mask = (head < total) & (column < HALF)
+    offsets, angle = head * (2 * HALF) + column, head // HEADS % angles * (2 * HALF) + column
+    first, second = _load_fp32(source + offsets, mask), _load_fp32(source + HALF + offsets, mask)
+    to_first, to_second = -_load_fp32(sin + angle, mask), _load_fp32(sin + HALF + angle, mask)
     if TRANSPOSED:
         to_first, to_second = to_second, to_first
-    tl.store(out + at, first * _wide(cos + angle, inside) + second * to_first, inside)
-    tl.store(out + HALF + at, second * _wide(cos + HALF + angle, inside) + first * to_second, inside)
+    tl.store(out + offsets, first * _load_fp32(cos + angle, mask) + second * to_first, mask)
+    tl.store(out + HALF + offsets, second * _load_fp32(cos + HALF + angle, mask) + first * to_second, mask)
 
 
 def rotate(
@@ -101,22 +101,22 @@ def _cross_entropy(
     row = tl.program_id(0).to(tl.int64)
     logits += row * CLASSES
     label = tl.load(labels + row)
-    chosen = tl.load(logits + label).to(tl.float32)
+    label_logit = tl.load(logits + label).to(tl.float32)
     top, total = -3.4e38, 0.0  # finite, since a whole block may be -inf
     for start in range(0, CLASSES, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        x = tl.load(logits + at, at < CLASSES, float("-inf")).to(tl.float32)
-        higher = tl.maximum(top, tl.max(x))
-        total = total * tl.exp(top - higher) + tl.sum(tl.exp(x - higher))
-        top = higher
-    tl.store(losses + row, tl.log(total) - (chosen - top))
+        offsets = start + tl.arange(0, BLOCK)
+        x = tl.load(logits + offsets, offsets < CLASSES, float("-inf")).to(tl.float32)
+        new_top = tl.maximum(top, tl.max(x))
+        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top))
+        top = new_top
+    tl.store(losses + row, tl.log(total) - (label_logit - top))
     if TRAINS:
         tl.debug_barrier()  # every thread has read the label's logit
         for start in range(0, CLASSES, BLOCK):
-            at = start + tl.arange(0, BLOCK)
-            share = tl.exp(_wide(logits + at, at < CLASSES) - top) * (1 / total)
-            tl.store(logits + at, tl.where(at == label, share - 1, share), at < CLASSES)
+            offsets = start + tl.arange(0, BLOCK)
+            probability = tl.exp(_load_fp32(logits + offsets, offsets < CLASSES) - top) * (1 / total)
+            tl.store(logits + offsets, tl.where(offsets == label, probability - 1, probability), offsets < CLASSES)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, losses: Tensor, rows: int, classes: int, trains: bool) -> None:
-    _cross_entropy[(rows,)](logits, labels, losses, classes, trains, _CLASSES_A_BLOCK, num_warps=16)
+    _cross_entropy[(rows,)](logits, labels, losses, classes, trains, _CLASSES_PER_BLOCK, num_warps=16)

@@ -1,4 +1,4 @@
-"""Compares the Triton kernels with torch's formulas, so that a card or a compiler that gets them wrong is found."""
+"""Compares the Triton kernels with torch's formulas, so that a GPU or a compiler that gets them wrong is found."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 
-def try_out(kernels: Any, device: torch.device) -> None:
+def self_test(kernels: Any, device: torch.device) -> None:
     values = torch.arange(4 * 192, dtype=torch.float32, device=device).sin().view(4, 2, 3, 32)
     (x, y, grad, angles), (out, other) = values, torch.zeros_like(values[:2])
     kernels.swiglu(x, y, out, None, None, x.numel())
@@ -17,9 +17,9 @@ def try_out(kernels: Any, device: torch.device) -> None:
 
     cos, sin = angles[:, :2].contiguous()  # of two positions, for three heads
     signed = torch.cat([-sin[:, None, :16], sin[:, None, 16:]], -1)
-    for transposed, turned in ((False, x.roll(16, -1) * signed), (True, (x * signed).roll(16, -1))):
+    for transposed, rotated in ((False, x.roll(16, -1) * signed), (True, (x * signed).roll(16, -1))):
         kernels.rotate(x, cos, sin, out, 2, 2, 3, 32, transposed)
-        assert_close(out, x * cos[:, None] + turned)
+        assert_close(out, x * cos[:, None] + rotated)
 
     logits, labels, losses = x.view(6, 32), torch.arange(6, device=device), x.new_zeros(6)
     expected = -logits.log_softmax(1).diagonal(), logits.softmax(1) - functional.one_hot(labels, 32)

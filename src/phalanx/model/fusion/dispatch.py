@@ -1,4 +1,4 @@
-"""When a kernel of ours may be handed tensors. On the meta device, as in a plan, it only allocates its results."""
+"""Decides when our kernels can run, and launches them. On the meta device they only allocate their results."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from phalanx.errors import first_line, warn
-from phalanx.model.fusion.cuda_selftest import try_out
+from phalanx.model.fusion.cuda_selftest import self_test
 from phalanx.runtime import native
 
 
@@ -18,13 +18,13 @@ def has_kernels() -> bool:
 
 
 @cache
-def misses_amx() -> bool:
+def lacks_amx_build() -> bool:
     """Whether torch can use AMX and the extension was built without it. Torch then multiplies bf16 much faster."""
     return "amx" not in native.extension.variants() and torch.cpu._init_amx()
 
 
 def are_plain(*tensors: Tensor) -> bool:
-    """Dense, not empty, of one type, and outside all that would have to see the operations inside a kernel."""
+    """Whether the tensors are dense, not empty and of one dtype, and no tracer or transform must see the operations."""
     first = tensors[0]
     return (
         not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.autograd.forward_ad._current_level >= 0)
@@ -36,25 +36,27 @@ def are_plain(*tensors: Tensor) -> bool:
     )
 
 
-def by_autograd(plain: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+def backward_by_autograd(plain: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
     return torch.func.vjp(plain, *inputs)[1](grad)
 
 
 def has_kernel(tensor: Tensor) -> bool:
-    """Whether there are kernels for its type and its device."""
+    """Whether there are kernels for this tensor's dtype and device."""
     if tensor.dtype not in native.KERNEL_TYPES:
         return False
-    return bool(_cuda_kernels(tensor.device)) if tensor.is_cuda else tensor.is_meta or (tensor.is_cpu and has_kernels())
+    if tensor.is_cuda:
+        return _cuda_kernels(tensor.device) is not None
+    return tensor.is_meta or (tensor.is_cpu and has_kernels())
 
 
-def sample(*shape: int) -> Tensor:
-    """Values of many sizes, on which to compare a model's function with a formula."""
+def trial_values(*shape: int) -> Tensor:
+    """Returns fixed values of many magnitudes, on which to compare a model's function with a formula."""
     count = math.prod(shape)
     return (torch.arange(count, device="cpu").sin() * torch.logspace(-3, 3, count, device="cpu")).view(shape)
 
 
-def blank_heads(like: Tensor, device: str | None = None) -> Tensor:
-    """With positions before heads in memory, which is how the layers around attention have it."""
+def empty_heads(like: Tensor, device: str | None = None) -> Tensor:
+    """Allocates [batch, heads, length, width] with positions before heads in memory, as the projections have it."""
     return torch.empty_permuted(like.shape, (0, 2, 1, 3), dtype=like.dtype, device=device or like.device)
 
 
@@ -63,18 +65,24 @@ def launch(kernel: str, like: Tensor, *arguments: object) -> None:
         with torch.cuda.device(like.device):
             getattr(_cuda_kernels(like.device), kernel)(*arguments)
     elif not like.is_meta:
-        addresses = (each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments)
+        addresses = map(_native_argument, arguments)
         getattr(native.extension, kernel)(*addresses, native.TYPE_CODES[like.dtype], torch.get_num_threads())
+
+
+def _native_argument(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.data_ptr()
+    return 0 if value is None else value
 
 
 @cache
 def _cuda_kernels(device: torch.device) -> ModuleType | None:
-    """Triton may be absent, lack a C compiler, or not know the card."""
+    """Returns the Triton kernels, or None if Triton is absent, lacks a C compiler, or fails on this GPU."""
     try:
         from phalanx.model.fusion import cuda_kernels
 
         with torch.cuda.device(device), torch._C.DisableTorchFunction():
-            try_out(cuda_kernels, device)
+            self_test(cuda_kernels, device)
     except Exception as error:
         warn(f"the fused layers' Triton kernels fail here ({first_line(error)}); using torch's slower operations")
         return None

@@ -1,6 +1,6 @@
 """Gives embeddings sparse gradients, so that a micro-batch does not fill and add a whole table.
 
-Only on the CPU: a GPU adds a sparse tensor's rows in any order, and a run would not repeat.
+Only on the CPU: a GPU adds a sparse tensor's rows in any order, and a run would not be deterministic.
 """
 
 from collections.abc import Callable
@@ -17,14 +17,19 @@ from phalanx.model.patching import Order, wrap_method
 def use_sparse_gradients(model: nn.Module, undo: ExitStack) -> None:
     for layer in model.modules():
         if isinstance(layer, nn.Embedding) and "weight" in layer._parameters:
-            wrap_method(layer, "forward", partial(_look_up, layer, layer.weight), undo, Order.GRADIENT, role="optional")
+            wrap_method(
+                layer, "forward", partial(_sparse_lookup, layer, layer.weight), undo, Order.GRADIENT, role="optional"
+            )
 
 
-def _look_up(layer: nn.Embedding, weight: Tensor, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _sparse_lookup(
+    layer: nn.Embedding, weight: Tensor, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     with DisableTorchFunction():
-        plain = layer.weight is weight and weight.is_cpu and not (weight._backward_hooks or layer.scale_grad_by_freq)
-    sparse, layer.sparse = layer.sparse, layer.sparse or plain
+        is_safe = layer.weight is weight and weight.is_cpu and not (weight._backward_hooks or layer.scale_grad_by_freq)
+    was_sparse = layer.sparse
+    layer.sparse = was_sparse or is_safe
     try:
         return forward(*args, **kwargs)
     finally:
-        layer.sparse = sparse
+        layer.sparse = was_sparse

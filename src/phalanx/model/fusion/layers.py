@@ -1,7 +1,7 @@
 """Finds the layers that a kernel can serve, and wraps them.
 
-A class of transformers' is a norm or a gate if its `forward`, given an object with nothing but that layer's parts,
-returns what the plain formula does. So no list of models is kept, and one that changes is no longer recognised.
+A class of transformers' is an RMSNorm or a SwiGLU MLP if its `forward`, given an object with nothing but that layer's
+parts, returns what the plain formula does. So no list of models is kept, and one that changes is no longer recognised.
 """
 
 import inspect
@@ -17,25 +17,26 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from phalanx.model.fusion.attention import AttentionBackend, DocumentMask, causal_attention
-from phalanx.model.fusion.dispatch import has_kernels, sample
-from phalanx.model.fusion.matmul import has_products, linear, traced_linear
+from phalanx.model.fusion.dispatch import has_kernels, trial_values
+from phalanx.model.fusion.matmul import has_bf16_matmul, linear, traced_linear
+from phalanx.model.fusion.overrides import with_global
 from phalanx.model.fusion.rotary import plain_rotate, rotate
 from phalanx.model.fusion.rowwise import plain_rms_norm, plain_swiglu, rms_norm, swiglu
 from phalanx.model.huggingface import is_hugging_face
 from phalanx.model.patching import Order, has_own_forward, untraced, wrap_method
 from phalanx.runtime.native import KERNEL_TYPES
 
-_ATTENDS = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
+_ATTENTION_NAMES = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
 _OWN_MODES = ("phalanx.", "torch.utils._device")
 _ROTARY = "apply_rotary_pos_emb"
 
 
 def fuse_layers(model: nn.Module, undo: ExitStack, *, on_gpu: bool, linear_layers: bool = False) -> "Fusion | None":
-    """Before any other wrapper. A `forward` that the script has replaced stays, as does a model that it compiled."""
+    """Wraps the layers that have a kernel. It skips a replaced `forward`, and a model that the script compiled."""
     if any(module._compiled_call_impl or type(module).__name__ == "OptimizedModule" for module in model.modules()):
         return None
-    served = on_gpu or has_kernels()
-    linear_layers &= not on_gpu and has_products()
+    has_layer_kernels = on_gpu or has_kernels()
+    linear_layers &= not on_gpu and has_bf16_matmul()
     fusion = Fusion(AttentionBackend(model))
 
     def wrap(module: nn.Module, fused: Callable[..., Any], *first: Any, in_graph: Any = untraced) -> None:
@@ -43,32 +44,32 @@ def fuse_layers(model: nn.Module, undo: ExitStack, *, on_gpu: bool, linear_layer
         wrap_method(module, "forward", wrapper, undo, Order.KERNEL, role="shortcut", in_graph=in_graph)
 
     for module in (module for module in model.modules() if "forward" not in vars(module)):
-        kind = _kind(forward := inspect.getattr_static(type(module), "forward"))
+        forward = inspect.getattr_static(type(module), "forward")
+        kind = _kind(forward)
         if forward is nn.Linear.forward:
             if linear_layers and type(module._parameters.get("weight")) is nn.Parameter:
                 wrap(module, _linear, module, in_graph=lambda own: MethodType(traced_linear, own.__self__))
         elif kind == "attention":
-            names = inspect.unwrap(forward).__globals__
-            if served and names.get("__name__", "").startswith("transformers.models.") and _rotates(names.get(_ROTARY)):
-                wrap(module, _rotating, names, names[_ROTARY])
-            if module not in fusion.attention.layers and not on_gpu:  # where torch's skips what is above the diagonal
-                wrap(module, _attending)
-        elif kind == "norm" and served:
-            wrap(module, _norm, module)
-        elif kind == "gate" and served:
-            wrap(module, _gate, module)
+            if has_layer_kernels and (with_fused_rotary := _fuse_rotary(forward)):
+                wrap(module, with_fused_rotary)
+            if module not in fusion.attention.layers and not on_gpu:  # torch's GPU kernels skip masked tiles already
+                wrap(module, _redirect_sdpa)
+        elif kind == "rms_norm" and has_layer_kernels:
+            wrap(module, _rms_norm, module)
+        elif kind == "swiglu" and has_layer_kernels:
+            wrap(module, _swiglu, module)
     fusion.attention.attach(fusion.wants_attention, undo)
     return fusion
 
 
 class Fusion:
-    """Chooses between the kernels and the model's own code. A prediction takes the latter, for an export's bits."""
+    """Chooses between the kernels and the model's own code. `predict` runs the latter, to match an exported model."""
 
     def __init__(self, attention: AttentionBackend) -> None:
         self.attention, self._is_validating = attention, False
         # A script's mode may change the calls that a kernel would hide. It stays set, since a recomputed forward must
         # save what the first did, and runs outside the mode.
-        self._saw_a_mode = False
+        self._saw_foreign_mode = False
 
     @contextmanager
     def validating(self) -> Iterator[None]:
@@ -91,27 +92,27 @@ class Fusion:
     def _may_fuse(self) -> bool:
         if torch.compiler.is_compiling():
             return False
-        homes = (type(mode).__module__ for mode in _get_current_function_mode_stack())
-        self._saw_a_mode |= not all(home.startswith(_OWN_MODES) for home in homes)
-        return not self._saw_a_mode
+        modules = (type(mode).__module__ for mode in _get_current_function_mode_stack())
+        self._saw_foreign_mode |= not all(home.startswith(_OWN_MODES) for home in modules)
+        return not self._saw_foreign_mode
 
 
 @cache
 def _kind(forward: Callable[..., Tensor]) -> str | None:
     code = getattr(inspect.unwrap(forward), "__code__", None)
-    if code and _ATTENDS.intersection(code.co_names):
+    if code and _ATTENTION_NAMES.intersection(code.co_names):
         return "attention"
-    is_theirs = code and code.co_argcount == 2 and str(forward.__module__).startswith("transformers.models.")
-    return _tried(forward) if is_theirs else None
+    is_transformers = code and code.co_argcount == 2 and str(forward.__module__).startswith("transformers.models.")
+    return _kind_by_trial(forward) if is_transformers else None
 
 
-def _tried(forward: Callable[..., Tensor]) -> str | None:
-    hidden, weight = sample(2, 3, 8), sample(8)
+def _kind_by_trial(forward: Callable[..., Tensor]) -> str | None:
+    hidden, weight = trial_values(2, 3, 8), trial_values(8)
     norm = SimpleNamespace(weight=weight, variance_epsilon=0.25)
-    gate = SimpleNamespace(gate_proj=weight.mul, up_proj=weight.add, down_proj=weight.sub, act_fn=functional.silu)
+    mlp = SimpleNamespace(gate_proj=weight.mul, up_proj=weight.add, down_proj=weight.sub, act_fn=functional.silu)
     trials = {
-        "norm": (norm, plain_rms_norm(hidden, weight, 0.25)),
-        "gate": (gate, weight - plain_swiglu(weight * hidden, weight + hidden)),
+        "rms_norm": (norm, plain_rms_norm(hidden, weight, 0.25)),
+        "swiglu": (mlp, weight - plain_swiglu(weight * hidden, weight + hidden)),
     }
     for kind, (parts, expected) in trials.items():
         with suppress(Exception):  # it needs more than these parts
@@ -121,31 +122,48 @@ def _tried(forward: Callable[..., Tensor]) -> str | None:
 
 
 @cache
-def _rotates(function: Any) -> bool:
-    """Whether a model's rotary function turns whole heads by halves."""
-    heads, angles = (sample(2, 4, 3, 8), sample(2, 2, 3, 8)), sample(2, 2, 3, 8).unbind()
+def _is_half_rotation(function: Any) -> bool:
+    """Whether a model's rotary function rotates the two halves of each whole head into each other."""
+    heads, angles = (trial_values(2, 4, 3, 8), trial_values(2, 2, 3, 8)), trial_values(2, 2, 3, 8).unbind()
     with suppress(Exception):  # it takes other arguments
-        turned = zip(function(*heads, *angles), heads, strict=True)
-        return all(torch.equal(theirs, plain_rotate(given, *angles)) for theirs, given in turned)
+        pairs = zip(function(*heads, *angles), heads, strict=True)
+        return all(torch.equal(rotated, plain_rotate(given, *angles)) for rotated, given in pairs)
     return False
 
 
-def _rotating(names: dict[str, Any], own: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The model calls its rotary function by a global name, which stands for the kernel during this call."""
-    if names[_ROTARY] is not own:
-        return forward(*args, **kwargs)
-    names[_ROTARY] = partial(_rotate_both, own)
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        names[_ROTARY] = own
+def _fuse_rotary(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Returns a wrapper for an attention class's `forward` that runs a copy of it which calls the rotary kernel.
+
+    transformers calls its rotary function by a global name, which all models of the family share. So only the copy's
+    own globals name the kernel.
+    """
+    inner = inspect.unwrap(function)
+    module_globals, own = inner.__globals__, inner.__globals__.get(_ROTARY)
+    is_transformers = module_globals.get("__name__", "").startswith("transformers.models.")
+    if not (is_transformers and _ROTARY in inner.__code__.co_names and _is_half_rotation(own)):
+        return None
+    copy = _copy_with_kernel(function, own)
+    if copy is None:
+        return None
+
+    def wrapper(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if module_globals[_ROTARY] is own and getattr(forward, "__func__", None) is function:
+            return copy(forward.__self__, *args, **kwargs)
+        return forward(*args, **kwargs)  # other code has replaced one of the two
+
+    return wrapper
+
+
+@cache
+def _copy_with_kernel(function: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any] | None:
+    return with_global(function, _ROTARY, partial(_rotate_both, own))
 
 
 def _rotate_both(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not kwargs and len(args) == 4 and all(each.dim() == 4 and not each.shape[3] % 2 for each in args[:2]):
         *both, cos, sin = args
         fits = all(cos.shape[1:] == x.shape[2:] and cos.shape[0] in (1, x.shape[0]) for x in both)
-        if fits and cos.shape == sin.shape and _need_no_cast(*args):
+        if fits and cos.shape == sin.shape and _have_one_kernel_dtype(*args):
             return tuple(rotate(heads, cos, sin) for heads in both)
     return own(*args, **kwargs)
 
@@ -156,26 +174,26 @@ def _linear(module: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs
     return linear(args[0], module.weight, module.bias)
 
 
-def _norm(module: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+def _rms_norm(module: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     weight, eps = module.weight, module.variance_epsilon
-    if kwargs or len(args) != 1 or isinstance(eps, Tensor) or not _need_no_cast(args[0], weight):
+    if kwargs or len(args) != 1 or isinstance(eps, Tensor) or not _have_one_kernel_dtype(args[0], weight):
         return forward(*args, **kwargs)
     return rms_norm(args[0], weight, eps)
 
 
-def _need_no_cast(*tensors: Tensor) -> bool:
-    """Models that agree on a trial differ in the type that they give to a mixture, and in what they do to float64."""
+def _have_one_kernel_dtype(*tensors: Tensor) -> bool:
+    """Whether no cast is needed. Models that agree in fp32 differ on mixed dtypes and on float64."""
     return tensors[0].dtype in KERNEL_TYPES and all(each.dtype == tensors[0].dtype for each in tensors)
 
 
-def _gate(module: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+def _swiglu(module: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     if kwargs or len(args) != 1 or not _is_bare_silu(module.act_fn):
         return forward(*args, **kwargs)
     return module.down_proj(swiglu(module.gate_proj(args[0]), module.up_proj(args[0])))
 
 
 def _is_bare_silu(activation: Any) -> bool:
-    """Nobody would miss its call."""
+    """Whether it is SiLU with no hook or replaced `forward`, so that its call can be skipped."""
     is_silu = type(activation) is nn.SiLU or is_hugging_face(activation, "SiLUActivation")
     hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     if not is_silu or has_own_forward(activation):
@@ -183,13 +201,13 @@ def _is_bare_silu(activation: Any) -> bool:
     return not any(getattr(activation, name) or getattr(nn.modules.module, f"_global{name}") for name in hooks)
 
 
-def _attending(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _Attending():
+def _redirect_sdpa(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _RedirectSdpa():
         return forward(*args, **kwargs)
 
 
-class _Attending(TorchFunctionMode):
-    """For a layer that calls torch's attention itself, and not through transformers' interface."""
+class _RedirectSdpa(TorchFunctionMode):
+    """Gives our kernel to a layer that calls torch's attention itself, and not through transformers' interface."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -208,14 +226,14 @@ def _as_causal(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> tuple[Any, ...] | None:
-    """The arguments of `causal_attention`, if the shapes allow it. They are all that a pipeline's stages share."""
+    """Returns the arguments of `causal_attention`, or None. It goes by shapes, which all pipeline stages know."""
     if dropout_p or isinstance(scale, Tensor) or attn_mask is not None or not is_causal:
         return None
     if any(each.is_nested or each.dim() != 4 or not each.numel() for each in (query, key, value)):
         return None
-    (rows, heads, length, width), shared = query.shape, key.shape[1]
+    (batch, heads, length, width), kv_heads = query.shape, key.shape[1]
     scale = width**-0.5 if scale is None else scale
-    is_grouped = heads % shared == 0 if enable_gqa else heads == shared
-    if not (is_grouped and key.shape == value.shape == (rows, shared, length, width) and scale > 0):
+    is_grouped = heads % kv_heads == 0 if enable_gqa else heads == kv_heads
+    if not (is_grouped and key.shape == value.shape == (batch, kv_heads, length, width) and scale > 0):
         return None
-    return query, key, value, DocumentMask.of(range(0, rows * length + 1, length), length, query.device), scale
+    return query, key, value, DocumentMask.of(range(0, batch * length + 1, length), length, query.device), scale

@@ -1,4 +1,4 @@
-"""Rotary positions as one pass: each head's two halves are turned into each other."""
+"""Applies rotary position embeddings in one kernel, which rotates each head's two halves into each other."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-from phalanx.model.fusion.dispatch import are_plain, blank_heads, has_kernel, launch
+from phalanx.model.fusion.dispatch import are_plain, empty_heads, has_kernel, launch
 
 
 def plain_rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -16,22 +16,22 @@ def plain_rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @wrap_torch_function(lambda heads, cos, sin: (heads, cos, sin))
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Of [rows, heads, positions, an even width], by angles [rows or 1, positions, width]."""
+    """Rotates `heads` [batch, heads, length, an even width] by `cos` and `sin` [batch or 1, length, width]."""
     if are_plain(heads, cos, sin) and has_kernel(heads) and not (cos.requires_grad or sin.requires_grad):
         return _Rotation.apply(heads, cos, sin, False)
     return plain_rotate(heads, cos, sin)
 
 
 class _Rotation(torch.autograd.Function):
-    """It is linear, so its backward is its transpose, and the transpose's backward is itself."""
+    """The rotation is linear, so its backward is its transpose, and the transpose's backward is the rotation."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.transposed = transposed
-        source, out = heads.transpose(1, 2).contiguous(), blank_heads(heads)
-        (rows, count, length, width), angles = heads.shape, (cos.contiguous(), sin.contiguous())
-        launch("rotate", heads, source, *angles, out, rows * length, len(cos) * length, count, width, transposed)
+        source, out = heads.transpose(1, 2).contiguous(), empty_heads(heads)
+        (batch, count, length, width), angles = heads.shape, (cos.contiguous(), sin.contiguous())
+        launch("rotate", heads, source, *angles, out, batch * length, len(cos) * length, count, width, transposed)
         return out
 
     @staticmethod

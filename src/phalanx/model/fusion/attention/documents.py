@@ -11,16 +11,16 @@ from phalanx.runtime.device import upload
 
 
 class DocumentMask(Tensor):
-    """A causal mask [rows, 1, length, length] in which a token sees only its own document, and at most `window` tokens.
+    """A causal mask [batch, 1, length, length] in which a token sees at most `window` tokens of its own document.
 
     Our kernels read the boundaries. Any other operation gets the dense mask, so code that we do not know stays right.
-    That mask is boolean, or of a floating type to be added to the scores.
+    That mask is boolean, or of a floating dtype to be added to the scores.
     """
 
-    bounds: Tensor  # int32, on the host: 0, and where each document ends when the rows are laid end to end
+    bounds: Tensor  # int32, on the CPU: 0, and where each document ends when the sequences are concatenated
     cu_seqlens: Tensor  # the same, on the mask's device
     window: int | None
-    is_packed: bool  # whether any row holds several documents
+    is_packed: bool  # whether any sequence holds several documents
     _dense: list[Tensor]  # the dense mask once it is needed, shared with this mask's aliases
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -35,16 +35,16 @@ class DocumentMask(Tensor):
         window: int | None = None,
         dtype: torch.dtype = torch.bool,
     ) -> Self:
-        """Every multiple of `length` must be among the `bounds`, since no document spans two rows."""
-        rows = bounds[-1] // length
+        """Builds a mask. Every multiple of `length` must be among the `bounds`: no document spans two sequences."""
+        batch = bounds[-1] // length
         # Each pipeline stage makes its own, so there is nothing to replay.
         with torch._C.DisableTorchFunction(), torch.inference_mode(False):
-            on_host = torch.tensor(bounds, dtype=torch.int32, device="cpu")
-            parts = {"bounds": on_host, "cu_seqlens": upload(on_host.clone(), torch.device(device))}
+            on_cpu = torch.tensor(bounds, dtype=torch.int32, device="cpu")
+            parts = {"bounds": on_cpu, "cu_seqlens": upload(on_cpu.clone(), torch.device(device))}
             for part in parts.values():  # the compiler must not specialize on the number of documents
                 torch._dynamo.maybe_mark_dynamic(part, 0)
-            settings = dtype, None if window is None or window >= length else window, len(bounds) > rows + 1
-            return cls.__tensor_unflatten__(parts, settings, (rows, 1, length, length), None)
+            settings = dtype, None if window is None or window >= length else window, len(bounds) > batch + 1
+            return cls.__tensor_unflatten__(parts, settings, (batch, 1, length, length), None)
 
     @property
     def is_only_causal(self) -> bool:
@@ -61,12 +61,12 @@ class DocumentMask(Tensor):
     def _materialize(self) -> Tensor:
         if self._dense:
             return self._dense[0]
-        rows, _, length, _ = self.shape
-        queries = torch.arange(rows * length, dtype=torch.int32, device=self.device).view(rows, 1, length, 1)
+        batch, _, length, _ = self.shape
+        queries = torch.arange(batch * length, dtype=torch.int32, device=self.device).view(batch, 1, length, 1)
         mask = (queries.mT <= queries) & (queries.mT >= first_visible(self.cu_seqlens, queries, self.window))
         if self.dtype != torch.bool:
             mask = torch.full_like(mask, torch.finfo(self.dtype).min, dtype=self.dtype).masked_fill(mask, 0)
-        if type(mask) is Tensor:  # the compiler's stand-ins must not outlive their graph
+        if type(mask) is Tensor:  # the compiler's fake tensors must not outlive their graph
             self._dense.append(mask)
         return mask
 
@@ -98,6 +98,6 @@ class DocumentMask(Tensor):
 
 
 def first_visible(cu_seqlens: Tensor, tokens: Tensor, window: int | None) -> Tensor:
-    """The earliest token that each of `tokens` attends to. Tokens are numbered with the rows laid end to end."""
+    """Returns the earliest token that each of `tokens` attends to, numbered through the concatenated sequences."""
     starts = cu_seqlens[torch.bucketize(tokens, cu_seqlens, right=True) - 1]
     return starts if window is None else torch.maximum(starts, tokens - (window - 1))

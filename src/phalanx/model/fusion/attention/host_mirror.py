@@ -1,7 +1,7 @@
-"""Position ids on a GPU that still know their values on the host.
+"""Keeps a CPU copy beside position ids on a GPU, so that reading them does not synchronize.
 
-transformers asks of them whether rows are packed, and for some rotary embeddings how long they are. Each question
-would make the host wait for the GPU. So the few operations in those questions run on both copies, and the host's copy
+transformers reads them to learn whether sequences are packed, and for some rotary embeddings how long they are. Each
+read would make the host wait for the GPU. So the few operations involved run on both copies, and the CPU's copy
 answers.
 """
 
@@ -19,32 +19,32 @@ from phalanx.runtime.device import host_copy_of
 _ON_BOTH = frozenset(
     {"__getitem__", "expand", "diff", "cumsum", "max", "all", "add", "sub", "__eq__", "eq", "ne", "gt"}
 )
-_ON_THE_HOST = frozenset({"__bool__", "__int__", "item", "on_host"})
+_ON_THE_CPU = frozenset({"__bool__", "__int__", "item", "to_cpu"})
 
 
 class HostMirroredTensor(Tensor):
-    """Every other operation takes it for the tensor on the GPU, and returns a plain tensor."""
+    """A GPU tensor with a CPU copy. Operations that are not listed above use the former, and return a plain tensor."""
 
-    _pair: tuple[Tensor, Tensor, int]  # on the GPU, on the host, and the former's version when they were equal
+    _pair: tuple[Tensor, Tensor, int]  # on the GPU, on the CPU, and the former's version when they were equal
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, arguments = name_of(function), (tuple(args), kwargs or {})
         tensors = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
-        if name not in _ON_BOTH | _ON_THE_HOST or not all(map(_is_current, tensors)):
+        if name not in _ON_BOTH | _ON_THE_CPU or not all(map(_is_current, tensors)):
             return _call(function, arguments, 0)
-        known = _call(function, arguments, 1)
-        if name in _ON_THE_HOST:
-            return known
+        cpu_copy = _call(function, arguments, 1)
+        if name in _ON_THE_CPU:
+            return cpu_copy
         result = _call(function, arguments, 0)
-        return _mirror(result, known) if isinstance(result, Tensor) and not result.is_floating_point() else result
+        return _mirror(result, cpu_copy) if isinstance(result, Tensor) and not result.is_floating_point() else result
 
 
 def mirrored(tensor: Any) -> Any:
-    """The tensor as it is, unless it was uploaded from the host and has not changed since."""
+    """Mirrors a tensor that was uploaded from the CPU and has not changed since. Anything else is returned as it is."""
     with torch._C.DisableTorchFunction():
-        known = host_copy_of(tensor) if type(tensor) is Tensor and not tensor.is_cpu else None
-    return tensor if known is None else _mirror(tensor, known)
+        cpu_copy = host_copy_of(tensor) if type(tensor) is Tensor and not tensor.is_cpu else None
+    return tensor if cpu_copy is None else _mirror(tensor, cpu_copy)
 
 
 def unmirrored(value: Any) -> Any:
@@ -52,15 +52,15 @@ def unmirrored(value: Any) -> Any:
 
 
 @wrap_torch_function(lambda tensor: (tensor,))
-def on_host(tensor: Tensor) -> Tensor:
-    """This waits for the GPU only if the tensor is not mirrored. A pipeline sees one call either way."""
+def to_cpu(tensor: Tensor) -> Tensor:
+    """Copies to the CPU, and waits for the GPU only if there is no mirror. A pipeline sees one call either way."""
     return tensor.cpu()
 
 
-def _mirror(tensor: Tensor, known: Tensor) -> HostMirroredTensor:
+def _mirror(tensor: Tensor, cpu_copy: Tensor) -> HostMirroredTensor:
     with torch._C.DisableTorchFunction():
         both = tensor.as_subclass(HostMirroredTensor)
-        both._pair = tensor, known, tensor._version
+        both._pair = tensor, cpu_copy, tensor._version
     return both
 
 

@@ -13,8 +13,8 @@ from phalanx.runtime.device import seeded
 
 @dataclass(frozen=True)
 class AttentionInputs:
-    query: Tensor  # [rows, heads, length, width]
-    key: Tensor  # [rows, key heads, length, width]; each key head serves a run of query heads
+    query: Tensor  # [batch, heads, length, width]
+    key: Tensor  # [batch, kv heads, length, width]; each kv head serves a group of query heads
     value: Tensor  # like the key
     bounds: list[int]  # as in `DocumentMask`
     cu_seqlens: Tensor
@@ -39,7 +39,7 @@ class AttentionInputs:
 @dataclass(frozen=True)
 class AttentionOutputs:
     out: Tensor  # with the query's shape
-    log_sums: Tensor  # [heads, rows * length]: the log-sum-exp of each query's scores
+    log_sums: Tensor  # [heads, batch * length]: the log-sum-exp of each query's scores
     rng_state: Tensor | None = None  # FlashAttention's, for its dropout
 
 
@@ -47,19 +47,19 @@ class AttentionKernel(Protocol):
     def forward(self, problem: AttentionInputs) -> AttentionOutputs: ...
 
     def backward(self, problem: AttentionInputs, result: AttentionOutputs, grad: Tensor) -> tuple[Tensor, ...]:
-        """The gradients of the query, the key and the value."""
+        """Returns the gradients of the query, the key and the value."""
 
 
 def log_sum_dtype(query: Tensor) -> torch.dtype:
-    """The native kernel keeps two floats for each query, and fp32 would lose one of them beside a large score."""
+    """Returns float64 on the CPU, whose kernel keeps two floats per query: fp32 would lose one beside a large score."""
     return torch.float64 if query.is_cpu else torch.float32
 
 
-def end_to_end(tensor: Tensor) -> Tensor:
-    """[rows, heads, length, width] as [rows * length, heads, width]."""
+def to_varlen(tensor: Tensor) -> Tensor:
+    """Reshapes [batch, heads, length, width] to [batch * length, heads, width]."""
     return tensor.transpose(1, 2).flatten(0, 1)
 
 
-def as_rows(tensor: Tensor, rows: int) -> Tensor:
-    """The inverse of `end_to_end`."""
-    return tensor.unflatten(0, (rows, -1)).transpose(1, 2)
+def from_varlen(tensor: Tensor, batch: int) -> Tensor:
+    """Inverts `to_varlen`."""
+    return tensor.unflatten(0, (batch, -1)).transpose(1, 2)

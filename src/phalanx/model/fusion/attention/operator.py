@@ -10,7 +10,7 @@ from torch.overrides import wrap_torch_function
 from phalanx.model.fusion.attention.documents import DocumentMask
 from phalanx.model.fusion.attention.interface import AttentionInputs, AttentionOutputs, log_sum_dtype
 from phalanx.model.fusion.attention.kernels import choose_kernel, native_is_faster
-from phalanx.model.fusion.dispatch import are_plain, blank_heads
+from phalanx.model.fusion.dispatch import are_plain, empty_heads
 from phalanx.runtime.native import KERNEL_TYPES
 
 
@@ -24,7 +24,7 @@ def attention(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """Attention of [rows, heads, length, width]. The keys and values may have fewer heads, and the values be narrower.
+    """Attends over [batch, heads, length, width]. Keys and values may have fewer heads, and values may be narrower.
 
     Scores are capped as `soft_cap * tanh(score / soft_cap)`. `sinks` [heads] are scores of a key that has no value.
     """
@@ -38,7 +38,8 @@ def attention(
         )
     if not can_fuse:
         return plain_attention(query, key, value, mask.dense(), scale, soft_cap, sinks, dropout)
-    width, seed = value.shape[-1], torch.randint(2**62, (), device="cpu") if dropout else None
+    width = value.shape[-1]
+    seed = torch.randint(2**62, (), device="cpu") if dropout else None
     if width < query.shape[-1]:
         value = functional.pad(value, (0, query.shape[-1] - width))
     sinks = None if sinks is None else sinks.float()
@@ -49,7 +50,7 @@ def attention(
 
 @wrap_torch_function(lambda query, key, value, *_, **__: (query, key, value))
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`attention` as one torch call, which a pipeline can replay."""
+    """Runs `attention` as one torch call, which a pipeline can replay."""
     return attention(query, key, value, *args, **kwargs)
 
 
@@ -63,7 +64,7 @@ def plain_attention(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """The formula, which holds all scores at once."""
+    """Computes attention by its formula, which holds all scores at once."""
     key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
     scores = query @ key.mT * scale
     if soft_cap is not None:
@@ -77,7 +78,7 @@ def plain_attention(
 
 
 def _can_fuse(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """A script that turns FlashAttention off may differentiate twice. That switch holds for the CPU too."""
+    """Whether a kernel may run. A script that turns FlashAttention off, on the CPU too, may differentiate twice."""
     if query.dtype not in KERNEL_TYPES or not query.dtype == key.dtype == value.dtype:
         return False
     if value.shape[-1] > query.shape[-1] or torch._C._is_any_autocast_enabled():
@@ -86,7 +87,7 @@ def _can_fuse(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 def _beats_torch(query: Tensor, key: Tensor, dropout: float) -> bool:
-    """On rows that are one document each, where torch's own attention needs no mask either."""
+    """Whether our kernel is faster on unpacked sequences, where torch's own attention needs no mask either."""
     if dropout or query.is_cuda:
         return False
     return torch.compiler.is_compiling() or query.is_meta or native_is_faster(query, len(key) * key.shape[1])
@@ -106,12 +107,13 @@ def attend(
     soft_cap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    problem = _problem(query, key, value, bounds, cu_seqlens, seed, scale, window, soft_cap, dropout)
+    problem = _kernel_inputs(query, key, value, bounds, cu_seqlens, seed, scale, window, soft_cap, dropout)
     result = choose_kernel(problem).forward(problem)
-    out = result.out if sinks is None else result.out.mul_(_beside_sinks(result.log_sums, sinks, len(query)))
+    if sinks is not None:
+        result.out.mul_(_non_sink_share(result.log_sums, sinks, len(query)))
     out_like, log_sums_like, state_like = _outputs(query, device="meta")
     state = torch.empty_like(state_like, device=query.device) if result.rng_state is None else result.rng_state
-    return _laid_out(out, out_like), _laid_out(result.log_sums, log_sums_like), state
+    return _with_layout_of(result.out, out_like), _with_layout_of(result.log_sums, log_sums_like), state
 
 
 @torch.library.custom_op("phalanx::attend_backward", mutates_args=())
@@ -131,15 +133,16 @@ def attend_backward(
     soft_cap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    problem = _problem(query, key, value, bounds, cu_seqlens, seed, scale, window, soft_cap, dropout)
+    problem = _kernel_inputs(query, key, value, bounds, cu_seqlens, seed, scale, window, soft_cap, dropout)
     grads = choose_kernel(problem).backward(problem, AttentionOutputs(out, log_sums, rng_state), grad)
-    of_query, of_key, of_value = (
-        _laid_out(each, blank_heads(like, device="meta")) for each, like in zip(grads, (query, key, value), strict=True)
+    query_grad, key_grad, value_grad = (
+        _with_layout_of(each, empty_heads(like, device="meta"))
+        for each, like in zip(grads, (query, key, value), strict=True)
     )
-    return of_query, of_key, of_value
+    return query_grad, key_grad, value_grad
 
 
-def _problem(
+def _kernel_inputs(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -158,25 +161,25 @@ def _problem(
 
 
 def _outputs(query: Tensor, *_: Any, device: Any = None) -> tuple[Tensor, Tensor, Tensor]:
-    """The result is laid out like the query, as torch's is, since the model may take a view of it."""
-    rows, heads, length, _width = query.shape
-    log_sums = query.new_empty(heads, rows * length, dtype=log_sum_dtype(query), device=device)
+    """Allocates the outputs. The result has the query's strides, as torch's has, since the model may `view` it."""
+    batch, heads, length, _width = query.shape
+    log_sums = query.new_empty(heads, batch * length, dtype=log_sum_dtype(query), device=device)
     order = torch.preserve_format if query.stride(3) == 1 else torch.contiguous_format
     out = torch.empty_like(query, device=device, memory_format=order)
     return out, log_sums, query.new_empty(2, dtype=torch.uint64, device=device)
 
 
-def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
-    """With the type and strides that the compiler was promised."""
+def _with_layout_of(tensor: Tensor, like: Tensor) -> Tensor:
+    """Returns the tensor with the dtype and strides that the compiler was promised."""
     strides = zip(like.shape, like.stride(), tensor.stride(), strict=True)
     if tensor.dtype == like.dtype and all(size == 1 or wanted == found for size, wanted, found in strides):
         return tensor.as_strided(like.shape, like.stride()).data  # autograd must not take it for a view
     return torch.empty_like(like, device=tensor.device).copy_(tensor)
 
 
-def _beside_sinks(log_sums: Tensor, sinks: Tensor, rows: int) -> Tensor:
-    """The share of each query's attention that its sink leaves to the keys, as [rows, heads, length, 1]."""
-    return (log_sums - sinks[:, None]).sigmoid().float().unflatten(1, (rows, -1)).transpose(0, 1)[..., None]
+def _non_sink_share(log_sums: Tensor, sinks: Tensor, batch: int) -> Tensor:
+    """Returns the share of each query's attention that its sink leaves to the keys, as [batch, heads, length, 1]."""
+    return (log_sums - sinks[:, None]).sigmoid().float().unflatten(1, (batch, -1)).transpose(0, 1)[..., None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -193,7 +196,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     sink_grad = None
     if sinks is not None:
         # A kernel that is given the scaled result and a scaled gradient finds the gradient through the softmax's sum.
-        share = _beside_sinks(log_sums, sinks, len(query))
+        share = _non_sink_share(log_sums, sinks, len(query))
         sink_grad = ((grad.float() * out).sum(-1, keepdim=True) * (share - 1)).sum((0, 2, 3))
         grad = (grad * share).to(grad.dtype)
     grads = attend_backward(grad, out, log_sums, rng_state, query, key, value, *ctx.options)
@@ -202,4 +205,4 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
 
 attend.register_fake(_outputs)
 attend.register_autograd(_backward, setup_context=_save)
-attend_backward.register_fake(lambda *inputs: tuple(blank_heads(each) for each in inputs[4:7]))
+attend_backward.register_fake(lambda *inputs: tuple(empty_heads(each) for each in inputs[4:7]))

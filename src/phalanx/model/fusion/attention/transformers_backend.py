@@ -15,14 +15,17 @@ from torch import Tensor, nn
 from phalanx.model.fusion.attention.documents import DocumentMask
 from phalanx.model.fusion.attention.host_mirror import mirrored, unmirrored
 from phalanx.model.fusion.attention.operator import attention, causal_attention
-from phalanx.model.fusion.attention.transformers_masks import Pattern, read_pattern
-from phalanx.model.fusion.attention.transformers_models import OwnAttention, find_layers
+from phalanx.model.fusion.attention.transformers_masks import MaskPattern, read_pattern
+from phalanx.model.fusion.attention.transformers_models import OriginalAttention, find_layers
 from phalanx.model.huggingface import is_hugging_face, passes_cache
 from phalanx.model.patching import Order, untraced, wrap_method
 
 _PREFIX = "phalanx_"
 _SETTING = "_attn_implementation_internal"  # the public property would also set it in a config's sub-configs
-_OWN: dict[str, dict[type, OwnAttention]] = {"sdpa": {}, "eager": {}}  # by implementation, and the layer's class
+_ORIGINALS: dict[str, dict[type, OriginalAttention]] = {
+    "sdpa": {},
+    "eager": {},
+}  # by implementation, and the layer's class
 
 
 class AttentionBackend:
@@ -30,11 +33,12 @@ class AttentionBackend:
         self._model = model
         self.layers = find_layers(model)
         for layer, own in self.layers.items():
-            _register(name := layer.config._attn_implementation)
-            _OWN[name][type(layer)] = own
+            name = layer.config._attn_implementation
+            _register(name)
+            _ORIGINALS[name][type(layer)] = own
 
     def attach(self, is_wanted: Callable[[nn.Module], bool], undo: ExitStack) -> None:
-        """A call of a model gets a `DocumentMask` if it `is_wanted`. A layer that is given one always uses it."""
+        """Wraps the models, whose calls get a `DocumentMask` if `is_wanted`. A layer that gets one always uses it."""
         models = (module for module in self._model.modules() if is_hugging_face(module, "PreTrainedModel"))
         for model, configs in self._configs(models):
             wrap_method(
@@ -43,14 +47,14 @@ class AttentionBackend:
         self.attach_to(self.layers, undo, Order.KERNEL)
 
     def attach_to(self, modules: Iterable[nn.Module], undo: ExitStack, order: Order) -> None:
-        """For modules that may be recomputed in backward, which is outside the model's call."""
+        """Wraps modules that may be recomputed in backward, which is outside the model's call."""
         for module, configs in self._configs(modules):
             wrap_method(
-                module, "forward", partial(_call_part, configs), undo, order, role="optional", in_graph=untraced
+                module, "forward", partial(_call_submodule, configs), undo, order, role="optional", in_graph=untraced
             )
 
     def _configs(self, modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, list[tuple[Any, str]]]]:
-        """Each module that holds a served layer, with those layers' configs and their implementations."""
+        """Yields each module that holds a served layer, with those layers' configs and their implementations."""
         for module in modules:
             layers: list[Any] = [part for part in module.modules() if part in self.layers]
             if configs := {id(layer.config): layer.config for layer in layers}:
@@ -70,22 +74,22 @@ def _call_model(
         return forward(*args, **kwargs)
 
 
-def _call_part(configs: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_submodule(configs: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     has_documents = any(isinstance(each, DocumentMask) for each in (*args, *kwargs.values()))
     with _selected(configs if has_documents else []):
-        return forward(*map(_for_a_graph, args), **{name: _for_a_graph(each) for name, each in kwargs.items()})
+        return forward(*map(_traceable, args), **{name: _traceable(each) for name, each in kwargs.items()})
 
 
-def _for_a_graph(argument: Any) -> Any:
-    """The compiler can follow neither a mirrored tensor nor an earlier write to a mask."""
+def _traceable(argument: Any) -> Any:
+    """Makes an argument plain, since the compiler can follow neither a mirror nor an earlier write to a mask."""
     return argument.dense() if isinstance(argument, DocumentMask) and not argument.is_intact else unmirrored(argument)
 
 
 @contextmanager
 def _selected(configs: list[tuple[Any, str]]) -> Iterator[None]:
-    """A config stays as it is if an outer call has selected us, or the script another implementation."""
+    """Selects our implementation in the configs, unless an outer call has, or the script has selected another."""
     changed = [(vars(config), own) for config, own in configs if vars(config).get(_SETTING) == own]
     for settings, own in changed:
         settings[_SETTING] = _PREFIX + own
@@ -105,35 +109,34 @@ def _register(name: str) -> None:
 
 
 def _make_mask(name: str, own_masks: Any, /, **request: Any) -> Tensor | None:
-    rows, length = request["batch_size"], request["q_length"]
+    batch, length = request["batch_size"], request["q_length"]
     offsets = request.get("q_offset", 0), request.get("kv_offset", 0)
-    is_whole = rows and length and request["kv_length"] == length and all(type(at) is int and not at for at in offsets)
-    pattern = read_pattern(request["mask_function"]) if is_whole else None
+    is_uncached = (
+        batch and length and request["kv_length"] == length and all(type(at) is int and not at for at in offsets)
+    )
+    pattern = read_pattern(request["mask_function"]) if is_uncached else None
     if pattern is None or request.get("attention_mask") is not None:
         mask = own_masks[name](**request)
         if mask is not None or pattern is None:
             return mask
-        pattern = Pattern(is_causal=True)  # the padding mask hides nothing
+        pattern = MaskPattern(is_causal=True)  # the padding mask hides nothing
     dtype = torch.bool if name == "sdpa" else request["dtype"]
-    return DocumentMask.of(pattern.bounds(rows, length), length, request["device"], window=pattern.window, dtype=dtype)
+    return DocumentMask.of(pattern.bounds(batch, length), length, request["device"], window=pattern.window, dtype=dtype)
 
 
 def _attend(
     name: str, layer: Any, query: Tensor, key: Tensor, value: Tensor, /, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    own, mask = _OWN[name][type(layer)], attention_mask
+    own, mask = _ORIGINALS[name][type(layer)], attention_mask
     scale: Any = options.get("scaling")
     if scale is None and name == "sdpa":
         scale = query.shape[-1] ** -0.5
     is_plain = isinstance(scale, int | float) and scale > 0 and all(options.get(o) is None for o in own.other_options)
-    if not (own.is_known and is_plain and isinstance(mask, DocumentMask) and _fit(query, key, value, mask)):
+    if not (own.is_known and is_plain and isinstance(mask, DocumentMask) and _shapes_fit(query, key, value, mask)):
         if isinstance(mask, DocumentMask):
             is_causal = name == "sdpa" and options.get("is_causal", getattr(layer, "is_causal", False))
-            mask = (
-                None
-                if is_causal and mask.is_only_causal and mask.is_intact and _fit(query, key, value, mask)
-                else mask.dense()
-            )
+            needs_no_mask = is_causal and mask.is_only_causal and mask.is_intact
+            mask = None if needs_no_mask and _shapes_fit(query, key, value, mask) else mask.dense()
         return own.function(layer, query, key, value, mask, **options)
     soft_cap = options.get("softcap") if own.has_soft_cap else None
     sinks = getattr(layer, "sinks", None) if own.has_sinks else None
@@ -142,9 +145,9 @@ def _attend(
     return function(query, key, value, mask, scale, soft_cap, sinks, float(dropout)).transpose(1, 2).contiguous(), None
 
 
-def _fit(query: Tensor, key: Tensor, value: Tensor, mask: DocumentMask) -> bool:
+def _shapes_fit(query: Tensor, key: Tensor, value: Tensor, mask: DocumentMask) -> bool:
     if mask.window is not None and mask.window < 1:  # some models make such a mask for layers that they do not have
         return False
-    rows, heads, length, width = query.shape
-    is_grouped = heads % key.shape[1] == 0 and key.shape == (rows, key.shape[1], length, width)
-    return is_grouped and value.shape[:3] == key.shape[:3] and mask.shape == (rows, 1, length, length)
+    batch, heads, length, width = query.shape
+    is_grouped = heads % key.shape[1] == 0 and key.shape == (batch, key.shape[1], length, width)
+    return is_grouped and value.shape[:3] == key.shape[:3] and mask.shape == (batch, 1, length, length)

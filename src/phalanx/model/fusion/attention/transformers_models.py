@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from phalanx.model.fusion.attention.operator import plain_attention
-from phalanx.model.fusion.dispatch import sample
+from phalanx.model.fusion.dispatch import trial_values
 from phalanx.model.huggingface import is_hugging_face
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
@@ -22,7 +22,7 @@ _KNOWN_OPTIONS = {"dropout", "scaling", "is_causal", "kwargs"}
 
 
 @dataclass(frozen=True)
-class OwnAttention:
+class OriginalAttention:
     """The function that a layer calls without us."""
 
     function: Callable[..., Any]
@@ -32,9 +32,9 @@ class OwnAttention:
     other_options: tuple[str, ...] = ()  # keywords that it may read, and our kernels do not
 
 
-def find_layers(model: nn.Module) -> dict[Any, OwnAttention]:
-    """Layers that share a config share its attention implementation, so they are served together or not at all."""
-    found: dict[Any, OwnAttention] = {}
+def find_layers(model: nn.Module) -> dict[Any, OriginalAttention]:
+    """Finds the layers to serve. Those that share a config share an implementation, so it is all of them or none."""
+    found: dict[Any, OriginalAttention] = {}
     modules: list[Any] = list(model.modules())
     layers = [module for module in modules if _calls_the_interface(module.__class__) and hasattr(module, "config")]
     owners = [module for module in modules if is_hugging_face(module, "PreTrainedModel")]
@@ -46,13 +46,13 @@ def find_layers(model: nn.Module) -> dict[Any, OwnAttention]:
         parts: set[Any] = {type(part) for layer in sharing for part in layer.modules()}
         if any("forward" in vars(layer) for layer in sharing) or any(_asks_for(name, part) for part in parts):
             continue
-        own = {layer: _own_attention(type(layer), name) for layer in sharing}
+        own = {layer: _original_attention(type(layer), name) for layer in sharing}
         if None not in own.values() and any(each and each.is_known for each in own.values()):
             found |= own
     return found
 
 
-def _own_attention(layer: type, name: str) -> OwnAttention | None:
+def _original_attention(layer: type, name: str) -> OriginalAttention | None:
     from transformers import AttentionInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -62,14 +62,14 @@ def _own_attention(layer: type, name: str) -> OwnAttention | None:
         others = tuple(_other_options(function))
         if "softcap" in function.__code__.co_consts:  # it refuses a cap, where earlier releases ignore one
             others += ("softcap",)
-        return OwnAttention(function, is_known=True, other_options=others)
+        return OriginalAttention(function, is_known=True, other_options=others)
     defaults = {
         method.__globals__[name]
         for method in _methods(layer)
         for name in method.__code__.co_names
         if name.endswith("eager_attention_forward") and name in method.__globals__
     }
-    return _tried(defaults.pop()) if len(defaults) == 1 else None
+    return _compare_with_formula(defaults.pop()) if len(defaults) == 1 else None
 
 
 class _TrialLayer(SimpleNamespace):
@@ -78,10 +78,10 @@ class _TrialLayer(SimpleNamespace):
 
 
 @cache
-def _tried(eager: Callable[..., Any]) -> OwnAttention:
+def _compare_with_formula(eager: Callable[..., Any]) -> OriginalAttention:
     """Compares a model's eager attention with the formula, with and without a soft cap and sinks."""
-    query, key, value = sample(8, 5, 8).sin().view(1, 8, 5, 8).split([4, 2, 2], 1)
-    mask, sinks = torch.full((1, 1, 5, 5), -1e30, device="cpu").triu(1), sample(4).sin() + 1
+    query, key, value = trial_values(8, 5, 8).sin().view(1, 8, 5, 8).split([4, 2, 2], 1)
+    mask, sinks = torch.full((1, 1, 5, 5), -1e30, device="cpu").triu(1), trial_values(4).sin() + 1
     layer = _TrialLayer(num_key_value_groups=2, training=False, sinks=sinks)
     if not any("kwargs" in str(instruction.argval) for instruction in dis.get_instructions(eager)):
         for keys in ((key, value), (key.repeat_interleave(2, 1), value.repeat_interleave(2, 1))):
@@ -90,8 +90,8 @@ def _tried(eager: Callable[..., Any]) -> OwnAttention:
                 for cap, scores in product((None, 0.5), (None, sinks)):
                     if torch.allclose(out, plain_attention(query, key, value, mask, 0.7, cap, scores), atol=1e-6):
                         others = tuple(name for name in _other_options(eager) if name != "softcap" or cap is None)
-                        return OwnAttention(eager, True, cap is not None, scores is not None, others)
-    return OwnAttention(eager, is_known=False)
+                        return OriginalAttention(eager, True, cap is not None, scores is not None, others)
+    return OriginalAttention(eager, is_known=False)
 
 
 def _other_options(function: Callable[..., Any]) -> Iterator[str]:
@@ -99,7 +99,7 @@ def _other_options(function: Callable[..., Any]) -> Iterator[str]:
 
 
 def _methods(kind: type) -> list[Any]:
-    """The functions of a module's class that may run in a forward pass."""
+    """Lists the functions of a module's class that may run in a forward pass."""
     own = (cls for cls in kind.__mro__ if not cls.__module__.startswith(("torch.", "builtins")))
     members = (member for cls in own for name, member in vars(cls).items() if name != "__init__")
     functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))

@@ -1,7 +1,7 @@
 """Splits the backward pass of linear layers: the input's gradient now, and the weight's when the rank has time.
 
-The weight's gradient is one product of two tensors, which is added straight into the gradient's buffer. All other
-layers keep their backward whole, and so does a layer whose weight is computed, hooked or borrowed.
+The weight's gradient is one matmul, whose result is added straight into the gradient's buffer. All other layers keep
+their backward in one piece, and so does a layer whose weight is computed, hooked or sent from another stage.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -13,18 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from phalanx.model.huggingface import is_hugging_face
+from phalanx.model.linear import linear_backward
 from phalanx.model.patching import Order, has_own_forward, wrap_method
 
 WeightGradient = tuple[nn.Parameter, Tensor, Tensor]  # a weight, and the two matrices whose product is its gradient
 
 
 def splittable_layers(modules: Iterable[nn.Module], whole: Collection[nn.Module]) -> list[nn.Module]:
-    """The layers in `modules`, outside the `whole` ones, that have a weight to train."""
+    """Returns the linear layers in `modules`, outside the `whole` ones, that have a weight to train."""
     found = []
     for module in (module for module in modules if module not in whole):
-        linear = type(module).forward is nn.Linear.forward or is_hugging_face(module, "Conv1D")
+        is_linear = type(module).forward is nn.Linear.forward or is_hugging_face(module, "Conv1D")
         weight = module._parameters.get("weight")
-        if linear and not has_own_forward(module) and weight is not None and weight.requires_grad:
+        if is_linear and not has_own_forward(module) and weight is not None and weight.requires_grad:
             found.append(module)
         found += splittable_layers(module.children(), whole)
     return found
@@ -32,7 +33,7 @@ def splittable_layers(modules: Iterable[nn.Module], whole: Collection[nn.Module]
 
 class SplitBackward:
     def __init__(self, layers: Mapping[nn.Module, str], opened: Collection[str], undo: ExitStack) -> None:
-        """An `opened` layer stays whole, since other ranks replay its calls."""
+        """Wraps the `layers`, which map to their names. One in `opened` is not split: other ranks replay its calls."""
         self._names, self._opened = layers, opened
         self.active = False  # for a whole step, so that a checkpoint's second run saves what the first did
         self.take: Callable[[WeightGradient], None] | None = None  # set during the engine's backward
@@ -42,20 +43,20 @@ class SplitBackward:
             )
 
     def _forward(self, layer: Any, weight: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        plain = len(args) == 1 and type(args[0]) is Tensor and args[0].layout == torch.strided and not args[0].is_nested
-        if not (self.active and plain and torch.is_grad_enabled()) or torch.is_autocast_enabled(args[0].device.type):
+        x = args[0] if len(args) == 1 else None
+        if not (self.active and torch.is_grad_enabled() and type(x) is Tensor and _is_dense_without_autocast(x)):
             return forward(*args, **kwargs)
-        if (
-            layer.weight is not weight
-            or weight._backward_hooks
-            or not weight.requires_grad
-            or self._names[layer] in self._opened
-        ):
-            return forward(*args)
-        return _Linear.apply(args[0], weight, layer.bias, forward, not isinstance(layer, nn.Linear), self)
+        is_plain_weight = layer.weight is weight and not weight._backward_hooks and weight.requires_grad
+        if not is_plain_weight or self._names[layer] in self._opened:
+            return forward(x)
+        return _SplitLinear.apply(x, weight, layer.bias, forward, not isinstance(layer, nn.Linear), self)
 
 
-class _Linear(torch.autograd.Function):
+def _is_dense_without_autocast(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested and not torch.is_autocast_enabled(x.device.type)
+
+
+class _SplitLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -72,12 +73,18 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), weight, take = ctx.saved_tensors, ctx.weight, ctx.split_backward.take
-        rows, grad = x.reshape(-1, x.shape[-1]), grads[0].reshape(-1, grads[0].shape[-1])
-        for_x = (grad @ (weight.T if ctx.transposed else weight)).view(x.shape) if ctx.needs_input_grad[0] else None
-        for_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        left, right = (rows.T, grad) if ctx.transposed else (grad.T, rows)
-        if take is None:  # the model's own call of autograd
-            return for_x, left @ right, for_bias, None, None, None
-        take((weight, left.detach(), right.detach()))
-        return for_x, None, for_bias, None, None, None
+        def defer(left: Tensor, right: Tensor) -> Tensor | None:
+            if ctx.transposed:  # as transformers' Conv1D stores its weight
+                left, right = right.T, left.T
+            if ctx.split_backward.take is None:  # the model has called autograd itself
+                return left @ right
+            ctx.split_backward.take((ctx.weight, left.detach(), right.detach()))
+            return None
+
+        (x,), weight = ctx.saved_tensors, None
+        if ctx.needs_input_grad[0]:
+            weight = ctx.weight.T if ctx.transposed else ctx.weight
+        input_grads = linear_backward(
+            grads[0], x, weight, needs_bias_grad=ctx.needs_input_grad[2], matmul=torch.mm, weight_matmul=defer
+        )
+        return *input_grads, None, None, None

@@ -1,4 +1,4 @@
-"""The bf16 product and linear layer against torch. Small whole numbers make every sum exact, in any order."""
+"""The bf16 matmul and linear layer against torch. Small integers make every sum exact, in any order."""
 
 import random
 from contextlib import ExitStack
@@ -15,15 +15,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from phalanx.finetune.tasks.sft.head import LogitTransform, head_loss
 from phalanx.model.fusion import fuse_layers, matmul, matmul_bf16
-from phalanx.model.fusion.matmul import has_products, linear
+from phalanx.model.fusion.matmul import has_bf16_matmul, linear
 from phalanx.runtime import native
 from support.models import CASES, Case, llama
 from support.parity import engine_for, share
 from support.ranks import run_ranks
 
-pytestmark = pytest.mark.skipif(not has_products(), reason="this CPU uses torch's products")
+pytestmark = pytest.mark.skipif(not has_bf16_matmul(), reason="this CPU uses torch's matmul")
 
-VARIANTS = [name for name in native.extension.variants() if name in ("amx", "avx512_bf16")] if has_products() else []
+VARIANTS = [name for name in native.extension.variants() if name in ("amx", "avx512_bf16")] if has_bf16_matmul() else []
 
 
 @pytest.fixture(params=VARIANTS)
@@ -32,39 +32,39 @@ def kernel(request, monkeypatch):
     threads = torch.get_num_threads()
     torch.manual_seed(0)
     native.extension.use_variant(request.param)
-    monkeypatch.setattr(matmul, "_LEAST", 0)
+    monkeypatch.setattr(matmul, "_MIN_ELEMENTS", 0)
     with mock.patch.object(native.extension, "multiply", wraps=native.extension.multiply) as counted, torch.no_grad():
         yield counted
     native.extension.use_variant(VARIANTS[0])
     torch.set_num_threads(threads)
 
 
-def whole_numbers(*shape):
+def small_integers(*shape):
     return torch.randint(-4, 5, shape).bfloat16()
 
 
-def laid_out(matrix, draw):
+def laid_out(matrix, rng):
     """Equal values: transposed, with gaps, or amid NaNs that a read beyond an edge would bring in."""
-    if draw.random() < 0.5:
-        return laid_out(matrix.T, draw).T
-    step = draw.choice([1, 1, 1, 2])
-    around = matrix.new_full((len(matrix) + 2, step * matrix.shape[1] + draw.randint(1, 40)), torch.nan)
+    if rng.random() < 0.5:
+        return laid_out(matrix.T, rng).T
+    step = rng.choice([1, 1, 1, 2])
+    around = matrix.new_full((len(matrix) + 2, step * matrix.shape[1] + rng.randint(1, 40)), torch.nan)
     return around[1:-1, 1::step][:, : matrix.shape[1]].copy_(matrix)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_shape_and_layout_is_summed_exactly_and_rounded_once(seed, kernel):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     for _ in range(25):
-        edges = (1, 2, 7, 8, 31, 32, 33, draw.randint(1, 200), draw.choice([513, 640, 641, 1025, 1283]))
-        rows, terms, columns = draw.choices(edges, k=3)
-        left, right, bias = whole_numbers(rows, terms), whole_numbers(terms, columns), whole_numbers(columns)
-        bias = draw.choice([bias, None])
+        edges = (1, 2, 7, 8, 31, 32, 33, rng.randint(1, 200), rng.choice([513, 640, 641, 1025, 1283]))
+        rows, inner, columns = rng.choices(edges, k=3)
+        left, right, bias = small_integers(rows, inner), small_integers(inner, columns), small_integers(columns)
+        bias = rng.choice([bias, None])
         around = torch.full((rows + 2, columns), 7.0, dtype=torch.bfloat16)
-        torch.set_num_threads(draw.randint(1, 5))
-        matmul_bf16(laid_out(left, draw), laid_out(right, draw), bias, around[1:-1])
+        torch.set_num_threads(rng.randint(1, 5))
+        matmul_bf16(laid_out(left, rng), laid_out(right, rng), bias, around[1:-1])
         exact = left.double() @ right.double() + (0 if bias is None else bias)
-        assert torch.equal(around[1:-1], exact.bfloat16()), (rows, terms, columns)
+        assert torch.equal(around[1:-1], exact.bfloat16()), (rows, inner, columns)
         assert around[[0, -1]].eq(7).all()
     assert kernel.call_count == 25
 
@@ -85,19 +85,19 @@ def test_nan_and_infinity_reach_only_their_own_row_and_column(kernel):
 
 def test_what_does_not_fit_gets_torchs_error(kernel):
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        linear(whole_numbers(3, 4), whole_numbers(5, 6), None)
+        linear(small_integers(3, 4), small_integers(5, 6), None)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        matmul_bf16(whole_numbers(3, 4), whole_numbers(5, 6))
+        matmul_bf16(small_integers(3, 4), small_integers(5, 6))
     with pytest.raises(RuntimeError, match="dtype"):
-        linear(whole_numbers(3, 4), torch.ones(5, 4), None)
-    assert linear(whole_numbers(0, 4), whole_numbers(5, 4), None).shape == (0, 5) and not kernel.called
+        linear(small_integers(3, 4), torch.ones(5, 4), None)
+    assert linear(small_integers(0, 4), small_integers(5, 4), None).shape == (0, 5) and not kernel.called
 
 
 @pytest.mark.parametrize("trains", ["xwb", "x", "w", "b", "wb"])
 @pytest.mark.parametrize("rows", [(5,), (2, 3, 4)], ids=str)
 def test_a_linear_layer_has_torchs_gradients_and_saves_only_what_they_need(trains, rows, kernel):
-    given = dict(zip("xwb", (whole_numbers(*rows, 6), whole_numbers(7, 6), whole_numbers(7)), strict=True))
-    wanted, grad, results = [given[name].requires_grad_() for name in trains], whole_numbers(*rows, 7), []
+    given = dict(zip("xwb", (small_integers(*rows, 6), small_integers(7, 6), small_integers(7)), strict=True))
+    wanted, grad, results = [given[name].requires_grad_() for name in trains], small_integers(*rows, 7), []
     for function in (functional.linear, linear):
         saved = []
         with torch.enable_grad():
@@ -109,7 +109,7 @@ def test_a_linear_layer_has_torchs_gradients_and_saves_only_what_they_need(train
 
 
 def test_a_gradient_penalty_and_a_count_of_operations(kernel):
-    x, weight, results = whole_numbers(5, 6).requires_grad_(), whole_numbers(7, 6).requires_grad_(), []
+    x, weight, results = small_integers(5, 6).requires_grad_(), small_integers(7, 6).requires_grad_(), []
     for function in (functional.linear, linear):
         with torch.enable_grad():
             (slope,) = torch.autograd.grad(function(x, weight, None).sum(), x, create_graph=True)
@@ -123,15 +123,15 @@ def test_a_layer_whose_weight_is_computed_keeps_its_own_code(kernel):
     model = nn.Sequential(nn.Linear(4, 4), nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))).bfloat16()
     with ExitStack() as undo:
         fuse_layers(model, undo, on_gpu=False, linear_layers=True)
-        model(whole_numbers(3, 4))
-        model.eval()(whole_numbers(3, 4))
+        model(small_integers(3, 4))
+        model.eval()(small_integers(3, 4))
     assert kernel.call_count == 1
 
 
 def test_a_gradient_without_memory(kernel):
-    weight = whole_numbers(7, 6).requires_grad_()
+    weight = small_integers(7, 6).requires_grad_()
     with torch.enable_grad():
-        assert not torch.autograd.grad(linear(whole_numbers(5, 6), weight, None).sgn().sum(), weight)[0].any()
+        assert not torch.autograd.grad(linear(small_integers(5, 6), weight, None).sgn().sum(), weight)[0].any()
 
 
 class Doubling(TorchFunctionMode):
@@ -141,7 +141,7 @@ class Doubling(TorchFunctionMode):
 
 
 def test_a_scripts_mode_sees_the_layer_and_its_compiler_traces_it(kernel):
-    layer, x = nn.Linear(4, 4).bfloat16(), whole_numbers(3, 4).requires_grad_()
+    layer, x = nn.Linear(4, 4).bfloat16(), small_integers(3, 4).requires_grad_()
     expected = layer(x)
     with ExitStack() as undo, torch.enable_grad():
         fuse_layers(layer, undo, on_gpu=False, linear_layers=True)
@@ -172,7 +172,7 @@ def adapted():
 
 
 def _train_with_and_without():
-    matmul._LEAST = 0
+    matmul._MIN_ELEMENTS = 0
     configs = [{"zero": {"stage": stage}} for stage in (0, 2, 3)]
     configs += [{"activation_checkpointing": True, "zero": {"stage": 3}}, {"tensor": {"size": 2}}]
     for case in (Case(build, CASES["llama"].batch) for build in (biased, adapted)):
@@ -190,5 +190,5 @@ def _train_with_and_without():
             assert found[1] == pytest.approx(found[0], rel=2**-8), config  # bf16's unit
 
 
-def test_engines_train_as_on_torchs_products():
+def test_engines_train_as_on_torchs_matmul():
     run_ranks(2, _train_with_and_without)
