@@ -18,13 +18,13 @@ from support.ranks import run_ranks
 
 SPLIT = [{"transport": "shm"}, {"stage": 3, "transport": "shm", "config": {"micro_batch_size": 1}}]
 PIPELINE = {"transport": "shm", "config": {"pipeline": {"size": 2}, "micro_batch_size": 2}}
-ROWS = (8, 5, 2)
+BATCH_SIZES = (8, 5, 2)
 
 
-def masked_batch(rows, generator):
+def masked_batch(samples, generator):
     """Positive targets are the labelled ones. Samples have very different numbers of them, and the first has none."""
-    x, y = mlp_batch(rows, generator)
-    y = y + torch.randn(rows, 1, generator=generator)
+    x, y = mlp_batch(samples, generator)
+    y = y + torch.randn(samples, 1, generator=generator)
     y[0], y[-1, 0] = -y[0].abs(), 1.0
     return x, y
 
@@ -107,7 +107,7 @@ LOSSES = {
 
 def check(case, layouts, name):
     try:
-        check_parity(case, layouts, rows=ROWS)
+        check_parity(case, layouts, rows=BATCH_SIZES)
         batch = case.batches([7])[0]
         with engine_for(case, **layouts[-1]) as engine:
             assert_close(engine.eval_step(*share(batch, engine)).loss, case.loss(case.model(), *batch).item())
@@ -126,8 +126,8 @@ def test_sums_masked_means_and_several_terms_equal_one_process():
     run_ranks(2, ordinary_losses)
 
 
-def test_a_loss_too_large_for_a_trial_is_read_from_its_trace(monkeypatch):
-    monkeypatch.setattr(probe, "_ELEMENTS", 0)
+def test_a_loss_too_large_for_a_probe_is_read_from_its_trace(monkeypatch):
+    monkeypatch.setattr(probe, "_MAX_ELEMENTS", 0)
     for name in (
         "half a sum",
         "sum over len",
@@ -164,9 +164,9 @@ def own_losses():
     for name in ("sum", "half a sum", "sum over len", "selected", "two counts"):
         check(own(LOSSES[name]), SPLIT, name)
 
-    def batch(rows, generator):
-        following = torch.randint(2, (rows,), generator=generator)
-        return {**CASES["bert"].batch(rows, generator)[0], "next_sentence_label": following}, None
+    def batch(samples, generator):
+        following = torch.randint(2, (samples,), generator=generator)
+        return {**CASES["bert"].batch(samples, generator)[0], "next_sentence_label": following}, None
 
     config = CASES["bert"].model().config
     check(Case(lambda: BertForPreTraining(config), batch), [SPLIT[1], PIPELINE], "two heads")
@@ -222,7 +222,7 @@ def test_a_loss_that_couples_samples_is_refused_once_the_batch_is_split():
     run_ranks(2, coupled_losses)
 
 
-def test_trials_and_second_runs_leave_no_trace_in_the_script():
+def test_probes_and_second_runs_leave_no_trace_in_the_script():
     seen, total = [], torch.zeros(())
 
     def loss_fn(y, t):

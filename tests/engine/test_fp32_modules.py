@@ -37,7 +37,7 @@ def test_a_t5_whose_activations_overflow_fp16_has_transformers_loss(tmp_path):
 
 @pytest.mark.parametrize("has_adapter", [False, True])
 @pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3", "glm4_moe"])
-def test_routers_have_the_types_that_from_pretrained_gives(tmp_path, family, has_adapter):
+def test_routers_have_the_dtypes_that_from_pretrained_gives(tmp_path, family, has_adapter):
     config = transformers.AutoConfig.for_model(family, n_group=1, topk_group=1, **SIZES, **HEADS, **EXPERTS)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)

@@ -1,6 +1,8 @@
 """Other libraries set and remove `forward` on a wrapped model, and the numbers stay plain PyTorch's."""
 
+from contextlib import ExitStack
 from functools import partial, wraps
+from itertools import permutations
 from types import MethodType
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 import transformers
 
 import phalanx
+from phalanx.model.patching import Order, forward_in_graph, wrap_method
 from support.models import Case, llama, token_batch
 from support.parity import History, assert_close, assert_same_history, engine_for, history_of, plain_update, sgd, share
 from support.ranks import run_ranks
@@ -16,6 +19,24 @@ EVEN = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "n
 CASE = Case(partial(llama, **EVEN), token_batch)
 SEQUENCES = {"tensor": {"size": 2, "sequence_parallel": True}}
 LAYOUTS = [{"zero": {"stage": 3}, "activation_checkpointing": True}, SEQUENCES, {"pipeline": {"size": 2}}]
+
+
+def append_name(name, forward, names):
+    return forward([*names, name])
+
+
+@pytest.mark.parametrize("orders", list(permutations([Order.KERNEL, Order.TENSOR_PARALLEL, Order.PIPELINE])))
+def test_wrappers_nest_by_their_order_and_equal_ones_as_they_were_added(orders):
+    module = torch.nn.Identity()
+    with ExitStack() as undo:
+        for order in orders:
+            wrap_method(module, "forward", partial(append_name, order.name), undo, order)
+        with ExitStack() as inner_undo:
+            wrap_method(module, "forward", partial(append_name, "later"), inner_undo, Order.KERNEL)
+            assert module([]) == ["PIPELINE", "TENSOR_PARALLEL", "later", "KERNEL"]
+        assert module([]) == ["PIPELINE", "TENSOR_PARALLEL", "KERNEL"]
+        assert forward_in_graph(module, Order.PIPELINE, is_whole_graph=True)([]) == ["TENSOR_PARALLEL", "KERNEL"]
+    assert "forward" not in vars(module)
 
 
 def remove_all(model):

@@ -1,4 +1,4 @@
-"""A step's gradient is that of total sum / total count, however rows and labels fall on the ranks."""
+"""A step's gradient is that of total sum / total count, however samples and labels fall on the ranks."""
 
 import warnings
 from functools import partial
@@ -43,12 +43,12 @@ def uneven_labels():
         optimizer = sgd(model.parameters())
         scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
         engine = start_engine(model, optimizer, stage=stage, scheduler=scheduler, config={"micro_batch_size": 1})
-        with warnings.catch_warnings(record=True) as said:
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             first, empty, last = (engine.train_step(*share(batch, engine)) for batch in batches)
         assert (first.count, first.skipped, last.count) == (38, False, 12)
         assert (empty.loss, empty.count, empty.grad_norm, empty.skipped) == (0, 0, 0, True)
-        assert ["step 2 was skipped" in str(warning.message) for warning in said] == [True] * engine.is_main
+        assert ["step 2 was skipped" in str(warning.message) for warning in caught] == [True] * engine.is_main
         assert (engine.steps, scheduler.last_epoch) == (3, 2)
         assert_same_history(history_of(engine, [first, last]), expected, f"stage {stage}")
 
@@ -70,7 +70,7 @@ def short_last_batch():
             assert_same_history(history_of(engine, results), expected, f"stage {stage}")
 
 
-def test_hazard_2_the_last_update_of_an_epoch_has_fewer_rows():
+def test_hazard_2_the_last_update_of_an_epoch_has_fewer_samples():
     run_ranks(3, short_last_batch)
 
 
@@ -80,11 +80,11 @@ def three_backward_calls(transport):
     optimizer, ranks = sgd(model.parameters()), dist.get_world_size()
     steps = [case.batches([ranks] * 3 * (step + 1))[-3:] for step in range(3)]
 
-    def rows(batch):
+    def samples(batch):
         return [({key: value[[rank]] for key, value in batch[0].items()}, None) for rank in range(ranks)]
 
     for batches in steps:
-        loss = sum(case.loss(model, *row) for batch in batches for row in rows(batch)) / ranks
+        loss = sum(case.loss(model, *sample) for batch in batches for sample in samples(batch)) / ranks
         loss.backward()
         plain_update(model, optimizer, expected, loss)
     for stage in STAGES:
@@ -141,14 +141,14 @@ def test_hazard_8_ranks_hold_different_numbers_of_batches():
     run_ranks(3, uneven_loaders)
 
 
-def class_batch(rows, generator):
-    targets = torch.randint(-1, 5, (rows,), generator=generator)
+def class_batch(samples, generator):
+    targets = torch.randint(-1, 5, (samples,), generator=generator)
     targets[-1] = 3
-    return mlp_batch(rows, generator)[0], targets
+    return mlp_batch(samples, generator)[0], targets
 
 
-def probability_batch(rows, generator):
-    inputs, scores = mlp_batch(rows, generator)
+def probability_batch(samples, generator):
+    inputs, scores = mlp_batch(samples, generator)
     return inputs, scores.softmax(1)
 
 
@@ -229,7 +229,7 @@ def sums_and_metrics():
             assert_same_history(history_of(engine, results), expected)
 
 
-def test_sums_counts_and_metrics_reach_ranks_without_rows():
+def test_sums_counts_and_metrics_reach_ranks_without_samples():
     run_ranks(2, sums_and_metrics)
 
 
@@ -249,6 +249,30 @@ def ready_made():
 
 def test_ranks_pass_ready_made_micro_batches_of_any_shape_or_none():
     run_ranks(3, ready_made)
+
+
+def shared_positions(config):
+    def batch(samples, generator):
+        positions = (torch.arange(11) % 4)[None]  # packed, so that they matter
+        return {"position_ids": positions, **CASES["llama"].batch(samples, generator)[0], "use_cache": False}, None
+
+    case = Case(CASES["llama"].build, batch)
+    batches = case.batches([5, 1, 4])
+    with engine_for(case, config=config) as engine:
+        assert_same_history(history_of(engine, [engine.train_step(*b) for b in batches]), train_plain(case, batches))
+
+
+def test_position_ids_that_all_samples_share_reach_every_micro_batch():
+    run_ranks(1, shared_positions, {"micro_batch_size": 2})
+    run_ranks(2, shared_positions, {"pipeline": {"size": 2}})
+
+
+def test_a_key_that_cannot_be_split_into_micro_batches_is_named():
+    inputs = {"attention_mask": torch.ones(1, 11), **CASES["llama"].batches([4])[0][0]}
+    message = r"first dimensions \[1, 4\] \(attention_mask has 1\); .* \.expand\("
+    engine = engine_for(CASES["llama"], config={"micro_batch_size": 2})
+    with engine, pytest.raises(phalanx.UsageError, match=message):
+        engine.train_step(inputs)
 
 
 def mixture_of_experts():
@@ -272,7 +296,7 @@ def test_an_auxiliary_loss_is_weighted_by_its_micro_batchs_tokens():
     run_ranks(3, mixture_of_experts)
 
 
-def one_bad_row():
+def one_bad_sample():
     case = CASES["mlp"]
     batches = case.batches([4, 4])
     for stage in STAGES:
@@ -285,7 +309,7 @@ def one_bad_row():
 
 
 def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_update_on_all():
-    run_ranks(2, one_bad_row)
+    run_ranks(2, one_bad_sample)
 
 
 def test_a_micro_batch_whose_class_weights_are_all_zero_adds_nothing():

@@ -55,8 +55,8 @@ class Denoiser(nn.Module):
         return x
 
 
-def denoiser_batch(rows, generator):
-    x, target = torch.randn(2, rows, 8, generator=generator)
+def denoiser_batch(samples, generator):
+    x, target = torch.randn(2, samples, 8, generator=generator)
     return {"x": x / 10, "timestep": TIMESTEPS}, target
 
 

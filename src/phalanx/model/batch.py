@@ -1,7 +1,8 @@
-"""Nested batches: tensors inside tuples, lists, mappings and dataclasses, with rows along dimension 0."""
+"""Splits, joins and moves batches: tensors in tuples, lists, mappings and dataclasses, with samples along dim 0."""
 
 import copy
 import dataclasses
+import statistics
 import zlib
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torch import Tensor
 from phalanx.errors import UsageError
 from phalanx.runtime.device import upload
 
-_SAMPLE = 4096  # elements of a tensor in a checksum
+_CHECKSUM_ELEMENTS = 4096  # of each tensor
 _EMBEDDINGS = ("inputs_embeds", "decoder_inputs_embeds")
 
 
@@ -42,25 +43,28 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return function(tree, *others)
 
 
-def tensors_of(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
+def leaves_of(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
 
-    def note(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            found.append(leaf)
+    def collect(leaf: Any) -> Any:
+        leaves.append(leaf)
         return leaf
 
-    map_leaves(note, tree)
-    return found
+    map_leaves(collect, tree)
+    return leaves
+
+
+def tensors_of(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
 
 
 def versions_of(tree: Any) -> list[int]:
-    """They change when one of its tensors is written in place."""
+    """Returns the tensors' version counters, which change when one of them is written in place."""
     return [tensor._version for tensor in tensors_of(tree) if not tensor.is_inference()]
 
 
 def place(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
-    """Moves the tensors. If a compute type is given, floating ones that are no wider get a type that holds both."""
+    """Moves the tensors to `device`. With a `dtype`, floating ones that are no wider get a dtype that holds both."""
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -74,7 +78,7 @@ def place(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
 
 
 def place_inputs(inputs: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """No input is rounded, except embeddings: transformers takes the type of all its activations from them."""
+    """Moves a model's inputs, and rounds only embeddings: transformers takes its activations' dtype from them."""
     if not isinstance(inputs, Mapping):
         return place(inputs, device, dtype)
     placed = {key: place(value, device, None if key == "labels" else dtype) for key, value in inputs.items()}
@@ -84,7 +88,7 @@ def place_inputs(inputs: Any, device: torch.device, dtype: torch.dtype) -> Any:
 def split_step(
     inputs: Any, target: Any, ready_made: Iterable[Any] | None, size: int | None, pieces: int = 1
 ) -> list[MicroBatch]:
-    """A step's micro-batches: cut from one batch, or the script's own, which are taken as they are."""
+    """Returns a step's micro-batches: split from one batch, or the script's own, which are taken as they are."""
     if ready_made is None:
         return split_batch(inputs, target, size, pieces)
     if inputs is not None or target is not None:
@@ -98,41 +102,60 @@ def split_step(
 
 
 def split_batch(inputs: Any, target: Any, size: int | None, pieces: int = 1) -> list[MicroBatch]:
-    """Cuts a batch into parts of `size` rows, or without one into at most `pieces`; a batch of no rows gives none."""
-    input_lengths, target_lengths = _lengths(inputs), _lengths(target)
-    lengths = target_lengths + input_lengths
+    """Splits a batch into micro-batches of `size` samples, or else into at most `pieces`. An empty one gives none."""
+    per_sample, broadcast = _separate_broadcast_inputs(inputs)
+    lengths = (_lengths(target) + _lengths(per_sample)) or _lengths(broadcast)
     if not lengths:
-        raise UsageError("the batch holds no tensor with a first dimension, so it has no rows")
-    rows = lengths[0]  # the loss is a mean over the target's rows, if the inputs' differ
-    if rows == 0:
+        raise UsageError("the batch holds no tensor with a first dimension, so it has no samples")
+    samples = lengths[0]  # the loss is a mean over the target's samples, if the inputs have another number
+    if samples == 0:
         return []
     if size is None and pieces > 1:
-        size = -(-rows // pieces)
+        size = -(-samples // pieces)
     if size is None or max(lengths) <= size:
-        return [MicroBatch(inputs, target, rows)]
+        return [MicroBatch(inputs, target, samples)]
     if len(set(lengths)) > 1:
-        raise UsageError(
-            f"the batch cannot be cut into micro-batches of {size} rows, since its tensors have first dimensions "
-            f"{sorted(set(lengths))}; pass micro_batches=[(inputs, target), ...] instead"
-        )
-    spans = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
-    return [MicroBatch(take_rows(inputs, s, rows), take_rows(target, s, rows), s.stop - s.start) for s in spans]
+        raise UsageError(_describe_uneven_lengths(per_sample, lengths, size))
+    batches = []
+    for start in range(0, samples, size):
+        span = slice(start, min(start + size, samples))
+        sliced = _slice_samples(per_sample, span, samples)
+        for key, value in broadcast.items():
+            sliced[key] = value
+        batches.append(MicroBatch(sliced, _slice_samples(target, span, samples), span.stop - span.start))
+    return batches
+
+
+def _separate_broadcast_inputs(inputs: Any) -> tuple[Any, dict[str, Tensor]]:
+    """Takes out `position_ids` of shape [1, length], which transformers broadcasts over the samples."""
+    positions = inputs.get("position_ids") if isinstance(inputs, Mapping) else None
+    if not (isinstance(positions, Tensor) and positions.dim() == 2 and len(positions) == 1):
+        return inputs, {}
+    rest = map_leaves(lambda leaf: leaf, inputs)  # a copy of the same type
+    rest["position_ids"] = None
+    return rest, {"position_ids": positions}
+
+
+def _describe_uneven_lengths(inputs: Any, lengths: list[int], size: int) -> str:
+    usual = statistics.mode(lengths)
+    named = inputs.items() if isinstance(inputs, Mapping) else ()
+    odd = [f"{key} has {length}" for key, value in named for length in sorted(set(_lengths(value)) - {usual})]
+    details = f" ({', '.join(odd)})" if odd else ""
+    expand = "repeat a tensor that all samples share with .expand(batch_size, ...), or " if 1 in lengths else ""
+    return (
+        f"the batch cannot be split into micro-batches of {size} samples, since its tensors have first dimensions "
+        f"{sorted(set(lengths))}{details}; {expand}pass micro_batches=[(inputs, target), ...] instead"
+    )
 
 
 def checksum(batches: Sequence[MicroBatch]) -> int:
-    """Of the shapes, and of a sample of the values that can be read without waiting for a device."""
+    """Hashes the tensors' shapes, and some of the values that can be read without waiting for a GPU."""
     total = 0
-
-    def add(leaf: Any) -> Any:
-        nonlocal total
-        if isinstance(leaf, Tensor):
-            total = zlib.crc32(repr(leaf.shape).encode(), total)
-            if leaf.is_cpu and leaf.layout == torch.strided and not leaf.is_complex():
-                sample = leaf.detach().flatten()[:: leaf.numel() // _SAMPLE + 1]
-                total = zlib.crc32(sample.double().contiguous().numpy().data, total)
-        return leaf
-
-    map_leaves(add, [batch[:2] for batch in batches])
+    for tensor in tensors_of([(batch.inputs, batch.target) for batch in batches]):
+        total = zlib.crc32(repr(tensor.shape).encode(), total)
+        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_complex():
+            values = tensor.detach().flatten()[:: tensor.numel() // _CHECKSUM_ELEMENTS + 1]
+            total = zlib.crc32(values.double().contiguous().numpy().data, total)
     return total
 
 
@@ -140,31 +163,33 @@ def count_rows(tree: Any) -> int:
     return next(iter(_lengths(tree)), 0)
 
 
-def take_rows(tree: Any, span: slice, rows: int) -> Any:
-    return map_leaves(lambda x: x[span] if _has_rows(x) or (_is_text_column(x) and len(x) == rows) else x, tree)
+def _slice_samples(tree: Any, span: slice, samples: int) -> Any:
+    def take(leaf: Any) -> Any:
+        return leaf[span] if _has_batch_dim(leaf) or (_is_text_column(leaf) and len(leaf) == samples) else leaf
+
+    return map_leaves(take, tree)
 
 
-def without_rows(batch: Any, rows: int) -> Any:
-    def check(leaf: Any) -> Any:
+def without_rows(batch: Any, samples: int) -> Any:
+    """Returns an empty batch with the structure of `batch`."""
+    for leaf in leaves_of(batch):
         if not isinstance(leaf, Tensor) and any(isinstance(v, Tensor) for v in getattr(leaf, "__dict__", {}).values()):
             raise UsageError(
-                f"this rank needs a batch of no rows, and a {type(leaf).__name__} cannot be emptied; "
+                f"this rank needs a batch of no samples, and a {type(leaf).__name__} cannot be emptied; "
                 "collate into tensors, tuples, mappings or dataclasses"
             )
-        return leaf
-
-    return take_rows(map_leaves(check, batch), slice(0), rows)
+    return _slice_samples(batch, slice(0), samples)
 
 
-def join_rows(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
-    """The outputs of several micro-batches as one. Scalars are averaged; what cannot be joined becomes None."""
+def join_rows(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
+    """Concatenates the outputs of micro-batches. Scalars are averaged, and what cannot be joined becomes None."""
 
     def join(*leaves: Any) -> Any:
         first = leaves[0]
         if isinstance(first, Tensor) and first.dim() == 0:
-            return sum(leaf * count for leaf, count in zip(leaves, rows, strict=True)) / sum(rows)
+            return sum(leaf * count for leaf, count in zip(leaves, samples, strict=True)) / sum(samples)
         if isinstance(first, Tensor):
-            dim = _row_dimension(leaves, rows)
+            dim = _batch_dim(leaves, samples)
             return None if dim is None else torch.cat(leaves, dim)
         if _is_text_column(first):
             return [text for leaf in leaves for text in leaf]
@@ -173,30 +198,22 @@ def join_rows(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
     return outputs[0] if len(outputs) == 1 else map_leaves(join, *outputs)
 
 
-def _row_dimension(pieces: Sequence[Tensor], rows: Sequence[int]) -> int | None:
-    """The first, unless the rows show in the second alone, as in an RNN's state. None if it could be either."""
-    pairs = list(zip(pieces, rows, strict=True))
-    if all(len(piece) == count for piece, count in pairs) or any(
-        piece.shape[1:2] != (count,) for piece, count in pairs
-    ):
+def _batch_dim(pieces: Sequence[Tensor], samples: Sequence[int]) -> int | None:
+    """Returns 0, or 1 if only that dimension counts the samples, as in an RNN's state. None if it could be either."""
+    fits_first = all(len(piece) == count for piece, count in zip(pieces, samples, strict=True))
+    fits_second = all(piece.shape[1:2] == (count,) for piece, count in zip(pieces, samples, strict=True))
+    if fits_first or not fits_second:
         return 0
-    if len(set(rows)) == 1 and len(pieces[0]) % rows[0] == 0:
+    if len(set(samples)) == 1 and len(pieces[0]) % samples[0] == 0:
         return None
     return 1
 
 
 def _lengths(tree: Any) -> list[int]:
-    lengths: list[int] = []
-
-    def measure(leaf: Any) -> Any:
-        lengths.extend([len(leaf)] if _has_rows(leaf) else [])
-        return leaf
-
-    map_leaves(measure, tree)
-    return lengths
+    return [len(leaf) for leaf in leaves_of(tree) if _has_batch_dim(leaf)]
 
 
-def _has_rows(leaf: Any) -> bool:
+def _has_batch_dim(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
 
 

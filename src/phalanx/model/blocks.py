@@ -1,4 +1,4 @@
-"""Finds a model's repeated blocks, which are the natural units to gather and to recompute."""
+"""Finds a model's repeated blocks, which are the natural units to all-gather and to recompute."""
 
 from collections import Counter
 
@@ -6,18 +6,18 @@ from torch import nn
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:
-    """The outermost modules with parameters that stand in a `ModuleList` or `Sequential`.
+    """Returns the outermost modules with parameters that are members of a `ModuleList` or `Sequential`.
 
-    A member that is alone of its class, like the encoder in `Sequential(encoder, head)`, is searched first.
+    A member that is the only one of its class, like the encoder in `Sequential(encoder, head)`, is searched first.
     """
-    listed = isinstance(module, nn.ModuleList | nn.Sequential)
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     children = [child for child in module.children() if next(child.parameters(), None) is not None]
-    kinds = Counter(map(type, children))
+    class_counts = Counter(map(type, children))
     blocks = []
     for child in children:
-        if not listed or isinstance(child, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict):
+        if not is_list or isinstance(child, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict):
             blocks += find_blocks(child)
-        elif kinds[type(child)] > 1:
+        elif class_counts[type(child)] > 1:
             blocks.append(child)
         else:
             blocks += find_blocks(child) or [child]

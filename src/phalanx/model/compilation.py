@@ -24,8 +24,8 @@ from phalanx.runtime.mounts import file_system_of
 _SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse")
 
 
-class _Plain(torch.autograd.Function):
-    """The same memory, but no view: the compiler would look at a view's base, and at that one's `.grad`."""
+class _Unview(torch.autograd.Function):
+    """Returns the same memory, but not as a view: the compiler would look at a view's base, and at its `.grad`."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor) -> Tensor:
@@ -38,6 +38,8 @@ class _Plain(torch.autograd.Function):
 
 
 class Compiler:
+    """Wraps the modules so that they run through torch.compile."""
+
     def __init__(self, modules: Iterable[nn.Module], undo: ExitStack) -> None:
         self.needs_calls: Callable[[nn.Module], bool] = lambda _: False  # whether a pipeline must see inside it
         self.needs_casts: Callable[[nn.Module, Any], bool] = lambda *_: False  # for arguments wider than its weights
@@ -46,15 +48,15 @@ class Compiler:
         for module in self._modules:
             wrap_method(module, "forward", partial(self._call, module), undo, Order.COMPILE, role="optional")
         if self._modules:
-            keep_cache_on_host()
+            keep_cache_on_node()
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        usual, self.needs_calls = self.needs_calls, lambda _: True
+        previous, self.needs_calls = self.needs_calls, lambda _: True
         try:
             yield
         finally:
-            self.needs_calls = usual
+            self.needs_calls = previous
 
     def _call(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.needs_calls(module) or passes_cache(args, kwargs) or self.needs_casts(module, (args, kwargs)):
@@ -63,25 +65,30 @@ class Compiler:
             while type(_get_current_function_mode()).__module__.startswith("phalanx."):
                 undo.enter_context(_pop_mode_temporarily())
             undo.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))  # or blocks lose hooks
-            views = cache(lambda parameter: _Plain.apply(parameter.view_as(parameter)))  # ZeRO-3 gathers it here
+            views = cache(lambda parameter: _Unview.apply(parameter.view_as(parameter)))  # ZeRO-3 all-gathers here
             for inner in module.modules():
-                held = {key: p for key, p in inner._parameters.items() if isinstance(p, nn.Parameter)}
-                undo.callback(inner._parameters.update, held)
-                inner._parameters.update({key: views(parameter) for key, parameter in held.items()})
+                parameters = {key: p for key, p in inner._parameters.items() if isinstance(p, nn.Parameter)}
+                undo.callback(inner._parameters.update, parameters)
+                inner._parameters.update({key: views(parameter) for key, parameter in parameters.items()})
                 if inner is not module and "forward" in vars(inner):
                     in_graph = forward_in_graph(inner, Order.RECOMPUTE)
                     undo.callback(vars(inner).__setitem__, "forward", vars(inner).pop("forward"))
-                    vars(inner).update({"forward": in_graph} if in_graph else {})
+                    if in_graph:
+                        vars(inner)["forward"] = in_graph
             return self._compile(forward_in_graph(module, Order.COMPILE, is_whole_graph=True))(*args, **kwargs)
 
 
-def keep_cache_on_host() -> None:
-    """Ranks of many hosts that lock one folder on a network file system stall each other. A folder you chose stays."""
+def keep_cache_on_node() -> None:
+    """Moves Inductor's cache off a network file system, unless the user chose its folder.
+
+    Ranks on many nodes that lock one folder there stall each other.
+    """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     default = default_cache_dir()
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default) == default:
         folders = (Path(folder) for folder in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"))
         writable = (folder for folder in folders if os.access(folder, os.W_OK))
-        if local := next((f for f in writable if not file_system_of(f).startswith(_SHARED_FILE_SYSTEMS)), None):
+        local = next((f for f in writable if not file_system_of(f).startswith(_SHARED_FILE_SYSTEMS)), None)
+        if local:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(local / Path(default).name)

@@ -13,12 +13,12 @@ def is_hugging_face(value: object, *class_names: str) -> bool:
 
 
 def base_of(model: Any) -> Any:
-    """The model inside PEFT's wrapper, if it has one."""
+    """Returns the model inside peft's wrapper, or the model itself."""
     return model.get_base_model() if is_hugging_face(model, "PeftModel") else model
 
 
 def inside_token_wrapper(layer: Any) -> Any:
-    """PEFT's wrapper for trainable tokens computes as this layer does, but with a `weight` of its own."""
+    """Returns the layer inside peft's wrapper for trainable tokens, which differs from it only in its `weight`."""
     return layer.original_module if is_hugging_face(layer, "TrainableTokensWrapper") else layer
 
 

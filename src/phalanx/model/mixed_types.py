@@ -1,7 +1,7 @@
 """Lets a model compute on inputs that are wider than its weights, such as an fp32 timestep under bf16.
 
-Such an input keeps its type, and torch promotes what is computed from it. Only calls that need a single type are
-changed: a matmul or a convolution runs in the narrow type, and any other call that torch refuses runs in fp32.
+Such an input keeps its dtype, and torch promotes what is computed from it. Only calls that need a single dtype are
+changed: a matmul or a convolution runs in the narrow one, and any other call that torch refuses runs in fp32.
 """
 
 from collections.abc import Collection, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from phalanx.model.batch import map_leaves
+from phalanx.model.batch import tensors_of
 from phalanx.model.tensor_calls import tensors_among
 
 _MATMULS = frozenset(
@@ -24,7 +24,7 @@ _NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
 
 
 class MixedTypes(TorchFunctionMode):
-    """A model that only ever gets integers, or the compute type, never runs under this mode."""
+    """Casts the arguments of calls that mix dtypes. It stays off until the model is given a wide input."""
 
     def __init__(self, dtype: torch.dtype, casting: Collection[nn.Module]) -> None:
         """The `casting` layers cast their own inputs."""
@@ -36,7 +36,7 @@ class MixedTypes(TorchFunctionMode):
         self._is_needed = self._is_needed or self._has_wide(inputs)
 
     def scope(self) -> AbstractContextManager[Any]:
-        """For a forward pass, and for a backward pass too, since that may recompute the forward pass."""
+        """Returns the context for a forward pass, and for a backward pass, which may recompute the forward pass."""
         return self if self._is_needed else nullcontext()
 
     def is_needed_in(self, block: nn.Module, arguments: Any) -> bool:
@@ -47,24 +47,22 @@ class MixedTypes(TorchFunctionMode):
         return not all(module in self._casting for module in owners)
 
     def _has_wide(self, tree: Any) -> bool:
-        leaves: list[Any] = []
-        map_leaves(lambda leaf: leaves.append(leaf) or leaf, tree)  # type: ignore[func-returns-value]
-        return any(t.is_floating_point() and not _holds(self._dtype, t.dtype) for t in tensors_among(leaves))
+        return any(t.is_floating_point() and not _holds(self._dtype, t.dtype) for t in tensors_of(tree))
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name == "backward" and hasattr(torch.overrides, "redispatch_function"):
             with self:  # torch takes a mode off while it handles a call
                 return torch.overrides.redispatch_function(function, types, args, kwargs)
-        # Some losses accept two types, and then fail in backward.
+        # Some losses accept two dtypes, and then fail in backward.
         if not (name in _MATMULS or name.endswith("_loss")):
             try:
                 return function(*args, **kwargs)
             except RuntimeError as error:
-                if isinstance(error, torch.OutOfMemoryError) or not _mixed(args, kwargs):
+                if isinstance(error, torch.OutOfMemoryError) or not _tensors_if_mixed(args, kwargs):
                     raise
-        if tensors := _mixed(args, kwargs):
-            dtype = _common_type(name, tensors, kwargs)
+        if tensors := _tensors_if_mixed(args, kwargs):
+            dtype = _common_dtype(name, tensors, kwargs)
             args, kwargs = _cast(args, dtype), {key: _cast(value, dtype) for key, value in kwargs.items()}
         return function(*args, **kwargs)
 
@@ -73,14 +71,14 @@ def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     return wide == narrow or wide.itemsize > narrow.itemsize
 
 
-def _mixed(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """A call's floating-point tensors, if they are of several types."""
+def _tensors_if_mixed(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Returns a call's floating-point tensors if they have several dtypes, and else none."""
     tensors = [tensor for tensor in tensors_among((*args, *kwargs.values())) if tensor.is_floating_point()]
     return tensors if len({tensor.dtype for tensor in tensors}) > 1 else []
 
 
-def _common_type(name: str, tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.dtype:
-    """A tensor that the call writes is never cast, since the write would go to the copy."""
+def _common_dtype(name: str, tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.dtype:
+    """Chooses a call's dtype. A tensor that the call writes is never cast, since the write would go to the copy."""
     if isinstance(out := kwargs.get("out"), Tensor):
         return out.dtype
     if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):

@@ -1,4 +1,4 @@
-"""Lends out a model in eval mode, and gives each module its own mode back."""
+"""Puts a model in eval mode for a while, and then restores each module's own mode."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

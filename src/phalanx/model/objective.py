@@ -24,15 +24,15 @@ from phalanx.model.losses import (
     guess,
     is_torch_loss,
     outline,
+    probe_loss,
     scalar,
-    try_on_parts,
     weigh,
 )
 from phalanx.model.modes import eval_mode
 from phalanx.model.results import Loss
 
 Scope = Callable[[], AbstractContextManager[Any]]
-_TRIALS = 4
+_MAX_PROBES = 4
 _ROUTER_LOSSES = ("aux_loss", "z_loss")  # how their names end in transformers' outputs
 
 
@@ -41,6 +41,8 @@ def _cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
 
 
 class Objective:
+    """Joins the model and the loss function."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -52,15 +54,15 @@ class Objective:
         around_trial: Scope = nullcontext,
         compiles: bool = False,
     ) -> None:
-        """`around_trial` undoes the side effects of the calls that try a loss on parts of a batch."""
+        """`around_trial` undoes the side effects of the calls that probe a loss on parts of a batch."""
         self._compiled = torch.compile(_cross_entropy) if compiles else None
-        self._around_loss, self._around_trial = around_loss, around_trial
+        self._around_loss, self._around_probe = around_loss, around_trial
         self._model, self.loss_fn, self._device, self._dtype = model, loss_fn, device, dtype
-        self._readings: dict[Any, list[Interpretation]] = {}
-        self._returns_pairs = self._runs_eagerly = False  # of `loss_fn`
+        self._interpretations: dict[Any, list[Interpretation]] = {}
+        self._returns_pairs = self._runs_eagerly = False  # both describe `loss_fn`
 
     def output(self, inputs: Any, model: Callable[..., Any] | None = None) -> Any:
-        """`model` is called in the model's place, as a pipeline's stage is."""
+        """Runs the model on the inputs. `model`, such as a pipeline stage, is called in its place."""
         inputs, model = place_inputs(inputs, self._device, self._dtype), self._model if model is None else model
         if isinstance(inputs, Mapping):
             return model(**inputs)
@@ -71,24 +73,25 @@ class Objective:
             raise UsageError("a target was given but the engine has no loss_fn; pass one, or put labels in the inputs")
 
     def known_count(self, batch: MicroBatch) -> int | None:
-        """The count, if it can be told before the model runs and without waiting for the device."""
+        """Returns the loss's count, if it is known before the model runs and without waiting for the GPU."""
         tokens = self._predicted_tokens(batch.inputs) if self.loss_fn is None else None
         return int(tokens) if tokens is not None and tokens.is_cpu else None
 
-    def term(self, whole: GlobalBatch, batch: MicroBatch, model: Callable[..., Any] | None = None) -> Term:
-        """`model` is as for `output`."""
-        trace, trial = LossTrace(batch.rows, self._compiled), None
+    def term(self, global_batch: GlobalBatch, batch: MicroBatch, model: Callable[..., Any] | None = None) -> Term:
+        """Runs the model and the loss on a micro-batch. `model` is as for `output`."""
+        trace, probe = LossTrace(batch.rows, self._compiled), None
         has_own_loss = self.loss_fn is None or (isinstance(batch.inputs, Mapping) and "labels" in batch.inputs)
         with self._around_loss():
-            output = (
-                self._traced_output(batch.inputs, trace, model) if has_own_loss else self.output(batch.inputs, model)
-            )
+            if has_own_loss:
+                output = self._traced_output(batch.inputs, trace, model)
+            else:
+                output = self.output(batch.inputs, model)
         if is_hugging_face(output, "ModelOutput"):
             self._declare_losses(output, trace, batch)
         if self.loss_fn is None:
             loss = _own_loss(output)
             if model is None and not self._is_language_model():
-                trial = partial(self._try_model, batch)
+                probe = partial(self._probe_model, batch)
         else:
             if isinstance(output, Tensor) and output.is_floating_point():
                 output = output.float()  # a loss computed in bf16 has three digits
@@ -100,14 +103,14 @@ class Objective:
             self._returns_pairs = isinstance(loss, Loss)
             if isinstance(loss, Loss):
                 return self.summed(loss)
-            if not (is_torch_loss(self.loss_fn) or trace.is_open) and versions == versions_of(target):
-                trial = partial(self._try_loss_fn, output, target)
-        checked, run = _checked(loss), ProbeRun(loss, trace, batch.rows)
-        reading = self._read(run, trial if whole.is_split else None, whole.step)
+            if not (is_torch_loss(self.loss_fn) or trace.is_incomplete) and versions == versions_of(target):
+                probe = partial(self._probe_loss_fn, output, target)
+        checked, run = _as_scalar_loss(loss), ProbeRun(loss, trace, batch.rows)
+        interpretation = self._interpret(run, probe if global_batch.is_split else None, global_batch.step)
         if isinstance(batch.inputs, Mapping) and batch.inputs.get("num_items_in_batch") is not None:
-            reading = replace(reading, lengths={})  # transformers' name for the count of the whole batch
-        term = weigh(checked, reading.apply(*run), batch.rows, whole, self._device)
-        return replace(term, refusal=reading.refusal if whole.is_split else None)
+            interpretation = replace(interpretation, lengths={})  # transformers' name for the count of the whole batch
+        term = weigh(checked, interpretation.apply(*run), batch.rows, global_batch, self._device)
+        return replace(term, refusal=interpretation.refusal if global_batch.is_split else None)
 
     def summed(self, loss: Loss) -> Term:
         count = scalar(loss.count, self._device)
@@ -118,26 +121,26 @@ class Objective:
             total, size = (scalar(value, self._device) for value in pair)
             metrics[name] = torch.where(size != 0, total, 0), size
         # The mean of nothing is NaN, and so is any multiple of it: only selecting gives zero.
-        return Term(torch.where(count != 0, _checked(loss.sum), 0), count, metrics)
+        return Term(torch.where(count != 0, _as_scalar_loss(loss.sum), 0), count, metrics)
 
     def _traced_output(self, inputs: Any, trace: LossTrace, model: Callable[..., Any] | None = None) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            trace.follows_tensors = not self._is_language_model()  # whose many calls need not be slowed down
-            trace.admit(tensors_of((args, kwargs)))
+            trace.follows_tensors = not self._is_language_model()  # following its many calls would be slow
+            trace.mark_as_samples(tensors_of((args, kwargs)))
             with trace:
                 return (self._model if model is None else model)(*args, **kwargs)
 
         return self.output(inputs, call)
 
     def _traced_loss(self, output: Any, target: Any, trace: LossTrace) -> Any:
-        """A compiled loss hides its reductions. If it turns out to do so, it runs as written from then on."""
+        """Runs `loss_fn` under the trace. If it is compiled and that hides its reductions, it runs eagerly from now."""
         assert self.loss_fn is not None
-        trace.follows_tensors, trace.met_compiler = not self._returns_pairs, False
-        trace.is_open = trace.has_measured = False
-        trace.admit(tensors_of((output, target)) if trace.follows_tensors else ())
+        trace.follows_tensors, trace.saw_compiled_code = not self._returns_pairs, False
+        trace.is_incomplete = trace.has_read_batch_size = False
+        trace.mark_as_samples(tensors_of((output, target)) if trace.follows_tensors else ())
         with torch.compiler.set_stance("force_eager") if self._runs_eagerly else nullcontext(), trace:
             loss = self.loss_fn(output, target)
-        if trace.met_compiler and not self._runs_eagerly and isinstance(loss, Tensor) and loss.numel() == 1:
+        if trace.saw_compiled_code and not self._runs_eagerly and isinstance(loss, Tensor) and loss.numel() == 1:
             kinds = {addend.kind for addend in trace.addends(loss)} - {Kind.FIXED}
             if kinds != {Kind.MEAN}:
                 self._runs_eagerly = True
@@ -145,76 +148,84 @@ class Objective:
         return loss
 
     def _declare_losses(self, output: Any, trace: LossTrace, batch: MicroBatch) -> None:
-        """A router's loss is defined on a micro-batch, and takes its weight. A fused cross-entropy shows no count."""
-        routed = [
+        """Tells the trace what it cannot see in a transformers output.
+
+        A router's loss is defined on a micro-batch, and is weighted like it. A fused cross-entropy shows no count.
+        """
+        router_losses = [
             value for name, value in output.items() if name.endswith(_ROUTER_LOSSES) and isinstance(value, Tensor)
         ]
-        for value in (value for value in routed if value.numel() == 1):
-            trace.declare(value, [Addend(Kind.FIXED, value.reshape(()).float())])
-        if not isinstance(loss := output.get("loss"), Tensor) or loss.numel() != 1:
+        for value in router_losses:
+            if value.numel() == 1:
+                trace.declare(value, [Addend(Kind.FIXED, value.reshape(()).float())])
+        loss = output.get("loss")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
             return
         addends = trace.addends(loss)
         unknown = [
             each for each in addends if each.kind is Kind.UNKNOWN and (self._is_language_model() or not each.problem)
         ]
-        if routed or unknown or all(each.kind is Kind.FIXED for each in addends):
+        if router_losses or unknown or all(each.kind is Kind.FIXED for each in addends):
             count = trace.class_counts[0] if trace.class_counts else self._predicted_tokens(batch.inputs)
             if count is not None:
                 trace.declare(loss, [Addend(Kind.MEAN, loss.reshape(()).float(), "model", count, follows_data=True)])
 
-    def _read(self, run: ProbeRun, trial: Callable[[ProbeRun], Interpretation] | None, step: int) -> Interpretation:
-        """A trial makes the host wait, so a loss has one only at first, and again at steps 16, 512 and 16,384."""
-        if trial is None:
+    def _interpret(
+        self, run: ProbeRun, probe: Callable[[ProbeRun], Interpretation] | None, step: int
+    ) -> Interpretation:
+        """Interprets a traced loss. A probe makes the host wait, so it runs only at steps 0, 16, 512 and 16,384."""
+        if probe is None:
             return guess(*run)
         addends = run.trace.addends(run.loss)
-        key = outline(addends), run.rows % 2, step.bit_length() // 5
-        found = self._readings.setdefault(key, [])
-        # One odd micro-batch can fit a reading that overrules the trace, so that must hold for several.
-        if not found or (found[-1].whole and len(found) < _TRIALS):
+        key = outline(addends), run.samples % 2, step.bit_length() // 5
+        found = self._interpretations.setdefault(key, [])
+        # One odd micro-batch can fit an interpretation that overrules the trace, so that must hold for several.
+        if not found or (found[-1].overall and len(found) < _MAX_PROBES):
             lacks_pairs = any(not addend.follows_data and addend.count == 0 for addend in addends)
-            if not (lacks_pairs or 0 < abs(run.loss.item()) < torch.inf):  # it would fit any reading, or none
+            if not (lacks_pairs or 0 < abs(run.loss.item()) < torch.inf):  # it would fit anything, or nothing
                 return found[-1] if found else guess(*run)
-            found.append(trial(run))
+            found.append(probe(run))
         return found[-1]
 
-    def _try_loss_fn(self, output: Any, target: Any, run: ProbeRun) -> Interpretation:
-        def compute(output: Any, target: Any, rows: int) -> ProbeRun:
-            trace = LossTrace(rows)
-            return ProbeRun(self._traced_loss(output, target, trace), trace, rows)
+    def _probe_loss_fn(self, output: Any, target: Any, run: ProbeRun) -> Interpretation:
+        def compute(output: Any, target: Any, samples: int) -> ProbeRun:
+            trace = LossTrace(samples)
+            return ProbeRun(self._traced_loss(output, target, trace), trace, samples)
 
-        with self._around_trial():
-            return try_on_parts(compute, run, output, target, self._device)
+        with self._around_probe():
+            return probe_loss(compute, run, output, target, self._device)
 
-    def _try_model(self, batch: MicroBatch, run: ProbeRun) -> Interpretation:
-        """The whole model must run again, so it does only if the trace leaves doubt."""
+    def _probe_model(self, batch: MicroBatch, run: ProbeRun) -> Interpretation:
+        """Probes a model's own loss. That runs the whole model again, so it is done only if the trace leaves doubt."""
         addends, inputs = run.trace.addends(run.loss), batch.inputs
         kinds = {addend.kind for addend in addends} - {Kind.FIXED}
-        if kinds == {Kind.MEAN} and not guess(*run).whole:
+        if kinds == {Kind.MEAN} and not guess(*run).overall:
             return guess(*run)
         labels = {"labels": inputs["labels"]} if isinstance(inputs, Mapping) and "labels" in inputs else {}
 
-        def compute(inputs: Any, labels: Any, rows: int) -> ProbeRun:
-            trace = LossTrace(rows)
+        def compute(inputs: Any, labels: Any, samples: int) -> ProbeRun:
+            trace = LossTrace(samples)
             return ProbeRun(
-                _own_loss(self._traced_output({**inputs, **labels} if labels else inputs, trace)), trace, rows
+                _own_loss(self._traced_output({**inputs, **labels} if labels else inputs, trace)), trace, samples
             )
 
-        with self._around_trial(), eval_mode(self._model):
-            return try_on_parts(compute, run, inputs, labels, self._device)
+        with self._around_probe(), eval_mode(self._model):
+            return probe_loss(compute, run, inputs, labels, self._device)
 
     def _is_language_model(self) -> bool:
         return is_hugging_face(base_of(self._model), "GenerationMixin")
 
     def _predicted_tokens(self, inputs: Any) -> Tensor | None:
-        """For a Hugging Face language model. A decoder alone does not predict its first token."""
+        """Counts the labels that a transformers model predicts. Returns None for any other model."""
         labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
         model = base_of(self._model)
         if not is_hugging_face(model, "PreTrainedModel") or not isinstance(labels, Tensor):
             return None
         if labels.dim() < 2 or labels.is_floating_point() or hasattr(model.config, "ctc_loss_reduction"):
             return None
-        shifted = is_hugging_face(model, "GenerationMixin") and not model.config.is_encoder_decoder
-        return (labels[..., int(shifted) :] != -100).sum()
+        if is_hugging_face(model, "GenerationMixin") and not model.config.is_encoder_decoder:
+            labels = labels[..., 1:]  # a decoder-only model does not predict its first token
+        return (labels != -100).sum()
 
 
 def _own_loss(output: Any) -> Any:
@@ -229,7 +240,7 @@ def _own_loss(output: Any) -> Any:
     return loss
 
 
-def _checked(loss: Any) -> Tensor:
+def _as_scalar_loss(loss: Any) -> Tensor:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise UsageError(
             f"the loss should be a scalar tensor, a pair (sum, count) or a phalanx.Loss, not {_describe(loss)}"

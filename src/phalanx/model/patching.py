@@ -76,7 +76,7 @@ class _Patch:
         self.module, self.name = module, name
         self.wrappers: list[_Wrapper] = []
         self.is_enclosed = False  # whether other code has put its own function around the entry point
-        self._calls = 0
+        self._call_count = 0
         self._adopt(vars(module).get(name))
 
     def add(self, wrapper: _Wrapper) -> None:
@@ -103,6 +103,7 @@ class _Patch:
         return method
 
     def restore(self) -> None:
+        """Puts the wrappers back if other code has set, removed or enclosed the module's attribute."""
         found = vars(self.module).get(self.name)
         if found is not None and found is self._installed():
             is_inherited = self.attribute is None and not self.is_enclosed
@@ -138,15 +139,17 @@ class _Patch:
         self.in_graphs.clear()
 
     def _enter(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """An entry point that other code kept from before a replacement leads to its own method, unwrapped."""
+        """Runs the wrappers. An entry point that other code kept from before a replacement runs its method bare."""
         if method is not self.method and method != self.method:
             return method(*args, **kwargs)
-        self._calls += 1
+        self._call_count += 1
         return self._chain(*args, **kwargs)
 
     def _check(self, enclosing: Method, /, *args: Any, **kwargs: Any) -> Any:
-        calls, result = self._calls, enclosing(*args, **kwargs)
-        if calls == self._calls and any(wrapper.role == "required" for wrapper in self.wrappers):
+        """Runs a function that other code put around the entry point, and refuses one that skips a required wrapper."""
+        calls = self._call_count
+        result = enclosing(*args, **kwargs)
+        if calls == self._call_count and any(wrapper.role == "required" for wrapper in self.wrappers):
             raise UsageError(
                 f"{type(self.module).__name__}.{self.name} was replaced after the engine was built, by a function that "
                 "does not call the old one, which this layout needs; replace it before you build the engine"
@@ -167,7 +170,7 @@ def wrap_method(
     role: Role = "required",
     in_graph: Callable[[Method], Method] | None = None,
 ) -> None:
-    """Calls become `wrapper(method, *args, **kwargs)`.
+    """Turns calls of a module's method into `wrapper(method, *args, **kwargs)`, until `undo` closes.
 
     In a compiled block, `in_graph(method)` takes the wrapper's place. Without one, the wrapper breaks the graph.
     """
@@ -175,7 +178,8 @@ def wrap_method(
         patch.restore()
     else:
         patch = _patches[id(module), name] = _Patch(module, name)
-    patch.add(added := _Wrapper(wrapper, order, role, in_graph, _function_of(patch.method)))
+    added = _Wrapper(wrapper, order, role, in_graph, _function_of(patch.method))
+    patch.add(added)
     undo.callback(patch.remove, added)
 
 
@@ -210,18 +214,23 @@ def _restore_after(method: Method, /, *args: Any, **kwargs: Any) -> Any:
 def has_own_forward(module: nn.Module) -> bool:
     """Whether other code has given this module a `forward` of its own."""
     patch = _patches.get((id(module), "forward"))
-    return patch.attribute is not None or patch.is_enclosed if patch else "forward" in vars(module)
+    if patch is None:
+        return "forward" in vars(module)
+    return patch.attribute is not None or patch.is_enclosed
 
 
 def forward_in_graph(module: nn.Module, inside: Order, *, is_whole_graph: bool = False) -> Method | None:
-    """The `forward` that the compiler should see, with the wrappers `inside` this order. None is the class's own.
+    """Returns the `forward` for the compiler, with the wrappers `inside` this order. None means the class's own.
 
     Inside a graph, wrappers that cannot be traced are hidden from the compiler.
     """
-    if not (patch := _patches.get((id(module), "forward"))):
+    patch = _patches.get((id(module), "forward"))
+    if patch is None:
         return vars(module).get("forward")
-    if (key := (inside, is_whole_graph)) not in patch.in_graphs:
-        wrappers, method = patch.active([each for each in patch.wrappers if each.order < inside]), patch.method
+    key = inside, is_whole_graph
+    if key not in patch.in_graphs:
+        wrappers = patch.active([each for each in patch.wrappers if each.order < inside])
+        method = patch.method
         if patch.is_enclosed and not is_whole_graph:
             method = torch.compiler.disable(vars(module)["forward"])
         elif any(wrapper.in_graph is None for wrapper in wrappers):
@@ -235,7 +244,7 @@ def forward_in_graph(module: nn.Module, inside: Order, *, is_whole_graph: bool =
 
 
 def untraced(method: Method) -> Method:
-    """As `in_graph`, it leaves a wrapper out of compiled blocks."""
+    """Leaves a wrapper out of compiled blocks, when passed as `in_graph`."""
     return method
 
 

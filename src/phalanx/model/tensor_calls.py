@@ -15,7 +15,7 @@ METADATA = frozenset(
 
 
 def name_of(function: Any) -> str:
-    """A property's getter and setter go by the property's name."""
+    """Returns a function's name. A property's getter and setter have the property's name."""
     name = "autograd.grad" if function is autograd.grad else getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 

@@ -2,7 +2,7 @@
 
 from phalanx.model.losses.addends import Addend, Kind
 from phalanx.model.losses.interpretation import Interpretation, guess, outline
-from phalanx.model.losses.probe import ProbeRun, try_on_parts
+from phalanx.model.losses.probe import ProbeRun, probe_loss
 from phalanx.model.losses.trace import LossTrace, is_torch_loss
 from phalanx.model.losses.weighting import GlobalBatch, Term, scalar, weigh
 
@@ -17,7 +17,7 @@ __all__ = [
     "guess",
     "is_torch_loss",
     "outline",
+    "probe_loss",
     "scalar",
-    "try_on_parts",
     "weigh",
 ]

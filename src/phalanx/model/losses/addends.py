@@ -1,4 +1,4 @@
-"""A scalar as a sum of addends, and what arithmetic does to them.
+"""Represents a scalar as a sum of addends, and does arithmetic on them.
 
 The loss of a whole batch follows from its micro-batches' if each addend is a sum over samples, a mean with a known
 count, or independent of the batch. Any other function of these has a `problem`.
@@ -11,7 +11,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-# A problem that no trial can rule out, since it shows only where the parts of a batch have different masks.
+# A problem that no probe can rule out, since it shows only where the parts of a batch have different masks.
 RATIOS = "divides sums over the samples by other such sums, for each class or position"
 _EPSILON = 1e-4  # an added number up to this only guards a division
 
@@ -20,7 +20,7 @@ class Kind(Enum):
     SUM = auto()
     MEAN = auto()
     FIXED = auto()  # the same for any batch, such as a penalty on the weights
-    UNKNOWN = auto()  # made where the trace could not see it, or in a way that it cannot follow
+    UNKNOWN = auto()  # computed where the trace could not see it, or in a way that it cannot follow
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ Addends = Sequence[Addend]
 
 
 def of_batch(addends: Addends) -> list[Addend]:
+    """Returns the addends that depend on the batch."""
     return [addend for addend in addends if addend.kind is not Kind.FIXED]
 
 
@@ -67,7 +68,7 @@ def times(addends: Addends, by: Tensor | float) -> Addends:
 
 
 def multiply(left: Addends, right: Addends) -> Addends | None:
-    """None if the product is no sum of addends, here and below."""
+    """Returns the product, or None if it is not a sum of addends."""
     for one, other in ((left, right), (right, left)):
         if not of_batch(other):
             return times(one, total(other))
@@ -77,6 +78,7 @@ def multiply(left: Addends, right: Addends) -> Addends | None:
 
 
 def divide(left: Addends, right: Addends) -> Addends | None:
+    """Returns the quotient, or None if it is not a sum of addends."""
     if not of_batch(right):
         if isinstance(by := total(right), Tensor):
             return times(left, 1 / by)
@@ -89,7 +91,7 @@ def divide(left: Addends, right: Addends) -> Addends | None:
 
 
 def as_count(addends: Addends) -> Tensor | None:
-    """What a denominator counts, such as a mask's sum or mean. None if it is no count."""
+    """Returns what a denominator counts, such as a mask's sum or mean, or None if it is not a count."""
     kinds = {addend.kind for addend in addends}
     if needs_gradient(addends) or not (kinds == {Kind.SUM} or (kinds == {Kind.MEAN} and len(addends) == 1)):
         return None
@@ -97,5 +99,5 @@ def as_count(addends: Addends) -> Tensor | None:
 
 
 def nonzero(count: Tensor) -> Tensor:
-    """A micro-batch without labels must give zero, where a division by its count would give a gradient of NaN."""
+    """Replaces a count of 0 by 1, so that a micro-batch without labels gives zero and not a gradient of NaN."""
     return count.masked_fill(count == 0, 1)

@@ -1,4 +1,4 @@
-"""How a traced loss is to be read, where its trace leaves a choice."""
+"""Decides what a traced loss means, where its trace leaves a choice."""
 
 import math
 from collections.abc import Mapping
@@ -13,20 +13,20 @@ from phalanx.model.losses.trace import LossTrace
 
 @dataclass(frozen=True)
 class Interpretation:
-    whole: Kind | None = None  # the whole loss is a sum or a mean over samples, whatever its trace says
+    overall: Kind | None = None  # the whole loss is a sum or a mean over samples, whatever its trace says
     lengths: Mapping[str, Literal["divisor", "factor"]] = field(default_factory=dict)  # which number counts a sum
     refusal: str | None = None
 
-    def apply(self, loss: Tensor, trace: LossTrace, rows: int) -> Addends:
-        """Addends of which none is unknown."""
-        if self.whole or self.refusal:
-            return [Addend(self.whole or Kind.MEAN, loss, "whole", rows)]
-        return [self._settled(addend, trace, rows) for addend in trace.addends(loss)]
+    def apply(self, loss: Tensor, trace: LossTrace, samples: int) -> Addends:
+        """Returns the loss's addends, of which none is unknown."""
+        if self.overall or self.refusal:
+            return [Addend(self.overall or Kind.MEAN, loss, "whole", samples)]
+        return [self._resolve(addend, trace, samples) for addend in trace.addends(loss)]
 
-    def _settled(self, addend: Addend, trace: LossTrace, rows: int) -> Addend:
+    def _resolve(self, addend: Addend, trace: LossTrace, samples: int) -> Addend:
         if addend.kind is Kind.UNKNOWN:
-            return replace(addend, kind=Kind.MEAN, count=rows)
-        if addend.kind is not Kind.SUM or (number := self.lengths.get(place_of(addend))) is None:
+            return replace(addend, kind=Kind.MEAN, count=samples)
+        if addend.kind is not Kind.SUM or (number := self.lengths.get(call_site(addend))) is None:
             return addend
         count = abs(math.prod(addend.divisors) if number == "divisor" else 1 / addend.factor)
         if not addend.count or (1 in addend.divisors and 0 in trace.numbers_read):  # as after `max(count, 1)`
@@ -35,33 +35,36 @@ class Interpretation:
         return replace(addend, kind=Kind.MEAN, count=count, follows_data=follows_data)
 
 
-def place_of(addend: Addend) -> str:
-    """Its key without the number of the round in a loop."""
+def call_site(addend: Addend) -> str:
+    """Returns an addend's key without the loop iteration."""
     return addend.key.partition("#")[0]
 
 
 def outline(addends: Addends) -> frozenset[tuple[str, Kind]]:
-    """Equal for losses that were computed in the same way."""
-    return frozenset((place_of(addend), addend.kind) for addend in addends)
+    """Returns a value that is equal for losses that were computed in the same way."""
+    return frozenset((call_site(addend), addend.kind) for addend in addends)
 
 
 def first_problem(addends: Addends) -> str | None:
     return next((addend.problem for addend in addends if addend.problem), None)
 
 
-def guess(loss: Tensor, trace: LossTrace, rows: int) -> Interpretation:
-    """From the trace alone. A divisor is a count if it was read from a tensor, or may come from the batch's size."""
+def guess(loss: Tensor, trace: LossTrace, samples: int) -> Interpretation:
+    """Interprets a loss by its trace alone.
+
+    A divisor is taken for a count if it was read from a tensor, or may come from the batch size.
+    """
     addends = of_batch(trace.addends(loss))
-    is_loop = len({place_of(addend) for addend in addends}) < len(addends)
-    if trace.is_loose and (is_loop or first_problem(addends)):
-        return Interpretation(whole=Kind.MEAN)
+    is_loop = len({call_site(addend) for addend in addends}) < len(addends)
+    if trace.reduces_single_samples and (is_loop or first_problem(addends)):
+        return Interpretation(overall=Kind.MEAN)
     if problem := first_problem(addends):
         return Interpretation(refusal=problem)
 
     def is_count(addend: Addend, number: float) -> bool:
         was_read = any(math.isclose(number, read, abs_tol=1e-4) or (read, number) == (0, 1) for read in numbers)
-        return was_read or addend.follows_data or (trace.has_measured and round(number, 3) % rows == 0)
+        return was_read or addend.follows_data or (trace.has_read_batch_size and round(number, 3) % samples == 0)
 
     numbers = trace.numbers_read
     counted = (each for each in addends if any(is_count(each, number) for number in each.divisors))
-    return Interpretation(lengths={place_of(addend): "divisor" for addend in counted if addend.kind is Kind.SUM})
+    return Interpretation(lengths={call_site(addend): "divisor" for addend in counted if addend.kind is Kind.SUM})

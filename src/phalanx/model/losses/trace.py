@@ -25,11 +25,11 @@ from phalanx.model.losses.addends import RATIOS, Addend, Addends, Kind, as_count
 from phalanx.model.losses.reductions import CLASS_LOSSES, LOSSES, reduction_of
 from phalanx.model.tensor_calls import METADATA, name_of, tensors_among
 
-# What a tensor's values come from.
+# Bit flags for what a tensor's values come from.
 _BATCH = 1  # the samples
 _SELECTED = 2  # those of their elements that a mask chose
 _PAIRED = 4  # pairs of samples
-_LOOSE = 8  # single samples, or scalars that were reduced before
+_SINGLE = 8  # single samples, or scalars that were reduced before
 _POOLED = 16  # sums over the samples, such as one for each class
 _RATIOS = 32  # such sums, divided by others
 
@@ -45,12 +45,12 @@ _OPERATIONS = {
     **dict.fromkeys([name.strip("_") for name in _UNCHANGED.split()], "same"),
     **{name: name for name in ("rsub", "neg", "reciprocal", "detach", "where")},
 }
-_PRODUCTS = frozenset(["matmul", "__matmul__", "mm", "cdist", "einsum", "linear"])
+_MATMULS = frozenset(["matmul", "__matmul__", "mm", "cdist", "einsum", "linear"])
 _LENGTHS = frozenset(["__len__", "shape", "size", "numel", "nelement"])
 _READS = frozenset(["item", "__int__", "__float__"])
 
 
-class _Known(NamedTuple):
+class _TensorInfo(NamedTuple):
     tensor: "weakref.ref[Tensor]"
     origin: int
     addends: Addends | None = None  # of a scalar
@@ -67,57 +67,59 @@ def is_torch_loss(function: Any) -> bool:
 
 
 class LossTrace(TorchFunctionMode):
-    def __init__(self, rows: int, cross_entropy: Callable[..., Tensor] | None = None) -> None:
+    def __init__(self, samples: int, cross_entropy: Callable[..., Tensor] | None = None) -> None:
         """`cross_entropy` is called in the place of torch's."""
         super().__init__()
-        self._rows, self._cross_entropy = rows, cross_entropy
-        self._known: dict[int, _Known] = {}
-        self._places: Counter[int] = Counter()
+        self._samples, self._cross_entropy = samples, cross_entropy
+        self._infos: dict[int, _TensorInfo] = {}
+        self._call_counts: Counter[int] = Counter()
         self._compiled: list[tuple[Tensor, Any]] = []  # class losses inside compiled code, with their reductions
         self.follows_tensors = True  # else only scalars are followed, and all other tensors count as the batch's
         self.class_counts: list[Tensor | float] = []  # of the mean cross-entropies
         self.numbers_read: set[float] = set()  # from tensors, as by `.item()`
-        self.is_open = False  # whether it met activations that it was not given, or other ranks
-        self.has_measured = False  # whether the code asked for a size that may be the number of samples
-        self.met_compiler = False
-        self.is_narrow = False  # whether any result had 16 bits
-        self.is_loose = False  # whether anything was reduced from single samples or from other scalars
+        self.is_incomplete = False  # whether it saw activations that it was not given, or a collective
+        self.has_read_batch_size = False  # or any size that may be that
+        self.saw_compiled_code = False
+        self.has_16_bit_results = False
+        self.reduces_single_samples = False  # or scalars that were reduced before
 
-    def admit(self, tensors: Iterable[Tensor]) -> None:
-        """These hold the batch's samples."""
+    def mark_as_samples(self, tensors: Iterable[Tensor]) -> None:
+        """Records that these tensors hold the batch's samples."""
         for tensor in tensors:
             if tensor.dim() and not isinstance(tensor, nn.Parameter) and self._find(tensor) is None:
-                self._known[id(tensor)] = _Known(weakref.ref(tensor), _BATCH)
+                self._infos[id(tensor)] = _TensorInfo(weakref.ref(tensor), _BATCH)
 
     def declare(self, tensor: Tensor, addends: Addends) -> None:
-        self._known[id(tensor)] = _Known(weakref.ref(tensor), _BATCH if of_batch(addends) else 0, addends)
+        self._infos[id(tensor)] = _TensorInfo(weakref.ref(tensor), _BATCH if of_batch(addends) else 0, addends)
 
     def addends(self, value: Tensor | float) -> Addends:
-        """Of a scalar."""
+        """Returns the addends of a scalar."""
         if not isinstance(value, Tensor):
             return [Addend(Kind.FIXED, value)]
-        found = known.addends if (known := self._find(value)) else None
+        info = self._find(value)
+        found = info.addends if info else None
         if found is None:
-            for reduced in (reduced for result, reduced in self._compiled if result is value and reduced):
-                return [Addend(reduced[0], _copy(value), "compiled", reduced[1], follows_data=True)]
+            for result, reduced in self._compiled:
+                if result is value and reduced:
+                    return [Addend(reduced[0], _copy(value), "compiled", reduced[1], follows_data=True)]
         elif not value.requires_grad or needs_gradient(found):
             return found
         elif len(found) == 1:  # the result of a custom autograd function, which gets its history afterwards
             return [replace(found[0], value=_copy(value))]
-        if value.dtype != torch.bool and (known.origin if known else _has_history(value)):
+        if value.dtype != torch.bool and (info.origin if info else _has_history(value)):
             return [Addend(Kind.UNKNOWN, _copy(value), "unknown")]
         return [Addend(Kind.FIXED, _copy(value))]
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # the compiler can follow none of the rest
-            result, self.met_compiler = function(*args, **kwargs), True
+            result, self.saw_compiled_code = function(*args, **kwargs), True
             if function is functional.cross_entropy or function is functional.nll_loss:
                 self._compiled.append((result, reduction_of("nll_loss", args, kwargs)))
             return result
         name = name_of(function)
         if name in METADATA:
-            self.has_measured |= name in _LENGTHS and (name != "size" or kwargs.get("dim", (*args, 0)[1]) == 0)
+            self.has_read_batch_size |= name in _LENGTHS and (name != "size" or kwargs.get("dim", (*args, 0)[1]) == 0)
             return function(*args, **kwargs)
         if name in CLASS_LOSSES and getattr(function, "__module__", None) == functional.__name__:
             return self._class_loss(name, function, args, kwargs)
@@ -135,31 +137,32 @@ class LossTrace(TorchFunctionMode):
         if name in _READS:
             self.numbers_read.add(result)
         elif self.follows_tensors:
-            self.is_open |= str(getattr(function, "__module__", "")).startswith("torch.distributed")
+            self.is_incomplete |= str(getattr(function, "__module__", "")).startswith("torch.distributed")
             self._follow(name, args[0] if name == "__setitem__" else result, args, kwargs, divided)
         return result
 
     # Tensors
 
-    def _find(self, tensor: Tensor) -> _Known | None:
-        known = self._known.get(id(tensor))
-        return known if known is not None and known.tensor() is tensor else None
+    def _find(self, tensor: Tensor) -> _TensorInfo | None:
+        info = self._infos.get(id(tensor))
+        return info if info is not None and info.tensor() is tensor else None
 
     def _is_reduced(self, tensor: Tensor) -> bool:
-        known = self._find(tensor)
-        return known is not None and known.addends is not None
+        info = self._find(tensor)
+        return info is not None and info.addends is not None
 
     def _origin(self, args: Sequence[Any], kwargs: Any) -> tuple[int, Tensor | None]:
+        """Returns the origin flags of a call's arguments, and the count that one of them was divided by."""
         origin, count = 0, None
         for tensor in tensors_among((*args, *kwargs.values())):
-            if known := self._find(tensor):
-                origin |= known.origin
-                count = count if known.denominator is None else known.denominator
-                if known.origin and (known.addends or known.stacked):
-                    origin |= _LOOSE
+            if info := self._find(tensor):
+                origin |= info.origin
+                count = count if info.denominator is None else info.denominator
+                if info.origin and (info.addends or info.stacked):
+                    origin |= _SINGLE
             elif _has_history(tensor):
                 origin |= _BATCH
-                self.is_open |= self.follows_tensors and tensor.dim() > 0
+                self.is_incomplete |= self.follows_tensors and tensor.dim() > 0
             elif not self.follows_tensors and tensor.dim():
                 origin |= _BATCH
         return origin, count
@@ -167,39 +170,43 @@ class LossTrace(TorchFunctionMode):
     def _follow(self, name: str, result: Any, args: Sequence[Any], kwargs: Any, divided: Tensor | None) -> None:
         origin, count = self._origin(args, kwargs)
         if origin:
-            origin |= self._choice(name, result, args) | (0 if origin & _LOOSE else self._pooling(name, args, kwargs))
-            origin &= ~_PAIRED if name in ("diag", "diagonal") else -1
+            if not origin & _SINGLE:
+                origin |= self._pooling(name, args, kwargs)
+            origin |= self._selection(name, result, args)
+            if name in ("diag", "diagonal"):
+                origin &= ~_PAIRED
         stacked: Sequence[Addends] = ()
         if name in ("stack", "cat") and args and all(_is_scalar(t) and self._is_reduced(t) for t in args[0]):
             stacked = [self.addends(each) for each in args[0]]
         is_division = _OPERATIONS.get(name.strip("_")) == "div" and len(args) == 2 and isinstance(args[1], int | float)
-        count, divisor = count if divided is None else divided, args[1] if is_division else None
+        count = count if divided is None else divided
+        divisor = args[1] if is_division else None
         for tensor in tensors_among([result]):
-            self.is_narrow |= tensor.dtype in (torch.bfloat16, torch.float16)
-            self._known[id(tensor)] = _Known(weakref.ref(tensor), origin, None, stacked, count, divisor)
+            self.has_16_bit_results |= tensor.dtype in (torch.bfloat16, torch.float16)
+            self._infos[id(tensor)] = _TensorInfo(weakref.ref(tensor), origin, None, stacked, count, divisor)
 
-    def _choice(self, name: str, result: Any, args: Sequence[Any]) -> int:
-        """What a call on the batch's tensors adds to the origin of its result."""
+    def _selection(self, name: str, result: Any, args: Sequence[Any]) -> int:
+        """Returns the flags that indexing or a matmul of the batch's tensors adds to the origin of its result."""
         if name == "__getitem__":
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             if any(each.dtype == torch.bool for each in tensors_among(index)):
                 return _SELECTED
-            return _LOOSE if index and isinstance(index[0], int) else 0
+            return _SINGLE if index and isinstance(index[0], int) else 0
         if name in ("masked_select", "nonzero", "argwhere") or (name == "where" and len(args) == 1):
             return _SELECTED
-        if name in _PRODUCTS and isinstance(result, Tensor) and result.dim() == 2:
-            factors = [self._origin([each], {})[0] for each in tensors_among(args) if each.dim() == 2]
-            is_square = result.shape[0] == result.shape[1] and len(result) in (self._rows, 2 * self._rows)
-            return _PAIRED if is_square and len(factors) == 2 and all(factors) else 0
-        return _LOOSE if name in ("unbind", "__iter__") else 0
+        if name in _MATMULS and isinstance(result, Tensor) and result.dim() == 2:
+            origins = [self._origin([each], {})[0] for each in tensors_among(args) if each.dim() == 2]
+            is_square = result.shape[0] == result.shape[1] and len(result) in (self._samples, 2 * self._samples)
+            return _PAIRED if is_square and len(origins) == 2 and all(origins) else 0
+        return _SINGLE if name in ("unbind", "__iter__") else 0
 
     def _pooling(self, name: str, args: Sequence[Any], kwargs: Any) -> int:
         if _OPERATIONS.get(name.strip("_")) == "div" and len(args) == 2:
             return _RATIOS if all(self._origin([each], {})[0] & _POOLED for each in args) else 0
-        if name not in ("sum", "mean") or not args or args[0].shape[:1] != (self._rows,):
+        if name not in ("sum", "mean") or not args or args[0].shape[:1] != (self._samples,):
             return 0
         dims = args[1] if args[1:] else kwargs.get("dim", kwargs.get("axis"))
-        may_be_time = args[0].shape[1:2] == (self._rows,)  # with the samples along the second dimension
+        may_be_time = args[0].shape[1:2] == (self._samples,)  # with the samples along the second dimension
         return _POOLED if not may_be_time and 0 in (dims if isinstance(dims, Sequence) else [dims]) else 0
 
     # Scalars
@@ -209,7 +216,8 @@ class LossTrace(TorchFunctionMode):
             function = self._cross_entropy
         reduced = reduction_of(name, args, kwargs)
         if reduced and reduced[0] is Kind.MEAN:
-            self.class_counts.append(count := reduced[1])
+            count = reduced[1]
+            self.class_counts.append(count)
             if kwargs.get("weight") is not None and isinstance(count, Tensor):
                 total = function(*args, **{**kwargs, "reduction": "sum"})  # its mean may have a gradient of NaN
                 return self._reduced(name, total / nonzero(count).to(total.dtype), args, kwargs, reduced)
@@ -225,14 +233,14 @@ class LossTrace(TorchFunctionMode):
         if name in ("lt", "__lt__") and origin and isinstance(args[1], int) and args[1] == 1:
             self.numbers_read.add(0)  # Python's `max(count, 1)` gives a plain 1 only for a count of zero
         if not origin or result.dtype == torch.bool or result.is_complex():
-            self._known[id(result)] = _Known(weakref.ref(result), 0)
+            self._infos[id(result)] = _TensorInfo(weakref.ref(result), 0)
             return result
         if source and source.stacked and name in ("sum", "mean"):
             joined = reduce(algebra.add, source.stacked)
-            self.is_loose |= self._rows > 1 and len(source.stacked) == self._rows
+            self.reduces_single_samples |= self._samples > 1 and len(source.stacked) == self._samples
             self.declare(result, joined if name == "sum" else algebra.times(joined, 1 / len(source.stacked)))
             return result
-        self.is_loose |= bool(origin & _LOOSE)
+        self.reduces_single_samples |= bool(origin & _SINGLE)
         reduced = reduced or reduction_of(name, args, kwargs)
         if origin & _RATIOS:
             self.declare(result, [Addend(Kind.UNKNOWN, _copy(result), self._key(), problem=RATIOS)])
@@ -252,7 +260,7 @@ class LossTrace(TorchFunctionMode):
         return result
 
     def _arithmetic(self, operation: str, name: str, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        """Of a call on tensors with one element each."""
+        """Runs and records a call on tensors with one element each."""
         tensors = list(tensors_among(args[:1] if operation == "same" else (*args, *kwargs.values())))
         # A micro-batch of one sample has such tensors too, and for these a sum or a mean is a reduction.
         if any(tensor.dim() and not self._is_reduced(tensor) and self._origin([tensor], {})[0] for tensor in tensors):
@@ -293,9 +301,9 @@ class LossTrace(TorchFunctionMode):
             if not module.startswith(("torch.", "phalanx.")):
                 calls.append((frame.f_code.co_name, _position(frame.f_code, frame.f_lasti)))
             frame = frame.f_back
-        place = zlib.crc32(repr(calls).encode())
-        self._places[place] += 1
-        return f"{place:x}#{self._places[place]}"
+        site = zlib.crc32(repr(calls).encode())
+        self._call_counts[site] += 1
+        return f"{site:x}#{self._call_counts[site]}"
 
 
 def _calculate(operation: str, operands: Sequence[Addends], args: Sequence[Any], kwargs: Any) -> Addends | None:
@@ -321,13 +329,13 @@ def _calculate(operation: str, operands: Sequence[Addends], args: Sequence[Any],
             has_ceiling = kwargs.get("max") is not None or len(bounds) > 1
             return count if not has_ceiling and (not isinstance(bound, int | float) or bound <= 1) else None
         case "where", [left, right] if not (of_batch(left) and of_batch(right)):
-            return left if of_batch(left) else right if of_batch(right) else None
+            return next(filter(of_batch, operands), None)
     return None
 
 
 @lru_cache(maxsize=4096)
 def _position(code: CodeType, offset: int) -> object:
-    """In the source. The offset of a call changes when Python specializes the bytecode, and its position does not."""
+    """Returns a call's position in the source, which unlike its offset survives the specialization of bytecode."""
     return next(islice(code.co_positions(), offset // 2, None), None)
 
 
@@ -350,5 +358,5 @@ def _has_history(tensor: Tensor) -> bool:
 
 
 def _copy(value: Tensor) -> Tensor:
-    """The script may change the original in place, as in `loss += penalty`."""
+    """Copies a scalar, since the script may change the original in place, as in `loss += penalty`."""
     return value.reshape(()).to(torch.float32 if value.is_floating_point() else torch.float64, copy=True)

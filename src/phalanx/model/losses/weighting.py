@@ -1,7 +1,7 @@
 """Turns a micro-batch's addends into its share of the step's loss.
 
 A mean's share is its count over the total count, which is known only when all micro-batches have run. One total is
-corrected in the update. So a step first assumes that all counts are in proportion to one weight, and notes them. If
+corrected in the update. So a step first assumes that all counts are in proportion to one weight, and records them. If
 they were not, it runs again with their totals.
 """
 
@@ -48,21 +48,25 @@ def scalar(value: Tensor | float, device: torch.device) -> Tensor:
     return torch.full((), float(value), dtype=torch.float64, device=device)
 
 
-def weigh(loss: Tensor, addends: Addends, rows: int, whole: GlobalBatch, device: torch.device) -> Term:
+def weigh(loss: Tensor, addends: Addends, samples: int, global_batch: GlobalBatch, device: torch.device) -> Term:
     sums, means, fixed = ([each for each in addends if each.kind is kind] for kind in (Kind.SUM, Kind.MEAN, Kind.FIXED))
     masked = [each.count for each in means if each.follows_data and not sums]
-    weight = scalar(masked[0] if masked else rows, device)
-    if whole.counts is not None:
-        share = loss.new_zeros(()) + total(sums) + total(fixed) * (rows / whole.rows)
-        for mean in (mean for mean in means if whole.counts.get(mean.key)):
-            share = share + mean.value * (scalar(mean.count, device) / whole.counts[mean.key]).float()
-        return Term(share * (whole.weight or whole.rows), weight if whole.weight else scalar(rows, device))
+    weight = scalar(masked[0] if masked else samples, device)
+    if global_batch.counts is not None:
+        share = loss.new_zeros(()) + total(sums) + total(fixed) * (samples / global_batch.rows)
+        for mean in (mean for mean in means if global_batch.counts.get(mean.key)):
+            share = share + mean.value * (scalar(mean.count, device) / global_batch.counts[mean.key]).float()
+        if global_batch.weight:
+            return Term(share * global_batch.weight, weight)
+        return Term(share * global_batch.rows, scalar(samples, device))
     counts = {mean.key: scalar(mean.count, device) for mean in means}
     if sums and not means and not fixed:
         return Term(loss, weight, form="sum")
     if sums:
-        mixed = loss.new_zeros(()) + total(sums) * whole.rows + total([*means, *fixed]) * rows
+        mixed = loss.new_zeros(()) + total(sums) * global_batch.rows + total([*means, *fixed]) * samples
         return Term(mixed, weight, form="mixed", counts=counts)
-    form: Form = "means" if len(means) > 1 else "mean" if means else "fixed"
+    form: Form = "mean" if means else "fixed"
+    if len(means) > 1:
+        form = "means"
     # The mean of nothing is NaN, and so is any multiple of it: only selecting gives zero.
     return Term(torch.where(weight != 0, loss * weight.float(), 0), weight, form=form, counts=counts)
