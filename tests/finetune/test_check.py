@@ -162,7 +162,7 @@ def test_the_commands_exit_code_is_the_verdict(tmp_path):
 
 
 def room_for(ample, most=1e12):
-    return patch.object(trial, "measure_room", lambda *_: MemoryBudget(ample, most))
+    return patch.object(trial, "measure_budget", lambda *_: MemoryBudget(ample, most))
 
 
 def with_little_memory():
