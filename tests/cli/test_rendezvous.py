@@ -3,7 +3,6 @@
 import base64
 import pickle
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -17,13 +16,13 @@ from phalanx.cli.launch.nodes import Nodes
 from phalanx.cli.launch.rendezvous import Rendezvous
 from phalanx.cli.launch.roles import ProcessCounts
 from phalanx.errors import ClusterError, ConfigError
+from support.ports import free_port
 
 
 @pytest.fixture
 def launcher():
     """Returns a function that connects one node's launcher. Node n has n + 1 workers."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        common = Nodes(port=listener.getsockname()[1], job="a test", timeout=60)
+    common = Nodes(port=free_port(), job="a test", timeout=60)
 
     def connect(count, rank, received=None, **options):
         nodes = replace(common, count=count, rank=rank, **options)

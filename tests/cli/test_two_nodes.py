@@ -13,9 +13,10 @@ FULL = pytest.mark.full
 pytestmark = pytest.mark.timeout(600)
 SUMS = """
 import os, torch
-from phalanx import comm
-world = comm.join_world(120)
-group = comm.connect(world, range(world.size), name="x", device=torch.device("cpu"), transport="auto", timeout=120)
+from phalanx import distributed
+world = distributed.join_world(120)
+cpu = torch.device("cpu")
+group = distributed.connect(world, range(world.size), name="x", device=cpu, transport="auto", timeout=120)
 group.all_reduce(total := torch.full((5000,), 1.0 + world.rank), what="x").wait()
 os.write(1, f"{world.rank} {world.local_rank} {group.transport_name} {total.unique().item():g}\\n".encode())
 group.exchange(None, what="x")
@@ -26,8 +27,8 @@ os.write(1, "{} {} {}\\n".format(*map(os.getenv, ["RANK", "WORLD_SIZE", "GLOO_SO
 """
 LISTENS = """
 import os, psutil, torch
-from phalanx import comm
-world = comm.join_world(120)
+from phalanx import distributed
+world = distributed.join_world(120)
 sockets = psutil.Process(os.getppid() if "PHALANX_ATTEMPT" in os.environ else None).net_connections()
 ours = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 os.write(1, f"{world.rank} {' '.join(sorted(ours))}\\n".encode())

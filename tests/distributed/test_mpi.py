@@ -1,7 +1,6 @@
 """Tasks that have only an MPI launcher's variables, and nodes that have only torchrun's."""
 
 import os
-import socket
 import sys
 from unittest import mock
 
@@ -16,6 +15,7 @@ from phalanx.cli.launch.launcher import place_launch
 from phalanx.cli.launch.nodes import Nodes
 from phalanx.errors import ConfigError
 from phalanx.runtime.mpi import current_mpi_task
+from support.ports import free_port
 from support.ranks import CONTEXT
 from support.slurm import task_variables
 
@@ -59,8 +59,7 @@ def train_as_task(environment, answers):
 
 @pytest.mark.parametrize("launcher", ["Open MPI", "Flux", pytest.param("MPICH", marks=pytest.mark.full)])
 def test_hazard_35_mpis_tasks_train_one_model(launcher):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = {"MASTER_PORT": str(listener.getsockname()[1])}
+    port = {"MASTER_PORT": str(free_port())}
     pipes = [CONTEXT.Pipe() for _ in range(2)]
     places = [variables(launcher, rank, 2, rank, 2) | port for rank in range(2)]
     tasks = [CONTEXT.Process(target=train_as_task, args=(places[rank], pipes[rank][1])) for rank in range(2)]

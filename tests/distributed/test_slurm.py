@@ -1,7 +1,6 @@
 """Tasks that have only the variables in Slurm's manual. tests/cli/real_slurm.sh runs the real thing."""
 
 import os
-import socket
 import time
 from unittest import mock
 
@@ -19,6 +18,7 @@ from phalanx.distributed.slurm import current_step, first_node, seconds_left
 from phalanx.distributed.store import serve_store
 from phalanx.errors import ClusterError, ConfigError
 from phalanx.runtime.device import pick_device
+from support.ports import free_port
 from support.ranks import CONTEXT
 from support.slurm import batch_variables, task_variables
 
@@ -117,11 +117,6 @@ def test_a_step_that_slurm_does_not_describe_is_launched_by_its_flags(export):
         assert place_launch(flags, "--nproc", "remove it") == (2, Nodes())
         with pytest.raises(ConfigError, match="its nodes"):
             place_launch(Flags(nproc="2"), "--nproc", "remove it")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def as_task(variables, function, answers):

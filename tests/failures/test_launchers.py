@@ -98,8 +98,8 @@ def test_under_srun_on_two_nodes(tmp_path):
 def test_a_rank_that_is_killed_at_the_start_is_not_taken_for_a_stop(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(DIES_AT_THE_START)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    code, said = run(*PHALANX, "train", tiny.write_job(tmp_path), "--nproc=2")
-    assert (code, said) == (137, "phalanx: rank 1 was killed by SIGKILL (often for lack of memory)\n")
+    code, said = run(*PHALANX, "train", job := tiny.write_job(tmp_path), "--nproc=2")
+    assert (code, said) == (137, f"starting {job}\nphalanx: rank 1 was killed by SIGKILL (often for lack of memory)\n")
 
 
 def test_restarts_are_bounded_and_counted(tmp_path):

@@ -2,7 +2,6 @@
 
 import bdb
 import os
-import socket
 import sys
 import threading
 import time
@@ -23,6 +22,7 @@ from phalanx.distributed.journal import Journal
 from phalanx.distributed.transports.single_rank import SingleRankTransport
 from phalanx.record import recorder, watchdog
 from phalanx.record.folders import ALARM
+from support.ports import free_port
 
 TIMEOUT, LONG = 1.5, 4.0
 BATCH = torch.ones(2, 4)
@@ -126,9 +126,7 @@ def wait_in_a_barrier(folder, port, work):
 
 @pytest.mark.parametrize(("work", "code"), [(evaluate_alone, 0), (endless_loop, 1)])
 def test_hazard_45_the_scripts_own_barrier_waits_only_while_a_rank_makes_progress(work, code, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    with unwatched(2, tmp_path, wait_in_a_barrier, tmp_path, port, work) as job:
+    with unwatched(2, tmp_path, wait_in_a_barrier, tmp_path, free_port(), work) as job:
         assert job.wait() == [code] * 2, job.said
     assert [(each.kind, each.ranks) for each in examine([str(tmp_path)]).findings] == [("missing_rank", (0,))] * code
     assert ("in endless_loop" in job.said, "warning" in job.said) == (bool(code), False)

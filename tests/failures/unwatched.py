@@ -36,7 +36,7 @@ def _rank(rank, size, folder, env, function, arguments):
     os._exit(code)
 
 
-class Job:
+class UnwatchedJob:
     def __init__(self, folder, processes):
         self._log, self.processes = folder / "log", processes
 
@@ -69,7 +69,7 @@ class Job:
 def unwatched(size, folder, function, *arguments, env=None):
     (folder / "log").touch()
     common = (size, folder, env or {}, function, arguments)
-    job = Job(folder, [CONTEXT.Process(target=_rank, args=(rank, *common)) for rank in range(size)])
+    job = UnwatchedJob(folder, [CONTEXT.Process(target=_rank, args=(rank, *common)) for rank in range(size)])
     for process in job.processes:
         process.start()
     try:

@@ -1,19 +1,14 @@
 """Runs a function on the workers of a job that BytePS's variables describe, with real servers and a scheduler."""
 
 import os
-import socket
 
 import torch.distributed as dist
 
 import phalanx.ps as bps
 from phalanx.errors import Error
-from phalanx.ps.server import schedule, serve
+from phalanx.ps import server
+from support.ports import free_port
 from support.ranks import run_ranks
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def variables(nodes, servers):
@@ -24,7 +19,7 @@ def variables(nodes, servers):
     }
 
 
-def run_job(nodes, local_size, servers, function, *args, env=None, on_server=serve, may_die=False):
+def run_job(nodes, local_size, servers, function, *args, env=None, on_server=server.serve, may_die=False):
     """The workers' results, then the servers' and the scheduler's. An `Error` is a result if processes `may_die`."""
     env = variables(nodes, servers) | {"BYTEPS_LOCAL_SIZE": str(local_size)} | (env or {})
     parts = nodes * local_size, local_size, on_server, may_die, function, args
@@ -39,7 +34,8 @@ def _run_role(workers, local_size, on_server, may_fail, function, args):
     number = dist.get_rank()
     try:
         if number >= workers:
-            return schedule() if number == dist.get_world_size() - 1 else on_server()
+            server._GRACE_SECONDS = 0.5  # the error that the scheduler returns keeps its store open for the others
+            return server.schedule() if number == dist.get_world_size() - 1 else on_server()
         os.environ |= {"DMLC_WORKER_ID": str(number // local_size), "BYTEPS_LOCAL_RANK": str(number % local_size)}
         bps.init()
         try:

@@ -6,11 +6,12 @@ import sys
 from contextlib import ExitStack
 
 import pytest
-from ps.cluster import free_port, variables
+from ps.cluster import variables
 
 from phalanx.cli.launch.roles import ProcessCounts, assign_roles
 from phalanx.errors import ConfigError
 from support.nodes import two_nodes
+from support.ports import free_port
 
 FULL = pytest.mark.full
 pytestmark = pytest.mark.timeout(400)

@@ -12,7 +12,7 @@ from phalanx.ps.values import sum_terms
 from phalanx.runtime import native
 
 SEEDED = settings(max_examples=150, derandomize=True, deadline=None, database=None)
-HOSTS = st.lists(st.integers(0, 7), min_size=1, max_size=10)
+NODES = st.lists(st.integers(0, 7), min_size=1, max_size=10)
 
 
 @SEEDED
@@ -25,7 +25,7 @@ def test_the_shares_load_every_link_equally(n, k):
 
 
 @SEEDED
-@given(HOSTS, HOSTS.map(lambda nodes: nodes[1:]), st.text(max_size=5), st.integers(0, 1 << 22), st.integers(14, 23))
+@given(NODES, NODES.map(lambda nodes: nodes[1:]), st.text(max_size=5), st.integers(0, 1 << 22), st.integers(14, 23))
 def test_parts_cover_a_tensor_once_and_travel_over_links_that_both_ends_know(workers, servers, name, numel, power):
     routes = Routes(workers + servers, len(workers), 1 << power)
     parts = routes.split(name, numel, 4)

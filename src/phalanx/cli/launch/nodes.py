@@ -58,7 +58,8 @@ def find_nodes(flags: Flags, step: "SlurmStep | None") -> Nodes:
     backend = flags.rdzv_backend or "static"
     if backend not in _DEFAULT_PORTS:
         raise ConfigError(f"--rdzv-backend should be static or c10d, not {backend!r}")
-    fewest, count = _parse_nnodes(flags.nnodes or str(len(step.tasks_by_host) if step and not flags.standalone else 1))
+    default_count = len(step.tasks_by_host) if step and not flags.standalone else 1
+    fewest, count = _parse_nnodes(flags.nnodes or str(default_count))
     if flags.standalone and count > 1:
         raise ConfigError(f"--standalone is for one node, and --nnodes is {count}")
     timeout, last_call, is_first = _parse_conf(flags.rdzv_conf or "")
