@@ -1,4 +1,4 @@
-"""Writes config.md: keys, types and defaults from the settings' classes, and meanings from keys.toml."""
+"""Writes reference/config.md from the keys, types and defaults of the config classes, and the meanings in keys.toml."""
 
 import json
 import tomllib
@@ -10,15 +10,18 @@ from phalanx import Config
 from phalanx.config.sections import Section
 from phalanx.finetune.config import ENGINE_DEFAULTS, JobConfig
 
-PAGE, MEANINGS = Path(__file__).with_name("config.md"), Path(__file__).with_name("keys.toml")
+PAGE = Path(__file__).parent / "reference" / "config.md"
+MEANINGS = Path(__file__).with_name("keys.toml")
 
 _TEMPLATE = """\
 # Config keys
 
 <!-- Written by `python docs/keys.py`, from the settings' classes and docs/keys.toml. Edit those, not this page. -->
 
-Settings are YAML or JSON. An unknown key is refused, and the nearest one is named. Numbers that YAML reads in base
-60 or 8, such as `1:30:00` and `0500`, are refused too.
+Settings are YAML or JSON. One error lists all unknown keys and invalid values, also those of overrides. For a misspelt
+or misplaced key it names the right one, and for [another trainer's key](../guide/migrating.md#from-trainer-axolotl-or-llama-factory)
+it names ours. Syntax errors, and conflicts between sections, are reported separately. Numbers that YAML would read in
+base 60 or 8, such as `1:30:00` and `0500`, are refused.
 
 ## The engine
 
@@ -29,8 +32,8 @@ The `config` of an [`Engine`](engine.md) is a `phalanx.Config`, a dict or a file
 
 ## A job
 
-The file of [`phalanx train`](finetune.md) and [`phalanx plan`](plan.md). `key=value` on the command line overrides it.
-Paths are relative to the current folder.
+These are the keys of the file that [`phalanx train`](finetune.md) and [`phalanx plan`](plan.md) read. A `key=value` on
+the command line overrides the file. Paths are relative to the current folder.
 
 {job}
 """

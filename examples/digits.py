@@ -12,20 +12,20 @@ from torch.nn.functional import cross_entropy
 
 import phalanx.ps as bps
 
-BATCH, TEST_ROWS = 64, 360
+BATCH_SIZE, TEST_SIZE = 64, 360
 
 
 def digits():
-    """Training and test rows, as 8 x 8 images and their labels."""
+    """Returns the training set and the test set, each as 8 x 8 images and their labels."""
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     images, labels = images[order].float().view(-1, 1, 8, 8) / 16, labels[order]
-    return (images[TEST_ROWS:], labels[TEST_ROWS:]), (images[:TEST_ROWS], labels[:TEST_ROWS])
+    return (images[TEST_SIZE:], labels[TEST_SIZE:]), (images[:TEST_SIZE], labels[:TEST_SIZE])
 
 
 def batches(images, labels, epoch):
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(epoch))
-    return [(images[rows], labels[rows]) for rows in order.split(BATCH) if len(rows) == BATCH]
+    return [(images[batch], labels[batch]) for batch in order.split(BATCH_SIZE) if len(batch) == BATCH_SIZE]
 
 
 def net(dropout):
@@ -49,16 +49,16 @@ def train(epochs=10, dropout=0.25):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
 
     training, test = digits()
-    mine = slice(bps.rank(), None, bps.size())
+    shard = slice(bps.rank(), None, bps.size())
     for epoch in range(epochs):
         model.train()
         for images, labels in batches(*training, epoch):
             optimizer.zero_grad()
-            cross_entropy(model(images[mine].to(device)), labels[mine].to(device)).backward()
+            cross_entropy(model(images[shard].to(device)), labels[shard].to(device)).backward()
             optimizer.step()
         schedule.step()
         with torch.no_grad():
-            scores, labels = model.eval()(test[0][mine].to(device)), test[1][mine].to(device)
+            scores, labels = model.eval()(test[0][shard].to(device)), test[1][shard].to(device)
         loss = average(cross_entropy(scores, labels).item(), "loss")
         accuracy = average((scores.argmax(1) == labels).float().mean().item(), "accuracy")
         if bps.rank() == 0:

@@ -31,7 +31,7 @@ checkpoints, exported = arguments.folder / "checkpoints", arguments.folder / "mo
 
 text = topics["specialnames"]  # a chapter of Python's own manual
 tokens = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt", verbose=False).input_ids[0]
-rows = tokens.unfold(0, 32, 32)
+sequences = tokens.unfold(0, 32, 32)
 
 torch.manual_seed(0)  # for dropout
 with torch.device("meta"):
@@ -39,7 +39,7 @@ with torch.device("meta"):
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
 with phalanx.Engine(model, optimizer, CONFIG, weights=arguments.model) as engine:
-    loader = engine.loader(rows, batch_size=2, shuffle=True)
+    loader = engine.loader(sequences, batch_size=2, shuffle=True)
     engine.load(checkpoints, missing_ok=True)
     for batch in islice(chain.from_iterable(repeat(loader)), max(arguments.steps - engine.steps, 0)):
         result = engine.train_step({"input_ids": batch, "labels": batch})
@@ -50,9 +50,9 @@ with phalanx.Engine(model, optimizer, CONFIG, weights=arguments.model) as engine
             sys.exit(75)
         if engine.steps % 4 == 0:
             engine.save(checkpoints, keep=1, wait=False)
-    trained = engine.eval_step({"input_ids": rows[:4], "labels": rows[:4]}).loss
+    trained = engine.eval_step({"input_ids": sequences[:4], "labels": sequences[:4]}).loss
     engine.export(exported)
 
 if engine.is_main:
-    reloaded = AutoModelForCausalLM.from_pretrained(exported)(rows[:4], labels=rows[:4]).loss.item()
-    print(f"loss on four rows: {trained:.3f} in the engine, and {reloaded:.3f} after reloading {exported}")
+    reloaded = AutoModelForCausalLM.from_pretrained(exported)(sequences[:4], labels=sequences[:4]).loss.item()
+    print(f"loss on four sequences: {trained:.3f} in the engine, and {reloaded:.3f} after reloading {exported}")

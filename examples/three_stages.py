@@ -1,9 +1,10 @@
-"""Three pipeline stages, with a value that skips the middle one and weights that two stages use.
+"""Three pipeline stages, with a skip connection past the middle one, and weights that two stages share.
 
 Run it alone, or with `phalanx run --nproc 10 examples/three_stages.py`, where seven ranks stay idle.
 """
 
 import argparse
+import math
 import os
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 import phalanx
 
-ROWS, WIDTH = 503, 50
+BATCH_SIZE, WIDTH = 503, 50
 
 
 class ThreeStages(nn.Module):
@@ -37,13 +38,13 @@ def main() -> None:
     options = parser.parse_args()
 
     torch.manual_seed(0)
-    model, x = ThreeStages(), torch.randn(ROWS, WIDTH)
+    model, x = ThreeStages(), torch.randn(BATCH_SIZE, WIDTH)
     target = x.roll(1, dims=1)
     stages = 3 if int(os.environ.get("WORLD_SIZE", "1")) >= 3 else 1
     config = {
         "pipeline": {"size": stages, "shared_params": options.shared_params},
         "data_size": 1,
-        "micro_batch_size": -(-ROWS // options.micro_batches),
+        "micro_batch_size": math.ceil(BATCH_SIZE / options.micro_batches),
     }
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
     with phalanx.Engine(model, optimizer, config, loss_fn=nn.functional.mse_loss) as engine:

@@ -26,9 +26,8 @@ def answers(name):
             [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
         )
         tokens = model.generate(**inputs, max_new_tokens=36, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-        yield tokenizer.decode(tokens, skip_special_tokens=True) + (
-            "" if tokens[-1] == tokenizer.eos_token_id else "..."
-        )
+        answer = tokenizer.decode(tokens, skip_special_tokens=True)
+        yield answer if tokens[-1] == tokenizer.eos_token_id else f"{answer}..."
 
 
 def show(label, text):

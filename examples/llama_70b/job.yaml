@@ -1,5 +1,6 @@
-# Llama-3.3-70B on two hosts of eight 80 GB cards: tensor 8 x sharded 2. Submit it with examples/slurm/train.sbatch.
-# `python benchmarks/capacity.py seventy` prints its model state a rank, and `phalanx train --check` tries its layout.
+# Llama-3.3-70B on two nodes of eight 80 GB GPUs, with tensor parallelism inside each node and ZeRO-3 between them.
+# Submit it with examples/slurm/train.sbatch. `phalanx train --check` compares its layout with plain PyTorch, and
+# `python benchmarks/capacity.py seventy` prints the size of each rank's model state.
 model: meta-llama/Llama-3.3-70B-Instruct
 data: {path: tatsu-lab/alpaca, max_length: 1024, packed: true}
 batch_size: 8
@@ -7,7 +8,7 @@ optimizer: {name: adamw, lr: 2.0e-5}
 output_dir: runs/llama-70b
 engine:
   tensor: {size: 8, sequence_parallel: true}
-  # For longer rows or smaller cards, add offload_optimizer: cpu, which moves all but the parameters to the host.
+  # For longer sequences or smaller GPUs, add offload_optimizer: cpu, which keeps only the parameters on the GPU.
   zero: {stage: 3}
   precision: bf16
   activation_checkpointing: true

@@ -1,18 +1,18 @@
 #!/bin/bash
-# Fine-tunes on two hosts, with a task for each rank:
+# Fine-tunes on two nodes, with one task for each rank:
 #
 #   sbatch examples/slurm/train.sbatch job.yaml [key=value ...]
 #   sbatch --ntasks-per-node=8 --gpus-per-node=8 --cpus-per-task=8 examples/slurm/train.sbatch job.yaml
 #
-# Submit it with `phalanx` on the PATH, and with the job's output_dir on a file system that every host mounts.
-# Exit code 75 means that the job saved ahead of its time limit: submit it again to go on.
+# Submit it with `phalanx` on the PATH, and with the job's output_dir on a file system that every node mounts.
+# Exit code 75 means that the job saved a checkpoint before its time limit. Submit it again to resume.
 #
 #SBATCH --job-name=phalanx
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --time=04:00:00
 
-# srun answers a SIGTERM of its own by killing the tasks, so this shell stays to take the one for the batch script.
+# srun kills the tasks if it gets SIGTERM itself, so this shell stays alive to absorb the batch script's SIGTERM.
 trap : TERM
 
 # Slurm leaves the other tasks running when one fails; --wait ends them a minute later. --kill-on-bad-exit would

@@ -2,25 +2,18 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
-from markdown_it import MarkdownIt
+from manual_pages import PAGES, README, REFERENCE, ROOT, inline_tokens, page_id, tokens
 
 from phalanx.checkpoint import catalog
 from phalanx.record import ring
 
-ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 KEYS = runpy.run_path(str(ROOT / "docs" / "keys.py"))
 
 
-def tokens(page):
-    return MarkdownIt().enable("table").parse(page.read_text("utf-8"))
-
-
 def anchors(page):
-    """As GitHub makes them."""
+    """Returns the anchors that GitHub gives to a page's headings."""
     found, parsed = set(), tokens(page)
     for heading in (parsed[index + 1] for index, token in enumerate(parsed) if token.type == "heading_open"):
         slug = re.sub(r"[^\w -]", "", "".join(part.content for part in heading.children).lower()).replace(" ", "-")
@@ -30,8 +23,7 @@ def anchors(page):
 
 
 def links(page):
-    parts = (part for token in tokens(page) for part in token.children or ())
-    targets = (part.attrs.get("href") or part.attrs.get("src") for part in parts)
+    targets = (part.attrs.get("href") or part.attrs.get("src") for part in inline_tokens(page))
     return [target for target in targets if target and not re.match(r"\w+:", target)]
 
 
@@ -44,7 +36,7 @@ def broken_links(page):
     return [link for link in links(page) if not resolves(link)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_every_link_and_anchor_resolves(page):
     assert broken_links(page) == []
 
@@ -59,7 +51,7 @@ def test_a_broken_link_or_anchor_is_found(tmp_path):
 
 
 def test_the_readme_leads_to_every_page():
-    assert set(PAGES[1:]) <= {ROOT / link for link in links(PAGES[0])}
+    assert set(PAGES) - {README} <= {ROOT / link for link in links(README)}
 
 
 def test_the_page_of_keys_is_fresh():
@@ -76,5 +68,5 @@ def test_keys_and_meanings_must_pair_up(change, message):
 
 
 def test_the_versions_of_the_stored_formats_are_the_codes():
-    stated = re.findall(r"^\| \[(\w+)\]\(#\w+\) \| (\d+) \|", (ROOT / "docs/formats.md").read_text("utf-8"), re.M)
+    stated = re.findall(r"^\| \[(\w+)\]\(#\w+\) \| (\d+) \|", (REFERENCE / "formats.md").read_text("utf-8"), re.M)
     assert stated == [("checkpoint", str(catalog.FORMAT)), ("record", str(ring.FORMAT))]

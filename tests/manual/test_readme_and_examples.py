@@ -1,26 +1,27 @@
-"""The README's code as written, and the examples that no other test runs. A tiny model takes the hub model's name."""
+"""Runs the code of the README, the guide and the examples as written. A tiny model takes the Hub model's name."""
 
+import contextlib
+import io
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from finetune import tiny
-from markdown_it import MarkdownIt
+from manual_pages import GUIDE, README, ROOT, code_blocks, commands, files
 from safetensors.torch import load_file
 
+from phalanx.cli.jobs import open_job
+from support.ranks import run_ranks
 from support.slurm import batch_variables, task_variables
 
-ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCKS = [token for token in MarkdownIt().parse((ROOT / "README.md").read_text("utf-8")) if token.type == "fence"]
-COMMANDS = [line for block in BLOCKS if block.info == "sh" for line in block.content.splitlines()]
-FILES = {block.content.splitlines()[0].removeprefix("# "): block.content for block in BLOCKS if block.info != "sh"}
+COMMANDS, FILES = commands(README), files(README)
 
 
 def write_program(path, text):
@@ -55,10 +56,11 @@ def assert_trained(base, trained):
 
 
 def test_the_tests_here_cover_the_readmes_blocks():
-    assert list(FILES) == ["train.py", "job.yaml"]
+    assert list(FILES) == ["job.yaml", "train.py"]
+    assert list(FILES.values()) == code_blocks(README, "yaml", "python")
     assert [" ".join(command.split()[:2]) for command in COMMANDS] == [
         *("make demo", "make test"),
-        *(f"phalanx {name}" for name in ("run", "plan", "train", "report", "doctor")),
+        *(f"phalanx {name}" for name in ("plan", "train", "report", "doctor", "run")),
     ]
 
 
@@ -99,7 +101,77 @@ def test_the_batch_script_trains_as_a_task_of_srun(shell, tmp_path):
     assert_trained(tmp_path / "base", tmp_path / "out" / "model")
 
 
-def test_every_example_is_named_by_a_test():
-    sources = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/**/test_*.py"))
-    named = set(re.findall(r'(?:"examples"|EXAMPLES) / "([\w.]+)"', sources))
-    assert {path.name for path in EXAMPLES.glob("[a-z]*")} <= named
+def run_script(folder, script, *arguments):
+    """Runs a script as `__main__` on one rank, and returns what it printed."""
+    os.chdir(folder)
+    sys.path.insert(0, str(folder))
+    sys.argv = [str(script), *arguments]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(script), run_name="__main__")
+    return printed.getvalue()
+
+
+@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda script: script.name)
+def test_every_example_script_runs_and_prints_a_finite_loss(script, tmp_path):
+    arguments = ["--epochs", "1"] if script.name == "digits.py" else []
+    if script.name == "gpt2_offload.py":
+        arguments = ["out", "--steps", "1", "--model", tiny.save(tmp_path / "base", "gpt2")]
+    [printed] = run_ranks(1, run_script, tmp_path, script, *arguments)
+    assert re.search(r"loss(es:)? \d+\.\d+", printed), printed
+    assert not re.search(r"\b(nan|inf)\b", printed), printed
+
+
+@pytest.mark.parametrize("job", sorted(EXAMPLES.glob("**/*.yaml")), ids=lambda job: job.parent.name)
+def test_every_example_job_is_valid(job):
+    assert open_job(str(job), []).remarks == []
+
+
+def test_no_example_escapes_the_tests_above():
+    others = {path for path in EXAMPLES.glob("**/*.*") if path.suffix not in (".yaml", ".pyc")}
+    tested_by_name = {EXAMPLES / name for name in ("demo/demo.py", "demo/questions.jsonl", "slurm/train.sbatch")}
+    assert others - set(EXAMPLES.glob("*.py")) == tested_by_name
+
+
+def write_files(page, folder):
+    for name, text in files(page).items():
+        (folder / name).write_text(text)
+
+
+def test_the_guides_job_is_valid(tmp_path):
+    write_files(GUIDE / "finetune.md", tmp_path)
+    assert open_job(str(tmp_path / "job.yaml"), []).job.output_dir == "runs/first"
+
+
+@pytest.mark.full
+def test_the_guides_first_fine_tune_ends_with_a_model_that_answers(shell, tmp_path):
+    tiny.save(tmp_path / MODEL, max_position_embeddings=512)
+    shutil.copy(EXAMPLES / "demo" / "questions.jsonl", tmp_path / "train.jsonl")
+    write_files(GUIDE / "finetune.md", tmp_path)
+    preview, _, report = (shell(command) for command in commands(GUIDE / "finetune.md"))
+    assert "trained > " in preview
+    assert "runs/first/report.html" in report
+    assert_trained(tmp_path / MODEL, tmp_path / "runs/first/model")
+    assert "assistant" in shell(f'"{sys.executable}" generate.py')
+
+
+def test_the_guides_script_learns_and_a_second_run_resumes_at_its_end(tmp_path):
+    write_files(GUIDE / "script.md", tmp_path)
+    printed, silent = run_ranks(2, run_script, tmp_path, "train.py")
+    first, _, last = map(float, re.findall(r"validation loss (\S+)", printed))
+    assert last < first / 2
+    assert silent == ""
+    trained = (tmp_path / "trained" / "model.safetensors").read_bytes()
+    assert run_ranks(1, run_script, tmp_path, "train.py") == [""]
+    assert (tmp_path / "trained" / "model.safetensors").read_bytes() == trained
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_a_migrated_script_ends_with_the_weights_of_the_original(wrapper, shell, tmp_path):
+    write_files(GUIDE / "migrating.md", tmp_path)
+    shell(f"phalanx run --nproc 2 {wrapper}_before.py")
+    run_ranks(2, run_script, tmp_path, f"{wrapper}_after.py")
+    before = torch.load(tmp_path / f"{wrapper}_before.pt")
+    after = load_file(tmp_path / f"{wrapper}_after" / "model.safetensors")
+    torch.testing.assert_close(after, dict(before), rtol=0, atol=1e-5)
+    initial = runpy.run_path(str(tmp_path / "problem.py"))["model"].state_dict()
+    assert all((initial[name] - after[name]).abs().max() > 1e-3 for name in initial)
