@@ -18,12 +18,17 @@ from phalanx.finetune.config import JobConfig
 KEYS = runpy.run_path(str(ROOT / "docs" / "keys.py"))
 DEVELOPER_PAGES = [REFERENCE / name for name in ("architecture.md", "extending.md", "testing.md")]
 SOURCE_FOLDERS = ("src", "tests", "docs", "examples", "benchmarks", "native", "tools")
-# The classes of other projects that the manual mentions.
-FOREIGN_CLASSES = re.findall(r"\w+", """
-FOREIGN_HERE
-""")
-# Keys of DeepSpeed and torchtune, and attributes, that look like keys of ours.
-FOREIGN_KEYS = {"optimizer.type", "optimizer.fused", "optimizer.step"}
+# What the manual mentions that looks like a class of ours, and is not.
+FOREIGN_NAMES = """
+Adam AdamW AutoModelForCausalLM AveragedModel CPUOffloadOptimizer CPUOffloadPolicy ChildFailedError CustomReducer
+DataLoader DistributedSampler ForCausalLM FullModelHFCheckpointer GradScaler ImportError KeyboardInterrupt LRRangeTest
+Lamb LossWrapper MixedPrecisionPolicy Muon MultiUseParameterConfig OneCycle PagedAdamW PeftModel Pipe PipelineDriver1F1B
+PipelineDriverFillDrain PipelineModule PipelineStage Schedule1F1B ScheduleDualPipeV ScheduleGPipe
+ScheduleInterleaved1F1B ScheduleInterleavedZeroBubble ScheduleLoopedBFS ScheduleZBVZeroBubble SplitPoint SyntaxError
+TensorChunkSpec Text TorchFunctionMode WarmupCosineLR WarmupDecayLR WarmupLR
+"""
+# The same for dotted keys.
+FOREIGN_KEYS = {"optimizer.type", "optimizer.fused", "optimizer.step", "schedule.step", "zero.Init", "log.txt"}
 
 
 @cache
@@ -57,10 +62,12 @@ def is_missing(span, is_for_developers):
         return not any(any(base.glob(span)) for base in (ROOT, ROOT / "src" / "phalanx"))
     if match := re.fullmatch(r"([A-Z][A-Z0-9]*[a-z]\w*)(?:\.(\w+))?(?:\(.*\))?", span):
         name, member = match.groups()
-        if name in FOREIGN_CLASSES:
+        if name in FOREIGN_NAMES.split():
             return False
-        return name not in definitions() or bool(member and member not in definitions()[name])
-    if is_for_developers and (match := re.fullmatch(r"(\w+)\(\)|(test_\w+)", span)):
+        if member:
+            return member not in definitions().get(name, ())
+        return name not in definitions() and name not in definitions()[""]
+    if is_for_developers and (match := re.fullmatch(r"(\w+)\(\)|(test_\w+|_[A-Z_]+)", span)):
         return (match[1] or match[2]) not in definitions()[""]
     return False
 

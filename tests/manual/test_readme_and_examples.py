@@ -12,10 +12,11 @@ import sys
 import pytest
 import torch
 from finetune import tiny
-from manual_pages import GUIDE, README, ROOT, code_blocks, commands, files
+from manual_pages import GUIDE, README, REFERENCE, ROOT, code_blocks, commands, files
 from safetensors.torch import load_file
 
 from phalanx.cli.jobs import open_job
+from phalanx.parallel.pipeline.schedule import Costs, StageGraph, orders, pipeline_training, verify
 from support.ranks import run_ranks
 from support.slurm import batch_variables, task_variables
 
@@ -158,11 +159,22 @@ def test_the_guides_script_learns_and_a_second_run_resumes_at_its_end(tmp_path):
     write_files(GUIDE / "script.md", tmp_path)
     printed, silent = run_ranks(2, run_script, tmp_path, "train.py")
     first, _, last = map(float, re.findall(r"validation loss (\S+)", printed))
-    assert last < first / 2
+    assert last < first < 0.2  # the targets have a variance of 0.43
     assert silent == ""
     trained = (tmp_path / "trained" / "model.safetensors").read_bytes()
     assert run_ranks(1, run_script, tmp_path, "train.py") == [""]
     assert (tmp_path / "trained" / "model.safetensors").read_bytes() == trained
+
+
+def test_the_schedule_that_the_manual_adds_compiles_and_verifies(monkeypatch):
+    function, entry, *_ = code_blocks(REFERENCE / "extending.md", "python")
+    scope = dict(vars(orders))
+    exec(function, scope)
+    monkeypatch.setitem(orders.SCHEDULES, "eager", eval(f"{{{entry}}}", scope)["eager"])
+    graph, costs = StageGraph((0, 1, 2)), Costs((1, 1, 1), (2, 2, 2), (0, 0, 0))
+    programs = pipeline_training("eager", graph, 6, costs)
+    verify(programs, graph, 6)
+    assert programs != pipeline_training("1f1b", graph, 6, costs)
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
