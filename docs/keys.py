@@ -19,9 +19,9 @@ _TEMPLATE = """\
 <!-- Written by `python docs/keys.py`, from the settings' classes and docs/keys.toml. Edit those, not this page. -->
 
 Settings are YAML or JSON. One error lists all unknown keys and invalid values, also those of overrides. For a misspelt
-or misplaced key it names the right one, and for [another trainer's key](../guide/migrating.md#from-trainer-axolotl-or-llama-factory)
-it names ours. Syntax errors, and conflicts between sections, are reported separately. Numbers that YAML would read in
-base 60 or 8, such as `1:30:00` and `0500`, are refused.
+or misplaced key it names the right one, and for another trainer's key it names ours. Syntax errors, and conflicts
+between sections, are reported separately. Numbers that YAML would read in base 60 or 8, such as `1:30:00` and `0500`,
+are refused.
 
 ## The engine
 

@@ -65,6 +65,7 @@ def test_the_tests_here_cover_the_readmes_blocks():
     ]
 
 
+@pytest.mark.slow
 def test_the_readmes_script_learns(shell, tmp_path):
     [printed] = follow_readme(shell, tmp_path, "train.py", "run")
     losses = [float(loss) for loss in re.findall(r"\d\.\d+(?=\d\.|\s)", printed)]  # two ranks' lines may run together
@@ -73,6 +74,7 @@ def test_the_readmes_script_learns(shell, tmp_path):
     assert load_file(tmp_path / "trained" / "model.safetensors")["0.weight"].shape == (64, 16)
 
 
+@pytest.mark.slow
 def test_the_readmes_job_is_planned_trained_drawn_and_examined(shell, tmp_path):
     tiny.save(tmp_path / MODEL, max_position_embeddings=512)
     shutil.copy(EXAMPLES / "demo" / "questions.jsonl", tmp_path / "train.jsonl")
@@ -83,6 +85,7 @@ def test_the_readmes_job_is_planned_trained_drawn_and_examined(shell, tmp_path):
     assert verdict.startswith("healthy")
 
 
+@pytest.mark.slow
 def test_the_demo_answers_before_and_after(shell, tmp_path):
     tiny.save(tmp_path / MODEL, max_position_embeddings=512)
     shutil.copytree(EXAMPLES / "demo", tmp_path / "examples" / "demo")  # it writes beside its examples/
@@ -92,6 +95,7 @@ def test_the_demo_answers_before_and_after(shell, tmp_path):
     assert_trained(tmp_path / MODEL, tmp_path / "runs/demo/model")
 
 
+@pytest.mark.slow
 def test_the_batch_script_trains_as_a_task_of_srun(shell, tmp_path):
     """This srun starts one task. tests/cli/real_slurm.sh has a real one."""
     variables = " ".join(f"{name}='{value}'" for name, value in task_variables(0, [1], "localhost").items())
@@ -143,7 +147,7 @@ def test_the_guides_job_is_valid(tmp_path):
     assert open_job(str(tmp_path / "job.yaml"), []).job.output_dir == "runs/first"
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_guides_first_fine_tune_ends_with_a_model_that_answers(shell, tmp_path):
     tiny.save(tmp_path / MODEL, max_position_embeddings=512)
     shutil.copy(EXAMPLES / "demo" / "questions.jsonl", tmp_path / "train.jsonl")
@@ -177,6 +181,7 @@ def test_the_schedule_that_the_manual_adds_compiles_and_verifies(monkeypatch):
     assert programs != pipeline_training("1f1b", graph, 6, costs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_a_migrated_script_ends_with_the_weights_of_the_original(wrapper, shell, tmp_path):
     write_files(GUIDE / "migrating.md", tmp_path)
