@@ -15,9 +15,10 @@ from phalanx.finetune.data.packing import IGNORED, collate, pack
 from phalanx.finetune.data.tokens import Example
 from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft import head
-from phalanx.finetune.tasks.sft.causal_lm_loss import CausalLMLoss
+from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.finetune.tasks.sft.probes import isolates_documents, probe_head
-from phalanx.parallel.tensor.logits import VocabParallelLogits, VocabShard
+from phalanx.parallel.tensor import VocabShard
+from phalanx.parallel.tensor.logits import VocabParallelLogits
 
 MODELS = {
     "plain": ("llama", {}),
@@ -170,7 +171,9 @@ def test_a_head_that_cannot_be_chunked_keeps_its_logits():
 
 
 def test_such_a_heads_logits_stay_split_over_a_tensor_group(monkeypatch):
-    monkeypatch.setattr("phalanx.parallel.tensor.logits.join", lambda part, *_: part)  # as in a group of one
+    monkeypatch.setattr(
+        "phalanx.parallel.tensor.vocabulary.gather_from_tp", lambda part, *_: part
+    )  # as in a group of one
     local, labels = torch.randn(2, 3, 7, requires_grad=True), torch.tensor([[1, IGNORED, 6], [IGNORED, 0, 2]])
     logits = VocabParallelLogits.of(local, VocabShard(SimpleNamespace(size=1, rank=0), 7))
     total, _ = CausalLMLoss(tiny.model(), LossOptions())(SimpleNamespace(logits=logits), {"labels": labels})

@@ -11,7 +11,7 @@ from phalanx import Loss
 from phalanx.cli.rank import run_job
 from phalanx.finetune import preparation
 from phalanx.finetune.data.packing import collate
-from phalanx.finetune.tasks.sft.causal_lm_loss import CausalLMLoss
+from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.finetune.tasks.sft.reference import CausalLMReferenceLoss
 from phalanx.finetune.tasks.sft.task import SFTTask
 from support.ranks import run_ranks

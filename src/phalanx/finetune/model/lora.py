@@ -8,13 +8,10 @@ import torch
 from phalanx.errors import ConfigError, first_line
 from phalanx.finetune.config import LoraConfig
 from phalanx.finetune.tasks.interface import Task
-from phalanx.finetune.tasks.sft.task import SFTTask
-
-SFT = SFTTask()
 
 
 def with_adapter(
-    model: Any, lora: LoraConfig, task: Task = SFT, tokens: Sequence[int] = (), revision: str | None = None
+    model: Any, lora: LoraConfig, task: Task, tokens: Sequence[int] = (), revision: str | None = None
 ) -> Any:
     """Wraps the model with peft. The adapter also trains the embeddings of `tokens`. `revision` is the hub's."""
     import peft  # it takes seconds, which other jobs are spared

@@ -18,11 +18,9 @@ from phalanx.checkpoint.hf.rate_limit import retrying_rate_limits
 from phalanx.errors import ConfigError, first_line
 from phalanx.finetune.hub import hub_answers
 from phalanx.finetune.tasks.interface import Task
-from phalanx.finetune.tasks.sft.task import SFTTask
 from phalanx.record import recorder
 
 DEFAULT_LENGTH = 512
-SFT = SFTTask()
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class ModelSource:
     config: Any
     fingerprint: int  # of config.json as it is written; the parsed config changes with transformers' version
     tokenizer: Any
-    task: Task = SFT  # which gives the model's class
+    task: Task  # which gives the model's class
     folder: Path = Path()  # where the files are: its own, or a snapshot in the hub's cache
     revision: str | None = None  # on the hub
     is_online: bool = False
@@ -69,7 +67,7 @@ class ModelSource:
         return model.train()
 
 
-def open_source(name: str, may_download: bool, task: Task = SFT) -> ModelSource:
+def open_source(name: str, may_download: bool, task: Task) -> ModelSource:
     folder = os.path.expanduser(name)  # pathlib would raise for an unknown user, or a folder that may not be read
     if is_folder := os.path.isdir(folder):
         if not os.path.isfile(os.path.join(folder, "config.json")):
@@ -109,7 +107,7 @@ def open_source(name: str, may_download: bool, task: Task = SFT) -> ModelSource:
     return ModelSource(name, config, fingerprint, tokenizer, task, cached.parent, cached.parent.name, online)
 
 
-def why_untrainable(config: Any, task: Task = SFT) -> str | None:
+def why_untrainable(config: Any, task: Task) -> str | None:
     """Returns why such a model cannot be trained, in words that follow its name."""
     if obstacle := task.why_untrainable(config):
         return obstacle

@@ -12,8 +12,8 @@ from phalanx.finetune.data.examples import ExampleReader
 from phalanx.finetune.data.packing import IGNORED, Collated, PackedSequences, Row, collate, leave_unpacked, pack
 from phalanx.finetune.data.store import Examples
 from phalanx.finetune.tasks.interface import LossOptions, ProbeResults, ReadFp32, Task
-from phalanx.finetune.tasks.sft.causal_lm_loss import CausalLMLoss
 from phalanx.finetune.tasks.sft.head import LogitTransform
+from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.finetune.tasks.sft.probes import isolates_documents, probe_head, takes_positions
 from phalanx.finetune.tasks.sft.reference import CausalLMReferenceLoss
 
