@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-HOST, FRAMES, CULPRIT = 8, 30, 21
+NODE, FRAMES, CULPRIT = 8, 30, 21
 FAULT = "[rank21]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
 # A child's peak memory starts from its parent's, so a small process stands between.
 MEASURE = """
@@ -43,7 +43,7 @@ def examine(label: str, path: Path, kind: str) -> float:
 
 
 def entries_of(count: int, *, with_frames: bool) -> list[dict[str, Any]]:
-    """A wrapped ring in schema 2.10: three collectives in a host's group, then one in the whole job's."""
+    """A wrapped ring in schema 2.10: three collectives in a node's group, then one in the whole job's."""
     frames = [{"name": f"call_{n}", "filename": f"/job/model/part_{n}.py", "line": n} for n in range(2 * FRAMES)]
     entries, sequences = [], [5000, 15000]
     for index in range(count):
@@ -76,20 +76,20 @@ def entries_of(count: int, *, with_frames: bool) -> list[dict[str, Any]]:
 
 
 def write_dumps(folder: Path, ranks: int, count: int, *, as_json: bool = False) -> None:
-    """The culprit stops two collectives early. Its host waits for it, and all other hosts wait for that one."""
+    """The culprit stops two collectives early. Its node waits for it, and all other nodes wait for that one."""
     entries = entries_of(count, with_frames=not as_json)  # torch's JSON has no frames
     everyone = str(list(range(ranks)))
     for rank in range(ranks):
-        host = rank // HOST
-        group = (str(1 + host), "tensor")
+        node = rank // NODE
+        group = (str(1 + node), "tensor")
         for index, entry in enumerate(entries):
             entry["process_group"] = group if entry["pg_id"] else entry["process_group"]
             if index >= count - 2:
-                is_done = index == count - 2 and host != CULPRIT // HOST
+                is_done = index == count - 2 and node != CULPRIT // NODE
                 entry.update(retired=is_done, state="completed" if is_done else "scheduled")
         config = {
             "0": {"name": "0", "desc": "default_pg", "ranks": everyone},
-            group[0]: {"name": group[0], "desc": "tensor", "ranks": str(list(range(host * HOST, (host + 1) * HOST)))},
+            group[0]: {"name": group[0], "desc": "tensor", "ranks": str(list(range(node * NODE, (node + 1) * NODE)))},
         }
         dump = {"version": "2.10", "pg_config": config, "entries": entries[:-2] if rank == CULPRIT else entries}
         data = (
@@ -107,30 +107,30 @@ def time_dumps(ranks: int, count: int, *, as_json: bool = False) -> float:
         return examine(label, Path(folder), "missing_rank")
 
 
-def mixed_line(number: int, dice: random.Random) -> str:
+def mixed_line(number: int, rng: random.Random) -> str:
     if number % 50 == 0:
-        return megatron_line(number // 50, dice)
+        return megatron_line(number // 50, rng)
     if number % 2:
-        return f"node{number % 64}:7:9 [3] NCCL INFO AllReduce: opCount {number:x} comm 0x{dice.getrandbits(48):x}\n"
+        return f"node{number % 64}:7:9 [3] NCCL INFO AllReduce: opCount {number:x} comm 0x{rng.getrandbits(48):x}\n"
     return f"[rank{number % 512}]: [2025-01-01 10:00:{number % 60:02}] [INFO] [timer.py:260:stop] samples {number}\n"
 
 
-def megatron_line(step: int, dice: random.Random) -> str:
+def megatron_line(step: int, rng: random.Random) -> str:
     return (
-        f" iteration {step:8}/99999999 | elapsed time per iteration (ms): 812.4 | lm loss: {2 + dice.random() / 9:.6E} "
+        f" iteration {step:8}/99999999 | elapsed time per iteration (ms): 812.4 | lm loss: {2 + rng.random() / 9:.6E} "
         "| loss scale: 1.0 | grad norm: 0.512 | number of skipped iterations:   0 | number of nan iterations:   0 |\n"
     )
 
 
-def bar_line(step: int, dice: random.Random) -> str:
-    return f"\r1|{step}|Loss: {2 + dice.random() / 9}: 9%|█▊        | {step}/99999999 [02:13<14:58, 1.27s/it]"
+def bar_line(step: int, rng: random.Random) -> str:
+    return f"\r1|{step}|Loss: {2 + rng.random() / 9}: 9%|█▊        | {step}/99999999 [02:13<14:58, 1.27s/it]"
 
 
 WORDS = ["".join(random.Random(n).choices(string.ascii_lowercase, k=2 + n % 8)) for n in range(5000)]
 
 
-def prose_line(number: int, dice: random.Random) -> str:
-    return f"sample {number}: {' '.join(dice.choices(WORDS, k=24))}\n"
+def prose_line(number: int, rng: random.Random) -> str:
+    return f"sample {number}: {' '.join(rng.choices(WORDS, k=24))}\n"
 
 
 LOGS = {
@@ -142,11 +142,11 @@ LOGS = {
 
 
 def time_log(name: str, line: Callable[[int, random.Random], str], size: float) -> None:
-    dice, number = random.Random(0), 1
+    rng, number = random.Random(0), 1
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "job.log")).open("wb") as file:
             while file.tell() < size:
-                file.write("".join(line(each, dice) for each in range(number, number + 10000)).encode())
+                file.write("".join(line(each, rng) for each in range(number, number + 10000)).encode())
                 number += 10000
             file.write(f"\n{FAULT}".encode())
         examine(f"{size / 1e9:g} GB log: {name}", path, "cuda_oom")

@@ -55,7 +55,7 @@ def test_real_runs_at_small_batch_sizes_are_quiet_from_any_step_and_flagged_if_r
         assert at - LASTING < rise.step <= at + 1
 
 
-def test_the_losses_alone_cannot_tell_harder_rows_from_a_divergence():
+def test_the_losses_alone_cannot_tell_harder_samples_from_a_divergence():
     assert [rise.step for rise in rises(RUNS["easy, then hard"]["losses"]).values()] == [23]
 
 

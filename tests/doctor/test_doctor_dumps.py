@@ -20,7 +20,7 @@ pytestmark = pytest.mark.timeout(120)
 GROUPS = {"0": [0, 1, 2, 3, 4, 5], "1": [0, 1, 2], "2": [3, 4, 5], "3": [0, 3], "4": [1, 4], "5": [2, 5]}
 
 
-class Job:
+class NcclJob:
     """Six ranks' rings, as NCCL's process group fills them."""
 
     def __init__(self, steps=3):
@@ -51,13 +51,26 @@ class Job:
             ring.append(entry)
         return self
 
-    def write(self, folder, form="pickle", keep=2000):
+    def write(self, folder, form="pickle", keep=2000, only_active=False):
+        """With `only_active` a dump holds counters and unfinished entries, as when torch writes it on a timeout."""
         for rank, ring in self.rings.items():
             config = {name: {"name": name, "ranks": str(ranks)} for name, ranks in GROUPS.items() if rank in ranks}
             dump = {"version": "2.10", "pg_config": config, "entries": ring[-keep:]}
+            if only_active:
+                dump |= {"pg_status": counters(ring), "entries": [each for each in ring if not each["retired"]]}
             data = json.dumps(dump).encode() if form == "json" else pickle.dumps(dump, protocol=2)
             (folder / f"nccl_trace_rank_{rank}").write_bytes(data)
         return folder
+
+
+def counters(ring):
+    status = {}
+    for entry in ring:
+        group = status.setdefault(str(entry["pg_id"]), {"last_completed_collective": -1})
+        group["last_enqueued_collective"] = entry["collective_seq_id"]
+        if entry["retired"]:
+            group["last_completed_collective"] = entry["collective_seq_id"]
+    return status
 
 
 def first(folder):
@@ -67,7 +80,7 @@ def first(folder):
 
 def stalled(culprit, steps=3):
     """The others issue a whole step, and finish what needs no rank that waits."""
-    job, stuck = Job(steps), {culprit}
+    job, stuck = NcclJob(steps), {culprit}
     for group in "123450":
         is_blocked = not stuck.isdisjoint(GROUPS[group])
         job.issue(group, on=[rank for rank in GROUPS[group] if rank != culprit], done=not is_blocked)
@@ -80,7 +93,26 @@ def stalled(culprit, steps=3):
 def test_waiting_is_followed_across_groups(tmp_path, form, keep):
     for culprit in range(6):
         assert first(stalled(culprit).write(tmp_path, form, keep)) == ("missing_rank", [culprit])
-    assert examine([Job().write(tmp_path, form, keep)]).status == "healthy"
+    assert examine([NcclJob().write(tmp_path, form, keep)]).status == "healthy"
+
+
+def test_dumps_of_only_the_unfinished_operations(tmp_path):
+    assert examine([NcclJob().write(tmp_path, only_active=True)]).status == "healthy"
+    for culprit in range(6):
+        (finding,) = examine([stalled(culprit).write(tmp_path, only_active=True)]).findings
+        assert (finding.kind, finding.ranks) == ("missing_rank", (culprit,))
+        assert finding.evidence[-1].text == "no operation is open"
+
+
+def test_two_ranks_whose_watchdogs_stopped_before_their_last_operations_finished(tmp_path):
+    """Their peers finished those operations with them, so they wait for nobody."""
+    job = NcclJob()
+    for group, culprit in (("1", 1), ("2", 5)):
+        for _ in range(2):
+            job.issue(group, on=[culprit]).issue(group, on=set(GROUPS[group]) - {culprit}, done=True)
+    job.issue("0", "all_to_all", on=[0, 2, 3, 4])
+    for only_active in (False, True):
+        assert first(job.write(tmp_path, only_active=only_active)) == ("missing_rank", [1, 5])
 
 
 @pytest.mark.parametrize("left", [None, 0, 1, 0.5])
@@ -98,57 +130,63 @@ def test_one_dump_of_many_blames_nobody(tmp_path):
 
 
 def test_a_lost_dump_of_a_job_that_is_not_stuck_is_no_problem(tmp_path):
-    (Job().write(tmp_path) / "nccl_trace_rank_2").unlink()
+    (NcclJob().write(tmp_path) / "nccl_trace_rank_2").unlink()
     assert examine([tmp_path]).status == "unknown"
 
 
 @pytest.mark.parametrize("odd", [{"name": "broadcast"}, {"size": 9}, {"dtype": "Half"}])
 def test_a_rank_that_issues_something_else(tmp_path, odd):
-    job = Job().issue("0", on=[0, 1, 2, 3, 5]).issue("0", on=[4], **odd)
+    job = NcclJob().issue("0", on=[0, 1, 2, 3, 5]).issue("0", on=[4], **odd)
     assert first(job.write(tmp_path)) == ("collective_mismatch", [4])
 
 
 def test_shapes_may_differ_in_an_all_to_all(tmp_path):
-    job = Job().issue("3", "all_to_all", on=[0], done=True).issue("3", "all_to_all", on=[3], size=5, done=True)
+    job = NcclJob().issue("3", "all_to_all", on=[0], done=True).issue("3", "all_to_all", on=[3], size=5, done=True)
     assert examine([job.write(tmp_path)]).status == "healthy"
 
 
 def test_a_rank_that_takes_two_groups_in_the_other_order(tmp_path):
-    job = Job().issue("0", on=[1]).issue("1").issue("0", on=[0, 2, 3, 4, 5])
+    job = NcclJob().issue("0", on=[1]).issue("1").issue("0", on=[0, 2, 3, 4, 5])
     assert first(job.write(tmp_path)) == ("collective_mismatch", [1])
 
 
 def test_an_operation_that_all_are_in(tmp_path):
-    assert first(Job().issue("0").write(tmp_path)) == ("timeout", [])
-    job = Job().issue("0", on=[0, 1, 3, 4, 5], state="started").issue("0", on=[2])
+    assert first(NcclJob().issue("0").write(tmp_path)) == ("timeout", [])
+    job = NcclJob().issue("0", on=[0, 1, 3, 4, 5], state="started").issue("0", on=[2])
     assert first(job.write(tmp_path)) == ("missing_rank", [2])
 
 
 def test_a_retired_operation_that_a_rank_lacks_failed_unless_it_completed(tmp_path):
-    assert first(Job().issue("1", on=[0, 1], done=True).write(tmp_path)) == ("missing_rank", [2])
-    assert examine([Job().issue("1", on=[0, 1], done=True, state="completed").write(tmp_path)]).status == "healthy"
+    assert first(NcclJob().issue("1", on=[0, 1], done=True).write(tmp_path)) == ("missing_rank", [2])
+    assert examine([NcclJob().issue("1", on=[0, 1], done=True, state="completed").write(tmp_path)]).status == "healthy"
 
 
 def test_groups_that_were_made_anew(tmp_path):
-    job = Job(5)
-    for rank, ring in Job(2).rings.items():
+    job = NcclJob(5)
+    for rank, ring in NcclJob(2).rings.items():
         job.rings[rank] += ring
     assert examine([job.write(tmp_path)]).status == "healthy"
 
 
 def test_transfers(tmp_path):
-    unposted = Job().issue("4", "recv 0<-1", on=[1]).issue("1", on=[0, 2])
+    unposted = NcclJob().issue("4", "recv 0<-1", on=[1]).issue("1", on=[0, 2])
     assert first(unposted.write(tmp_path)) == ("p2p_stall", [4])
-    crossed = Job().issue("4", "send 0->1", on=[1]).issue("4", "send 1->0", on=[4])
+    crossed = NcclJob().issue("4", "send 0->1", on=[1]).issue("4", "send 1->0", on=[4])
     assert first(crossed.write(tmp_path)) == ("p2p_stall", [1, 4])
 
 
+def test_a_matched_transfer_does_not_hide_a_deadlock_in_its_batch(tmp_path):
+    job = NcclJob().issue("1", "send 0->1", on=[0]).issue("1", "recv 0<-2", on=[0], batch=True)
+    job.issue("1", "recv 1<-0", on=[1]).issue("1", "recv 2<-0", on=[2])
+    assert first(job.write(tmp_path)) == ("p2p_stall", [0, 2])
+
+
 def test_a_batch_of_transfers_is_retired_as_a_whole(tmp_path):
-    job = Job().issue("4", "send 0->1", on=[1]).issue("4", "recv 1<-0", on=[4])
+    job = NcclJob().issue("4", "send 0->1", on=[1]).issue("4", "recv 1<-0", on=[4])
     assert examine([job.issue("4", "coalesced", done=True, batch=True).write(tmp_path)]).status == "healthy"
 
 
-def test_a_stall_far_behind_the_host(tmp_path, monkeypatch):
+def test_a_stall_far_behind_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr("phalanx.diagnose.doctor.dumps.loading._ENTRIES", 0)
     job = stalled(4)
     for _ in range(200):
@@ -168,7 +206,7 @@ def test_the_oldest_schema(tmp_path):
 
 @pytest.mark.parametrize(("late", "found"), [(0.9, [("straggler", (4,))]), (0.01, []), (60, [])])
 def test_a_rank_that_is_always_late_unless_its_clock_is_off(tmp_path, late, found):
-    job = Job(0)
+    job = NcclJob(0)
     for step in range(10):
         job.issue("0", done=True)
         for rank, ring in job.rings.items():
@@ -191,6 +229,14 @@ def test_the_printed_table(tmp_path):
     assert examine([path]).status == "healthy"
     path.write_text("\n".join(map(str, rows)))
     assert first(path) == ("missing_rank", [3])
+
+
+def test_a_send_that_finished_on_one_side_in_the_printed_table(tmp_path):
+    row = {"pg_id": 2, "profiling_name": "nccl:send 5->6", "Active": "[5-6]", "NotIssued": "[0-4,7-63]"}
+    rows = [{**row, "seq_id": number, "Retired": retired} for number, retired in enumerate(["[5-6]", "[6]", "[]"])]
+    (path := tmp_path / "table.txt").write_text("\n".join(map(str, rows)))
+    (finding,) = examine([path]).findings
+    assert (finding.kind, finding.ranks, finding.evidence[0].line) == ("p2p_stall", (5,), 2)
 
 
 class Command:
@@ -235,11 +281,11 @@ def test_a_worker_that_crashes_leaves_only_the_message(tmp_path):
 
 @pytest.mark.parametrize("form", ["pickle", "json"])
 def test_damage_to_dumps_never_raises_anything_else(tmp_path, form):
-    dice = random.Random(0)
+    rng = random.Random(0)
     for _ in range(25):
-        for path in sorted(stalled(dice.randrange(6), 1).write(tmp_path, form).iterdir())[1:]:
+        for path in sorted(stalled(rng.randrange(6), 1).write(tmp_path, form).iterdir())[1:]:
             data = bytearray(path.read_bytes())
-            data[dice.randrange(len(data))] = dice.choice(b"0129-[]{}\x00\x88N")
+            data[rng.randrange(len(data))] = rng.choice(b"0129-[]{}\x00\x88N")
             path.write_bytes(data)
         verdict = examine([tmp_path])
         assert verdict.status == "problem" or verdict.remarks

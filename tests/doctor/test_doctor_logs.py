@@ -121,13 +121,17 @@ def verdict_on(tmp_path):
 
 
 FAILURES = {
-    "an echo comes first": (raised(0, CLOSED) + raised(3, "ValueError: bad row") + agent(), "rank_exception", [3]),
+    "a secondary error comes first": (
+        raised(0, CLOSED) + raised(3, "ValueError: bad row") + agent(),
+        "rank_exception",
+        [3],
+    ),
     "out of memory on two": (raised(1, OOM) + raised(5, OOM) + raised(0, CLOSED) + agent(), "cuda_oom", [1, 5]),
     "the launcher names the rank": (traceback(OOM) + agent(local=3, rank=11), "cuda_oom", [11]),
     "the launcher names a victim": (traceback(OOM) + traceback(CLOSED) + agent(local=0), "cuda_oom", []),
     "tee": (traceback(OOM, "[default3]:") + agent(local=3, rank=11), "cuda_oom", [11]),
     "srun labels": (traceback(OOM, " 7: "), "cuda_oom", [7]),
-    "srun labels hosts": ("1: " + BANNER + traceback(OOM, "1: "), "cuda_oom", []),
+    "srun labels nodes": ("1: " + BANNER + traceback(OOM, "1: "), "cuda_oom", []),
     "mpirun": (traceback("KeyError: 'x'", "[1,6]<stderr>:"), "rank_exception", [6]),
     "pdsh": (traceback("KeyError: 'x'", "worker-1: [rank9]: "), "rank_exception", [9]),
     "an unknown prefix": (traceback("KeyError: 'x'", "10:00:01 [pod/train] "), "rank_exception", []),
@@ -235,7 +239,7 @@ FAILURES = {
         "port_in_use",
         [],
     ),
-    "a host never came": (
+    "a node never came": (
         traceback(
             "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients. 1/2 clients joined."
         ),
@@ -247,7 +251,7 @@ FAILURES = {
         "rendezvous_timeout",
         [],
     ),
-    "the first host went away": (
+    "the first node went away": (
         CALM + traceback("torch.distributed.elastic.rendezvous.api.RendezvousConnectionError: The connection failed."),
         "missing_rank",
         [],
@@ -352,14 +356,14 @@ FAILURES = {
         "rank_exception",
         [0],
     ),
-    "another host closed the rendezvous": (
+    "another node closed the rendezvous": (
         CALM + traceback("torch.distributed.elastic.rendezvous.api.RendezvousClosedError"),
         "missing_rank",
         [],
     ),
     "rank 0 is still preparing": (raised(3, awaiting_the_id(3)) + agent(1, 3), "missing_rank", [0]),
     "a group of unknown ranks": (raised(9, awaiting_the_id(1)), "timeout", []),
-    "all retell one rank's failed save": (raised(0, NOT_SAVED) + raised(1, NOT_SAVED), "rank_exception", [3]),
+    "all reprint one rank's failed save": (raised(0, NOT_SAVED) + raised(1, NOT_SAVED), "rank_exception", [3]),
     "a handler that waits for the others": (
         raised(2, "KeyError: 1")
         + "[rank2]: During handling of the above exception, another exception occurred:\n"
@@ -418,6 +422,11 @@ FAILURES = {
     "the summary of a rank that timed out": (root_cause(2, 1) + timed_out(2), "timeout", []),
     "a scale that falls and falls": (overflows(128, 64, 32, 16, 8, 4), "loss_scale_collapse", []),
     "a scale that plunges in mid-run": (CALM + overflows(*(2**n for n in range(16, 7, -1))), "loss_scale_collapse", []),
+    "an ecc error behind a cuda error": (
+        raised(3, "RuntimeError: CUDA error: uncorrectable ECC error encountered") + raised(0, CLOSED) + agent(1, 3),
+        "gpu_hardware",
+        [3],
+    ),
     "an exception group": (traceback("ExceptionGroup: two (2 sub-exceptions)", "  | "), "rank_exception", []),
 }
 
@@ -436,16 +445,23 @@ def test_the_first_cause_and_its_ranks(verdict_on, name):
 
 
 JOINED = [
-    *("an echo comes first", "out of memory on two", "the launcher names the rank", "srun labels", "mpirun", "sigkill"),
+    *(
+        "a secondary error comes first",
+        "out of memory on two",
+        "the launcher names the rank",
+        "srun labels",
+        "mpirun",
+        "sigkill",
+    ),
     *("a wrapped cause", "an unreachable address", "the fabric", "the time limit", "a hang until the time limit"),
     *("other sizes", "an exit, then a timeout", "a timeout, then an impossible size", "a scale that falls and falls"),
-    *("a host never came", "a nan printed as zero"),
+    *("a node never came", "a nan printed as zero"),
 ]
 
 
 @pytest.mark.parametrize("end", [" ", "", "\\n", "collapsed"])
 @pytest.mark.parametrize("name", JOINED)
-def test_hazard_48_a_log_without_its_line_ends_gets_the_same_verdict(verdict_on, name, end):
+def test_a_log_without_its_line_ends_gets_the_same_verdict(verdict_on, name, end):
     text, kind, ranks = FAILURES[name]
     first = verdict_on(" ".join(text.split()) if end == "collapsed" else text.replace("\n", end)).findings[0]
     assert (first.kind, list(first.ranks)) == (kind, ranks)
@@ -545,6 +561,53 @@ def test_each_attempt_has_its_own_cause(verdict_on):
     assert verdict.remarks == ("the log holds 3 attempts, and the last finished",)
 
 
+def test_a_log_that_stops_in_the_middle_of_a_step_gets_no_invented_cause(verdict_on):
+    waits = "".join(f"INFO:stage{n % 3}: micro-batch {n} waits for its input; no error so far\n" for n in range(200))
+    verdict = verdict_on(waits)
+    assert (verdict.status, verdict.findings) == ("unknown", ())
+    assert verdict.remarks[0].startswith("the log stops with no failure and no sign of an end")
+
+
+def test_an_earlier_hint_is_added_to_the_error_that_it_explains(verdict_on):
+    text = (
+        "BytePS launching worker\n"
+        "[10:00:00: T core_loops.cc:9] byteps.Parameter.momentum calling NCCL REDUCE (rank=2) elements=1, device=-1\n"
+        "[10:00:01: F nccl_manager.cc:9] Check failed: e == cudaSuccess CUDA: invalid argument\n"
+        "Aborted (core dumped)\n"
+        "Exception in thread Thread-3:\n"
+    ) + traceback("subprocess.CalledProcessError: Command 'python train.py' returned non-zero exit status 134.")
+    (finding,) = verdict_on(text).findings
+    assert (finding.kind, [each.line for each in finding.evidence]) == ("cuda_error", [3, 2])
+    assert "a tensor that is on the CPU" in finding.summary
+
+
+DEEPSPEED_START = "[INFO] [launch.py:9:main] dist_world_size=8\n[INFO] DeepSpeed info: version=0.4.0\n"
+DECLINED_TO_SAVE = "[INFO] Did not save the model out/model.bin because gathering the weights is off\n"
+
+
+def test_attempts_that_were_killed_and_a_last_one_that_saved_no_model(verdict_on):
+    killed = DEEPSPEED_START + "Killing subprocess 71\nKilling subprocess 72\n"
+    verdict = verdict_on(killed * 2 + DEEPSPEED_START + overflows(65536) + CALM + FINISHED + DECLINED_TO_SAVE)
+    assert [finding.kind for finding in verdict.findings] == ["rank_killed", "model_not_saved"]
+    assert [each.line for each in verdict.findings[0].evidence] == [3, 7]
+    assert verdict.remarks == ("the log holds 3 attempts",)
+
+
+def test_a_model_that_was_saved_in_another_way_is_no_problem(verdict_on):
+    saved = "Model weights saved in out/pytorch_model.bin\n"
+    assert verdict_on(DEEPSPEED_START + CALM + FINISHED + saved + DECLINED_TO_SAVE).status == "healthy"
+
+
+def test_a_noisy_loss_that_climbs_and_never_comes_back_in_a_job_that_finishes(verdict_on):
+    rng = random.Random(0)
+    trend = [1.6 - step / 200 for step in range(100)] + [1.5, 2.4, 3.9, 5.5] + [7 - step / 200 for step in range(500)]
+    (finding,) = verdict_on(
+        steps([loss + rng.gauss(0, 0.05) for loss in trend], form=FORMS[1]) + "\n" + FINISHED
+    ).findings
+    assert finding.kind == "divergence" and 100 <= finding.step <= 103
+    assert finding.summary.endswith("yet the job finished.")
+
+
 def test_attempts_with_no_banner_between_them(verdict_on):
     verdict = verdict_on(CALM + TIME_LIMIT + steps([2.0] * 30, 31) + raised(1, OOM))
     assert [(each.kind, each.step) for each in verdict.findings] == [("time_limit", 30), ("cuda_oom", 60)]
@@ -615,11 +678,11 @@ def test_sampling_misses_neither_a_nan_nor_a_failure(verdict_on, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_chatter_and_the_edges_of_blocks_change_no_verdict(verdict_on, monkeypatch, seed):
-    dice = random.Random(seed)
-    text, kind, ranks = FAILURES[dice.choice(sorted(FAILURES))]
-    monkeypatch.setattr("phalanx.diagnose.doctor.inputs.BLOCK", dice.randrange(40, 400))
-    chatter = [f"a:1:2 [0] NCCL INFO Channel {dice.getrandbits(40):x}\n" for _ in range(dice.randrange(200))]
-    first = verdict_on("".join(chatter) + text.replace("\n", dice.choice(["\n", "\r\n"]))).findings[0]
+    rng = random.Random(seed)
+    text, kind, ranks = FAILURES[rng.choice(sorted(FAILURES))]
+    monkeypatch.setattr("phalanx.diagnose.doctor.inputs.BLOCK", rng.randrange(40, 400))
+    chatter = [f"a:1:2 [0] NCCL INFO Channel {rng.getrandbits(40):x}\n" for _ in range(rng.randrange(200))]
+    first = verdict_on("".join(chatter) + text.replace("\n", rng.choice(["\n", "\r\n"]))).findings[0]
     assert (first.kind, list(first.ranks)) == (kind, ranks)
 
 
@@ -635,9 +698,9 @@ def test_a_block_may_end_anywhere_in_a_line_end(verdict_on, monkeypatch, end):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_any_splice_of_logs_gets_a_verdict(verdict_on, seed):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     texts = [text for text, _, _ in FAILURES.values()] + [steps([2, "nan", "1e999", "9" * 5000], form=f) for f in FORMS]
-    cuts = [(text := dice.choice(texts))[dice.randrange(len(text)) :][: dice.randrange(600)] for _ in range(30)]
+    cuts = [(text := rng.choice(texts))[rng.randrange(len(text)) :][: rng.randrange(600)] for _ in range(30)]
     verdict = verdict_on("start\n" + "".join(cuts))
     assert (verdict.status == "problem") == bool(verdict.findings)
     assert all(finding.kind in ADVICE and finding.evidence for finding in verdict.findings)

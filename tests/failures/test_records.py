@@ -1,5 +1,6 @@
 """The ring and its reader, and where records go."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -14,8 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import phalanx
+from phalanx.diagnose.doctor.formatting import render, to_json
 from phalanx.diagnose.doctor.records import explain_records
-from phalanx.diagnose.doctor.records.loading import Rank
+from phalanx.diagnose.doctor.records.loading import RankRecord
 from phalanx.errors import DataError
 from phalanx.record import find_records, folders, ring
 from phalanx.record.attempt import Identity
@@ -23,7 +25,6 @@ from phalanx.record.recorder import Recorder
 
 FORMAT_1 = Path(__file__).parent / "format-1.tar.xz"
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=60)
-JSON = st.recursive(st.none() | st.integers() | st.floats() | st.text(max_size=8), st.lists, max_leaves=12)
 
 
 def recording(folder, rank=0, size=1):
@@ -43,11 +44,11 @@ def test_a_record_of_format_1_opens_whole(tmp_path):
     [finding] = verdict.findings
     assert (finding.kind, finding.ranks, finding.step, len(verdict.remarks)) == ("missing_rank", (1,), 4, 1)
     assert "in endless_loop" in finding.evidence[0].text
-    rank = Rank.read(folders.ring_path(folder, 0))
+    rank = RankRecord.read(folders.ring_path(folder, 0))
     [(operation, state)] = rank.unfinished.values()
     assert (operation.kind, operation.shape, operation.dtype, state) == ("reduce_scatter", [960], "float32", "wait")
     assert (operation.what, list(operation.members)) == ("reduction of 0.up.weight .. 5.down.bias", [0, 1])
-    assert [step.number for step in rank.steps] == [1, 2, 3] and rank.pulse.memory > 2**20
+    assert [step.number for step in rank.steps] == [1, 2, 3] and rank.heartbeat.memory > 2**20
 
 
 def test_the_ring_keeps_its_size_and_its_newest_events(tmp_path):
@@ -56,7 +57,9 @@ def test_the_ring_keeps_its_size_and_its_newest_events(tmp_path):
         recorder.note("call", f"call {index}")
     path = folders.ring_path(tmp_path, 0)
     assert path.stat().st_size == ring.EVENTS.end
-    assert [name for _, name in Rank.read(path).calls] == [f"call {n}" for n in range(count - ring.EVENTS.lines, count)]
+    assert [name for _, name in RankRecord.read(path).calls] == [
+        f"call {n}" for n in range(count - ring.EVENTS.lines, count)
+    ]
 
 
 @SEEDED
@@ -66,7 +69,7 @@ def test_any_text_is_kept_whole_or_by_its_ends(text):
         recorder = recording(folder)
         recorder.note("do", text)
         recorder.fail(ValueError(text * 9))
-        rank = Rank.read(folders.ring_path(Path(folder), 0))
+        rank = RankRecord.read(folders.ring_path(Path(folder), 0))
     assert rank.doing[1] == text or (len(text) > 15 and rank.doing[1].startswith(text[:3]) and "..." in rank.doing[1])
     assert rank.failure["type"] == "ValueError"
 
@@ -82,7 +85,7 @@ def test_long_names_are_compared_as_far_as_both_lines_hold_them(layer, kinds, tm
     assert [finding.kind for finding in explain_records(tmp_path).findings] == kinds
 
 
-def test_a_lost_connection_of_the_scripts_own_is_no_echo(tmp_path):
+def test_a_lost_connection_of_the_scripts_own_is_no_secondary_error(tmp_path):
     recording(tmp_path, 0, 2).fail(RuntimeError("the upload failed: Connection reset by peer"))
     recording(tmp_path, 1, 2).end(left=True)
     assert [(each.kind, each.ranks) for each in explain_records(tmp_path).findings] == [("rank_exception", (0,))]
@@ -101,17 +104,64 @@ def test_damage_to_a_record_never_blames_the_rank_that_waited(number, damage):
     assert number == 0 or all(finding.ranks in ((1,), ()) for finding in verdict.findings)
 
 
-@SEEDED
-@given(st.lists(st.tuples(st.sampled_from([ring.IDENTITY, ring.PULSE, ring.ENDING, ring.STEPS, ring.EVENTS]), JSON)))
-def test_whole_lines_of_nonsense_get_a_verdict_or_a_message(lines):
-    with tempfile.TemporaryDirectory() as folder:
-        recorder = recording(folder)
-        for index, (region, value) in enumerate(lines):
-            recorder.ring.write(region, index, value)
-        try:
-            assert explain_records(Path(folder)).status in ("healthy", "problem", "unknown")
-        except DataError as error:
-            assert "damaged" in str(error)
+def crash_on_rank_1(folder):
+    """Records a job in which rank 0 waits for rank 1, which has raised an error. Returns the ranks' recorders."""
+    recorders = [recording(folder, rank, 2) for rank in range(2)]
+    for recorder in recorders:
+        recorder.note("call", "engine.train_step()")
+        recorder.end_step(1, 0)
+        recorder.heartbeat(0)
+    recorders[0].note("op", "data#1", "0:2:1", 1, "all_reduce", None, [9], "float32", "reduction")
+    recorders[1].fail(ValueError("a bad sample"))
+    return recorders
+
+
+REGIONS = {name: getattr(ring, name) for name in ("IDENTITY", "PULSE", "ENDING", "STEPS", "EVENTS")}
+
+
+@pytest.mark.parametrize("nonsense", [7, [[]] * 11, "a text that is no line"], ids=["number", "list", "text"])
+@pytest.mark.parametrize("region", REGIONS)
+def test_a_whole_line_of_nonsense_costs_only_its_own_record(region, nonsense, tmp_path):
+    crash_on_rank_1(tmp_path)[0].ring.write(REGIONS[region], 0, nonsense)
+    verdict = explain_records(tmp_path)
+    assert [(each.kind, each.ranks) for each in verdict.findings] == [("rank_exception", (1,))]
+    assert verdict.remarks[:2] == (
+        f"{folders.ring_path(tmp_path, 0)}: it is damaged",
+        "there is no usable record of rank 0",
+    )
+
+
+@pytest.mark.parametrize("region", REGIONS)
+def test_nonsense_in_any_field_gets_a_message_or_a_verdict_that_names_no_other_rank(region, tmp_path):
+    """The lines keep their form and checksum, so the nonsense gets past the reader and into the analysis."""
+    explained = 0
+    for rank in range(2):
+        crash_on_rank_1(tmp_path)
+        lines = ring.read_region(ring.read_file(folders.ring_path(tmp_path, rank)), REGIONS[region])
+        for line in lines:
+            index = line[0] if region == "EVENTS" else 0
+            for damaged in with_one_field_replaced(line):
+                crash_on_rank_1(tmp_path)[rank].ring.write(REGIONS[region], index, damaged)
+                try:
+                    verdict = explain_records(tmp_path)
+                except DataError as error:
+                    assert str(error).startswith(f"{tmp_path}: its records are damaged"), damaged
+                    continue
+                assert render(verdict) and json.loads(to_json(verdict))["status"] != "healthy", damaged
+                blamed = [each.ranks for each in verdict.findings]
+                assert blamed == [(1,)] if rank == 0 else set(blamed) <= {(1,)}, damaged
+                explained += bool(blamed)
+    assert explained
+
+
+def with_one_field_replaced(value):
+    """Yields copies of a JSON list or object, each with one value at any depth replaced by nonsense."""
+    for key in value if isinstance(value, dict) else range(len(value)):
+        nested = with_one_field_replaced(value[key]) if isinstance(value[key], dict | list) else ()
+        for nonsense in (None, -1, 1e308, "x", [[]], *nested):
+            damaged = value.copy()
+            damaged[key] = nonsense
+            yield damaged
 
 
 @pytest.mark.parametrize(
@@ -147,7 +197,7 @@ def test_a_run_dir_that_cannot_be_made_is_refused(tmp_path):
         phalanx.Engine(torch.nn.Linear(1, 1), config={"run_dir": tmp_path / "file"})
 
 
-def test_hosts_keep_their_own_records_where_the_working_folder_is_read_only(tmp_path, monkeypatch):
+def test_nodes_keep_their_own_records_where_the_working_folder_is_read_only(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert folders.default_run_dir(spans_hosts=True) == tmp_path / "phalanx-runs"
     monkeypatch.setattr(os, "access", lambda *_: False)  # no mode stops root

@@ -15,16 +15,16 @@ ATTEMPT = "20270115-080000-000000-abcdef"
 
 def write_metrics(folder, steps, changes=None):
     """`changes` are by step."""
-    dice = random.Random(0)
+    rng = random.Random(0)
     with (folder / "metrics.jsonl").open("w") as file:
         for step in range(1, steps + 1):
-            seconds, trend = 1 + dice.random() / 20, 1.8 + 2.5 * (1 + 200 * step / steps) ** -0.5
+            seconds, trend = 1 + rng.random() / 20, 1.8 + 2.5 * (1 + 200 * step / steps) ** -0.5
             line = {
                 **{
                     "step": step,
                     "epoch": 1,
-                    "loss": trend + dice.gauss(0, 0.04),
-                    "grad_norm": dice.lognormvariate(-1, 0.15),
+                    "loss": trend + rng.gauss(0, 0.04),
+                    "grad_norm": rng.lognormvariate(-1, 0.15),
                 },
                 "lr": 3e-4 * min(50 * step / steps, 0.55 + 0.45 * math.cos(math.pi * step / steps)),
                 **{"skipped": False, "tokens": 2**20, "trained_tokens": 2**20, "seconds": seconds},
@@ -34,7 +34,7 @@ def write_metrics(folder, steps, changes=None):
             print(json.dumps(line | (changes or {}).get(step, {})), file=file)
 
 
-def write_record(folder, rank, size, events, steps=(), ending=None, host=None, pulse=0, attempt=ATTEMPT):
+def write_record(folder, rank, size, events, steps=(), ending=None, host=None, heartbeat=0, attempt=ATTEMPT):
     """Each event is a time, a step, a kind and its details; they are numbered from 1."""
     identity = {"rank": rank, "size": size, "local_rank": rank % 8, "local_size": min(size, 8), "pid": 1}
     identity |= {"host": host or f"node{rank // 8}", "host_mark": None, "process_mark": None}
@@ -43,21 +43,21 @@ def write_record(folder, rank, size, events, steps=(), ending=None, host=None, p
         record.write(ring.EVENTS, number, [number, *event])
     for number, step in enumerate(steps):
         record.write(ring.STEPS, number, step)
-    record.write(ring.PULSE, 0, [pulse, 0, 2**32, None])
+    record.write(ring.PULSE, 0, [heartbeat, 0, 2**32, None])
     record.write(ring.ENDING, 0, {"left": True} if ending is None else ending)
 
 
 def write_records(folder, size, last_step, slow=None, recorded=12, clocks=None):
     """Steps of one second under ZeRO-3. Twelve fill a ring. `clocks` says by how much a rank's is ahead."""
     for rank in range(size):
-        dice, events, steps = random.Random(rank), [], []
+        rng, events, steps = random.Random(rank), [], []
         for step in range(max(last_step - ring.STEPS.lines, 0) + 1, last_step + 1):
             start = START + step + (clocks or {}).get(rank, 0)
-            busy = 0.9 if rank == slow else (0.85 if slow is None else 0.5) + dice.random() / 20
+            busy = 0.9 if rank == slow else (0.85 if slow is None else 0.5) + rng.random() / 20
             steps.append([step, 0, start + 1, 1.0, round(0.95 - busy, 5), 2**32, 61 * 2**30])
             if step > last_step - recorded:
                 _add_step(events, size, step, start, busy)
-        write_record(folder, rank, size, events, steps, pulse=steps[-1][2])
+        write_record(folder, rank, size, events, steps, heartbeat=steps[-1][2])
 
 
 def _add_step(events, size, step, start, busy):

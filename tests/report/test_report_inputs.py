@@ -54,7 +54,7 @@ def test_metrics_as_a_crash_or_an_editor_leaves_them(tmp_path):
         '{"step": 5, "lo',
     ]
     (tmp_path / "metrics.jsonl").write_text("\r\n".join(lines))
-    (tmp_path / "metrics.1.jsonl").write_text('{"step": 1, "loss": 3, "lr": 9}\n')  # a job's with another rate
+    (tmp_path / "metrics.1.jsonl").write_text('{"step": 1, "loss": 3, "lr": 9}\n')  # a job's with another learning rate
     found = figures(tmp_path)
     training, marks = found["loss"]["data"]
     assert (list(found), training["x"], training["y"], marks["x"]) == (["loss"], [1, 2, 3, 4], [3, 2, None, 1], [3])
@@ -64,15 +64,15 @@ def test_metrics_as_a_crash_or_an_editor_leaves_them(tmp_path):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_odd_values_and_damaged_records_cost_only_themselves(tmp_path, seed):
-    dice, names = random.Random(seed), ["loss", "grad_norm", "lr", "tokens", "seconds", "tflops", "peak_memory_bytes"]
-    changes = {step: {name: dice.choice(ODD) for name in dice.sample(names, 3)} for step in range(2, 9)}
+    rng, names = random.Random(seed), ["loss", "grad_norm", "lr", "tokens", "seconds", "tflops", "peak_memory_bytes"]
+    changes = {step: {name: rng.choice(ODD) for name in rng.sample(names, 3)} for step in range(2, 9)}
     made_up.write_metrics(tmp_path, 1 + seed, changes)
     made_up.write_records(tmp_path, 4, 1 + seed, recorded=2)
     _, cut, holed, empty = sorted(tmp_path.glob("records/*/*.record"))
-    cut.write_bytes(cut.read_bytes()[: dice.randrange(ring.STEPS.end + 50_000)])
+    cut.write_bytes(cut.read_bytes()[: rng.randrange(ring.STEPS.end + 50_000)])
     with holed.open("r+b") as file:
         for _ in range(100):
-            file.seek(dice.randrange(ring.STEPS.start, ring.STEPS.end + 50_000))
+            file.seek(rng.randrange(ring.STEPS.start, ring.STEPS.end + 50_000))
             file.write(b"\0")
     empty.write_bytes(b"")
     found = figures(tmp_path)
@@ -102,7 +102,9 @@ def test_a_wait_lasts_while_the_rank_is_blocked_and_not_while_it_overlaps(tmp_pa
         (5, "done", 2),
         (6, *operation("receive", "values")),
     ]
-    made_up.write_record(tmp_path, 0, 2, [[START + at, 1, *rest] for at, *rest in events], ending={}, pulse=START + 9)
+    made_up.write_record(
+        tmp_path, 0, 2, [[START + at, 1, *rest] for at, *rest in events], ending={}, heartbeat=START + 9
+    )
     [track] = read_tracks(tmp_path / "records" / made_up.ATTEMPT).values()
     work, waits = (
         [(s.start / MICRO - START, s.end / MICRO - START, s.kind) for s in its] for its in (track.work, track.waits)
@@ -116,7 +118,7 @@ def test_steps_that_were_taken_again_replace_all_later_ones_and_no_step_is_made_
     taken = list(enumerate([1, 2, 3, 4, 5, 2, 3]))
     events = [[START + at, step, "do", "update"] for at, step in taken] + [[START + 6.9, 4, "call", "engine.export()"]]
     steps = [[step, 0, START + at + 1, 1.0, 0, 1, None, at, 1, 0.1] for at, step in taken]
-    made_up.write_record(tmp_path, 0, 1, events, steps, pulse=START + 7)
+    made_up.write_record(tmp_path, 0, 1, events, steps, heartbeat=START + 7)
     [loss] = figures(tmp_path)["loss"]["data"]
     assert (loss["x"], loss["y"]) == ([1, 2, 3], [0, 5, 6])
     assert "steps 2 to 3;" in (tmp_path / "report.html").read_text()
@@ -126,14 +128,14 @@ def test_the_records_of_a_running_job_are_drawn_up_to_the_one_that_was_read_firs
     for rank, last in enumerate((5, 9)):
         events = [[START + step, step, "do", "update"] for step in range(1, last + 1)]
         steps = [[step, 0, START + step + 1, 1.0, 0, 1, None] for step in range(1, last + 1)]
-        made_up.write_record(tmp_path, rank, 2, events, steps, ending={}, pulse=time.time())
+        made_up.write_record(tmp_path, rank, 2, events, steps, ending={}, heartbeat=time.time())
     figures(tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert "still running" in page and "steps 4 to 5;" in page
     assert examine([tmp_path]).status == "unknown"
 
 
-def test_a_host_with_a_wrong_clock_is_drawn_in_step(tmp_path):
+def test_a_node_with_a_wrong_clock_is_drawn_in_step(tmp_path):
     made_up.write_records(tmp_path, 10, 5, recorded=1, clocks={8: 3600, 9: 3600})
     tracks = read_tracks(tmp_path / "records" / made_up.ATTEMPT)
     assert {track.work[0].start for track in tracks.values()} == {(START + 5) * MICRO}
@@ -166,7 +168,7 @@ def test_what_is_no_run_or_no_page_is_refused_by_name(tmp_path):
     assert sorted(tmp_path.iterdir()) == [metrics, page]
 
 
-def test_a_read_only_folder_on_a_host_without_shared_memory(tmp_path):
+def test_a_read_only_folder_on_a_node_without_shared_memory(tmp_path):
     (run := tmp_path / "a run").mkdir()
     made_up.write_metrics(run, 3)
     mounts = 'mount -t tmpfs -o ro tmpfs /dev/shm && mount --bind -o ro "$0" "$0" && exec "$@"'

@@ -1,4 +1,4 @@
-"""What each rank is doing, kept on disk, and the watchdog that ends a job in which nothing moves. It needs no torch."""
+"""Records on disk what each rank is doing, and ends a job in which nothing makes progress. It needs no torch."""
 
 from phalanx.record.folders import find_records
 from phalanx.record.recorder import recorder

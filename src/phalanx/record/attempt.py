@@ -1,4 +1,4 @@
-"""One rank's files in an attempt's folder, and how ranks that no launcher of ours watches explain their own end."""
+"""Manages one rank's files in an attempt's folder, and reports failures where no launcher of ours does."""
 
 import faulthandler
 import os
@@ -29,15 +29,14 @@ from phalanx.record.folders import (
 from phalanx.record.recorder import recorder
 from phalanx.record.ring import Ring
 
-_SPEAKER, _SILENCE = "speaker", "silence"  # the rank that creates one speaks for all
+_REPORTER, _SILENCE = "speaker", "silence"  # the rank that creates one reports for all
 _ANSWER_SECONDS = 3.0  # for every rank to save its stack
-_ECHO_SECONDS = 0.3  # for the ranks that a crash takes with it
+_SECONDARY_SECONDS = 0.3  # for the ranks that a crash takes with it
 _DOCTOR_SECONDS = 15.0
-_CATCHES_FAULTS = not faulthandler.is_enabled()
 
 
 def process_mark(pid: int) -> str | None:
-    """Equal only while that very process runs, as seen from its own host. None without Linux's /proc."""
+    """Returns a running process's start time, which tells it from a later one with its pid. None without /proc."""
     with suppress(OSError):
         state, *rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         return None if state in "ZX" else rest[18]
@@ -45,6 +44,7 @@ def process_mark(pid: int) -> str | None:
 
 
 def host_mark() -> str | None:
+    """Returns an id of this boot and pid namespace, within which pids are comparable. None without /proc."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     return None
@@ -67,6 +67,8 @@ def claim_launcher() -> None:
 
 @dataclass(frozen=True)
 class Identity:
+    """Says which process wrote a record. The fields are stored."""
+
     rank: int
     size: int
     local_rank: int
@@ -78,6 +80,8 @@ class Identity:
 
 
 class Attempt:
+    """This rank's part in one start of a job."""
+
     def __init__(self, identity: Identity, name: str) -> None:
         self.identity, self.name, self.size = identity, name, identity.size
         self.folder: Path | None = None
@@ -87,7 +91,7 @@ class Attempt:
         recorder.is_one_of_several = self.size > 1
 
     def record_in(self, run_dir: Path, *, is_temporary: bool) -> None:
-        """Raises OSError, and then leaves the record where it was."""
+        """Starts the record in `run_dir`, or moves it there. Raises OSError, and then leaves it where it was."""
         folder, rank = attempt_folder(run_dir, self.name), self.identity.rank
         if folder == self.folder and ring_path(folder, rank).exists():
             return
@@ -95,8 +99,6 @@ class Attempt:
             path.unlink(missing_ok=True)  # a child that began to record first may still be writing to it
         ring = Ring(ring_path(folder, rank), asdict(self.identity))
         stack = stack_path(folder, rank).open("wb", buffering=0)
-        if _CATCHES_FAULTS:  # so that a segmentation fault leaves its stack too
-            faulthandler.enable(stack)
         if self.folder and self.folder != folder and self.is_temporary:
             with suppress(OSError):
                 ring_path(self.folder, rank).unlink()
@@ -105,12 +107,13 @@ class Attempt:
         self.close()
         self.folder, self.stack, self.is_temporary, recorder.ring = folder, stack, is_temporary, ring
         recorder.alarm = folder / ALARM
-        recorder.pulse(0)
+        recorder.heartbeat(0)
         if self.identity.local_rank == 0:
             prune(folder.parent)
         if launcher := os.environ.get(LAUNCHER):
             with suppress(OSError):
-                (link := Path(launcher) / f"{LINK}-{rank}").symlink_to(folder)
+                link = Path(launcher) / f"{LINK}-{rank}"
+                link.symlink_to(folder)
                 link.replace(link.with_name(LINK))
 
     def close(self) -> None:
@@ -123,7 +126,7 @@ class Attempt:
         if not (self.stack and self.stack.tell()):  # the native thread has saved it where it was stuck
             faulthandler.dump_traceback(self.stack or 2)
         if not (folder := self.folder):
-            _say(f"phalanx: rank {self.identity.rank} gives up: no rank has moved for {quiet:.0f} s\n")
+            _write_stderr(f"phalanx: rank {self.identity.rank} gives up: no rank has moved for {quiet:.0f} s\n")
             time.sleep(_ANSWER_SECONDS)
             return
         with suppress(OSError):
@@ -136,45 +139,46 @@ class Attempt:
         """Saves the stack, and warns once for the job. No rank is in the engine, so this may be expected."""
         if hasattr(sys, "ps1") or "ipykernel" in sys.modules:  # someone is at a prompt
             return
-        speaks, where = not self._has_warned and self.identity.local_rank == 0, ""
+        should_warn, where = not self._has_warned and self.identity.local_rank == 0, ""
         if self.folder:
             with suppress(OSError), silence_path(self.folder, self.identity.rank).open("wb") as file:
                 faulthandler.dump_traceback(file)
-                where, speaks = f" Their stacks are in {self.folder}.", False
+                where, should_warn = f" Their stacks are in {self.folder}.", False
                 (self.folder / _SILENCE).touch(exist_ok=False)
-                speaks = True
+                should_warn = True
         self._has_warned = True
-        if speaks:
-            _say(
+        if should_warn:
+            _write_stderr(
                 f"phalanx: warning: no rank has made progress for {quiet:.0f} s. All are in the script's own code, so "
                 f"the job is not ended.{where}\n"
             )
 
     def explain_failure(self) -> None:
+        """Prints the doctor's verdict after an uncaught exception, unless our launcher will."""
         if self.size > 1 and self.folder and LAUNCHER not in os.environ:
-            self._explain(lambda: False, _ECHO_SECONDS)
+            self._explain(lambda: False, _SECONDARY_SECONDS)
 
     def _explain(self, is_ready: Callable[[], bool], seconds: float) -> None:
-        """The first rank to come speaks for all. The others stay, since torchrun ends the job when any of them ends."""
+        """Has the first rank here report for all. The others wait, since torchrun ends the job when any exits."""
         assert self.folder
         diagnosis = self.folder / DIAGNOSIS
         try:
-            (self.folder / _SPEAKER).touch(exist_ok=False)
+            (self.folder / _REPORTER).touch(exist_ok=False)
         except FileExistsError:
             _await(diagnosis.exists, _ANSWER_SECONDS + _DOCTOR_SECONDS)
             return
-        except OSError:  # a disk without room for a file; a rank of each host speaks
+        except OSError:  # a disk without room for a file; a rank of each node reports
             if self.identity.local_rank:
                 time.sleep(seconds + 1)
                 return
         _await(is_ready, seconds)
         text = f"phalanx: the job failed; `phalanx doctor {self.folder}` explains why\n"
-        if LAUNCHER not in os.environ:  # which knows more, and speaks itself
+        if LAUNCHER not in os.environ:  # which knows more, and reports itself
             with suppress(OSError, subprocess.TimeoutExpired):
                 doctor = [sys.executable, "-P", "-m", "phalanx", "doctor", str(self.folder)]
                 options = {"timeout": _DOCTOR_SECONDS, "errors": "replace", "start_new_session": True}
                 text = subprocess.run(doctor, capture_output=True, **options).stdout or text  # type: ignore[call-overload]
-            _say(text)
+            _write_stderr(text)
         with suppress(OSError):
             diagnosis.write_text(text)
 
@@ -191,6 +195,6 @@ def _size(path: Path) -> int:
     return 0
 
 
-def _say(text: str) -> None:
+def _write_stderr(text: str) -> None:
     with suppress(OSError):
         os.write(2, text.encode(errors="backslashreplace"))

@@ -1,4 +1,4 @@
-"""One rank's record as plain values, for the doctor and the report."""
+"""Decodes one rank's record into plain values, for the doctor and the report."""
 
 from operator import attrgetter, itemgetter
 from pathlib import Path
@@ -15,6 +15,8 @@ _OF_WORK = ("call", "do", "schedule")  # the other events are of operations
 
 
 class Operation(NamedTuple):
+    """The event with which a rank announces a collective or a transfer."""
+
     number: int
     time: float
     step: int
@@ -40,6 +42,12 @@ class Operation(NamedTuple):
     @property
     def members(self) -> range | list[int]:
         return range(*map(int, self.who.split(":"))) if isinstance(self.who, str) else self.who
+
+    def pair(self, rank: int) -> tuple[int | None, int | None] | None:
+        """Returns the sender and the receiver of a transfer that `rank` issued, and None for a collective."""
+        if not self.is_transfer:
+            return None
+        return (rank, self.peer) if self.kind == "send" else (self.peer, rank)
 
     def __str__(self) -> str:
         peer = "" if self.peer is None else f" {'to' if self.kind == 'send' else 'from'} rank {self.peer}"
@@ -69,7 +77,7 @@ class Heartbeat(NamedTuple):
 
 class Record(NamedTuple):
     identity: Identity
-    pulse: Heartbeat
+    heartbeat: Heartbeat
     ending: dict[str, Any]
     steps: list[RecordedStep]  # by their time
     events: list[list[Any]]  # by their number, which each begins with; then come its time, step, kind and details
@@ -77,9 +85,9 @@ class Record(NamedTuple):
 
 
 def read_record(path: Path) -> Record:
-    """Raises `DataError` or `OSError`, and one of `MALFORMED` for whole lines that no recorder wrote."""
+    """Reads a record. Raises `DataError`, `OSError`, or one of `MALFORMED` for whole lines that no recorder wrote."""
     data = ring.read_file(path)
-    identities, pulse, ending = (ring.read_region(data, part) for part in (ring.IDENTITY, ring.PULSE, ring.ENDING))
+    identities, heartbeat, ending = (ring.read_region(data, part) for part in (ring.IDENTITY, ring.PULSE, ring.ENDING))
     if not identities:
         raise DataError(f"{path}: it is cut short or damaged")
     identity = Identity(**identities[0])
@@ -89,4 +97,4 @@ def read_record(path: Path) -> Record:
     events = sorted(ring.read_region(data, ring.EVENTS), key=itemgetter(0))
     if is_cut := len(data) < ring.EVENTS.end:
         events = [event for event in events if event[3] in _OF_WORK]
-    return Record(identity, Heartbeat(*pulse[0] if pulse else ()), dict(*ending), steps, events, is_cut)
+    return Record(identity, Heartbeat(*heartbeat[0] if heartbeat else ()), dict(*ending), steps, events, is_cut)

@@ -32,7 +32,7 @@ class Rise(NamedTuple):
 
 @dataclass
 class LossWatch:
-    """Its fields are JSON values, and all of its state."""
+    """Watches a series of losses for a lasting rise. Its fields are JSON values, and hold all of its state."""
 
     last: int | None = None  # the latest step
     level: float = 0.0  # the lowest since the loss last settled
@@ -64,7 +64,7 @@ class LossWatch:
 
     @property
     def bar(self) -> float:
-        """What the losses of a rise are over. The first few losses say little of the noise, so it is higher then."""
+        """The threshold that the losses of a rise exceed. It is higher at first, while the noise is barely known."""
         if not self.calm:
             return math.inf
         return self.level + max(_least_rise(self.level) * max(1, 4 / len(self.calm) ** 0.5), _DEVIATIONS * self.noise)
@@ -75,7 +75,7 @@ class LossWatch:
         return ([self.left[0]] if self.left else []) + self.steps[:1]
 
     def rising(self) -> Rise | None:
-        """For a series that has ended: the rise that its last few losses are in, though it has not lasted."""
+        """Returns the rise that the last few losses of a finished series are in, even though it has not lasted."""
         last = self.losses[-_LAST:]
         return Rise(self.steps[0], self.level, median(last)) if len(last) == _LAST and min(last) > self.bar else None
 
@@ -99,7 +99,7 @@ class LossWatch:
         return rise
 
     def _over_the_bar(self) -> list[float]:
-        """The last losses, if they have been there for long enough."""
+        """Returns the last losses if they have been over the threshold for long enough, or else none."""
         bar, losses = self.bar, self.losses
         if losses[-1] <= bar or len(losses) < _SPARSE:
             return []
@@ -108,12 +108,14 @@ class LossWatch:
         return losses[-LASTING:] if len(losses) >= LASTING and sorted(losses[-LASTING:])[1] > bar else []
 
     def _settle(self, losses: list[float]) -> None:
+        """Ends the excursion, and takes `losses` as the new level."""
         self.calm, self.steps, self.losses = [], [], []
         if losses:
             self.level = median(losses[-_LEVEL:])
             self._accept(losses)
 
     def _accept(self, losses: list[float]) -> None:
+        """Adds calm losses, and now and then estimates the level and the noise again."""
         calm = self.calm
         calm += losses
         self.unweighed += len(losses)

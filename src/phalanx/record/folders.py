@@ -1,4 +1,4 @@
-"""Where records go. Each start of a job is an attempt, with a folder of its own in `<run folder>/records`."""
+"""Decides where records go. Each start of a job is an attempt, with a folder of its own in `<run folder>/records`."""
 
 import os
 import re
@@ -26,12 +26,15 @@ _ATTEMPT = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{6}")
 
 
 def new_attempt() -> str:
-    """Names sort by time."""
+    """Returns the name for a new attempt. Names sort by time."""
     return f"{datetime.now(UTC):{_TIME}}-{uuid.uuid4().hex[:6]}"
 
 
 def default_run_dir(*, spans_hosts: bool) -> Path:
-    """Raises OSError. Hosts rarely share their temporary folder, and often the one that a job starts in."""
+    """Returns the run folder of a job that names none. Raises OSError.
+
+    Nodes rarely share their temporary folder, but often share the one that a job starts in.
+    """
     if spans_hosts and os.access(".", os.W_OK):
         return Path("phalanx-runs").absolute()
     folder = Path(tempfile.gettempdir()) / f"phalanx-{os.getuid()}"
@@ -73,7 +76,7 @@ def prune(records: Path) -> None:
 
 
 def find_records(path: Path) -> Path | None:
-    """The folder of the attempt that `path` is in, or of the last to end among those that it holds."""
+    """Returns the folder of the attempt that `path` is in, or of the last to end among those that it holds."""
     if path.is_file():
         with path.open("rb") as file:
             return path.parent if file.read(len(MAGIC)) == MAGIC or path.suffix == ".record" else None
@@ -85,7 +88,7 @@ def find_records(path: Path) -> Path | None:
 
 
 def _last_heard_of(folder: Path) -> str:
-    """Returns a time in the form of an attempt's name. A job that a rank has started is newer, but ends sooner."""
+    """Returns an attempt's last sign of life, formatted like its name. A rank's child job is newer, but ends sooner."""
     with suppress(OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
         with min(folder.glob("rank-*.record")).open("rb") as file:
             head = file.read(ENDING.end)

@@ -1,4 +1,4 @@
-"""The process's recorder. Engines come and go, but a process has one story, and so one ring.
+"""Records what this process does. All of its engines share the one recorder, and so one ring.
 
 Invariant: an event is on disk before what it announces begins, and no fault of the record's reaches the training.
 """
@@ -21,11 +21,11 @@ from phalanx.record.ring import ENDING, EVENTS, PULSE, STEPS, Ring
 
 OUTSIDE = "its own code, outside the engine"
 LOADING = "loading of a batch"
-ANY_CALL = "a vote for a lap"  # the one exchange that may meet any other
+ANY_CALL = "a vote for a lap"  # the one exchange that may pair with any other; records hold this text
 COMPARING = "comparing operations"  # the exchange that follows when the ranks' checksums differ
 SERVED = "ps#"  # begins the group of an operation that parameter servers take part in
-_ASLEEP_SECONDS = 2.0  # without a pulse
-_LONGEST_CHAIN = 100  # of exceptions, which may form a circle
+_ASLEEP_SECONDS = 2.0  # without a heartbeat
+_LONGEST_CHAIN = 100  # of exceptions, which may form a cycle
 _STATM = Path("/proc/self/statm")
 
 
@@ -37,30 +37,31 @@ class Recorder:
         self.step = 0  # the one under way, from 1
         self.moved_at = time.monotonic()
         self.limits: dict[object, float] = {}  # what the watchdog times now, and the seconds that each allows
-        self.excuses: set[object] = set()  # work under way that cannot show its progress
+        self.busy_tokens: set[object] = set()  # work under way that cannot show its progress
         self.waited = 0.0  # for other ranks or the device, since the last step
         self.device_memory: Callable[[], int | None] = lambda: None
         self.ending: dict[str, Any] = {}
         self.exit_code, self.exits_in_a_call = 0, False  # of a `SystemExit`, which no exit handler can see
         self._events, self._steps = itertools.count(1), itertools.count()
-        self._stepped_at = self._pulsed_at = time.monotonic()
+        self._stepped_at = self._heartbeat_at = time.monotonic()
         self._queued: dict[int, Callable[[], bool]] = {}
 
     def progress(self) -> None:
-        """Long work calls this whenever it has got further."""
+        """Tells the watchdog that long work has got further."""
         self.moved_at = time.monotonic()
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """Around a library's long work, such as a download. It counts as progress for as long as this process lives."""
-        self.excuses.add(token := object())
+        """Counts a library's long work, such as a download, as progress for as long as this process lives."""
+        token = object()
+        self.busy_tokens.add(token)
         try:
             yield
         finally:
-            self.excuses.remove(token)
+            self.busy_tokens.remove(token)
 
     def note(self, kind: str, *details: Any) -> int:
-        """Returns the event's number."""
+        """Records an event, and returns its number."""
         self.moved_at, number = time.monotonic(), next(self._events)
         if ring := self._open_ring():
             ring.write(EVENTS, number, [number, round(time.time(), 6), self.step, kind, *details])
@@ -68,7 +69,7 @@ class Recorder:
 
     @contextmanager
     def call(self, name: str, timeout: float) -> Iterator[None]:
-        """Around an engine call."""
+        """Records an engine call and its failure, and has the watchdog time it."""
         with self.timed(timeout):
             self.forget_refusal()
             self.note("call", name)
@@ -83,13 +84,15 @@ class Recorder:
             finally:
                 self.note("do", OUTSIDE)
             self.exit_code, self.exits_in_a_call = 0, False
-            if self.ending.pop("failure", None):  # the script has got over it
+            if self.ending.pop("failure", None):  # the script has recovered
                 self.end()
 
     @contextmanager
     def timed(self, timeout: float) -> Iterator[None]:
+        """Has the watchdog end the job if no rank makes progress for `timeout` seconds inside this block."""
         self.progress()
-        self.limits[token := object()] = timeout
+        token = object()
+        self.limits[token] = timeout
         try:
             yield
         finally:
@@ -97,7 +100,7 @@ class Recorder:
 
     @contextmanager
     def loading(self, timeout: float) -> Iterator[None]:
-        """Around the wait for one batch. A thread that prefetches says nothing of where the rank is."""
+        """Times the wait for one batch. Only the main thread records it, since a prefetching thread is not the rank."""
         is_main = threading.current_thread() is threading.main_thread()
         with self.timed(timeout):
             if is_main:
@@ -110,15 +113,17 @@ class Recorder:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
+        """Adds the time in this block to the step's waiting time."""
         start = time.monotonic()
         yield
         self.waited += time.monotonic() - start
 
     def expect(self, event: int, is_done: Callable[[], bool]) -> None:
-        """For an operation that the device runs after the host has gone on."""
+        """Registers an operation that the GPU runs after the CPU has gone on, for `poll` to record its end."""
         self._queued[event] = is_done
 
     def poll(self) -> None:
+        """Records the end of each expected operation that has finished or failed."""
         for event, is_done in list(self._queued.items()):
             try:
                 outcome = "done" if is_done() else None
@@ -128,7 +133,10 @@ class Recorder:
                 self.note(outcome, event)
 
     def end_step(self, steps: int, role: int | None, *result: float) -> None:
-        """Ranks with one `role` do the same work; an idle rank has none. `result` is the loss, norm and rate."""
+        """Records a finished step, whose `result` is the loss, the gradient norm and the learning rate.
+
+        Ranks with the same `role` do the same work. An idle rank has none.
+        """
         self.poll()
         now = time.monotonic()
         times = [round(time.time(), 3), round(now - self._stepped_at, 5), round(self.waited, 5)]
@@ -137,13 +145,14 @@ class Recorder:
             ring.write(STEPS, next(self._steps), [steps, role, *times, *self.memory(), *rounded])
         self.step, self._stepped_at, self.waited = steps + 1, now, 0.0
 
-    def pulse(self, quiet: float) -> None:
-        """A sign of life, with how long nothing has moved on any rank."""
+    def heartbeat(self, quiet: float) -> None:
+        """Records a sign of life, with the seconds for which no rank has made progress."""
         if ring := self._open_ring():
             ring.write(PULSE, 0, [round(time.time(), 3), round(quiet, 3), *self.memory()])
-        self._pulsed_at = time.monotonic()
+        self._heartbeat_at = time.monotonic()
 
     def memory(self) -> tuple[int, int | None]:
+        """Returns the bytes in use in host memory and on the GPU."""
         if sys.platform != "linux":
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, self.device_memory()
         with suppress(OSError):  # out of descriptors
@@ -163,7 +172,7 @@ class Recorder:
         self.end()
 
     def forget_refusal(self) -> None:
-        """For a script that has gone on after an error, if that was one which leaves the ranks in step."""
+        """Drops the recorded error when the script goes on, if that error leaves the ranks in step."""
         if _is_refusal(self.ending.get("failure", {})):
             self.ending.pop("failure", None)
             self.end()
@@ -173,7 +182,7 @@ class Recorder:
         return bool(failure and failure["type"] == type(error).__name__ and _text(error).startswith(failure["message"]))
 
     def fail(self, error: BaseException, **facts: Any) -> None:
-        """Keeps an earlier failure of which this may be the consequence, unless given `facts`."""
+        """Records an error. Without `facts`, an earlier failure that may have caused it is kept instead."""
         if isinstance(error, SystemExit):
             self.exit_code = error.code if isinstance(error.code, int) else int(error.code is not None)
         if not isinstance(error, Exception) or (not facts and self._may_follow_from_the_last(error)):
@@ -193,8 +202,8 @@ class Recorder:
         self.end(failure=failure | facts)
 
     def _open_ring(self) -> Ring | None:
-        """A rank that slept through an alarm, stopped or with the GIL held, must not cover its tracks as it wakes."""
-        if time.monotonic() - self._pulsed_at > _ASLEEP_SECONDS and self.alarm and os.path.exists(self.alarm):
+        """Returns the ring, unless the rank was frozen during an alarm: its record must then show where it stopped."""
+        if time.monotonic() - self._heartbeat_at > _ASLEEP_SECONDS and self.alarm and os.path.exists(self.alarm):
             self.ring = None
         return self.ring
 
@@ -207,7 +216,7 @@ class Recorder:
 
 
 def _is_refusal(failure: dict[str, Any]) -> bool:
-    """Whether the engine raised it on purpose, and not for the loss of a peer."""
+    """Returns whether the engine raised an error on purpose, and not for the loss of a peer."""
     return bool(failure.get("ours") and (failure["culprits"] or not failure["echo"]))
 
 

@@ -1,7 +1,7 @@
-"""The file that holds one rank's record. docs/formats.md describes the format.
+"""Writes and reads the file that holds one rank's record. The manual's page on formats describes it.
 
-It is lines of fixed width, each with a checksum and one JSON value. A line is written in place by one system call,
-so it outlives its process, and one that is torn or missing costs nothing but itself.
+It is lines of fixed width, each with a checksum and one JSON value. A line is written in place by one system call, so
+it outlives its process, and one that is torn or missing costs nothing but itself.
 """
 
 import json
@@ -47,7 +47,7 @@ EVENTS = Region(STEPS.end, 256, 2048)
 
 class Ring:
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
-        """Raises OSError. Its space is taken at once, so that a disk which fills up later is recorded too."""
+        """Creates the file, or raises OSError. Its space is reserved, so a disk that fills up later is recorded too."""
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         weakref.finalize(self, os.close, self._fd).atexit = False  # only once no thread can be writing
         os.write(self._fd, (b"%s%d" % (MAGIC, FORMAT)).ljust(_HEAD - 1) + b"\n")
@@ -57,7 +57,7 @@ class Ring:
         self.write(IDENTITY, 0, identity)
 
     def write(self, region: Region, index: int, value: Any) -> None:
-        """A list that is too long loses the middle of its last item, a text. Training outranks its record."""
+        """Writes one line, ignoring I/O errors. A list that is too long loses the middle of its last item, a text."""
         text = _encode(value).encode()
         while (excess := len(text) + _FRAMING - region.width) > 0 and _ends_in_long_text(value):
             value = [*value[:-1], _cut(value[-1], max((len(value[-1]) - excess) // 2 - 2, 3))]
@@ -69,7 +69,7 @@ class Ring:
             pass
 
     def flush(self) -> None:
-        """Shows it to the other hosts of a network file system."""
+        """Makes the record visible to the other nodes of a network file system."""
         with suppress(OSError):
             os.fsync(self._fd)
 
@@ -89,7 +89,7 @@ def _ends_in_long_text(value: Any) -> bool:
 
 
 def read_file(path: Path) -> bytes:
-    """Raises `DataError` for what is no record of a known format."""
+    """Returns a record's bytes. Raises `DataError` if the file is no record of a known format."""
     with path.open("rb") as file:
         data = file.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
@@ -105,7 +105,7 @@ def read_file(path: Path) -> bytes:
 
 
 def read_region(data: bytes, region: Region) -> list[Any]:
-    """The values of its whole lines, in the file's order."""
+    """Returns the values of a region's intact lines, in the file's order."""
     whole = []
     for start in range(region.start, min(region.end, len(data)), region.width):
         text = data[start + 9 : start + region.width].rstrip()

@@ -18,12 +18,12 @@ from importlib import import_module
 from typing import Any, NoReturn, Protocol
 
 from phalanx.record.attempt import Attempt
+from phalanx.record.exits import install_crash_hooks, remove_crash_hooks
 from phalanx.record.folders import ALARM
 from phalanx.record.recorder import recorder
 
-Counter = Callable[
-    [str, int], int
-]  # adds to a named number that all ranks share, and returns it; may raise RuntimeError
+# Adds to a named number that all ranks share, and returns it. It may raise RuntimeError.
+Counter = Callable[[str, int], int]
 PROGRESS, _WAITING = "progress", "waiting"  # the second counts the ranks that have long been still in the engine
 
 BACKEND_SECONDS = 7 * 24 * 3600  # the timer of a backend that the watchdog watches
@@ -35,7 +35,7 @@ _DEBUGGERS = ("/bdb.py", "/pydevd.py")
 _SILENT_SECONDS, _LAST_SECONDS = 1.5, 30.0  # from an alarm until the native thread saves the stack, and exits
 
 
-class Probe(Protocol):
+class ProgressProbe(Protocol):
     """Finds progress that is too costly to look for all the time."""
 
     def arm(self) -> None: ...
@@ -43,7 +43,7 @@ class Probe(Protocol):
     def disarm(self) -> None: ...
 
 
-class OwnWaits(Protocol):
+class UserWaits(Protocol):
     """Finds the script's waits for other ranks, which no record holds."""
 
     def limit(self) -> float | None: ...
@@ -52,59 +52,70 @@ class OwnWaits(Protocol):
 
 
 class Watchdog:
+    """Runs while anything of Phalanx's is open in this process. So do the crash hooks, which it installs."""
+
     def __init__(
-        self, attempt: Attempt, counter: Counter | None, timeout: float, probe: Probe, own_waits: OwnWaits
+        self, attempt: Attempt, counter: Counter | None, timeout: float, probe: ProgressProbe, user_waits: UserWaits
     ) -> None:
-        self.attempt, self.timeout, self._probe, self._own_waits = attempt, timeout, probe, own_waits
+        self.attempt, self.timeout, self._probe, self._user_waits = attempt, timeout, probe, user_waits
         self._quiet = 0.0  # the seconds for which no rank has moved
         self._limit: float | None = None  # of what this rank waits in
         self._will_be_ended = False  # whether some rank has a limit, and so will raise the alarm
         self._counter, self._closed = counter, threading.Event()
-        self._news = self._alarm = 0  # how often another rank was heard to move; whether one has given up
-        self._excused_at = 0.0
+        self._peer_moves = self._alarm = 0  # how often another rank was heard to move; whether one has given up
+        self._busy_at = 0.0
+        install_crash_hooks(attempt.stack)
         self._backstop = _backstop(attempt)
-        jobs = [self._watch, self._gossip] if counter else [self._watch]
+        jobs = [self._watch, self._share_progress] if counter else [self._watch]
         self._threads = [threading.Thread(target=job, name="phalanx-watchdog", daemon=True) for job in jobs]
         for thread in self._threads:
             thread.start()
 
     def close(self) -> None:
-        """Never returns once an alarm was raised."""
+        """Stops the threads and removes the crash hooks. It never returns once an alarm was raised."""
         self._closed.set()
         self._threads[0].join()
         self._threads[-1].join(1)  # one that returns from torch while Python exits aborts the process
         self._probe.disarm()
-        self._own_waits.close()
-        self._backstop = None
+        self._user_waits.close()
+        if self._backstop:
+            self._backstop = None
+            faulthandler.unregister(_stack_signal())
+        remove_crash_hooks()
         if self.attempt.identity.rank == 0 and not threading.main_thread().is_alive():
             self.take_leave()
 
     def take_leave(self) -> None:
-        """Unless a launcher holds the store, it ends with this process, and torch prints a stack at a later call."""
+        """Tells the other ranks to stop using the store, which ends with this process unless a launcher holds it.
+
+        Torch would otherwise print a stack at their next call.
+        """
+        if not self._counter or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            return
         with suppress(RuntimeError):
-            if self._counter and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-                is_first = not self._counter(PROGRESS, 0) & _LEAVING
-                self._counter(PROGRESS, _LEAVING * is_first)
-                time.sleep(2 * self._tick * is_first)
+            if not self._counter(PROGRESS, 0) & _LEAVING:
+                self._counter(PROGRESS, _LEAVING)
+                time.sleep(2 * self._tick)
 
     @property
     def _tick(self) -> float:
         return min(0.5, self.timeout / 8)
 
     def _watch(self) -> None:
+        """Times this rank's waits, and gives up when no rank has made progress within the limit."""
         quiet, seen, looked_at = 0.0, None, time.monotonic()
         reported = None
         while not self._closed.wait(self._tick):
             recorder.poll()
-            self._excuse_long_work()
-            now, moves = time.monotonic(), (recorder.moved_at, self._excused_at, self._news)
+            self._count_long_work_as_progress()
+            now, moves = time.monotonic(), (recorder.moved_at, self._busy_at, self._peer_moves)
             # The time that a whole job spends suspended is no rank's fault.
             quiet = quiet + min(now - looked_at, 4 * self._tick) if moves == seen else 0.0
             seen, looked_at, self._quiet = moves, now, quiet
-            recorder.pulse(quiet)
+            recorder.heartbeat(quiet)
             limit = min(list(recorder.limits.values()), default=None)
             if limit is None and quiet > self.timeout / 4:
-                limit = self._own_waits.limit()
+                limit = self._user_waits.limit()
             self._limit = limit
             if self._alarm or (limit is not None and quiet > limit + self._tick):
                 self._give_up(quiet)
@@ -116,17 +127,18 @@ class Watchdog:
                 reported = moves
                 self.attempt.report_silence(quiet)
 
-    def _gossip(self) -> None:
+    def _share_progress(self) -> None:
+        """Exchanges progress and alarms with the other ranks through their shared counter."""
         assert self._counter
         told, heard, was_waiting = None, 0, False
-        with suppress(RuntimeError):  # the store has gone with the rank or the host that held it
+        with suppress(RuntimeError):  # the store has gone with the rank or the node that held it
             while not self._closed.wait(self._tick * max(1, self.attempt.size / 1000)):
-                moves = recorder.moved_at, self._excused_at
+                moves = recorder.moved_at, self._busy_at
                 mine = ALARMED if self._alarm else int(moves != told)
                 if heard & _LEAVING and not (mine or recorder.limits or self._limit):
                     continue
                 total = self._counter(PROGRESS, mine)
-                self._news += total > heard + mine
+                self._peer_moves += total > heard + mine
                 told, heard = moves, total
                 if total >= ALARMED:
                     self._alarm = True
@@ -138,36 +150,41 @@ class Watchdog:
             if was_waiting and not heard & _LEAVING:
                 self._counter(_WAITING, -1)
 
-    def _excuse_long_work(self) -> None:
-        """A compiler gives no sign of progress, nor does someone at a debugger's prompt."""
-        if recorder.excuses:
-            self._excused_at = time.monotonic()
+    def _count_long_work_as_progress(self) -> None:
+        """Counts busy blocks, compilation and a debugger's prompt as progress, since none gives a sign of it."""
+        if recorder.busy_tokens:
+            self._busy_at = time.monotonic()
         elif (still := time.monotonic() - recorder.moved_at) > self.timeout / 3:
-            places = _DEBUGGERS + _COMPILERS * (still < _COMPILING_SECONDS)
+            places = _DEBUGGERS + _COMPILERS if still < _COMPILING_SECONDS else _DEBUGGERS
             frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
             if any(frame.f_code.co_filename.endswith(places) for frame in frames):
-                self._excused_at = time.monotonic()
+                self._busy_at = time.monotonic()
 
     def _give_up(self, quiet: float) -> NoReturn:
-        """A backend's wait cannot be interrupted, so the process ends here."""
+        """Reports the hang and ends the process, since a backend's wait cannot be interrupted."""
         try:
             self._alarm = True
             if threading.main_thread().is_alive():
                 recorder.forget_refusal()
-            where = {"in_own_collective": True} if self._own_waits.limit() else {}
+            where = {"in_own_collective": True} if self._user_waits.limit() else {}
             recorder.end(alarm=round(quiet, 1), **where)
-            recorder.ring = None  # what the ranks do from here on is no part of the story
+            recorder.ring = None  # what the ranks do from here on would only obscure the cause
             self.attempt.answer_alarm(quiet)
             sys.stdout.flush()
         finally:
             os._exit(1)
 
 
+def _stack_signal() -> int:
+    """Returns the signal on which a rank saves its stack. Only Linux has it."""
+    return signal.SIGRTMIN + 9
+
+
 def _backstop(attempt: Attempt) -> Any:
-    """Works until it is dropped. Python's handler for this signal needs no GIL."""
+    """Starts the native thread, which runs until the result is dropped. Its signal's handler needs no GIL."""
     if sys.platform == "linux" and attempt.folder and attempt.stack:
         with suppress(ImportError):
-            native, number = import_module("phalanx._native"), signal.SIGRTMIN + 9
+            native, number = import_module("phalanx._native"), _stack_signal()
             faulthandler.register(number, attempt.stack)
             alarm = attempt.folder / ALARM
             return native.Backstop(alarm, attempt.stack.fileno(), number, _SILENT_SECONDS, _LAST_SECONDS)

@@ -1,4 +1,4 @@
-"""Sorts the paths into records, dumps and logs, and joins the verdicts on them."""
+"""Sorts the given paths into records, dumps and logs, and merges the verdicts on them."""
 
 import os
 import re
@@ -8,9 +8,9 @@ from pathlib import Path
 
 from phalanx.diagnose.doctor.findings import Finding, Status, Verdict
 from phalanx.diagnose.doctor.guard_history import sound_before
-from phalanx.diagnose.doctor.inputs import MOST_DUMP, Unreadable, files_in, opened
+from phalanx.diagnose.doctor.inputs import MOST_DUMP, UnreadableInputError, files_in, opened
 from phalanx.diagnose.doctor.logs import Log, explain_logs, read_log
-from phalanx.diagnose.doctor.signatures import Role, table
+from phalanx.diagnose.doctor.signatures import SignatureRole, table
 from phalanx.record import find_records
 
 # What a rank or the scheduler says of itself comes before what others saw of it.
@@ -20,7 +20,9 @@ _WHY_NOT = {"empty": "is empty", "other": "is not a log, a Flight Recorder dump 
 
 
 @dataclass
-class _Inputs:
+class _SortedInputs:
+    """The doctor's inputs, by kind."""
+
     records: dict[Path, None] = field(default_factory=dict)
     dumps: list[tuple[str, bytes | None]] = field(default_factory=list)
     logs: list[Log] = field(default_factory=list)
@@ -33,7 +35,7 @@ class _Inputs:
             records = find_records(path) if str(path) != "-" else None
             is_folder = path.is_dir()
         except OSError as error:
-            raise Unreadable(f"{path}: {error.strerror or error}") from error
+            raise UnreadableInputError(f"{path}: {error.strerror or error}") from error
         if records:
             self.records[records] = None
             if (path / "metrics.jsonl").is_file():
@@ -43,7 +45,7 @@ class _Inputs:
                 self.listed.add(str(file))
                 try:
                     self._read(file, self.logs)
-                except Unreadable as error:
+                except UnreadableInputError as error:
                     self.unread[str(file)] = str(error)
         else:
             self._read(path, self.logs)
@@ -61,7 +63,7 @@ class _Inputs:
 
 def examine(paths: Iterable[str | os.PathLike[str]]) -> Verdict:
     """Explains one job. Raises `phalanx.DataError` if a path cannot be opened, or if nothing in them can be read."""
-    inputs, given = _Inputs(), list(dict.fromkeys(map(Path, paths)))
+    inputs, given = _SortedInputs(), list(dict.fromkeys(map(Path, paths)))
     for path in given:
         inputs.add(path)
     verdicts: list[Verdict] = []
@@ -77,21 +79,24 @@ def examine(paths: Iterable[str | os.PathLike[str]]) -> Verdict:
         verdicts.append(of_metrics)
     if not verdicts:
         reasons = list(inputs.unread.values())[:3]
-        raise Unreadable("; ".join(reasons) or f"there is no log, dump or record in {', '.join(map(str, given))}")
+        raise UnreadableInputError(
+            "; ".join(reasons) or f"there is no log, dump or record in {', '.join(map(str, given))}"
+        )
     # A folder is expected to hold other things.
     unread = [why for name, why in inputs.unread.items() if name not in inputs.listed or "limit" in why]
     cleared = [rise for log in (*inputs.logs, *inputs.metrics) for rise in log.attempts[0].series.cleared]
-    return _joined(verdicts, [*cleared, *unread[:5]])
+    return _merge_verdicts(verdicts, [*cleared, *unread[:5]])
 
 
-def _explain_dumps(inputs: _Inputs) -> list[Verdict]:
+def _explain_dumps(inputs: _SortedInputs) -> list[Verdict]:
+    """Explains the dumps, and moves damaged ones out of the logs and the unread files."""
     from phalanx.diagnose.doctor.dumps.loading import load_dumps
     from phalanx.diagnose.doctor.dumps.verdict import explain_dumps
 
     # What is left of a dump may look like anything, so it is known by its name.
     families = {_family(name) for name, _ in inputs.dumps}
-    scraps = [name for name in (*inputs.unread, *(log.name for log in inputs.logs)) if _family(name) in families]
-    dumps = load_dumps([*inputs.dumps, *((name, None) for name in scraps if os.path.isfile(name))])
+    remnants = [name for name in (*inputs.unread, *(log.name for log in inputs.logs)) if _family(name) in families]
+    dumps = load_dumps([*inputs.dumps, *((name, None) for name in remnants if os.path.isfile(name))])
     families = {_family(dump.file) for dump in dumps if not dump.damage}
     kept = [dump for dump in dumps if _family(dump.file) in families]
     names = {dump.file for dump in kept}
@@ -102,10 +107,11 @@ def _explain_dumps(inputs: _Inputs) -> list[Verdict]:
 
 
 def _family(name: str) -> str:
+    """Returns a file's name without its numbers, which all ranks' dumps share."""
     return re.sub(r"\d+", "0", Path(name).name.removesuffix(".gz"))
 
 
-def _joined(verdicts: list[Verdict], remarks: list[str]) -> Verdict:
+def _merge_verdicts(verdicts: list[Verdict], remarks: list[str]) -> Verdict:
     findings: dict[str, Finding] = {}
     if len(verdicts) == 1:
         return replace(verdicts[0], remarks=(*verdicts[0].remarks, *remarks))
@@ -118,9 +124,12 @@ def _joined(verdicts: list[Verdict], remarks: list[str]) -> Verdict:
 
 
 def _precedence(finding: Finding) -> int:
+    """Returns a sort key that puts the likeliest first cause first."""
     if finding.kind in _OF_THE_LOSS:
         return 0
     if finding.kind in _SEEN_BY_OTHERS:
         return 2 if finding.ranks else 4
-    is_secondary = any(each.role is Role.ECHO and finding.summary.startswith(each.says) for each in table())
+    is_secondary = any(
+        each.role is SignatureRole.SECONDARY and finding.summary.startswith(each.says) for each in table()
+    )
     return 3 if is_secondary or finding.kind in ("time_limit", "preemption") else 1

@@ -1,4 +1,4 @@
-"""What the doctor concludes. The JSON form is public."""
+"""Defines the doctor's conclusions. Their JSON form is public."""
 
 from dataclasses import dataclass
 from typing import Literal

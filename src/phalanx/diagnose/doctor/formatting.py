@@ -1,4 +1,4 @@
-"""A verdict as text and as JSON. No control character of the input gets through either."""
+"""Formats a verdict as text or JSON. Neither lets a control character of the input through."""
 
 import json
 import re
@@ -26,7 +26,7 @@ def name_signal(number: int) -> str:
 
 
 def ranks_in(text: str) -> list[int]:
-    """Reads "0-3,7", "[1, 2]", "rank 1 and rank 0", and the ranks of "{StragglerId(rank=1, node='a2')}"."""
+    """Parses ranks from "0-3,7", "[1, 2]", "rank 1 and rank 0" or "{StragglerId(rank=1, node='a2')}"."""
     spans = re.findall(r"rank=(\d{1,7})()", text) or re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", text)
     ranks: set[int] = set()
     for first, last in spans:

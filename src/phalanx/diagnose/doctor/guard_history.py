@@ -1,4 +1,4 @@
-"""How far a job's guard vouches for its weights. It has tried them on earlier rows, which no log shows.
+"""Reads up to which step a job's guard found the weights sound. It tests them on earlier samples, which no log shows.
 
 The job's history is read as plain JSON, since the code that writes it needs torch.
 """
@@ -12,7 +12,7 @@ from phalanx.record.decoding import MALFORMED
 
 
 def sound_before(output_dir: Path) -> int:
-    """The guard has cleared every rise that began before this step. It is 0 if no history can be read."""
+    """Returns the step before which the guard has cleared every rise in loss, or 0 if no history can be read."""
     with suppress(OSError, *MALFORMED):
         history = json.loads((output_dir / "model" / "phalanx.json").read_bytes())["history"]
         return _first_doubt(history["guard"], is_finished=True)
@@ -24,7 +24,7 @@ def sound_before(output_dir: Path) -> int:
 
 
 def _first_doubt(guard: dict[str, Any], *, is_finished: bool) -> int:
-    """The guard's last look at the weights settles whatever its watch still held."""
+    """Returns the first step that the guard has not cleared. A finished job's last check clears what was pending."""
     doubts = [guard["judged"] + 1, *([guard["ailing"]["since"]] if guard["ailing"] else [])]
     if not is_finished:
         doubts += [*guard["watch"]["steps"][:1], *(guard["watch"]["left"] or [])[:1]]
@@ -32,5 +32,5 @@ def _first_doubt(guard: dict[str, Any], *, is_finished: bool) -> int:
 
 
 def _plain(node: Any) -> Any:
-    """A checkpoint writes a mapping as its pairs."""
+    """Decodes the mappings in a checkpoint's index, which are stored as lists of pairs."""
     return {key: _plain(value) for key, value in node["dict"]} if isinstance(node, dict) and "dict" in node else node

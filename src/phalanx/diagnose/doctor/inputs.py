@@ -1,4 +1,4 @@
-"""Opens what the doctor is given, tells what it is by its content, and holds it to the limits."""
+"""Opens the doctor's inputs, detects their kind from their content, and enforces the size limits."""
 
 import gzip
 import io
@@ -33,19 +33,19 @@ _NO_LOG = re.compile(
 )
 
 
-class Unreadable(DataError):
+class UnreadableInputError(DataError):
     """The doctor cannot read this input."""
 
 
-class Source:
-    """One file or stream, unpacked, read once in blocks."""
+class InputStream:
+    """A file or stream that is decompressed if need be, and read once in blocks."""
 
     def __init__(self, name: str, stream: BinaryIO, size: int = 0) -> None:
         self.name, self.is_cut, self._size = name, False, size
         blocks = iter(lambda: stream.read(BLOCK), b"")
         self._head = next(blocks, b"")
         if self._head.startswith(b"\x1f\x8b"):
-            blocks = self._unpack(_Joined(chain([self._head], blocks)))
+            blocks = self._unpack(_BlockReader(chain([self._head], blocks)))
             self._head = next(blocks, b"")
         self._rest = blocks
 
@@ -64,28 +64,32 @@ class Source:
         for block in chain([self._head], self._rest):
             read += len(block)
             if max(read, self._size) > most:
-                raise Unreadable(f"{self.name} is over the limit of {most // MIB:,} MiB")
+                raise UnreadableInputError(f"{self.name} is over the limit of {most // MIB:,} MiB")
             yield block
 
-    def _unpack(self, packed: "_Joined") -> Iterator[bytes]:
+    def _unpack(self, packed: "_BlockReader") -> Iterator[bytes]:
         file, block, unpacked = gzip.GzipFile(fileobj=packed), bytearray(), 0
         try:
             while piece := file.read1(BLOCK):
                 block += piece
                 unpacked += len(piece)
                 if unpacked > max(_FREELY_UNPACKED, MOST_RATIO * packed.read_so_far):
-                    raise Unreadable(f"{self.name} unpacks to over {MOST_RATIO} times its size, which is the limit")
+                    raise UnreadableInputError(
+                        f"{self.name} unpacks to over {MOST_RATIO} times its size, which is the limit"
+                    )
                 if len(block) >= BLOCK:
                     yield bytes(block)
                     block.clear()
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             if not unpacked:
-                raise Unreadable(f"{self.name} is a damaged gzip file: {error}") from error
+                raise UnreadableInputError(f"{self.name} is a damaged gzip file: {error}") from error
             self.is_cut = True
         yield bytes(block)
 
 
-class _Joined(io.RawIOBase):
+class _BlockReader(io.RawIOBase):
+    """Presents an iterator of blocks as a file, and counts the bytes that were read."""
+
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks, self._block, self.read_so_far = blocks, io.BytesIO(), 0
 
@@ -98,25 +102,28 @@ class _Joined(io.RawIOBase):
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Source]:
+def opened(path: Path) -> Iterator[InputStream]:
     try:
         if str(path) == "-":
-            yield Source("<stdin>", sys.stdin.buffer)
+            yield InputStream("<stdin>", sys.stdin.buffer)
         else:
             with path.open("rb") as file:
-                yield Source(str(path), file, os.fstat(file.fileno()).st_size)
+                yield InputStream(str(path), file, os.fstat(file.fileno()).st_size)
     except OSError as error:
-        raise Unreadable(f"{path}: {error.strerror or error}") from error
+        raise UnreadableInputError(f"{path}: {error.strerror or error}") from error
 
 
 def files_in(folder: Path) -> list[Path]:
-    """The files under `folder` that may be logs or dumps."""
+    """Returns the files under `folder` that may be logs or dumps."""
     found: list[Path] = []
     seen = 0
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
-        if (seen := seen + len(names) + 1) > MOST_FILES:
-            raise Unreadable(f"{folder} holds over {MOST_FILES:,} files, which is the limit; name the logs or dumps")
+        seen += len(names) + 1
+        if seen > MOST_FILES:
+            raise UnreadableInputError(
+                f"{folder} holds over {MOST_FILES:,} files, which is the limit; name the logs or dumps"
+            )
         paths = (Path(parent, name) for name in names if name == "metrics.jsonl" or not _NO_LOG.search(name))
         found += sorted((path for path in paths if path.is_file()), key=_in_number_order)
     return found

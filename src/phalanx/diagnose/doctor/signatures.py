@@ -1,4 +1,4 @@
-"""What the tools print when a job fails: the table of `signatures.toml`, and a look-up in it."""
+"""Loads `signatures.toml`, the table of messages that tools print when a job fails, and looks lines up in it."""
 
 import functools
 import re
@@ -10,22 +10,22 @@ from pathlib import Path
 from phalanx.diagnose.doctor.advice import ADVICE
 
 
-class Role(IntEnum):
-    """How much a line explains. A fault of one role makes other ranks print those after it."""
+class SignatureRole(IntEnum):
+    """How much a line explains. A fault with one role makes other ranks print lines with the later roles."""
 
     CAUSE = 0  # says why
     KILL = 1  # a process died of a signal
     NETWORK = 2  # a connection failed, as it also does when the other end has died
     WAIT = 3  # a rank gave up waiting
     HINT = 4  # healthy jobs print it too, so it only explains a failure that nothing else does
-    ECHO = 5  # follows from some failure
-    ASIDE = 6  # a problem that does not end the job
+    SECONDARY = 5  # follows from some failure
+    NONFATAL = 6  # a problem that does not end the job
 
 
 @dataclass(frozen=True)
 class Signature:
     kind: str
-    role: Role
+    role: SignatureRole
     cues: tuple[str, ...]  # a line has one of these, letter for letter
     says: str
     advice: str
@@ -43,14 +43,19 @@ class Signature:
 
 @functools.cache
 def table() -> tuple[Signature, ...]:
-    """The first that matches a line is the one meant."""
+    """Returns the signatures in order of priority: the first that matches a line applies."""
     rows = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))["signature"]
     return tuple(
-        Signature(**{"advice": ADVICE[row["kind"]], **row, "role": Role[row["role"]], "cues": tuple(row["cues"])})
+        Signature(
+            **{"advice": ADVICE[row["kind"]], **row, "role": SignatureRole[row["role"]], "cues": tuple(row["cues"])}
+        )
         for row in rows
     )
 
 
 def classify(text: str) -> Signature | None:
-    """The cause that an exception's text names. A timeout or a lost connection names none."""
-    return next((each for each in table() if each.role in (Role.CAUSE, Role.NETWORK) and each.find(text)), None)
+    """Returns the signature of the cause that an exception's text names. A timeout or a lost peer names none."""
+    return next(
+        (each for each in table() if each.role in (SignatureRole.CAUSE, SignatureRole.NETWORK) and each.find(text)),
+        None,
+    )

@@ -1,4 +1,4 @@
-"""What all charts share. A chart is a Plotly figure as plain data; the page adds fonts and the theme's colours."""
+"""Defines what all charts share. A chart is a Plotly figure as plain data; the page adds fonts and theme colours."""
 
 import html
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any
 
 from phalanx.diagnose.doctor.formatting import printable, shorten
 
-Plain = dict[str, Any]
+PlotlyDict = dict[str, Any]
 
 BLUE, GREEN, MINT, PURPLE, ORANGE = "#3f7fdb", "#1f9d7a", "#8fd3b6", "#8f6bd6", "#e8833a"
 SLATE, GREY, AMBER, RED = "#8494ab", "#c9cfd8", "#f6c667", "#e0454f"
@@ -17,14 +17,14 @@ class Chart:
     name: str  # its element's id
     title: str
     note: str
-    data: list[Plain]
-    layout: Plain = field(default_factory=dict)
+    data: list[PlotlyDict]
+    layout: PlotlyDict = field(default_factory=dict)
     height: int = 220
     is_wide: bool = True
 
 
 def literal(text: str) -> str:
-    """Plotly reads tags and links in any text that it shows."""
+    """Escapes text for Plotly, which interprets tags and links in whatever it shows."""
     return html.escape(printable(shorten(text, 160)), quote=False)
 
 

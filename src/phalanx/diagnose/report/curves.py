@@ -1,9 +1,9 @@
-"""The charts over steps: loss, gradient norm, rate, throughput and memory."""
+"""Builds the charts over steps: loss, gradient norm, learning rate, throughput and memory."""
 
 import numpy as np
 
-from phalanx.diagnose.report.charts import BLUE, GREEN, ORANGE, PURPLE, RED, SLATE, Chart, Plain, literal
-from phalanx.diagnose.report.run import Run
+from phalanx.diagnose.report.charts import BLUE, GREEN, ORANGE, PURPLE, RED, SLATE, Chart, PlotlyDict, literal
+from phalanx.diagnose.report.run import RunData
 from phalanx.diagnose.report.series import MOST_POINTS, Column, Columns, known, plain, thinned, trend
 
 _FEW_POINTS, _NOISY_POINTS, _TREND_POINTS = 40, 400, 100
@@ -11,7 +11,7 @@ _MOST_MARKS, _MOST_BANDS = 500, 50
 _SPIKE = 30  # times the median, above which a linear axis would flatten the rest
 
 
-def curves(run: Run) -> list[Chart]:
+def curves(run: RunData) -> list[Chart]:
     metrics, steps = run.metrics, run.metrics["step"]
     speed, unit = throughput(metrics)
     memory = "the highest of any rank" + (", at each step's end" if run.is_from_records else " so far")
@@ -42,11 +42,14 @@ def curves(run: Run) -> list[Chart]:
 
 
 def throughput(metrics: Columns) -> tuple[Column, str]:
+    """Returns each step's throughput, and its unit."""
     seconds = np.where((metrics["seconds"] > 1e-9) & (metrics["left_out"] != 1), metrics["seconds"], np.nan)
     return (metrics["tokens"] / seconds, "tokens/s") if len(known(metrics["tokens"])) else (1 / seconds, "steps/s")
 
 
-def _curve(run: Run, name: str, title: str, note: str, values: Column, colour: str, has_trend: bool = False) -> Chart:
+def _curve(
+    run: RunData, name: str, title: str, note: str, values: Column, colour: str, has_trend: bool = False
+) -> Chart:
     steps, finite = run.metrics["step"], np.isfinite(values)
     data = [_line("training" if name == "loss" else title.lower(), steps, values, colour)] if finite.any() else []
     if has_trend and finite.sum() > _NOISY_POINTS:
@@ -54,7 +57,7 @@ def _curve(run: Run, name: str, title: str, note: str, values: Column, colour: s
         data.append(
             _line("median", *trend(steps[finite], values[finite], _TREND_POINTS), colour) | {"hoverinfo": "skip"}
         )
-    axis: Plain = {"exponentformat": "e" if name == "lr" else "SI", "minorloglabels": "complete", "nticks": 7}
+    axis: PlotlyDict = {"exponentformat": "e" if name == "lr" else "SI", "minorloglabels": "complete", "nticks": 7}
     if name in ("loss", "grad_norm", "loss_scale"):
         shown = known(np.concatenate([values, *(columns[name] for columns in run.given_up.values())]))
         if len(shown) and shown.min() >= 0 and shown.max() > _SPIKE * np.median(shown) > 0:
@@ -72,7 +75,7 @@ def _curve(run: Run, name: str, title: str, note: str, values: Column, colour: s
         "yaxis": axis,
         "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
         "hovermode": "x unified",
-        **_events(run, has_labels=name == "loss"),
+        **_annotations(run, has_labels=name == "loss"),
     }
     return Chart(name, title, note, data, layout, 320 if name == "loss" else 200, is_wide=name == "loss")
 
@@ -81,7 +84,7 @@ def _is_dense(steps: Column) -> bool:
     return bool((np.diff(steps) == 1).all())
 
 
-def _line(name: str, steps: Column, values: Column, colour: str, **style: str) -> Plain:
+def _line(name: str, steps: Column, values: Column, colour: str, **style: str) -> PlotlyDict:
     kept = thinned(values)
     absent = np.pad(np.isnan(values[kept]), 1, constant_values=True)
     has_lone_points = (absent[:-2] & ~absent[1:-1] & absent[2:]).any()  # which no line would reach
@@ -95,8 +98,8 @@ def _line(name: str, steps: Column, values: Column, colour: str, **style: str) -
     }
 
 
-def _marks(steps: Column, span: float) -> Plain:
-    """Along the top, for values that have no height."""
+def _marks(steps: Column, span: float) -> PlotlyDict:
+    """Marks the steps whose value is not finite, along the top of the chart."""
     _, firsts = np.unique(steps // max(span / _MOST_MARKS, 1), return_index=True)
     return {
         "name": "not finite",
@@ -109,8 +112,8 @@ def _marks(steps: Column, span: float) -> Plain:
     }
 
 
-def _events(run: Run, *, has_labels: bool) -> Plain:
-    """The steps that a rollback left out, and the one that the verdict names."""
+def _annotations(run: RunData, *, has_labels: bool) -> PlotlyDict:
+    """Marks the steps that a rollback left out, and the step that the verdict names."""
     left_out = run.metrics["step"][run.metrics["left_out"] == 1]
     stretches = np.split(left_out, np.flatnonzero(np.diff(left_out) > 1) + 1) if len(left_out) else []
     band = {"type": "rect", "fillcolor": "rgba(132,148,171,.18)", "line": {"width": 0}}

@@ -1,4 +1,4 @@
-"""Fills in the page. The verdict is plain HTML, so it can be read without scripts.
+"""Renders the report's HTML page. The verdict is plain HTML, so it can be read without scripts.
 
 Invariant: the run's text passes through the template's escaping, or through `charts.literal`.
 """
@@ -16,7 +16,7 @@ from plotly.offline import get_plotlyjs
 from phalanx.diagnose.doctor.formatting import printable
 from phalanx.diagnose.report.charts import duration
 from phalanx.diagnose.report.curves import curves, throughput
-from phalanx.diagnose.report.run import Run
+from phalanx.diagnose.report.run import RunData
 from phalanx.diagnose.report.schedule import schedule
 from phalanx.diagnose.report.series import known
 from phalanx.diagnose.report.timelines import timelines
@@ -24,7 +24,7 @@ from phalanx.diagnose.report.tracks import by_step
 from phalanx.errors import name_ranks
 
 
-def render(run: Run, trace: Path | None) -> str:
+def render(run: RunData, trace: Path | None) -> str:
     environment = Environment(loader=PackageLoader(__package__, "assets"), autoescape=True, undefined=StrictUndefined)
     environment.filters |= {"text": _text, "prose": _prose, "ranks": name_ranks, "started": _started}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
@@ -48,7 +48,7 @@ def _text(value: Any) -> str:
 
 
 def _prose(text: str) -> Markup:
-    """The doctor puts commands in backquotes."""
+    """Escapes text, and renders the doctor's backquoted commands as code."""
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(_text(text)))))
 
 
@@ -60,13 +60,15 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _tiles(run: Run) -> Iterator[tuple[str, str, str]]:
-    """A name, a figure, and a few words more."""
+def _tiles(run: RunData) -> Iterator[tuple[str, str, str]]:
+    """Yields the headline tiles, each as a title, a figure and a caption."""
     metrics, tracks = run.metrics, list(run.tracks.values())
     if len(steps := metrics["step"]):
         seconds, skipped = known(metrics["seconds"][metrics["left_out"] != 1]), int((metrics["skipped"] == 1).sum())
         pace = [f"{duration(np.median(seconds))} each"] if len(seconds) else []
-        yield "Steps", f"{steps[-1]:,.0f}", ", ".join(pace + [f"{skipped:,} skipped"] * bool(skipped))
+        if skipped:
+            pace.append(f"{skipped:,} skipped")
+        yield "Steps", f"{steps[-1]:,.0f}", ", ".join(pace)
     for name, title in (("loss", "Loss"), ("validation_loss", "Validation loss")):
         if len(losses := known(metrics[name])):
             first, last = steps[np.isfinite(metrics[name])][[0, -1]]
@@ -81,8 +83,8 @@ def _tiles(run: Run) -> Iterator[tuple[str, str, str]]:
         peak = memory.max() / 2**20
         yield "Peak memory", f"{peak:,.0f} MiB" if peak < 1024 else f"{peak / 1024:,.1f} GiB", "on one rank"
     if tracks:
-        hosts = len({track.host for track in tracks})
-        yield "Ranks", f"{len(tracks):,}", f"recorded on {hosts:,} host{'s' * (hosts > 1)}"
+        nodes = len({track.host for track in tracks})
+        yield "Ranks", f"{len(tracks):,}", f"recorded on {nodes:,} {'nodes' if nodes > 1 else 'node'}"
         waited, total = (np.nansum(by_step(tracks, name)[1][:, 1:]) for name in ("waited", "seconds"))
         if len(tracks) > 1 and total > 0:
             yield "Waiting", f"{waited / total:.0%}", "of the last steps' time"

@@ -1,4 +1,4 @@
-"""All that a folder says of a run. Whatever is missing or damaged becomes a remark, and the rest is still drawn."""
+"""Loads a run's metrics, records and verdict. What is missing or damaged becomes a remark, and the rest is drawn."""
 
 import os
 import re
@@ -24,22 +24,22 @@ _SETTINGS_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Start:
+class EarlierAttempt:
     folder: Path
     ranks: int
     verdict: Verdict | None
 
 
 @dataclass
-class Run:
+class RunData:
     folder: Path
     metrics: Columns
     verdict: Verdict = Verdict("unknown")  # noqa: RUF009
     is_from_records: bool = False  # whether the metrics are only the records' last steps
     given_up: dict[str, Columns] = field(default_factory=dict)  # steps that were taken again, by their file
-    attempt: Path | None = None  # the start that `tracks` are of
+    attempt: Path | None = None  # the attempt that `tracks` are of
     tracks: dict[int, Track] = field(default_factory=dict)
-    earlier: list[Start] = field(default_factory=list)  # newest first
+    earlier: list[EarlierAttempt] = field(default_factory=list)  # newest first
     settings: str = ""
     remarks: list[str] = field(default_factory=list)
 
@@ -48,8 +48,8 @@ class Run:
         return list(dict.fromkeys(rank for finding in self.verdict.findings for rank in finding.ranks))
 
 
-def read_run(folder: Path) -> Run:
-    """Raises `DataError` if the folder has neither metrics nor records."""
+def read_run(folder: Path) -> RunData:
+    """Loads a run folder. Raises `DataError` if it has neither metrics nor records."""
     metrics = folder / "metrics.jsonl"
     try:
         if folder.is_file():
@@ -65,7 +65,8 @@ def read_run(folder: Path) -> Run:
     inbox, outbox = Pipe(duplex=False)
     with inbox:
         with outbox:
-            (doctor := Process(target=_send_verdict, args=(folder, outbox), daemon=True)).start()
+            doctor = Process(target=_send_verdict, args=(folder, outbox), daemon=True)
+            doctor.start()
         run = _read(folder, lines, newest)
         run.verdict = inbox.recv()
     doctor.join()
@@ -76,9 +77,9 @@ def _send_verdict(folder: Path, outbox: Connection) -> None:
     outbox.send(_verdict(folder))
 
 
-def _read(folder: Path, lines: list[bytes], newest: Path | None) -> Run:
+def _read(folder: Path, lines: list[bytes], newest: Path | None) -> RunData:
     columns, damaged = read_columns(lines)
-    run = Run(Path(os.path.abspath(folder)), columns)
+    run = RunData(Path(os.path.abspath(folder)), columns)
     if os.path.exists(folder / "model" / "phalanx.json"):
         run.remarks.append(f"the job finished, and its model is in {run.folder / 'model'}")
     if damaged:
@@ -99,10 +100,11 @@ def _verdict(folder: Path) -> Verdict:
         return Verdict("unknown", remarks=(str(error),))
 
 
-def _add_given_up(run: Run, kept: set[bytes]) -> None:
-    """A rollback's copy begins with the same line or, if the job went back to its start, with the same loss.
+def _add_given_up(run: RunData, kept: set[bytes]) -> None:
+    """Adds the steps that rollbacks discarded, from the numbered copies of the metrics.
 
-    That loss alone proves nothing, since an earlier job with another rate has it too.
+    A rollback's copy begins with the same line or, if the job went back to its start, with the same loss. That loss
+    alone proves nothing, since an earlier job with another learning rate has it too.
     """
     names = (re.fullmatch(r"metrics\.([0-9]+)\.jsonl", path.name) for path in run.folder.glob("metrics.*.jsonl"))
     for name in sorted(filter(None, names), key=lambda name: int(name[1]))[-_MOST_COPIES:]:
@@ -114,8 +116,8 @@ def _add_given_up(run: Run, kept: set[bytes]) -> None:
                 run.given_up[name[0]], _ = read_columns(line for line in lines if line not in kept)
 
 
-def _add_records(run: Run, newest: Path, attempts: list[Path]) -> None:
-    """A start that was refused, or found the job finished, did no work, so the one before it is drawn."""
+def _add_records(run: RunData, newest: Path, attempts: list[Path]) -> None:
+    """Adds the timelines of the newest attempt that did any work, and the verdicts on the earlier attempts."""
     earlier = [folder for folder in reversed(attempts) if folder < newest]
     for folder in (newest, *earlier):
         if tracks := read_tracks(folder):
@@ -127,8 +129,9 @@ def _add_records(run: Run, newest: Path, attempts: list[Path]) -> None:
         run.remarks.append("the newest start recorded no work, so the timelines are those of an earlier one")
     budget = _MOST_EARLIER_RECORDS
     for folder in earlier:
-        budget -= (ranks := _ranks_in(folder))
-        run.earlier.append(Start(folder, ranks, _verdict(folder) if budget >= 0 else None))
+        ranks = _ranks_in(folder)
+        budget -= ranks
+        run.earlier.append(EarlierAttempt(folder, ranks, _verdict(folder) if budget >= 0 else None))
     if run.tracks and not len(run.metrics["step"]):
         run.metrics, run.is_from_records = _metrics_of(list(run.tracks.values())), True
 
@@ -138,6 +141,8 @@ def _ranks_in(attempt: Path) -> int:
 
 
 def _metrics_of(tracks: list[Track]) -> Columns:
+    """Builds metrics from the steps in the records, for a run that wrote none."""
+
     def highest(name: str) -> np.ndarray:
         return np.fmax.reduce(by_step(tracks, name)[1])
 

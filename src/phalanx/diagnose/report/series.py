@@ -1,4 +1,4 @@
-"""A run's metrics as columns, and how a long one is thinned. NaN stands for any value that is absent or unusable."""
+"""Reads a run's metrics as columns, and thins long ones. NaN stands for any value that is absent or unusable."""
 
 import json
 import math
@@ -20,7 +20,7 @@ _LARGEST = 1e100  # so that an axis can span it
 
 
 def read_columns(lines: Iterable[bytes]) -> tuple[Columns, int]:
-    """In the order of the steps, with the number of lines that are no step. Of a repeated step the last line counts."""
+    """Returns the columns in step order, and the number of unreadable lines. A repeated step's last line counts."""
     rows, damaged = {}, 0
     for line in lines:
         try:
@@ -34,9 +34,9 @@ def read_columns(lines: Iterable[bytes]) -> tuple[Columns, int]:
 
 
 def thinned(values: Column, most: int = MOST_POINTS) -> NDArray[np.intp]:
-    """The places to draw: both ends, and the lowest and highest of each stretch, so that no spike is lost.
+    """Returns the indices to draw: both ends, and the lowest and highest of each stretch, so that no spike is lost.
 
-    A stretch without a value keeps one place, which breaks the line.
+    A stretch without a value keeps one index, which breaks the line.
     """
     if len(values) <= most:
         return np.arange(len(values))
@@ -47,7 +47,7 @@ def thinned(values: Column, most: int = MOST_POINTS) -> NDArray[np.intp]:
 
 
 def trend(steps: Column, values: Column, points: int) -> tuple[Column, Column]:
-    """The median of each stretch, which a spike does not move. The values must be finite."""
+    """Returns the median of each stretch, which a spike does not move. The values must be finite."""
     return np.nanmedian(_stretches(steps, points), 1), np.nanmedian(_stretches(values, points), 1)
 
 
@@ -61,5 +61,5 @@ def known(values: Column) -> Column:
 
 
 def plain(values: Column) -> list[float | None]:
-    """For JSON, and no longer than a reader needs."""
+    """Rounds values to six digits for JSON, with None for those that are not finite."""
     return [float(f"{value:.6g}") if math.isfinite(value) else None for value in values.tolist()]

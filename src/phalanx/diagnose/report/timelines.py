@@ -1,7 +1,9 @@
-"""The charts over ranks: who worked and who waited, around the end of the run or the moment of its fault.
+"""Builds the charts over ranks: who worked and who waited, around the end of the run or the moment of its fault.
 
 Invariant: however many ranks there are, those that the verdict names and those that worked longest are drawn.
 """
+
+import math
 
 import numpy as np
 
@@ -16,11 +18,11 @@ from phalanx.diagnose.report.charts import (
     RED,
     SLATE,
     Chart,
-    Plain,
+    PlotlyDict,
     duration,
     literal,
 )
-from phalanx.diagnose.report.run import Run
+from phalanx.diagnose.report.run import RunData
 from phalanx.diagnose.report.series import known
 from phalanx.diagnose.report.tracks import MICRO, Span, Track, by_step
 
@@ -35,7 +37,7 @@ _STEPS_BEFORE, _STEPS_AFTER = 2, 0.6
 Window = tuple[int, int]
 
 
-def timelines(run: Run) -> list[Chart]:
+def timelines(run: RunData) -> list[Chart]:
     if not run.tracks:
         return []
     window, rows = _window(run), [rank for rank in _chosen(run, MOST_ROWS) if rank in run.tracks]
@@ -47,8 +49,8 @@ def timelines(run: Run) -> list[Chart]:
     return charts
 
 
-def bars(lanes: list[list[Span]], origin: int, unit: int) -> list[Plain]:
-    """A trace for each kind of span. Waits come last, and so cover the work that they are part of."""
+def bars(lanes: list[list[Span]], origin: int, unit: int) -> list[PlotlyDict]:
+    """Returns a Plotly trace for each kind of span. Waits come last, and so cover the work that they are part of."""
     data = []
     for kind, colour in COLOURS.items():
         if found := [(lane, span) for lane, spans in enumerate(lanes) for span in spans if span.kind == kind]:
@@ -59,19 +61,19 @@ def bars(lanes: list[list[Span]], origin: int, unit: int) -> list[Plain]:
                     "y": [lane for lane, _ in found],
                     "base": [(span.start - origin) / unit for _, span in found],
                     "x": [(span.end - span.start) / unit for _, span in found],
-                    "hovertext": [_account(span) for _, span in found],
+                    "hovertext": [_hover_text(span) for _, span in found],
                 }
             )
     return data
 
 
-def time_axis(window: Window) -> tuple[Plain, int]:
-    """With the microseconds in its unit."""
+def time_axis(window: Window) -> tuple[PlotlyDict, int]:
+    """Returns the time axis for a window, and the microseconds in its unit."""
     suffix, unit = (" s", MICRO) if window[1] - window[0] > 2 * MICRO else (" ms", 1000)
     return {"range": [0, (window[1] - window[0]) / unit], "ticksuffix": suffix, "exponentformat": "none"}, unit
 
 
-def lanes_layout(labels: list[str], time: Plain) -> Plain:
+def lanes_layout(labels: list[str], time: PlotlyDict) -> PlotlyDict:
     ticks = {"tickvals": list(range(len(labels))), "ticktext": labels, "range": [len(labels) - 0.5, -0.5]}
     return {
         "barmode": "overlay",
@@ -81,13 +83,13 @@ def lanes_layout(labels: list[str], time: Plain) -> Plain:
     }
 
 
-def _account(span: Span) -> str:
-    waits = "waits in " * (span.kind in (kinds.WAIT, kinds.STUCK))
+def _hover_text(span: Span) -> str:
+    waits = "waits in " if span.kind in (kinds.WAIT, kinds.STUCK) else ""
     return f"{waits}{literal(span.name)}<br>{duration((span.end - span.start) / MICRO)}, step {span.step:,}"
 
 
-def _window(run: Run) -> Window:
-    """The last steps, or those before the fault. A hang's long wait would leave no room for them."""
+def _window(run: RunData) -> Window:
+    """Returns the time span of the last steps, or of those before the fault, without a hang's long wait."""
     tracks = list(run.tracks.values())
     first, last = min(track.work[0].start for track in tracks), max(track.work[-1].end for track in tracks)
     if not len(lengths := known(np.concatenate([track.steps["seconds"][1:][-8:] for track in tracks]))):
@@ -106,8 +108,8 @@ def _window(run: Run) -> Window:
     return (start, end) if start < end else (first, max(last, first + 1))
 
 
-def _chosen(run: Run, most: int) -> list[int]:
-    """The culprits, then the ranks that stood out most in any step, then an even spread of the rest."""
+def _chosen(run: RunData, most: int) -> list[int]:
+    """Picks the ranks to draw: the culprits, then the slowest in any step, then an even spread of the rest."""
     tracks, ranks = list(run.tracks.values()), list(run.tracks)
     own = np.nan_to_num(by_step(tracks, "seconds")[1] - by_step(tracks, "waited")[1])[:, 1:]  # the first step starts up
     excess = (own - np.median(own, 0)).max(1, initial=0) if own.size else np.zeros(len(ranks))
@@ -118,12 +120,12 @@ def _chosen(run: Run, most: int) -> list[int]:
     return sorted([*chosen, *(rest[index] for index in spread)])
 
 
-def _label(run: Run, rank: int) -> str:
-    label = f"rank {rank}" + " (no record)" * (rank not in run.tracks)
+def _label(run: RunData, rank: int) -> str:
+    label = f"rank {rank}" if rank in run.tracks else f"rank {rank} (no record)"
     return f'<span style="color:{RED}"><b>{label}</b></span>' if rank in run.culprits else label
 
 
-def _in_detail(run: Run, window: Window) -> Chart:
+def _in_detail(run: RunData, window: Window) -> Chart:
     ranks, (time, unit) = _chosen(run, MOST_LANES), time_axis(window)
     tracks = [run.tracks.get(rank) for rank in ranks]
     lanes = [_longest(track, window, MOST_BARS // len(ranks)) if track else [] for track in tracks]
@@ -159,19 +161,18 @@ def _in_detail(run: Run, window: Window) -> Chart:
 
 
 def _longest(track: Track, window: Window, most: int) -> list[Span]:
-    """Those in the window first. What follows it is there for whoever zooms out."""
+    """Returns the longest spans, those in the window first. Later ones are there for whoever zooms out."""
     spans = [span for span in track.work + track.waits if span.end > window[0]]
-    return sorted(spans, key=lambda span: (span.start >= window[1], span.kind != kinds.STUCK, span.start - span.end))[
-        :most
-    ]
+    spans.sort(key=lambda span: (span.start >= window[1], span.kind != kinds.STUCK, span.start - span.end))
+    return spans[:most]
 
 
-def _all_ranks(run: Run, rows: list[int], window: Window) -> Chart:
-    """A cell shows a random moment in it, since even steps could fall in with the waits and show all or none."""
+def _all_ranks(run: RunData, rows: list[int], window: Window) -> Chart:
+    """Draws a heatmap of all ranks. A cell samples a random moment, since a regular grid could alias with the waits."""
     width, codes = (window[1] - window[0]) / _COLUMNS, {kind: code for code, kind in enumerate(COLOURS)}
-    cells, dice = np.full((len(rows), _COLUMNS), -1), np.random.default_rng(0)
+    cells, rng = np.full((len(rows), _COLUMNS), -1), np.random.default_rng(0)
     for row, rank in zip(cells, rows, strict=True):
-        moments = window[0] + (np.arange(_COLUMNS) + dice.random(_COLUMNS)) * width
+        moments = window[0] + (np.arange(_COLUMNS) + rng.random(_COLUMNS)) * width
         for spans in (run.tracks[rank].work, run.tracks[rank].waits):
             if inside := [(s.start, s.end, codes[s.kind]) for s in spans if s.end > window[0] and s.start < window[1]]:
                 starts, ends, found = np.array(inside).T
@@ -193,13 +194,13 @@ def _all_ranks(run: Run, rows: list[int], window: Window) -> Chart:
     return _by_rank(run, rows, Chart("all_ranks", "All ranks", "what each was doing", [image, *legend], layout), "%{x}")
 
 
-def _waits_by_step(run: Run, rows: list[int]) -> Chart:
+def _waits_by_step(run: RunData, rows: list[int]) -> Chart:
     tracks = [run.tracks[rank] for rank in rows]
     (steps, seconds), (_, waited) = by_step(tracks, "seconds"), by_step(tracks, "waited")
     shares = (100 * waited / np.where(seconds > 0, seconds, np.nan)).clip(0, 100).round()
     image = {
         **{"type": "heatmap", "x": steps.tolist(), "zmin": 0, "zmax": 100, "hoverongaps": False},
-        "z": [[None if share != share else int(share) for share in row] for row in shares.tolist()],
+        "z": [[None if math.isnan(share) else int(share) for share in row] for row in shares.tolist()],
         "colorscale": [[0, "#24559c"], [0.35, "#8fb5ea"], [0.6, "#fbe7bb"], [1, "#e9a21f"]],
         "colorbar": {"thickness": 10, "outlinewidth": 0, "ticksuffix": "%", "lenmode": "pixels", "len": 110},
     }
@@ -208,8 +209,8 @@ def _waits_by_step(run: Run, rows: list[int]) -> Chart:
     return _by_rank(run, rows, Chart("waits", "Waits by step", note, [image], layout), "step %{x:,d}: %{z}%")
 
 
-def _by_rank(run: Run, rows: list[int], chart: Chart, hover: str) -> Chart:
-    """Gives an image a row for each rank, at least a pixel high."""
+def _by_rank(run: RunData, rows: list[int], chart: Chart, hover: str) -> Chart:
+    """Gives a heatmap a row for each rank, at least a pixel high."""
     named = [row for row, rank in enumerate(rows) if rank in run.culprits][:8]
     even = range(0, len(rows), -(-len(rows) // MOST_LANES))
     ticks = sorted({*named, *(row for row in even if all(abs(row - each) > len(rows) // 32 for each in named))})
@@ -219,6 +220,8 @@ def _by_rank(run: Run, rows: list[int], chart: Chart, hover: str) -> Chart:
     pointer = {"xref": "paper", "x": 1, "ax": 18, "ay": 0, "text": "", "arrowcolor": RED, "arrowhead": 2}
     if len(rows) > MOST_LANES:  # whose row is too thin to find
         chart.layout.update(annotations=[pointer | {"y": row} for row in named], margin={"r": 24})
-    note = chart.note + f"; {len(rows)} of {len(run.tracks):,} ranks" * (len(rows) < len(run.tracks))
+    note = chart.note
+    if len(rows) < len(run.tracks):
+        note += f"; {len(rows)} of {len(run.tracks):,} ranks"
     height = 80 + min(max(len(rows) * 20, 70), MOST_ROWS)
     return Chart(chart.name, chart.title, note, chart.data, chart.layout, height)

@@ -1,4 +1,4 @@
-"""The timelines in the Trace Event Format, which Perfetto and chrome://tracing open. A rank is a process."""
+"""Writes the timelines in the Trace Event Format, which Perfetto and chrome://tracing open. A rank is a process."""
 
 import json
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from phalanx.diagnose.doctor.formatting import printable
-from phalanx.diagnose.report.run import Run
+from phalanx.diagnose.report.run import RunData
 from phalanx.diagnose.report.tracks import MICRO, Span, Track
 
 MOST_SPANS = 200_000  # over all ranks, each of which keeps its newest; a culprit keeps all
@@ -15,7 +15,7 @@ _WHOLE_CULPRITS = 16
 _STEPS, _WORK = 0, 1  # a rank's threads
 
 
-def trace_lines(run: Run) -> Iterator[str]:
+def trace_lines(run: RunData) -> Iterator[str]:
     whole, share = run.culprits[:_WHOLE_CULPRITS], max(MOST_SPANS // len(run.tracks), 20)
     spans = {rank: _newest(track, MOST_SPANS if rank in whole else share) for rank, track in run.tracks.items()}
     origin = min(span.start for threads in spans.values() for thread in threads for span in thread[:1])
@@ -38,12 +38,12 @@ def trace_lines(run: Run) -> Iterator[str]:
         if failure := track.failure:
             when = max(failure.start - origin, 0)
             events.append(f'{{"ph":"i","s":"t",{places[_WORK]},"ts":{when},"name":{quoted(failure.name)}}}')
-        yield "," * bool(index) + "\n" + ",\n".join(events)
+        yield (",\n" if index else "\n") + ",\n".join(events)
     yield "\n]}\n"
 
 
 def _newest(track: Track, most: int) -> tuple[list[Span], list[Span]]:
-    """Its steps, and its work with the waits. Both are in the order of their starts, outermost first."""
+    """Returns a rank's newest steps, and its work with the waits. Both are sorted by start, outermost first."""
     work = sorted(track.work + track.waits, key=lambda span: (span.start, -span.end))[-most:]
     steps, since = [], work[0].start
     for number, time, seconds in np.stack([track.steps[name] for name in ("number", "time", "seconds")], 1).tolist():

@@ -1,4 +1,4 @@
-"""Each rank's record as spans of time: what it did, and where it waited in that.
+"""Converts each rank's record to spans of time: what it did, and where it waited within that.
 
 Invariant: a rank's work spans do not overlap, and each wait lies inside one, as a trace requires.
 """
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from phalanx.diagnose.report.series import Column, Columns
+from phalanx.diagnose.report.series import Column, Columns, known
 from phalanx.errors import DataError
 from phalanx.record import ring
 from phalanx.record.decoding import MALFORMED, Operation, Record, RecordedStep, read_record
@@ -38,6 +38,8 @@ class Span(NamedTuple):
 
 @dataclass
 class Track:
+    """One rank's timeline."""
+
     rank: int
     host: str
     steps: Columns  # the fields of `RecordedStep`
@@ -49,7 +51,7 @@ class Track:
 
     @property
     def last_move(self) -> int:
-        """When it raised its error, or began what it never finished."""
+        """The time at which it raised its error, or began what it never finished."""
         return self.failure.start if self.failure else max(span.start for span in self.work[-1:] + self.waits[-1:])
 
     def shift(self, by: int) -> None:
@@ -62,7 +64,7 @@ class Track:
 
 
 def read_tracks(attempt: Path) -> dict[int, Track]:
-    """By rank. The doctor remarks on the records that cannot be read."""
+    """Returns the tracks by rank, without unreadable records, on which the doctor remarks."""
     tracks = {}
     for path in sorted(attempt.glob("rank-*.record")):
         try:
@@ -76,7 +78,7 @@ def read_tracks(attempt: Path) -> dict[int, Track]:
 
 
 def by_step(tracks: list[Track], name: str) -> tuple[Column, Column]:
-    """The numbers of the last steps, and a row of that field for each track."""
+    """Returns the numbers of the last steps, and a table of one field with a row for each track."""
     numbers = np.unique(np.concatenate([track.steps["number"] for track in tracks]))[-ring.STEPS.lines :]
     table = np.full((len(tracks), len(numbers)), np.nan)
     for row, track in zip(table, tracks, strict=True):
@@ -86,7 +88,7 @@ def by_step(tracks: list[Track], name: str) -> tuple[Column, Column]:
 
 
 def _track(record: Record) -> Track:
-    identity, pulse, ending, rows, events, is_cut = record
+    identity, heartbeat, ending, rows, events, is_cut = record
     # A step that was taken again, after a rollback or by a new engine, voids the earlier ones from its number on.
     lowest = accumulate((step.number for step in reversed(rows)), min, initial=math.inf)
     rows = [step for step, later in zip(reversed(rows), lowest, strict=False) if step.number < later][::-1]
@@ -95,14 +97,17 @@ def _track(record: Record) -> Track:
     if raised := ending.get("failure"):
         when, error = round(raised["time"] * MICRO), f"raised {raised['type']}: {raised['message']}"
         failure = Span(when, when, "failure", error.removesuffix(": "), int(raised["step"]))
-    last_seen = max(round(pulse.time * MICRO), failure.start if failure else 0)
+    last_seen = max(round(heartbeat.time * MICRO), failure.start if failure else 0)
     work, waits = _spans(events, 0 if is_cut else last_seen)  # other work may be in the part that is lost
     schedule = next((str(event[4]) for event in reversed(events) if event[3] == "schedule"), None)
     return Track(int(identity.rank), str(identity.host), steps, work, waits, failure, "left" in ending, schedule)
 
 
 def _spans(events: list[list[Any]], last_seen: int) -> tuple[list[Span], list[Span]]:
-    """A rank waits from an operation's issue until the transport has taken it, and again from `wait` to `done`."""
+    """Returns the spans of work and of waiting.
+
+    A rank waits from an operation's issue until the transport has taken it, and again from `wait` to `done`.
+    """
     begun: list[tuple[int, str, int]] = []  # work lasts until the next begins
     waits: list[Span] = []
     operations: dict[int, list[Any]] = {}
@@ -136,9 +141,8 @@ def _spans(events: list[list[Any]], last_seen: int) -> tuple[list[Span], list[Sp
     now = max(now, last_seen)
     release(STUCK)
     ends = [start for start, _, _ in begun[1:]] + [now]
-    return [
-        Span(start, end, _kind(name), name, step) for (start, name, step), end in zip(begun, ends, strict=False)
-    ], waits
+    work = [Span(start, end, _kind(name), name, step) for (start, name, step), end in zip(begun, ends, strict=False)]
+    return work, waits
 
 
 @lru_cache(maxsize=4096)
@@ -153,13 +157,13 @@ def _name(event: list[Any] | None, *, in_full: bool) -> str:
 
 
 def _align_clocks(tracks: list[Track]) -> None:
-    """Ranks end a step together, so a host whose steps end over half a step away from the first host's is moved."""
-    if len(hosts := {track.host: track for track in reversed(tracks)}) < 2:
+    """Shifts each node whose steps end over half a step away from the first node's, since ranks end steps together."""
+    if len(nodes := {track.host: track for track in reversed(tracks)}) < 2:
         return
-    _, ends = by_step([tracks[0], *hosts.values()], "time")
+    _, ends = by_step([tracks[0], *nodes.values()], "time")
     usual = np.median(tracks[0].steps["seconds"]) if len(tracks[0].steps["seconds"]) else math.inf
-    for host, own in zip(hosts, ends[1:], strict=True):
-        gaps = (gaps := ends[0] - own)[np.isfinite(gaps)]
+    for host, own in zip(nodes, ends[1:], strict=True):
+        gaps = known(ends[0] - own)
         if len(gaps) and abs(gap := float(np.median(gaps))) > usual / 2:
             for track in (track for track in tracks if track.host == host):
                 track.shift(round(gap * MICRO))

@@ -1,4 +1,4 @@
-"""Puts the page and the trace on disk. Each appears whole, or the earlier one stays."""
+"""Writes the page and the trace. Each file is replaced atomically."""
 
 import os
 from collections.abc import Iterable
@@ -12,8 +12,8 @@ from phalanx.errors import ConfigError
 
 
 def write_report(folder: Path, page: Path) -> list[Path]:
-    """Returns the page, and the trace if the run has records. Raises `phalanx.Error`."""
-    if page.suffix.lower() not in (".html", ".htm"):  # so that a slip never replaces the metrics
+    """Writes the page, and the trace if the run has records, and returns their paths. Raises `phalanx.Error`."""
+    if page.suffix.lower() not in (".html", ".htm"):  # so that a typo never replaces the metrics
         raise ConfigError(f"--output: {page} does not end in .html")
     run = read_run(folder)
     trace = page.with_suffix(".trace.json") if run.tracks else None

@@ -25,22 +25,25 @@ from typing import Any, NoReturn
 from pydantic_core import from_json
 
 from phalanx.diagnose.doctor.dumps.schema import Dump, summarize
-from phalanx.diagnose.doctor.inputs import MIB, MOST_DUMP, Unreadable, opened
+from phalanx.diagnose.doctor.inputs import MIB, MOST_DUMP, UnreadableInputError, opened
 
-Given = tuple[str, bytes | None]  # a name, and the bytes of what cannot be opened again
+DumpInput = tuple[str, bytes | None]  # a name, and the bytes of what cannot be opened again
 
 _MOST_WORKERS = 8
 _ENTRIES, _LEAST_WINDOW = 40_000, 48  # compared over all ranks, and on each
-_MEMORY, _MEMORY_A_BYTE = 256 * MIB, 40
-_SECONDS, _BYTES_A_SECOND = 2, 4 * MIB  # of processor time
+_MEMORY, _MEMORY_PER_BYTE = 256 * MIB, 40
+_SECONDS, _BYTES_PER_SECOND = 2, 4 * MIB  # of processor time
 
 
 class _PlainUnpickler(pickle.Unpickler):
+    """Unpickles plain data, and refuses every class and function."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it asks to run {module[:60]}.{name[:60]}, which no dump does")
 
 
-def load_dumps(given: Sequence[Given]) -> list[Dump]:
+def load_dumps(given: Sequence[DumpInput]) -> list[Dump]:
+    """Returns a summary of each dump, in order. One that cannot be read has its `damage` set."""
     window = max(_LEAST_WINDOW, _ENTRIES // len(given))
     count = min(_MOST_WORKERS, os.cpu_count() or 1, len(given))
     workers: dict[Any, tuple[BaseProcess, deque[int]]] = {}
@@ -84,7 +87,7 @@ def _receive(receiver: Any) -> Dump | None:
     return dump
 
 
-def _work(sender: Connection, share: list[Given], window: int) -> None:
+def _work(sender: Connection, share: list[DumpInput], window: int) -> None:
     gc.disable()
     faulthandler.disable()  # it may write to a copy of standard error
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -95,17 +98,18 @@ def _work(sender: Connection, share: list[Given], window: int) -> None:
 
 
 def _load(name: str, data: bytes | None, window: int) -> Dump:
+    """Parses one dump under limits of CPU time and address space that grow with its size."""
     limits = resource.getrlimit(resource.RLIMIT_AS)
     try:
         if data is None:
             with opened(Path(name)) as source:
                 data = b"".join(source.blocks(MOST_DUMP))
-        signal.setitimer(signal.ITIMER_PROF, _SECONDS + len(data) / _BYTES_A_SECOND)
+        signal.setitimer(signal.ITIMER_PROF, _SECONDS + len(data) / _BYTES_PER_SECOND)
         with suppress(OSError, ValueError):  # only Linux has both
             held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-            resource.setrlimit(resource.RLIMIT_AS, (held + _MEMORY + _MEMORY_A_BYTE * len(data), limits[1]))
+            resource.setrlimit(resource.RLIMIT_AS, (held + _MEMORY + _MEMORY_PER_BYTE * len(data), limits[1]))
         return _summarize(name, _parse(data), window) if data.strip() else Dump(name, "it is empty")
-    except Unreadable as error:
+    except UnreadableInputError as error:
         return Dump(name, str(error).replace(name, "it", 1))
     except (MemoryError, RecursionError):
         return Dump(name, "it needs more memory than any dump of its size")

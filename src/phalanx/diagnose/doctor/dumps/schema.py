@@ -1,4 +1,4 @@
-"""Takes from one rank's dump, of any schema, the few entries that can explain a stall."""
+"""Extracts the few entries that can explain a stall from one rank's dump, of any schema version."""
 
 import math
 import re
@@ -16,7 +16,9 @@ _SAME_INPUT = re.compile(
 _LIBRARY = re.compile(r"/torch/|/lib/python[\d.]+/(?!\w+-packages/)|^<|^\?|\.(?:so|c|cpp|h)\b")
 
 
-class Operation(NamedTuple):
+class DumpEntry(NamedTuple):
+    """One operation in a rank's dump."""
+
     entry: int  # from 1
     group: str
     sequence: int
@@ -26,7 +28,7 @@ class Operation(NamedTuple):
     state: str  # "scheduled" for ever on Gloo
     peer: int | None  # of a send or receive, counted in the group
     created: int  # nanoseconds
-    place: str
+    call_site: str
 
     @property
     def is_transfer(self) -> bool:
@@ -39,9 +41,11 @@ class Operation(NamedTuple):
 
 @dataclass
 class Dump:
+    """The summary of one rank's dump."""
+
     file: str
     damage: str = ""  # why it could not be read
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[DumpEntry] = field(default_factory=list)
     members: dict[str, str] = field(default_factory=dict)  # by group, as printed
     titles: dict[str, str] = field(default_factory=dict)
     ids: dict[str, str] = field(default_factory=dict)  # by group, this rank's own number for it
@@ -54,9 +58,9 @@ class Dump:
         title = self.titles.get(group, "")
         return f"group {group}" + (f" ({title})" if title not in ("", "undefined") else "")
 
-    def quote(self, operation: Operation) -> Evidence:
+    def quote(self, operation: DumpEntry) -> Evidence:
         state = "retired" if operation.is_done else "not finished"
-        where = f", from {operation.place}" if operation.place else ""
+        where = f", from {operation.call_site}" if operation.call_site else ""
         text = f"{operation.call}, number {operation.sequence} in {self.title(operation.group)}, {state}{where}"
         return Evidence(self.file, operation.entry, text)
 
@@ -80,7 +84,9 @@ def summarize(file: str, raw: Any, window: int) -> Dump:
     if unretired and unretired[0] < len(ids) - window:
         done = {entry["pg_id"]: index for index, entry in enumerate(entries) if _is_done(entry)}
         chosen.update([index for index in unretired if index > done.get(ids[index], -1)][:window])
-    dump.operations = _settled(dump, [_operation(dump, index, entries[index]) for index in sorted(chosen)], entries)
+    dump.operations = _with_completion(
+        dump, [_operation(dump, index, entries[index]) for index in sorted(chosen)], entries
+    )
     return dump
 
 
@@ -88,7 +94,7 @@ def _is_done(entry: dict[str, Any]) -> bool:
     return bool(entry.get("retired")) or entry.get("state") == "completed"
 
 
-def _operation(dump: Dump, index: int, entry: dict[str, Any]) -> Operation:
+def _operation(dump: Dump, index: int, entry: dict[str, Any]) -> DumpEntry:
     group, title = entry.get("process_group") or (entry["pg_id"], "")
     group = str(group)
     backend, _, name = str(entry.get("profiling_name") or "collective").rpartition(":")
@@ -104,20 +110,20 @@ def _operation(dump: Dump, index: int, entry: dict[str, Any]) -> Operation:
     if (transfer or _SAME_INPUT.match(name)) and (sizes := entry.get("input_sizes")):
         data = f"{'/'.join(entry.get('input_dtypes') or ())} {_elements(sizes)}".strip()
     state, created = str(entry.get("state"))[:20], int(entry.get("time_created_ns") or 0)
-    return Operation(index + 1, group, sequence, name, data[:200], _is_done(entry), state, peer, created, "")
+    return DumpEntry(index + 1, group, sequence, name, data[:200], _is_done(entry), state, peer, created, "")
 
 
 def _elements(sizes: list[list[int]]) -> str:
-    """Shapes may differ where the number of elements does not."""
+    """Formats the total number of elements, which must match across ranks even where the shapes differ."""
     return f"[{sum(map(math.prod, sizes)):d}]"
 
 
-def _settled(dump: Dump, operations: list[Operation], entries: list[Any]) -> list[Operation]:
+def _with_completion(dump: Dump, operations: list[DumpEntry], entries: list[Any]) -> list[DumpEntry]:
     """Marks as done what the recorder leaves unmarked, and says where the program issued the rest.
 
     The transfers of a batch are never retired: a `coalesced` entry after them is, and stands for nothing else.
     """
-    settled: list[Operation] = []
+    marked: list[DumpEntry] = []
     batches: dict[str, bool] = {}
     later: dict[str, int] = {}
     finished: set[str] = set()
@@ -137,16 +143,19 @@ def _settled(dump: Dump, operations: list[Operation], entries: list[Any]) -> lis
         is_done = is_done or (batches.get(group, False) if each.is_transfer else group in finished)
         if is_done and not each.is_transfer and group not in dump.gloo:
             finished.add(group)
-        place = _place(entries[each.entry - 1]) if not is_done or len(settled) < 8 else ""
-        settled.append(each._replace(is_done=is_done, place=place) if place or is_done != each.is_done else each)
-    return settled[::-1]
+        call_site = _call_site(entries[each.entry - 1]) if not is_done or len(marked) < 8 else ""
+        if call_site or is_done != each.is_done:
+            each = each._replace(is_done=is_done, call_site=call_site)
+        marked.append(each)
+    return marked[::-1]
 
 
-def _follows_transfer(operation: Operation, entries: list[Any]) -> bool:
+def _follows_transfer(operation: DumpEntry, entries: list[Any]) -> bool:
     return operation.entry > 1 and _TRANSFER.search(str(entries[operation.entry - 2].get("profiling_name"))) is not None
 
 
-def _place(entry: dict[str, Any]) -> str:
+def _call_site(entry: dict[str, Any]) -> str:
+    """Returns the innermost frame of an entry that is in the user's code."""
     for frame in entry.get("frames") or ():
         if isinstance(frame, dict) and not _LIBRARY.search(file := str(frame.get("filename", "?"))):
             return f"{file.rpartition('/')[2]}:{frame.get('line')} in {frame.get('name')}"[:200]

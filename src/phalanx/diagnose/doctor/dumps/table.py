@@ -1,4 +1,4 @@
-"""Reads the table that torch's early analysis script printed: a row an operation, with the ranks at each stage."""
+"""Reads the table that torch's early analysis script printed, which lists the ranks in each state of each operation."""
 
 import re
 
@@ -12,7 +12,9 @@ CUE = "NotIssued"
 _FIELD = re.compile(r"""["'](\w+)["']: (?:["']([^"']*)["']|(\d+))""")
 
 
-class Table:
+class OperationTable:
+    """Finds the first operation in the table that did not finish."""
+
     def __init__(self) -> None:
         self.rows = 0
         self._seen: dict[str, set[int]] = {}  # by group, the ranks that are known to be in it
@@ -32,7 +34,8 @@ class Table:
             absent = absent & members if members else absent
             kind = "p2p_stall" if is_transfer else "missing_rank" if absent else "timeout"
             summary = f"{name} is the first operation that did not finish on {name_ranks(stuck)}"
-            summary += f", though it did on {name_ranks(retired)}" if retired else ""
+            if retired:
+                summary += f", though it did on {name_ranks(retired)}"
             summary += f", and {name_ranks(absent)} never issued it." if absent else "."
             quoted = f"{name}: retired {row['Retired']}, active {row['Active']}, not issued {row[CUE]}"
             evidence = (Evidence(line.file, line.line, shorten(quoted)),)

@@ -1,27 +1,29 @@
-"""The verdict on a job's dumps: a mismatch, else a stall, else a slow rank."""
+"""Gives the verdict on a job's dumps: a mismatch, or else a stall, or else a straggler."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from phalanx.diagnose.doctor.advice import ADVICE
-from phalanx.diagnose.doctor.dumps.job import Job
+from phalanx.diagnose.doctor.dumps.job import JobDumps
 from phalanx.diagnose.doctor.dumps.schema import Dump
-from phalanx.diagnose.doctor.dumps.stalls import Stalls, last_word
+from phalanx.diagnose.doctor.dumps.stalls import DumpStalls
 from phalanx.diagnose.doctor.findings import Finding, Verdict
-from phalanx.diagnose.doctor.majority import dissenters
+from phalanx.diagnose.doctor.majority import mismatch_finding
 from phalanx.errors import name_ranks
 
-# A straggler is this late so many times, and for this share of the time. Less may be the skew of the hosts' clocks.
+# A straggler is this late so many times, and for this share of the time. Less may be the skew of the nodes' clocks.
 _LATE_NANOSECONDS, _LATE_TIMES, _LATE_SHARE = 200_000_000, 5, 0.3
 
 
 def explain_dumps(dumps: Sequence[Dump]) -> Verdict:
-    job = Job(dumps)
+    job = JobDumps(dumps)
     damaged = [f"{dump.file} was not read: {dump.damage}" for dump in dumps if dump.damage]
-    remarks = [*job.remarks, *damaged[:3], *[f"{len(damaged) - 3:,} more dumps were not read"] * (len(damaged) > 3)]
+    remarks = [*job.remarks, *damaged[:3]]
+    if len(damaged) > 3:
+        remarks.append(f"{len(damaged) - 3:,} more dumps were not read")
     if lacking := [rank for rank in job.absent if rank not in job.damaged]:
         remarks.append(f"there is no dump of {name_ranks(lacking)}")
-    if findings := _mismatch(job) or Stalls(job).findings() or _vanished(job) or _stragglers(job):
+    if findings := _mismatch(job) or DumpStalls(job).findings() or _vanished(job) or _stragglers(job):
         return Verdict("problem", tuple(findings), tuple(remarks))
     counters = [each for dump in job.dumps.values() for each in dump.counters.values()]
     is_idle = bool(counters) and all(enqueued == completed for enqueued, completed in counters)
@@ -32,8 +34,8 @@ def explain_dumps(dumps: Sequence[Dump]) -> Verdict:
     return Verdict("unknown" if job.absent or damaged else "healthy", (), tuple(remarks))
 
 
-def _mismatch(job: Job) -> list[Finding]:
-    """The first collective that is not the same on all its ranks. All after it may differ because of it."""
+def _mismatch(job: JobDumps) -> list[Finding]:
+    """Finds the first collective that differs between its ranks. Later ones may differ only because of it."""
     differing = [
         holders
         for (group, _), holders in job.collectives.items()
@@ -43,25 +45,23 @@ def _mismatch(job: Job) -> list[Finding]:
     if not differing:
         return []
     holders = min(differing, key=lambda holders: min((each.created, each.entry) for each in holders.values()))
-    culprits, sides = dissenters({rank: each.call for rank, each in holders.items()})
-    rank, operation = next(iter(holders.items()))
-    told = ", but ".join(f"{call} on {name_ranks(ranks)}" for call, ranks in sides[:3])
-    summary = f"Operation {operation.sequence} of {job.dumps[rank].title(operation.group)} is {told}."
-    evidence = tuple(job.dumps[ranks[0]].quote(holders[ranks[0]]) for _, ranks in sides[:3])
-    return [Finding("collective_mismatch", culprits, None, summary, ADVICE["collective_mismatch"], evidence)]
+    rank, entry = next(iter(holders.items()))
+    name = f"{entry.sequence} of {job.dumps[rank].title(entry.group)}"
+    calls = {rank: each.call for rank, each in holders.items()}
+    return [mismatch_finding(name, calls, lambda rank: job.dumps[rank].quote(holders[rank]))]
 
 
-def _vanished(job: Job) -> list[Finding]:
-    """Gloo retires what fails as it does what succeeds, so a rank's death shows only in the lack of its dump."""
+def _vanished(job: JobDumps) -> list[Finding]:
+    """Blames the ranks without a dump. Gloo retires failed operations too, so nothing else shows a rank's death."""
     if not (0 < len(job.absent) <= job.most_blamed and any(dump.gloo for dump in job.dumps.values())):
         return []
     summary = f"Only {name_ranks(job.absent)} left no readable dump. The others' last operation may have failed."
-    evidence = tuple(each for rank in (*job.absent[:2], min(job.dumps)) if (each := last_word(job, rank)))
+    evidence = job.last_entries([*job.absent[:2], min(job.dumps)])
     return [Finding("missing_rank", tuple(job.absent), None, summary, ADVICE["missing_rank"], evidence)]
 
 
-def _stragglers(job: Job) -> list[Finding]:
-    """Ranks that keep coming to a collective long after all others, and seldom wait themselves."""
+def _stragglers(job: JobDumps) -> list[Finding]:
+    """Finds the ranks that keep reaching collectives long after all others, and seldom wait themselves."""
     late: Counter[int] = Counter()
     waited: Counter[int] = Counter()
     times: Counter[int] = Counter()

@@ -1,6 +1,6 @@
-"""Parts a line that holds several, as in a log that was pasted or stored without its line ends.
+"""Splits a line that holds several, as in a log that was pasted or stored without its line ends.
 
-Invariant: a line is parted only if it shows something that no program prints on one line.
+Invariant: a line is split only if it shows something that no program prints on one line.
 """
 
 import re
@@ -31,6 +31,7 @@ _WHOLE_TRACEBACK = re.compile(f"(?:{_HEADER}|{_FRAME}).{{0,2000}}?(?:{_FRAME}|{_
 
 
 def lines_in(text: str) -> list[str]:
+    """Returns the lines that `text` was made of."""
     if len(text) < _SHORTEST:
         return [text]
     escaped = _ESCAPED_END.split(text)
@@ -61,7 +62,7 @@ def _starts(text: str) -> list[int]:
 
 
 def _lines_of_traceback(text: str) -> list[str]:
-    """Each gets the prefix of the first. A frame keeps its source."""
+    """Splits a traceback into lines that all get the first one's prefix. A frame keeps its source line."""
     if _SUMMARY.match(text):  # whose spaces a browser collapses
         text = re.sub(r"^exitcode +:", "exitcode  :", text)
     if not (whole := _WHOLE_TRACEBACK.search(text)):

@@ -1,4 +1,4 @@
-"""One line of a log, parted into who printed it and what it says."""
+"""Parses one line of a log into the process that printed it and its message."""
 
 import re
 from typing import Literal, NamedTuple
@@ -22,48 +22,48 @@ _PREFIX = re.compile(
 _INLINE = re.compile(r"\[rank(\d{1,7})\]:|(?:\[|Error: )R(?:ank|ANK) (\d{1,7})(?:\]|[:,] )")
 
 
-class Who(NamedTuple):
-    """A local rank or a task of Slurm is the global rank only in some jobs."""
+class ProcessId(NamedTuple):
+    """Names a process. A local rank or a Slurm task equals the global rank only in some jobs."""
 
     scope: Literal["rank", "local", "task"]
     number: int
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     file: str
     number: int
     text: str
     prefix: str
     body: str
-    who: Who | None
-    voice: tuple[str | None, ...]  # equal on the lines of one process
+    who: ProcessId | None
+    process_key: tuple[str | None, ...]  # equal on the lines of one process
 
     @property
     def evidence(self) -> Evidence:
         return self.around(0)
 
-    def around(self, place: int) -> Evidence:
-        """A long line is quoted from near this place in its body."""
-        is_far = len(self.prefix) + place > 160
+    def around(self, offset: int) -> Evidence:
+        """Quotes the line. A long one is quoted from near this offset in its body."""
+        is_far = len(self.prefix) + offset > 160
         return Evidence(
-            self.file, self.number, shorten("..." + self.body[max(0, place - 60) :] if is_far else self.text)
+            self.file, self.number, shorten("..." + self.body[max(0, offset - 60) :] if is_far else self.text)
         )
 
 
-def parse(file: str, number: int, text: str, owner: Who | None) -> Line:
-    """`owner` is whose file it is, if its name says."""
+def parse(file: str, number: int, text: str, owner: ProcessId | None) -> LogLine:
+    """Parses a line. `owner` is the process that the file belongs to, if its name tells."""
     match = _PREFIX.match(text)
     assert match
     who = owner
     if rank := match["rank"] or match["mpi"]:
-        who = Who("rank", int(rank))
+        who = ProcessId("rank", int(rank))
     elif match["local"]:
-        who = Who("local", int(match["local"]))
+        who = ProcessId("local", int(match["local"]))
     elif inline := ("ank" in text or "ANK" in text) and _INLINE.search(text):
-        who = Who("rank", int(inline[1] or inline[2]))
+        who = ProcessId("rank", int(inline[1] or inline[2]))
     elif match["task"]:
-        who = Who("task", int(match["task"]))
-    return Line(file, number, text, match[0], text[match.end() :], who, match.groups())
+        who = ProcessId("task", int(match["task"]))
+    return LogLine(file, number, text, match[0], text[match.end() :], who, match.groups())
 
 
 def prefix_of(text: str) -> str:
@@ -71,8 +71,9 @@ def prefix_of(text: str) -> str:
     return match[0] if match else ""
 
 
-def owner_of(file: str) -> Who | None:
+def owner_of(file: str) -> ProcessId | None:
+    """Returns the process that a log file belongs to, if its path tells."""
     if match := re.search(r"attempt_\d+/(\d{1,7})/[^/]*$", file):
-        return Who("local", int(match[1]))
+        return ProcessId("local", int(match[1]))
     match = re.search(r"(?<![a-z])(?<!node.)(?<!node)rank[-_.]?(\d{1,7})\b[^/]*(?:/std\w+(?:\.\w+)*)?$", file)
-    return Who("rank", int(match[1])) if match else None
+    return ProcessId("rank", int(match[1])) if match else None

@@ -1,4 +1,4 @@
-"""Reads the steps, losses and loss scales of a log, and keeps the troubles from which they did not recover."""
+"""Reads the steps, losses and loss scales of a log, and keeps the anomalies from which they did not recover."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from phalanx.diagnose.doctor.advice import ADVICE
 from phalanx.diagnose.doctor.findings import Finding
-from phalanx.diagnose.doctor.logs.lines import Line, Who
+from phalanx.diagnose.doctor.logs.lines import LogLine, ProcessId
 from phalanx.record.divergence import LossWatch, Rise
 
 CUES = ("loss", "Loss", "%|", ", skipped=")
@@ -39,30 +39,32 @@ _LEFT_OUT = re.compile(r'"left_out": ?true|"trained_tokens": ?0\b')
 _RECOVERED = 10  # losses, whose median is back near the old level
 _STUCK = 10  # logged steps in a row whose gradient is not finite
 _FAR_FROM_ZERO = 0.1  # no loss falls from here to exactly zero by learning
-_CALM = 20  # losses with no overflow between them, at the least scale
+_STABLE = 20  # losses with no overflow between them, at the least scale
 _LOW_SCALE, _FALL = 16, 16  # a scale that is divided by the second and ends at the first or below has collapsed
 _DEEP_FALL = 256  # so has one that is divided by this after training was under way; at the start it is usual
 _STILL_FALLING = 3  # steps since the last overflow
 
 
-class _Place(NamedTuple):
-    line: Line
+class _LogPosition(NamedTuple):
+    line: LogLine
     step: int | None
 
 
-class _Fall(NamedTuple):
+class _ScaleDecline(NamedTuple):
     """A run of overflows in which the loss scale never rose or held."""
 
-    start: _Place
+    start: _LogPosition
     top: float
     scale: float
     advances: int  # at the last overflow
     was_under_way: bool
 
 
-class Losses:
+class LossSeries:
+    """Follows the loss, the gradient norm and the loss scale through one attempt."""
+
     def __init__(self, sound_before: int = 0) -> None:
-        """The job's guard has cleared the rises that began before that step."""
+        """The job's guard has cleared the rises in loss that began before step `sound_before`."""
         self._sound_before = sound_before
         self.cleared: list[str] = []
         self.step: int | None = None
@@ -71,20 +73,20 @@ class Losses:
         self.is_at_end = False
         self._has_own_steps = False
         self._watch, self._clock = LossWatch(), 0
-        self._speaker: Who | None = None
-        self._last: _Place | None = None
-        self._doubts: dict[int, _Place] = {}
+        self._followed_process: ProcessId | None = None
+        self._last: _LogPosition | None = None
+        self._possible_starts: dict[int, _LogPosition] = {}
         self._recent: deque[float] = deque(maxlen=_RECOVERED)
-        self._rise: tuple[Rise, _Place] | None = None
-        self._nan: _Place | None = None
-        self._bad_gradient: _Place | None = None
-        self._collapse: _Place | None = None
-        self._fall: _Fall | None = None
-        self._zero: _Place | None = None
-        self._bad_gradients = self._zeros = self._overflows = self._calm = 0
+        self._rise: tuple[Rise, _LogPosition] | None = None
+        self._nan: _LogPosition | None = None
+        self._bad_gradient: _LogPosition | None = None
+        self._collapse: _LogPosition | None = None
+        self._fall: _ScaleDecline | None = None
+        self._zero: _LogPosition | None = None
+        self._bad_gradients = self._zeros = self._overflows = self._since_overflow = 0
         self.recoveries: list[str] = []
 
-    def read(self, line: Line) -> None:
+    def read(self, line: LogLine) -> None:
         body = line.body
         bar = _BAR.search(body) if "%|" in body else None
         if bar and body[: bar.start()].partition("%")[0].strip().isdigit():  # one with a title counts something else
@@ -94,7 +96,7 @@ class Losses:
         if "oss" not in body or "train_runtime" in body:
             return
         if overflow := "ing " in body and _OVERFLOW.search(body):
-            return self._overflow(_Place(line, self.step), _value(overflow))
+            return self._overflow(_LogPosition(line, self.step), _value(overflow))
         loss, scale = _LOSS.search(body), _SCALE.search(body)
         counter = _STEP.search(body) or bar
         if loss and (_OTHER_LOSS.search(body[: loss.start()].lower()) or not (counter or re.search("[:=]", loss[0]))):
@@ -105,37 +107,39 @@ class Losses:
         if counter:
             self._move(int(counter[1]))
             self.is_at_end = counter is not bar and counter[1] == counter[2] and _counts_the_job(counter, body)
-        else:
-            self.advances += "poch" in body
-        place = _Place(line, self.step)
+        elif "poch" in body:
+            self.advances += 1
+        place = _LogPosition(line, self.step)
         if '"' in body and _LEFT_OUT.search(body):
             return
         if scale and _SKIPPED.search(body):
             return self._overflow(place, _value(scale))
-        self._weigh(place, _value(loss) if loss else 0.0, is_counted=counter is not None, is_null=bool(is_null))
+        self._add_loss(place, _value(loss) if loss else 0.0, is_counted=counter is not None, is_null=bool(is_null))
 
     def _move(self, step: int) -> None:
         self.advances += step != self.step
         self.step, self._has_own_steps = step, True
 
-    def _overflow(self, place: _Place, scale: float) -> None:
+    def _overflow(self, place: _LogPosition, scale: float) -> None:
         fall = self._fall
         if not (fall and (scale < fall.scale or (scale == fall.scale and self._is_falling(fall)))):
-            fall = _Fall(place, scale, scale, self.advances, self._calm >= _CALM)
+            fall = _ScaleDecline(place, scale, scale, self.advances, self._since_overflow >= _STABLE)
         self._fall = fall._replace(scale=scale, advances=self.advances)
         self._collapse = (self._collapse or place) if scale <= 1 else None
-        self._overflows, self._calm = self._overflows + 1 if scale <= 1 else 0, 0
+        self._overflows = self._overflows + 1 if scale <= 1 else 0
+        self._since_overflow = 0
 
-    def _is_falling(self, fall: _Fall) -> bool:
-        return self.advances - fall.advances <= _STILL_FALLING and self._calm <= _STILL_FALLING
+    def _is_falling(self, fall: _ScaleDecline) -> bool:
+        return self.advances - fall.advances <= _STILL_FALLING and self._since_overflow <= _STILL_FALLING
 
-    def _fall_at_the_end(self) -> _Fall | None:
-        if not ((fall := self._fall) and self._is_falling(fall)):
+    def _fall_at_the_end(self) -> _ScaleDecline | None:
+        fall = self._fall
+        if not (fall and self._is_falling(fall)):
             return None
         is_low = fall.scale <= _LOW_SCALE and fall.top >= fall.scale * _FALL
         return fall if is_low or (fall.was_under_way and fall.top >= fall.scale * _DEEP_FALL) else None
 
-    def _weigh(self, place: _Place, loss: float, *, is_counted: bool, is_null: bool) -> None:
+    def _add_loss(self, place: _LogPosition, loss: float, *, is_counted: bool, is_null: bool) -> None:
         if not math.isfinite(loss):
             self._nan = self._nan or place
             return
@@ -154,24 +158,24 @@ class Losses:
         if self._nan and self._nan.line.who == place.line.who and (self._nan.step != place.step or not is_counted):
             self._recover(f"the loss was not finite{_at(self._nan)}")
             self._nan = None
-        self._speaker = self._speaker if self._last else place.line.who
+        self._followed_process = self._followed_process if self._last else place.line.who
         last = self._last
-        if place.line.who == self._speaker and not (last and is_counted and last.step == place.step):
+        if place.line.who == self._followed_process and not (last and is_counted and last.step == place.step):
             self._follow(place, loss)
 
-    def _follow(self, place: _Place, loss: float) -> None:
-        """The watch gets a clock that never goes back, since many logs count their steps anew in each epoch."""
+    def _follow(self, place: _LogPosition, loss: float) -> None:
+        """Feeds a loss to the watch, on a clock that never goes back, since many logs restart steps each epoch."""
         before = self._last.step if self._last else None
         self._clock += max(1, place.step - before) if place.step is not None and before is not None else 1
-        self._last, self._calm, self.count = place, self._calm + 1, self.count + 1
-        if self._calm >= _CALM:
+        self._last, self._since_overflow, self.count = place, self._since_overflow + 1, self.count + 1
+        if self._since_overflow >= _STABLE:
             self._collapse = None
         self._recent.append(loss)
         rise = self._watch.add(self._clock, loss)
         if rise and not self._rise:
-            self._note_rise(rise, self._doubts.get(rise.step, place))
+            self._note_rise(rise, self._possible_starts.get(rise.step, place))
         if self._clock in (doubts := self._watch.doubts):
-            self._doubts = {clock: self._doubts.get(clock, place) for clock in doubts}
+            self._possible_starts = {clock: self._possible_starts.get(clock, place) for clock in doubts}
         if self._rise and not rise:
             (_, low, high), start = self._rise
             near = low + min((high - low) / 2, max(0.3, abs(low) / 4))
@@ -179,7 +183,7 @@ class Losses:
                 self._recover(f"the loss rose from {low:.3g} to {high:.3g}{_at(start)}")
                 self._rise = None
 
-    def _note_rise(self, rise: Rise, start: _Place) -> None:
+    def _note_rise(self, rise: Rise, start: _LogPosition) -> None:
         if start.step is None or start.step >= self._sound_before:
             self._rise = rise, start
         elif len(self.cleared) < 3:
@@ -191,15 +195,17 @@ class Losses:
             self.recoveries.append(f"{anomaly}, and recovered")
 
     def findings(self, *, is_finished: bool) -> list[Finding]:
-        """In the order in which they began."""
-        found: list[tuple[_Place, str, str]] = []
+        """Returns the anomalies that lasted, in the order in which they began."""
+        found: list[tuple[_LogPosition, str, str]] = []
         if is_finished and not self._rise and self._last and (late := self._watch.rising()):
-            self._note_rise(late, self._doubts.get(late.step, self._last))
+            self._note_rise(late, self._possible_starts.get(late.step, self._last))
         if self._rise:
             rise, start = self._rise
-            ending = f"It was {self._recent[-1]:.3g} at the end" + ", yet the job finished" * is_finished
+            ending = f"It was {self._recent[-1]:.3g} at the end"
+            if is_finished:
+                ending += ", yet the job finished"
             found.append((start, "divergence", f"The loss rose from {rise.before:.3g} to {rise.after:.3g}. {ending}."))
-        has_collapsed = self._collapse is not None and self._overflows > is_finished
+        has_collapsed = self._collapse is not None and self._overflows > (1 if is_finished else 0)
         if self._collapse and has_collapsed:
             found.append((self._collapse, "loss_scale_collapse", "The loss scale fell to 1 or less, and stayed there."))
         elif fall := self._fall_at_the_end():
@@ -218,13 +224,13 @@ class Losses:
         found.sort(key=lambda each: each[0].line.number)
         last = (self._last.line.evidence,) if self._last else ()
         return [
-            Finding(kind, (), at.step, says, ADVICE[kind], (at.line.evidence, *last * (kind == "divergence")))
+            Finding(kind, (), at.step, says, ADVICE[kind], (at.line.evidence, *(last if kind == "divergence" else ())))
             for at, kind, says in found
         ]
 
 
 def _counts_the_job(counter: re.Match[str], body: str) -> bool:
-    """And not only an epoch or a pass."""
+    """Returns whether a step counter covers the whole job, and not only one epoch."""
     epoch = _EPOCH.search(body)
     return "poch" not in body[: counter.start()] and "]" not in counter[0] and not (epoch and epoch[1] != epoch[2])
 
@@ -233,5 +239,5 @@ def _value(match: re.Match[str]) -> float:
     return float(match[1] or "nan")
 
 
-def _at(place: _Place) -> str:
+def _at(place: _LogPosition) -> str:
     return f" at line {place.line.number}" if place.step is None else f" at step {place.step}"

@@ -1,4 +1,4 @@
-"""An attempt's folder as plain objects. A damaged file is a remark, since its rank may be the one to name."""
+"""Loads the records in an attempt's folder. A damaged file becomes a remark, since its rank may be the culprit."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from phalanx.record.attempt import Identity, host_mark, process_mark
 from phalanx.record.decoding import MALFORMED, MOST_RANKS, Heartbeat, Operation, RecordedStep, read_record
 from phalanx.record.folders import ALARM, stack_path
 
-_SILENT_SECONDS = 90  # a network file system shows another host's writes this late
+_SILENT_SECONDS = 90  # a network file system shows another node's writes this late
 _STACK_BYTES = 1 << 20
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
@@ -23,23 +23,25 @@ Frame = tuple[str, int, str]  # file, line, function
 
 
 @dataclass
-class Rank:
+class RankRecord:
+    """One rank's record, replayed to find what the rank was last doing and which operations are unfinished."""
+
     path: Path
     identity: Identity
-    pulse: Heartbeat
+    heartbeat: Heartbeat
     ending: dict[str, Any]
     steps: list[RecordedStep]
     is_cut: bool
     operations: list[Operation] = field(default_factory=list)
-    unfinished: dict[int, tuple[Operation, str]] = field(default_factory=dict)  # with the last that was heard of each
+    unfinished: dict[int, tuple[Operation, str]] = field(default_factory=dict)  # with the last event of each
     calls: list[tuple[int, str]] = field(default_factory=list)  # the engine's, by their event's number
     doing: tuple[int | None, str] = (None, "its start")
     step: int | None = None
 
     @classmethod
-    def read(cls, path: Path) -> "Rank":
+    def read(cls, path: Path) -> "RankRecord":
         record = read_record(path)
-        rank = cls(path, record.identity, record.pulse, record.ending, record.steps, record.is_cut)
+        rank = cls(path, record.identity, record.heartbeat, record.ending, record.steps, record.is_cut)
         for event in record.events:
             rank._add(event)
         return rank
@@ -54,7 +56,8 @@ class Rank:
             self.unfinished.pop(detail, None)
         elif kind in ("call", "do"):
             self.doing = number, detail
-            self.calls += [(number, detail)] * (kind == "call")
+            if kind == "call":
+                self.calls.append((number, detail))
         elif detail in self.unfinished:
             self.unfinished[detail] = self.unfinished[detail][0], kind
 
@@ -64,7 +67,7 @@ class Rank:
 
     @property
     def has_ended(self) -> bool:
-        """By its own account."""
+        """Whether its own record says that it has ended."""
         return bool(self.ending.keys() & {"left", "alarm", "failure"})
 
     @property
@@ -76,10 +79,10 @@ class Rank:
         identity = self.identity
         if identity.host_mark and identity.host_mark == host_mark():
             return identity.process_mark == process_mark(identity.pid)
-        return time.time() - self.pulse.time < _SILENT_SECONDS
+        return time.time() - self.heartbeat.time < _SILENT_SECONDS
 
     def stack(self) -> list[Frame]:
-        """Its main thread's, outermost first, if it saved one. Python writes that thread last."""
+        """Returns the main thread's saved stack, outermost frame first. Python writes that thread last."""
         try:
             with stack_path(self.path.parent, self.identity.rank).open(errors="replace") as file:
                 text = file.read(_STACK_BYTES)
@@ -93,11 +96,13 @@ class Rank:
 
 
 @dataclass
-class Job:
+class JobRecords:
+    """The records of one attempt: those of its ranks, and the notes of its launchers."""
+
     folder: Path
     size: int = 0
-    ranks: dict[int, Rank] = field(default_factory=dict)
-    exits: dict[int, tuple[int, Path]] = field(default_factory=dict)  # codes that a launcher saw before it stepped in
+    ranks: dict[int, RankRecord] = field(default_factory=dict)
+    exits: dict[int, tuple[int, Path]] = field(default_factory=dict)  # codes that a launcher saw before it ended ranks
     ended_by_launcher: set[int] = field(default_factory=set)
     signal: str | None = None  # that a launcher received
     remarks: list[str] = field(default_factory=list)
@@ -108,18 +113,18 @@ class Job:
 
     @cached_property
     def quiet(self) -> float:
-        """For how long no rank had moved when the records end."""
-        pulses = [rank.pulse for rank in self.ranks.values() if "left" not in rank.ending]
-        return max((pulse.quiet for pulse in pulses), default=0)
+        """The seconds for which no rank had made progress when the records end."""
+        heartbeats = [rank.heartbeat for rank in self.ranks.values() if "left" not in rank.ending]
+        return max((heartbeat.quiet for heartbeat in heartbeats), default=0)
 
     @cached_property
-    def last_pulses(self) -> dict[str, float]:
-        """By host, since their clocks differ."""
-        by_time = sorted(self.ranks.values(), key=lambda rank: rank.pulse.time)
-        return {rank.identity.host: rank.pulse.time for rank in by_time}
+    def last_heartbeats(self) -> dict[str, float]:
+        """The time of the last heartbeat on each node, since the nodes' clocks differ."""
+        by_time = sorted(self.ranks.values(), key=lambda rank: rank.heartbeat.time)
+        return {rank.identity.host: rank.heartbeat.time for rank in by_time}
 
     def is_seen(self, number: int) -> bool:
-        """Whether this rank's host writes its records here."""
+        """Returns whether this rank's node writes its records to this folder."""
         firsts = ((rank.identity.rank - rank.identity.local_rank, rank.identity) for rank in self.ranks.values())
         is_alone = self.size - len(self.ranks) == 1
         return is_alone or any(first <= number < first + identity.local_size for first, identity in firsts)
@@ -135,18 +140,19 @@ class Job:
             raise DataError(f"{path}: it has format {note['format']!r}")
         self.exits |= {int(rank): (int(code), path) for rank, code in note["exits"].items()}
         self.ended_by_launcher.update(map(int, note["ended"]))
-        self.size, self.signal = max(self.size, min(note["size"], MOST_RANKS)), self.signal or note["signal"]
+        self.size = max(self.size, min(note["size"], MOST_RANKS))
+        self.signal = self.signal or note["signal"]
 
 
-def read_job(folder: Path) -> Job:
-    """Raises `DataError` if nothing in it can be read."""
-    job = Job(folder)
+def read_job(folder: Path) -> JobRecords:
+    """Loads an attempt's folder. Raises `DataError` if nothing in it can be read."""
+    job = JobRecords(folder)
     for path in [*sorted(folder.glob("rank-*.record")), *sorted(folder.glob("launcher-*.json"))]:
         try:
             if path.suffix == ".json":
                 job.add_launcher(path)
             else:
-                rank = Rank.read(path)
+                rank = RankRecord.read(path)
                 job.ranks[rank.identity.rank], job.size = rank, max(job.size, rank.identity.size)
                 if rank.is_cut:
                     job.remarks.append(f"{path}: it is cut short")

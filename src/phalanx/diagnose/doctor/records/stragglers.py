@@ -1,22 +1,22 @@
-"""A rank that makes the others wait, step after step."""
+"""Finds a rank that makes the others wait, step after step."""
 
 from collections import Counter, defaultdict
 from statistics import median
 
 from phalanx.diagnose.doctor.findings import Finding
-from phalanx.diagnose.doctor.records.loading import Job
+from phalanx.diagnose.doctor.records.loading import JobRecords
 from phalanx.record.decoding import RecordedStep
 
 _FEWEST_STEPS, _SHARE_OF_STEPS = 3, 0.8
 _AMONG_PEERS, _AMONG_STAGES, _LEAST_SECONDS = 1.5, 3.0, 0.1
 _ADVICE = (
-    "Compare that rank's host with the others: other processes, its data loading and disk, and the size of its "
-    "batches. If it runs a pipeline stage of its own, move the cuts with pipeline.split."
+    "Compare that rank's node with the others: other processes, its data loading and disk, and the size of its "
+    "batches. If it runs a pipeline stage of its own, move the split points with pipeline.split."
 )
 
 
-def find_stragglers(job: Job) -> list[Finding]:
-    """A rank's own time is that of a step less its waits. The first step is left out, since it learns and compiles."""
+def find_stragglers(job: JobRecords) -> list[Finding]:
+    """Compares the ranks' step times less their waits. The first step is left out, since it traces and compiles."""
     steps: dict[int, dict[int, RecordedStep]] = defaultdict(dict)
     for number, rank in job.ranks.items():
         for step in rank.steps[1:]:
@@ -42,15 +42,16 @@ def find_stragglers(job: Job) -> list[Finding]:
 
 
 def _slow_in(by_rank: dict[int, RecordedStep]) -> list[tuple[int, float, float]]:
+    """Returns each slow rank of one step, with its own time and the usual time."""
     own = {number: step.seconds - step.waited for number, step in by_rank.items()}
     peers: dict[int | None, list[float]] = defaultdict(list)
     for number, step in by_rank.items():
         peers[step.role].append(own[number])
-    middles = {role: sorted(times)[(len(times) - 1) // 2] for role, times in peers.items()}
+    medians = {role: sorted(times)[(len(times) - 1) // 2] for role, times in peers.items()}
     runner_up = sorted(own.values())[-2]
     found = []
     for number, step in by_rank.items():
-        usual, factor = (middles[step.role], _AMONG_PEERS) if peers[step.role][1:] else (runner_up, _AMONG_STAGES)
+        usual, factor = (medians[step.role], _AMONG_PEERS) if peers[step.role][1:] else (runner_up, _AMONG_STAGES)
         if own[number] > max(factor * usual, usual + _LEAST_SECONDS):
             found.append((number, own[number], usual))
     return found
