@@ -12,6 +12,7 @@ from support.slow import SLOW_FILES
 
 # Read when torch is imported. Tests of threaded kernels ask for more threads, which must not spin on a busy machine.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
+gc.set_threshold(10_000)  # at the default of 700, the collector slows the libraries' imports
 
 REPORTS = pytest.StashKey[Reports]()
 

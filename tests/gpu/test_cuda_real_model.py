@@ -56,6 +56,17 @@ def on_the_cpu(job, output):
     return rank_runs([str(job), "engine.device=cpu", f"output_dir={output}"])
 
 
+def cosine_of_updates(base, first, second):
+    """Returns the cosine between what two fine-tunes added to the base model's weights."""
+    models = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (base, first, second)]
+    products = torch.zeros(2, 2, dtype=torch.float64)
+    for before, *after in zip(*(model.requires_grad_(False).parameters() for model in models), strict=True):
+        for old, *new in zip(*(weight.flatten().split(1 << 16) for weight in (before, *after)), strict=True):
+            updates = torch.stack(new).double() - old
+            products += updates @ updates.T
+    return float(products[0, 1] / products.diagonal().prod().sqrt())
+
+
 @pytest.mark.gpu_core
 @pytest.mark.timeout(3 * LIMIT)
 def test_a_real_model_is_fine_tuned_resumed_and_exported_with_the_cpus_losses(model, tmp_path):
@@ -89,10 +100,4 @@ def test_a_real_model_is_fine_tuned_resumed_and_exported_with_the_cpus_losses(mo
     assert [line["loss"] for line in on_gpus] == pytest.approx([line["loss"] for line in on_cpu], rel=BF16)
     assert on_gpus[-1]["validation_loss"] == pytest.approx(on_cpu[-1]["validation_loss"], rel=BF16)
 
-    base, gpu, cpu = (
-        torch.nn.utils.parameters_to_vector(
-            transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).parameters()
-        ).detach()
-        for folder in (model, tmp_path / "gpu/model", tmp_path / "cpu/model")
-    )
-    assert torch.cosine_similarity((gpu - base).double(), (cpu - base).double(), 0) > 0.9
+    assert cosine_of_updates(model, tmp_path / "gpu/model", tmp_path / "cpu/model") > 0.9

@@ -40,4 +40,5 @@ try:
     fill_caches()
 finally:
     gc.freeze()  # or a rank's first full collection would copy every page that it shares with the server
+    gc.set_threshold(10_000)
     gc.enable()
