@@ -88,7 +88,7 @@ def test_cross_entropy_turns_the_logits_into_their_gradient(device, dtype, class
 
 
 @each_dtype
-@pytest.mark.parametrize(("rows_of_angles", "width"), [(1, 2), (3, 64), (1, 80)])
+@pytest.mark.parametrize(("angle_batch", "width"), [(1, 2), (3, 64), (1, 80)])
 def test_the_rotation_equals_transformers(device, dtype, angle_batch, width):
     heads = torch.randn(3, 2, 45, width, device=device).to(dtype)
     cos, sin = torch.randn(2, angle_batch, 45, width, device=device).to(dtype)

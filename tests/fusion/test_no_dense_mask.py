@@ -178,7 +178,7 @@ def test_compiled_blocks_keep_our_attention_in_one_graph_for_any_documents(name)
         assert (graphs, breaks) == (2 * (kinds + 1), 0)  # and the loss's, each for training and for validation
 
 
-@pytest.mark.full
+@pytest.mark.inductor
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", ["plain", "sinks"])
 def test_inductor_compiles_around_our_attention(name):

@@ -17,7 +17,6 @@ from support.models import Case, token_batch
 from support.parity import check_parity
 from support.ranks import run_ranks
 
-FULL = pytest.mark.full
 DEEP = Case(partial(llama, num_hidden_layers=10), token_batch)  # more blocks than torch would compile one by one
 RECOMPUTED = {"activation_checkpointing": True}
 
@@ -29,17 +28,16 @@ def compiled(name, stage, config, rows):
     return counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.inductor
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("name", "stage", "config", "rows", "most_graphs"),
     [
-        pytest.param("homemade", 3, RECOMPUTED, (4, 4), 2, marks=FULL),
-        pytest.param("llama", 0, {}, (4, 6, 8), 4, marks=FULL),
-        pytest.param("llama", 3, {"pipeline": {"size": 2}, "micro_batch_size": 3, **RECOMPUTED}, (5, 8), 4, marks=FULL),
-        pytest.param(
-            "llama", 3, {"tensor": {"size": 2, "sequence_parallel": True}, **RECOMPUTED}, (4, 4), 9, marks=FULL
-        ),
-        pytest.param("homemade", 1, {"tensor": {"size": 2, "plan": HOMEMADE_PLAN}}, (4, 4), 12, marks=FULL),
+        ("homemade", 3, RECOMPUTED, (4, 4), 2),
+        ("llama", 0, {}, (4, 6, 8), 4),
+        ("llama", 3, {"pipeline": {"size": 2}, "micro_batch_size": 3, **RECOMPUTED}, (5, 8), 4),
+        ("llama", 3, {"tensor": {"size": 2, "sequence_parallel": True}, **RECOMPUTED}, (4, 4), 9),
+        ("homemade", 1, {"tensor": {"size": 2, "plan": HOMEMADE_PLAN}}, (4, 4), 12),
     ],
 )
 def test_compiled_blocks_equal_plain_pytorch(name, stage, config, rows, most_graphs):
