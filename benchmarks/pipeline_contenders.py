@@ -1,6 +1,6 @@
-"""One pipelined training step in each engine: the same weights, tokens, loss and AdamW, a row a micro-batch.
+"""One pipelined training step in each engine: the same weights, tokens, loss and AdamW, one sequence a micro-batch.
 
-The peer cannot cut this model itself, so it gets stages written by hand, with the blocks shared out in several ways.
+The peer cannot split this model itself, so it gets stages written by hand, with the blocks shared out in several ways.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,8 +65,8 @@ def peer(model: nn.Module, workload: Workload, *, schedule: str, blocks: Sequenc
     from torch.distributed import pipelining
 
     rank, count, ends = dist.get_rank(), len(blocks), list(accumulate(blocks))
-    homes = [0, 1, 1, 0] if "ZBV" in schedule else [0, 1, 0, 1][:count]
-    own = {n: HandMadeStage(model, ends[n] - blocks[n], ends[n], bf16) for n in range(count) if homes[n] == rank}
+    owners = [0, 1, 1, 0] if "ZBV" in schedule else [0, 1, 0, 1][:count]
+    own = {n: HandMadeStage(model, ends[n] - blocks[n], ends[n], bf16) for n in range(count) if owners[n] == rank}
     stages = [pipelining.PipelineStage(module, n, count, torch.device("cpu")) for n, module in own.items()]
     modules = nn.ModuleList(own.values())
     optimizer = torch.optim.AdamW(modules.parameters(), fused=True, **workload.adamw)
@@ -99,7 +99,7 @@ _PEER_SETTINGS = {
     "zero-bubble 3+2+2+1": ("ScheduleInterleavedZeroBubble", (3, 2, 2, 1)),
     "ZBV 2+2+2+2": ("ScheduleZBVZeroBubble", (2, 2, 2, 2)),
     "ZBV 2+2+3+1": ("ScheduleZBVZeroBubble", (2, 2, 3, 1)),
-    "ZBV 2.5+2+2.5+1": ("ScheduleZBVZeroBubble", (2.5, 2, 2.5, 1)),  # the cuts that Phalanx finds
+    "ZBV 2.5+2+2.5+1": ("ScheduleZBVZeroBubble", (2.5, 2, 2.5, 1)),  # the split points that Phalanx finds
 }
 
 CONTENDERS: dict[str, dict[str, Callable[[nn.Module, Workload], Step]]] = {}

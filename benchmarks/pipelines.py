@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/pipelines.py [race] [simulator] [planning] [--precision bf16|fp32]
 
-The race has two CPU ranks and 8 micro-batches of one row.
+The comparison has two CPU ranks and 8 micro-batches of one sequence.
 """
 
 import argparse
@@ -21,12 +21,12 @@ PEER = "torch pipelining"
 ROUNDS = 6  # of the simulator, after two to warm up
 
 
-def race_peer(precision: str) -> None:
+def compare_with_peer(precision: str) -> None:
     race(f"pipeline in {precision}", f"{PEER} in {precision}", "pipeline", {"on shm": 1.1})
 
 
 def timed_steps(precision: str, schedule: str) -> dict[str, Any]:
-    """On each rank: the seconds of each step, and of each instruction in it."""
+    """Returns, on each rank, the seconds of each step, and of each instruction in it."""
     from contenders import WORKLOADS
     from pipeline_contenders import pipeline_engine
 
@@ -59,7 +59,7 @@ def timed_steps(precision: str, schedule: str) -> dict[str, Any]:
     return {"steps": steps[2:], "ranks": plan.ranks, "skips": list(skips), "estimate": vars(plan.costs)}
 
 
-def judge_simulator(precision: str) -> None:
+def measure_simulator_error(precision: str) -> None:
     """Each step is simulated from its own instructions' mean times. Transfers and waits are not measured."""
     from phalanx.parallel.pipeline.schedule import SCHEDULES, Costs, StageGraph, pipeline_training, simulate
 
@@ -116,12 +116,12 @@ def main() -> None:
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16" if has_fast_bf16(HOST) else "fp32")
     options = parser.parse_args()
     precision = options.precision
-    parts = {"race": partial(race_peer, precision), "simulator": partial(judge_simulator, precision)}
+    parts = {"race": partial(compare_with_peer, precision), "simulator": partial(measure_simulator_error, precision)}
     parts["planning"] = partial(time_planning)
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part called {', '.join(unknown)}")
     if precision != "bf16":
-        print("The race's target is for bf16, and this run is in fp32.")
+        print("The comparison's target is for bf16, and this run is in fp32.")
     for part in options.parts or parts:
         parts[part]()
 

@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 
 
 @dataclass
-class Parcel:
+class Bundle:
     hidden: torch.Tensor
     choice: Choice
     note: str
@@ -38,7 +38,7 @@ class Parcel:
 class Chooser(nn.Linear):
     def forward(self, x):
         hidden = super().forward(x)
-        return Parcel(hidden, Choice(hidden.argmax(1, keepdim=True), hidden > 0, 2.0), "twice")
+        return Bundle(hidden, Choice(hidden.argmax(1, keepdim=True), hidden > 0, 2.0), "twice")
 
 
 class ManyKinds(Three):
@@ -49,16 +49,16 @@ class ManyKinds(Three):
         self.a = Chooser(WIDTH, WIDTH)
 
     def forward(self, x):
-        parcel = self.a(x)
-        fixed, turned, nothing = parcel.hidden.detach().cos(), (2 * parcel.hidden).T, parcel.hidden[:, :0]
-        unused = parcel.hidden.exp()  # noqa: F841
-        x = self.b(parcel.hidden) * parcel.choice.keep * (parcel.choice.top if parcel.note == "twice" else 0)
+        bundle = self.a(x)
+        fixed, turned, nothing = bundle.hidden.detach().cos(), (2 * bundle.hidden).T, bundle.hidden[:, :0]
+        unused = bundle.hidden.exp()  # noqa: F841
+        x = self.b(bundle.hidden) * bundle.choice.keep * (bundle.choice.top if bundle.note == "twice" else 0)
         x = self.c(x) + fixed + turned.T.view(-1).view(x.shape) + nothing.sum()
-        return x + x.gather(1, parcel.choice.index)
+        return x + x.gather(1, bundle.choice.index)
 
 
 class Branching(Three):
-    """Only some rows make the last stage read a value and a weight of the first."""
+    """Only some samples make the last stage read a value and a weight of the first."""
 
     def forward(self, x):
         early = self.a(x)
@@ -79,7 +79,7 @@ class Noting(nn.Linear):
         return x.tanh()
 
 
-class SideRoutes(Three):
+class SideEffects(Three):
     """By an attribute, an argument, a hook and a closure."""
 
     def __init__(self):
@@ -165,7 +165,7 @@ class Detached(Three):
 
 
 class BackToFront(nn.Module):
-    """Defined in another order than it runs, and with code that a rehearsal cannot follow."""
+    """Defined in another order than it runs, and with code that a dry run cannot follow."""
 
     def __init__(self):
         super().__init__()
@@ -178,14 +178,14 @@ class BackToFront(nn.Module):
         return self.last(self.c(self.b(self.a(self.first(x))))) * self.gain
 
 
-def cut_here(x):
+def split_here(x):
     pipe_split()
     return x
 
 
 class MarkedBlock(nn.Sequential):
     def forward(self, x):
-        return self[1](cut_here(self[0](x)).tanh()) + x
+        return self[1](split_here(self[0](x)).tanh()) + x
 
 
 class MarksInside(nn.Module):
@@ -196,11 +196,11 @@ class MarksInside(nn.Module):
         self.blocks = nn.ModuleList(MarkedBlock(nn.Linear(WIDTH, 5), nn.Linear(5, WIDTH)) for _ in range(2))
 
     def forward(self, x, scale=None):
-        rows, width = x.shape
+        samples, width = x.shape
         assert x.dim() == 2
         if width != WIDTH:
             raise ValueError("wrong width")
-        x = x + torch.arange(width, device=x.device) / max(rows, rows) * 0
+        x = x + torch.arange(width, device=x.device) / max(samples, samples) * 0
         for block in self.blocks:
             x = block(x)
         return x if scale is None else x * scale
@@ -238,7 +238,7 @@ class Aliased(Three):
         return self.c(x) + whole
 
 
-class PythonDice(Three):
+class Unseeded(Three):
     def forward(self, x):
         weight = random.Random().random()
         return super().forward(x * weight) * weight

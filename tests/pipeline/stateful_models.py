@@ -1,4 +1,4 @@
-"""Models of four blocks that keep Python state between their blocks, or between passes."""
+"""Models of four blocks that keep Python state between their blocks, or between forwards."""
 
 import random
 from collections import deque
@@ -15,14 +15,14 @@ from phalanx import pipe_split
 
 WIDTH = 6
 PENALTIES = []
-PASSES = 0
+FORWARDS = 0
 
 
 def reset():
-    global PASSES
+    global FORWARDS
     PENALTIES.clear()
     Ledger.entries.clear()
-    PASSES = 0
+    FORWARDS = 0
 
 
 def linear():
@@ -58,25 +58,25 @@ class Four(nn.Module):
 
 
 def is_rare(x):
-    """True of no row of the first step."""
+    """True of no micro-batch of the first step."""
     return len(x) > 1
 
 
 class WarmingUp(Four):
     def prepare(self):
-        self.passes, self.schedule = 0, SimpleNamespace(passes=[0])
+        self.forwards, self.schedule = 0, SimpleNamespace(forwards=[0])
 
     def forward(self, x):
-        global PASSES
-        self.passes, PASSES = self.passes + 1, PASSES + 2
-        self.schedule.passes[0] += 1
-        return super().forward(x * min(self.passes / 5, 1)) + self.schedule.passes[0] / PASSES
+        global FORWARDS
+        self.forwards, FORWARDS = self.forwards + 1, FORWARDS + 2
+        self.schedule.forwards[0] += 1
+        return super().forward(x * min(self.forwards / 5, 1)) + self.schedule.forwards[0] / FORWARDS
 
     def loss(self, output, target):
-        return super().loss(output, target) * self.passes
+        return super().loss(output, target) * self.forwards
 
     def between_steps(self):
-        self.passes //= 2
+        self.forwards //= 2
 
 
 class CountingBlock(Block):
@@ -92,16 +92,16 @@ class CountingBlocks(Four):
 
 
 class Table(nn.Module):
-    """Grows with the input, as a table of rotations does. The product shifts the names of later values."""
+    """Grows with the input, as a table of rotations does. The multiplication shifts the names of later values."""
 
     def __init__(self):
         super().__init__()
         self.table = None
 
-    def forward(self, rows):
-        if self.table is None or len(self.table) < rows:
-            self.table = (torch.arange(1.0, rows + 1) * 0.1)[:, None]
-        return self.table[:rows] * 2
+    def forward(self, samples):
+        if self.table is None or len(self.table) < samples:
+            self.table = (torch.arange(1.0, samples + 1) * 0.1)[:, None]
+        return self.table[:samples] * 2
 
 
 class LazyCaches(Four):
@@ -233,16 +233,16 @@ class RareBuffer(Four):
 class Noisy(Block):
     def __init__(self):
         super().__init__()
-        self.dice, self.average = torch.Generator().manual_seed(1), torch.zeros(WIDTH)
+        self.generator, self.average = torch.Generator().manual_seed(1), torch.zeros(WIDTH)
         self.pythons, self.numpys = random.Random(2), np.random.default_rng(3)
 
     def forward(self, x):
         self.average.lerp_(x.detach().mean(0), 0.5)
-        noise = torch.rand(x.shape, generator=self.dice) * self.pythons.random() * self.numpys.random()
+        noise = torch.rand(x.shape, generator=self.generator) * self.pythons.random() * self.numpys.random()
         return super().forward(x + noise - self.average)
 
 
-class OwnDice(Four):
+class OwnGenerators(Four):
     block = first = Noisy
 
 
@@ -319,7 +319,7 @@ class MarkedWithKeywords(Four):
         return self.d(self.c(x))
 
 
-class MarkedBeyondRehearsal(Four):
+class MarkedBeyondDryRun(Four):
     def forward(self, x):
         if not x.dim():
             raise ValueError("a scalar")
@@ -333,7 +333,7 @@ class Drawing(Block):
         return super().forward(x) + 0 * (random.random() + np.random.rand())
 
 
-class SharedDice(Four):
+class GlobalGenerators(Four):
     block = first = Drawing
 
     def prepare(self):
@@ -343,6 +343,15 @@ class SharedDice(Four):
         x = self.a(x)
         self.draws.append(draw := random.random() + np.random.rand())
         return self.d(self.c(self.b(x * draw)))
+
+
+class RarelyDrawing(Block):
+    def forward(self, x):
+        return super().forward(x) + 0 * (random.random() if is_rare(x) else 0)
+
+
+class RareDraw(GlobalGenerators):
+    block = first = RarelyDrawing
 
 
 class Feedback(Four):
@@ -379,14 +388,59 @@ class RareSharedBuffer(RareBuffer):
         return super().forward(x + self.total)
 
 
-class NumberFeedback(Four):
+class UnreadStatistics(Four):
+    """The last stage sets what the first never reads, or overwrites before it does."""
+
     def prepare(self):
-        self.a.gain = 1.0
+        self.a.gain, self.calls, self.penalty, self.stats = 1.0, 0, 0.0, {"first": 0, "last": 0.0}
 
     def forward(self, x):
-        x = super().forward(x)
-        self.a.gain = x.sum().item()
+        self.penalty = 0.5
+        self.stats["first"] += 1
+        x = super().forward(x * self.penalty * self.stats["first"])
+        self.a.gain = self.stats["last"] = x.sum().item()
+        self.calls += 1
+        self.penalty += x.square().mean()
+        return x * self.calls + self.penalty
+
+
+class LateState(Four):
+    """The last stage calls `store`, and the first `read`."""
+
+    def __init__(self, store, read):
+        super().__init__()
+        self.store, self.read = store, read
+        self.a.gain, self.stats, self.hidden, self.warm = 1.0, {"gains": [1.0]}, None, False
+
+    def forward(self, x):
+        x = super().forward(self.read(self, x))
+        self.store(self, x.detach())
         return x
+
+
+def store_gain(model, x):
+    model.a.gain = x.sum().item()
+
+
+def store_item(model, x):
+    model.stats["gains"][0] = x.sum().item()
+
+
+def store_hidden(model, x):
+    model.hidden = x.mean(0), x.sum(0)
+
+
+def store_flag(model, x):
+    model.warm = True
+
+
+def store_on_last_block(model, x):
+    model.d.mean = x.mean(0)
+
+
+def store_global(model, x):
+    global FORWARDS
+    FORWARDS += 1
 
 
 class Writing(Four):
@@ -407,6 +461,6 @@ class WritingInputs(Four):
         return super().forward(x) + x
 
 
-class CheckpointAroundCut(Four):
+class CheckpointAroundSplit(Four):
     def forward(self, x):
         return self.d(checkpoint(lambda hidden: self.c(self.b(hidden).sin()), self.a(x), use_reentrant=False))

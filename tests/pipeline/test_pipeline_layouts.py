@@ -36,7 +36,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::phalanx.errors.PhalanxWarning")
 FULL = pytest.mark.full
 GPT2, MLP = CASES["gpt2"], CASES["mlp"]
 POLICIES = ("replicate", "transmit")
-ROWS = (5, 1, 4)  # data ranks get different numbers of micro-batches, and then one gets none
+BATCH_SIZES = (5, 1, 4)  # data ranks get different numbers of micro-batches, and then one gets none
 
 
 def layout(stage=0, schedule="1f1b", shared="replicate", transport="shm", *, size=2, zero=(), unit=3000, **config):
@@ -58,9 +58,9 @@ def every_stage():
         layout(3, "zero_bubble", "transmit", activation_checkpointing=True),
         layout(3, "zbv", zero={"replicas": 2}),
     ]
-    check_parity(GPT2, layouts, rows=ROWS)
-    check_parity(GPT2, [layout(2, clip_grad_norm=0.5)], rows=ROWS, make_optimizer=adamw)
-    check_parity(GPT2, [layout(3, clip_grad_norm=0.5)], rows=ROWS, make_optimizer=rmsprop)
+    check_parity(GPT2, layouts, rows=BATCH_SIZES)
+    check_parity(GPT2, [layout(2, clip_grad_norm=0.5)], rows=BATCH_SIZES, make_optimizer=adamw)
+    check_parity(GPT2, [layout(3, clip_grad_norm=0.5)], rows=BATCH_SIZES, make_optimizer=rmsprop)
 
 
 def test_two_stages_on_two_data_ranks_each_equal_one_process():
@@ -74,7 +74,7 @@ def test_every_stage_and_policy_equals_one_process(schedule, transport):
     layouts = [
         layout(stage, schedule, shared, transport, clip_grad_norm=0.5) for stage in STAGES for shared in POLICIES
     ]
-    run_ranks(4, check_parity, GPT2, layouts, rows=ROWS)
+    run_ranks(4, check_parity, GPT2, layouts, rows=BATCH_SIZES)
 
 
 @FULL
@@ -122,7 +122,7 @@ def offloaded(folder, modes):
         for stage, optimizer, params, schedule, shared in modes
     ]
     with mock.patch.object(activation_offload, "SMALLEST_BYTES", 0):
-        check_parity(GPT2, layouts, rows=ROWS, make_optimizer=adamw)
+        check_parity(GPT2, layouts, rows=BATCH_SIZES, make_optimizer=adamw)
 
 
 def test_offload_equals_one_process(tmp_path):
@@ -187,7 +187,7 @@ def traffic():
         assert len(buckets) > 1 and sent == Counter(f"{kind} of {name}" for kind in kinds for name in buckets)
 
 
-def test_a_stage_gathers_once_and_reduces_once_a_step():
+def test_a_stage_all_gathers_once_and_reduces_once_a_step():
     run_ranks(4, traffic)
 
 
@@ -210,13 +210,13 @@ def test_loader_and_batches_feed_all_stages_of_a_pipeline_alike():
 
 def dropping():
     case = Case(partial(gpt2, dropout=0.3), token_batch)
-    row = case.batches([1])[0][0]
+    sample = case.batches([1])[0][0]
 
-    def train(rows=(5, 4), **keys):
+    def train(sizes=(5, 4), **keys):
         options = layout(**keys)
         options["config"]["pipeline"]["split"] = ["transformer.h.1"]  # each stage draws from a stream of its own
         with engine_for(case, **options) as engine:
-            return history_of(engine, [engine.train_step(*share(batch, engine)) for batch in case.batches(rows)])
+            return history_of(engine, [engine.train_step(*share(batch, engine)) for batch in case.batches(sizes)])
 
     first = train()
     torch.testing.assert_close(vars(train()), vars(first), rtol=0, atol=0)
@@ -226,7 +226,7 @@ def dropping():
         engine.model.lm_head.register_forward_hook(lambda _, __, output: seen.add(output.detach().sum().item()))
         seen = set()
         for _ in range(2):
-            engine.train_step(micro_batches=[(row, None)] * 2)
+            engine.train_step(micro_batches=[(sample, None)] * 2)
     return seen
 
 
@@ -245,7 +245,7 @@ def test_sync_batch_norm_is_refused_only_with_data_ranks():
     run_ranks(4, join_norms)
 
 
-def held_masters(engine):
+def local_master_weights(engine):
     """This rank's part of each parameter, by name."""
     shards = engine._open_parts().zero.shards
     return {shard.placement.names[0]: shard.master.read(engine.device).clone() for shard in shards}
@@ -258,15 +258,15 @@ def check_tie(engine, expected, schedule, shared):
     if engine.precision == "fp32":
         assert_same_history(history, train_plain(Case(expected, None), batches, adamw, clip=0.5))
     everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, held_masters(engine))
-    mates = everyone[engine.data_rank :: size]
-    copies = [held.pop("transformer.wte.weight") for held in mates if "transformer.wte.weight" in held]
+    dist.all_gather_object(everyone, local_master_weights(engine))
+    pipeline_peers = everyone[engine.data_rank :: size]
+    copies = [held.pop("transformer.wte.weight") for held in pipeline_peers if "transformer.wte.weight" in held]
     assert len(copies) == (2 if shared == "replicate" and schedule != "zbv" else 1)
     assert torch.equal(copies[0], copies[-1])
     names = [name for name, _ in engine.model.named_parameters()][1:]
-    assert all(mates) and sorted(itertools.chain(*mates)) == sorted(names)
+    assert all(pipeline_peers) and sorted(itertools.chain(*pipeline_peers)) == sorted(names)
     for name, parameter in engine.model.named_parameters():
-        if name not in held_masters(engine):
+        if name not in local_master_weights(engine):
             with torch._C.DisableTorchFunctionSubclass():
                 assert parameter.untyped_storage().nbytes() <= 4
     return history.state

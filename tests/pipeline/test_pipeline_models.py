@@ -24,7 +24,7 @@ from support.parity import (
 from support.pretrained import SIZES, vit
 from support.ranks import run_ranks
 
-ROWS, MICRO_BATCH = (7, 5), 2
+BATCH_SIZES, MICRO_BATCH = (7, 5), 2
 DECODER = {**SIZES, "vocab_size": VOCABULARY, "num_hidden_layers": 3, "num_key_value_heads": 1}
 
 
@@ -51,9 +51,9 @@ def llava():
     return transformers.LlavaForConditionalGeneration(config)
 
 
-def padded_batch(rows, generator):
+def padded_batch(samples, generator):
     """Only the second and fourth micro-batches are padded. For the others, transformers builds no mask at all."""
-    inputs, _ = token_batch(rows, generator)
+    inputs, _ = token_batch(samples, generator)
     mask = torch.ones_like(inputs["input_ids"])
     mask[2:3, 7:], mask[3:4, 9:], mask[6:, 4:] = 0, 0, 0
     labels = inputs["labels"].masked_fill(mask == 0, -100)
@@ -61,14 +61,14 @@ def padded_batch(rows, generator):
     return {**inputs, "attention_mask": mask, "labels": labels}, None
 
 
-def translation_batch(rows, generator):
-    inputs, _ = padded_batch(rows, generator)
+def translation_batch(samples, generator):
+    inputs, _ = padded_batch(samples, generator)
     return {**inputs, "labels": inputs["labels"][:, :6].contiguous()}, None
 
 
-def picture_batch(rows, generator):
-    pixels = torch.randn(rows, 3, 8, 8, generator=generator)
-    return {"pixel_values": pixels, "labels": torch.randint(2, (rows,), generator=generator)}, None
+def picture_batch(samples, generator):
+    pixels = torch.randn(samples, 3, 8, 8, generator=generator)
+    return {"pixel_values": pixels, "labels": torch.randint(2, (samples,), generator=generator)}, None
 
 
 CASES = {
@@ -112,10 +112,10 @@ def train_in_pieces(case, steps):
 
 
 def reference(case):
-    """A router's loss couples the rows of a micro-batch. Any other is that of the whole batch."""
+    """A router's loss couples the samples of a micro-batch. Any other is that of the whole batch."""
     if getattr(case.model().config, "output_router_logits", False):
-        return train_in_pieces(case, [micro_batches(inputs) for inputs, _ in case.batches(ROWS)])
-    return train_plain(case, case.batches(ROWS))
+        return train_in_pieces(case, [micro_batches(inputs) for inputs, _ in case.batches(BATCH_SIZES)])
+    return train_plain(case, case.batches(BATCH_SIZES))
 
 
 def pipeline(case, schedule="1f1b", split="auto", *, transport="strict", shared_params="replicate", **config):
@@ -127,7 +127,7 @@ def pipeline(case, schedule="1f1b", split="auto", *, transport="strict", shared_
 def check_training(case, *layout, **options):
     """Returns what the engine prints."""
     with pipeline(case, *layout, **options) as engine:
-        history = history_of(engine, [engine.train_step(*batch) for batch in case.batches(ROWS)])
+        history = history_of(engine, [engine.train_step(*batch) for batch in case.batches(BATCH_SIZES)])
         printed = str(engine)
     if engine.is_main:
         assert_same_history(history, reference(case), f"{printed}\n{options}")
@@ -135,7 +135,7 @@ def check_training(case, *layout, **options):
 
 
 def check_forward(case, *layout):
-    model, ((inputs, _),) = case.model().eval(), case.batches(ROWS[:1])
+    model, ((inputs, _),) = case.model().eval(), case.batches(BATCH_SIZES[:1])
     with pipeline(case, *layout) as engine, torch.no_grad():
         assert_close(engine.eval_step(inputs).loss, float(model(**inputs).loss))
         if model.config.is_encoder_decoder:
@@ -228,7 +228,7 @@ def _text_and_pictures():
         assert_same_history(history_of(engine, results), train_in_pieces(case, steps))
 
 
-def test_a_stage_begins_at_its_next_block_when_a_pass_leaves_a_tower_out():
+def test_a_stage_begins_at_its_next_block_when_a_forward_leaves_a_tower_out():
     run_ranks(3, _text_and_pictures)
 
 
@@ -294,8 +294,8 @@ def rotations_that_follow_the_length():
         case = Case(partial(llama, rope_parameters={**rope, "rope_theta": 100.0}, **sizes), token_batch)
         steps = []
         for lengths in ((4, 5), (9, 9, 11, 3), (11, 4, 8)):
-            rows = [torch.arange(length)[None] for length in lengths]
-            steps.append([{"input_ids": tokens, "labels": tokens} for tokens in rows])
+            sequences = [torch.arange(length)[None] for length in lengths]
+            steps.append([{"input_ids": tokens, "labels": tokens} for tokens in sequences])
         expected = train_in_pieces(case, steps)
         for schedule in ("1f1b", "zbv"):
             with engine_for(case, transport="shm", config={"pipeline": {"size": 2, "schedule": schedule}}) as engine:

@@ -88,7 +88,7 @@ def test_resuming_is_exact_to_the_bit(tmp_path):
 
 
 def draw_after_moving(folder):
-    """The script draws each data rank's rows from a stream of its own."""
+    """The script draws each data rank's samples from a stream of its own."""
     for config in ({"data_size": 2}, piped(), {}, piped()):
         with engine_for(MLP, transport="shm", config=config) as engine:
             torch.manual_seed(engine.rank if engine.idle else engine.data_rank)
@@ -108,20 +108,20 @@ class Counting(nn.Linear):
         super().__init__(7, 7)
         self.register_buffer("total", torch.zeros(7))
         self.register_buffer("peak", torch.zeros(()), persistent=False)
-        self.rows = 0
+        self.samples = 0
 
     def forward(self, x):
         x = super().forward(x)
         self.total = self.total + x.detach().sum(0)
         self.peak.copy_(self.peak.maximum(x.detach().max()))
-        self.rows += len(x)
+        self.samples += len(x)
         return x
 
     def get_extra_state(self):
-        return {"rows": self.rows}
+        return {"samples": self.samples}
 
     def set_extra_state(self, state):
-        self.rows = state["rows"]
+        self.samples = state["samples"]
 
 
 def stateful():

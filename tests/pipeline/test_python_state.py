@@ -2,6 +2,7 @@
 
 import queue
 import random
+import re
 import threading
 import warnings
 from functools import partial
@@ -19,9 +20,9 @@ from support.ranks import run_ranks
 
 ONE_EACH = {"size": 2, "split": ["c"], "schedule": "1f1b"}
 TWO_EACH = {"size": 2, "split": ["b", "c", "d"], "schedule": "zbv"}
-_DICE = torch.Generator().manual_seed(0)
+_GENERATOR = torch.Generator().manual_seed(0)
 STEPS = [
-    [tuple(torch.randn(2, rows, stateful.WIDTH, generator=_DICE)) for rows in sizes]
+    [tuple(torch.randn(2, samples, stateful.WIDTH, generator=_GENERATOR)) for samples in sizes]
     for sizes in ((1, 1, 1, 1), (1, 3, 2, 4, 1), (5, 2))
 ]
 
@@ -64,14 +65,14 @@ def check(builds, pipelines=(ONE_EACH, TWO_EACH), **config):
                 assert_same_history(history_of(engine, results), expected, f"{build.__name__}, {pipeline}")
 
 
-def state_between_passes():
-    check([stateful.WarmingUp, stateful.CountingBlocks, stateful.LazyCaches, stateful.OwnDice])
+def state_between_forwards():
+    check([stateful.WarmingUp, stateful.CountingBlocks, stateful.LazyCaches, stateful.OwnGenerators])
     check([stateful.WithStatefulLoss, stateful.RareBuffer, stateful.RecomputedWithContext])
     check([stateful.WithWrappedLoss, stateful.HoldingData])
 
 
 def test_counters_caches_and_generators_move_once_a_micro_batch():
-    run_ranks(2, state_between_passes)
+    run_ranks(2, state_between_forwards)
 
 
 def state_between_blocks():
@@ -79,7 +80,7 @@ def state_between_blocks():
     check([stateful.Tagged, stateful.RareReport])
 
 
-def test_globals_closures_and_objects_carry_values_across_cuts():
+def test_globals_closures_and_objects_carry_values_across_split_points():
     run_ranks(2, state_between_blocks)
 
 
@@ -97,21 +98,71 @@ def test_a_step_that_fails_leaves_the_state_as_it_was():
     run_ranks(2, failed_step)
 
 
-def shared_dice():
+def global_generators(build):
     random.seed(torch.distributed.get_rank())
     np.random.seed(torch.distributed.get_rank())
-    before = random.getstate()
-    with engine_of(stateful.SharedDice, TWO_EACH) as engine:
+    before, numpy_before = random.getstate(), np.random.get_state()
+    with engine_of(build, TWO_EACH) as engine:
         for step in STEPS:
             engine.train_step(micro_batches=step)
     assert random.getstate() == before
+    np.testing.assert_equal(np.random.get_state(), numpy_before)
     return engine.model.draws
 
 
-def test_all_stages_draw_the_same_python_numbers_and_new_ones_for_each_micro_batch():
-    first, second = run_ranks(2, shared_dice)
+@pytest.mark.parametrize("build", [stateful.GlobalGenerators, stateful.RareDraw])
+def test_all_stages_draw_the_same_python_numbers_and_new_ones_for_each_micro_batch(build):
+    first, second = run_ranks(2, global_generators, build)
     assert first == second
     assert len(set(first)) == len(first) == sum(map(len, STEPS))
+
+
+def functions_inside_a_stage():
+    def functions():
+        return [vars(module)[name] for module in (random, np.random) for name in module.__all__]
+
+    def compare(*_):
+        assert functions() == before
+
+    before = functions()
+    with engine_of(stateful.GlobalGenerators, ONE_EACH) as engine:
+        for block in (engine.model.a, engine.model.d):
+            block.register_forward_hook(compare)
+        engine.train_step(micro_batches=STEPS[0])
+    compare()
+
+
+def test_the_functions_of_random_and_numpy_are_not_replaced():
+    run_ranks(2, functions_inside_a_stage)
+
+
+def thread_that_draws_too():
+    """On rank 1, another thread takes a number from the generator in the middle of a forward."""
+    interruptions = queue.SimpleQueue()
+
+    def interrupt(*_):
+        if torch.distributed.get_rank() and not interruptions.empty():
+            interruptions.get()
+            thread = threading.Thread(target=random.random)
+            thread.start()
+            thread.join()
+
+    with engine_of(stateful.GlobalGenerators, ONE_EACH) as engine:
+        engine.model.b.register_forward_hook(interrupt)
+        engine.train_step(micro_batches=STEPS[0])
+        interruptions.put(None)
+        engine.train_step(micro_batches=STEPS[1])
+        for _ in range(100):
+            interruptions.put(None)
+        with pytest.raises(phalanx.UsageError, match="if another thread draws from them too"):
+            engine.train_step(micro_batches=STEPS[2])
+    return engine.model.draws
+
+
+def test_a_step_is_repeated_if_a_thread_disturbs_the_models_draws_and_refused_if_it_keeps_doing_so():
+    first, second = run_ranks(2, thread_that_draws_too)
+    assert first == second
+    assert len(first) == len(STEPS[0]) + len(STEPS[1])
 
 
 class Trainer:
@@ -128,6 +179,8 @@ class Trainer:
             self.requests.task_done()
 
     def note(self, block, args, output):
+        self.requests.put(True)
+        self.requests.join()
         self.features.append(output)
         self.sizes["latest"] = output.std().item()
 
@@ -170,7 +223,7 @@ def marks_behind_checks():
         expected = in_turn(stateful.MarkedWithKeywords, call=lambda model, x: model(x=x))
         assert_same_history(history_of(engine, results), expected)
     with pytest.raises(phalanx.UsageError, match=r"cannot be found without an input, .* fails with KeyError"):
-        engine_of(stateful.MarkedBeyondRehearsal, {"size": 2})
+        engine_of(stateful.MarkedBeyondDryRun, {"size": 2})
 
 
 def test_marks_are_found_behind_keywords_and_conversions_or_the_true_obstacle_is_named():
@@ -191,7 +244,7 @@ REFUSED = {
     stateful.FeedbackList: r"stage 1 changes memory\[-1\] and stage 0 uses it too",
     stateful.SharedAverage: "stage 0 changes average and stage 1 uses it too",
     stateful.WritingInputs: "changes an input or an earlier stage's value through `.data`",
-    stateful.CheckpointAroundCut: "a backward pass reaches across the cut",
+    stateful.CheckpointAroundSplit: "a backward pass reaches across the split point",
     **{partial(stateful.Writing, write): "its forward changes parameter d.bias" for write in WRITES},
 }
 
@@ -214,16 +267,49 @@ def test_state_that_would_differ_from_one_process_is_refused_by_name():
     run_ranks(2, refusals)
 
 
-def number_feedback():
-    with engine_of(stateful.NumberFeedback, ONE_EACH) as engine, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+def stale_reads():
+    cases = [
+        ("a.gain", stateful.store_gain, lambda model, x: x * model.a.gain),
+        ("a.gain", stateful.store_gain, lambda model, x: x if model.a.gain < 1e9 else -x),
+        ("stats.gains[-1]", stateful.store_item, lambda model, x: x * model.stats["gains"][0]),
+        ("hidden", stateful.store_hidden, lambda model, x: x if model.hidden is None else x + model.hidden[0]),
+        ("hidden", stateful.store_hidden, lambda model, x: -x if isinstance(model.hidden, tuple) else x),
+        ("warm", stateful.store_flag, lambda model, x: 2 * x if model.warm else x),
+        ("d.mean", stateful.store_on_last_block, lambda model, x: x + getattr(model.d, "mean", 0)),
+        ("stateful_models.FORWARDS", stateful.store_global, lambda model, x: x + stateful.FORWARDS),
+    ]
+    for name, store, read in cases:
+        for pipeline, last in ((ONE_EACH, 1), (TWO_EACH, 3)):
+            build = partial(stateful.LateState, store, read)
+            with engine_of(build, pipeline) as engine:
+                message = f"stage {last} sets {name} in forward and stage 0 reads it in the next forward"
+                with pytest.raises(phalanx.UsageError, match=re.escape(message)):
+                    engine.train_step(micro_batches=STEPS[0])
+                model = engine.model
+                assert (model.a.gain, model.stats, model.hidden, model.warm) == (1.0, {"gains": [1.0]}, None, False)
+                assert not hasattr(model.d, "mean")
+                assert_close(engine.full_state_dict(), fresh(build).state_dict())
+
+    def read_rarely(model, x):
+        return x * model.a.gain if stateful.is_rare(x) else x
+
+    with engine_of(partial(stateful.LateState, stateful.store_gain, read_rarely), ONE_EACH) as engine:
         engine.train_step(micro_batches=STEPS[0])
-    return [str(warning.message) for warning in caught]
+        with pytest.raises(phalanx.UsageError, match=r"stage 1 sets a\.gain in forward and stage 0 reads it"):
+            engine.train_step(micro_batches=STEPS[1])
 
 
-def test_a_number_that_a_later_stage_leaves_for_an_earlier_one_gives_a_warning():
-    (warning,) = run_ranks(2, number_feedback)[0]
-    assert "stage 1 sets a.gain in forward, and earlier stages never see it" in warning
+def test_reading_what_a_later_stage_set_in_the_previous_forward_is_refused():
+    run_ranks(2, stale_reads)
+
+
+def unread_statistics():
+    with warnings.catch_warnings(action="error", category=PhalanxWarning):
+        check([stateful.UnreadStatistics])
+
+
+def test_what_a_later_stage_sets_and_no_earlier_one_reads_is_accepted_without_a_warning():
+    run_ranks(2, unread_statistics)
 
 
 def teacher_in_the_loss():

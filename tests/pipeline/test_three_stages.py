@@ -1,4 +1,4 @@
-"""The example's job: marks, a skip, shared weights, rows that do not divide, and idle ranks."""
+"""The example's job: marks, a skip, shared weights, samples that do not divide, and idle ranks."""
 
 import runpy
 import subprocess
@@ -19,7 +19,7 @@ SCRIPT = Path(__file__).parents[2] / "examples" / "three_stages.py"
 
 def incident():
     build = runpy.run_path(SCRIPT)["ThreeStages"]
-    case = Case(build, lambda rows, generator: tuple(torch.randn(2, rows, 50, generator=generator)), F.mse_loss)
+    case = Case(build, lambda samples, generator: tuple(torch.randn(2, samples, 50, generator=generator)), F.mse_loss)
     batches = case.batches([503] * 2)
     reference, printed = train_plain(case, batches), {}
     for policy, transport in (("transmit", "strict"), ("replicate", "shm")):

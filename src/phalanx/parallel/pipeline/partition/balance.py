@@ -1,24 +1,24 @@
-"""Chooses the cuts that spread a row of costs most evenly."""
+"""Chooses the split points that spread a sequence of costs most evenly."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 
-def balanced_cuts(costs: Sequence[float], ranks: Sequence[int]) -> list[int]:
-    """The index at which each stage but the first begins. `ranks` has each stage's rank; no stage is empty."""
+def balanced_split_points(costs: Sequence[float], ranks: Sequence[int]) -> list[int]:
+    """Returns the index at which each stage but the first begins. `ranks` has each stage's rank; no stage is empty."""
     sums, stages = [0.0, *accumulate(costs)], len(ranks)
 
-    def unevenness(bounds: Sequence[int]) -> tuple[float, float]:
-        """The busiest rank sets the pace, and uneven stages make the others wait."""
+    def imbalance(bounds: Sequence[int]) -> tuple[float, float]:
+        """Scores first by the busiest rank, which sets the pace, and then by how uneven the stages are."""
         loads = [sums[end] - sums[start] for start, end in pairwise(bounds)]
         by_rank = dict.fromkeys(ranks, 0.0)
         for rank, load in zip(ranks, loads, strict=True):
             by_rank[rank] += load
         return max(by_rank.values()), sum(load * load for load in (*loads, *by_rank.values()))
 
-    bounds = _least_largest(sums, stages)
-    while True:  # shifts runs of neighbouring cuts, which moves a piece between any two stages
+    bounds = _minimax_bounds(sums, stages)
+    while True:  # shifts runs of neighbouring split points, which moves a piece between any two stages
         runs = ((first, end) for first in range(1, stages) for end in range(first + 1, min(first + 16, stages) + 1))
         moves = (
             [*bounds[:first], *(bound + shift for bound in bounds[first:end]), *bounds[end:]]
@@ -26,14 +26,14 @@ def balanced_cuts(costs: Sequence[float], ranks: Sequence[int]) -> list[int]:
             for shift in (-1, 1)
             if bounds[first - 1] < bounds[first] + shift and bounds[end - 1] + shift < bounds[end]
         )
-        best = min([bounds, *moves], key=unevenness)
+        best = min([bounds, *moves], key=imbalance)
         if best is bounds:
             return bounds[1:-1]
         bounds = best
 
 
-def _least_largest(sums: Sequence[float], stages: int) -> list[int]:
-    """The bounds of the stages whose largest is least."""
+def _minimax_bounds(sums: Sequence[float], stages: int) -> list[int]:
+    """Returns the bounds of the stages that minimize the largest stage's cost."""
     pieces = len(sums) - 1
 
     def filled(limit: float) -> list[int]:

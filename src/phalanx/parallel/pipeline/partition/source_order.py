@@ -1,6 +1,6 @@
 """Reads from the source of a module's `forward` the order in which it uses its attributes.
 
-It serves where a rehearsal cannot: in code with many optional arguments, or that needs real values.
+It serves where a dry run cannot: in code with many optional arguments, or that needs real values.
 """
 
 import ast
@@ -13,7 +13,7 @@ Mention = tuple[str, bool]  # an attribute of `self`, and whether it is used, ra
 
 
 def order_of_use(cls: type) -> dict[str, int]:
-    """The last use counts, since an earlier one is most often in a branch that returns."""
+    """Returns a position for each attribute: its last use, since an earlier one is often in a branch that returns."""
     mentions = list(enumerate(_through_methods(cls, "forward", ())))
     return {name: at for at, (name, _) in mentions[::-1]} | {name: at for at, (name, used) in mentions if used}
 
@@ -37,7 +37,7 @@ def _in_function(function: Any) -> tuple[Mention, ...]:
 
 
 def _in_node(node: ast.AST, *, used: bool, called: bool = False) -> Iterator[Mention]:
-    """In the order of evaluation, in which a call comes after its arguments."""
+    """Yields mentions in the order of evaluation, in which a call comes after its arguments."""
     match node:
         case ast.Attribute(ast.Name("self"), name):
             yield name, used

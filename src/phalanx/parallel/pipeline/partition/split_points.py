@@ -1,4 +1,4 @@
-"""`pipe_split()`, and the search for modules whose code calls it."""
+"""Defines `pipe_split()`, the mark of a split point, and finds the modules whose code calls it."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -7,7 +7,9 @@ from types import FunctionType
 
 from torch import nn
 
-from phalanx.parallel.pipeline.replay.variables import LIBRARIES, nested, package_of
+from phalanx.parallel.pipeline.replay.bytecode import names_in
+from phalanx.parallel.pipeline.replay.variables import package_of
+from phalanx.runtime.user_code import FRAMEWORKS
 
 _listeners: list[Callable[[], None]] = []
 
@@ -19,8 +21,8 @@ def pipe_split() -> None:
 
 
 @contextmanager
-def listening(on_mark: Callable[[], None]) -> Iterator[None]:
-    _listeners.append(on_mark)
+def on_pipe_split(callback: Callable[[], None]) -> Iterator[None]:
+    _listeners.append(callback)
     try:
         yield
     finally:
@@ -28,7 +30,7 @@ def listening(on_mark: Callable[[], None]) -> Iterator[None]:
 
 
 def marked_modules(model: nn.Module) -> list[nn.Module]:
-    """Those whose methods name `pipe_split`, themselves or through the functions that they name."""
+    """Returns the modules whose methods name `pipe_split`, themselves or through the functions that they name."""
 
     def in_class(kind: type) -> bool:
         methods = (getattr(method, "__func__", method) for base in kind.__mro__ for method in vars(base).values())
@@ -49,8 +51,9 @@ def _reaches_mark(function: object, seen: set[object]) -> bool:
         return False
     seen.add(function)
     function = inspect.unwrap(function)
-    if not isinstance(function, FunctionType) or package_of(function) in LIBRARIES:
+    if not isinstance(function, FunctionType) or package_of(function) in FRAMEWORKS:
         return False
-    names = {name for code in nested(function.__code__) for name in code.co_names}
+    found = names_in(function.__code__)
+    names = found.globals | found.attributes | found.imports
     named = [*map(function.__globals__.get, names), *inspect.getclosurevars(function).nonlocals.values()]
     return "pipe_split" in names or any(_reaches_mark(value, seen) for value in named)

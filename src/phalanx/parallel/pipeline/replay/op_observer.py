@@ -1,4 +1,4 @@
-"""Sees every torch call of a trial run: what it reads, what it makes, and what it must not write."""
+"""Observes every torch call of a tracing run."""
 
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,22 +22,25 @@ _ASSIGNING = frozenset(
 
 
 class OpObserver(TorchFunctionMode):
+    """Records which tensors are read and created, and refuses writes that other stages would miss."""
+
     def __init__(
         self,
         parameters: Mapping[str, Tensor],
         absent: Collection[Tensor],
+        *,
         crosses: Callable[[Tensor], bool],
         on_gradient: Callable[[Any], None],
         on_use: Callable[[Tensor], None],
     ) -> None:
-        """`crosses` tells whether later stages may have a copy of a tensor that this stage did not make."""
+        """`crosses` tells whether later stages may have a copy of a tensor that this stage did not compute."""
         super().__init__()
         self._absent, self._crosses, self._on_gradient = set(map(id, absent)), crosses, on_gradient
         self._on_use = on_use
         self._parameters = {id(parameter): name for name, parameter in parameters.items()}
-        self._aliases = WeakIdKeyDictionary()  # tensors that must not be written, and why
+        self._read_only = WeakIdKeyDictionary()  # views that must not be written, and why
         self.read: set[int] = set()  # ids; they mean something only for tensors that outlive the run
-        self.made: list[weakref.ref[Tensor]] = []
+        self.created: list[weakref.ref[Tensor]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -47,31 +50,32 @@ class OpObserver(TorchFunctionMode):
             self._on_gradient(args[1])
         tensors = list(tensors_among((*args, *kwargs.values())))
         for target in _written(function, tensors, args, kwargs):
-            if reason := self._guard(target, name):
-                raise UsageError(f"the model cannot be cut, since its forward {reason}")
+            if reason := self._why_read_only(target, name):
+                raise UsageError(f"the model cannot be split, since its forward {reason}")
         given = set(map(id, tensors))
         for tensor in tensors:
             self._on_use(tensor)
         self.read |= given
         if given & self._absent:  # any value lets the run go on, and it is repeated with the true one
-            args, kwargs = tree_map_only(Tensor, self._filler, (tuple(args), kwargs))
+            args, kwargs = tree_map_only(Tensor, self._zeros_if_absent, (tuple(args), kwargs))
         result = function(*args, **kwargs)
-        made = [tensor for tensor in tensors_among([result]) if id(tensor) not in given]
-        self.made += map(weakref.ref, made)
-        if tensors and (reason := self._guard(tensors[0], name)):
+        created = [tensor for tensor in tensors_among([result]) if id(tensor) not in given]
+        self.created += map(weakref.ref, created)
+        if tensors and (reason := self._why_read_only(tensors[0], name)):
             with DisableTorchFunction():
-                for tensor in (t for t in made if name in ("data", "detach") or _is_alias(t, tensors[0])):
-                    self._aliases[tensor] = reason
+                for tensor in created:
+                    if name in ("data", "detach") or _is_alias(tensor, tensors[0]):
+                        self._read_only[tensor] = reason
         return result
 
-    def _guard(self, tensor: Tensor, call: str) -> str | None:
+    def _why_read_only(self, tensor: Tensor, call: str) -> str | None:
         if name := self._parameters.get(id(tensor)):
             return f"changes parameter {name}, and micro-batches overlap; change it between steps"
         if call == "data" and self._crosses(tensor):
             return "changes an input or an earlier stage's value through `.data`, which later stages would miss"
-        return self._aliases.get(tensor)
+        return self._read_only.get(tensor)
 
-    def _filler(self, tensor: Tensor) -> Tensor:
+    def _zeros_if_absent(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._absent:
             return tensor
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -30,5 +30,10 @@ def load(data: bytes | bytearray, build: Callable[[Any], Tensor]) -> Any:
 
 def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    dump(value, lambda tensor: found.append(tensor) or 0)  # type: ignore[func-returns-value]
+
+    def collect(tensor: Tensor) -> int:
+        found.append(tensor)
+        return 0
+
+    dump(value, collect)
     return found

@@ -1,8 +1,11 @@
-"""One stage's run of the model's own `forward` on one micro-batch.
+"""Runs one stage of the model's own `forward` on one micro-batch.
 
-The run starts at the top. Until the stage begins nothing is computed: each closed module, and each torch call
-between them, returns what the stage that ran it wrote in its page. Python's own state is thereby the same as in one
-process, branches on data included. The run is abandoned where the next stage begins.
+The run starts at the top. Until the stage begins nothing is computed: each call returns what an earlier stage recorded
+in its replay log. Python's own state is thereby the same as in one process, branches on data included. The run is
+abandoned where the next stage begins.
+
+An opaque module is logged as one call. An inlined module, which holds a split point or has side effects, runs its
+Python code on every later stage too, and the calls inside it are logged one by one.
 """
 
 import weakref
@@ -22,8 +25,9 @@ from phalanx.errors import ElsewhereError
 from phalanx.model.batch import map_leaves
 from phalanx.model.tensor_calls import METADATA, name_of, tensors_among
 from phalanx.parallel.pipeline.partition.partitioner import Partition
-from phalanx.parallel.pipeline.partition.split_points import listening
+from phalanx.parallel.pipeline.partition.split_points import on_pipe_split
 from phalanx.parallel.pipeline.replay.pickling import UnsendableError, dump, load
+from phalanx.parallel.pipeline.replay.rng import global_rng_digest
 from phalanx.parallel.pipeline.replay.snapshot import Snapshot, all_same
 from phalanx.parallel.pipeline.replay.values import PlaceholderTensor, ReplayEntry, ReplayLog, StageMessage, StageValues
 from phalanx.parallel.pipeline.replay.variables import Variables
@@ -33,73 +37,84 @@ Call = Callable[..., Any]
 
 @dataclass(frozen=True)
 class ReplayContext:
-    """What all runs of one model have in common."""
+    """Holds what all runs of one model have in common."""
 
     model: nn.Module
-    split: Partition
+    partition: Partition
     names: Mapping[nn.Module, str]
     variables: Variables
-    opened: Collection[str]  # modules that later stages replay call by call: they hold a cut, or have side effects
-    recomputers: Mapping[nn.Module, Call]
+    inlined: Collection[str]
+    recomputers: Mapping[nn.Module, Call]  # for the modules under activation checkpointing
     device: torch.device
-    suspects: set[str] = field(default_factory=set)  # closed modules that this rank has seen a side effect of
+    to_inline: set[str] = field(default_factory=set)  # opaque modules that this rank has seen a side effect of
 
 
-class _End(BaseException):
-    """The stage is over. No `except Exception` in the model may catch it."""
+class _StageEnd(BaseException):
+    """Unwinds `forward` at the end of a stage. No `except Exception` in the model may catch it."""
 
 
 class StageForward(TorchFunctionMode):
-    def __init__(self, setting: ReplayContext, stage: int, payloads: Mapping[int, StageMessage]) -> None:
+    """Replays the earlier stages' calls, and then computes and logs those of its own stage."""
+
+    def __init__(self, context: ReplayContext, stage: int, messages: Mapping[int, StageMessage]) -> None:
+        """`messages` are by the stage that sent them."""
         super().__init__()
-        self.setting, self.stage, self._last = setting, stage, stage + 1 == len(setting.split.stages)
-        self._earlier = payloads[stage - 1].pages if stage else ()
-        self.values = StageValues(stage, self._earlier, payloads, setting.device)
-        self.page = ReplayLog()
-        self.products: dict[str, Tensor] = {}  # what later stages may ask for
-        self.reached, self.stack = 0, [setting.model]  # the stage and the modules that the model's code is in
+        self.context, self.stage = context, stage
+        self._is_last = stage + 1 == len(context.partition.stages)
+        self._earlier_logs = messages[stage - 1].logs if stage else ()
+        self.values = StageValues(stage, self._earlier_logs, messages, context.device)
+        self.log = ReplayLog()
+        self.outputs: dict[str, Tensor] = {}  # what later stages may ask for
+        self.reached = 0  # the stage that the model's code is in
+        self.stack = [context.model]  # the modules that it is in
         self.in_model = False
-        self._entries = [entry for page in self._earlier for entry in page.entries][::-1]
-        self._replaying, self._hidden = True, 0  # calls inside a closed module are hidden from the page
+        self._to_replay = [entry for log in self._earlier_logs for entry in log.entries][::-1]
+        self._replaying = True
+        self._opaque_depth = 0  # while it is above 0, calls are not logged
 
     @property
-    def pages(self) -> list[ReplayLog]:
-        return [*self._earlier, self.page]
+    def logs(self) -> list[ReplayLog]:
+        return [*self._earlier_logs, self.log]
+
+    @property
+    def current_module(self) -> str:
+        return self.context.names[self.stack[-1]]
 
     def run(self, work: Callable[[Call], Any]) -> Any:
-        """`work` is given what stands for the model. Only the last stage returns its result."""
+        """Calls `work` with a function that stands for the model. Only the last stage returns its result."""
         try:
             result = work(self._call_model)
             self._finish()
-        except _End:
+        except _StageEnd:
             return None
         return result
 
     def reach(self, stage: int) -> None:
+        """Handles the split point at which `stage` begins."""
         if stage <= self.reached:
             return
-        if self._hidden:
-            self.cut_inside_closed()
+        if self._opaque_depth:
+            self.on_split_inside_opaque()
         self.reached = stage
         if self._replaying and stage >= self.stage:
             self._begin()
         if stage > self.stage:
             self._finish()
-            raise _End
+            raise _StageEnd
 
     def call_module(self, module: nn.Module, forward: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        name = self.setting.names[module]
-        closed = not self._hidden and name not in self.setting.opened
-        if closed and self._replaying:
+        name = self.context.names[module]
+        is_opaque = not self._opaque_depth and name not in self.context.inlined
+        if is_opaque and self._replaying:
             return self._replay(name, "")
         self.stack.append(module)
         try:
             if self._replaying:
                 return forward(*args, **kwargs)
-            if not closed:
+            if not is_opaque:
                 return self.compute(module, forward, args, kwargs)
             on_top = _get_current_function_mode() is self  # a mode slows every call down
-            with self._hiding(), _pop_mode_temporarily() if on_top else nullcontext():
+            with self._opaque(), _pop_mode_temporarily() if on_top else nullcontext():
                 result = self.compute(module, forward, args, kwargs)
         finally:
             self.stack.pop()
@@ -107,124 +122,147 @@ class StageForward(TorchFunctionMode):
         return result
 
     def compute(self, module: nn.Module, forward: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self._last or self.setting.names[module] in self.setting.opened:
-            return self._recomputing(module, forward, args, kwargs)
-        variables = self.setting.variables  # a side route that only some data takes escapes a survey
-        before = Snapshot([*variables.near(module), *args, *kwargs.values()], variables.is_record, only_watching=True)
-        result = self._recomputing(module, forward, args, kwargs)
-        if not (all_same(before.values, [*variables.near(module), *args, *kwargs.values()]) and before.intact()):
-            self.setting.suspects.update(self.setting.names[each] for each in self.stack)
-            raise ElsewhereError(f"{self.setting.names[module]} has a side effect that later stages would miss")
+        """Runs a module, and raises at a side effect that only this data causes, which tracing therefore missed."""
+        context = self.context
+        if self._is_last or context.names[module] in context.inlined:
+            return self._call_checkpointed(module, forward, args, kwargs)
+        before = Snapshot(self._reachable(module, args, kwargs), context.variables.is_user_object, compare_only=True)
+        result = self._call_checkpointed(module, forward, args, kwargs)
+        if not (all_same(before.values, self._reachable(module, args, kwargs)) and before.unchanged()):
+            context.to_inline.update(context.names[each] for each in self.stack)
+            raise ElsewhereError(f"{context.names[module]} has a side effect that later stages would miss")
         return result
 
-    def _recomputing(self, module: nn.Module, forward: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        recompute = self.setting.recomputers.get(module)
-        if recompute is None:
-            return forward(*args, **kwargs)
-        with self._hiding():  # a replay runs the bare module, so the page must not show the checkpoint's own calls
-            return recompute(partial(_shown, weakref.ref(self), forward), *args, **kwargs)
+    def on_split_inside_opaque(self) -> None:
+        raise ElsewhereError(f"a stage begins inside {self.current_module}")
 
-    def cut_inside_closed(self) -> None:
-        raise ElsewhereError(f"a stage begins inside {self.setting.names[self.stack[-1]]}")
+    def rng_digest(self) -> int | None:
+        """Returns a checksum of Python's and NumPy's global generators, if they are seeded for this model."""
+        return global_rng_digest() if self.context.variables.uses_global_rng else None
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._hidden or (self._last and not self._replaying):
+        if self._opaque_depth or (self._is_last and not self._replaying):
             return function(*args, **kwargs)
         if (name := name_of(function)) in METADATA and function.__name__ != "__set__":
             return function(*args, **kwargs)
-        arguments, label = (*args, *kwargs.values()), f"{self.setting.names[self.stack[-1]]}:{name}".lstrip(":")
+        arguments, label = (*args, *kwargs.values()), f"{self.current_module}:{name}".lstrip(":")
         numbers = repr([value for value in arguments if isinstance(value, int | float)])
         on_tensors = next(tensors_among(arguments), None) is not None
-        if self._replaying and (on_tensors or (self._entries and self._entries[-1].label == label)):
+        if self._replaying and (on_tensors or (self._to_replay and self._to_replay[-1].label == label)):
             return self._replay(label, numbers)
         result = function(*args, **kwargs)
         if on_tensors or next(tensors_among([result]), None) is not None:
             if self._replaying:
-                self._refuse_other_path(label)
+                self._raise_divergence(label)
             self._record(label, numbers, None if name == "register_hook" else result)
         return result
 
+    def _reachable(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        return [*self.context.variables.reachable_from(module), *args, *kwargs.values()]
+
+    def _call_checkpointed(
+        self, module: nn.Module, forward: Call, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        recompute = self.context.recomputers.get(module)
+        if recompute is None:
+            return forward(*args, **kwargs)
+        with self._opaque():  # a replay runs the bare module, so the log must not show the checkpoint's own calls
+            return recompute(partial(_call_logged, weakref.ref(self), forward), *args, **kwargs)
+
     def _call_model(self, *args: Any, **kwargs: Any) -> Any:
-        model, split = self.setting.model, self.setting.split
+        partition = self.context.partition
         args, kwargs = map_leaves(self.values.take_input, (args, kwargs))
-        buffers = [(m._buffers, dict(m._buffers)) for m in self.setting.names if m._buffers and self.stage]
+        buffers = [(m._buffers, dict(m._buffers)) for m in self.context.names if m._buffers and self.stage]
         if not self.stage:
             self._begin()
 
         def on_mark() -> None:
-            self.reach(0 if split.starts else min(self.reached + 1, len(split.stages) - 1))
+            if not partition.starts:  # split points that the config names overrule marks
+                self.reach(min(self.reached + 1, len(partition.stages) - 1))
 
         self.in_model = True
         try:
-            with listening(on_mark), _saving_unseen(), self:
-                output = model(*args, **kwargs)
+            with on_pipe_split(on_mark), _unlogged_saved_tensor_hooks(), self:
+                output = self.context.model(*args, **kwargs)
         finally:
             self.in_model = False
-            for table, before in buffers:  # a replayed `self.count += 1` assigns
-                table.update(
-                    {k: v for k, v in before.items() if table[k] is not v and self.values.is_foreign(table[k])}
-                )
+            for table, before in buffers:  # a replayed `self.count += 1` assigns another stage's value to a buffer
+                for key, buffer in before.items():
+                    if table[key] is not buffer and self.values.is_foreign(table[key]):
+                        table[key] = buffer
         if self._replaying:
             self._begin()
-        if not self._last:
+        if not self._is_last:
             self._finish()
-            raise _End
+            raise _StageEnd
         return output
 
     def _begin(self) -> None:
-        if self._entries:
-            self._refuse_other_path("the end")
+        if self._to_replay:
+            self._raise_divergence("the end")
+        self._check_rng()
         self._replaying = False
         with DisableTorchFunction():
             self.values.begin()
 
+    def _check_rng(self) -> None:
+        """Requires that the replay has drawn the same random numbers as the stage before."""
+        expected = self._earlier_logs[-1].rng_digest if self.stage else None
+        if expected is not None and self.rng_digest() not in (expected, None):
+            raise ElsewhereError(
+                f"stages {self.stage - 1} and {self.stage} drew different numbers from `random` or `numpy.random` in "
+                "forward; if another thread draws from them too, give it or the model a generator of its own"
+            )
+
     def _finish(self) -> None:
+        self.log.rng_digest = self.rng_digest()
         with DisableTorchFunction():
-            self.products = self.values.finish(self.page)
+            self.outputs = self.values.finish(self.log)
 
     def _record(self, label: str, numbers: str, result: Any) -> None:
-        if self._last:
+        if self._is_last:
             return
         try:
             with DisableTorchFunction():
-                self.page.entries.append(
-                    ReplayEntry(label, numbers, dump(result, partial(self.values.describe, label)))
-                )
+                pickled = dump(result, partial(self.values.describe, label))
         except UnsendableError as error:
-            raise ElsewhereError(f"the model cannot be cut after {label}: {error}") from None
+            raise ElsewhereError(f"the model cannot be split after {label}: {error}") from None
+        self.log.entries.append(ReplayEntry(label, numbers, pickled))
 
     def _replay(self, label: str, numbers: str) -> Any:
-        if not self._entries or self._entries[-1][:2] != (label, numbers):
-            self._refuse_other_path(label, numbers)
+        if not self._to_replay or self._to_replay[-1][:2] != (label, numbers):
+            self._raise_divergence(label, numbers)
         with DisableTorchFunction():
-            return load(self._entries.pop().result, self.values.build)
+            return load(self._to_replay.pop().result, self.values.build)
 
-    def _refuse_other_path(self, label: str, numbers: str = "") -> NoReturn:
-        theirs = " ".join(self._entries[-1][:2]) if self._entries else "the end"
+    def _raise_divergence(self, label: str, numbers: str = "") -> NoReturn:
+        logged = " ".join(self._to_replay[-1][:2]) if self._to_replay else "the end"
         raise ElsewhereError(
-            f"{self.setting.names[self.stack[-1]] or 'the model'} cannot be cut, since its forward differs between "
-            f"ranks: stage {self.stage} came to {label} {numbers} where an earlier stage came to {theirs}. It may "
-            "not depend on the rank, on an unseeded generator, or on what a later stage set in an earlier pass"
+            f"{self.current_module or 'the model'} cannot be split, since its forward differs between ranks: stage "
+            f"{self.stage} came to {label} {numbers} where an earlier stage came to {logged}. It may not depend on "
+            "the rank, on an unseeded generator, on one that another thread draws from, or on what a later stage set "
+            "in an earlier forward"
         )
 
     @contextmanager
-    def _hiding(self, by: int = 1) -> Iterator[None]:
-        self._hidden += by
+    def _opaque(self, by: int = 1) -> Iterator[None]:
+        self._opaque_depth += by
         try:
             yield
         finally:
-            self._hidden -= by
+            self._opaque_depth -= by
 
 
-def _shown(stage_forward: "weakref.ref[StageForward]", forward: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """A checkpoint keeps this until backward, when the passage is long over."""
-    with running._hiding(-1) if (running := stage_forward()) else nullcontext():
+def _call_logged(stage_forward: "weakref.ref[StageForward]", forward: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Logs the calls of a checkpointed module again. The reference is weak, since backward calls this much later."""
+    running = stage_forward()
+    with running._opaque(-1) if running else nullcontext():
         return forward(*args, **kwargs)
 
 
-def _saving_unseen() -> AbstractContextManager[Any]:
-    """A custom autograd function calls the engine's saved-tensor hooks in plain view, and in a replay with ghosts."""
+def _unlogged_saved_tensor_hooks() -> AbstractContextManager[Any]:
+    """Keeps the engine's saved-tensor hooks out of the log, and from the placeholders that a custom function saves."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if hooks is None:
         return nullcontext()

@@ -1,26 +1,23 @@
-"""A model that can run a stage at a time. Outside a passage its hooks and wrappers do nothing."""
+"""Hooks into a model so that it can run one stage at a time. Outside a stage's forward the hooks do nothing."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
 from phalanx.model.huggingface import is_hugging_face
 from phalanx.model.kv_cache import cache_off
 from phalanx.model.patching import Order, wrap_method
-from phalanx.parallel.pipeline.partition.partitioner import Partition
 from phalanx.parallel.pipeline.replay.stage_forward import Call, ReplayContext, StageForward
 from phalanx.parallel.pipeline.replay.tracing import TracingRun
-from phalanx.parallel.pipeline.replay.variables import Variables
 
 _SETTINGS = (int, float, str, type(None))
 
 
-class _Start:
-    """A hook that begins a stage. A copy of the model gets one that does nothing."""
+class _SplitPointHook:
+    """Begins a stage before a module runs. A copy of the model gets a hook that does nothing."""
 
     def __init__(self, reach: Callable[[], None]) -> None:
         self._reach = reach
@@ -28,57 +25,51 @@ class _Start:
     def __call__(self, *_: Any) -> None:
         self._reach()
 
-    def __deepcopy__(self, _: Any) -> "_Start":
-        return _Start(lambda: None)
+    def __deepcopy__(self, _: Any) -> "_SplitPointHook":
+        return _SplitPointHook(lambda: None)
 
 
 class StagedModel:
-    def __init__(
-        self,
-        variables: Variables,
-        split: Partition,
-        opened: Collection[str],
-        recomputers: Mapping[nn.Module, Call],
-        device: torch.device,
-        undo: ExitStack,
-    ) -> None:
-        model = variables.model
-        names = {module: name for name, module in model.named_modules()}
-        self.setting = ReplayContext(model, split, names, variables, opened, recomputers, device)
-        self._stage_forward: StageForward | None = None
-        configs = [module.config for module in names if is_hugging_face(module, "PreTrainedModel")]
-        self._configs: list[Any] = list({id(config): config for config in configs}.values())
-        self._halved: list[Any] = [m for m in split.spanning if is_hugging_face(m, "GradientCheckpointingLayer")]
-        for module in names:
-            if module is not model:
-                wrap_method(module, "forward", partial(self._forward, module), undo, Order.PIPELINE)
-        for module, stage in split.starts.items():
-            undo.callback(module.register_forward_pre_hook(_Start(partial(self._reach, stage)), prepend=True).remove)
-            if hasattr(module, "_gradient_checkpointing_func"):  # transformers calls it ahead of the hooks
-                wrap_method(
-                    module, "_gradient_checkpointing_func", partial(self._checkpoint, stage), undo, Order.PIPELINE
-                )
+    """Routes the calls of a model's modules through the `StageForward` that is running."""
 
-    @property
-    def switches(self) -> int:
-        """A digest of the settings that a script may flip between steps, and which may change the dataflow."""
-        owners = (*self.setting.names, *self._configs)
-        flags = [(k, _setting(v)) for owner in owners for k, v in vars(owner).items() if isinstance(v, _SETTINGS)]
-        return hash((*flags, *(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in self.setting.names)))
+    def __init__(self, context: ReplayContext, undo: ExitStack) -> None:
+        self.context, self.variables = context, context.variables
+        self._stage_forward: StageForward | None = None
+        configs = [module.config for module in context.names if is_hugging_face(module, "PreTrainedModel")]
+        self._configs: list[Any] = list({id(config): config for config in configs}.values())
+        self._split_blocks: list[Any] = [
+            module for module in context.partition.spanning if is_hugging_face(module, "GradientCheckpointingLayer")
+        ]
+        for module in context.names:
+            if module is not context.model:
+                wrap_method(module, "forward", partial(self._forward, module), undo, Order.PIPELINE)
+        for module, stage in context.partition.starts.items():
+            hook = _SplitPointHook(partial(self._reach, stage))
+            undo.callback(module.register_forward_pre_hook(hook, prepend=True).remove)
+            if hasattr(module, "_gradient_checkpointing_func"):  # transformers calls it ahead of the hooks
+                checkpoint = partial(self._checkpoint, stage)
+                wrap_method(module, "_gradient_checkpointing_func", checkpoint, undo, Order.PIPELINE)
+
+    def settings_digest(self) -> int:
+        """Returns a hash of the settings that a script may change between steps, and which may change the dataflow."""
+        modules = self.context.names
+        attributes = (item for owner in (*modules, *self._configs) for item in vars(owner).items())
+        flags = [(key, _setting(value)) for key, value in attributes if isinstance(value, _SETTINGS)]
+        return hash((*flags, *(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in modules)))
 
     def needs_calls(self, module: nn.Module) -> bool:
-        """Whether the calls inside a module are watched or replayed."""
-        return isinstance(self._stage_forward, TracingRun) or self.setting.names[module] in self.setting.opened
+        """Returns whether the calls inside a module are observed or replayed."""
+        return isinstance(self._stage_forward, TracingRun) or self.context.names[module] in self.context.inlined
 
     def buffer_versions(self) -> dict[str, tuple[int, int]]:
-        """An entry changes when its buffer is assigned or written."""
-        tables = ((name, module._buffers) for module, name in self.setting.names.items() if module._buffers)
+        """Returns for each buffer a version that changes when it is assigned or written."""
+        tables = ((name, module._buffers) for module, name in self.context.names.items() if module._buffers)
         buffers = ((f"{name}.{key}".lstrip("."), b) for name, table in tables for key, b in table.items())
         return {name: (id(b), b._version) for name, b in buffers if b is not None and not b.is_inference()}
 
     def run(self, stage_forward: StageForward, work: Callable[[Call], Any]) -> Any:
         """Runs one stage. A block that holds a split point is not recomputed, since no rank can run all of it."""
-        recomputed = [block for block in self._halved if getattr(block, "gradient_checkpointing", False)]
+        recomputed = [block for block in self._split_blocks if getattr(block, "gradient_checkpointing", False)]
         self._stage_forward = stage_forward
         try:
             for block in recomputed:
@@ -105,5 +96,5 @@ class StagedModel:
 
 
 def _setting(value: float | str | None) -> bool | str | None:
-    """A number that moves with every step, such as a temperature, counts only for being zero or not."""
+    """Reduces a number to whether it is zero, since one such as a temperature may change at every step."""
     return bool(value) if isinstance(value, int | float) else value

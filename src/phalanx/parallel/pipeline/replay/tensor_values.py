@@ -16,14 +16,14 @@ class TensorValues:
             self.keep(tensor)
 
     def keep(self, tensor: Any) -> None:
-        """If it can hold state: no parameter can, and nothing from a graph or from another stage."""
+        """Copies a tensor if it can hold state. No parameter can, and nothing from a graph or from another stage."""
         if type(tensor) is Tensor and id(tensor) not in self._kept:
             with torch._C.DisableTorchFunction():
                 if not (tensor.requires_grad or tensor.is_meta or tensor.is_quantized or tensor.is_nested):
                     self._kept[id(tensor)] = tensor, tensor.clone()
 
     def restore(self) -> set[int]:
-        """Returns the ids of those that had changed."""
+        """Writes the copies back, and returns the ids of the tensors that had changed."""
         changed = [(tensor, value) for tensor, value in self._kept.values() if not _equal(tensor, value)]
         for tensor, value in changed:
             overwrite(tensor, value.clone())

@@ -1,13 +1,15 @@
-"""The tensors that one stage's run has in common with the others, each under a name that all stages agree on.
+"""Tracks the tensors that one stage's run shares with the others, each under a name that all stages agree on.
 
-A value is made here, arrives from the stage that last wrote it, or is a ghost: a shape whose every use raises.
-So a stage never computes with anything but the tensor that one process would have.
+A value is computed here, arrives from the stage that last wrote it, or is a placeholder whose every use raises. So a
+stage never computes with anything but the tensor that one process would have. A name has the form `call#count@stage`,
+and the inputs count as stage -1.
 """
 
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -20,16 +22,20 @@ Route = tuple[str, int, str]  # a value's name, the stage that last wrote it, an
 
 
 class PlaceholderError(ElsewhereError):
+    """A stage used a value that was not sent to it."""
+
     def __init__(self, route: Route) -> None:
         super().__init__(route)
         self.route = route
 
     def __str__(self) -> str:
-        return f"the value {shown(self.route[0])} was computed by another pipeline stage, and is not on this rank"
+        return (
+            f"the value {display_name(self.route[0])} was computed by another pipeline stage, and is not on this rank"
+        )
 
 
 class ReplayEntry(NamedTuple):
-    """A call between a model's closed modules, or of one."""
+    """Records one call of an opaque module, or one torch call between such modules."""
 
     label: str
     numbers: str  # its arguments that are plain numbers
@@ -38,23 +44,26 @@ class ReplayEntry(NamedTuple):
 
 @dataclass
 class ReplayLog:
-    """What one stage tells all later ones about a micro-batch."""
+    """Holds what one stage tells all later ones about a micro-batch."""
 
     entries: list[ReplayEntry] = field(default_factory=list)
     written: list[str] = field(default_factory=list)  # earlier stages' values and inputs that it changed in place
     roots: dict[str, str] = field(default_factory=dict)  # for a value, another that shares its memory
+    rng_digest: int | None = None  # of Python's and NumPy's global generators at its end, if the model uses them
 
 
 @dataclass
 class StageMessage:
-    """What one stage sends one other."""
+    """Holds what one stage sends to one other."""
 
     values: dict[str, Tensor]
     needing_gradients: set[str]
-    pages: Sequence[ReplayLog] = ()  # only for the next stage
+    logs: Sequence[ReplayLog] = ()  # only for the next stage
 
 
 class PlaceholderTensor(Tensor):
+    """Has the shape and dtype of a value that another stage computed, and raises at any use."""
+
     route: Route
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -64,11 +73,11 @@ class PlaceholderTensor(Tensor):
         raise PlaceholderError(placeholder.route)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<{shown(self.route[0])} of shape {tuple(self.shape)}, on another pipeline stage>"
+        return f"<{display_name(self.route[0])} of shape {tuple(self.shape)}, on another pipeline stage>"
 
 
-class _Arrive(torch.autograd.Function):
-    """Gives a received tensor a history, in place: unlike a leaf, it can then be changed in place."""
+class _Receive(torch.autograd.Function):
+    """Gives a received tensor a `grad_fn` that collects its gradient. Unlike a leaf, it can be changed in place."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, anchor: Tensor, gradients: dict[str, Tensor], name: str) -> Tensor:
@@ -85,22 +94,25 @@ class _Arrive(torch.autograd.Function):
 
 
 class StageValues:
+    """Names the tensors that a stage logs, and finds those that earlier stages' logs name."""
+
     def __init__(
-        self, stage: int, pages: Sequence[ReplayLog], payloads: Mapping[int, StageMessage], device: torch.device
+        self, stage: int, logs: Sequence[ReplayLog], messages: Mapping[int, StageMessage], device: torch.device
     ) -> None:
-        """`payloads` are by the stage that sent them."""
-        self._stage, self._pages, self._device = stage, pages, device
-        self._writers = {name: number for number, page in enumerate(pages) for name in page.written}
-        self._roots = {name: root for page in pages for name, root in page.roots.items()}
+        """`messages` are by the stage that sent them."""
+        self._stage, self._pages, self._device = stage, logs, device
+        self._writers = {name: number for number, log in enumerate(logs) for name in log.written}
+        self._roots = {name: root for log in logs for name, root in log.roots.items()}
         self.received: dict[str, Tensor] = {}
         self.gradients: dict[str, Tensor] = {}  # of the received, after backward
-        self._histories: dict[str, Any] = {}
-        for source, payload in payloads.items():
-            for name in (name for name in payload.values if self.writer(name) == source):
-                self.received[name] = payload.values[name]
-                if name in payload.needing_gradients:
-                    self._attach(name)
-        self._foreign = dict(self.received)  # with inputs and ghosts
+        self._grad_fns: dict[str, Any] = {}
+        for source, message in messages.items():
+            for name, value in message.values.items():
+                if self.writer(name) == source:
+                    self.received[name] = value
+                    if name in message.needing_gradients:
+                        self._attach(name)
+        self._foreign = dict(self.received)  # with inputs and placeholders
         self._names: dict[int, tuple[weakref.ref[Tensor], str]] = {}
         self._versions: dict[str, int] = {}
         self._counts: Counter[str] = Counter()
@@ -115,15 +127,17 @@ class StageValues:
         return any(value is tensor for tensor in self._foreign.values())
 
     def take_input(self, leaf: Any) -> Any:
-        """Every stage has the inputs, unless an earlier one has changed them."""
+        """Returns this rank's own copy of an input, unless an earlier stage has changed it in place."""
         if not isinstance(leaf, Tensor):
             return leaf
-        name = f"input#{self._counts.setdefault(f'input {id(leaf)}', len(self._counts))}@-1"
+        number = self._counts.setdefault(f"input {id(leaf)}", len(self._counts))
+        name = f"input#{number}@-1"
         if name in self._writers:
             return self.build((name, leaf.shape, leaf.dtype, leaf.is_cpu, leaf.requires_grad))
         return self._foreign.setdefault(name, leaf)
 
     def build(self, description: Any) -> Tensor:
+        """Returns the tensor that a log describes: the received one, or else a placeholder."""
         name, shape, dtype, on_cpu, needs_gradient = description
         if name not in self._foreign:
             options = {"dtype": dtype, "device": "cpu" if on_cpu else self._device, "requires_grad": needs_gradient}
@@ -135,15 +149,16 @@ class StageValues:
     def describe(self, label: str, tensor: Tensor) -> Any:
         known = self._names.get(id(tensor))
         if known is None or known[0]() is not tensor:
-            label += " (sparse, so it cannot cross a cut)" * (tensor.layout != torch.strided)
+            if tensor.layout != torch.strided:
+                label += " (sparse, so it cannot cross a split point)"
             self._counts[label] += 1
             known = self._names[id(tensor)] = weakref.ref(tensor), f"{label}#{self._counts[label]}@{self._stage}"
         return known[1], tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad
 
     def begin(self) -> None:
-        """The replay is over, and this stage's own work begins."""
-        for name, history in self._histories.items():
-            if self.received[name].grad_fn is not history:  # a custom autograd function took it for its own output
+        """Ends the replay, and notes the versions of the values from which this stage's own work begins."""
+        for name, grad_fn in self._grad_fns.items():
+            if self.received[name].grad_fn is not grad_fn:  # a custom autograd function took it for its own output
                 if not torch.is_grad_enabled():
                     raise UsageError(
                         f"stage {self._stage} begins inside a custom autograd function or a reentrant checkpoint; "
@@ -157,32 +172,33 @@ class StageValues:
             if not tensor.is_inference():
                 self._versions[name] = tensor._version
 
-    def finish(self, page: ReplayLog) -> dict[str, Tensor]:
-        """Completes the page, and returns what this stage made or changed and the model still holds."""
-        page.written = [name for name, version in self._versions.items() if self._foreign[name]._version != version]
+    def finish(self, log: ReplayLog) -> dict[str, Tensor]:
+        """Completes the log, and returns what this stage made or changed and the model still holds."""
+        log.written = [name for name, version in self._versions.items() if self._foreign[name]._version != version]
         live = {name: tensor for reference, name in self._names.values() if (tensor := reference()) is not None}
         first_names: dict[int, str] = {}
         for name, tensor in live.items():
             if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel():
                 first = first_names.setdefault(tensor.untyped_storage().data_ptr(), name)
                 if first != name:
-                    page.roots[name] = self._roots.get(first, first)
-        return {name: tensor for name, tensor in live.items() if name in page.written or name not in self._foreign}
+                    log.roots[name] = self._roots.get(first, first)
+        return {name: tensor for name, tensor in live.items() if name in log.written or name not in self._foreign}
 
-    def require_no_stale_alias(self, page: ReplayLog) -> None:
-        """Views of one memory arrive as separate copies, so a change of one would not show in the other."""
-        for number, written in enumerate(each.written for each in (*self._pages, page)):
-            for name, other in ((name, other) for name in written for other in self.received if other != name):
-                if self.writer(other) < number and self._roots.get(name, name) == self._roots.get(other, other):
+    def require_no_stale_alias(self, log: ReplayLog) -> None:
+        """Refuses an in-place change of a value that has a view, since the two arrive as separate copies."""
+        for number, written in enumerate(each.written for each in (*self._pages, log)):
+            for name, other in product(written, self.received):
+                is_alias = other != name and self._roots.get(name, name) == self._roots.get(other, other)
+                if is_alias and self.writer(other) < number:
                     raise UsageError(
-                        f"stage {number} changes {shown(name)} in place, and {shown(other)} shares its memory "
-                        "across a cut; clone one of them, or cut elsewhere"
+                        f"stage {number} changes {display_name(name)} in place, and {display_name(other)} shares its "
+                        "memory across a split point; clone one of them, or split elsewhere"
                     )
 
     def _attach(self, name: str) -> None:
         anchor = torch.empty(0, requires_grad=True)
-        self._histories[name] = _Arrive.apply(self.received[name], anchor, self.gradients, name).grad_fn
+        self._grad_fns[name] = _Receive.apply(self.received[name], anchor, self.gradients, name).grad_fn
 
 
-def shown(name: str) -> str:
+def display_name(name: str) -> str:
     return name.rpartition("@")[0].removesuffix("#1")

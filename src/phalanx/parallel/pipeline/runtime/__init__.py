@@ -1,4 +1,4 @@
-"""Carries micro-batches through the ranks of a pipeline: joins the stages, the programs and ZeRO."""
+"""Runs micro-batches through the ranks of a pipeline, by joining the stages, the programs and ZeRO."""
 
 from phalanx.parallel.pipeline.runtime.driver import PipelineRuntime
 from phalanx.parallel.pipeline.runtime.plan import FILL, plan_pipeline

@@ -1,13 +1,13 @@
-"""Runs an engine call through the pipeline: surveys what is new, runs the verified program, and settles faults.
+"""Runs an engine call through the pipeline: traces what is new, runs the verified program, and reports failures.
 
-A run that needs a value which no survey had found is thrown away, and repeated after a survey of that micro-batch.
+A run that needs a value which tracing had not found is discarded, and repeated after that micro-batch is traced.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,16 +19,17 @@ from phalanx.model.batch import MicroBatch, map_leaves
 from phalanx.model.fusion import use_sparse_gradients
 from phalanx.model.losses import GlobalBatch, Term
 from phalanx.model.objective import Objective
-from phalanx.parallel.pipeline.replay.dataflow import Dataflow, Findings
+from phalanx.parallel.pipeline.replay.dataflow import Dataflow, StageTrace
 from phalanx.parallel.pipeline.replay.pickling import tensors_in
 from phalanx.parallel.pipeline.replay.split_backward import SplitBackward, splittable_layers
+from phalanx.parallel.pipeline.replay.stage_forward import ReplayContext
 from phalanx.parallel.pipeline.replay.stage_states import StageStates
 from phalanx.parallel.pipeline.replay.staged_model import StagedModel
 from phalanx.parallel.pipeline.replay.variables import Variables
 from phalanx.parallel.pipeline.runtime.p2p import P2P
 from phalanx.parallel.pipeline.runtime.plan import PipelinePlan
 from phalanx.parallel.pipeline.runtime.runner import MicroBatchWork, ScheduleRunner, StageContext, StageFailure
-from phalanx.parallel.pipeline.runtime.tracing import remarks, survey
+from phalanx.parallel.pipeline.runtime.tracing import check_split_points, trace_micro_batch
 from phalanx.parallel.pipeline.runtime.transmitted_params import TransmittedParams
 from phalanx.parallel.pipeline.schedule import (
     Program,
@@ -41,10 +42,21 @@ from phalanx.parallel.pipeline.schedule import (
 from phalanx.parallel.zero import ShardedModel
 from phalanx.record import recorder
 
-Work = Callable[[MicroBatch, Callable[..., Any]], Any]  # of a micro-batch, and what stands for the model
+_BatchWork = Callable[[MicroBatch, Callable[..., Any]], Any]  # takes a micro-batch, and what stands for the model
+_RNG_RETRIES = 2  # of a call in which another thread may have drawn from the generators that the model uses
+
+
+class _FailureReport(NamedTuple):
+    """Tells the other ranks of a failure in a stage."""
+
+    micro_batch: int
+    needs_tracing: bool  # whether the stage lacked something that tracing may find
+    uses_global_rng: bool
 
 
 class PipelineRuntime:
+    """Runs the micro-batches of training, evaluation and prediction through this rank's stages."""
+
     def __init__(
         self,
         plan: PipelinePlan,
@@ -57,161 +69,201 @@ class PipelineRuntime:
         compiled: Collection[nn.Module],
     ) -> None:
         self.plan, self._mesh, self._zero, self._objective = plan, mesh, zero, objective
-        self._model, split = zero.registry.model, plan.split
-        names = {module: name for name, module in self._model.named_modules()}
-        readers = [(p, number) for number, stage in enumerate(split.stages) for p in stage.parameters]
-        borrowed = [(zero.names[p][0], stage) for p, stage in readers if plan.ranks[stage] not in plan.holders[p]]
-        self.dataflow = dataflow = Dataflow((names[module] for module in split.spanning), borrowed)
-        layers = splittable_layers(
-            (module for stage in split.stages for module in stage.modules), {*recomputers, *compiled}
+        model, partition, rank = zero.registry.model, plan.split, mesh.pipeline.rank
+        names = {module: name for name, module in model.named_modules()}
+        readers = [(p, number) for number, stage in enumerate(partition.stages) for p in stage.parameters]
+        transmitted = [(zero.names[p][0], stage) for p, stage in readers if plan.ranks[stage] not in plan.holders[p]]
+        self.dataflow = Dataflow((names[module] for module in partition.spanning), transmitted)
+
+        modules = (module for stage in partition.stages for module in stage.modules)
+        layers = splittable_layers(modules, {*recomputers, *compiled})
+        own_layers = {layer: names[layer] for layer in layers if layer.weight not in zero.absent}
+        split_backward = SplitBackward(own_layers, self.dataflow.inlined, undo)
+        use_sparse_gradients(model, undo)
+
+        variables = Variables(model, objective.loss_fn)
+        replay_context = ReplayContext(
+            model=model,
+            partition=partition,
+            names=names,
+            variables=variables,
+            inlined=self.dataflow.inlined,
+            recomputers={module: each for module, each in recomputers.items() if module not in partition.spanning},
+            device=mesh.device,
         )
-        split_backward = SplitBackward(
-            {layer: names[layer] for layer in layers if layer.weight not in zero.absent}, dataflow.opened, undo
-        )
-        use_sparse_gradients(self._model, undo)
-        recomputers = {module: each for module, each in recomputers.items() if module not in split.spanning}
-        variables, rank = Variables(self._model, objective.loss_fn), mesh.pipeline.rank
-        staged = StagedModel(variables, split, dataflow.opened, recomputers, mesh.device, undo)
+        staged = StagedModel(replay_context, undo)
         self.needs_calls = staged.needs_calls
-        self.links = P2P(mesh)
-        timelines = StageStates(variables, dataflow, StageGraph(plan.ranks).stages_of(rank))
-        self._parts = StageContext(
-            staged, dataflow, timelines, split_backward, zero, self.links, rank, mesh.tensor.size > 1
+        self._context = StageContext(
+            staged=staged,
+            dataflow=self.dataflow,
+            states=StageStates(variables, self.dataflow, StageGraph(plan.ranks).stages_of(rank)),
+            split_backward=split_backward,
+            zero=zero,
+            p2p=P2P(mesh),
+            rank=rank,
+            in_tensor_group=mesh.tensor.size > 1,
         )
         self._compile = lru_cache(maxsize=16)(partial(_compile, plan))
-        self._surveyed: set[int] = set()  # kinds of call
+        self._traced: set[int] = set()  # signatures of calls
         self._warned: set[str] = set()
         self._evaluations = 0
         self.schedule = plan.schedules[0] if len(plan.schedules) == 1 else "auto"  # of the last training step
 
     def keep_state(self) -> Callable[[], None]:
-        """Returns what sets each stage's Python variables back."""
-        return self._parts.timelines.keep()
+        """Saves each stage's Python variables, and returns a function that restores them."""
+        return self._context.states.save()
 
     def terms(
         self, call: str, whole: GlobalBatch, batches: Sequence[MicroBatch], seed: Any, factor: float | None = None
     ) -> list[Term]:
-        """Each micro-batch's loss, on the last stage's rank. With a `factor`, it is multiplied and backpropagated."""
+        """Returns each micro-batch's loss on the last stage's rank. With a `factor`, backpropagates the scaled loss."""
         return self._run(call, batches, seed, partial(self._objective.term, whole), factor)
 
     def outputs(self, call: str, batches: Sequence[MicroBatch], seed: Any) -> list[Any]:
-        """The model's output for each micro-batch, on all ranks of the pipeline."""
+        """Returns the model's output for each micro-batch, on all ranks of the pipeline."""
 
         def work(batch: MicroBatch, model: Callable[..., Any]) -> Any:
-            for tensor in tensors_in(output := self._objective.output(batch.inputs, model)):
-                tensor.detach()  # a use, so that what earlier stages made is sent here
+            output = self._objective.output(batch.inputs, model)
+            for tensor in tensors_in(output):
+                tensor.detach()  # a use, so that what earlier stages computed is sent here
             return output
 
-        outputs, last = self._run(call, batches, seed, work, None), self.plan.ranks[-1]
-        if not batches:
-            return []
-        if self._parts.rank != last:
-            return self.links.spread(None, last, call)
-        self.links.spread(self.links.pack(outputs), last, call)
-        return outputs
+        outputs = self._run(call, batches, seed, work, None)
+        return self._context.p2p.broadcast(outputs, self.plan.ranks[-1], call) if batches else []
 
-    def _run(self, call: str, batches: Sequence[MicroBatch], seed: Any, work: Work, factor: float | None) -> list[Any]:
-        self._evaluations += factor is None
-        key = seed, self._mesh.data.rank, self._evaluations if factor is None else 0
+    def _run(
+        self, call: str, batches: Sequence[MicroBatch], seed: Any, work: _BatchWork, factor: float | None
+    ) -> list[Any]:
+        context, trains = self._context, factor is not None
+        if not trains:
+            self._evaluations += 1
 
-        def on_batch(index: int, model: Callable[..., Any], again: bool) -> Any:
+        def on_batch(index: int, model: Callable[..., Any], copy_inputs: bool) -> Any:
             batch = batches[index]
-            return work(batch._replace(inputs=map_leaves(_copied, batch.inputs)) if again else batch, model)
+            return work(batch._replace(inputs=map_leaves(_cloned, batch.inputs)) if copy_inputs else batch, model)
 
-        task = MicroBatchWork(on_batch, hash(key), self._mesh.device, factor)
+        task_seed = hash((seed, self._mesh.data.rank, 0 if trains else self._evaluations))
+        task = MicroBatchWork(on_batch, task_seed, self._mesh.device, factor)
         results: list[Any] = []
-        fault, split_backward = None, self._parts.split_backward
-        with torch.inference_mode(False), torch.set_grad_enabled(factor is not None), ExitStack() as undo:
+        failure = None
+        with torch.inference_mode(False), torch.set_grad_enabled(trains), ExitStack() as undo:
             undo.callback(self._zero.rest)
             self._zero.gather_all()
             if batches:
-                undo.callback(self._parts.timelines.show)
-                undo.callback(setattr, split_backward, "active", False)
-                split_backward.active = factor is not None
-                transmitted = undo.enter_context(TransmittedParams(self._zero, self.links, self._parts.rank))
-                results, fault = self._run_until_whole(call, batches, task, transmitted)
-        self._raise_on_all(call, fault)
+                undo.callback(context.states.activate)
+                undo.callback(setattr, context.split_backward, "active", False)
+                context.split_backward.active = trains
+                transmitted = undo.enter_context(TransmittedParams(self._zero, context.p2p, context.rank))
+                results, failure = self._trace_and_run(call, batches, task, transmitted)
+        self._raise_on_all(call, failure)
         return results
 
-    def _run_until_whole(
+    def _trace_and_run(
         self, call: str, batches: Sequence[MicroBatch], task: MicroBatchWork, transmitted: TransmittedParams
     ) -> tuple[list[Any], StageFailure | None]:
-        self._parts.staged.setting.variables.look_if_hooks_changed()
-        switches, headers = self._parts.staged.switches, self._mesh.headers
-        kinds = {hash((call, switches, *_kind(batch.inputs))): index for index, batch in [*enumerate(batches)][::-1]}
-        new = [index for kind, index in kinds.items() if kind not in self._surveyed]
-        due = sorted({index for each in headers.exchange(new, what=call) for index in each})
-        runner, size = None, 0
-        while True:
-            for index in due:
-                findings, fault = survey(
-                    self._parts, self.plan.ranks, task, index, headers, partial(self._lend, transmitted)
-                )
-                if findings is None or (fault := self._learn(findings, index)):
-                    return [], fault
-            if runner and self.dataflow.size == size:  # another run would fail in the same way
-                return [], runner.fault
-            self._surveyed |= kinds.keys()
-            self._lend(transmitted)
-            undo, size = self._parts.timelines.keep(), self.dataflow.size
-            runner = self._run_schedule(len(batches), task)
-            faults, refusal = self._settle(call, runner)
-            if not (faults or refusal):
-                if task.factor is not None:
-                    transmitted.repay()
-                return [result for _, result in sorted(runner.results.items())], None
-            undo()
-            if refusal or not all(missed for missed, _ in faults):
-                return [], runner.fault or refusal
-            due = [min(index for _, index in faults)]
-            transmitted.forget_gradients()
-            self._zero.reducer.clear()
+        """Runs the program until it succeeds, or until it fails in a way that tracing cannot fix."""
+        self._context.staged.variables.refresh_if_hooks_changed()
+        signatures = self._signatures(call, batches)
+        untraced = [index for signature, index in signatures.items() if signature not in self._traced]
+        to_trace = sorted({index for each in self._mesh.headers.exchange(untraced, what=call) for index in each})
+        for index in to_trace:
+            succeeded, failure = self._trace(task, index, transmitted)
+            if not succeeded:
+                return [], failure
+        self._traced |= signatures.keys()
 
-    def _settle(self, call: str, runner: ScheduleRunner) -> tuple[list[tuple[bool, int]], StageFailure | None]:
-        """For each rank's fault, whether a survey may mend it and the micro-batch; and a refusal on all ranks."""
-        fault = runner.fault and [isinstance(runner.fault.error, ElsewhereError), runner.fault.micro_batch]
-        news = [asdict(found) for found in runner.findings.values() if found.values or found.written]
-        reports = self._mesh.headers.exchange([fault, news], what=call)
-        faults = [fault for fault, _ in reports if fault]
+        rng_retries = _RNG_RETRIES
+        while True:
+            self._transmit(transmitted)
+            restore_state, known = self._context.states.save(), self.dataflow.size
+            runner = self._run_schedule(len(batches), task)
+            reports, refusal = self._exchange_outcomes(call, runner)
+            if not (reports or refusal):
+                if task.factor is not None:
+                    transmitted.return_gradients()
+                return [result for _, result in sorted(runner.results.items())], None
+            restore_state()
+            if refusal or not all(report.needs_tracing for report in reports):
+                return [], runner.failure or refusal
+            transmitted.discard_gradients()
+            self._zero.reducer.clear()
+            succeeded, failure = self._trace(task, min(report.micro_batch for report in reports), transmitted)
+            if not succeeded:
+                return [], failure
+            if self.dataflow.size == known:  # another run would fail in the same way, unless a thread caused it
+                if not (rng_retries and any(report.uses_global_rng for report in reports)):
+                    return [], runner.failure
+                rng_retries -= 1
+
+    def _signatures(self, call: str, batches: Sequence[MicroBatch]) -> dict[int, int]:
+        """Groups the micro-batches by what may change their dataflow, and returns the first index of each group."""
+        settings, firsts = self._context.staged.settings_digest(), dict[int, int]()
+        for index, batch in enumerate(batches):
+            firsts.setdefault(hash((call, settings, *_input_signature(batch.inputs))), index)
+        return firsts
+
+    def _trace(
+        self, task: MicroBatchWork, index: int, transmitted: TransmittedParams
+    ) -> tuple[bool, StageFailure | None]:
+        """Traces a micro-batch into the dataflow. Returns whether all ranks succeeded, and this rank's failure."""
+        traces, failure = trace_micro_batch(
+            self._context,
+            task,
+            index,
+            graph=StageGraph(self.plan.ranks),
+            headers=self._mesh.headers,
+            transmit=partial(self._transmit, transmitted),
+        )
+        if traces is None:
+            return False, failure
         try:
-            if findings := [Findings(**found) for _, news in reports for found in news]:
-                self.dataflow.learn(findings)
+            self.dataflow.update(traces)
+            for warning in () if self._traced else check_split_points(self.plan, traces):
+                if warning not in self._warned:
+                    self._warned.add(warning)
+                    self._mesh.warn(warning)
         except UsageError as error:
-            return faults, StageFailure(error, 0, None)
-        return faults, None
+            return False, StageFailure(error, index, None)
+        return True, None
+
+    def _transmit(self, transmitted: TransmittedParams) -> set[nn.Parameter]:
+        """Sends the parameters that stages read on other ranks, and returns those that this rank still lacks."""
+        transmitted.send_values((name, self.plan.ranks[stage]) for name, stage in self.dataflow.transmitted)
+        return self._zero.absent - transmitted.received
 
     def _run_schedule(self, micro_batches: int, task: MicroBatchWork) -> ScheduleRunner:
-        flow = StageGraph(self.plan.ranks, self.dataflow.skips)
-        schedule, programs = self._compile(flow, micro_batches, task.factor is not None)
+        graph = StageGraph(self.plan.ranks, self.dataflow.skips)
+        schedule, programs = self._compile(graph, micro_batches, task.factor is not None)
         self.schedule = schedule or self.schedule
         recorder.note("schedule", self.schedule)
-        (runner := ScheduleRunner(self._parts, flow, task)).run(programs[self._parts.rank])
+        runner = ScheduleRunner(self._context, graph, task)
+        runner.run(programs[self._context.rank])
         return runner
 
-    def _lend(self, transmitted: TransmittedParams) -> set[nn.Parameter]:
-        """Returns the parameters that this rank still lacks."""
-        transmitted.lend((name, self.plan.ranks[stage]) for name, stage in self.dataflow.borrowed)
-        return self._zero.absent - transmitted.lent
-
-    def _learn(self, findings: Sequence[Findings], index: int) -> StageFailure | None:
+    def _exchange_outcomes(self, call: str, runner: ScheduleRunner) -> tuple[list[_FailureReport], StageFailure | None]:
+        """Returns all ranks' failures, and the refusal if what the run observed shows a conflict between stages."""
+        own = None
+        if failure := runner.failure:
+            uses_global_rng = self._context.staged.variables.uses_global_rng
+            own = list(_FailureReport(failure.micro_batch, isinstance(failure.error, ElsewhereError), uses_global_rng))
+        observed = [asdict(trace) for trace in runner.traces.values() if trace.values or trace.written]
+        outcomes = self._mesh.headers.exchange([own, observed], what=call)
+        reports = [_FailureReport(*report) for report, _ in outcomes if report]
         try:
-            self.dataflow.learn(findings)
-            for remark in remarks(self.plan, findings, first=not self._surveyed):
-                if remark not in self._warned:
-                    self._warned.add(remark)
-                    self._mesh.warn(remark)
+            if traces := [StageTrace(**trace) for _, each in outcomes for trace in each]:
+                self.dataflow.update(traces)
         except UsageError as error:
-            return StageFailure(error, index, None)
-        return None
+            return reports, StageFailure(error, 0, None)
+        return reports, None
 
-    def _raise_on_all(self, call: str, fault: StageFailure | None) -> None:
-        """A rank whose own code failed raises that error, and the others one that names it."""
+    def _raise_on_all(self, call: str, failure: StageFailure | None) -> None:
+        """Raises on all ranks if any failed: the user's own exception where it arose, and elsewhere one naming it."""
         exchange = partial(self._mesh.sync.synchronize, f"the stages of {call}")
-        if fault is None:
+        if failure is None:
             raise_on_all_ranks(exchange, None)
             return
-        cause, is_ours = fault.error, isinstance(fault.error, Error)
-        where = call if fault.stage is None else f"{call} in stage {fault.stage} on rank {self._mesh.rank}"
+        cause, is_ours = failure.error, isinstance(failure.error, Error)
+        where = call if failure.stage is None else f"{call} in stage {failure.stage} on rank {self._mesh.rank}"
         kind = ClusterError if type(cause) in (ClusterError, torch.OutOfMemoryError, OSError) else UsageError
         error = kind(f"{where}: {cause}" if is_ours else f"{where}: {type(cause).__name__}: {cause}")
         error.__cause__ = cause
@@ -221,24 +273,31 @@ class PipelineRuntime:
 
 
 def _compile(
-    plan: PipelinePlan, flow: StageGraph, micro_batches: int, trains: bool
+    plan: PipelinePlan, graph: StageGraph, micro_batches: int, trains: bool
 ) -> tuple[str | None, Sequence[Program]]:
+    """Returns the chosen schedule, if the call trains, and each rank's verified program."""
     schedule = None
     if trains:
-        schedule = fastest(plan.schedules, flow, micro_batches, plan.costs) if plan.schedules[1:] else plan.schedules[0]
-        programs = pipeline_training(schedule, flow, micro_batches, plan.costs)
+        has_choice = len(plan.schedules) > 1
+        schedule = fastest(plan.schedules, graph, micro_batches, plan.costs) if has_choice else plan.schedules[0]
+        programs = pipeline_training(schedule, graph, micro_batches, plan.costs)
     else:
-        programs = pipeline_evaluation(flow, micro_batches)
-    verify(programs, flow, micro_batches)
+        programs = pipeline_evaluation(graph, micro_batches)
+    verify(programs, graph, micro_batches)
     return schedule, programs
 
 
-def _kind(inputs: Any) -> list[Any]:
-    """What of a micro-batch may switch a part of the model on: which inputs there are, and the flags among them."""
-    found = list(inputs) if isinstance(inputs, Mapping) else []
-    map_leaves(lambda leaf: found.append(leaf != 0 if isinstance(leaf, int | float) else type(leaf)) or leaf, inputs)  # type: ignore[func-returns-value]
-    return found
+def _input_signature(inputs: Any) -> list[Any]:
+    """Returns what may switch a part of the model on: which inputs there are, and the flags among them."""
+    signature = list(inputs) if isinstance(inputs, Mapping) else []
+
+    def note(leaf: Any) -> Any:
+        signature.append(leaf != 0 if isinstance(leaf, int | float) else type(leaf))
+        return leaf
+
+    map_leaves(note, inputs)
+    return signature
 
 
-def _copied(leaf: Any) -> Any:
+def _cloned(leaf: Any) -> Any:
     return leaf.clone() if isinstance(leaf, Tensor) else leaf

@@ -1,11 +1,11 @@
-"""One run of a rank's program, from its first forward to its last transfer.
+"""Runs a rank's program once, from its first forward to its last transfer.
 
-Invariant: after an error that it can outlast, the rank still makes every transfer, with nothing in it. So a fault ends
-the run on all ranks, and none is left waiting.
+Invariant: after an error that it can continue from, the rank still makes every transfer, with nothing in it. So a
+failure ends the run on all ranks, and none is left waiting.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,11 +15,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from phalanx.distributed import forbid_collectives
 from phalanx.errors import ElsewhereError, Error, UsageError
-from phalanx.parallel.pipeline.replay.dataflow import Dataflow, Findings
-from phalanx.parallel.pipeline.replay.rng import python_seeded
+from phalanx.parallel.pipeline.replay.dataflow import Dataflow, StageTrace
+from phalanx.parallel.pipeline.replay.rng import global_rngs_seeded
 from phalanx.parallel.pipeline.replay.split_backward import SplitBackward, WeightGradient
 from phalanx.parallel.pipeline.replay.stage_forward import StageForward
-from phalanx.parallel.pipeline.replay.stage_states import StageStates, View
+from phalanx.parallel.pipeline.replay.stage_states import PythonState, StageStates
 from phalanx.parallel.pipeline.replay.staged_model import StagedModel
 from phalanx.parallel.pipeline.replay.values import PlaceholderError, StageMessage
 from phalanx.parallel.pipeline.runtime.p2p import P2P
@@ -41,34 +41,45 @@ from phalanx.runtime.device import seeded
 
 @dataclass(frozen=True)
 class MicroBatchWork:
-    """What a call of the engine wants done with each micro-batch."""
+    """Says what a call of the engine does with each micro-batch."""
 
-    work: Callable[[int, Callable[..., Any], bool], Any]  # micro-batch, what stands for the model, copy the inputs?
+    # Takes a micro-batch's index, a function that stands for the model, and whether to copy the inputs.
+    work: Callable[[int, Callable[..., Any], bool], Any]
     seed: int
     device: torch.device
-    factor: float | None  # in training, `work` gives a term, whose sum times this is backpropagated
-
-    @contextmanager
-    def running(self, index: int, stage: int) -> Iterator[None]:
-        """Stages replay each other's torch calls, but each makes Python's draws for itself."""
-        dice = python_seeded(hash((self.seed, index)))
-        with seeded(self.device, hash((self.seed, index, stage))), dice, forbid_collectives("a pipeline stage"):
-            yield
+    factor: float | None  # in training, `work` returns a term, whose sum times this is backpropagated
 
 
 @dataclass(frozen=True)
 class StageContext:
+    """Holds what the stages of one rank need in every run."""
+
     staged: StagedModel
     dataflow: Dataflow
-    timelines: StageStates
+    states: StageStates
     split_backward: SplitBackward
     zero: ShardedModel
-    links: P2P
-    rank: int
+    p2p: P2P
+    rank: int  # in the pipeline
     in_tensor_group: bool
 
-    def can_outlast(self, error: Exception) -> bool:
-        """Not if a group has failed, nor if the rest of a tensor group may be waiting for this rank inside a layer."""
+    @contextmanager
+    def running(self, task: MicroBatchWork, index: int, stage: int) -> Iterator[None]:
+        """Seeds a stage's forward on a micro-batch.
+
+        Torch's draws are replayed from the log, so each stage has a seed of its own. Python's and NumPy's are repeated
+        by each stage, so all have the same.
+        """
+        uses_global_rng = self.staged.variables.uses_global_rng
+        with (
+            seeded(task.device, hash((task.seed, index, stage))),
+            global_rngs_seeded(hash((task.seed, index))) if uses_global_rng else nullcontext(),
+            forbid_collectives("a pipeline stage"),
+        ):
+            yield
+
+    def can_continue_after(self, error: Exception) -> bool:
+        """Returns False if a group has failed, or if the rest of a tensor group may be waiting inside a layer."""
         return not (error.is_secondary if isinstance(error, Error) else self.in_tensor_group)
 
 
@@ -80,45 +91,45 @@ class StageFailure:
 
 
 @dataclass
-class _Live:
-    """A micro-batch in a stage, between its forward and its backward."""
+class _InFlight:
+    """Holds what a stage keeps of a micro-batch between its forward and its backward."""
 
     gradients: dict[str, Tensor]  # of what it received; backward fills this
     writers: dict[str, int]
-    state: View
+    state: PythonState
     edges: dict[str, GradientEdge] = field(default_factory=dict)  # of what it sent
     loss: Tensor | None = None
 
 
 class ScheduleRunner:
-    """The interpreter's worker for the stages of one rank."""
+    """Computes and transfers for the stages of one rank, as the interpreter's worker."""
 
     has_stages = True
 
-    def __init__(self, parts: StageContext, flow: StageGraph, task: MicroBatchWork) -> None:
-        self._parts, self._flow, self._task = parts, flow, task
-        self._mail: dict[Message, Any] = {}
-        self._live: dict[tuple[int, int], _Live] = {}
-        self._products: dict[tuple[int, int], list[WeightGradient]] = {}
+    def __init__(self, context: StageContext, graph: StageGraph, task: MicroBatchWork) -> None:
+        self._context, self._graph, self._task = context, graph, task
+        self._mailbox: dict[Message, Any] = {}
+        self._in_flight: dict[tuple[int, int], _InFlight] = {}
+        self._weight_gradients: dict[tuple[int, int], list[WeightGradient]] = {}
         self.has_failed = False
         self.results: dict[int, Any] = {}  # on the rank of the last stage
-        self.fault: StageFailure | None = None
-        self.findings = {stage: Findings(stage) for stage in flow.stages_of(parts.rank)}  # that no survey made
+        self.failure: StageFailure | None = None
+        self.traces = {stage: StageTrace(stage) for stage in graph.stages_of(context.rank)}  # what tracing had missed
 
     def run(self, program: Program) -> None:
         interpret(program, self)
-        self._parts.links.finish()
+        self._context.p2p.wait_all()
 
     def compute(self, instruction: Compute) -> None:
         try:
             self._compute(instruction)
         except Exception as error:
-            if not self._parts.can_outlast(error):
+            if not self._context.can_continue_after(error):
                 raise
-            self.fault, self.has_failed = StageFailure(error, instruction.micro_batch, instruction.stage), True
+            self.failure, self.has_failed = StageFailure(error, instruction.micro_batch, instruction.stage), True
             if isinstance(error, PlaceholderError) and 0 <= error.route[1] < instruction.stage:
-                self.findings[instruction.stage].values.append(error.route)
-            for held in (self._mail, self._live, self._products):
+                self.traces[instruction.stage].values.append(error.route)
+            for held in (self._mailbox, self._in_flight, self._weight_gradients):
                 held.clear()
 
     def _compute(self, instruction: Compute) -> None:
@@ -128,78 +139,86 @@ class ScheduleRunner:
             case Backward(index, stage, split):
                 self._backward(index, stage, split)
             case WeightBackward(index, stage):
-                with self._parts.zero.collecting(reduce=False):
-                    products = self._products.pop((index, stage))
-                    while products:
-                        self._parts.zero.reducer.add_product(*products.pop())
+                with self._context.zero.collecting(reduce=False):
+                    deferred = self._weight_gradients.pop((index, stage))
+                    while deferred:
+                        self._context.zero.reducer.add_product(*deferred.pop())
 
     def transfer(self, transfer: Transfer) -> None:
-        links, send, receive = self._parts.links, transfer.send, transfer.receive
-        packed = None if send is None else links.pack(None) if self.has_failed else self._mail.pop(send)
-        value = links.transfer(transfer.peer, packed, receive is not None, describe(transfer))
+        p2p, send, receive = self._context.p2p, transfer.send, transfer.receive
+        packed = None
+        if send:
+            packed = p2p.pack(None) if self.has_failed else self._mailbox.pop(send)
+        value = p2p.transfer(transfer.peer, packed, describe(transfer), receives=receive is not None)
         if receive:
-            self._mail[receive] = value
+            self._mailbox[receive] = value
             self.has_failed |= value is None
 
     def _post(self, message: Message, value: Any) -> None:
-        if self._flow.ranks[message.target] != self._parts.rank:
-            value = self._parts.links.pack(value)
+        if self._graph.ranks[message.target] != self._context.rank:
+            value = self._context.p2p.pack(value)
         elif isinstance(value, StageMessage):  # the reader may change them in place
             value = replace(value, values={name: tensor.detach().clone() for name, tensor in value.values.items()})
-        self._mail[message] = value
+        self._mailbox[message] = value
 
     def _forward(self, index: int, stage: int) -> None:
-        parts, task = self._parts, self._task
-        payloads = {source: self._mail.pop(Message(index, source, stage)) for source in self._flow.sources(stage)}
-        stage_forward = StageForward(parts.staged.setting, stage, payloads)
-        versions = parts.staged.buffer_versions()
-        with parts.timelines.forward(stage) as state, task.running(index, stage), parts.zero.saving_activations():
-            result = parts.staged.run(
-                stage_forward, lambda model: task.work(index, model, parts.dataflow.writes_inputs)
-            )
-        stage_forward.values.require_no_stale_alias(stage_forward.page)
-        written = (name for name, now in parts.staged.buffer_versions().items() if versions.get(name) != now)
-        self.findings[stage].written += [name for name in written if parts.dataflow.writers.get(name) != stage]
-        writers = {name: stage_forward.values.writer(name) for name in stage_forward.values.received}
-        live = _Live(stage_forward.values.gradients, writers, state)
-        for target in self._flow.targets(stage):
-            wanted = parts.dataflow.routes.get((stage, target), ())
-            values = {name: stage_forward.products[name] for name in wanted if name in stage_forward.products}
-            edges = {n: get_gradient_edge(t) for n, t in values.items() if t.requires_grad and task.factor is not None}
-            live.edges |= edges
-            self._post(
-                Message(index, stage, target),
-                StageMessage(values, set(edges), stage_forward.pages * (target == stage + 1)),
-            )
-        if stage + 1 == self._flow.stages:
-            if task.factor is not None:
-                live.loss, result = result.sum * task.factor, replace(result, sum=result.sum.detach())
+        context, task = self._context, self._task
+        messages = {source: self._mailbox.pop(Message(index, source, stage)) for source in self._graph.sources(stage)}
+        run = StageForward(context.staged.context, stage, messages)
+        versions = context.staged.buffer_versions()
+        with (
+            context.states.forward(stage) as state,
+            context.running(task, index, stage),
+            context.zero.saving_activations(),
+        ):
+            result = context.staged.run(run, lambda model: task.work(index, model, context.dataflow.writes_inputs))
+        run.values.require_no_stale_alias(run.log)
+        written = (name for name, now in context.staged.buffer_versions().items() if versions.get(name) != now)
+        self.traces[stage].written += [name for name in written if context.dataflow.writers.get(name) != stage]
+
+        trains = task.factor is not None
+        writers = {name: run.values.writer(name) for name in run.values.received}
+        in_flight = _InFlight(run.values.gradients, writers, state)
+        for target in self._graph.targets(stage):
+            wanted = context.dataflow.routes.get((stage, target), ())
+            values = {name: run.outputs[name] for name in wanted if name in run.outputs}
+            edges = {name: get_gradient_edge(t) for name, t in values.items() if t.requires_grad and trains}
+            in_flight.edges |= edges
+            logs = run.logs if target == stage + 1 else []
+            self._post(Message(index, stage, target), StageMessage(values, set(edges), logs))
+        if stage + 1 == self._graph.stages:
+            if trains:
+                in_flight.loss = result.sum * task.factor
+                result = replace(result, sum=result.sum.detach())
             self.results[index] = result
-        if task.factor is not None:
-            self._live[index, stage] = live
+        if trains:
+            self._in_flight[index, stage] = in_flight
 
     def _backward(self, index: int, stage: int, split: bool) -> None:
-        live, zero, split_backward = self._live.pop((index, stage)), self._parts.zero, self._parts.split_backward
+        in_flight = self._in_flight.pop((index, stage))
+        zero, split_backward = self._context.zero, self._context.split_backward
         roots: list[tuple[Any, Tensor | None]] = []
-        for target in self._flow.targets(stage):
-            roots += [(live.edges[name], grad) for name, grad in self._mail.pop(Message(index, target, stage)).items()]
-        if live.loss is not None and live.loss.requires_grad:
-            roots.append((live.loss, None))
+        for target in self._graph.targets(stage):
+            received = self._mailbox.pop(Message(index, target, stage))
+            roots += [(in_flight.edges[name], grad) for name, grad in received.items()]
+        if in_flight.loss is not None and in_flight.loss.requires_grad:
+            roots.append((in_flight.loss, None))
         if split:
-            split_backward.take = self._products.setdefault((index, stage), []).append
+            split_backward.take = self._weight_gradients.setdefault((index, stage), []).append
         else:
-            split_backward.take = lambda product: zero.reducer.add_product(*product)
+            split_backward.take = lambda gradient: zero.reducer.add_product(*gradient)
         try:
-            with zero.collecting(reduce=False), self._parts.timelines.backward(live.state):
+            with zero.collecting(reduce=False), self._context.states.backward(in_flight.state):
                 if roots:
                     torch.autograd.backward(*zip(*roots, strict=True))
         except ElsewhereError as error:
             raise UsageError(
-                f"the model cannot be cut here, since a backward pass reaches across the cut, as it does if a "
-                f"checkpoint holds the cut ({error}); cut elsewhere, or set activation_checkpointing in the config"
+                "the model cannot be split here, since a backward pass reaches across the split point, as it does if "
+                f"a checkpoint holds that point ({error}); split elsewhere, or set activation_checkpointing in the "
+                "config"
             ) from error
         finally:
             split_backward.take = None
-        for source in self._flow.sources(stage):
-            gradients = {name: grad for name, grad in live.gradients.items() if live.writers[name] == source}
+        for source in self._graph.sources(stage):
+            gradients = {name: grad for name, grad in in_flight.gradients.items() if in_flight.writers[name] == source}
             self._post(Message(index, stage, source), gradients)

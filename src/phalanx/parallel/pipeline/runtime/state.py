@@ -1,4 +1,4 @@
-"""Joins what the ranks of a pipeline each know of a model's state."""
+"""Merges the parts of a model's state that the ranks of a pipeline each hold."""
 
 import io
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from phalanx.runtime.buffers import overwrite
 
 
 def joined(pipeline_runtime: PipelineRuntime | None, mesh: Mesh, own: Mapping[str, Any], what: str) -> dict[str, Any]:
-    """The union of the mappings of this rank's pipeline; for an idle rank, of rank 0's. Collective."""
+    """Returns the union of the mappings of this rank's pipeline; for an idle rank, of rank 0's. Collective."""
     if pipeline_runtime is None:
         return dict(own)
     with all_or_none(mesh.host, f"the {what}"), failing_as(UsageError, f"the {what} failed"):
@@ -30,7 +30,7 @@ def joined(pipeline_runtime: PipelineRuntime | None, mesh: Mesh, own: Mapping[st
 
 
 def share_stage_buffers(pipeline_runtime: PipelineRuntime | None, mesh: Mesh, registry: ParamRegistry) -> None:
-    """Only its own stage moves a buffer, or a module's extra state. Afterwards every rank has all. Collective."""
+    """Gives every rank the buffers and extra state of all stages, since only their own updates them. Collective."""
     if pipeline_runtime is None:
         return
     model, plan = registry.model, pipeline_runtime.plan
@@ -81,7 +81,8 @@ def _unpacked(data: Tensor) -> Any:
 
 
 def _broadcast(group: Group, data: Tensor, source: int, what: str) -> Tensor:
-    group.broadcast(length := torch.tensor([len(data)]), source, what=what).wait()
+    length = torch.tensor([len(data)])
+    group.broadcast(length, source, what=what).wait()
     data = data if group.rank == source else torch.empty(int(length), dtype=torch.uint8)
     group.broadcast(data, source, what=what).wait()
     return data

@@ -1,4 +1,4 @@
-"""Where a model is cut. No process group is needed."""
+"""Where a model is split into stages. No process group is needed."""
 
 from itertools import combinations, pairwise
 
@@ -11,7 +11,7 @@ from torch import nn
 
 import phalanx
 from phalanx.config.engine import PipelineConfig
-from phalanx.parallel.pipeline.partition.balance import balanced_cuts
+from phalanx.parallel.pipeline.partition.balance import balanced_split_points
 from phalanx.parallel.pipeline.runtime import plan_pipeline
 from phalanx.parallel.pipeline.schedule import SCHEDULES, StageGraph, pipeline_training, verify
 from phalanx.parallel.pipeline.schedule.orders import PipelineSchedule
@@ -29,24 +29,24 @@ def beginnings(model, **config):
 
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 30), min_size=4, max_size=9), st.integers(2, 4))
-def test_no_other_cuts_make_the_largest_stage_smaller(costs, stages):
-    def largest(cuts):
-        return max(sum(costs[start:end]) for start, end in pairwise([0, *cuts, len(costs)]))
+def test_no_other_split_points_make_the_largest_stage_smaller(costs, stages):
+    def largest(points):
+        return max(sum(costs[start:end]) for start, end in pairwise([0, *points, len(costs)]))
 
-    cuts = balanced_cuts(costs, range(stages))
-    assert cuts == sorted(set(cuts) - {0, len(costs)})
-    assert len(cuts) == stages - 1
-    assert largest(cuts) == min(map(largest, combinations(range(1, len(costs)), stages - 1)))
+    points = balanced_split_points(costs, range(stages))
+    assert points == sorted(set(points) - {0, len(costs)})
+    assert len(points) == stages - 1
+    assert largest(points) == min(map(largest, combinations(range(1, len(costs)), stages - 1)))
 
 
 def test_a_large_head_and_embedding_take_blocks_off_their_stages():
-    def cuts(vocabulary):
+    def split_points(vocabulary):
         model = on_meta(lambda: llama(num_hidden_layers=12, vocab_size=vocabulary))
         return beginnings(model, size=2, schedule="1f1b")
 
-    assert cuts(8) == ["model.layers.6"]
-    assert cuts(900) == ["model.layers.8"]
-    assert cuts(20_000) == ["lm_head"]
+    assert split_points(8) == ["model.layers.6"]
+    assert split_points(900) == ["model.layers.8"]
+    assert split_points(20_000) == ["lm_head"]
 
 
 def test_a_block_is_halved_where_that_evens_the_stages_unless_it_is_recomputed():
@@ -90,7 +90,7 @@ class HeadFirst(nn.Module):
         return self.head(x)
 
 
-def test_parameters_are_placed_in_the_order_of_use_and_the_rehearsal_leaves_no_trace():
+def test_parameters_are_placed_in_the_order_of_use_and_the_dry_run_leaves_no_trace():
     model = HeadFirst()
     state = torch.get_rng_state()
     holders = plan(model, size=2, schedule="gpipe").holders
@@ -127,7 +127,7 @@ class Opaque(odd.Three):
         (llama, {}, "pipeline.size: 2 is more than the 1 ranks of this job"),
     ],
 )
-def test_a_cut_that_cannot_be_made_is_refused(build, config, message):
+def test_a_split_that_cannot_be_made_is_refused(build, config, message):
     with pytest.raises(phalanx.Error) as caught:
         phalanx.Engine(build(), config={"pipeline": {"size": 2, **config}})
     assert message in str(caught.value)

@@ -14,7 +14,7 @@ NAMED = {"size": 3, "split": ["b", "c"]}
 
 
 def case_of(build):
-    return Case(build, lambda rows, generator: tuple(torch.randn(2, rows, odd.WIDTH, generator=generator)), F.mse_loss)
+    return Case(build, lambda size, generator: tuple(torch.randn(2, size, odd.WIDTH, generator=generator)), F.mse_loss)
 
 
 def layouts(pipeline=NAMED, **config):
@@ -25,7 +25,7 @@ def layouts(pipeline=NAMED, **config):
 
 
 def odd_routes():
-    for build in (odd.ManyKinds, odd.SideRoutes, odd.InPlace, odd.OwnFunctions, odd.Detached, odd.BackToFront):
+    for build in (odd.ManyKinds, odd.SideEffects, odd.InPlace, odd.OwnFunctions, odd.Detached, odd.BackToFront):
         check_parity(case_of(build), layouts(), rows=(5, 2))
     check_parity(case_of(odd.MarksInside), layouts({"size": 3}), rows=(5, 2))
     check_parity(case_of(odd.Counting), layouts(), rows=(1, 1, 1))
@@ -57,7 +57,7 @@ def test_a_route_that_only_later_data_takes_is_found_then():
         assert line in after
 
 
-def late_side_routes():
+def late_side_effects():
     for build in (odd.RareNote, odd.RareAttribute):
         case = case_of(build)
         batches = [(torch.full((2, odd.WIDTH), level), torch.ones(2, odd.WIDTH)) for level in (0.1, 0.5, 0.2)]
@@ -66,13 +66,13 @@ def late_side_routes():
         assert_same_history(history, train_plain(case, batches), build.__name__)
 
 
-def test_a_side_route_that_only_later_data_takes_is_found_then():
-    run_ranks(3, late_side_routes)
+def test_a_side_effect_that_only_later_data_causes_is_found_then():
+    run_ranks(3, late_side_effects)
 
 
 def refusals():
     messages = {}
-    builds = (odd.SharedBuffer, odd.Aliased, odd.PythonDice, odd.InnerGradient, odd.Reentrant, odd.Skipping, odd.Sparse)
+    builds = (odd.SharedBuffer, odd.Aliased, odd.Unseeded, odd.InnerGradient, odd.Reentrant, odd.Skipping, odd.Sparse)
     for build in builds:
         case = case_of(build)
         with engine_for(case, transport="shm", config={"pipeline": NAMED}) as engine:
@@ -84,16 +84,16 @@ def refusals():
     return messages
 
 
-def test_a_model_that_cannot_be_cut_is_refused_on_all_ranks_with_the_reason():
+def test_a_model_that_cannot_be_split_is_refused_on_all_ranks_with_the_reason():
     first, *others = run_ranks(3, refusals)
     assert others == [first] * 2
     assert "stage 2 changes level and stage 0 uses it too" in first["SharedBuffer"]
     assert "stage 1 changes __getitem__ in place, and a shares its memory" in first["Aliased"]
-    assert "the model cannot be cut, since its forward differs between ranks" in first["PythonDice"]
-    assert "calls torch.autograd.grad for a value from before the cut" in first["InnerGradient"]
+    assert "the model cannot be split, since its forward differs between ranks" in first["Unseeded"]
+    assert "calls torch.autograd.grad for a value from before the split point" in first["InnerGradient"]
     assert "stage 2 begins inside a custom autograd function or a reentrant checkpoint" in first["Reentrant"]
     assert "never comes to c, where stage 2 begins" in first["Skipping"]
-    assert "to_sparse (sparse, so it cannot cross a cut) was computed by another" in first["Sparse"]
+    assert "to_sparse (sparse, so it cannot cross a split point) was computed by another" in first["Sparse"]
 
 
 class Failing(odd.Three):
@@ -104,7 +104,7 @@ class Failing(odd.Three):
         return self.c(hidden)
 
 
-def faults_and_habits():
+def failures_and_misuse():
     case, found = case_of(Failing), {}
     batches = case.batches([6, 6])
     with engine_for(case, config={"pipeline": NAMED}) as engine:
@@ -129,8 +129,8 @@ def faults_and_habits():
     return found
 
 
-def test_a_fault_in_one_stage_ends_the_step_everywhere_and_loses_nothing():
-    ranks = run_ranks(3, faults_and_habits)
+def test_a_failure_in_one_stage_ends_the_step_everywhere_and_loses_nothing():
+    ranks = run_ranks(3, failures_and_misuse)
     told = "UsageError: engine.train_step() in stage 1 on rank 1: ZeroDivisionError: a seven"
     assert [found["own error"] for found in ranks] == [told, "ZeroDivisionError: a seven", told]
     for found in ranks:
