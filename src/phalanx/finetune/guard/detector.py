@@ -119,9 +119,7 @@ class Guard:
         finding = f"the loss rose from {rise.before:.3g} to {rise.after:.3g}, starting at step {rise.step}{remark}"
         line, since = min(threshold, (rise.before + rise.after) / 2), min(since, rise.step)
         if self._loss_if_diverged(since, line) is None:
-            self._group.say(
-                f"warning: {finding}; the model still does well on earlier samples, so these are harder"
-            )
+            self._group.say(f"warning: {finding}; the model still does well on earlier samples, so these are harder")
             return None
         self._warned.discard("divergence")
         finding += "; the model now does badly on earlier samples too"
