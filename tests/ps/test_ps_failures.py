@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from failures.faults import hold_the_gil
 from ps.cluster import run_job
 
 import phalanx.ps as bps
@@ -16,7 +17,7 @@ from phalanx.errors import ClusterError, ConfigError, PhalanxWarning, UsageError
 from phalanx.ps import progress_thread
 from phalanx.ps.environment import PsCluster, PsSettings, ignored_variables, workers_to_start
 from phalanx.ps.server import serve
-from phalanx.record import recorder
+from phalanx.record import recorder, watchdog
 from phalanx.record.folders import find_records
 from support.ranks import Died
 
@@ -38,14 +39,10 @@ def _exchange(fault=None):
 
 
 def _serve_until(action):
+    watchdog._LAST_SECONDS = 3.0  # after which a frozen process is ended
     sums, sum_terms = itertools.count(), progress_thread.sum_terms
     progress_thread.sum_terms = lambda *terms: action() if next(sums) == 20 else sum_terms(*terms)
     serve()
-
-
-def _freeze():
-    """Holds the GIL for ever, so that no thread of this process runs."""
-    sum(range(10**18))
 
 
 KILL = partial(signal.raise_signal, signal.SIGKILL)
@@ -92,7 +89,9 @@ def test_a_worker_that_waits_for_another_tensor_is_named_at_once(tmp_path):
 @pytest.mark.parametrize("culprit", [1, 3], ids=["worker", "server"])
 def test_a_process_that_hangs(culprit, tmp_path):
     env = {"PHALANX_RUN_DIR": str(tmp_path), "PHALANX_PS_TIMEOUT": "6"} | THROUGH_EVERY_REDUCER
-    fault, on_server = (partial(time.sleep, 100), serve) if culprit == 1 else (None, partial(_serve_until, _freeze))
+    fault, on_server = (
+        (partial(time.sleep, 100), serve) if culprit == 1 else (None, partial(_serve_until, hold_the_gil))
+    )
     *processes, scheduler = run_job(3, 1, 1, _exchange, fault, on_server=on_server, env=env, may_die=True)
     assert all(isinstance(result, Died) for result in processes) and isinstance(scheduler, ClusterError)
     assert verdict_on(tmp_path)[:2] == ("missing_rank", (culprit,))
