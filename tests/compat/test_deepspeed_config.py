@@ -1,4 +1,3 @@
-import importlib.util
 import itertools
 from pathlib import Path
 
@@ -58,8 +57,7 @@ def test_schedules(name, options, expected):
     assert learning_rates(lambda optimizer: make_scheduler(Choice(name, options), optimizer)) == expected
 
 
-@pytest.mark.full
-@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs the `bench` extra")
+@pytest.mark.deepspeed
 def test_those_are_real_deepspeeds_learning_rates(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     from deepspeed.runtime import lr_schedules
@@ -85,8 +83,7 @@ def test_those_are_real_deepspeeds_learning_rates(monkeypatch):
                 scheduler.step()
 
 
-@pytest.mark.full
-@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs the `bench` extra")
+@pytest.mark.deepspeed
 def test_real_deepspeed_counts_every_rank_of_a_tensor_group_in_the_batch(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     from deepspeed.runtime import config

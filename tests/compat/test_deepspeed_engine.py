@@ -1,5 +1,4 @@
 import argparse
-import importlib.util
 import math
 
 import pytest
@@ -55,9 +54,8 @@ def _train_under_both(stage):
     return script.train(deepspeed, config), script.train(real, config)
 
 
-@pytest.mark.full
+@pytest.mark.deepspeed
 @pytest.mark.timeout(900)
-@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs the `bench` extra")
 @pytest.mark.parametrize("stage", STAGES)
 def test_one_script_gives_the_losses_of_real_deepspeed(stage):
     for ours, theirs in run_ranks(2, _train_under_both, stage, env={"DS_ACCELERATOR": "cpu"}, limit=800):

@@ -1,6 +1,6 @@
 """DeepSpeed's JSON as a job's engine, and through `phalanx convert`."""
 
-import importlib.util
+import importlib
 import itertools
 import json
 import math
@@ -186,6 +186,13 @@ def test_refusals_come_all_at_once():
         converted("job.yaml", [], None)
 
 
+def test_an_empty_file_and_parameters_without_a_type_are_refused():
+    with pytest.raises(ConfigError, match=r"^ds\.json: the file is empty"):
+        opened("\n")
+    with pytest.raises(ConfigError, match=r"optimizer\.params needs optimizer\.type$"):
+        opened({TOTAL: 4, "optimizer": {"params": {"lr": 0.1}}})
+
+
 def test_a_file_as_people_save_it():
     clean = opened({TOTAL: 1000, "bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}}).job
     text = '\ufeff// mine\r\n{\r\n\t"train_batch_size": 1e3, # samples\r\n\t"bfloat16": {"enabled": "true"},\r\n'
@@ -201,10 +208,7 @@ def _real_schedulers():
         return importlib.import_module("deepspeed.runtime.lr_schedules")
 
 
-NEEDS_REAL = [pytest.mark.full, pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs `bench`")]
-
-
-@pytest.mark.parametrize("module", [lambda: optimizers, pytest.param(_real_schedulers, marks=NEEDS_REAL)])
+@pytest.mark.parametrize("module", [lambda: optimizers, pytest.param(_real_schedulers, marks=pytest.mark.deepspeed)])
 def test_every_step_has_deepspeeds_learning_rate(module):
     for kind, warmup, total, low in itertools.product(("log", "linear"), (1, 5), (3, 9, 20), (0, 0.1)):
         common = {"warmup_type": kind, "warmup_num_steps": warmup}

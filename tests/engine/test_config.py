@@ -97,6 +97,7 @@ def test_a_file_as_an_editor_saves_it(tmp_path, text):
         (b"zero:\n\tstage: 2", "indent with spaces, not tabs"),
         ("compile:\N{NO-BREAK SPACE}true\nzero: {stage: 2}".encode(), "no-break spaces"),
         (b"Zero: {stage: 2}", "did you mean 'zero'"),
+        (b"```yaml\ncompile: true\n```", "Markdown's code fence"),
         (b"stage 2", "expected keys and values, found text"),
         ("compile: true".encode("utf-16"), "save it as UTF-8"),
     ],

@@ -92,7 +92,13 @@ def test_only_meshes_that_fit_the_model_are_listed(tmp_path, kind, sizes, device
 
 def test_random_pins_are_kept_or_refused(tmp_path):
     planner, rng = Planner(write_job(tmp_path), devices=8, per_node=4), random.Random(0)
-    choices = {"tensor": [1, 2, 3], "pipeline": [1, 2, 3], "stage": range(4), "replicas": [1, 2], "rows": [None, 1, 3]}
+    choices = {
+        "tensor": [1, 2, 3],
+        "pipeline": [1, 2, 3],
+        "stage": range(4),
+        "replicas": [1, 2],
+        "micro_batch_size": [None, 1, 3],
+    }
     choices |= {
         "recomputes": [False, True],
         "offload_optimizer": ["none", "cpu"],

@@ -26,8 +26,8 @@ WIDE = {"hidden_size": 512, "intermediate_size": 1500, "num_hidden_layers": 4, "
 LAYOUTS = [
     Layout(stage=0),
     Layout(stage=1),
-    Layout(stage=1, rows=1),
-    Layout(stage=2, rows=1),
+    Layout(stage=1, micro_batch_size=1),
+    Layout(stage=2, micro_batch_size=1),
     Layout(stage=3),
     Layout(stage=3, tensor=2),
     Layout(stage=0, pipeline=2, schedule="1f1b"),
@@ -147,7 +147,7 @@ def test_a_pipeline_has_the_bubble_and_the_activations_of_its_schedule(tmp_path)
         write_job(tmp_path, sizes=WIDE | {"num_hidden_layers": 32, "vocab_size": 64}, batch_size=64), devices=4
     )
     short, long, piled = (
-        planner.estimate(Layout(pipeline=4, schedule=schedule, rows=size, recomputes=True))
+        planner.estimate(Layout(pipeline=4, schedule=schedule, micro_batch_size=size, recomputes=True))
         for schedule, size in (("1f1b", 8), ("1f1b", 1), ("gpipe", 1))
     )
     assert (short.bubble, long.bubble) == pytest.approx((3 / 11, 3 / 67), abs=0.05)

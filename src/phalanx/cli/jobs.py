@@ -57,7 +57,10 @@ def open_job(path: str, overrides: Sequence[str], ranks: int | None = None, text
     elif isinstance(engine, str):
         if torchtune_engine:
             raise ConfigError(f"{path}: a torchtune file has its own engine; override its keys, or give engine=auto")
-        engine = parse_config(read_text(engine), engine)
+        engine_text = read_text(engine)
+        if not engine_text.strip():  # as a failed `phalanx convert > FILE` leaves it
+            raise ConfigError(f"{engine}: the file is empty; write {{}} in it for the engine's defaults")
+        engine = parse_config(engine_text, engine)
     is_foreign = deepspeed_config.is_config(engine) or (source is not engine and "engine" in engine)
     if is_foreign:
         values, remarks = with_engine(values, path, engine, source if isinstance(source, str) else "engine", ranks)

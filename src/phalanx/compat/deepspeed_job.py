@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from phalanx.compat.deepspeed_config import BATCH_KEYS, batch_numbers, check_batch, engine_section, finish, open_keys
-from phalanx.compat.keys import KeyReader, counted, leaves
+from phalanx.compat.keys import KeyReader, counted, leaves, without_nulls
 
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _LR = "optimizer.lr"
@@ -147,6 +147,11 @@ class JobKeys:
 def _chosen(keys: KeyReader, section: str, names: Mapping[str, str], listed: str) -> str | None:
     """Returns our name for a section's type. If the type is refused, its parameters are not reported too."""
     name = keys.choose(f"{section}.type", names, advice=f"a job has {listed}")
-    if not name and keys.given.get(f"{section}.type") is not None:
+    if name:
+        return name
+    if keys.given.get(f"{section}.type") is not None:
         keys.take_section(f"{section}.params")
-    return name
+    elif any(path.startswith(f"{section}.params.") for path in without_nulls(keys.given)):
+        keys.take_section(f"{section}.params")
+        keys.complain(f"{section}.params needs {section}.type")
+    return None

@@ -22,7 +22,11 @@ from phalanx.errors import ConfigError
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
-_HINTS = {r"(?m)^ *\t": "indent with spaces, not tabs", NO_BREAK_SPACE: NO_BREAK_HINT}
+_HINTS = {
+    r"(?m)^ *\t": "indent with spaces, not tabs",
+    r"(?m)^```": "remove the lines of Markdown's code fence",
+    NO_BREAK_SPACE: NO_BREAK_HINT,
+}
 _LIST = "tag:yaml.org,2002:seq"
 _OCTAL = re.compile(r"[-+]?0[0-7_]+")
 

@@ -59,7 +59,7 @@ def fit_job(
 ) -> JobConfig:
     """Returns the job with its layout, on all ranks at once. `job_on` gives the job for another number of ranks."""
     with group.opening(job):
-        ours = group.together("measuring the devices", partial(_measure, job, group._world.local_rank))
+        ours = group.together("measuring the devices", partial(_measure, job, group.local_rank))
         resources = [_RankResources(*each) for each in group.exchange(ours, "the devices")]
         pins = find_pins(job.engine, pinned) if is_auto else None
         chosen = group.from_main("planning", partial(_decide, job, resources, pins, must_fit, group, job_on))

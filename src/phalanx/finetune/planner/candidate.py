@@ -19,7 +19,7 @@ class Layout(NamedTuple):
     replicas: int = 1
     offload_optimizer: str = "none"
     offload_params: str = "none"
-    rows: int | None = None
+    micro_batch_size: int | None = None
     recomputes: bool = False
     offloads_activations: bool = False
 

@@ -60,7 +60,7 @@ class Estimator:
 
     def states(self, layout: Layout, ranks: int, micro_batches: int) -> list[RankState]:
         """Returns the model state of each rank of the pipeline."""
-        common = layout._replace(data=layout.data_size(ranks), rows=None, sequence_parallel=False)
+        common = layout._replace(data=layout.data_size(ranks), micro_batch_size=None, sequence_parallel=False)
         common = common._replace(offloads_activations=False, recomputes=layout.recomputes and layout.pipeline > 1)
         return self._states(common, micro_batches if layout.pipeline == 1 else min(micro_batches, 2))
 
@@ -79,7 +79,7 @@ class Estimator:
         recorder.progress()
         on_gpu, pipeline_size = self._device.is_gpu, layout.pipeline
         data, share = layout.data_size(cluster.ranks), self.local_batch_size(layout, cluster.ranks)
-        size, count = _micro_batches(share, layout.rows, FILL * pipeline_size if pipeline_size > 1 else 1)
+        size, count = _micro_batches(share, layout.micro_batch_size, FILL * pipeline_size if pipeline_size > 1 else 1)
         states = self.states(layout, cluster.ranks, count)
         step = self._simulator.simulate(layout, size, count, length, cluster.rate(pipeline_size, data * layout.tensor))
         offloads = layout.offloads_activations and (on_gpu or bool(self.meta_model.job.engine.zero.offload_dir))

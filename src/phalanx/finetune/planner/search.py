@@ -72,7 +72,7 @@ class Search:
                 for layout in (each for each in layouts if each.stage == most or each.data_size(self._ranks) == 1):
                     with self._noting_refusals():
                         savers = self._activation_savers(layout)[-2:]
-                        found += [self._estimate(each._replace(rows=self._pins.get("rows", 1))) for each in savers]
+                        found += [self._estimate(self._with_least_batch(each)) for each in savers]
         if not found:
             raise next(iter(self._refusals), ConfigError(f"the overrides allow no layout on {self._ranks} devices"))
         return min(found, key=lambda each: (not self._cluster.holds(0, each.host), each.total, each.host))
@@ -188,10 +188,8 @@ class Search:
 
     def _rough_seconds(self, layout: Layout) -> float | None:
         """Returns a pipeline's step time if its stages were even, or None if it cannot fit."""
-        whole, pipeline_size = (
-            self._estimate(self._without_pipeline(layout)._replace(rows=self._pins.get("rows", 1))),
-            layout.pipeline,
-        )
+        pipeline_size = layout.pipeline
+        whole = self._estimate(self._with_least_batch(self._without_pipeline(layout)))
         state = whole.memory["parameters"] + whole.memory["gradients"] + whole.memory["optimizer"]
         activations = (
             min(whole.micro_batches, pipeline_size) * whole.memory["activations"]
@@ -200,6 +198,9 @@ class Search:
             return None
         return whole.seconds / pipeline_size * (1 + (pipeline_size - 1) / whole.micro_batches)
 
+    def _with_least_batch(self, layout: Layout) -> Layout:
+        return layout._replace(micro_batch_size=self._pins.get("micro_batch_size", 1))
+
     def _without_pipeline(self, layout: Layout) -> Layout:
         return layout._replace(data=layout.data_size(self._ranks), pipeline=1, schedule="auto")
 
@@ -207,7 +208,7 @@ class Search:
         """Returns the layout with its fastest micro-batch size and activation savings, or None if none fits."""
         share = self._estimator.local_batch_size(layout, self._ranks)
         halves = sorted({-(-share // 2**power) for power in range(share.bit_length() + 1)})
-        sizes = self._options("rows", [n for n in halves if n == 1 or -(-share // n) >= layout.pipeline])
+        sizes = self._options("micro_batch_size", [n for n in halves if n == 1 or -(-share // n) >= layout.pipeline])
         found: list[Estimate] = []
         for saver in self._activation_savers(layout):
             if found and (layout.pipeline > 1 or saver.offloads_activations or len(sizes) < 2):
@@ -226,20 +227,22 @@ class Search:
         """Tries growing micro-batch sizes. Returns the layouts that fit, and whether memory set the limit."""
         tried: list[Estimate] = []
         for size in sizes:
-            last = self._estimate(layout._replace(rows=size))
+            last = self._estimate(layout._replace(micro_batch_size=size))
             tried.append(last)
             if not last.fits(self._cluster) or (len(tried) > 1 and last.seconds > _GAIN * tried[-2].seconds):
                 break
         # Without accumulation gradients take less, so the whole share may fit, or pay, where a part does not.
         is_near = size != sizes[-1] and last.memory["activations"] * sizes[-1] / size / 2 < self._cluster.usable
         if is_near and layout.pipeline == 1:
-            tried.append(self._estimate(layout._replace(rows=sizes[-1])))
+            tried.append(self._estimate(layout._replace(micro_batch_size=sizes[-1])))
         found = [each for each in tried if each.fits(self._cluster)]
         return found, not last.fits(self._cluster) and tried[-1] not in found
 
     def _estimate(self, layout: Layout) -> Estimate:
-        is_whole = layout.pipeline == 1 and layout.rows == self._estimator.local_batch_size(layout, self._ranks)
-        layout = layout._replace(rows=None) if is_whole and "rows" not in self._pins else layout
+        is_whole = layout.pipeline == 1 and layout.micro_batch_size == self._estimator.local_batch_size(
+            layout, self._ranks
+        )
+        layout = layout._replace(micro_batch_size=None) if is_whole and "micro_batch_size" not in self._pins else layout
         return self._estimator.estimate(layout, self._cluster, self._length)
 
     @contextmanager
