@@ -42,14 +42,14 @@ def watch_a_job(job):
 @pytest.mark.parametrize(
     ("link", "kind", "changes", "keys", "kernel"),
     [
-        pytest.param("nccl", "llama", {}, {"zero": {"stage": 3}}, "_Flash", marks=core),
-        pytest.param("alone", "gemma2", {"head_dim": 264, "sliding_window": 9}, {}, "Tiled", marks=core),
-        ("alone", "mistral", {"sliding_window": 9}, {"activation_checkpointing": True}, "_Flash"),
-        ("alone", "llama", {}, {"compile": True, "zero": {"stage": 3}}, "_Flash"),
-        ("alone", "gpt2", tiny.DROPOUT, {}, "_Flash"),
-        ("alone", "phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64}, {}, "_Flash"),
-        ("nccl", "llama", {}, {"tensor": {"size": 2}}, "_Flash"),
-        ("nccl", "llama", {}, {"pipeline": {"size": 2, "split": ["model.layers.1"]}}, "_Flash"),
+        pytest.param("nccl", "llama", {}, {"zero": {"stage": 3}}, "_FlashKernel", marks=core),
+        pytest.param("alone", "gemma2", {"head_dim": 264, "sliding_window": 9}, {}, "TiledKernel", marks=core),
+        ("alone", "mistral", {"sliding_window": 9}, {"activation_checkpointing": True}, "_FlashKernel"),
+        ("alone", "llama", {}, {"compile": True, "zero": {"stage": 3}}, "_FlashKernel"),
+        ("alone", "gpt2", tiny.DROPOUT, {}, "_FlashKernel"),
+        ("alone", "phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64}, {}, "_FlashKernel"),
+        ("nccl", "llama", {}, {"tensor": {"size": 2}}, "_FlashKernel"),
+        ("nccl", "llama", {}, {"pipeline": {"size": 2, "split": ["model.layers.1"]}}, "_FlashKernel"),
     ],
 )
 def test_the_host_waits_once_a_step_in_a_job(tmp_path, link, kind, changes, keys, kernel):
