@@ -76,7 +76,7 @@ def test_a_graph_from_before_an_update_is_refused(parts):
     ("call", "message"),
     [
         (lambda engine: engine.train_step(X, Y[:3]), r"first dimensions \[3, 4\]"),
-        (lambda engine: engine.train_step(), "no rows"),
+        (lambda engine: engine.train_step(), "no samples"),
         (lambda engine: engine.train_step(X, Y, micro_batches=[]), "not both"),
         (lambda engine: engine.train_step(micro_batches=[X]), "should be a pair"),
     ],
@@ -195,7 +195,7 @@ def disagreeing_ranks():
             UsageError, match=r"rank 0 is at engine.full_state_dict\(\) while rank 1 is at engine.train"
         ):
             engine.train_step(X, Y) if rank else engine.full_state_dict()
-        with pytest.raises(UsageError, match="on rank 1: the batch cannot be cut"):
+        with pytest.raises(UsageError, match="on rank 1: the batch cannot be split"):
             engine.train_step(X, Y[: 4 - rank])
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             engine.train_step(micro_batches=[(X, Y), (X[:, :3], Y)])

@@ -10,16 +10,16 @@ import dataclasses
 import io
 import pickle
 import sys
-import sysconfig
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from phalanx.runtime.user_code import UserCode
 
 _LISTED = {
     "builtins": "bool int float complex str bytes bytearray tuple list set frozenset dict range slice",
@@ -50,7 +50,6 @@ _HOLDERS = (
     "transformers.cache_utils",
     "transformers.models.",
 )  # modules whose classes hold state
-_LIBRARIES = ("torch", "transformers", "peft", "phalanx")  # even where they are installed from a checkout
 _PROTOCOL = 5
 
 
@@ -158,12 +157,8 @@ def _may_fill(kind: Any) -> bool:
 
 def _is_own(module: str) -> bool:
     """Returns whether the module is the user's own code, and no part of Python or of an installed package."""
-    if module == "__main__":
-        return True
-    package, file = module.partition(".")[0], getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    if not file or package in _LIBRARIES or Path(file).is_relative_to(sysconfig.get_path("stdlib")):
-        return False
-    return {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    has_file = "__file__" in getattr(sys.modules.get(module), "__dict__", {})
+    return module == "__main__" or (has_file and UserCode().owns(module))
 
 
 def _name_of(item: Any) -> str:

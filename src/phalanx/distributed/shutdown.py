@@ -45,6 +45,8 @@ class Communicator:
         """Collective. Completes the operations in flight."""
         if self._take():
             dist.destroy_process_group(self._group)
+            if not (_communicators or _aborts or has_started_default_group()):
+                exits.stop_noting_exit_codes()
 
     def start_abort(self) -> None:
         """Aborts on a thread of its own, since one abort can wait for another group's until that is aborted too."""
