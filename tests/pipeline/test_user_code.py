@@ -92,15 +92,11 @@ def test_a_subclass_of_a_pip_installed_model_counts_too(followed, site_packages)
 
 
 @pytest.mark.parametrize("packages", [".", "src"])
-def test_a_library_that_is_checked_out_or_editable_is_not_the_users(followed, tmp_path, packages):
+def test_a_helper_in_another_checkout_or_editable_install_is_the_users(followed, tmp_path, packages):
     project = as_checkout(tmp_path / "project", USER_FILES, packages)
-    assert followed(project, as_checkout(tmp_path / "library", LIBRARY_FILES, packages)) == OURS
-
-
-def test_a_project_that_holds_the_working_directory_is_the_users(followed, tmp_path, monkeypatch):
-    library = as_checkout(tmp_path / "library", LIBRARY_FILES, "src")
-    monkeypatch.chdir(tmp_path / "library")
-    assert followed(write(tmp_path / "project", USER_FILES), library) == {*OURS, "other_library.CALLS"}
+    egg_info = {"other.egg-info/PKG-INFO": "Name: other\n", "other.egg-info/top_level.txt": "other_library\n"}
+    other = as_checkout(tmp_path / "other", LIBRARY_FILES | egg_info, packages)
+    assert followed(project, other) == {*OURS, "other_library.CALLS"}
 
 
 def test_a_conda_package_needs_no_metadata_to_be_a_library(followed, tmp_path, site_packages):

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from phalanx.compat.deepspeed_config import BATCH_KEYS, batch_numbers, check_batch, engine_section, finish, open_keys
-from phalanx.compat.keys import KeyReader, counted, leaves, without_nulls
+from phalanx.compat.keys import KeyReader, leaves, without_nulls
+from phalanx.errors import counted
 
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _LR = "optimizer.lr"

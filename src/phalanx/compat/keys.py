@@ -114,10 +114,6 @@ def _any_under(section: str, paths: list[str]) -> bool:
     return any(path.startswith(f"{section}.") for path in paths)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
 def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yields each dotted key with its value. An empty section is a leaf, since it may switch something on."""
     for key, value in values.items():

@@ -2,9 +2,8 @@
 
 import math
 
-from phalanx.errors import ConfigError
+from phalanx.errors import ConfigError, counted
 from phalanx.finetune.config import JobConfig, ScheduleConfig
-from phalanx.finetune.data.examples import counted
 from phalanx.optim.lr_schedules import cosine_decay, deepspeed_warmup, deepspeed_warmup_steps, interpolate
 
 

@@ -11,10 +11,9 @@ from dataclasses import replace
 from functools import partial
 
 from phalanx.config import Config
-from phalanx.errors import ClusterError, ConfigError
+from phalanx.errors import ClusterError, ConfigError, counted
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.data.batches import Batches
-from phalanx.finetune.data.examples import counted
 from phalanx.finetune.guard.recovery import Recovery, RollbackRequested
 from phalanx.finetune.guard.state import Rollback
 from phalanx.finetune.job_group import JobGroup

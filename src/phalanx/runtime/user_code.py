@@ -1,8 +1,8 @@
 """Tells the user's own Python modules from those of libraries, by who provides them and not by their paths' names.
 
-A module belongs to a library if it lies in one of the interpreter's site directories, in a source tree of another
-project (a checkout, or an editable install), or beside the metadata of a distribution that lists it (a zip file, or a
-folder on the path). Any other module is the user's.
+A module belongs to a library if it lies in one of the interpreter's site directories, or beside the metadata of a
+distribution that lists it (a zip file, or a folder on the path). Any other module is the user's. That includes every
+checkout and editable install: following a library's state only costs time, and missing the user's changes results.
 """
 
 import site
@@ -13,14 +13,12 @@ from importlib import metadata
 from pathlib import Path
 
 FRAMEWORKS = frozenset(("torch", "transformers", "peft", "phalanx"))  # libraries, even if they define the model
-_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 
 
 class UserCode:
     """Decides which modules are the user's.
 
-    The modules named in `own` are, wherever they are installed. So is the rest of their distributions and projects,
-    and any project that holds the script or the working directory.
+    The modules named in `own` are, wherever they are installed. So is the rest of their distributions.
     """
 
     def __init__(self, own: Iterable[str] = ()) -> None:
@@ -47,12 +45,10 @@ class UserCode:
         if root is None:  # made in memory, or only a namespace
             return True
         in_site = root in _site_directories()
-        if not in_site and (project := _project_of(root)):
-            return any(place.is_relative_to(project) for place in (*self._roots, Path.cwd()))
         if in_site and root not in self._roots:  # spares the reading of all metadata
             return False
         providers = [packages for packages in _distributions(root) if package in packages]
-        if providers:
+        if providers and (in_site or not _is_source_tree(root)):
             return any(packages & self._packages for packages in providers)
         return not in_site
 
@@ -81,14 +77,9 @@ def _site_directories() -> set[Path]:
     return {Path(folder).resolve() for folder in (*site.getsitepackages(), site.getusersitepackages())}
 
 
-def _project_of(root: Path) -> Path | None:
-    """Returns the source tree whose packages are in `root`, as in a flat layout or one with `src/`."""
-    if any(root.glob("*.dist-info")):  # packages were installed here, whatever lies around them
-        return None
-    for folder in (root, root.parent) if root.is_dir() else ():
-        if any((folder / name).is_file() for name in _PROJECT_FILES):
-            return folder
-    return None
+def _is_source_tree(root: Path) -> bool:
+    """Setuptools leaves an `.egg-info` in a checkout, where an installer would leave a `.dist-info`."""
+    return root.is_dir() and any(root.glob("*.egg-info")) and not any(root.glob("*.dist-info"))
 
 
 @cache

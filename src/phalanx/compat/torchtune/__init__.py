@@ -5,12 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from phalanx.compat.keys import KeyReader, counted, nested, without_nulls
+from phalanx.compat.keys import KeyReader, nested, without_nulls
 from phalanx.compat.torchtune.data import data_keys
 from phalanx.compat.torchtune.model import COMPONENT, model_keys
 from phalanx.compat.torchtune.overrides import Overrides
 from phalanx.config.sections import parse_settings
-from phalanx.errors import ConfigError
+from phalanx.errors import ConfigError, counted
 
 _UNNEEDED = """
 optimizer_in_bwd optimizer.fused optimizer.foreach optimizer.offload_gradients optimizer.is_paged loss.num_output_chunks

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from phalanx.errors import counted
 from phalanx.finetune.check.measurement import StepMeasurement, norm
-from phalanx.finetune.data.examples import counted
 
 LOSS_TOLERANCE = 2e-5
 GRADIENT_TOLERANCE = 1e-3  # of a parameter's own gradient

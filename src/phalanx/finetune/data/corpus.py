@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phalanx.errors import DataError
+from phalanx.errors import DataError, counted
 from phalanx.finetune.data.config import DataConfig
-from phalanx.finetune.data.examples import ExampleReader, counted
+from phalanx.finetune.data.examples import ExampleReader
 from phalanx.finetune.data.readers import Rows
 from phalanx.finetune.data.store import ENTRY, Examples, TokenStore, checksum
 from phalanx.record import recorder

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from phalanx.errors import DataError, escaped
+from phalanx.errors import DataError, counted, escaped
 from phalanx.finetune.data.columns import Columns, with_normalized_names
 from phalanx.finetune.data.config import DataConfig, normalize_name
 from phalanx.finetune.data.formats import as_document
@@ -158,7 +158,3 @@ class ExampleReader:
             f"{counted(count, noun)} {fate} (first: {escaped(self._firsts[noun, fate])})"
             for (noun, fate), count in self._counts.items()
         ]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
