@@ -6,8 +6,10 @@ import os
 import re
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from finetune import tiny
 from manual_pages import GUIDE, README, REFERENCE, ROOT, code_blocks, commands, files
 from safetensors.torch import load_file
 
+import phalanx
 from phalanx.cli.jobs import open_job
 from phalanx.parallel.pipeline.schedule import Costs, StageGraph, orders, pipeline_training, verify
 from support.ranks import run_ranks
@@ -168,6 +171,34 @@ def test_the_guides_script_learns_and_a_second_run_resumes_at_its_end(tmp_path):
     trained = (tmp_path / "trained" / "model.safetensors").read_bytes()
     assert run_ranks(1, run_script, tmp_path, "train.py") == [""]
     assert (tmp_path / "trained" / "model.safetensors").read_bytes() == trained
+
+
+def run_until_sigterm(folder, step):
+    """Runs the guide's script, which gets SIGTERM just before `step`. Returns its exit code."""
+    train_step = phalanx.Engine.train_step
+
+    def signalled_step(engine, *batch):
+        if engine.steps + 1 == step:
+            signal.raise_signal(signal.SIGTERM)
+        return train_step(engine, *batch)
+
+    with mock.patch.object(phalanx.Engine, "train_step", signalled_step), pytest.raises(SystemExit) as stopped:
+        run_script(folder, "train.py")
+    return stopped.value.code
+
+
+@pytest.mark.parametrize("step", [20, 32], ids=["in an epoch", "at its end"])
+def test_the_guides_script_resumes_after_sigterm_with_the_same_result(step, tmp_path):
+    folders = uninterrupted, resumed = tmp_path / "uninterrupted", tmp_path / "resumed"
+    for folder in folders:
+        folder.mkdir()
+        write_files(GUIDE / "script.md", folder)
+    assert run_ranks(1, run_until_sigterm, resumed, step) == [75]
+    for folder in folders:
+        run_ranks(1, run_script, folder, "train.py")
+    assert (resumed / "trained/model.safetensors").read_bytes() == (
+        uninterrupted / "trained/model.safetensors"
+    ).read_bytes()
 
 
 def test_the_schedule_that_the_manual_adds_compiles_and_verifies(monkeypatch):
