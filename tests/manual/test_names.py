@@ -117,6 +117,34 @@ def test_every_phalanx_command_has_real_flags_and_keys(page):
                 assert word.partition("=")[0] in known_keys(), words
 
 
+# The fixed parts of the messages that the manual quotes.
+QUOTED = [
+    "If this is expected to be slow, increase `timeout`, or do it on all ranks at once.",
+    ", and nothing has moved for ",
+    "innermost last:",
+    "A GPU ran out of memory.",
+    "Use a smaller micro-batch or shorter sequences, use activation checkpointing, or ",
+    "Every figure is an estimate, for one rank and one step.",
+    " tokens a step, in ",
+    "the layout gives the loss and the gradients of plain PyTorch",
+    "is the first parameter, from the input onwards, with which the loss differs",
+    "failed with exit code ",
+    " (often for lack of memory)",
+    "stopped at once by a second Ctrl-C",
+    " nodes could not ",
+    " did not come within ",
+    "nothing answered at ",
+    "; see its output",
+    "trained >",
+]
+
+
+def test_the_messages_that_the_manual_quotes_are_the_codes():
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    source = "".join(path.read_text("utf-8") for path in (*ROOT.glob("src/**/*.py"), *ROOT.glob("src/**/*.toml")))
+    assert [text for text in QUOTED if text not in manual or text not in source] == []
+
+
 TERMS = {
     "gradient accumulation": "micro_batch_size",
     "gradient checkpointing": "activation_checkpointing",
