@@ -1,5 +1,6 @@
 """What the ranks of a tensor group exchange, what they draw, and what is refused."""
 
+from contextlib import closing
 from dataclasses import replace
 from unittest import mock
 
@@ -12,8 +13,9 @@ from torch import nn
 import phalanx
 from phalanx.config import as_config
 from phalanx.distributed import Group
+from phalanx.distributed.mesh import Mesh
 from phalanx.finetune.tasks.sft import head
-from phalanx.parallel.tensor import VocabShard, plan_tensor
+from phalanx.parallel.tensor import VocabParallelCrossEntropy, VocabShard, plan_tensor
 from support.models import VOCABULARY, Case
 from support.parity import assert_close, check_parity, engine_for
 from support.ranks import run_ranks
@@ -103,6 +105,20 @@ def chunked_head():
 
 def test_the_chunked_head_on_unequal_shards_of_the_vocabulary_equals_torchs_loss():
     run_ranks(2, chunked_head)
+
+
+def masked_shard():
+    with closing(Mesh(phalanx.Config(device="cpu", tensor={"size": 2}), {})) as mesh:
+        logits, labels = torch.tensor([[0.5, -1.0, -torch.inf, -torch.inf]], requires_grad=True), torch.tensor([1])
+        (expected := torch.nn.functional.cross_entropy(logits, labels)).backward()
+        local = logits.detach().chunk(2, 1)[mesh.rank]
+        found = VocabParallelCrossEntropy(local, labels, VocabShard(mesh.tensor, 4))
+        assert_close(found.losses.sum(), expected)
+        assert_close(found.gradient_(local.softmax(1)), logits.grad.chunk(2, 1)[mesh.rank])
+
+
+def test_a_shard_whose_classes_are_all_masked_adds_nothing():
+    run_ranks(2, masked_shard)
 
 
 def after_writing(write, logits, labels):

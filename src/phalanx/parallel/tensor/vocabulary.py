@@ -34,6 +34,8 @@ class VocabParallelCrossEntropy:
         # The largest probability is exp(top - log-sum-exp), so the softmax gives the latter with no other buffer.
         top = logits.amax(1, keepdim=True)
         local_log_sum = top - torch.softmax(logits, 1, out=logits if in_place else None).amax(1, keepdim=True).log()
+        self._is_masked = top.isneginf()  # a shard whose classes are all masked has no softmax
+        local_log_sum.masked_fill_(self._is_masked, -torch.inf)
         local = torch.stack([local_log_sum, label_logits])
         log_sums, label_logits = gather_from_tp(local[None], shard.group, 0, shard.group.size).unbind(1)
         log_sum = log_sums.logsumexp(0)
@@ -42,5 +44,5 @@ class VocabParallelCrossEntropy:
 
     def gradient_(self, softmax: Tensor, loss_grads: Tensor | float = 1.0) -> Tensor:
         """Overwrites the softmax of this shard's logits with their gradient."""
-        softmax.mul_(self._local_probability * loss_grads)
+        softmax.masked_fill_(self._is_masked, 0).mul_(self._local_probability * loss_grads)
         return softmax.scatter_add_(1, self._indices, self._is_local.float() * -loss_grads)
