@@ -8,7 +8,7 @@ import pytest
 
 import simulated_cuda
 from simulated_cuda.reports import Reports, collecting_reports
-from support.slow import SLOW_FILES
+from support.slow import is_slow
 
 # Read when torch is imported. Tests of threaded kernels ask for more threads, which must not spin on a busy machine.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
@@ -33,8 +33,10 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     import torch
 
+    # Started late, the fine-tune of a real model would keep one worker busy long after the others have finished.
+    items.sort(key=lambda item: item.path.name != "test_cuda_real_model.py")
     for item in items:
-        if item.path in SLOW_FILES:
+        if is_slow(item):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("deepspeed") and not importlib.util.find_spec("deepspeed"):
             item.add_marker(pytest.mark.skip(reason="needs DeepSpeed, which `make test-external` installs"))
