@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import ConfigError, UsageError
 from phalanx.model.patching import Order, wrap_method
 from phalanx.parallel.zero import NORM, NORM_GRAD, CollectiveScheduler
+from phalanx.runtime.torch_private import BatchNormBase, is_in_backward
 
 
 class _AllReduce(torch.autograd.Function):
@@ -49,7 +49,7 @@ class _RedirectBatchNorm(TorchFunctionMode):
 
 class BatchNorms:
     def __init__(self, model: nn.Module, mesh: Mesh, collectives: CollectiveScheduler, *, synchronize: bool) -> None:
-        named = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
+        named = {name: module for name, module in model.named_modules() if isinstance(module, BatchNormBase)}
         self._names, self._layers, self._mesh, self._collectives = list(named), list(named.values()), mesh, collectives
         self._synchronize = synchronize
         self._joining = synchronize and mesh.data_size > 1 and mesh.pipeline_size == 1
@@ -105,7 +105,7 @@ class BatchNorms:
         layer = self._layers[index]
         if not _uses_batch(layer):
             return plain_forward(x, *args, **kwargs)
-        if type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+        if type(layer).forward in (BatchNormBase.forward, nn.SyncBatchNorm.forward):
             return self._normalize(index, x, layer.weight, layer.bias)
         counter = layer.num_batches_tracked
         batches = None if counter is None else counter.clone()
@@ -129,7 +129,7 @@ class BatchNorms:
         wide, shape = x.float(), (-1, *[1] * (x.dim() - 2))
         variance, mean = (part.double() for part in torch.var_mean(wide, [0, *range(2, x.dim())], correction=0))
         count = x.numel() // layer.num_features
-        recomputing = torch._C._current_graph_task_id() != -1
+        recomputing = is_in_backward()
         header = torch.stack([mean.new_full((), count), mean.new_full((), layer.training and not recomputing)])
         sums = torch.cat([header, count * mean, count * (variance + mean * mean)])
         _, mean, variance = _moments(_AllReduce.apply(sums, partial(self._join, index)))
@@ -162,7 +162,7 @@ class BatchNorms:
                 running.data.lerp_(value.to(running.dtype), (moves * rate).to(running.dtype))
 
 
-def _uses_batch(layer: _BatchNorm) -> bool:
+def _uses_batch(layer: BatchNormBase) -> bool:
     return layer.training or layer.running_mean is None
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from phalanx.checkpoint import rng_state, shards
 from phalanx.checkpoint.catalog import open_draft, prune
@@ -27,6 +26,7 @@ from phalanx.parallel.pipeline.runtime import PipelineRuntime, joined, share_sta
 from phalanx.parallel.zero import CollectiveScheduler, ShardedModel
 from phalanx.runtime.device import synchronize
 from phalanx.runtime.storage import Stores
+from phalanx.runtime.torch_private import NormBase
 
 
 class Checkpointer:
@@ -183,7 +183,7 @@ def _shapes(buffers: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
         name
         for name, module in model.named_modules(remove_duplicate=False)
         if type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
-        and not isinstance(module, _NormBase)
+        and not isinstance(module, NormBase)
     }
     fixed = {name for name in buffers if not name.endswith("_extra_state") and name.rpartition(".")[0] not in free}
     return {name: tuple(v.shape) if name in fixed and isinstance(v, Tensor) else None for name, v in buffers.items()}

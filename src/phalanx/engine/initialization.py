@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from phalanx.checkpoint.hf.new_weights import Init, completed
 from phalanx.distributed import LocalWork, run_or_raise
@@ -22,6 +21,7 @@ from phalanx.errors import UsageError, failing_as, some
 from phalanx.parallel.zero import ShardedModel, UninitializedShard
 from phalanx.record import recorder
 from phalanx.runtime.buffers import as_bytes, bytes_to_read, is_shared
+from phalanx.runtime.torch_private import DisableTorchFunctionSubclass, swap_tensor_impl, tree_leaves
 
 _UNSET = 0xFF  # in every byte, it is NaN in every floating type
 
@@ -72,8 +72,8 @@ def initialize_weights(zero: ShardedModel, mesh: Mesh, weights: Weights | None, 
             if buffer.is_meta or buffer in stored:
                 real = torch.empty(buffer.shape, dtype=buffer.dtype)
                 as_bytes(real).fill_(_UNSET)
-                torch._C._swap_tensor_impl(buffer, real)
-                undo.callback(torch._C._swap_tensor_impl, buffer, real)
+                swap_tensor_impl(buffer, real)
+                undo.callback(swap_tensor_impl, buffer, real)
         if weights:
             run_or_raise(mesh.host, BUILDING, None if mesh.idle else _read(zero, weights, stored))
         if unset:
@@ -209,7 +209,7 @@ class _MetaAttribute(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if any(isinstance(leaf, Tensor) and not leaf.is_meta for leaf in tree_leaves((args, kwargs))):
                 raise UsageError(
                     f"{cls.attribute} was made on the meta device, and has no values; register it as a buffer and "

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
 from phalanx.parallel.zero import ShardedModel
 from phalanx.runtime.buffers import overwrite
+from phalanx.runtime.torch_private import BatchNormBase
 
 _TURN = 128  # steps
 _CHUNK = 2**22  # elements
@@ -36,7 +36,7 @@ class ReplicaCheck:
         self._buffers = {
             "buffer " + f"{prefix}.{name}".lstrip("."): (module, name)
             for prefix, module in zero.registry.model.named_modules()
-            if not per_rank_buffers and not isinstance(module, _BatchNorm)  # which sync_batch_norm governs
+            if not per_rank_buffers and not isinstance(module, BatchNormBase)  # which sync_batch_norm governs
             for name, _ in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set
         }

@@ -2,12 +2,13 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+
+from phalanx.runtime.torch_private import NormBase, foreach_copy_
 
 
 class RunningStats:
     def __init__(self, model: nn.Module) -> None:
-        norms = [module for module in model.modules() if isinstance(module, _NormBase)]
+        norms = [module for module in model.modules() if isinstance(module, NormBase)]
         found = [
             statistic for norm in norms for statistic in (norm.running_mean, norm.running_var, norm.num_batches_tracked)
         ]
@@ -17,7 +18,7 @@ class RunningStats:
     @torch.no_grad()
     def keep(self) -> None:
         if self._statistics:
-            torch._foreach_copy_(self._kept, self._statistics)
+            foreach_copy_(self._kept, self._statistics)
 
     def restore(self) -> None:
         for statistic, kept in zip(self._statistics, self._kept, strict=True):

@@ -15,11 +15,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from phalanx.model.huggingface import passes_cache
 from phalanx.model.patching import Order, forward_in_graph, wrap_method
 from phalanx.runtime.mounts import file_system_of
+from phalanx.runtime.torch_private import (
+    current_function_mode,
+    default_inductor_cache,
+    guarding_module_hooks,
+    pop_mode_temporarily,
+)
 
 _SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse")
 
@@ -62,9 +67,9 @@ class Compiler:
         if self.needs_calls(module) or passes_cache(args, kwargs) or self.needs_casts(module, (args, kwargs)):
             return forward(*args, **kwargs)
         with ExitStack() as undo:
-            while type(_get_current_function_mode()).__module__.startswith("phalanx."):
-                undo.enter_context(_pop_mode_temporarily())
-            undo.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))  # or blocks lose hooks
+            while type(current_function_mode()).__module__.startswith("phalanx."):
+                undo.enter_context(pop_mode_temporarily())
+            undo.enter_context(guarding_module_hooks())  # or blocks lose hooks
             views = cache(lambda parameter: _Unview.apply(parameter.view_as(parameter)))  # ZeRO-3 all-gathers here
             for inner in module.modules():
                 parameters = {key: p for key, p in inner._parameters.items() if isinstance(p, nn.Parameter)}
@@ -83,9 +88,7 @@ def keep_cache_on_node() -> None:
 
     Ranks on many nodes that lock one folder there stall each other.
     """
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    default = default_cache_dir()
+    default = default_inductor_cache()
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default) == default:
         folders = (Path(folder) for folder in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"))
         writable = (folder for folder in folders if os.access(folder, os.W_OK))

@@ -16,6 +16,7 @@ from phalanx.errors import UsageError
 from phalanx.model.huggingface import is_hugging_face, passes_cache
 from phalanx.model.patching import Order, wrap_method
 from phalanx.runtime.device import host_copy_of
+from phalanx.runtime.torch_private import DisableTorchFunction
 
 
 @contextmanager
@@ -57,7 +58,7 @@ def _refuse_if_ambiguous(model: Any, forward: Callable[..., Any], /, *args: Any,
     positions = kwargs.get("position_ids")
     is_implicit = kwargs.get("use_cache") is None and kwargs.get("attention_mask") is None
     if is_implicit and type(positions) is Tensor and not passes_cache(args, kwargs):
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             on_cpu = host_copy_of(positions)
             is_packed = bool(((positions if on_cpu is None else on_cpu).diff() != 1).any())
         if is_packed and not model.is_gradient_checkpointing:  # which turns the cache off in one process too

@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, jit, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
 from phalanx.model.batch import map_leaves
 from phalanx.model.huggingface import is_hugging_face
+from phalanx.runtime.torch_private import ConvBase, NormBase
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_ONE_DTYPE_LAYERS = (nn.Linear, _ConvNd, nn.LayerNorm, nn.GroupNorm, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+_ONE_DTYPE_LAYERS = (nn.Linear, ConvBase, nn.LayerNorm, nn.GroupNorm, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 # What peft adds to the name of a parameter that it wraps.
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
@@ -28,7 +27,7 @@ def compute_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[nn.Parameter, t
             dtypes |= dict.fromkeys(_kept_in_fp32(part, dtype), torch.float32)
     for module in model.modules():
         # Torch's kernels want a norm's weights in the dtype of its running statistics.
-        if isinstance(module, _NormBase) and module.running_mean is not None:
+        if isinstance(module, NormBase) and module.running_mean is not None:
             dtypes |= dict.fromkeys(module.parameters(recurse=False), module.running_mean.dtype)
         # So does a spectral norm, of either kind, with its singular vectors.
         if isinstance(module, _ONE_DTYPE_LAYERS):

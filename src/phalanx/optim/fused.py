@@ -13,6 +13,7 @@ from torch import Tensor
 
 from phalanx.errors import warn
 from phalanx.runtime import native
+from phalanx.runtime.torch_private import foreach_copy_, foreach_mul_, fused_adam_, fused_adamw_
 
 _BATCH = {"cpu": 1 << 20, "cuda": 1 << 25}  # elements in one call of torch's update, which needs fp32 gradients
 
@@ -131,9 +132,9 @@ def _torch_update(batch: list[AdamSlice], settings: AdamSettings, grad_scale: fl
     # torch's own `grad_scale` argument would write the scaled values back into the gradient.
     grads = [part.grad.to(torch.float32, copy=grad_scale != 1) for part in batch]
     if grad_scale != 1:
-        torch._foreach_mul_(grads, grad_scale)
+        foreach_mul_(grads, grad_scale)
     steps = {step: torch.full((), step, dtype=torch.float32, device=device) for step in {part.step for part in batch}}
-    (torch._fused_adamw_ if settings.decoupled else torch._fused_adam_)(
+    (fused_adamw_ if settings.decoupled else fused_adam_)(
         [part.master for part in batch],
         grads,
         [part.exp_avg for part in batch],
@@ -150,4 +151,4 @@ def _torch_update(batch: list[AdamSlice], settings: AdamSettings, grad_scale: fl
     )
     for dtype in native.KERNEL_TYPES:  # one kernel serves a list only if its targets are of one type
         if pairs := [(part.copy, part.master) for part in batch if part.copy is not None and part.copy.dtype == dtype]:
-            torch._foreach_copy_([copy for copy, _ in pairs], [master for _, master in pairs])
+            foreach_copy_([copy for copy, _ in pairs], [master for _, master in pairs])

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils._pytree import tree_map_only
 
 from phalanx.errors import UsageError
 from phalanx.optim.probe import is_elementwise
+from phalanx.runtime.torch_private import tree_map_only
 
 _SHARED_SETTINGS = ("lr", "betas", "eps", "momentum", "weight_decay")
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable")  # the last three belong to the machine

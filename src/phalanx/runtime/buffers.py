@@ -9,6 +9,8 @@ import bisect
 import torch
 from torch import Tensor, UntypedStorage
 
+from phalanx.runtime.torch_private import storage_use_count
+
 
 class BufferPool:
     """Reuses scratch buffers on the CPU. On CUDA it keeps nothing, since torch's caching allocator is a better pool.
@@ -64,7 +66,7 @@ class BufferPool:
 
 def is_shared(tensor: Tensor) -> bool:
     """Whether any other tensor views its memory."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+    return storage_use_count(tensor.untyped_storage()._cdata) > 2
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -90,4 +92,4 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
 
 
 def _is_free(storage: UntypedStorage) -> bool:
-    return torch._C._storage_Use_Count(storage._cdata) == 1
+    return storage_use_count(storage._cdata) == 1

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from phalanx.errors import ConfigError
+from phalanx.runtime.torch_private import cpu_has_bf16
 
 HOST = torch.device("cpu")
 _PINNED_BYTES = 16 << 20  # the most that `upload` stages, since torch keeps pinned memory for the life of the process
@@ -39,7 +40,7 @@ def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     # Without these instructions a CPU emulates bf16, several times slower than it runs fp32.
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return cpu_has_bf16()
 
 
 def is_frugal(device: torch.device) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from phalanx.runtime import native
+from phalanx.runtime.torch_private import foreach_norm
 
 _SERIAL = 1 << 15  # torch sums this many elements on one thread
 
@@ -19,7 +20,7 @@ def sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
         return total
     if not all(tensor.is_cpu for tensor in tensors):
         wide = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
-        return total.add_(torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).double().square().sum())
+        return total.add_(torch.stack(foreach_norm(tensors, 2, dtype=wide)).double().square().sum())
     if native.serves(tensors[0].device) and all(tensor.dtype in native.KERNEL_TYPES for tensor in tensors):
         rows = [(*native.typed_address(tensor), tensor.numel()) for tensor in tensors]
         return total.fill_(native.extension.sum_of_squares(rows, torch.get_num_threads()))

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental import _config as shapes_config
 
 from phalanx.distributed.layout import even_run
 from phalanx.distributed.transports.single_rank import DONE
@@ -28,6 +27,7 @@ from phalanx.model.recompute import recomputers
 from phalanx.model.results import Loss
 from phalanx.parallel.tensor import TensorParallelModel, TensorPlan
 from phalanx.runtime.device import HOST
+from phalanx.runtime.torch_private import assuming_all_nonzero
 
 
 @dataclass
@@ -99,7 +99,7 @@ def _dry_run(
                     wrap_method(block, "forward", recomputing[block], undo, Order.RECOMPUTE)
             after = back if block is blocks[-1] else None
             wrap_method(block, "forward", partial(tracker.around, sections.get(block), after), undo, Order.ENTRY)
-        every_token_trains = shapes_config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]
+        every_token_trains = assuming_all_nonzero()
         for scope in (loss_fn.installed(), every_token_trains, meter):
             undo.enter_context(scope)
         undo.callback(setattr, torch, "autocast", torch.autocast)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from phalanx.finetune.planner.hardware import DeviceSpec
 from phalanx.model.fusion import causal_attention, rms_norm, rotate, swiglu
 from phalanx.model.fusion.attention.operator import attention
+from phalanx.runtime.torch_private import TorchDispatchMode, grouped_mm
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.addmm_.default, aten.bmm.default, aten.baddbmm.default)
@@ -139,7 +139,7 @@ class Kernels(TorchFunctionMode):
                 return _fused_attention(*args, **kwargs)
         elif func is functional.dropout and self._device.is_gpu and kwargs["training"] and kwargs["p"]:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
-        elif func is torch._grouped_mm:
+        elif func is grouped_mm:
             return _Experts.apply(args[0], args[1], self._meter, self._device)
         elif func is causal_attention:
             with self:  # it may call torch's

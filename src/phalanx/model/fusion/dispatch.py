@@ -11,6 +11,14 @@ from torch import Tensor
 from phalanx.errors import first_line, warn
 from phalanx.model.fusion.cuda_selftest import self_test
 from phalanx.runtime import native
+from phalanx.runtime.torch_private import (
+    DisableTorchFunction,
+    are_functorch_transforms_active,
+    init_amx,
+    is_any_autocast_enabled,
+    is_forward_ad_active,
+    is_legacy_batched_tensor,
+)
 
 
 def has_kernels() -> bool:
@@ -20,19 +28,19 @@ def has_kernels() -> bool:
 @cache
 def lacks_amx_build() -> bool:
     """Whether torch can use AMX and the extension was built without it. Torch then multiplies bf16 much faster."""
-    return "amx" not in native.extension.variants() and torch.cpu._init_amx()
+    return "amx" not in native.extension.variants() and init_amx()
 
 
 def are_plain(*tensors: Tensor) -> bool:
     """Whether the tensors are dense, not empty and of one dtype, and no tracer or transform must see the operations."""
     first = tensors[0]
     return (
-        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.autograd.forward_ad._current_level >= 0)
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_forward_ad_active())
         and all(type(t) is Tensor and t.layout == torch.strided and not t.is_nested and t.numel() for t in tensors)
         and all((t.dtype, t.device) == (first.dtype, first.device) for t in tensors)
         and not any(t.is_neg() or t._is_zerotensor() for t in tensors)  # whose memory is not their values
-        and not (torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active())
-        and not any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))  # as `is_grads_batched` makes them
+        and not (is_any_autocast_enabled() or are_functorch_transforms_active())
+        and not any(map(is_legacy_batched_tensor, tensors))  # as `is_grads_batched` makes them
     )
 
 
@@ -81,7 +89,7 @@ def _cuda_kernels(device: torch.device) -> ModuleType | None:
     try:
         from phalanx.model.fusion import cuda_kernels
 
-        with torch.cuda.device(device), torch._C.DisableTorchFunction():
+        with torch.cuda.device(device), DisableTorchFunction():
             self_test(cuda_kernels, device)
     except Exception as error:
         warn(f"the fused layers' Triton kernels fail here ({first_line(error)}); using torch's slower operations")

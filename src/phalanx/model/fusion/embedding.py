@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 
 from phalanx.model.patching import Order, wrap_method
+from phalanx.runtime.torch_private import DisableTorchFunction
 
 
 def use_sparse_gradients(model: nn.Module, undo: ExitStack) -> None:

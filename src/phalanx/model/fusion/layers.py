@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from phalanx.model.fusion.attention import AttentionBackend, DocumentMask, causal_attention
 from phalanx.model.fusion.dispatch import has_kernels, trial_values
@@ -25,6 +25,7 @@ from phalanx.model.fusion.rowwise import plain_rms_norm, plain_swiglu, rms_norm,
 from phalanx.model.huggingface import is_hugging_face
 from phalanx.model.patching import Order, has_own_forward, untraced, wrap_method
 from phalanx.runtime.native import KERNEL_TYPES
+from phalanx.runtime.torch_private import function_mode_stack, is_any_autocast_enabled
 
 _ATTENTION_NAMES = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
 _OWN_MODES = ("phalanx.", "torch.utils._device")
@@ -82,7 +83,7 @@ class Fusion:
 
     def wants_attention(self, model: nn.Module) -> bool:
         is_wanted = model.training or torch.is_grad_enabled() or self._is_validating
-        return is_wanted and self._may_fuse() and not torch._C._is_any_autocast_enabled()
+        return is_wanted and self._may_fuse() and not is_any_autocast_enabled()
 
     def choose(self, module: nn.Module, fused: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (module.training or torch.is_grad_enabled()) and self._may_fuse():
@@ -92,7 +93,7 @@ class Fusion:
     def _may_fuse(self) -> bool:
         if torch.compiler.is_compiling():
             return False
-        modules = (type(mode).__module__ for mode in _get_current_function_mode_stack())
+        modules = (type(mode).__module__ for mode in function_mode_stack())
         self._saw_foreign_mode |= not all(home.startswith(_OWN_MODES) for home in modules)
         return not self._saw_foreign_mode
 

@@ -10,6 +10,7 @@ from torch.overrides import wrap_torch_function
 from phalanx.model.fusion.dispatch import are_plain, has_kernels, lacks_amx_build
 from phalanx.model.linear import linear_backward
 from phalanx.runtime import native
+from phalanx.runtime.torch_private import dispatch_stack_depth, is_any_autocast_enabled
 
 _MIN_ELEMENTS = 256 * 256  # output elements per thread; with fewer, packing costs more than it gains
 
@@ -46,7 +47,7 @@ def traced_linear(layer: Any, x: Tensor) -> Tensor:
     """Replaces `nn.Linear.forward` under torch.compile, which keeps our kernel in its graph as a custom op."""
     weight, bias = layer.weight, layer.bias
     is_bf16 = all(each is None or each.dtype == torch.bfloat16 for each in (x, weight, bias))
-    if not is_bf16 or type(x) is not Tensor or x.dim() < 2 or torch._C._is_any_autocast_enabled():
+    if not is_bf16 or type(x) is not Tensor or x.dim() < 2 or is_any_autocast_enabled():
         return functional.linear(x, weight, bias)
     return _matmul(x.flatten(0, -2), weight.T, bias).unflatten(0, x.shape[:-1])
 
@@ -85,7 +86,7 @@ def _torch_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: 
 
 def _kernel_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     (rows, inner), columns, threads = left.shape, right.shape[1], torch.get_num_threads()
-    if rows * columns < _MIN_ELEMENTS * threads or torch._C._len_torch_dispatch_stack():  # as under FlopCounterMode
+    if rows * columns < _MIN_ELEMENTS * threads or dispatch_stack_depth():  # as under FlopCounterMode
         return _torch_matmul(left, right, bias, out)
     out = left.new_empty(rows, columns) if out is None else out
     assert out.shape == (rows, columns) and out.is_contiguous()

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
 from phalanx.model.fusion.dispatch import are_plain, backward_by_autograd, has_kernel, launch
+from phalanx.runtime.torch_private import assert_async
 
 _ROWS_PER_SUM = 64  # rows that add into one partial sum of the weight's gradient
 
@@ -48,7 +49,7 @@ def cross_entropy_(logits: Tensor, labels: Tensor, *, trains: bool) -> Tensor:
     are_valid = ((labels >= 0) & (labels < logits.shape[1])).all()
     message = f"a label is not among the head's {logits.shape[1]} classes"
     if not labels.is_cpu:
-        torch._assert_async(are_valid, message)  # as torch's own loss does on a GPU
+        assert_async(are_valid, message)  # as torch's own loss does on a GPU
     elif not are_valid:
         raise IndexError(message)
     assert logits.is_contiguous() and labels.shape == logits.shape[:1]

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
@@ -34,6 +33,7 @@ from phalanx.parallel.tensor.plan import TensorPlan
 from phalanx.parallel.tensor.styles import base_layer
 from phalanx.parallel.tensor.vocabulary import VocabShard
 from phalanx.runtime.device import seeded
+from phalanx.runtime.torch_private import DisableTorchFunction
 
 Call = Callable[..., Any]
 _SEQUENCE_DIM = 1

@@ -8,16 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from phalanx.distributed.layout import even_run
 from phalanx.errors import UsageError
 from phalanx.model.tensor_calls import METADATA, name_of, tensors_among
 from phalanx.parallel.tensor.collectives import gather_from_tp
 from phalanx.parallel.tensor.vocabulary import VocabParallelCrossEntropy, VocabShard
+from phalanx.runtime.torch_private import (
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    assert_async,
+    is_alias_of,
+    make_wrapper_subclass,
+    tree_map_only,
+)
 
 _ELEMENTWISE = frozenset("float to contiguous clone detach tanh mul div __mul__ __rmul__ __truediv__".split())  # noqa: SIM905
 
@@ -50,7 +56,7 @@ class VocabParallelLogits(Tensor):
                 return _cross_entropy(logits, args[1], kwargs["ignore_index"], kwargs["reduction"])
             if (local := _apply_locally(logits, name, function, args[1:], kwargs)) is not None:
                 result = cls.of(local, logits.vocabulary)
-                if torch._C._is_alias_of(local, logits.local):  # type: ignore[attr-defined]
+                if is_alias_of(local, logits.local):
                     result.viewed, result.take_view = logits, lambda full: function(full, *args[1:], **kwargs)
                 return result
         full_args, full_kwargs = tree_map_only(cls, cls._gather, (tuple(args), kwargs))
@@ -92,7 +98,7 @@ class _Wrap(torch.autograd.Function):
         ctx.shard_range = even_run(vocabulary.size, vocabulary.group.size, vocabulary.group.rank)
         ctx.misses_a_write = False
         shape = (*local.shape[:-1], vocabulary.size)
-        return Tensor._make_wrapper_subclass(VocabParallelLogits, shape, dtype=local.dtype, device=local.device)
+        return make_wrapper_subclass(VocabParallelLogits, shape, dtype=local.dtype, device=local.device)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
@@ -132,7 +138,7 @@ def _is_plain_loss(logits: Tensor, target: Tensor, **options: Any) -> bool:
 def _cross_entropy(logits: VocabParallelLogits, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
     vocabulary, ignored = logits.vocabulary, target == ignore_index
     valid = ignored | ((target >= 0) & (target < vocabulary.size))
-    torch._assert_async(valid.all(), "a target of the cross-entropy is outside the vocabulary")
+    assert_async(valid.all(), "a target of the cross-entropy is outside the vocabulary")
     losses = _CrossEntropy.apply(logits.local.float(), target, vocabulary)
     # `nll_loss` on one class applies the reduction, and leaves out the ignored positions.
     return functional.nll_loss(-losses, -ignored.long(), ignore_index=-1, reduction=reduction).to(logits.dtype)

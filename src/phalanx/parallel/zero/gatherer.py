@@ -14,7 +14,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import saved_tensors_hooks
 
 from phalanx.distributed import Work
@@ -26,6 +25,7 @@ from phalanx.parallel.zero.schedule import GATHER, RESIDENT_UNITS
 from phalanx.parallel.zero.scheduler import CollectiveScheduler
 from phalanx.runtime.device import call_on, current_stream, keep_for_current_stream
 from phalanx.runtime.storage import PendingFetch, Stores
+from phalanx.runtime.torch_private import are_functorch_transforms_active, temporarily_clear_interpreter_stack
 
 
 class _Read(torch.autograd.Function):
@@ -74,7 +74,7 @@ class Gatherer:
     def read(self, parameter: nn.Parameter) -> Tensor:
         unit, bucket, index = self._places[parameter]
         # To a transform of torch.func, a parameter that the function captures is a constant from outside.
-        with temporarily_clear_interpreter_stack() if torch._C._are_functorch_transforms_active() else nullcontext():
+        with temporarily_clear_interpreter_stack() if are_functorch_transforms_active() else nullcontext():
             return _Read.apply(parameter, self._units[unit][bucket].packing.whole(self._buffer(unit, bucket), index))
 
     def saving_references(self, save_other: Callable[[Tensor], Kept]) -> saved_tensors_hooks:

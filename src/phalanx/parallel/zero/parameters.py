@@ -10,14 +10,19 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunctionSubclass
 from torch.autograd.graph import get_gradient_edge
 from torch.optim.swa_utils import AveragedModel
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_map_only
 
 from phalanx.errors import ElsewhereError, UsageError
 from phalanx.model.tensor_calls import METADATA, name_of
+from phalanx.runtime.torch_private import (
+    DisableTorchFunctionSubclass,
+    make_subclass,
+    no_dispatch,
+    swap_tensor_impl,
+    throw_on_mutable_data_ptr,
+    tree_map_only,
+)
 
 _MOVED = "the engine owns this parameter's storage; set `device` and `precision` in its config, not on the model"
 NO_ACCUMULATION = "cannot have a post-accumulate hook, since the engine takes its gradient first; use register_hook"
@@ -189,8 +194,8 @@ class EmptyParameter(nn.Parameter):
     @classmethod
     def like(cls, parameter: Tensor, dtype: torch.dtype, device: torch.device, shape: Sequence[int]) -> Tensor:
         values = hollow(torch.empty(shape, device="meta"), dtype, device)
-        torch._C._set_throw_on_mutable_data_ptr(values)
-        return Tensor._make_subclass(cls, values, parameter.requires_grad)
+        throw_on_mutable_data_ptr(values)
+        return make_subclass(cls, values, parameter.requires_grad)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -202,7 +207,7 @@ def exchange(parameter: nn.Parameter, other: Tensor) -> None:
     """Swaps the two objects' tensors and classes. The parameter keeps its gradient hooks."""
     with DisableTorchFunctionSubclass():
         hooks = parameter._backward_hooks
-        torch._C._swap_tensor_impl(parameter, other)
+        swap_tensor_impl(parameter, other)
         parameter.__class__, other.__class__ = type(other), type(parameter)  # type: ignore[assignment]
         if hooks is not None:
             parameter._backward_hooks = hooks

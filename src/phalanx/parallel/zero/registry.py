@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunctionSubclass
 
 from phalanx.distributed.layout import TensorSplit
 from phalanx.errors import UsageError
@@ -22,6 +21,7 @@ from phalanx.parallel.zero.parameters import (
     hollow,
 )
 from phalanx.runtime.device import HOST
+from phalanx.runtime.torch_private import DisableTorchFunctionSubclass, has_python_dispatch
 
 
 class ParamRegistry:
@@ -263,7 +263,7 @@ def _point(parameter: nn.Parameter, values: Tensor) -> None:
 
 def _make_plain(parameter: nn.Parameter) -> None:
     """Turns a parameter back into an `nn.Parameter`, with a tensor that can be pointed at values."""
-    if torch._C._dispatch_keys(parameter).has(torch._C.DispatchKey.Python):
+    if has_python_dispatch(parameter):
         exchange(parameter, nn.Parameter(hollow(parameter, parameter.dtype, parameter.device), parameter.requires_grad))
     else:
         parameter.__class__ = nn.Parameter

@@ -1,11 +1,11 @@
 """Refuses, before anything is changed, a model that cannot be trained correctly."""
 
 from torch import Tensor, jit, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from phalanx.errors import UsageError
 from phalanx.parallel.zero.parameters import NO_ACCUMULATION, ManagedParameter
 from phalanx.parallel.zero.registry import ParamRegistry
+from phalanx.runtime.torch_private import BatchNormBase
 
 
 def check_model(model: nn.Module, stage: int) -> dict[str, str]:
@@ -57,7 +57,7 @@ def check_additions(registry: ParamRegistry, stage: int, *, is_split: bool) -> d
                 "was added after the model was split into a pipeline or for tensor parallelism; "
                 "add it frozen before building the engine, and unfreeze it when it should train"
             )
-        elif isinstance(owner, _BatchNorm):
+        elif isinstance(owner, BatchNormBase):
             complaint = (
                 "belongs to a new BatchNorm, which the ranks cannot synchronize; add it before building the engine"
             )

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd import Variable
-from torch.utils._pytree import tree_leaves
 
 from phalanx.errors import UsageError
 from phalanx.ps.broadcasts import broadcast_parameters
 from phalanx.ps.compression import Compression, Compressor
 from phalanx.ps.gradients import GradientAverager
+from phalanx.runtime.torch_private import tree_leaves
 
 
 class DistributedDataParallel(nn.Module):

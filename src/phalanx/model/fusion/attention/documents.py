@@ -5,9 +5,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from phalanx.runtime.device import upload
+from phalanx.runtime.torch_private import (
+    DisableTorchFunction,
+    disabled_torch_function,
+    make_wrapper_subclass,
+    maybe_mark_dynamic,
+    tree_map_only,
+)
 
 
 class DocumentMask(Tensor):
@@ -23,7 +29,7 @@ class DocumentMask(Tensor):
     is_packed: bool  # whether any sequence holds several documents
     _dense: list[Tensor]  # the dense mask once it is needed, shared with this mask's aliases
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @classmethod
     def of(
@@ -38,11 +44,11 @@ class DocumentMask(Tensor):
         """Builds a mask. Every multiple of `length` must be among the `bounds`: no document spans two sequences."""
         batch = bounds[-1] // length
         # Each pipeline stage makes its own, so there is nothing to replay.
-        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        with DisableTorchFunction(), torch.inference_mode(False):
             on_cpu = torch.tensor(bounds, dtype=torch.int32, device="cpu")
             parts = {"bounds": on_cpu, "cu_seqlens": upload(on_cpu.clone(), torch.device(device))}
             for part in parts.values():  # the compiler must not specialize on the number of documents
-                torch._dynamo.maybe_mark_dynamic(part, 0)
+                maybe_mark_dynamic(part, 0)
             settings = dtype, None if window is None or window >= length else window, len(bounds) > batch + 1
             return cls.__tensor_unflatten__(parts, settings, (batch, 1, length, length), None)
 
@@ -92,7 +98,7 @@ class DocumentMask(Tensor):
     def __tensor_unflatten__(parts: dict[str, Tensor], settings: Any, shape: Any, strides: Any) -> Any:
         dtype, window, is_packed = settings
         device = parts["cu_seqlens"].device
-        mask = Tensor._make_wrapper_subclass(DocumentMask, shape, strides, dtype=dtype, device=device)
+        mask = make_wrapper_subclass(DocumentMask, shape, strides, dtype=dtype, device=device)
         vars(mask).update(parts, window=window, is_packed=is_packed, _dense=[])
         return mask
 

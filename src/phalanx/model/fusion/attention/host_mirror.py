@@ -8,13 +8,12 @@ answers.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from phalanx.model.tensor_calls import name_of
 from phalanx.runtime.device import host_copy_of
+from phalanx.runtime.torch_private import DisableTorchFunction, tree_leaves, tree_map_only
 
 _ON_BOTH = frozenset(
     {"__getitem__", "expand", "diff", "cumsum", "max", "all", "add", "sub", "__eq__", "eq", "ne", "gt"}
@@ -42,7 +41,7 @@ class HostMirroredTensor(Tensor):
 
 def mirrored(tensor: Any) -> Any:
     """Mirrors a tensor that was uploaded from the CPU and has not changed since. Anything else is returned as it is."""
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         cpu_copy = host_copy_of(tensor) if type(tensor) is Tensor and not tensor.is_cpu else None
     return tensor if cpu_copy is None else _mirror(tensor, cpu_copy)
 
@@ -58,14 +57,14 @@ def to_cpu(tensor: Tensor) -> Tensor:
 
 
 def _mirror(tensor: Tensor, cpu_copy: Tensor) -> HostMirroredTensor:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         both = tensor.as_subclass(HostMirroredTensor)
         both._pair = tensor, cpu_copy, tensor._version
     return both
 
 
 def _is_current(tensor: Tensor) -> bool:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return isinstance(tensor, HostMirroredTensor) and tensor._pair[0]._version == tensor._pair[2]
 
 

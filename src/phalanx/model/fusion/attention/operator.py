@@ -12,6 +12,7 @@ from phalanx.model.fusion.attention.interface import AttentionInputs, AttentionO
 from phalanx.model.fusion.attention.kernels import choose_kernel, native_is_faster
 from phalanx.model.fusion.dispatch import are_plain, empty_heads
 from phalanx.runtime.native import KERNEL_TYPES
+from phalanx.runtime.torch_private import is_any_autocast_enabled
 
 
 def attention(
@@ -81,7 +82,7 @@ def _can_fuse(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether a kernel may run. A script that turns FlashAttention off, on the CPU too, may differentiate twice."""
     if query.dtype not in KERNEL_TYPES or not query.dtype == key.dtype == value.dtype:
         return False
-    if value.shape[-1] > query.shape[-1] or torch._C._is_any_autocast_enabled():
+    if value.shape[-1] > query.shape[-1] or is_any_autocast_enabled():
         return False
     return torch.compiler.is_compiling() or (are_plain(query, key, value) and torch.backends.cuda.flash_sdp_enabled())
 

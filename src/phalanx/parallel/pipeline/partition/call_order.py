@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from phalanx.model.huggingface import is_hugging_face
 from phalanx.model.tensor_calls import METADATA
@@ -23,6 +22,7 @@ from phalanx.parallel.pipeline.partition.split_points import on_pipe_split
 from phalanx.parallel.pipeline.replay.rng import global_rngs_seeded
 from phalanx.parallel.pipeline.replay.snapshot import preserve_variables
 from phalanx.parallel.pipeline.replay.variables import Variables
+from phalanx.runtime.torch_private import tree_leaves
 
 ModelPart = nn.Module | nn.Parameter | None  # None is a `pipe_split()` mark
 

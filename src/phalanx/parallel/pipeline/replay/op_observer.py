@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from phalanx.errors import UsageError
 from phalanx.model.tensor_calls import METADATA, name_of, tensors_among
+from phalanx.runtime.torch_private import DisableTorchFunction, is_alias_of, tree_map_only
 
-_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 _ASSIGNING = frozenset(
     f"__{name}__"
     for name in "set setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift".split()  # noqa: SIM905
@@ -64,7 +62,7 @@ class OpObserver(TorchFunctionMode):
         if tensors and (reason := self._why_read_only(tensors[0], name)):
             with DisableTorchFunction():
                 for tensor in created:
-                    if name in ("data", "detach") or _is_alias(tensor, tensors[0]):
+                    if name in ("data", "detach") or is_alias_of(tensor, tensors[0]):
                         self._read_only[tensor] = reason
         return result
 

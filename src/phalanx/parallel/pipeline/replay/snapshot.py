@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from phalanx.parallel.pipeline.replay.variables import ABSENT, REGISTRIES, Scope, Variables, slots_of
+from phalanx.runtime.torch_private import DisableTorchFunction
 
 ShouldEnter = Callable[[Any], bool]  # whether an object's attributes belong to a value
 
@@ -191,7 +192,7 @@ def _refill(container: Any, content: tuple[Any, ...]) -> None:
 
 def _generator_state(generator: Any) -> bytes:
     if isinstance(generator, torch.Generator):
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
         return pickle.dumps(generator.bit_generator.state)

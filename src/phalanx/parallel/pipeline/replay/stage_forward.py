@@ -17,9 +17,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 from torch.autograd.graph import saved_tensors_hooks
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode
 
 from phalanx.errors import ElsewhereError
 from phalanx.model.batch import map_leaves
@@ -31,6 +30,12 @@ from phalanx.parallel.pipeline.replay.rng import global_rng_digest
 from phalanx.parallel.pipeline.replay.snapshot import Snapshot, all_same
 from phalanx.parallel.pipeline.replay.values import PlaceholderTensor, ReplayEntry, ReplayLog, StageMessage, StageValues
 from phalanx.parallel.pipeline.replay.variables import Variables
+from phalanx.runtime.torch_private import (
+    DisableTorchFunction,
+    current_function_mode,
+    pop_mode_temporarily,
+    top_saved_tensors_hooks,
+)
 
 Call = Callable[..., Any]
 
@@ -113,8 +118,8 @@ class StageForward(TorchFunctionMode):
                 return forward(*args, **kwargs)
             if not is_opaque:
                 return self.compute(module, forward, args, kwargs)
-            on_top = _get_current_function_mode() is self  # a mode slows every call down
-            with self._opaque(), _pop_mode_temporarily() if on_top else nullcontext():
+            on_top = current_function_mode() is self  # a mode slows every call down
+            with self._opaque(), pop_mode_temporarily() if on_top else nullcontext():
                 result = self.compute(module, forward, args, kwargs)
         finally:
             self.stack.pop()
@@ -263,7 +268,7 @@ def _call_logged(stage_forward: "weakref.ref[StageForward]", forward: Call, /, *
 
 def _unlogged_saved_tensor_hooks() -> AbstractContextManager[Any]:
     """Keeps the engine's saved-tensor hooks out of the log, and from the placeholders that a custom function saves."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = top_saved_tensors_hooks(False)
     if hooks is None:
         return nullcontext()
 

@@ -9,11 +9,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from phalanx.errors import UsageError
 from phalanx.parallel.pipeline.replay.snapshot import find_item
 from phalanx.parallel.pipeline.replay.variables import ABSENT, Scope, Variables
+from phalanx.runtime.torch_private import tree_leaves
 
 _BINARY_OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
 _OTHER_USES = """bool int float complex index round trunc floor ceil neg pos abs invert eq ne lt le gt ge hash len iter

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from phalanx.runtime.buffers import bytes_to_read, overwrite
+from phalanx.runtime.torch_private import DisableTorchFunction
 
 
 class TensorValues:
@@ -18,7 +19,7 @@ class TensorValues:
     def keep(self, tensor: Any) -> None:
         """Copies a tensor if it can hold state. No parameter can, and nothing from a graph or from another stage."""
         if type(tensor) is Tensor and id(tensor) not in self._kept:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 if not (tensor.requires_grad or tensor.is_meta or tensor.is_quantized or tensor.is_nested):
                     self._kept[id(tensor)] = tensor, tensor.clone()
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 from torch.autograd.graph import saved_tensors_hooks
 
 from phalanx.errors import UsageError
@@ -23,6 +22,7 @@ from phalanx.parallel.pipeline.replay.stage_forward import Call, ReplayContext, 
 from phalanx.parallel.pipeline.replay.tensor_values import TensorValues
 from phalanx.parallel.pipeline.replay.values import StageMessage
 from phalanx.parallel.pipeline.replay.variables import ABSENT, package_of
+from phalanx.runtime.torch_private import DisableTorchFunction
 from phalanx.runtime.user_code import FRAMEWORKS
 
 _Leaves = dict[str, Any]  # of a variable, by path

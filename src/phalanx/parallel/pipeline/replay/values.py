@@ -14,9 +14,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from phalanx.errors import ElsewhereError, UsageError
+from phalanx.runtime.torch_private import (
+    DisableTorchFunction,
+    disabled_torch_function,
+    make_wrapper_subclass,
+    preserve_version_counter,
+    tree_leaves,
+)
 
 Route = tuple[str, int, str]  # a value's name, the stage that last wrote it, and its type and shape
 
@@ -65,11 +71,11 @@ class PlaceholderTensor(Tensor):
     """Has the shape and dtype of a value that another stage computed, and raises at any use."""
 
     route: Route
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        placeholder = next(a for a in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(a, cls))
+        placeholder = next(a for a in tree_leaves((args, kwargs)) if isinstance(a, cls))
         raise PlaceholderError(placeholder.route)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -141,7 +147,7 @@ class StageValues:
         name, shape, dtype, on_cpu, needs_gradient = description
         if name not in self._foreign:
             options = {"dtype": dtype, "device": "cpu" if on_cpu else self._device, "requires_grad": needs_gradient}
-            placeholder = Tensor._make_wrapper_subclass(PlaceholderTensor, shape, **options)
+            placeholder = make_wrapper_subclass(PlaceholderTensor, shape, **options)
             with DisableTorchFunction():
                 placeholder.route, self._foreign[name] = self.route(name, placeholder), placeholder
         return self._foreign[name]
@@ -164,7 +170,7 @@ class StageValues:
                         f"stage {self._stage} begins inside a custom autograd function or a reentrant checkpoint; "
                         "pass use_reentrant=False, or set activation_checkpointing in the engine's config instead"
                     )
-                with torch.autograd._unsafe_preserve_version_counter(self.received[name]):  # its values stay
+                with preserve_version_counter(self.received[name]):  # its values stay
                     self.received[name].detach_()
                     self._attach(name)
         for name, tensor in self._foreign.items():
