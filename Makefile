@@ -64,7 +64,7 @@ GPU_WORKERS ?= $(shell n=$$(($(CORES) / 2)); echo $$((n < 2 ? 0 : n > 8 ? 8 : n)
 
 test-gpu:
 	$(OFFLINE) $(ON_A_GPU) $(lastword $(OFFLINE)) -m pytest -m gpu -n $(GPU_WORKERS) \
-		$(shell grep -rl --include='test_*.py' mark.gpu tests)
+		$(shell grep -rl --include='test_*.py' -e mark.gpu -e mark.simulated_gpu tests)
 
 .PHONY: coverage-gpu
 coverage-gpu: .venv/installed

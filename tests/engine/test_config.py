@@ -52,6 +52,16 @@ def test_a_bad_setting_is_named(config, message):
     assert str(caught.value).startswith(message)
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [('timeout: "2e3"', "remove the quotes"), ("run_dir: ${HOME}/runs", r"^run_dir: .*'HOME'.*write \\\$\{ .*oc\.env")],
+)
+def test_a_quoted_number_or_a_shell_variable_gets_a_hint(tmp_path, line, message):
+    (path := tmp_path / "engine.yaml").write_text(line)
+    with pytest.raises(phalanx.ConfigError, match=message):
+        as_config(path)
+
+
 def test_all_bad_keys_are_reported_at_once():
     zero = {"stage": 2, "replica": 2, "offload_params": "disk", "offload_optimizer": "disk"}
     values = {"zero": zero, "precision": "int8", "tensor": {"plan": {"a": "up", "b": "down"}}, "timeot": 5}

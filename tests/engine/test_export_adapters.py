@@ -153,3 +153,16 @@ def test_an_adapter_that_transformers_added_starts_and_exports_too(tmp_path):
     assert not torch.allclose(base(**inputs).logits, logits, atol=1e-3)
     assert_close(reopened(base, tmp_path / "merged")(**inputs).logits, logits)
     assert_close(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(**inputs).logits, logits)
+
+
+@pytest.mark.parametrize("add", [peft.get_peft_model, lambda model, lora: peft.inject_adapter_in_model(lora, model)])
+def test_an_adapter_that_is_added_in_mid_run_is_exported_with_the_weights_trained_before(tmp_path, add):
+    model, (inputs, _) = llama(), Case(llama, token_batch).batches([3])[0]
+    base, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    with phalanx.Engine(model, optimizer, {"device": "cpu", "precision": "fp32"}) as engine:
+        engine.train_step(inputs)
+        add(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+        optimizer.add_param_group({"params": [p for p in model.parameters() if p.requires_grad]})
+        engine.train_step(inputs)
+        engine.export(tmp_path)
+    assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(**inputs).logits, model.eval()(**inputs).logits)

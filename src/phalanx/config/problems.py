@@ -1,6 +1,7 @@
 """Turns pydantic's errors into one message that names every bad key, with the key to use where there is one."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
 
@@ -11,6 +12,8 @@ from phalanx.errors import ConfigError
 
 NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 NO_BREAK_HINT = "the file has no-break spaces, as text from a web page may; type plain ones"
+
+_NUMBER_AS_TEXT = r"'-?[\d.]+([eE][-+]?\d+)?'"
 
 
 def config_error(problems: Sequence[str]) -> ConfigError:
@@ -55,7 +58,10 @@ def _complaint(detail: Mapping[str, Any], inner_keys: list[str]) -> str:
         return f"should hold keys and values, not {detail['input']!r}; its keys are {', '.join(inner_keys)}"
     if cause := detail.get("ctx", {}).get("error"):
         return str(cause)
-    return f"{detail['msg'].removeprefix('Input ')}, not {detail['input']!r}"
+    complaint = f"{detail['msg'].removeprefix('Input ')}, not {detail['input']!r}"
+    if detail["type"] in ("float_type", "int_type") and re.fullmatch(_NUMBER_AS_TEXT, repr(detail["input"])):
+        return f"{complaint} (remove the quotes)"
+    return complaint
 
 
 def _hint(section: str, name: str, known: list[str]) -> str:

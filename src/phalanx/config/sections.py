@@ -13,12 +13,12 @@ from typing import Any, Literal, Self, get_args, get_origin
 
 import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from phalanx.config.limits import MOST_CHARACTERS, require_few_references, require_shallow
 from phalanx.config.problems import NO_BREAK_HINT, NO_BREAK_SPACE, config_error, list_problems
-from phalanx.errors import ConfigError
+from phalanx.errors import ConfigError, first_line
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
@@ -134,6 +134,11 @@ def parse_settings(
             raise config_error(misread)
     except ConfigError:
         raise
+    except InterpolationKeyError as error:
+        raise ConfigError(
+            f"{error.full_key}: {first_line(error)}; ${{KEY}} stands for another key's value, so write \\${{ for the "
+            "text itself, or ${oc.env:NAME} for an environment variable"
+        ) from None
     except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError, RecursionError) as error:
         hints = [
             hint for pattern, hint in _HINTS.items() if isinstance(error, yaml.YAMLError) and re.search(pattern, text)

@@ -70,8 +70,10 @@ class OptimizerStep:
         report: list[Any] = [step.accumulator.report, reducer.unused, step.counted, step.backwards]
         report += [self.optimizers.settings, self._loaders.note_step(), reducer.used_copies]
         report.append(self._drift.report(self.steps + 1, step.micro_batches or step.backwards))
+        report.append(self._zero.hooks.nonlinear)
+        self._zero.hooks.nonlinear = None
         reports = self._mesh.sync.synchronize(f"the end of {step.call}", report)
-        metric_reports, unused, counted, backwards, settings, epochs, copies, writes = zip(*reports, strict=True)
+        metric_reports, unused, counted, backwards, settings, epochs, copies, writes, hooks = zip(*reports, strict=True)
         self._zero.require_whole()
         require_same_epochs(epochs)
         if odd := first_different(settings[: self._mesh.working]):
@@ -89,6 +91,8 @@ class OptimizerStep:
         if totals.true_counts is not None:
             return totals
         self._drift.check(writes)
+        if hooked := next(filter(None, hooks), None):
+            self._require_whole_gradient(step, totals, hooked)
         if totals.count and not any(unused):
             raise UsageError("the loss depends on no trainable parameter; is it detached, or is everything frozen?")
         if totals.count and math.isfinite(totals.squared_norm):
@@ -119,6 +123,15 @@ class OptimizerStep:
         return StepResult(
             loss=totals.loss, count=totals.count, grad_norm=norm, lr=lr, skipped=skipped, metrics=totals.metrics
         )
+
+    def _require_whole_gradient(self, step: StepState, totals: StepTotals, hooked: str) -> None:
+        """A nonlinear hook is right only if it saw what it would see in one process."""
+        is_split = self._mesh.data_size > 1 or (self.most_micro_batches > 1 and not step.manual)
+        if totals.count and (is_split or step.divisor != totals.denominator * self.loss_scale.value):
+            raise UsageError(
+                f"the gradient hook on {hooked} is not linear, and it sees only a scaled part of the step's gradient; "
+                "clip with clip_grad_norm, decay with the optimizer's weight_decay, or add a penalty to the loss"
+            )
 
     def state(self) -> dict[str, Any]:
         return {

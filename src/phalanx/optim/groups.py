@@ -2,7 +2,7 @@
 
 import inspect
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from phalanx.errors import UsageError
 from phalanx.optim.probe import is_elementwise
+from phalanx.optim.state_guard import HELD_STATE, StateGuard, plain_state
 from phalanx.runtime.torch_private import tree_map_only
 
 _SHARED_SETTINGS = ("lr", "betas", "eps", "momentum", "weight_decay")
@@ -25,6 +26,7 @@ class Optimizers:
         self.schedulers = _listed(scheduler)
         self._parameters, self._in_parts = set(parameters), in_parts
         self._probed: dict[Optimizer, int] = {}  # how many of its groups
+        self._guards: dict[Any, StateGuard] = {}
         for each in self.all:
             _check_optimizer(each)
         for each in self.schedulers:
@@ -53,8 +55,20 @@ class Optimizers:
     def members(self) -> set[Tensor]:
         return {p for optimizer in self.all for group in optimizer.param_groups for p in group["params"]}
 
+    def guard(self, optimizer: Any, holds_state: Callable[[], bool]) -> None:
+        optimizer.state = self._guards[optimizer] = StateGuard(optimizer.state, holds_state)
+
+    def unguard(self) -> None:
+        while self._guards:
+            optimizer, guard = self._guards.popitem()
+            optimizer.state = guard.plain
+
     def check_groups(self) -> None:
         """Validates the parameter groups. A script may add one at any time, so this runs before every step."""
+        for guarded, guard in self._guards.items():
+            if guarded.state is not guard:
+                guarded.state = guard
+                raise UsageError(HELD_STATE)
         seen: set[Tensor] = set()
         for optimizer in self.all:
             for number, group in enumerate(optimizer.param_groups):
@@ -76,7 +90,7 @@ class Optimizers:
         return {
             "outline": self._outline(names),
             "groups": [[_settings(group) for group in optimizer.param_groups] for optimizer in self.all],
-            "shared": [dict(optimizer.state) for optimizer in self.all],  # what belongs to no parameter
+            "shared": [dict(plain_state(optimizer)) for optimizer in self.all],  # what belongs to no parameter
             "schedulers": [_without_code(scheduler.state_dict()) for scheduler in self.schedulers],
         }
 
@@ -94,7 +108,7 @@ class Optimizers:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         for optimizer, groups, shared in zip(self.all, state["groups"], state["shared"], strict=True):
-            optimizer.state.update(shared)
+            plain_state(optimizer).update(shared)
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
                 group.update(settings)
         for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=True):

@@ -6,6 +6,7 @@ The optimizers stay live: their groups are read at every update. Their state liv
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from phalanx.optim.adam import AdamPass, adam_settings
 from phalanx.optim.fused import AdamSettings
 from phalanx.optim.groups import Optimizers, is_fused
 from phalanx.optim.probe import first_state
+from phalanx.optim.state_guard import plain_state
 from phalanx.runtime.storage import DiskStore, FlatBuffer, Stores
 
 
@@ -30,6 +32,7 @@ class Updater:
         self._hooks: list[Any] = []
         self._stepping = False
         for optimizer in optimizers.all:
+            optimizers.guard(optimizer, partial(self._holds_state, optimizer))
             self._hooks += [
                 optimizer.register_step_pre_hook(self._refuse_step),
                 optimizer.register_state_dict_pre_hook(_refuse_state_dict),
@@ -44,7 +47,7 @@ class Updater:
         for optimizer in self.optimizers.all:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
-                    state = optimizer.state.pop(parameter, None) or self._waiting.pop(parameter, None)
+                    state = plain_state(optimizer).pop(parameter, None) or self._waiting.pop(parameter, None)
                     shard, device = self._shards.get(parameter), self._stores.update_device
                     if state and shard and not shard.state:
                         self._keep_state(shard, _shard_state(shard, state, optimizer, group, device))
@@ -54,6 +57,7 @@ class Updater:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self.optimizers.unguard()
         self._rounds, self._shards, self._waiting = (), {}, {}
 
     @torch.no_grad()
@@ -98,6 +102,7 @@ class Updater:
                 setattr(owner, name, value)
 
             replace(self, "_stepping", True)
+            replace(optimizer, "state", plain_state(optimizer))
             replace(optimizer, "_optimizer_step_post_hooks", OrderedDict())
             for group in optimizer.param_groups:
                 restore.callback(group.__setitem__, "params", group["params"])
@@ -138,6 +143,10 @@ class Updater:
                     buffer = self._stores.optimizer.allocate(value.numel(), value.dtype)
                 buffer.put(value)
                 shard.state[key] = buffer
+
+    def _holds_state(self, optimizer: Optimizer) -> bool:
+        members = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        return any(self._shards[parameter].state for parameter in members if parameter in self._shards)
 
     def _refuse_step(self, *_: Any) -> None:
         if not self._stepping:

@@ -51,7 +51,7 @@ class AdapterExport:
         # peft loads any tensor of the base model that it finds in the adapter's file.
         changed = base & {*trained, *_running_statistics(bare), *(origin.lacking if origin else ())}
         self.files: dict[str, dict[str, LazyTensor]] = {}
-        for name in list(model.peft_config) if wrapped else model.active_adapters():
+        for name in list(model.peft_config) if wrapped else _active_adapters(model):
             picked = self._pick(name)
             tensors = {key: lazy(originals[tensor] if tensor.is_meta else tensor) for key, tensor in picked.items()}
             left_out = changed - {originals.get(tensor) for tensor in picked.values()}
@@ -70,7 +70,7 @@ class AdapterExport:
         if is_hugging_face(model, "PeftModel"):  # its files of weights, mostly empty, are then written over
             hollow = {name: torch.empty(0) if tensor.is_meta else tensor for name, tensor in self._values.items()}
             model.save_pretrained(str(folder), state_dict=hollow, save_embedding_layers=False)
-        elif len(active := model.active_adapters()) == 1:
+        elif len(active := _active_adapters(model)) == 1:
             model.peft_config[active[0]].save_pretrained(str(folder))
         else:
             raise UsageError(f"the model has {len(active)} active adapters, and a folder holds one; use set_adapter()")
@@ -88,13 +88,17 @@ class AdapterExport:
         return picked
 
     def _in_origin(self, name: str) -> str:
-        """Gives a tensor both its names, since peft does not translate between a composite model and its language
-        model.
-        """
+        """Returns a tensor's name in the composite model, since peft does not translate between the two."""
         for ours, theirs in self._renamed.items():
             if name.startswith(f"{ours}."):
                 return theirs + name.removeprefix(ours)
         return name
+
+
+def _active_adapters(model: nn.Module) -> list[str]:
+    """Asks the layers, since transformers' own method knows only the adapters that it added itself."""
+    layer: Any = next(module for module in model.modules() if is_hugging_face(module, "BaseTunerLayer"))
+    return list(layer.active_adapters)
 
 
 def _name_targets_in_full(path: Path, keys: Collection[str]) -> None:

@@ -14,7 +14,7 @@ from phalanx.checkpoint.hf.adapters import AdapterExport
 from phalanx.checkpoint.hf.key_mapping import match_keys, to_file_keys
 from phalanx.checkpoint.hf.merging import merged_state
 from phalanx.checkpoint.hf.origin import Origin
-from phalanx.checkpoint.hf.shadow_copies import twin
+from phalanx.checkpoint.hf.shadow_copies import has_adapters, twin
 from phalanx.checkpoint.lazy import LazyTensor
 from phalanx.errors import UsageError, some, warn
 from phalanx.model.huggingface import is_hugging_face
@@ -49,7 +49,11 @@ def plan_export(request: ExportRequest, lazy: ToLazy) -> ExportPlan:
         raise UsageError(f"{odd[0]} is no tensor, so safetensors cannot hold it; use engine.full_state_dict()")
     if request.merge:
         model, state, untie = merged_state(model, lazy)
-    elif is_hugging_face(model, "PeftModel") or getattr(model, "_hf_peft_config_loaded", False):
+    elif is_hugging_face(model, "PeftModel") or (is_hugging_face(model, "PreTrainedModel") and has_adapters(model)):
+        if not getattr(model, "peft_config", None):
+            raise UsageError(
+                "a part of this model has an adapter, with which from_pretrained cannot load it; pass merge=True"
+            )
         adapter = AdapterExport(model, entries, lazy, request.trained, request.origin)
         return ExportPlan(adapter.files, adapter.write_configs, is_whole_model=False)
     else:

@@ -19,7 +19,7 @@ from phalanx.parallel.zero.activation_offload import ActivationOffloader, Kept
 from phalanx.parallel.zero.bucket import Bucket
 from phalanx.parallel.zero.frozen import FrozenMaster
 from phalanx.parallel.zero.gatherer import Gatherer
-from phalanx.parallel.zero.grad_hooks import whole_gradients
+from phalanx.parallel.zero.grad_hooks import GradientHooks
 from phalanx.parallel.zero.native_reads import explaining_native_errors
 from phalanx.parallel.zero.reducer import Reducer
 from phalanx.parallel.zero.registry import ParamRegistry
@@ -52,6 +52,7 @@ class ShardedModel:
         self._gatherer: Gatherer | None = None
         self.offloader: ActivationOffloader | None = None
         self.scopes: list[Callable[[], AbstractContextManager[Any]]] = []  # around each forward and backward pass
+        self.hooks = GradientHooks(registry.splits)
         self._writing = False
         mesh.sync.add_flag("torn", lambda: self._writing)
 
@@ -125,7 +126,7 @@ class ShardedModel:
     @contextmanager
     def collecting(self, *, reduce: bool) -> Iterator[None]:
         self.reducer.hook(self.registry.displaced())
-        hooks = whole_gradients(self.registry.splits, self._joined)
+        hooks = self.hooks.wrapped(self.names, self._joined)
         # A recomputed forward saves tensors too.
         with hooks, self.scoped(), self.reducer.collecting(send=reduce), self._saving(None):
             yield
