@@ -82,3 +82,15 @@ def edit_the_state():
 
 def test_an_edit_of_the_optimizer_state_is_refused():
     run_ranks(2, edit_the_state)
+
+
+def test_a_script_that_also_steps_the_engines_scheduler_is_told(recwarn):
+    model, batch = MLP.model(), MLP.batches([6])[0]
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer := adamw(model.parameters()), 1)
+    with phalanx.Engine(model, optimizer, {"device": "cpu"}, loss_fn=MLP.loss_fn, scheduler=scheduler) as engine:
+        engine.train_step(*batch)
+        engine.train_step(*batch)
+        assert not recwarn
+        scheduler.step()
+        with pytest.warns(UserWarning, match="the engine also steps"):
+            engine.train_step(*batch)

@@ -56,7 +56,8 @@ _COUNTERPARTS = {
     "gradient_accumulation_steps": Counterpart(
         "batch_size",
         "the global batch size, which is per-device batch size x accumulation steps x data-parallel ranks; gradients "
-        "accumulate when a rank's share exceeds engine.micro_batch_size",
+        "accumulate when a rank's share exceeds engine.micro_batch_size. It counts packed sequences unless "
+        "data.packed is false",
     ),
     "num_train_epochs num_epochs": Counterpart("epochs", "a whole number"),
     "data_seed": Counterpart("seed", "one seed serves the data and the model"),

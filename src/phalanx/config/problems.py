@@ -13,6 +13,11 @@ from phalanx.errors import ConfigError
 NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 NO_BREAK_HINT = "the file has no-break spaces, as text from a web page may; type plain ones"
 
+_SCRIPT_HINTS = {
+    "batch_size": "pass the global batch size to engine.loader()",
+    "lr": "set it on your optimizer",
+    "gradient_accumulation_steps": "use micro_batch_size, and multiply the loader's batch_size by these steps",
+}
 _NUMBER_AS_TEXT = r"'-?[\d.]+([eE][-+]?\d+)?'"
 
 
@@ -74,6 +79,8 @@ def _hint(section: str, name: str, known: list[str]) -> str:
     if "." in name and f"{section}.{name}".removeprefix(".") in known:
         return f"a file nests its keys, as in {name.replace('.', ': {')}: ...{'}' * name.count('.')}"
     is_job = "engine" in known
+    if not (is_job or section) and name in _SCRIPT_HINTS:
+        return _SCRIPT_HINTS[name]
     misplaced = [key for key in known if key.endswith(f".{name}") or key == name]
     # `lora.r` stands for `lora_r`. Only at the top of a job is `stage` LLaMA-Factory's key, and not a misplaced one.
     for spelling in (f"{section}.{name}".lstrip(".").replace(".", "_"), name):

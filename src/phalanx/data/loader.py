@@ -55,7 +55,10 @@ class Loader:
         if not isinstance(batch_size, int) or batch_size < 1:
             raise UsageError(f"batch_size should be a positive number of samples, not {batch_size!r}")
         if clashing := {"sampler", "batch_sampler", "in_order"} & options.keys():
-            raise UsageError(f"engine.loader sets the order, so it takes no {min(clashing)}; use engine.batches")
+            raise UsageError(
+                f"engine.loader sets the order, so it takes no {min(clashing)}; replace a DistributedSampler with "
+                "shuffle=True, or pass a loader of your own to engine.batches"
+            )
         self.dataset, self.batch_size, self.epoch = dataset, batch_size, 0
         self.shuffle, self._seed, self._mesh = shuffle, _whole_number(seed), mesh
         self.on_batch: Callable[[Loader], object] = lambda _: None
@@ -79,8 +82,8 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         if self._pass and self._pass.saved_after_break:
             self._mesh.warn(
-                "a run that resumes from the last checkpoint finishes a loader's pass that this one left, and so takes "
-                "other samples; call loader.end_pass() before such a save"
+                "the last checkpoint was saved after a `break`, so a resumed run would finish that epoch, while this "
+                "run starts a new one; call loader.end_pass() before such a save"
             )
         rows = len(self.dataset)
         generator = torch.Generator().manual_seed(hash((self._seed, self.epoch)))

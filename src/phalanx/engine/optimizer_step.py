@@ -105,7 +105,7 @@ class OptimizerStep:
         scale = step.divisor / (totals.denominator * self.loss_scale.value) if totals.count else 0.0
         norm = math.sqrt(totals.squared_norm) * scale if totals.count else 0.0
         skipped, lr = not (totals.count and math.isfinite(norm)), self.optimizers.lr
-        if not skipped:  # first, so that a rank whose count has risen is either up to date or known to be torn
+        if not skipped:  # the write is marked before `steps` rises, so that an interrupted update is detected
             self._before_update()
             self._zero.prepare_write()
         self.steps += 1

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from phalanx.errors import UsageError
+from phalanx.errors import UsageError, warn
 from phalanx.optim.probe import is_elementwise
 from phalanx.optim.state_guard import HELD_STATE, StateGuard, plain_state
 from phalanx.runtime.torch_private import tree_map_only
@@ -26,6 +26,7 @@ class Optimizers:
         self.schedulers = _listed(scheduler)
         self._parameters, self._in_parts = set(parameters), in_parts
         self._probed: dict[Optimizer, int] = {}  # how many of its groups
+        self._scheduled: dict[int, int] = {}  # where the last update left each scheduler
         self._guards: dict[Any, StateGuard] = {}
         for each in self.all:
             _check_optimizer(each)
@@ -54,6 +55,17 @@ class Optimizers:
     @property
     def members(self) -> set[Tensor]:
         return {p for optimizer in self.all for group in optimizer.param_groups for p in group["params"]}
+
+    def step_schedulers(self) -> None:
+        for number, scheduler in enumerate(self.schedulers):
+            if number in self._scheduled and getattr(scheduler, "last_epoch", None) == self._scheduled[number] + 1:
+                warn(
+                    "the script steps a scheduler that the engine also steps after every update; remove that call, or "
+                    "do not give the scheduler to the engine"
+                )
+            scheduler.step()
+            if isinstance(position := getattr(scheduler, "last_epoch", None), int):
+                self._scheduled[number] = position
 
     def guard(self, optimizer: Any, holds_state: Callable[[], bool]) -> None:
         optimizer.state = self._guards[optimizer] = StateGuard(optimizer.state, holds_state)
@@ -111,6 +123,7 @@ class Optimizers:
             plain_state(optimizer).update(shared)
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
                 group.update(settings)
+        self._scheduled.clear()
         for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(saved)
 

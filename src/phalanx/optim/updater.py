@@ -83,8 +83,7 @@ class Updater:
         for optimizer in self.optimizers.all:  # only now are the new weights in the model
             for hook in list(optimizer._optimizer_step_post_hooks.values()):
                 hook(optimizer, (optimizer,), {})
-        for scheduler in self.optimizers.schedulers:
-            scheduler.step()
+        self.optimizers.step_schedulers()
 
     def _run_steps(self, optimizer: Optimizer, numbers: Mapping[Shard, int], grad_scale: float) -> None:
         """Calls the optimizer's own `step` on the master weights. Even with none, its hooks and scheduler see a step.

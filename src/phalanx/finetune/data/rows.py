@@ -85,6 +85,8 @@ def _files(source: str, split: str, splits: list[str]) -> tuple[list[str], list[
     files = [name for name, is_in in found.items() if is_in]
     if not files:
         rule = "no file in it is named so" if path.is_dir() else "a file's only split is train"
+        if type_of(Path(split)) in SUFFIXES:
+            rule += "; to validate on a file, put both files in the folder data.path, and name it without its suffix"
         raise DataError(f"{source}: " + (f"there is no split '{split}': {rule}" if found else "it holds no data files"))
     _require_distinct_and_readable(source, files, in_folder=path.is_dir())
     return files, unread

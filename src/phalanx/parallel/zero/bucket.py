@@ -6,7 +6,7 @@
 | 3     | shard        | this rank's shard |
 
 In fp32 the two are one buffer where their form and their store agree. A frozen bucket has only the compute copy,
-and `frozen.py` keeps what that would round.
+and `frozen.py` keeps the precision that the cast would lose.
 At stage 3 a GPU keeps no compute copy beside a master: each all-gather casts the master.
 """
 

@@ -32,6 +32,8 @@ def accumulate(total: Tensor, term: Tensor) -> None:
 
 
 class GradientSum:
+    """One bucket's reduced gradient in a step. `add` issues the collective."""
+
     def __init__(self, bucket: Bucket, stores: Stores) -> None:
         self.bucket, self._stores = bucket, stores
         self._device, self._offloaded = stores.device.place, stores.optimizer is not stores.device

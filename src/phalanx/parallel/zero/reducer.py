@@ -163,7 +163,8 @@ class Reducer:
         if self._arrivals is None:
             raise UsageError(
                 f"{gradients.bucket.packing.placements[index].names[0]} got a gradient outside its engine's backward; "
-                "call engine.backward(loss), and if this is another engine's loss, freeze the model for that pass"
+                "call engine.backward(loss) in place of loss.backward(), and if this is another engine's loss, freeze "
+                "the model for that pass"
             )
         if grads[0] is not None:  # autograd calls this on the stream on which the parameter was hooked
             call_on(self._stream, self._take, unit, gradients, index, grads[0])
