@@ -8,7 +8,9 @@ An opaque module is logged as one call. An inlined module, which holds a split p
 Python code on every later stage too, and the calls inside it are logged one by one.
 """
 
+import sys
 import weakref
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -25,10 +27,11 @@ from phalanx.model.batch import map_leaves
 from phalanx.model.tensor_calls import METADATA, name_of, tensors_among
 from phalanx.parallel.pipeline.partition.partitioner import Partition
 from phalanx.parallel.pipeline.partition.split_points import on_pipe_split
+from phalanx.parallel.pipeline.replay.matching import CallId, CallIdentifier, PendingCalls, ReplayEntry, call_site
 from phalanx.parallel.pipeline.replay.pickling import UnsendableError, dump, load
 from phalanx.parallel.pipeline.replay.rng import global_rng_digest
 from phalanx.parallel.pipeline.replay.snapshot import Snapshot, all_same
-from phalanx.parallel.pipeline.replay.values import PlaceholderTensor, ReplayEntry, ReplayLog, StageMessage, StageValues
+from phalanx.parallel.pipeline.replay.values import PlaceholderTensor, ReplayLog, StageMessage, StageValues
 from phalanx.parallel.pipeline.replay.variables import Variables
 from phalanx.runtime.torch_private import (
     DisableTorchFunction,
@@ -73,7 +76,9 @@ class StageForward(TorchFunctionMode):
         self.reached = 0  # the stage that the model's code is in
         self.stack = [context.model]  # the modules that it is in
         self.in_model = False
-        self._to_replay = [entry for log in self._earlier_logs for entry in log.entries][::-1]
+        self._to_replay = PendingCalls(entry for log in self._earlier_logs for entry in log.entries)
+        self._identifier = CallIdentifier(context.names, context.variables, self.values.name_of)
+        self._site = 0  # of the call of the inlined module that is running, with its string arguments
         self._replaying = True
         self._opaque_depth = 0  # while it is above 0, calls are not logged
 
@@ -109,9 +114,15 @@ class StageForward(TorchFunctionMode):
 
     def call_module(self, module: nn.Module, forward: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = self.context.names[module]
+        is_logged = not self._opaque_depth and (self._replaying or not self._is_last)
         is_opaque = not self._opaque_depth and name not in self.context.inlined
-        if is_opaque and self._replaying:
-            return self._replay(name, "")
+        call = self._identify(name, args, kwargs) if is_logged and is_opaque else None
+        if call and self._replaying:
+            return self._replay(self._to_replay.take(call) or self._raise_divergence(call))
+        outer_site = self._site
+        if is_logged and not is_opaque:
+            strings = sorted(value for value in (*args, *kwargs.values()) if type(value) is str)
+            self._site = call_site(sys._getframe(1), _SITE_BOUNDARIES, outer_site ^ zlib.crc32(repr(strings).encode()))
         self.stack.append(module)
         try:
             if self._replaying:
@@ -123,7 +134,9 @@ class StageForward(TorchFunctionMode):
                 result = self.compute(module, forward, args, kwargs)
         finally:
             self.stack.pop()
-        self._record(name, "", result)
+            self._site = outer_site
+        if call:
+            self._record(call, result)
         return result
 
     def compute(self, module: nn.Module, forward: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -151,17 +164,26 @@ class StageForward(TorchFunctionMode):
             return function(*args, **kwargs)
         if (name := name_of(function)) in METADATA and function.__name__ != "__set__":
             return function(*args, **kwargs)
-        arguments, label = (*args, *kwargs.values()), f"{self.current_module}:{name}".lstrip(":")
-        numbers = repr([value for value in arguments if isinstance(value, int | float)])
-        on_tensors = next(tensors_among(arguments), None) is not None
-        if self._replaying and (on_tensors or (self._to_replay and self._to_replay[-1].label == label)):
-            return self._replay(label, numbers)
+        label = f"{self.current_module}:{name}".lstrip(":")
+        on_tensors = next(tensors_among((*args, *kwargs.values())), None) is not None
+        call = self._identify(label, args, kwargs) if on_tensors or self._to_replay.has(label) else None
+        if call and self._replaying:
+            if entry := self._to_replay.take(call):
+                return self._replay(entry)
+            if on_tensors:
+                self._raise_divergence(call)
         result = function(*args, **kwargs)
         if on_tensors or next(tensors_among([result]), None) is not None:
+            call = call or self._identify(label, args, kwargs)
             if self._replaying:
-                self._raise_divergence(label)
-            self._record(label, numbers, None if name == "register_hook" else result)
+                self._raise_divergence(call)
+            self._record(call, None if name == "register_hook" else result)
         return result
+
+    def _identify(self, label: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallId:
+        site = call_site(sys._getframe(2), _SITE_BOUNDARIES, self._site)
+        with DisableTorchFunction():
+            return self._identifier.identify(label, args, kwargs, site)
 
     def _reachable(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         return [*self.context.variables.reachable_from(module), *args, *kwargs.values()]
@@ -177,6 +199,7 @@ class StageForward(TorchFunctionMode):
 
     def _call_model(self, *args: Any, **kwargs: Any) -> Any:
         partition = self.context.partition
+        self.values.number_inputs((args, kwargs))
         args, kwargs = map_leaves(self.values.take_input, (args, kwargs))
         buffers = [(m._buffers, dict(m._buffers)) for m in self.context.names if m._buffers and self.stage]
         if not self.stage:
@@ -204,8 +227,8 @@ class StageForward(TorchFunctionMode):
         return output
 
     def _begin(self) -> None:
-        if self._to_replay:
-            self._raise_divergence("the end")
+        if self._to_replay.first():
+            self._raise_divergence(None)
         self._check_rng()
         self._replaying = False
         with DisableTorchFunction():
@@ -225,29 +248,25 @@ class StageForward(TorchFunctionMode):
         with DisableTorchFunction():
             self.outputs = self.values.finish(self.log)
 
-    def _record(self, label: str, numbers: str, result: Any) -> None:
-        if self._is_last:
-            return
+    def _record(self, call: CallId, result: Any) -> None:
         try:
             with DisableTorchFunction():
-                pickled = dump(result, partial(self.values.describe, label))
+                pickled = dump(result, partial(self.values.describe, call.label))
         except UnsendableError as error:
-            raise ElsewhereError(f"the model cannot be split after {label}: {error}") from None
-        self.log.entries.append(ReplayEntry(label, numbers, pickled))
+            raise ElsewhereError(f"the model cannot be split after {call.label}: {error}") from None
+        self.log.entries.append(ReplayEntry(call, pickled))
 
-    def _replay(self, label: str, numbers: str) -> Any:
-        if not self._to_replay or self._to_replay[-1][:2] != (label, numbers):
-            self._raise_divergence(label, numbers)
+    def _replay(self, entry: ReplayEntry) -> Any:
         with DisableTorchFunction():
-            return load(self._to_replay.pop().result, self.values.build)
+            return load(entry.result, self.values.build)
 
-    def _raise_divergence(self, label: str, numbers: str = "") -> NoReturn:
-        logged = " ".join(self._to_replay[-1][:2]) if self._to_replay else "the end"
+    def _raise_divergence(self, call: CallId | None) -> NoReturn:
         raise ElsewhereError(
             f"{self.current_module or 'the model'} cannot be split, since its forward differs between ranks: stage "
-            f"{self.stage} came to {label} {numbers} where an earlier stage came to {logged}. It may not depend on "
-            "the rank, on an unseeded generator, on one that another thread draws from, or on what a later stage set "
-            "in an earlier forward"
+            f"{self.stage} came to {call or 'the end'} where an earlier stage came to "
+            f"{self._to_replay.first() or 'the end'}. It may not depend on the rank, on an unseeded generator, on one "
+            "that another thread draws from, or on what a later stage set in an earlier forward. If it iterates over "
+            "a set, whose order differs between processes, sort the set or start all ranks with PYTHONHASHSEED=0"
         )
 
     @contextmanager
@@ -257,6 +276,9 @@ class StageForward(TorchFunctionMode):
             yield
         finally:
             self._opaque_depth -= by
+
+
+_SITE_BOUNDARIES = (StageForward.call_module.__code__, StageForward._call_model.__code__)
 
 
 def _call_logged(stage_forward: "weakref.ref[StageForward]", forward: Call, /, *args: Any, **kwargs: Any) -> Any:

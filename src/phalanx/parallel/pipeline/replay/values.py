@@ -10,12 +10,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from phalanx.errors import ElsewhereError, UsageError
+from phalanx.parallel.pipeline.replay.matching import ReplayEntry
 from phalanx.runtime.torch_private import (
     DisableTorchFunction,
     disabled_torch_function,
@@ -38,14 +39,6 @@ class PlaceholderError(ElsewhereError):
         return (
             f"the value {display_name(self.route[0])} was computed by another pipeline stage, and is not on this rank"
         )
-
-
-class ReplayEntry(NamedTuple):
-    """Records one call of an opaque module, or one torch call between such modules."""
-
-    label: str
-    numbers: str  # its arguments that are plain numbers
-    result: bytes  # pickled, with names for its tensors
 
 
 @dataclass
@@ -119,7 +112,7 @@ class StageValues:
                     if name in message.needing_gradients:
                         self._attach(name)
         self._foreign = dict(self.received)  # with inputs and placeholders
-        self._names: dict[int, tuple[weakref.ref[Tensor], str]] = {}
+        self._names = {id(tensor): (weakref.ref(tensor), name) for name, tensor in self.received.items()}
         self._versions: dict[str, int] = {}
         self._counts: Counter[str] = Counter()
 
@@ -132,6 +125,21 @@ class StageValues:
     def is_foreign(self, value: Any) -> bool:
         return any(value is tensor for tensor in self._foreign.values())
 
+    def name_of(self, tensor: Tensor) -> str:
+        """Returns a tensor's name in the logs, or "" if it has none."""
+        known = self._names.get(id(tensor))
+        return known[1] if known is not None and known[0]() is tensor else ""
+
+    def number_inputs(self, inputs: Any) -> None:
+        """Numbers the inputs in the order of their keys, since ranks may have filled a dict in different orders."""
+        if isinstance(inputs, Tensor):
+            self.take_input(inputs)
+        elif isinstance(inputs, Mapping):
+            self.number_inputs([inputs[key] for key in sorted(inputs, key=str)])
+        elif isinstance(inputs, list | tuple):
+            for item in inputs:
+                self.number_inputs(item)
+
     def take_input(self, leaf: Any) -> Any:
         """Returns this rank's own copy of an input, unless an earlier stage has changed it in place."""
         if not isinstance(leaf, Tensor):
@@ -140,6 +148,7 @@ class StageValues:
         name = f"input#{number}@-1"
         if name in self._writers:
             return self.build((name, leaf.shape, leaf.dtype, leaf.is_cpu, leaf.requires_grad))
+        self._names[id(leaf)] = weakref.ref(leaf), name
         return self._foreign.setdefault(name, leaf)
 
     def build(self, description: Any) -> Tensor:
@@ -150,6 +159,7 @@ class StageValues:
             placeholder = make_wrapper_subclass(PlaceholderTensor, shape, **options)
             with DisableTorchFunction():
                 placeholder.route, self._foreign[name] = self.route(name, placeholder), placeholder
+            self._names[id(placeholder)] = weakref.ref(placeholder), name
         return self._foreign[name]
 
     def describe(self, label: str, tensor: Tensor) -> Any:
@@ -174,7 +184,6 @@ class StageValues:
                     self.received[name].detach_()
                     self._attach(name)
         for name, tensor in self._foreign.items():
-            self._names[id(tensor)] = weakref.ref(tensor), name
             if not tensor.is_inference():
                 self._versions[name] = tensor._version
 
