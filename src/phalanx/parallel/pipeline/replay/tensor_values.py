@@ -25,13 +25,14 @@ class TensorValues:
 
     def restore(self) -> set[int]:
         """Writes the copies back, and returns the ids of the tensors that had changed."""
-        changed = [(tensor, value) for tensor, value in self._kept.values() if not _equal(tensor, value)]
-        for tensor, value in changed:
-            overwrite(tensor, value.clone())
+        with DisableTorchFunction():  # a tracing run must not take this for the model's own use
+            changed = [(tensor, value) for tensor, value in self._kept.values() if not is_equal(tensor, value)]
+            for tensor, value in changed:
+                overwrite(tensor, value.clone())
         return {id(tensor) for tensor, _ in changed}
 
 
-def _equal(one: Tensor, other: Tensor) -> bool:
+def is_equal(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and torch.equal(_bytes(one), _bytes(other))
 
 

@@ -26,6 +26,7 @@ from phalanx.parallel.pipeline.replay.stage_forward import ReplayContext
 from phalanx.parallel.pipeline.replay.stage_states import StageStates
 from phalanx.parallel.pipeline.replay.staged_model import StagedModel
 from phalanx.parallel.pipeline.replay.variables import Variables
+from phalanx.parallel.pipeline.runtime.buffer_writes import BufferWrites, buffer_write_error
 from phalanx.parallel.pipeline.runtime.p2p import P2P
 from phalanx.parallel.pipeline.runtime.plan import PipelinePlan
 from phalanx.parallel.pipeline.runtime.runner import MicroBatchWork, ScheduleRunner, StageContext, StageFailure
@@ -107,6 +108,7 @@ class PipelineRuntime:
         self._traced: set[int] = set()  # signatures of calls
         self._warned: set[str] = set()
         self._evaluations = 0
+        self.refuses_buffer_writes = False  # whether a training step's micro-batches must leave the buffers alone
         self.schedule = plan.schedules[0] if len(plan.schedules) == 1 else "auto"  # of the last training step
 
     def keep_state(self) -> Callable[[], None]:
@@ -173,11 +175,19 @@ class PipelineRuntime:
         self._traced |= signatures.keys()
 
         rng_retries = _RNG_RETRIES
+        checks_buffers = self.refuses_buffer_writes and task.factor is not None and len(batches) > 1
+        model, stages = self._zero.registry.model, StageGraph(self.plan.ranks).stages_of(self._context.rank)
         while True:
             self._transmit(transmitted)
             restore_state, known = self._context.states.save(), self.dataflow.size
+            writes = (
+                BufferWrites(model, self.dataflow.writers, stages, is_new=bool(to_trace)) if checks_buffers else None
+            )
             runner = self._run_schedule(len(batches), task)
             reports, refusal = self._exchange_outcomes(call, runner)
+            if writes and self.dataflow.writers and not (reports or refusal):
+                changed = [name for each in self._mesh.headers.exchange(writes.changed(), what=call) for name in each]
+                refusal = StageFailure(buffer_write_error(changed[0], len(batches)), 0, None) if changed else None
             if not (reports or refusal):
                 if task.factor is not None:
                     transmitted.return_gradients()
