@@ -3,11 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
+import pytest
 import torch
 from odd_models import WIDTH, Three
 from test_dataflow import case_of
 from torch import nn
 
+import phalanx
 from support.parity import assert_close, check_parity, engine_for, sgd
 from support.ranks import run_ranks
 
@@ -71,3 +73,27 @@ def chosen_micro_batches():
 
 def test_a_buffer_that_one_submodule_changes_follows_gradient_accumulation():
     run_ranks(2, chosen_micro_batches)
+
+
+class Rewriting(Counter):
+    def forward(self, x):
+        return x + self.level.clamp_(min=0)
+
+
+def micro_batches_that_the_engine_chose():
+    for layer in LAYERS:
+        case = case_with(layer)
+        (batch,) = case.batches([4])
+        with engine_for(case, config={"pipeline": PIPELINE}) as engine:
+            before = engine.full_state_dict()
+            with pytest.raises(phalanx.UsageError, match=r"forward changes buffer a\.1\..*set micro_batch_size"):
+                engine.train_step(*batch)
+            assert_close(engine.full_state_dict(), before)
+            engine.train_step(micro_batches=[batch])
+        with engine_for(case, config={"pipeline": PIPELINE, "per_rank_buffers": True}) as engine:
+            engine.train_step(*batch)
+    check_parity(case_with(Rewriting), [{"config": {"pipeline": PIPELINE}}], rows=(4, 3))
+
+
+def test_a_buffer_may_not_change_once_for_each_micro_batch_unasked():
+    run_ranks(2, micro_batches_that_the_engine_chose)

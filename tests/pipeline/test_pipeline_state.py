@@ -188,7 +188,7 @@ class Awkward(nn.Linear):
 
 def awkward_state():
     case, batches = Case(lambda: nn.Sequential(nn.Linear(7, 7), Awkward()), None, F.mse_loss), MLP.batches([5])
-    with engine_for(case, config=piped()) as engine:
+    with engine_for(case, config=piped() | {"micro_batch_size": 1}) as engine:
         engine.train_step(*batches[0])
         engine.model[1].note = lambda: None
         with pytest.raises(phalanx.Error, match="exchange of buffers and extra state"):

@@ -191,7 +191,10 @@ class Engine:
         self, inputs: Any = None, target: Any = None, *, micro_batches: MicroBatches | None = None
     ) -> StepResult:
         """Runs forward, backward and one optimizer step on the samples of all ranks."""
-        self._norms.check_pipeline(splits_unasked=micro_batches is None and self.config.micro_batch_size is None)
+        splits_unasked = micro_batches is None and self.config.micro_batch_size is None
+        self._norms.check_pipeline(splits_unasked=splits_unasked)
+        if pipeline_runtime := self._open_parts().pipeline_runtime:
+            pipeline_runtime.refuses_buffer_writes = splits_unasked and not self.config.per_rank_buffers
         cut = partial(self._split, split_step, inputs, target, micro_batches)
         return self._stepped(self._executor(training=True).train(cut))
 
