@@ -1,13 +1,15 @@
 """Times the ranks' orders by the estimated costs, and finds a place for each `WeightBackward`.
 
-A micro-batch takes one path: forward through the stages, then back. Skips add no wait to it, since a message that skips
-is produced before the one that goes through the stages between.
+A micro-batch takes one path: forward through the stages, then back. A skip connection between stages adds no wait,
+since its message is produced before the one that goes through the stages between.
 """
 
 import heapq
 from collections import deque
 from collections.abc import Sequence
 
+from phalanx.parallel.pipeline.schedule.errors import ProgramError
+from phalanx.parallel.pipeline.schedule.formatting import describe
 from phalanx.parallel.pipeline.schedule.instructions import Forward, WeightBackward
 from phalanx.parallel.pipeline.schedule.interpreter import Compute
 from phalanx.parallel.pipeline.schedule.orders import RankOrder
@@ -74,4 +76,7 @@ def time_orders(orders: Sequence[RankOrder], graph: StageGraph, micro_batches: i
         heapq.heappush(free, (end, rank))
         if waiter := blocked.pop((work.micro_batch, hop + 1), None):
             heapq.heappush(free, waiter)
+    for rank, left in enumerate(pending):
+        if left:
+            raise ProgramError(f"the order deadlocks: rank {rank} waits for ever at the {describe(left[0])}")
     return timelines
