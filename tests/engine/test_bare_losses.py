@@ -262,8 +262,8 @@ def on_cuda():
     for name in ("sum over len", "clamped count", "scaled cross-entropy", "sum and mean"):
         case, config = Case(Mlp, masked_batch, LOSSES[name]), {"device": "cuda", "micro_batch_size": 2}
         with engine_for(case, transport="torch", config=config) as engine:
-            first, second = (share(batch, engine) for batch in case.batches([8, 8]))
-            engine.train_step(*first)
+            first, second = (share(batch, engine) for batch in case.batches([8 * engine.data_size, 8]))
+            engine.train_step(*first)  # with enough samples for the probes
             with warnings.catch_warnings(record=True) as waits:
                 warnings.simplefilter("always")
                 torch.cuda.set_sync_debug_mode("warn")

@@ -57,11 +57,7 @@ class MetricAccumulator:
     def total(self, reports: Collection[Mapping[str, Any]], squared_norm: Tensor | None) -> StepTotals:
         """Sums over the ranks. Collective; a rank without samples learns the metrics' names from the others."""
         for refusal in filter(None, (report["refusal"] for report in reports)):
-            raise UsageError(
-                f"the loss cannot be put together from the parts of a batch that is split over ranks or micro-batches, "
-                f"since it {refusal}. To compute it on each part by itself, return a pair (sum, count) from loss_fn, "
-                "such as (loss * len(output), len(output)), and keep samples that belong together in one micro-batch"
-            )
+            raise UsageError(refusal)
         names, keys, forms = (_joined(report[part] for report in reports) for part in ("metrics", "counts", "forms"))
         norm, nothing = self._zero if squared_norm is None else squared_norm, self._zero.expand(2)
         pairs = [*(self._metrics.get(name, nothing) for name in names), *(self._counts.get(k, nothing) for k in keys)]

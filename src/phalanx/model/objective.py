@@ -1,7 +1,7 @@
 """Runs the model on a micro-batch, and turns whatever the loss returns into its share of the step's loss."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,19 +12,20 @@ from torch.nn import functional
 
 from phalanx.errors import UsageError
 from phalanx.model.batch import MicroBatch, place, place_inputs, tensors_of, versions_of
+from phalanx.model.coupling import CouplingCheck
 from phalanx.model.huggingface import base_of, is_hugging_face
 from phalanx.model.losses import (
     Addend,
     GlobalBatch,
     Interpretation,
     Kind,
+    LossProber,
     LossTrace,
     ProbeRun,
+    Samples,
     Term,
     guess,
     is_torch_loss,
-    outline,
-    probe_loss,
     scalar,
     weigh,
 )
@@ -32,7 +33,11 @@ from phalanx.model.modes import eval_mode
 from phalanx.model.results import Loss
 
 Scope = Callable[[], AbstractContextManager[Any]]
-_MAX_PROBES = 4
+_REFUSAL = (
+    "the loss cannot be put together from the parts of a batch that is split over ranks or micro-batches, since it {}. "
+    "To compute it on each part by itself, return a pair (sum, count) from loss_fn, such as "
+    "(loss * len(output), len(output)), and keep samples that belong together in one micro-batch"
+)
 _ROUTER_LOSSES = ("aux_loss", "z_loss")  # how their names end in transformers' outputs
 
 
@@ -53,17 +58,26 @@ class Objective:
         *,
         around_trial: Scope = nullcontext,
         compiles: bool = False,
+        checks_coupling: bool = False,
     ) -> None:
-        """`around_trial` undoes the side effects of the calls that probe a loss on parts of a batch."""
+        """`around_trial` undoes the side effects of the calls that probe a loss or the model on parts of a batch.
+
+        With `checks_coupling`, a model that mixes the samples of a split batch is refused.
+        """
         self._compiled = torch.compile(_cross_entropy) if compiles else None
         self._around_loss, self._around_probe = around_loss, around_trial
         self._model, self.loss_fn, self._device, self._dtype = model, loss_fn, device, dtype
-        self._interpretations: dict[Any, list[Interpretation]] = {}
+        self._prober = LossProber(device, runs_model=loss_fn is None)
+        self._coupling: CouplingCheck | None = None
+        if checks_coupling and not is_hugging_face(base_of(model), "PreTrainedModel"):
+            self._coupling = CouplingCheck(model, self.output, device, around_trial, returns_loss=loss_fn is None)
         self._returns_pairs = self._runs_eagerly = False  # both describe `loss_fn`
 
     def output(self, inputs: Any, model: Callable[..., Any] | None = None) -> Any:
         """Runs the model on the inputs. `model`, such as a pipeline stage, is called in its place."""
         inputs, model = place_inputs(inputs, self._device, self._dtype), self._model if model is None else model
+        if self._coupling:
+            self._coupling.mark_as_samples(inputs)
         if isinstance(inputs, Mapping):
             return model(**inputs)
         return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
@@ -79,9 +93,21 @@ class Objective:
 
     def term(self, global_batch: GlobalBatch, batch: MicroBatch, model: Callable[..., Any] | None = None) -> Term:
         """Runs the model and the loss on a micro-batch. `model` is as for `output`."""
+        term = self._term(global_batch, batch, model)
+        if global_batch.is_split and self._coupling and self._coupling.refusal:
+            return replace(term, refusal=self._coupling.refusal)
+        return term
+
+    def _watching(self, global_batch: GlobalBatch, batch: MicroBatch, *, is_stage: bool) -> AbstractContextManager[Any]:
+        if self._coupling and global_batch.is_split and torch.is_grad_enabled():
+            return self._coupling.watching(batch, global_batch.step, is_stage=is_stage)
+        return nullcontext()
+
+    def _term(self, global_batch: GlobalBatch, batch: MicroBatch, model: Callable[..., Any] | None) -> Term:
         trace, probe = LossTrace(batch.rows, self._compiled), None
+        trace.is_part = global_batch.is_split
         has_own_loss = self.loss_fn is None or (isinstance(batch.inputs, Mapping) and "labels" in batch.inputs)
-        with self._around_loss():
+        with self._around_loss(), self._watching(global_batch, batch, is_stage=model is not None):
             if has_own_loss:
                 output = self._traced_output(batch.inputs, trace, model)
             else:
@@ -106,11 +132,13 @@ class Objective:
             if not (is_torch_loss(self.loss_fn) or trace.is_incomplete) and versions == versions_of(target):
                 probe = partial(self._probe_loss_fn, output, target)
         checked, run = _as_scalar_loss(loss), ProbeRun(loss, trace, batch.rows)
-        interpretation = self._interpret(run, probe if global_batch.is_split else None, global_batch.step)
+        interpretation = probe(run, global_batch.step) if probe and global_batch.is_split else guess(*run)
         if isinstance(batch.inputs, Mapping) and batch.inputs.get("num_items_in_batch") is not None:
             interpretation = replace(interpretation, lengths={})  # transformers' name for the count of the whole batch
         term = weigh(checked, interpretation.apply(*run), batch.rows, global_batch, self._device)
-        return replace(term, refusal=interpretation.refusal if global_batch.is_split else None)
+        if global_batch.is_split and interpretation.refusal:
+            return replace(term, refusal=_REFUSAL.format(interpretation.refusal))
+        return term
 
     def summed(self, loss: Loss) -> Term:
         count = scalar(loss.count, self._device)
@@ -170,47 +198,36 @@ class Objective:
             if count is not None:
                 trace.declare(loss, [Addend(Kind.MEAN, loss.reshape(()).float(), "model", count, follows_data=True)])
 
-    def _interpret(
-        self, run: ProbeRun, probe: Callable[[ProbeRun], Interpretation] | None, step: int
-    ) -> Interpretation:
-        """Interprets a traced loss. A probe makes the host wait, so it runs only at steps 0, 16, 512 and 16,384."""
-        if probe is None:
-            return guess(*run)
-        addends = run.trace.addends(run.loss)
-        key = outline(addends), run.samples % 2, step.bit_length() // 5
-        found = self._interpretations.setdefault(key, [])
-        # One odd micro-batch can fit an interpretation that overrules the trace, so that must hold for several.
-        if not found or (found[-1].overall and len(found) < _MAX_PROBES):
-            lacks_pairs = any(not addend.follows_data and addend.count == 0 for addend in addends)
-            if not (lacks_pairs or 0 < abs(run.loss.item()) < torch.inf):  # it would fit anything, or nothing
-                return found[-1] if found else guess(*run)
-            found.append(probe(run))
-        return found[-1]
+    def _probe_loss_fn(self, output: Any, target: Any, run: ProbeRun, step: int) -> Interpretation:
+        def compute(samples: Samples, trace: LossTrace) -> Any:
+            return self._traced_loss(samples.scalable, samples.fixed, trace)
 
-    def _probe_loss_fn(self, output: Any, target: Any, run: ProbeRun) -> Interpretation:
-        def compute(output: Any, target: Any, samples: int) -> ProbeRun:
-            trace = LossTrace(samples)
-            return ProbeRun(self._traced_loss(output, target, trace), trace, samples)
+        return self._prober.interpret(run, Samples(output, target, run.samples), compute, step, self._around_probe)
 
-        with self._around_probe():
-            return probe_loss(compute, run, output, target, self._device)
-
-    def _probe_model(self, batch: MicroBatch, run: ProbeRun) -> Interpretation:
+    def _probe_model(self, batch: MicroBatch, run: ProbeRun, step: int) -> Interpretation:
         """Probes a model's own loss. That runs the whole model again, so it is done only if the trace leaves doubt."""
         addends, inputs = run.trace.addends(run.loss), batch.inputs
         kinds = {addend.kind for addend in addends} - {Kind.FIXED}
-        if kinds == {Kind.MEAN} and not guess(*run).overall:
+        is_plain = kinds == {Kind.MEAN} and not guess(*run).overall and not run.trace.statistics_read
+        coupling = self._coupling if is_plain and self._coupling and self._coupling.unproven else None
+        if is_plain and not coupling:
             return guess(*run)
         labels = {"labels": inputs["labels"]} if isinstance(inputs, Mapping) and "labels" in inputs else {}
 
-        def compute(inputs: Any, labels: Any, samples: int) -> ProbeRun:
-            trace = LossTrace(samples)
-            return ProbeRun(
-                _own_loss(self._traced_output({**inputs, **labels} if labels else inputs, trace)), trace, samples
-            )
+        def compute(samples: Samples, trace: LossTrace) -> Any:
+            inputs = {**samples.scalable, **samples.fixed} if labels else samples.scalable
+            return _own_loss(self._traced_output(inputs, trace))
 
-        with self._around_probe(), eval_mode(self._model):
-            return probe_loss(compute, run, inputs, labels, self._device)
+        @contextmanager
+        def scope() -> Iterator[None]:
+            with self._around_probe(), eval_mode(self._model):
+                yield
+
+        found = self._prober.interpret(run, Samples(inputs, labels, run.samples), compute, step, scope)
+        if coupling:
+            coupling.settle(is_coupled=found.refusal is not None)
+            return guess(*run)
+        return found
 
     def _is_language_model(self) -> bool:
         return is_hugging_face(base_of(self._model), "GenerationMixin")

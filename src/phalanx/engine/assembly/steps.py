@@ -76,7 +76,14 @@ def build_objective(
     dtype, compiles = DTYPES[mesh.precision], plan.config.compile
     model, around_trial = plan.model, Rewind(plan.model, loss_fn, mesh.device).afterwards
     return Objective(
-        model, loss_fn, mesh.device, dtype, split.keeping_logits, around_trial=around_trial, compiles=compiles
+        model,
+        loss_fn,
+        mesh.device,
+        dtype,
+        split.keeping_logits,
+        around_trial=around_trial,
+        compiles=compiles,
+        checks_coupling=plan.config.sync_batch_norm and not plan.config.per_rank_buffers,
     )
 
 

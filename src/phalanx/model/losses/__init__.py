@@ -1,8 +1,9 @@
 """Finds out how the loss of a whole batch follows from the losses of its micro-batches."""
 
 from phalanx.model.losses.addends import Addend, Kind
-from phalanx.model.losses.interpretation import Interpretation, guess, outline
-from phalanx.model.losses.probe import ProbeRun, probe_loss
+from phalanx.model.losses.interpretation import Interpretation, guess
+from phalanx.model.losses.probe import ProbeRun, Samples
+from phalanx.model.losses.prober import LossProber
 from phalanx.model.losses.trace import LossTrace, is_torch_loss
 from phalanx.model.losses.weighting import GlobalBatch, Term, scalar, weigh
 
@@ -11,13 +12,13 @@ __all__ = [
     "GlobalBatch",
     "Interpretation",
     "Kind",
+    "LossProber",
     "LossTrace",
     "ProbeRun",
+    "Samples",
     "Term",
     "guess",
     "is_torch_loss",
-    "outline",
-    "probe_loss",
     "scalar",
     "weigh",
 ]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from phalanx.model.losses.addends import Addend, Addends, Kind, of_batch
@@ -29,9 +30,12 @@ class Interpretation:
         if addend.kind is not Kind.SUM or (number := self.lengths.get(call_site(addend))) is None:
             return addend
         count = abs(math.prod(addend.divisors) if number == "divisor" else 1 / addend.factor)
-        if not addend.count or (1 in addend.divisors and 0 in trace.numbers_read):  # as after `max(count, 1)`
-            count = 0
-        follows_data = addend.follows_data or not trace.numbers_read.isdisjoint(addend.divisors) or not count
+        if not addend.count:
+            return replace(addend, kind=Kind.MEAN, count=0, follows_data=True)
+        if 1 in addend.divisors and 0 in trace.numbers_read:  # `max(count, 1)` of no elements, or a true count of 1
+            has_elements = torch.as_tensor(addend.value) != 0
+            return replace(addend, kind=Kind.MEAN, count=has_elements * count, follows_data=True)
+        follows_data = addend.follows_data or not trace.numbers_read.isdisjoint(addend.divisors)
         return replace(addend, kind=Kind.MEAN, count=count, follows_data=follows_data)
 
 

@@ -1,14 +1,15 @@
 """Runs a loss on two parts of a batch and on both together, and finds the interpretation on which the three agree.
 
-That tells a length from a constant, and finds losses that couple samples in ways that a trace does not show. The first
-experiment uses the micro-batch and a scaled copy of it, so it keeps the script's groups of samples together. The second
-splits the micro-batch in two, so that the parts have different masks.
+That tells a length from a constant, and finds losses that couple samples in ways that a trace does not show. The
+experiments join the samples to altered copies of themselves, join the micro-batch to earlier ones, and split it in two.
+Only the last can separate a group of samples that the script keeps together.
 """
 
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ from phalanx.runtime.rng import generator_states
 
 _MAX_ELEMENTS = 2**25  # in the samples that are probed; two more copies of an LLM's logits would not fit
 _COUPLED = "is not the sum or the mean of what it gives on parts of a batch"
+_FEEDBACK = "depends on a sum or a mean over samples that it reads as a Python number or compares with a threshold"
+_DISTORTION = 1024.0
 
 
 class ProbeRun(NamedTuple):
@@ -30,64 +33,161 @@ class ProbeRun(NamedTuple):
     samples: int
 
 
-# Takes values that may be scaled, values that may not, and the number of samples.
-Compute = Callable[[Any, Any, int], ProbeRun]
+class Samples(NamedTuple):
+    """The arguments of a loss for some samples."""
+
+    scalable: Any  # values that a probe may alter, such as the model's output
+    fixed: Any  # those that it may not, such as the target
+    size: int
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in tensors_of([self.scalable, self.fixed]) if _has_samples(tensor)]
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.numel() for tensor in self.tensors)
+
+    def can_be_split(self, real: ProbeRun) -> bool:
+        return bool(self.tensors) and all(_can_be_split(tensor, real) for tensor in self.tensors)
+
+    def part(self, start: int, stop: int) -> "Samples":
+        def take(leaf: Any) -> Any:
+            if _has_samples(leaf):
+                each = len(leaf) // self.size
+                return leaf[start * each : stop * each]
+            return leaf[start:stop] if self._is_column(leaf) else leaf
+
+        return Samples(map_leaves(take, self.scalable), map_leaves(take, self.fixed), stop - start)
+
+    def altered(self, change: Callable[[Tensor], Tensor]) -> "Samples":
+        def alter(leaf: Any) -> Any:
+            return change(leaf) if _has_samples(leaf) and leaf.is_floating_point() else leaf
+
+        return self._replace(scalable=map_leaves(alter, self.scalable))
+
+    def after(self, *earlier: "Samples") -> "Samples":
+        """Returns a copy of the earlier samples followed by these. What has no samples is taken from these."""
+
+        def join(leaf: Any, *others: Any) -> Any:
+            if _has_samples(leaf):
+                return torch.cat([*others, leaf])
+            return [text for column in (*others, leaf) for text in column] if self._is_column(leaf) else leaf
+
+        scalable, fixed = map_leaves(join, [self.scalable, self.fixed], *([e.scalable, e.fixed] for e in earlier))
+        return Samples(scalable, fixed, self.size + sum(each.size for each in earlier))
+
+    def _is_column(self, leaf: Any) -> bool:
+        return isinstance(leaf, list | tuple) and len(leaf) == self.size
+
+
+# Runs the loss under the trace.
+Compute = Callable[[Samples, LossTrace], Tensor]
+_Experiment = tuple[ProbeRun | None, ProbeRun | None, ProbeRun | None]  # two parts, and both together
 
 
 @torch.no_grad()
-def probe_loss(compute: Compute, real: ProbeRun, scalable: Any, fixed: Any, device: torch.device) -> Interpretation:
-    """Interprets a loss by experiment. `real` is its run on the micro-batch that `scalable` and `fixed` hold."""
-    fallback, samples = guess(*real), real.samples
-    tensors = [tensor for tensor in tensors_of([scalable, fixed]) if _has_samples(tensor)]
-    if fallback.refusal == RATIOS or not tensors or not all(_can_be_split(tensor, real) for tensor in tensors):
+def probe_loss(
+    compute: Compute, real: ProbeRun, batch: Samples, earlier: Sequence[Samples], device: torch.device
+) -> Interpretation:
+    """Interprets a loss by experiment. `real` is its run on `batch`, and `earlier` are micro-batches before that."""
+    fallback = guess(*real)
+    if fallback.refusal == RATIOS or not batch.can_be_split(real):
         return fallback
-    fitting = _MAX_ELEMENTS * samples // max(sum(tensor.numel() for tensor in tensors), 1)
-    used = samples if fitting >= samples else fitting - fitting % 2
-    if not used or any(type(tensor) is not Tensor for tensor in tensors):  # such as logits that are split over ranks
-        return _probe_shapes(compute, real, scalable, fixed) or fallback
+    fitting = _MAX_ELEMENTS * batch.size // max(batch.elements, 1)
+    used = batch.size if fitting >= batch.size else fitting - fitting % 2
+    if not used or any(type(tensor) is not Tensor for tensor in batch.tensors):  # such as logits split over ranks
+        return _probe_shapes(compute, real, batch) or fallback
+    batch = batch.part(0, used)
+    pooled = _experiment(compute, real, batch, earlier, device) if earlier else None
+    return pooled or _experiment(compute, real, batch, (), device) or fallback
 
-    def run(*spans: tuple[int, int, float]) -> ProbeRun | None:
-        """Runs the loss on the concatenation of the spans, each a start, a stop and a scale. None if that fails."""
 
-        def take(leaf: Any, scales: bool) -> Any:
-            if _has_samples(leaf):
-                each = len(leaf) // samples
-                pieces = [(leaf[start * each : stop * each], scale) for start, stop, scale in spans]
-                return torch.cat([x * scale if scales and x.is_floating_point() else x for x, scale in pieces])
-            is_column = isinstance(leaf, list | tuple) and len(leaf) == samples
-            return [text for start, stop, _ in spans for text in leaf[start:stop]] if is_column else leaf
+def _run(compute: Compute, *parts: Samples, distortions: Mapping[str, float] | None = None) -> ProbeRun | None:
+    """Runs the loss on a copy of the parts, joined. Returns None if that fails."""
+    trace = LossTrace(size := sum(part.size for part in parts))
+    trace.distortions = distortions or {}
+    try:
+        loss = compute(parts[-1].after(*parts[:-1]), trace)
+    except (Exception, SystemExit):  # the script's code never promised to accept these samples
+        return None
+    return ProbeRun(loss, trace, size) if math.isfinite(loss) else None
 
-        parts = map_leaves(lambda leaf: take(leaf, True), scalable), map_leaves(lambda leaf: take(leaf, False), fixed)
-        try:
-            found = compute(*parts, sum(stop - start for start, stop, _ in spans))
-        except Exception:  # the script's code never promised to accept these samples
-            return None
-        return found if math.isfinite(found.loss) else None
 
+def _experiment(
+    compute: Compute, real: ProbeRun, batch: Samples, earlier: Sequence[Samples], device: torch.device
+) -> Interpretation | None:
+    """Returns the first interpretation that fits all experiments, or a refusal. None if the loss does not run."""
+    run, parts = partial(_run, compute), [*earlier, batch]
+    scaled = [part.altered(lambda tensor: tensor * 0.5) for part in parts]
     states = generator_states(device), random.getstate()
-    first, again = run((0, used, 1)), run((0, used, 1))
+    first, again = run(*parts), run(*parts)
     is_random = states != (generator_states(device), random.getstate())
-    second, both = run((0, used, 0.5)), run((0, used, 1), (0, used, 0.5))
+    second, both = run(*scaled), run(*parts, *scaled)
     if not (first and again and second and both):
-        return fallback
-    traced = Interpretation(lengths=_lengths(first, both))
-    problem = first_problem(real.trace.addends(real.loss))
+        return None
+    fallback, problem = guess(*real), first_problem(real.trace.addends(real.loss))
+    # A sum of nothing shows no growth in its count, so there the trace decides.
+    empty = {call_site(addend) for addend in of_batch(first.trace.addends(first.loss)) if addend.value == 0}
+    undecided = {site: number for site, number in fallback.lengths.items() if site in empty}
+    traced = Interpretation(lengths=undecided | _lengths(first, both))
     if is_random or not math.isclose(first.loss, again.loss, rel_tol=1e-6):
         return fallback if fallback.overall or problem else traced
-    experiments = [(first, second, both)]
-    is_opaque = any(addend.kind is Kind.UNKNOWN and not addend.problem for addend in real.trace.addends(real.loss))
-    middle = used // 2 if is_opaque else used // 4 * 2
-    left = run((0, middle, 1)) if middle else None
-    right = run((middle, used, 1)) if left else None
-    if left and right:
-        experiments.append((left, right, first))
+
+    own = run(batch) if earlier else first
+    experiments: list[_Experiment] = [(first, second, both), _halves(compute, real, batch, own)]
+    if earlier:
+        experiments.append((run(*earlier, batch.part(0, 0)), own, first))  # all with the scalars of `batch`
+    elif batch.size == 1:  # a second sample that predicts another class
+        rolled = batch.altered(lambda tensor: tensor.roll(1, -1))
+        experiments.append((first, run(rolled), run(batch, rolled)))
+    complete = [((left, right), whole) for left, right, whole in experiments if left and right and whole]
     for interpretation in _candidates(traced, problem, first, both):
-        if all(_fits(interpretation, parts, whole) for *parts, whole in experiments):
-            return interpretation
+        if all(_fits(interpretation, *experiment) for experiment in complete):
+            feeds_back = _feeds_statistic_back(compute, real, parts, first, both)
+            return Interpretation(refusal=_FEEDBACK) if feeds_back else interpretation
     return Interpretation(refusal=problem or _COUPLED)
 
 
-def _probe_shapes(compute: Compute, real: ProbeRun, scalable: Any, fixed: Any) -> Interpretation | None:
+def _halves(compute: Compute, real: ProbeRun, batch: Samples, whole: ProbeRun | None) -> _Experiment:
+    """Splits a micro-batch, if possible between pairs. One that is a single pair or triplet gives no experiment."""
+    is_opaque = any(addend.kind is Kind.UNKNOWN and not addend.problem for addend in real.trace.addends(real.loss))
+    middle = batch.size // 2 if is_opaque or batch.size < 4 else batch.size // 4 * 2
+    if not middle or not whole:
+        return None, None, None
+    left, right = _run(compute, batch.part(0, middle)), _run(compute, batch.part(middle, batch.size))
+    if (
+        left
+        and right
+        and batch.size < 4
+        and (_empty_reductions(left) & _empty_reductions(right)) - _empty_reductions(whole)
+    ):
+        return None, None, None
+    return left, right, whole
+
+
+def _empty_reductions(run: ProbeRun) -> set[str]:
+    return {addend.key for addend in of_batch(run.trace.addends(run.loss)) if addend.count == 0}
+
+
+def _feeds_statistic_back(
+    compute: Compute, real: ProbeRun, parts: Sequence[Samples], first: ProbeRun, doubled: ProbeRun
+) -> bool:
+    """Whether the loss changes if Python code sees other values of the batch's statistics.
+
+    Values alone cannot show that: `loss / loss.item()` is always 1, and a threshold may not have been crossed yet.
+    A call site that runs more often for more samples reads single samples, which is harmless.
+    """
+    reads, more = first.trace.scalars_read, doubled.trace.scalars_read
+    sites = [site for site in real.trace.statistics_read if reads[site] == more[site]]
+    for factor in (_DISTORTION, 1 / _DISTORTION) if sites else ():
+        run = _run(compute, *parts, distortions=dict.fromkeys(sites, factor))
+        if run and not math.isclose(run.loss, first.loss, rel_tol=1e-3, abs_tol=1e-6):
+            return True
+    return False
+
+
+def _probe_shapes(compute: Compute, real: ProbeRun, batch: Samples) -> Interpretation | None:
     """Probes on the meta device, which takes no memory and still tells a length from a constant."""
     addends = real.trace.addends(real.loss)
     if first_problem(addends) or guess(*real).overall or not any(addend.kind is Kind.SUM for addend in addends):
@@ -99,7 +199,9 @@ def _probe_shapes(compute: Compute, real: ProbeRun, scalable: Any, fixed: Any) -
                 return leaf
             return torch.empty(times * len(leaf), *leaf.shape[1:], dtype=leaf.dtype, device="meta")
 
-        return compute(map_leaves(on_meta, scalable), map_leaves(on_meta, fixed), times * real.samples)
+        trace = LossTrace(size := times * batch.size)
+        samples = Samples(map_leaves(on_meta, batch.scalable), map_leaves(on_meta, batch.fixed), size)
+        return ProbeRun(compute(samples, trace), trace, size)
 
     try:
         return Interpretation(lengths=_lengths(run(1), run(2)))

@@ -8,7 +8,7 @@ import sys
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 from itertools import islice
@@ -48,6 +48,9 @@ _OPERATIONS = {
 _MATMULS = frozenset(["matmul", "__matmul__", "mm", "cdist", "einsum", "linear"])
 _LENGTHS = frozenset(["__len__", "shape", "size", "numel", "nelement"])
 _READS = frozenset(["item", "__int__", "__float__"])
+_WAITS = _READS | {"__bool__", "tolist", "numpy", "unique", "bincount"}  # on a GPU, the host waits for these
+# The calls by which the value of a scalar can reach Python code.
+_DECISIONS = frozenset("item __float__ tolist lt le gt ge __lt__ __le__ __gt__ __ge__".split())  # noqa: SIM905
 
 
 class _TensorInfo(NamedTuple):
@@ -75,8 +78,13 @@ class LossTrace(TorchFunctionMode):
         self._call_counts: Counter[int] = Counter()
         self._compiled: list[tuple[Tensor, Any]] = []  # class losses inside compiled code, with their reductions
         self.follows_tensors = True  # else only scalars are followed, and all other tensors count as the batch's
+        self.is_part = True  # of a batch; then a count is not clamped, since the whole batch's would not be
         self.class_counts: list[Tensor | float] = []  # of the mean cross-entropies
         self.numbers_read: set[float] = set()  # from tensors, as by `.item()`
+        self.has_read_values = False  # of the batch, so that Python code may branch on them
+        self.scalars_read: Counter[str] = Counter()  # how often each call site read or compared a reduced scalar
+        self.statistics_read: set[str] = set()  # the call sites at which that was a statistic, such as a loss
+        self.distortions: Mapping[str, float] = {}  # a probe's factors for the statistics that these call sites see
         self.is_incomplete = False  # whether it saw activations that it was not given, or a collective
         self.has_read_batch_size = False  # or any size that may be that
         self.saw_compiled_code = False
@@ -119,16 +127,19 @@ class LossTrace(TorchFunctionMode):
             return result
         name = name_of(function)
         if name in METADATA:
-            self.has_read_batch_size |= name in _LENGTHS and (name != "size" or kwargs.get("dim", (*args, 0)[1]) == 0)
+            if name in _LENGTHS and (name != "size" or kwargs.get("dim", (*args, 0)[1]) == 0):
+                self._note_length(args[0])
             return function(*args, **kwargs)
+        if name in _WAITS:
+            self._note_read(name, args)
+        if name in _DECISIONS:
+            args = self._note_statistic(args)
         if name in CLASS_LOSSES and getattr(function, "__module__", None) == functional.__name__:
             return self._class_loss(name, function, args, kwargs)
-        operation, divided = _OPERATIONS.get(name.strip("_")), None
+        operation = _OPERATIONS.get(name.strip("_"))
         if operation and _are_scalars(args[:1] if operation == "same" else args, kwargs):
             return self._arithmetic(operation, name, function, args, kwargs)
-        if operation == "div" and self.follows_tensors and len(args) == 2 and _is_scalar(args[1]):
-            divided = as_count(self.addends(args[1]))
-            args = args if divided is None else (args[0], nonzero(args[1]))
+        args, divided = self._division_by_count(operation, args)
         result = function(*args, **kwargs)
         if _is_scalar(result) and (name.startswith("new_") or name.endswith("_like")):
             return result
@@ -140,6 +151,33 @@ class LossTrace(TorchFunctionMode):
             self.is_incomplete |= str(getattr(function, "__module__", "")).startswith("torch.distributed")
             self._follow(name, args[0] if name == "__setitem__" else result, args, kwargs, divided)
         return result
+
+    # Values that Python code sees
+
+    def _note_length(self, tensor: Tensor) -> None:
+        self.has_read_batch_size = True
+        info = self._find(tensor)
+        if info and info.origin & _SELECTED and tensor.dim():  # as in `len(mask.nonzero())`
+            self.numbers_read.update((len(tensor), tensor.numel()))
+
+    def _note_read(self, name: str, args: Sequence[Any]) -> None:
+        self.has_read_values = True
+        if name in ("numpy", "tolist") and args[0].is_cpu and args[0].dtype == torch.bool:  # a mask, to be counted
+            self.numbers_read.add(int(args[0].sum()))
+
+    def _note_statistic(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Records a read or a comparison of a mean, or of a sum that is not a count. Returns the call's arguments."""
+        for index, value in enumerate(args):
+            if not (_is_scalar(value) and value.is_floating_point() and self._is_reduced(value)):
+                continue
+            addends = of_batch(self.addends(value))
+            kinds, site = {addend.kind for addend in addends}, self._key().partition("#")[0]
+            if site in self.distortions:
+                return (*args[:index], value.float() * self.distortions[site], *args[index + 1 :])
+            if Kind.UNKNOWN not in kinds and (Kind.MEAN in kinds or needs_gradient(addends)):
+                self.statistics_read.add(site)
+            self.scalars_read[site] += 1
+        return args
 
     # Tensors
 
@@ -184,6 +222,19 @@ class LossTrace(TorchFunctionMode):
         for tensor in tensors_among([result]):
             self.has_16_bit_results |= tensor.dtype in (torch.bfloat16, torch.float16)
             self._infos[id(tensor)] = _TensorInfo(weakref.ref(tensor), origin, None, stacked, count, divisor)
+
+    def _division_by_count(self, operation: str | None, args: Sequence[Any]) -> tuple[Sequence[Any], Tensor | None]:
+        """Returns a call's arguments, and the count if it divides a tensor by one, as in `mask / mask.sum()`."""
+        if operation != "div" or not self.follows_tensors or len(args) != 2 or not _is_scalar(args[1]):
+            return args, None
+        count = as_count(self.addends(args[1]))
+        return (args, None) if count is None else ((args[0], self._denominator(args[1])), count)
+
+    def _denominator(self, count: Tensor) -> Tensor:
+        """Returns what to divide by in the place of a count. A few small weights may add up to less than its floor."""
+        if self.is_part and count.is_floating_point():
+            count = torch.as_tensor(algebra.total(self.addends(count))).to(count.dtype).reshape(count.shape)
+        return nonzero(count)
 
     def _selection(self, name: str, result: Any, args: Sequence[Any]) -> int:
         """Returns the flags that indexing or a matmul of the batch's tensors adds to the origin of its result."""
@@ -264,10 +315,11 @@ class LossTrace(TorchFunctionMode):
         tensors = list(tensors_among(args[:1] if operation == "same" else (*args, *kwargs.values())))
         # A micro-batch of one sample has such tensors too, and for these a sum or a mean is a reduction.
         if any(tensor.dim() and not self._is_reduced(tensor) and self._origin([tensor], {})[0] for tensor in tensors):
+            args, divided = self._division_by_count(operation, args)
             result = function(*args, **kwargs)
             if _is_scalar(result) and result.dim() == 0 and name in ("sum", "mean"):
                 return self._reduced(name, result, args, kwargs)
-            self._follow(name, result, args, kwargs, None)
+            self._follow(name, result, args, kwargs, divided)
             return result
         if not any(self._origin([tensor], {})[0] or self._is_reduced(tensor) for tensor in tensors):
             result = function(*args, **kwargs)
@@ -278,7 +330,7 @@ class LossTrace(TorchFunctionMode):
         addends = _calculate(operation, operands, args, kwargs)
         if operation == "div" and addends is not None and of_batch(operands[0]):
             if of_batch(operands[1]):
-                args = args[0], nonzero(args[1])
+                args = args[0], self._denominator(args[1])
             elif not isinstance(args[1], Tensor) and args[1] == 0:
                 args = args[0], 1
         result = function(*args, **kwargs)
