@@ -76,7 +76,7 @@ coverage-gpu: .venv/installed
 bench-gpu:
 	PYTHONPATH=src:tests$(if $(PYTHONPATH),:$(PYTHONPATH)) $(CHECKED_PYTHON) $(ON_A_GPU) $(CHECKED_PYTHON) benchmarks/gpu.py $(BENCH_ARGS)
 
-# docs/gpu.md describes these two targets and their variables.
+# docs/reference/gpu.md describes these two targets and their variables.
 .PHONY: gpu-wheels gpu-check
 WHEELS ?= gpu-wheels
 RESULTS ?= gpu-results

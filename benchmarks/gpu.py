@@ -1,4 +1,4 @@
-"""A step of `phalanx train` on CUDA against FSDP2 and plain PyTorch at their best. docs/gpu.md gives the method.
+"""A step of `phalanx train` on CUDA against FSDP2 and plain PyTorch at their best (see docs/reference/gpu.md).
 
 Usage: python benchmarks/gpu.py [BENCHMARK ...] [--rounds N] [--ranks N] [--tiny]
 

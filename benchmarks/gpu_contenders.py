@@ -11,16 +11,16 @@ from phalanx import Engine
 from phalanx.config import as_config
 from phalanx.config.sections import merged
 from phalanx.finetune.config import ENGINE_DEFAULTS, OptimizerConfig
-from phalanx.finetune.data.packing import Row, collate
+from phalanx.finetune.data.packing import PackedSequence, collate
 from phalanx.finetune.model.optimizers import build_optimizer
+from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import LossOptions
-from phalanx.finetune.tasks.sft.head import LogitTransform
 from phalanx.finetune.tasks.sft.task import SFTTask
 
 
 @dataclass(frozen=True)
 class Contender:
-    collate: Callable[[list[Row]], tuple[Any, ...]]  # the step's arguments, on the CPU; this is not timed
+    collate: Callable[[list[PackedSequence]], tuple[Any, ...]]  # the step's arguments, on the CPU; this is not timed
     step: Callable[..., tuple[float, float]]  # returns the loss and the gradient norm over all ranks
 
 

@@ -19,7 +19,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from phalanx.finetune.config import ENGINE_DEFAULTS
-from phalanx.finetune.data.packing import Row
+from phalanx.finetune.data.packing import PackedSequence
 
 _LOSS_CHUNKS = 4
 _IGNORED = -100  # the default of cross_entropy
@@ -41,7 +41,7 @@ def _varlen_attention(
 AttentionInterface.register("peer_varlen", _varlen_attention)
 
 
-def _flatten(rows: list[Row]) -> MicroBatch:
+def _flatten(rows: list[PackedSequence]) -> MicroBatch:
     """All documents in one sequence, without padding."""
     documents = [document.ids for row in rows for document in row]
     lengths = [len(ids) for ids in documents]
@@ -91,7 +91,7 @@ def _loop(model: nn.Module, workload: Workload, around: Callable[[bool], Abstrac
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, size = torch.optim.AdamW(trained, lr=workload.lr, fused=True), workload.micro_batch_size
 
-    def collate(rows: list[Row]) -> tuple[list[MicroBatch], int]:
+    def collate(rows: list[PackedSequence]) -> tuple[list[MicroBatch], int]:
         count = torch.tensor(sum(len(document) - 1 for row in rows for document in row))
         dist.all_reduce(count)
         return [_flatten(rows[start : start + size]) for start in range(0, len(rows), size)], int(count)

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from phalanx.finetune.config import LoraConfig
-from phalanx.finetune.data.packing import Row
+from phalanx.finetune.data.packing import PackedSequence
 from phalanx.finetune.data.tokens import Example
 
 
@@ -62,7 +62,7 @@ class Workload:
         options = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": lora.targets, "task_type": "CAUSAL_LM"}
         return peft.get_peft_model(model, peft.LoraConfig(**options))
 
-    def rows(self, step: int, rank: int) -> list[Row]:
+    def rows(self, step: int, rank: int) -> list[PackedSequence]:
         """A rank's sequences for a step. Every token is trained, so no contender can skip part of the head."""
         rng, count = np.random.default_rng([step, rank]), self.micro_batch_size * self.micro_batches
         widths = np.full(count, self.length)
@@ -81,7 +81,7 @@ class Workload:
         """Token frequencies are skewed, which gives the model something to learn."""
         return Example((MODELS[self.model]["vocab_size"] * rng.random(size) ** 6).astype(np.int64), np.arange(size) > 0)
 
-    def flops(self, rows: list[Row]) -> int:
+    def flops(self, rows: list[PackedSequence]) -> int:
         """The model FLOPs of forward and backward: 6 a weight and token, 4 if it is frozen, and causal attention."""
         sizes = MODELS[self.model]
         layers, hidden = sizes["num_hidden_layers"], sizes["hidden_size"]

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from phalanx.compat.deepspeed.optimizers import make_optimizer, make_scheduler
-from phalanx.compat.deepspeed_config import BATCH_KEYS, Choice, read_json, translate
+from phalanx.compat.deepspeed_config import BATCH_KEYS, TypeAndParams, read_json, translate
 from phalanx.compat.deepspeed_job import JobKeys
 from phalanx.compat.keys import leaves
 from phalanx.errors import ConfigError
@@ -54,7 +54,7 @@ def learning_rates(make):
 @pytest.mark.parametrize(("name", "options", "expected"), SCHEDULES)
 def test_schedules(name, options, expected):
     expected = pytest.approx(expected, abs=1e-5)
-    assert learning_rates(lambda optimizer: make_scheduler(Choice(name, options), optimizer)) == expected
+    assert learning_rates(lambda optimizer: make_scheduler(TypeAndParams(name, options), optimizer)) == expected
 
 
 @pytest.mark.deepspeed
@@ -75,7 +75,7 @@ def test_those_are_real_deepspeeds_learning_rates(monkeypatch):
             "decay_mom_rate": 0.01,
         }
         ours, theirs = (torch.optim.Adam(torch.nn.Linear(1, 1).parameters()) for _ in range(2))
-        schedulers = make_scheduler(Choice("OneCycle", options), ours), lr_schedules.OneCycle(theirs, **options)
+        schedulers = make_scheduler(TypeAndParams("OneCycle", options), ours), lr_schedules.OneCycle(theirs, **options)
         for _ in range(20):
             found, expected = ([each.param_groups[0]["lr"], *each.param_groups[0]["betas"]] for each in (ours, theirs))
             assert found == pytest.approx(expected)

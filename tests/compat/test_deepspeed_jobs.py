@@ -20,7 +20,7 @@ from phalanx.compat.deepspeed import optimizers
 from phalanx.compat.keys import leaves, nested
 from phalanx.config import Config
 from phalanx.errors import ConfigError
-from phalanx.finetune.schedule import rate_factor
+from phalanx.finetune.schedule import lr_factor
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "deepspeed"
 TOTAL, MICRO, ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -104,7 +104,7 @@ def test_a_decays_own_peak_is_said_unless_the_job_has_a_learning_rate():
 
 def test_a_learning_rate_without_a_scheduler_has_no_warm_up_unless_the_job_asks():
     values = {TOTAL: 4, "optimizer": {"type": "Adam", "params": {"lr": 0.1}}}
-    assert rate_factor(assert_round_trip(values).schedule, 1000, 0) == 1
+    assert lr_factor(assert_round_trip(values).schedule, 1000, 0) == 1
     assert opened(values, "schedule.warmup_steps=5").job.schedule.warmup_steps == 5
     values["optimizer"]["params"]["lr"] = "auto"
     assert opened(values).job.schedule.warmup_steps == "auto"
@@ -222,7 +222,7 @@ def test_every_step_has_deepspeeds_learning_rate(module):
             optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.5)
             scheduler = getattr(module(), name)(optimizer, **common, **options)
             expected = [(optimizer.param_groups[0]["lr"], scheduler.step())[0] for _ in range(12)]
-            assert [job.optimizer.lr * rate_factor(job.schedule, 12, done) for done in range(12)] == pytest.approx(
+            assert [job.optimizer.lr * lr_factor(job.schedule, 12, done) for done in range(12)] == pytest.approx(
                 expected
             )
 

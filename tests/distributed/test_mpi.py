@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import phalanx
 from phalanx import cli, distributed
 from phalanx.cli.launch.flags import Flags
-from phalanx.cli.launch.launcher import place_launch
+from phalanx.cli.launch.launcher import plan_launch
 from phalanx.cli.launch.nodes import Nodes
 from phalanx.errors import ConfigError
 from phalanx.runtime.mpi import current_mpi_task
@@ -109,9 +109,9 @@ def test_the_innermost_launcher_counts(export):
 def test_a_launcher_under_mpirun_needs_one_task_a_node(export):
     export(variables("Open MPI", 1, 2, 1, 2))
     with pytest.raises(ConfigError, match="inside each of the tasks that mpirun started on one node"):
-        place_launch(Flags(nproc="8"), "--nproc", "remove it")
+        plan_launch(Flags(nproc="8"), "--nproc", "remove it")
     export(variables("Open MPI", 1, 2, 0, 1), MASTER_ADDR="n1")
-    assert place_launch(Flags(nproc="8"), "--nproc", "remove it") == (8, Nodes(2, 1, "n1", 29500, "a job of 2 nodes"))
+    assert plan_launch(Flags(nproc="8"), "--nproc", "remove it") == (8, Nodes(2, 1, "n1", 29500, "a job of 2 nodes"))
 
 
 def launched_by(*arguments):

@@ -16,7 +16,7 @@ from phalanx.errors import UsageError
 from phalanx.runtime import native
 from phalanx.runtime.buffers import BufferPool
 from phalanx.runtime.device import pick_device
-from support.cards import on_gpus
+from support.gpus import on_gpus
 from support.ranks import run_ranks
 from support.strict import strict_transport
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import phalanx
 from phalanx import distributed
 from phalanx.cli.launch.flags import Flags
-from phalanx.cli.launch.launcher import place_launch
+from phalanx.cli.launch.launcher import plan_launch
 from phalanx.cli.launch.nodes import Nodes
 from phalanx.distributed.slurm import current_step, first_node, seconds_left
 from phalanx.distributed.store import serve_store
@@ -53,8 +53,8 @@ def test_the_first_node_of_a_compressed_list(nodes, first):
 def test_a_task_knows_its_place_and_steps_get_ports_of_their_own(export):
     export(task_variables(5, [2, 2, 2, 1], "n[1-4]"))
     step = current_step()
-    assert (step.rank, step.size, step.host, step.local_rank) == (5, 7, 2, 1)
-    assert (step.tasks_by_host, step.address) == ((2, 2, 2, 1), "n1")
+    assert (step.rank, step.size, step.node_rank, step.local_rank) == (5, 7, 2, 1)
+    assert (step.tasks_per_node, step.address) == ((2, 2, 2, 1), "n1")
     ports = set()
     for job in range(67_000_000, 67_000_020):
         for number in range(20):
@@ -68,7 +68,7 @@ def test_a_task_knows_its_place_and_steps_get_ports_of_their_own(export):
 def test_hazard_23_a_batch_script_and_sruns_shell_wait_for_no_one(export):
     export(batch_variables([4, 4], "n[1-2]"))
     assert distributed.join_world(1) == distributed.World(0, 1, 0, 1)
-    assert place_launch(Flags(nproc="4"), "--nproc", "remove it") == (4, Nodes())
+    assert plan_launch(Flags(nproc="4"), "--nproc", "remove it") == (4, Nodes())
     export(task_variables(0, [4]) | {"SLURM_PTY_PORT": 1, "SLURM_TASK_PID": os.getpgrp() + 1})
     assert distributed.join_world(1) == distributed.World(0, 1, 0, 1)
     export({"SLURM_TASK_PID": os.getpgrp()})
@@ -86,11 +86,11 @@ def test_hazard_23_a_task_takes_the_gpu_that_it_sees(gpus, chosen, monkeypatch):
 def test_hazard_23_nproc_needs_one_task_a_node(export):
     export(task_variables(2, [2, 1], "n[1-2]"))  # the task that is alone on its node is refused too
     with pytest.raises(ConfigError, match=r"inside each of the 2 tasks .* --ntasks-per-node=1"):
-        place_launch(Flags(nproc="8"), "--nproc", "remove it")
+        plan_launch(Flags(nproc="8"), "--nproc", "remove it")
     export(task_variables(2, [1, 1, 1], "n[1-3]"))
     nodes = Nodes(3, 2, "n1", current_step().port, "Slurm step 4711.0 of 3 nodes")
-    assert place_launch(Flags(nproc="8"), "--nproc", "remove it") == (8, nodes)
-    assert place_launch(Flags(standalone=True), "--nproc", "remove it") == (1, Nodes())
+    assert plan_launch(Flags(nproc="8"), "--nproc", "remove it") == (8, nodes)
+    assert plan_launch(Flags(standalone=True), "--nproc", "remove it") == (1, Nodes())
 
 
 @pytest.mark.parametrize(
@@ -114,9 +114,9 @@ def test_a_step_that_slurm_does_not_describe_is_launched_by_its_flags(export):
         mock.patch("phalanx.distributed.slurm.current_step") as step,
     ):
         step.side_effect = ConfigError("give `phalanx run` its nodes")
-        assert place_launch(flags, "--nproc", "remove it") == (2, Nodes())
+        assert plan_launch(flags, "--nproc", "remove it") == (2, Nodes())
         with pytest.raises(ConfigError, match="its nodes"):
-            place_launch(Flags(nproc="2"), "--nproc", "remove it")
+            plan_launch(Flags(nproc="2"), "--nproc", "remove it")
 
 
 def as_task(variables, function, answers):

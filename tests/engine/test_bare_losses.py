@@ -11,7 +11,7 @@ from torch import nn
 
 import phalanx
 from phalanx.model.losses import probe
-from support.cards import on_gpus
+from support.gpus import on_gpus
 from support.models import CASES, Case, Mlp, mlp_batch
 from support.parity import assert_close, assert_same_history, check_parity, engine_for, history_of, share, train_plain
 from support.ranks import run_ranks

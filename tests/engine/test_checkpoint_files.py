@@ -339,7 +339,7 @@ def test_a_file_larger_than_memory_loads(saved, tmp_path):
     file.write_bytes(len(header).to_bytes(8, "little") + header + stored[end:])
     os.truncate(file, file.stat().st_size + hole)
     with mock.patch.object(loading, "read_index", lambda _: {**index, "files": {file.name: None}}):  # noqa: SIM117
-        with mock.patch.object(loading, "read_seal", lambda _: iter(())):
+        with mock.patch.object(loading, "size_and_checksum", lambda _: iter(())):
             saved.load(tmp_path)
     file.unlink()
     assert_same_bits(saved.full_state_dict(), expected)

@@ -149,13 +149,13 @@ def test_no_rank_holds_the_model_at_the_start_or_in_an_export(tmp_path):
 
 
 def export_slowly(folder):
-    def read_slowly(path, read_seal=export.read_seal):
+    def read_slowly(path, read_seal=export.size_and_checksum):
         for _ in range(80):
             yield time.sleep(0.1)
         return (yield from read_seal(path))
 
     with engine_for(CASES["mlp"], stage=3, config={"timeout": 5}) as engine:
-        with mock.patch.object(export, "read_seal", read_slowly):
+        with mock.patch.object(export, "size_and_checksum", read_slowly):
             engine.export(folder)
         assert_same_bits(load_file(folder / "model.safetensors"), engine.full_state_dict())
 

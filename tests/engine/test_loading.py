@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import phalanx
 from phalanx.data.loader import Loader
-from phalanx.model.batch import join_rows, split_batch
+from phalanx.model.batch import concat_outputs, split_batch
 from support.models import CASES
 from support.parity import engine_for
 from support.ranks import run_ranks
@@ -92,7 +92,7 @@ def test_cutting_and_joining_nested_batches_changes_nothing(rows, size):
     pieces = split_batch(inputs, x[:, 0], size)
     assert [piece.rows for piece in pieces] == [len(part) for part in x.split(size)]
     assert torch.equal(torch.cat([piece.target for piece in pieces]), x[:, 0])
-    assert repr(join_rows([piece.inputs for piece in pieces], [piece.rows for piece in pieces])) == repr(inputs)
+    assert repr(concat_outputs([piece.inputs for piece in pieces], [piece.rows for piece in pieces])) == repr(inputs)
 
 
 @pytest.mark.parametrize("seed", [None, "7", 0.5, torch.tensor([1, 2])])

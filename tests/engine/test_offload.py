@@ -19,7 +19,7 @@ from phalanx.optim import adam
 from phalanx.parallel.zero import activation_offload
 from phalanx.parallel.zero.grad_sums import GradientSum
 from phalanx.runtime import storage
-from support.cards import on_gpus
+from support.gpus import on_gpus
 from support.models import CASES, Case, mlp_batch
 from support.parity import STAGES, adamw, check_parity, engine_for, history_of, sgd, share, start_engine
 from support.ranks import run_ranks
@@ -81,9 +81,9 @@ def same_bits_in_bf16(folder):
     for mode in (zero(2, "disk", folder=folder), zero(3, "disk", "disk", folder)):
         torch.testing.assert_close(train(mode).state, train(zero(mode["stage"])).state, rtol=0, atol=0)
     for stage in STAGES:  # as on a GPU, which keeps no compute copy at stage 3
-        with mock.patch.object(storage, "is_frugal", lambda device: True):
-            frugal = train(zero(stage))
-        torch.testing.assert_close(vars(frugal), vars(train(zero(stage))), rtol=0, atol=0)
+        with mock.patch.object(storage, "recasts_weights", lambda device: True):
+            recasts_weights = train(zero(stage))
+        torch.testing.assert_close(vars(recasts_weights), vars(train(zero(stage))), rtol=0, atol=0)
 
 
 def test_offload_changes_no_bit_in_bf16(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.cards import LINKS, on_gpus
+from support.gpus import BACKENDS, on_gpus
 from support.models import CASES
 from support.parity import STAGES, TRANSPORTS, adamw, check_parity, sgd
 from support.ranks import run_ranks
@@ -59,7 +59,7 @@ def by_both_optimizers(case, layouts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("link", BACKENDS)
 @pytest.mark.parametrize("model", CASES)
 def test_every_stage_equals_one_process_on_cuda(model, link):
     layouts = every_stage("torch")

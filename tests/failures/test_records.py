@@ -116,7 +116,7 @@ def crash_on_rank_1(folder):
     return recorders
 
 
-REGIONS = {name: getattr(ring, name) for name in ("IDENTITY", "PULSE", "ENDING", "STEPS", "EVENTS")}
+REGIONS = {name: getattr(ring, name) for name in ("IDENTITY", "HEARTBEAT", "ENDING", "STEPS", "EVENTS")}
 
 
 @pytest.mark.parametrize("nonsense", [7, [[]] * 11, "a text that is no line"], ids=["number", "list", "text"])

@@ -32,7 +32,7 @@ time.sleep(5 * engine.rank)
 
 
 def start(folder, timeout=600):
-    exits.PARTING_SECONDS = 1
+    exits.EXIT_DEADLINE_SECONDS = 1
     model, config = nn.Linear(4, 4), {"timeout": timeout, "run_dir": folder, "device": "cpu"}
     return phalanx.Engine(model, torch.optim.SGD(model.parameters(), lr=0.1), config, loss_fn=nn.functional.mse_loss)
 

@@ -75,7 +75,7 @@ def fetch_data_slowly(path):
     usual = JobGroup.download_once
 
     def download_once(group, what, load):
-        with group.within(5) if what == "fetching the data" else nullcontext():
+        with group.timeout(5) if what == "fetching the data" else nullcontext():
             return usual(group, what, load)
 
     JobGroup.download_once = download_once

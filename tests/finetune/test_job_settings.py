@@ -8,7 +8,7 @@ from phalanx import ConfigError
 from phalanx.finetune import training
 from phalanx.finetune.config import ScheduleConfig, read_job
 from phalanx.finetune.output.history import History
-from phalanx.finetune.schedule import count_steps, rate_factor
+from phalanx.finetune.schedule import count_steps, lr_factor
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_all_numbers_in_another_base_are_reported_at_once(job):
     ],
 )
 def test_steps(job, overrides, steps):
-    assert count_steps(job(*overrides), rows=17) == steps
+    assert count_steps(job(*overrides), sequences=17) == steps
 
 
 @pytest.mark.parametrize(
@@ -107,11 +107,11 @@ def test_steps(job, overrides, steps):
 )
 def test_learning_rate_factors(name, decay):
     schedule = ScheduleConfig(name=name, warmup_steps=2)
-    assert [rate_factor(schedule, 6, done) for done in range(6)] == pytest.approx([0.5, 1, *decay])
+    assert [lr_factor(schedule, 6, done) for done in range(6)] == pytest.approx([0.5, 1, *decay])
 
 
 def test_warm_up_is_three_percent():
-    assert [rate_factor(ScheduleConfig(), 100, done) for done in range(4)] == pytest.approx([1 / 3, 2 / 3, 1, 1])
+    assert [lr_factor(ScheduleConfig(), 100, done) for done in range(4)] == pytest.approx([1 / 3, 2 / 3, 1, 1])
 
 
 @pytest.mark.parametrize(

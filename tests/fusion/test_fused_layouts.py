@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from support.cards import on_gpus
+from support.gpus import on_gpus
 from support.models import Case, llama
 from support.parity import assert_same_history, check_parity, engine_for, history_of, share, train_plain
 from support.ranks import run_ranks

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from phalanx.finetune.tasks.sft.head import LogitTransform, head_loss
+from phalanx.finetune.tasks.head import LogitTransform, head_loss
 from phalanx.model.fusion import fuse_layers, matmul, matmul_bf16
 from phalanx.model.fusion.matmul import has_bf16_matmul, linear
 from phalanx.runtime import native

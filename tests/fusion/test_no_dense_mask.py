@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import phalanx
 from phalanx.model.fusion import DocumentMask, fuse_layers, matmul
-from support.cards import on_gpus
+from support.gpus import on_gpus
 from support.models import Case
 from support.parity import assert_close, check_parity, engine_for, share
 from support.ranks import run_ranks

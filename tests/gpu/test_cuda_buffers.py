@@ -17,7 +17,7 @@ from phalanx.finetune.planner.candidate import Layout
 from phalanx.runtime import storage
 from phalanx.runtime.buffers import BufferPool
 from phalanx.runtime.device import HOST, Copier
-from support.cards import on_gpus
+from support.gpus import on_gpus
 from support.parity import adamw, start_engine
 
 pytestmark = pytest.mark.gpu

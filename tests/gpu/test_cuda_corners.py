@@ -12,12 +12,12 @@ from finetune import tiny
 from finetune.test_check import rank_checks
 
 import phalanx
-from phalanx.finetune.check.reference import Plain
-from phalanx.finetune.tasks.sft import head
+from phalanx.finetune.check.reference import ReferenceModel
+from phalanx.finetune.tasks import head
 from phalanx.model.fusion import dispatch, swiglu
 from phalanx.optim import fused
 from phalanx.runtime import device
-from support.cards import on_gpus
+from support.gpus import on_gpus
 from support.models import CASES, Case, token_batch
 from support.parity import adamw, check_parity
 
@@ -74,19 +74,19 @@ def test_an_empty_reduce_scatter_leaves_nccl_in_step():
 def test_the_heads_chunks_add_up_on_a_gpu_without_fast_bf16(dtype, monkeypatch):
     monkeypatch.setattr(head, "has_fast_bf16", lambda _: False)
     left, right = torch.randint(-3, 4, (2, 2, 8, 8), device="cuda").to(dtype)
-    total = head._add_product(head._add_product(None, torch.mm, left[0], right[0]), torch.mm, left[1], right[1])
+    total = head._add_matmul(head._add_matmul(None, torch.mm, left[0], right[0]), torch.mm, left[1], right[1])
     assert torch.equal(total, (left.float() @ right.float()).sum(0))
 
 
 def checked(job, runs_out):
-    usual = Plain._pass_on
+    usual = ReferenceModel._run_batch_on
 
     def pass_on(plain, place, batch):
         if runs_out and place.type == "cuda":
             raise torch.OutOfMemoryError("CUDA out of memory")
         return usual(plain, place, batch)
 
-    with mock.patch.object(Plain, "_pass_on", pass_on):
+    with mock.patch.object(ReferenceModel, "_run_batch_on", pass_on):
         return rank_checks(job, [], [])
 
 

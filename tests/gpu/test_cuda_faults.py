@@ -6,7 +6,7 @@ from failures import faults
 from failures.unwatched import unwatched
 
 from phalanx.diagnose.doctor import examine
-from support.cards import linked
+from support.gpus import on_backend
 
 pytestmark = pytest.mark.gpu
 KINDS = {"exception": "rank_exception", "sigkill": "rank_killed", "loop": "missing_rank", "oom": "cuda_oom"}
@@ -14,7 +14,7 @@ KINDS = {"exception": "rank_exception", "sigkill": "rank_killed", "loop": "missi
 
 def train(layout, fault, folder):
     faults.FAULTS["oom"] = lambda: torch.empty(1 << 42, dtype=torch.uint8, device="cuda")
-    linked("nccl", faults.train, (layout, fault, 1, folder, 20 if fault == "loop" else 600, "cuda"), {})
+    on_backend("nccl", faults.train, (layout, fault, 1, folder, 20 if fault == "loop" else 600, "cuda"), {})
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import nn
 import phalanx.ps as bps
 from phalanx.distributed import connect, join_world
 from phalanx.errors import UsageError
-from support.cards import on_gpus
+from support.gpus import on_gpus
 from support.parity import adamw, sgd, start_engine
 
 pytestmark = pytest.mark.gpu

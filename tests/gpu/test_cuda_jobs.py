@@ -10,7 +10,7 @@ from gpu.test_cuda_streams import waits_for_the_gpu
 
 from phalanx.finetune import steps
 from phalanx.model.fusion.attention import operator
-from support.cards import on_gpus
+from support.gpus import on_gpus
 
 pytestmark = pytest.mark.gpu
 core = pytest.mark.gpu_core

@@ -8,7 +8,7 @@ from finetune import tiny
 from finetune.jobs import rank_runs
 from finetune.plain import KEYS, assert_plain_loop_agrees, load, packed_rows, train
 
-from support.cards import CORE_ON_NCCL, on_gpus
+from support.gpus import CORE_ON_NCCL, on_gpus
 from support.models import CASES, Case, llama, token_batch
 from support.parity import STAGES, adamw, assert_close, check_parity
 

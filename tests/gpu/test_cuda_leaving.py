@@ -18,7 +18,7 @@ import phalanx
 from phalanx.cli import main
 from phalanx.compat import deepspeed
 from phalanx.diagnose.doctor import examine
-from support.cards import linked
+from support.gpus import on_backend
 
 pytestmark = pytest.mark.gpu
 BATCH = torch.ones(2, 8)
@@ -41,7 +41,7 @@ def on_nccl(folder, abort_blocks, script, *arguments):
 
     dist.destroy_process_group = noting("destroy", dist.destroy_process_group)
     dist.distributed_c10d._abort_process_group = noting("abort", dist.distributed_c10d._abort_process_group)
-    linked("nccl", script, (folder, *arguments), {})
+    on_backend("nccl", script, (folder, *arguments), {})
 
 
 def run(folder, script, *arguments, abort_blocks=False):

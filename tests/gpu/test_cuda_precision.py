@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from phalanx.model.precision import DTYPES
-from support.cards import CORE_ON_NCCL, on_gpus
+from support.gpus import CORE_ON_NCCL, on_gpus
 from support.models import CASES
 from support.parity import STAGES, History, adamw, assert_same_history, engine_for, history_of, plain_update, share
 

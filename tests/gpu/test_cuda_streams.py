@@ -12,7 +12,7 @@ from phalanx.engine import Engine
 from phalanx.optim import adam
 from phalanx.parallel.zero import activation_offload
 from phalanx.runtime.device import Copier
-from support.cards import CORE_ON_NCCL, on_gpus
+from support.gpus import CORE_ON_NCCL, on_gpus
 from support.models import CASES, Case, Mlp
 from support.parity import STAGES, adamw, check_parity, engine_for, share
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from phalanx.errors import PhalanxWarning
-from support.cards import on_gpus
+from support.gpus import on_gpus
 from support.models import CASES
 from support.parity import engine_for
 

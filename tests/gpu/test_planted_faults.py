@@ -18,7 +18,7 @@ from phalanx.errors import Error
 from phalanx.optim import adam
 from simulated_cuda import REPORTS
 from simulated_cuda.reports import collecting_reports
-from support.cards import linked, on_gpus
+from support.gpus import on_backend, on_gpus
 from support.models import Case
 from support.parity import adamw, engine_for, share
 from support.ranks import Died, run_ranks
@@ -149,7 +149,7 @@ def train_with_unbatched_transfers():
         mock.patch.object(NcclTransport, "transfer", transfer),
         mock.patch.object(connection.dist, "new_group", impatient_group),
     ):
-        linked("nccl", train, (MLP, PIPELINE), {})
+        on_backend("nccl", train, (MLP, PIPELINE), {})
 
 
 def test_sends_that_wait_for_each_other_hang_until_the_timeout(tmp_path):

@@ -14,8 +14,8 @@ from phalanx import Engine
 from phalanx.finetune.config import read_job
 from phalanx.finetune.model.lora import with_adapter
 from phalanx.finetune.planner.candidate import Layout
+from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import LossOptions
-from phalanx.finetune.tasks.sft.head import LogitTransform
 from phalanx.finetune.tasks.sft.task import SFTTask
 from phalanx.model.fusion import fuse_layers
 from phalanx.model.recompute import recompute_blocks

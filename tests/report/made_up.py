@@ -43,7 +43,7 @@ def write_record(folder, rank, size, events, steps=(), ending=None, host=None, h
         record.write(ring.EVENTS, number, [number, *event])
     for number, step in enumerate(steps):
         record.write(ring.STEPS, number, step)
-    record.write(ring.PULSE, 0, [heartbeat, 0, 2**32, None])
+    record.write(ring.HEARTBEAT, 0, [heartbeat, 0, 2**32, None])
     record.write(ring.ENDING, 0, {"left": True} if ending is None else ending)
 
 

@@ -1,4 +1,4 @@
-"""A simulated CUDA device for a CPU build of torch, which checks the order of streams. docs/testing.md describes it.
+"""A simulated CUDA device for a CPU build of torch, which checks stream order (see docs/reference/testing.md).
 
 Run any command on it with `PYTHONPATH=tests python -m simulated_cuda COMMAND...`. Importing it changes nothing.
 """

@@ -33,10 +33,10 @@ def strict_transport(enabled=True):
     """Groups of CPU ranks that are connected inside it get the strict transport. Host groups keep their own."""
     usual = connection._choose
 
-    def choose(meeting, world, ranks, device, wish, host, *rest):
+    def choose(scope, world, ranks, device, wish, host, *rest):
         if device.type != "cpu" or host:
-            return usual(meeting, world, ranks, device, wish, host, *rest)
-        wire = usual(meeting, world, ranks, device, "torch", host, *rest)
+            return usual(scope, world, ranks, device, wish, host, *rest)
+        wire = usual(scope, world, ranks, device, "torch", host, *rest)
         return StrictTransport(wire, ranks) if isinstance(wire, GlooTransport) else wire
 
     with mock.patch.object(connection, "_choose", choose if enabled else usual):

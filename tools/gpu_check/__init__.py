@@ -1,4 +1,4 @@
-"""Runs the GPU tests and benchmarks on a machine that has no network. docs/gpu.md describes the commands."""
+"""Runs the GPU tests and benchmarks on a machine that has no network. docs/reference/gpu.md describes the commands."""
 
 from pathlib import Path
 

@@ -68,7 +68,7 @@ def move_into(folder: Path, checkpoint: Path) -> None:
     checkpoint.rename(folder / f"{max(int(number), _next_number(folder)):06}-{rest}")
 
 
-def as_scrap(checkpoint: Path) -> Path:
+def rename_for_deletion(checkpoint: Path) -> Path:
     """Renames a checkpoint that is to be deleted. If a kill cuts the deletion short, the next save finishes it."""
     return checkpoint.rename(checkpoint.with_name(f".pruned-{uuid.uuid4().hex}"))
 
@@ -78,11 +78,11 @@ def _next_number(folder: Path) -> int:
 
 
 def prune(
-    folder: Path, keep: int, damaged: Collection[Path], ways_back: Collection[int] = ()
+    folder: Path, keep: int, damaged: Collection[Path], rollback_steps: Collection[int] = ()
 ) -> Generator[None, None, list[int]]:
     """Leaves `keep` whole checkpoints, and returns their steps. It removes none of a format that it cannot judge.
 
-    The newest stays, and the newest up to each step in `ways_back`, even if they are more than `keep`. The next
+    The newest stays, and the newest up to each step in `rollback_steps`, even if they are more than `keep`. The next
     newest make up the number. A damaged one stays until all of these are newer.
     """
     judged: list[Path] = []
@@ -93,13 +93,13 @@ def prune(
                 if read_index(path) and path.resolve() not in damaged:
                     whole[path] = step
             judged.append(path)
-    needed = [path for limit in ways_back for path in [path for path in whole if whole[path] <= limit][:1]]
+    needed = [path for limit in rollback_steps for path in [path for path in whole if whole[path] <= limit][:1]]
     kept = {*list(whole)[:1], *needed}
     kept.update([path for path in whole if path not in kept][: max(keep - len(kept), 0)])
     older = judged[max(map(judged.index, kept)) :] if len(kept) >= keep else []
     for path in judged:
         if path not in kept and (path in whole or path in older) and not path.is_symlink():
-            for file in _children(scrap := as_scrap(path)):
+            for file in _children(scrap := rename_for_deletion(path)):
                 with suppress(OSError):
                     file.unlink()
                 yield

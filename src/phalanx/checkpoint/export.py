@@ -19,7 +19,7 @@ from phalanx.checkpoint.hf.adapters import ADAPTER_FILE
 from phalanx.checkpoint.hf.export_plan import ExportPlan, ExportRequest, plan_export
 from phalanx.checkpoint.hf.weight_files import ENTRY_FILES, stored_tensors
 from phalanx.checkpoint.lazy import Box, LazyTensor
-from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes, header, read_seal, sync, write_file
+from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes, header, size_and_checksum, sync, write_file
 from phalanx.distributed import LocalWork, run_or_raise
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import ClusterError, Error, UsageError, failing_as
@@ -63,7 +63,9 @@ class _Relay:
     def lazy(self, tensor: Tensor) -> LazyTensor:
         """Each read is a new copy. Buffers are rank 0's."""
         if (number := self._numbers.get(tensor)) is None:
-            return LazyTensor(tensor.dtype, tuple(tensor.shape), lambda box: tensor.detach()[box].to("cpu", copy=True))
+            return LazyTensor(
+                tensor.dtype, tuple(tensor.shape), lambda region: tensor.detach()[region].to("cpu", copy=True)
+            )
         return LazyTensor(self._parameters[number][1], tuple(self._shapes[tensor]), partial(self._fetch, number))
 
     def lead(self, job: LocalWork) -> None:
@@ -84,12 +86,12 @@ class _Relay:
             if not self._mesh.idle:
                 self._gather(*self._parameters[message])
 
-    def _fetch(self, number: int, box: Box) -> Tensor:
+    def _fetch(self, number: int, region: Box) -> Tensor:
         self._send(number)
         self._in_step = False
         whole = self._gather(*self._parameters[number])
         self._in_step = True
-        return whole[box]
+        return whole[region]
 
     def _send(self, message: int | str | Exception) -> None:
         def job() -> LocalWork:
@@ -133,7 +135,7 @@ def _write_checked(path: Path, tensors: Mapping[str, LazyTensor]) -> LocalWork:
     if hasattr(os, "posix_fadvise"):  # so that it is read from the disk, and not from the page cache
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    same_bytes = (yield from read_seal(path)) == seal
+    same_bytes = (yield from size_and_checksum(path)) == seal
     if not same_bytes or {key: (t.dtype, t.shape) for key, t in stored_tensors(path).items()} != contents:
         raise ClusterError(f"{path.name} does not read back from {path.parent.parent} as it was written")
 

@@ -32,8 +32,8 @@ class Latest:
         self._compute: Compute | None = None
         self._results: Mapping[str, Tensor] = {}
 
-    def read(self, compute: Compute, name: str, box: Box) -> Tensor:
+    def read(self, compute: Compute, name: str, region: Box) -> Tensor:
         if compute is not self._compute:
             self._compute, self._results = None, {}
             self._compute, self._results = compute, compute()
-        return self._results[name][box]
+        return self._results[name][region]

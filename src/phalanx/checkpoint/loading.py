@@ -14,7 +14,7 @@ from torch import Tensor
 from phalanx.checkpoint.catalog import INDEX, DamageError, checkpoints_in, is_checkpoint_name, rank_file, read_index
 from phalanx.checkpoint.hf.weight_files import metadata_in, safetensors_in
 from phalanx.checkpoint.lazy import LazyTensor
-from phalanx.checkpoint.safetensors_writer import read_seal
+from phalanx.checkpoint.safetensors_writer import size_and_checksum
 from phalanx.checkpoint.tree import decode
 from phalanx.distributed import LocalWork, run_or_raise
 from phalanx.distributed.mesh import Mesh
@@ -37,7 +37,7 @@ class Checkpoint:
         self.path, self.index, self._rank = path, read_index(path), rank
         self.ranks = len(self.index["files"])
         self._tensors: dict[int, dict[str, LazyTensor]] = {}
-        self._boxes: dict[int, dict[str, list[Any]]] = {}  # by rank and key: a shard's place
+        self._regions: dict[int, dict[str, list[Any]]] = {}  # by rank and key: a shard's place
 
     def shared(self, name: str) -> Any:
         """Reads a value of the whole job."""
@@ -48,13 +48,13 @@ class Checkpoint:
         tree = json.loads(metadata_in(self.path / rank_file(rank))["own"])
         return {name: decode(node, lambda key: self._file(rank)[key].read(())) for name, node in tree.items()}
 
-    def read(self, key: str, shape: Sequence[int], box: Sequence[slice], dtype: torch.dtype) -> Tensor:
+    def read(self, key: str, shape: Sequence[int], region: Sequence[slice], dtype: torch.dtype) -> Tensor:
         """Reads a slice of the tensor of this `shape`. At an unchanged layout it opens no other rank's file."""
         from torch.distributed.checkpoint import ChunkStorageMetadata as Chunk
         from torch.distributed.checkpoint.metadata import TensorProperties, TensorStorageMetadata
         from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-        wanted = Chunk(torch.Size(part.start for part in box), torch.Size(part.stop - part.start for part in box))
+        wanted = Chunk(torch.Size(part.start for part in region), torch.Size(part.stop - part.start for part in region))
         values = torch.empty(wanted.sizes, dtype=dtype)
         for ranks in ([self._rank % self.ranks], range(self.ranks)):
             holders = {piece.offsets: piece for rank in ranks for piece in self._pieces(rank, key)}
@@ -72,11 +72,11 @@ class Checkpoint:
         return values
 
     def _pieces(self, rank: int, key: str) -> Iterator[_Piece]:
-        if rank not in self._boxes:
-            self._boxes[rank] = json.loads(metadata_in(self.path / rank_file(rank))["boxes"])
-        if key not in self._boxes[rank]:
+        if rank not in self._regions:
+            self._regions[rank] = json.loads(metadata_in(self.path / rank_file(rank))["boxes"])
+        if key not in self._regions[rank]:
             return
-        offsets, sizes, *split = self._boxes[rank][key]
+        offsets, sizes, *split = self._regions[rank][key]
         in_file = [0] * len(sizes)
         if not split:
             yield _Piece(rank, tuple(offsets), sizes, in_file)
@@ -131,7 +131,7 @@ def _find_damage(path: Path, rank: int, size: int) -> LocalWork:
         raise ClusterError(f"it does not see {path}, which rank 0 does; all ranks must share that folder")
     try:
         for name, seal in list(read_index(path)["files"].items())[rank::size]:
-            if (yield from read_seal(path / name)) != seal:
+            if (yield from size_and_checksum(path / name)) != seal:
                 return f"{name} does not match its checksum"
     except DamageError as damage:
         return str(damage)

@@ -74,7 +74,7 @@ def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> Generator[No
     return {"bytes": size, "crc32": checksum}
 
 
-def read_seal(path: Path) -> Generator[None, None, Seal]:
+def size_and_checksum(path: Path) -> Generator[None, None, Seal]:
     size = checksum = 0
     with path.open("rb") as file:
         while piece := file.read(RUN_BYTES):

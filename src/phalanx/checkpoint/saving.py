@@ -45,13 +45,13 @@ class SavedShard:
 
 
 class RankFile:
-    def __init__(self, boxes: Sequence[SavedShard], tensors: Mapping[str, Tensor], own: Any) -> None:
+    def __init__(self, regions: Sequence[SavedShard], tensors: Mapping[str, Tensor], own: Any) -> None:
         """`own` is a JSON value for this rank alone."""
         parts: list[tuple[str, Any, tuple[int, ...], SavedShard | Tensor]]
-        parts = [(box.key, box.buffer.dtype, box.shape, box) for box in boxes]
+        parts = [(region.key, region.buffer.dtype, region.shape, region) for region in regions]
         parts += [(key, tensor.dtype, tuple(tensor.shape), tensor) for key, tensor in tensors.items()]
         parts.sort(key=lambda part: -part[1].itemsize)  # so that each starts at a multiple of its element's size
-        metadata = {"boxes": json.dumps({box.key: box.place for box in boxes}), "own": json.dumps(own)}
+        metadata = {"boxes": json.dumps({region.key: region.place for region in regions}), "own": json.dumps(own)}
         self._header = header({key: (dtype, shape) for key, dtype, shape, _ in parts}, metadata)
         self._rest: deque[tuple[FlatBuffer | Tensor, bool]] = deque()
         for *_, part in parts:

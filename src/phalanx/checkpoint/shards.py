@@ -31,15 +31,15 @@ def describe(shards: Sequence[Shard]) -> dict[str, Any]:
     }
 
 
-def owned_boxes(
+def owned_shards(
     shards: Sequence[Shard], exposed: Collection[Shard], swapped: Mapping[Shard, FlatBuffer]
 ) -> Iterator[SavedShard]:
     """Yields what this rank saves. `exposed` master weights are the model's own memory; `swapped` ones replace them."""
     for shard in shards:
         if shard.owned and shard.master.numel:
-            name, box = shard.placement.names[0], shard.placement.slices(shard.part)
-            place = tuple(part.start for part in box), tuple(part.stop - part.start for part in box)
-            runs = (split.dim, split.in_whole(box[split.dim])) if (split := shard.placement.split) else None
+            name, region = shard.placement.names[0], shard.placement.slices(shard.part)
+            place = tuple(part.start for part in region), tuple(part.stop - part.start for part in region)
+            runs = (split.dim, split.in_whole(region[split.dim])) if (split := shard.placement.split) else None
             yield SavedShard(f"weights/{name}", *place, swapped.get(shard, shard.master), shard in exposed, runs)
             for key, buffer in _buffers(shard).items():
                 yield SavedShard(f"optimizer/{name}/{key}", *place, buffer, False, runs)
@@ -80,8 +80,8 @@ def restore(
 
 
 def _fill(buffer: FlatBuffer, shard: Shard, checkpoint: Checkpoint, key: str) -> LocalWork:
-    read_box = partial(checkpoint.read, key, shard.placement.whole_shape, dtype=buffer.widest)
-    for start, values in shard.placement.read(shard.part, read_box):
+    read_slice = partial(checkpoint.read, key, shard.placement.whole_shape, dtype=buffer.widest)
+    for start, values in shard.placement.read(shard.part, read_slice):
         yield buffer.part(start, values.numel()).put(values)
 
 

@@ -11,7 +11,7 @@ from phalanx.cli.bpslaunch import bpslaunch
 from phalanx.cli.convert import convert
 from phalanx.cli.doctor import doctor
 from phalanx.cli.launch.flags import Flags, with_flags
-from phalanx.cli.launch.launcher import REFUSED, is_one_of_several, launch, place_launch
+from phalanx.cli.launch.launcher import REFUSED, is_one_of_several, launch, plan_launch
 from phalanx.cli.plan import plan
 from phalanx.cli.report import report
 from phalanx.errors import ClusterError, ConfigError, Error, escaped_lines
@@ -58,7 +58,7 @@ def train(
     announce(job, flags)
     if not flags.given:
         raise typer.Exit(run_job(job, overrides, check=check))
-    ranks, nodes = place_launch(flags, flags.given[0], "remove it")
+    ranks, nodes = plan_launch(flags, flags.given[0], "remove it")
     command = ["-P", "-m", "phalanx", "train", job, *overrides]
     if check:
         command.append("--check")
@@ -77,7 +77,7 @@ def run(
     """Run a script on several processes."""
     _refuse_option(script)
     flags = flags.with_variables()
-    ranks, nodes = place_launch(flags, "phalanx run", "run the script itself", servers)
+    ranks, nodes = plan_launch(flags, "phalanx run", "run the script itself", servers)
     if ranks and not Path(script).is_file():
         raise ConfigError(f"{script}: no such file")
     raise typer.Exit(launch([script, *(arguments or [])], ranks, nodes, flags, servers=servers))

@@ -12,7 +12,7 @@ from phalanx.errors import DataError, escaped
 from phalanx.finetune.config import JobConfig
 
 if TYPE_CHECKING:
-    from phalanx.finetune.data.examples import Fitted
+    from phalanx.finetune.data.examples import FittedSample
     from phalanx.finetune.data.tokens import Example
 
 SHOWN = 3  # and the first sample of each kind that gets a warning
@@ -48,7 +48,7 @@ def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
     totals: list[int] = []
     explained: set[str] = set()
 
-    def fitted() -> Iterator["Fitted"]:
+    def fitted() -> Iterator["FittedSample"]:
         for split in data.splits:
             hub_data = load_hub_data(data, split, may_download=True) if names_hub_data(data.path) else None
             yield from reader.fit(read_rows(data, split, hub_data))
@@ -70,7 +70,7 @@ def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
     yield from ((line, False) for line in [summary, f"{counted(tokens, 'token')}, {trained:,} trained", *warnings])
 
 
-def _shown(sample: "Fitted", tokenizer: Any) -> Iterator[tuple[str, bool]]:
+def _shown(sample: "FittedSample", tokenizer: Any) -> Iterator[tuple[str, bool]]:
     if not sample.pieces:
         yield from [(f"{sample.place}: {'; '.join(sample.fates)}", False), ("", False)]
     for number, piece in enumerate(sample.pieces[:2], 1):

@@ -28,9 +28,9 @@ def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
 
         with closing(JobGroup(_timeout_of(path, overrides))) as group:
             try:
-                opened = group.together("reading the job", partial(open_job, path, overrides, group.size))
+                opened = group.run_on_all("reading the job", partial(open_job, path, overrides, group.size))
                 for remark in opened.remarks:
-                    group.say(remark)
+                    group.log(remark)
                 fit = partial(
                     fit_job,
                     group=group,
@@ -52,7 +52,7 @@ def run_job(path: str, overrides: Sequence[str], *, check: bool = False) -> int:
                 details = {"kind": error.kind, "step": error.step} if isinstance(error, Diverged) else {}
                 recorder.fail(error, **details)
                 interrupts.defer()  # a launcher signals the other ranks when one exits
-                if not (isinstance(error, Error) and group.all_meet_with(error)):
+                if not (isinstance(error, Error) and group.all_failed_with(error)):
                     raise
                 if group.is_main:
                     print(escaped_lines(f"phalanx: {error}"), file=sys.stderr, flush=True)

@@ -13,7 +13,7 @@ from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.readers import SUFFIXES, type_of
 from phalanx.finetune.data.rows import read_rows
 from phalanx.record.folders import LAUNCHER
-from phalanx.runtime.job_signals import tell
+from phalanx.runtime.job_signals import print_to_stderr
 from phalanx.runtime.mpi import current_mpi_task
 
 _HUB_NAME = re.compile(r"([\w.-]+/)?[\w.-]+")
@@ -33,7 +33,7 @@ def check_data_on_node(data: DataConfig, flags: Flags) -> None:
         most_nodes = (flags.nnodes or "1").rpartition(":")[2]
         if flags.standalone or (most_nodes == "1" and not is_one_of_several()):
             raise
-        tell(f"{error}; this node still joins the others, so that they all stop")
+        print_to_stderr(f"{error}; this node still joins the others, so that they all stop")
 
 
 def announce(path: str, flags: Flags) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
-from phalanx.runtime.job_signals import tell
+from phalanx.runtime.job_signals import print_to_stderr
 
 
 @contextmanager
@@ -44,4 +44,6 @@ class _Expendable:
         except OSError as error:
             with open(os.devnull, "wb") as nowhere:  # what is left in the buffer would fail Python's exit
                 os.dup2(nowhere.fileno(), self._stream.fileno())
-            tell(f"cannot write to standard {self._name}: {error.strerror or error}; the job goes on without it")
+            print_to_stderr(
+                f"cannot write to standard {self._name}: {error.strerror or error}; the job goes on without it"
+            )

@@ -51,7 +51,7 @@ _HARMLESS: dict[str, list[Any]] = {
     **{f"bf16.bf16_{key}": [False] for key in ("master_weights_and_grads", "optimizer_states")},
     **{f"{ZERO}.zero_quantized_{key}": [False] for key in ("weights", "nontrainable_weights", "gradients")},
 }
-THE_OPTIMIZERS = "the optimizer's"
+OPTIMIZER_LR = "the optimizer's"
 # "auto" is the Hugging Face Trainer's word for one of its arguments. Each key has that argument, and its default.
 _AUTO: dict[str, tuple[str, Any]] = {
     "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", 8),
@@ -64,7 +64,7 @@ _AUTO: dict[str, tuple[str, Any]] = {
     "optimizer.params.eps": ("adam_epsilon", 1e-8),
     "optimizer.params.weight_decay": ("weight_decay", 0.0),
     "scheduler.params.warmup_min_lr": ("", 0.0),
-    "scheduler.params.warmup_max_lr": ("learning_rate", THE_OPTIMIZERS),
+    "scheduler.params.warmup_max_lr": ("learning_rate", OPTIMIZER_LR),
     "scheduler.params.warmup_num_steps": ("warmup_steps", 0),
     "scheduler.params.total_num_steps": ("max_steps", None),
 }
@@ -72,7 +72,7 @@ _NEVER = 2**62  # the window of a fixed loss scale
 _LEAST_SCALE = 2.0**-24  # for a loss scale without a minimum
 
 
-class Choice(NamedTuple):
+class TypeAndParams(NamedTuple):
     """The `type` and `params` of an optimizer or a scheduler."""
 
     name: str
@@ -93,8 +93,8 @@ class ScriptSettings:
 
     engine: Config
     batch: BatchSizes
-    optimizer: Choice | None
-    scheduler: Choice | None
+    optimizer: TypeAndParams | None
+    scheduler: TypeAndParams | None
     drop_last: bool
     steps_per_print: int | None  # for the script's own printing
     remarks: list[str]
@@ -256,8 +256,8 @@ def _batch(keys: KeyReader, ranks: int) -> BatchSizes:
     return check_batch(keys, total, micro or max((total or 1) // (steps * ranks), 1), steps, ranks)
 
 
-def _choice(keys: KeyReader, section: str) -> Choice | None:
+def _choice(keys: KeyReader, section: str) -> TypeAndParams | None:
     name, options = keys.take(f"{section}.type", str), without_nulls(keys.take_section(f"{section}.params"))
     if options and not name:
         keys.complain(f"{section}.params needs {section}.type")
-    return Choice(name, options) if name else None
+    return TypeAndParams(name, options) if name else None

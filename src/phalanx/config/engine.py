@@ -18,10 +18,10 @@ def whole_as_int(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Count = Annotated[int, Field(strict=True, gt=0), BeforeValidator(whole_as_int)]
-Amount = Annotated[float, Field(strict=True, gt=0)]
-Name = Annotated[str, Field(min_length=1)]
-Whole = Annotated[int, Field(strict=True, ge=0)]
+PositiveInt = Annotated[int, Field(strict=True, gt=0), BeforeValidator(whole_as_int)]
+PositiveFloat = Annotated[float, Field(strict=True, gt=0)]
+NonEmptyStr = Annotated[str, Field(min_length=1)]
+NonNegativeInt = Annotated[int, Field(strict=True, ge=0)]
 Fraction = Annotated[float, Field(strict=True, ge=0, lt=1)]
 Sharing = Literal["replicate", "transmit"]
 _STYLES = """colwise rowwise packed_colwise colwise_gather_output rowwise_split_input embedding_rowwise head
@@ -38,7 +38,7 @@ Folder = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 
 class ZeroConfig(Section):
     stage: Annotated[int, Field(strict=True, ge=0, le=3)] = 0
-    replicas: Count = 1
+    replicas: PositiveInt = 1
     offload_optimizer: Literal["none", "cpu", "disk"] = "none"
     offload_params: Literal["none", "cpu", "disk"] = "none"
     offload_dir: Folder | None = Field(default=None, validate_default=True)
@@ -61,7 +61,7 @@ class ZeroConfig(Section):
 
 
 class TensorConfig(Section):
-    size: Count = 1
+    size: PositiveInt = 1
     plan: Literal["auto"] | dict[str, str] = "auto"
     sequence_parallel: bool = False
 
@@ -78,17 +78,17 @@ class TensorConfig(Section):
 
 
 class PipelineConfig(Section):
-    size: Count = 1
+    size: PositiveInt = 1
     schedule: Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"] = "auto"
     split: Literal["auto"] | list[str] = "auto"
     shared_params: Sharing | dict[str, Sharing] = "replicate"
 
 
 class LossScaleConfig(Section):
-    initial: Amount = 65536
-    window: Count = 1000
-    hysteresis: Count = 2
-    minimum: Amount = 1
+    initial: PositiveFloat = 65536
+    window: PositiveInt = 1000
+    hysteresis: PositiveInt = 2
+    minimum: PositiveFloat = 1
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
@@ -103,12 +103,12 @@ class Config(Settings):
     zero: ZeroConfig = ZeroConfig()
     tensor: TensorConfig = TensorConfig()
     pipeline: PipelineConfig = PipelineConfig()
-    data_size: Literal["auto"] | Count = "auto"
+    data_size: Literal["auto"] | PositiveInt = "auto"
     precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
     grad_dtype: Literal["auto", "fp32", "compute"] = "auto"
     loss_scale: LossScaleConfig = LossScaleConfig()
-    micro_batch_size: Count | None = None
-    clip_grad_norm: Amount | None = None
+    micro_batch_size: PositiveInt | None = None
+    clip_grad_norm: PositiveFloat | None = None
     activation_checkpointing: bool = False
     activation_offload: bool = False
     sync_batch_norm: bool = True
@@ -117,7 +117,7 @@ class Config(Settings):
     fuse_layers: bool = True
     device: str = "auto"
     transport: Literal["auto", "torch", "shm"] = "auto"
-    timeout: Amount = 600
+    timeout: PositiveFloat = 600
     run_dir: Folder | None = None
 
     def sums_in_fp32(self, data_size: int, *, accumulating: bool) -> bool:

@@ -79,7 +79,7 @@ class Settings(Section):
             raise ConfigError(f"{path}: {error}") from None
 
 
-def number_in(variable: str) -> int | None:
+def int_from_env(variable: str) -> int | None:
     """Returns the whole number in an environment variable, or None if it is unset or empty."""
     text = os.environ.get(variable, "").strip()
     if text and not text.isdecimal():

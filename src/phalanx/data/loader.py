@@ -16,11 +16,11 @@ from phalanx.distributed.consistency import first_different
 from phalanx.distributed.layout import even_run
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
-from phalanx.model.batch import without_rows
+from phalanx.model.batch import without_samples
 from phalanx.record import recorder
 from phalanx.runtime.signals import shield_worker
 
-Meet = Callable[[str, Any], list[Any]]
+Synchronize = Callable[[str, Any], list[Any]]
 
 
 class _ShareSampler(Sampler[list[int]]):
@@ -150,7 +150,7 @@ class Loader:
             this.rows, short = this.rows + len(rows), len(rows) < self._mesh.data_size
             self.on_batch(self)
             recorder.progress()
-            yield batch if len(self._share(rows)) else without_rows(batch, 1)
+            yield batch if len(self._share(rows)) else without_samples(batch, 1)
             if this.sought:  # a checkpoint was loaded inside the loop, which goes on from there
                 yield from self
                 return
@@ -184,8 +184,8 @@ def _snake_order(costs: np.ndarray, parts: int) -> np.ndarray:
 class Loaders:
     """An engine's loaders. Ranks compare them, since any that disagreed would repeat some samples and drop others."""
 
-    def __init__(self, mesh: Mesh, meet: Meet, *, gathers: bool) -> None:
-        self._mesh, self._meet, self._gathers = mesh, meet, gathers
+    def __init__(self, mesh: Mesh, synchronize: Synchronize, *, gathers: bool) -> None:
+        self._mesh, self._synchronize, self._gathers = mesh, synchronize, gathers
         self._made: WeakValueDictionary[int, Loader] = WeakValueDictionary()
         self._count = 0
         self._drawn: dict[int, Loader] = {}  # those that have given a batch since the last step
@@ -194,14 +194,14 @@ class Loaders:
 
     def make(self, dataset: Any, batch_size: int, shuffle: bool, seed: int, options: dict[str, Any]) -> Loader:
         loader = Loader(dataset, batch_size, shuffle, seed, self._mesh, options)
-        orders = self._meet("engine.loader()", loader.order)
+        orders = self._synchronize("engine.loader()", loader.order)
         if odd := first_different(orders):
             raise UsageError(
                 f"engine.loader needs the same data on every rank, but rank 0 has {orders[0]}, "
                 f"and rank {odd} has {orders[odd]}; for each rank's own data, use engine.batches"
             )
         if self._gathers:  # a rank that skipped a forward pass must serve it before the script's own collectives
-            loader.on_short_pass = lambda: self._meet("the end of a loader's pass", None)
+            loader.on_short_pass = lambda: self._synchronize("the end of a loader's pass", None)
         loader.on_batch = partial(self._drawn.__setitem__, self._count)
         loader.around_fetch = partial(recorder.loading, self._mesh.host.timeout)
         self._claim(loader)

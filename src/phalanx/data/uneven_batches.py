@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from phalanx.distributed.journal import type_name
-from phalanx.model.batch import count_rows, without_rows
+from phalanx.model.batch import count_samples, without_samples
 from phalanx.record import recorder
 from phalanx.runtime.signals import shield_worker
 
 
 def pad_uneven_batches(
-    batches: Iterable[Any], meet: Callable[[str, Any], list[Any]], *, idle: bool, timeout: float
+    batches: Iterable[Any], synchronize: Callable[[str, Any], list[Any]], *, idle: bool, timeout: float
 ) -> Iterator[Any]:
     """Yields this rank's batches, then empty ones for as long as any rank has more."""
     iterator, end = _with_shielded_workers(() if idle else batches), object()
@@ -25,16 +25,16 @@ def pad_uneven_batches(
             batch = next(iterator, end)
         if batch is not end:
             outline, last = outline or _outline(batch), batch
-        reports = meet("engine.batches()", [batch is not end, outline is not None])
+        reports = synchronize("engine.batches()", [batch is not end, outline is not None])
         if not any(has_batch for has_batch, _ in reports):
             return
         if not all(has_outline for _, has_outline in reports):  # a rank with no data at all borrows the structure
-            outlines = meet("engine.batches()", outline)
+            outlines = synchronize("engine.batches()", outline)
             outline = outline or next(filter(None, outlines))
         if batch is not end:
             yield batch
         else:
-            yield _empty_batch(outline) if last is None else without_rows(last, count_rows(last))
+            yield _empty_batch(outline) if last is None else without_samples(last, count_samples(last))
 
 
 def _with_shielded_workers(batches: Iterable[Any]) -> Iterator[Any]:

@@ -23,7 +23,7 @@ from phalanx.distributed.transports.fake import FakeTransport
 from phalanx.distributed.transports.shm import ShmTransport, UnavailableError, shm_identity
 from phalanx.distributed.transports.single_rank import SingleRankTransport
 from phalanx.distributed.transports.torch_backends import GlooTransport, NcclTransport
-from phalanx.distributed.transports.two_level import Grid, TwoLevelTransport
+from phalanx.distributed.transports.two_level import NodeGrid, TwoLevelTransport
 from phalanx.distributed.world import World, node_identity
 from phalanx.errors import ClusterError, ConfigError, warn
 from phalanx.record import recorder
@@ -72,10 +72,10 @@ def connect(
         link = FakeTransport(ranks.index(world.rank), len(ranks)) if world.rank in ranks else link
     elif len(ranks) > 1:
         try:
-            meeting = StoreScope("groups", timeout).next()
-            label, patience = f"{name}#{meeting.name.rpartition('/')[2]}", BACKEND_SECONDS if watched else timeout
+            scope = StoreScope("groups", timeout).next()
+            label, patience = f"{name}#{scope.name.rpartition('/')[2]}", BACKEND_SECONDS if watched else timeout
             with recorder.timed(2 * timeout + 10):  # after the store's own limit, which names who did not come
-                link = _choose(meeting, world, ranks, device, transport, host, roomy, patience)
+                link = _choose(scope, world, ranks, device, transport, host, roomy, patience)
         except (ClusterError, RuntimeError) as error:
             message = f"rank {world.rank} could not connect group '{name}': {cause_of(error)}"
             raise ClusterError(message).like(error) from error
@@ -86,7 +86,7 @@ def connect(
 
 
 def _choose(
-    meeting: StoreScope,
+    scope: StoreScope,
     world: World,
     ranks: list[int],
     device: torch.device,
@@ -95,7 +95,7 @@ def _choose(
     roomy: bool,
     patience: float,
 ) -> Transport:
-    everyone = _share_facts(meeting, world, f"transport {wish} on {device.type} for ranks {ranks}", device)
+    everyone = _share_facts(scope, world, f"transport {wish} on {device.type} for ranks {ranks}", device)
     members = [everyone[rank] for rank in ranks]
     hosts = len({member.host for member in members})
     if wish == "shm" and hosts > 1:
@@ -119,15 +119,15 @@ def _choose(
         have_shm = all(member.shm is not None for member in members)
         try:
             if have_shm and len(set(homes)) == 1:
-                return ShmTransport(meeting, ranks, world.rank, patience, small=host, roomy=roomy)
-            if have_shm and hosts > 1 and (grid := Grid.of(homes)):
-                return _in_two_levels(meeting, grid, ranks, world.rank, patience, small=host, roomy=roomy)
+                return ShmTransport(scope, ranks, world.rank, patience, small=host, roomy=roomy)
+            if have_shm and hosts > 1 and (grid := NodeGrid.of(homes)):
+                return _in_two_levels(scope, grid, ranks, world.rank, patience, small=host, roomy=roomy)
             if speaks and wish == "shm":
                 warn("transport: shm needs Linux ranks that share /dev/shm and their process ids; using torch instead")
         except UnavailableError as error:
             if speaks:
                 warn(f"{error}; using the slower torch transport. In a container, raise --shm-size")
-    return GlooTransport(meeting.store, ranks.index(world.rank), len(ranks), device, patience)
+    return GlooTransport(scope.store, ranks.index(world.rank), len(ranks), device, patience)
 
 
 def _why_not_nccl(ranks: list[_Facts]) -> str | None:
@@ -150,27 +150,27 @@ def _warn_of_gloo(cause: str) -> None:
 
 
 def _in_two_levels(
-    meeting: StoreScope, grid: Grid, ranks: list[int], rank: int, patience: float, *, small: bool, roomy: bool
+    scope: StoreScope, grid: NodeGrid, ranks: list[int], rank: int, patience: float, *, small: bool, roomy: bool
 ) -> Transport:
     home, lane = grid.place(ranks.index(rank))
     neighbours = [other for index, other in enumerate(ranks) if grid.place(index)[0] == home]
     with ExitStack() as on_failure:
         fault = None
         try:
-            inside = ShmTransport(meeting, neighbours, rank, patience, small=small, roomy=roomy)
+            inside = ShmTransport(scope, neighbours, rank, patience, small=small, roomy=roomy)
             on_failure.callback(inside.close)
         except UnavailableError as error:
             fault = str(error)
-        if fault := next(filter(None, meeting.share("shared memory", fault, ranks)), None):  # on any node
+        if fault := next(filter(None, scope.share("shared memory", fault, ranks)), None):  # on any node
             raise UnavailableError(fault)
-        across = GlooTransport(meeting.corner(f"lane {lane}").store, home, grid.nodes, HOST, patience)
+        across = GlooTransport(scope.child(f"lane {lane}").store, home, grid.nodes, HOST, patience)
         on_failure.callback(across.close)
-        everyone = GlooTransport(meeting.store, ranks.index(rank), len(ranks), HOST, patience)
+        everyone = GlooTransport(scope.store, ranks.index(rank), len(ranks), HOST, patience)
         on_failure.pop_all()
     return TwoLevelTransport(grid, inside, across, everyone)
 
 
-def _share_facts(meeting: StoreScope, world: World, request: str, device: torch.device) -> list[_Facts]:
+def _share_facts(scope: StoreScope, world: World, request: str, device: torch.device) -> list[_Facts]:
     ours = _Facts(
         request=request,
         host=node_identity(),
@@ -179,7 +179,7 @@ def _share_facts(meeting: StoreScope, world: World, request: str, device: torch.
         has_nccl=dist.is_nccl_available(),
         built=native.extension is not None,
     )
-    answers = meeting.share("facts", [loaded_versions(), socket.gethostname(), asdict(ours)], range(world.size))
+    answers = scope.share("facts", [loaded_versions(), socket.gethostname(), asdict(ours)], range(world.size))
     versions, host_names, all_facts = zip(*answers, strict=True)
     require_same_versions(versions, host_names)  # first, since another release may have other facts
     everyone = [_Facts(**facts) for facts in all_facts]

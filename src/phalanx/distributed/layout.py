@@ -100,7 +100,7 @@ class Placement:
     def chunk(self) -> int:
         return -(-self.grid[1] // self.parts)
 
-    def box(self, part: int) -> tuple[int, int]:
+    def region(self, part: int) -> tuple[int, int]:
         """Returns the start and length of a shard along `dim`."""
         start = min(part * self.chunk, self.grid[1])
         return start, min(self.chunk, self.grid[1] - start)
@@ -108,25 +108,25 @@ class Placement:
     def local_shape(self, part: int) -> tuple[int, ...]:
         if self.parts == 1:
             return self.shape
-        return (*self.shape[: self.dim], self.box(part)[1], *self.shape[self.dim + 1 :])
+        return (*self.shape[: self.dim], self.region(part)[1], *self.shape[self.dim + 1 :])
 
     def slices(self, part: int) -> tuple[slice, ...]:
         """Returns a shard as an index of the whole. A scalar's is empty, and only part 0 holds it."""
-        start, length = self.box(part)
+        start, length = self.region(part)
         return tuple(slice(start, start + length) if d == self.dim else slice(0, n) for d, n in enumerate(self.shape))
 
-    def read(self, part: int, read_box: Callable[[tuple[slice, ...]], Tensor]) -> Iterator[tuple[int, Tensor]]:
+    def read(self, part: int, read_slice: Callable[[tuple[slice, ...]], Tensor]) -> Iterator[tuple[int, Tensor]]:
         """Yields a shard's values, some rows at a time, from slices of the whole. Each has its offset in the shard."""
-        if not (box := self.slices(part)):
-            yield 0, read_box(box)
+        if not (region := self.slices(part)):
+            yield 0, read_slice(region)
             return
-        first, end, row = box[0].start, box[0].stop, math.prod(self.local_shape(part)[1:])
+        first, end, row = region[0].start, region[0].stop, math.prod(self.local_shape(part)[1:])
         for start in range(first, end, rows := max(_READ_ELEMENTS // row, 1)):
-            some = (slice(start, min(start + rows, end)), *box[1:])
+            some = (slice(start, min(start + rows, end)), *region[1:])
             if self.split:
                 dim, runs = self.split.dim, self.split.in_whole(some[self.split.dim])
-                boxes = [(*some[:dim], slice(at, at + length), *some[dim + 1 :]) for at, length in runs]
-            yield (start - first) * row, torch.cat([*map(read_box, boxes)], dim) if self.split else read_box(some)
+                regions = [(*some[:dim], slice(at, at + length), *some[dim + 1 :]) for at, length in runs]
+            yield (start - first) * row, torch.cat([*map(read_slice, regions)], dim) if self.split else read_slice(some)
 
     def cut_whole(self, whole: Tensor, part: int) -> Tensor:
         """The same as `cut`, of a tensor that tensor parallelism has not yet split."""
@@ -135,7 +135,7 @@ class Placement:
     def cut(self, whole: Tensor, part: int) -> Tensor:
         if self.parts == 1:
             return whole
-        return (whole if self.shape else whole[None]).narrow(self.dim, *self.box(part))
+        return (whole if self.shape else whole[None]).narrow(self.dim, *self.region(part))
 
 
 @dataclass(eq=False)

@@ -49,7 +49,7 @@ class MessageChannel:
 
     def __init__(self, scope: StoreScope | None, rank: int, size: int, peers: Iterable[int]) -> None:
         """Making one is collective. A process that is alone has no `scope`."""
-        stores = [scope.corner(way).store for way in ("up", "down")] if scope else []
+        stores = [scope.child(way).store for way in ("up", "down")] if scope else []
         self._groups = [dist.ProcessGroupGloo(store, rank, size, _NO_TIMEOUT) for store in stores]
         self._links = {}
         for peer in peers:

@@ -16,7 +16,7 @@ from phalanx.errors import ClusterError, ConfigError, warn
 from phalanx.record import exits, recorder
 from phalanx.record.attempt import Attempt, Identity, claim_launcher
 from phalanx.record.folders import ATTEMPT, RUN_DIR, default_run_dir, new_attempt
-from phalanx.record.watchdog import ALARMED, PROGRESS, Counter, Watchdog
+from phalanx.record.watchdog import ALARMED, PROGRESS, SharedCounter, Watchdog
 
 
 class Monitor:
@@ -42,7 +42,7 @@ class Monitor:
         if `timeout` should not.
         """
         self._world, self._timeout = world, timeout
-        self._counter: Counter | None = None
+        self._counter: SharedCounter | None = None
         if world.fake:
             return
         claim_launcher()
@@ -87,17 +87,17 @@ class Monitor:
             if not self._open:
                 recorder.end(left=True)
 
-    def take_leave(self) -> None:
+    def detach(self) -> None:
         """Detaches from the store while other ranks go on, since rank 0 may then exit with it."""
         if self._world.rank == 0 and Monitor._watchdog:
-            Monitor._watchdog.take_leave()
+            Monitor._watchdog.detach()
 
     def _join_store(self, store: dist.Store | None, timeout: float) -> str:
         """Takes the ranks' counter in the store, and returns rank 0's name for the attempt."""
         try:
-            meeting = StoreScope("watch", timeout, store, self._world.rank)
-            self._counter = meeting.apart().store.add
-            return meeting.next().share("attempt", _proposed_name(), range(self._world.size))[0]
+            scope = StoreScope("watch", timeout, store, self._world.rank)
+            self._counter = scope.apart().store.add
+            return scope.next().share("attempt", _proposed_name(), range(self._world.size))[0]
         except (ClusterError, RuntimeError) as error:
             raise ClusterError(f"rank {self._world.rank} could not join the job: {error}").like(error) from error
 

@@ -9,7 +9,7 @@ import subprocess
 import time
 from dataclasses import dataclass
 
-from phalanx.config.sections import number_in
+from phalanx.config.sections import int_from_env
 from phalanx.errors import ConfigError
 from phalanx.runtime.mpi import PORTS
 
@@ -26,8 +26,8 @@ class SlurmStep:
     rank: int
     size: int
     local_rank: int
-    host: int
-    tasks_by_host: tuple[int, ...]
+    node_rank: int
+    tasks_per_node: tuple[int, ...]
     first_node: str
 
     @property
@@ -37,23 +37,23 @@ class SlurmStep:
     @property
     def address(self) -> str:
         """The address of the tasks' store."""
-        return "127.0.0.1" if len(self.tasks_by_host) == 1 else os.environ.get("MASTER_ADDR") or self.first_node
+        return "127.0.0.1" if len(self.tasks_per_node) == 1 else os.environ.get("MASTER_ADDR") or self.first_node
 
     @property
     def port(self) -> int:
-        return number_in("MASTER_PORT") or PORTS[(self.job * _STEPS_APART + self.number) % len(PORTS)]
+        return int_from_env("MASTER_PORT") or PORTS[(self.job * _STEPS_APART + self.number) % len(PORTS)]
 
 
 def current_step() -> SlurmStep | None:
     """Returns None unless srun has started this command several times."""
-    size = number_in("SLURM_STEP_NUM_TASKS") or 1
+    size = int_from_env("SLURM_STEP_NUM_TASKS") or 1
     if size == 1 or _is_typed_in_a_shell():
         return None
     numbers = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID")
     needed = (*numbers, "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE")
     if missing := [name for name in needed if not os.environ.get(name, "").strip()]:
         raise ConfigError(f"srun started {size} tasks, but there is no {', '.join(missing)}; pass Slurm's variables on")
-    job, number, rank, local_rank, node = (number_in(name) or 0 for name in numbers)
+    job, number, rank, local_rank, node = (int_from_env(name) or 0 for name in numbers)
     tasks = _parse_tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])
     if sum(tasks) != size or node >= len(tasks):
         raise ConfigError(
@@ -70,9 +70,9 @@ def first_node(nodes: str) -> str:
 
 def seconds_left() -> float | None:
     """Returns the time until the job's time limit, if there is one."""
-    if end := number_in("SLURM_JOB_END_TIME"):
+    if end := int_from_env("SLURM_JOB_END_TIME"):
         return end - time.time()
-    if not (job := number_in("SLURM_JOB_ID")):
+    if not (job := int_from_env("SLURM_JOB_ID")):
         return None
     try:  # older releases, such as 22.05, do not export the time
         command = ["squeue", "--noheader", f"--jobs={job}", "--format=%A %L"]  # an array lists its siblings too
@@ -96,5 +96,5 @@ def _parse_tasks_per_node(text: str) -> tuple[int, ...]:
 
 def _is_typed_in_a_shell() -> bool:
     """Detects `srun --pty bash`, where only task 0 runs what is typed, in a process group of its own."""
-    has_terminal = "SLURM_PTY_PORT" in os.environ and number_in("SLURM_PROCID") == 0
-    return has_terminal and os.getpgrp() != number_in("SLURM_TASK_PID")
+    has_terminal = "SLURM_PTY_PORT" in os.environ and int_from_env("SLURM_PROCID") == 0
+    return has_terminal and os.getpgrp() != int_from_env("SLURM_TASK_PID")

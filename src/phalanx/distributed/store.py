@@ -32,7 +32,7 @@ def serve_store(address: str, port: int, job: str, timeout: float) -> dist.TCPSt
     return store
 
 
-def why_not_served(error: OSError) -> str:
+def bind_error_reason(error: OSError) -> str:
     """Returns why a bind failed, without the address that Python adds."""
     return os.strerror(error.errno) if error.errno else str(error)
 
@@ -57,7 +57,7 @@ def probe(name: str, port: int) -> str:
         return last
 
 
-def visit_store(
+def connect_store(
     address: str, port: int, job: str | None, timeout: float, pause: Callable[[float], object] = time.sleep
 ) -> dist.TCPStore:
     """Connects once the store is open. Torch's own wait ignores signals, and prints a stack trace at each attempt.

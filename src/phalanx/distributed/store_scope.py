@@ -32,7 +32,7 @@ class StoreScope:
         self.name = name
         self._rank = dist.get_rank() if rank is None else rank
 
-    def corner(self, name: object) -> "StoreScope":
+    def child(self, name: object) -> "StoreScope":
         return StoreScope(f"{self.name}/{name}", self.timeout, self._whole, self._rank)
 
     def apart(self) -> "StoreScope":
@@ -41,7 +41,7 @@ class StoreScope:
 
     def next(self) -> "StoreScope":
         """Returns a fresh scope, the same on all ranks that have asked equally often."""
-        return self.corner(self.store.add(f"count/{self._rank}", 1))
+        return self.child(self.store.add(f"count/{self._rank}", 1))
 
     def share(self, topic: str, value: Any, ranks: Sequence[int]) -> list[Any]:
         """Returns the JSON value that each of `ranks` gives for `topic`."""

@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from phalanx.config.sections import number_in
+from phalanx.config.sections import int_from_env
 from phalanx.distributed import network, shutdown
 from phalanx.distributed.group import cause_of
 from phalanx.distributed.slurm import SlurmStep, current_step
-from phalanx.distributed.store import serve_store, visit_store, why_not_served
+from phalanx.distributed.store import bind_error_reason, connect_store, serve_store
 from phalanx.distributed.store_scope import StoreScope
 from phalanx.errors import ClusterError, ConfigError
 from phalanx.runtime.mpi import MpiTask, current_mpi_task
@@ -37,15 +37,15 @@ class World:
 def join_world(timeout: float) -> World:
     """Joins the default process group, starts one from a launcher's variables, or is alone. Idempotent."""
     if not dist.is_initialized():
-        size = number_in("WORLD_SIZE")
-        is_described = size is not None and number_in("RANK") is not None
+        size = int_from_env("WORLD_SIZE")
+        is_described = size is not None and int_from_env("RANK") is not None
         if not is_described and (task := current_mpi_task()):
             _start_under_mpi(task, timeout)
         elif not is_described and (step := current_step()):
             _start_under_slurm(step, timeout)
         elif size is None or size == 1:
             _require_one_node(is_described)
-            return World(0, 1, number_in("LOCAL_RANK") or 0, 1)
+            return World(0, 1, int_from_env("LOCAL_RANK") or 0, 1)
         else:
             require_open_files(size)
             _start_as_rank(size, timeout)
@@ -53,11 +53,14 @@ def join_world(timeout: float) -> World:
     if dist.get_backend() == "fake":
         return World(rank, size, 0, 1, fake=True)
     shutdown.prepare_exit()
-    local_rank, local_size = number_in("LOCAL_RANK"), number_in("LOCAL_WORLD_SIZE")
+    local_rank, local_size = int_from_env("LOCAL_RANK"), int_from_env("LOCAL_WORLD_SIZE")
     if local_size is None and (task := current_mpi_task()) and (task.rank, task.size) == (rank, size):
         local_rank, local_size = task.local_rank if local_rank is None else local_rank, task.local_size
-    elif local_size is None and number_in("SLURM_STEP_NUM_TASKS") == size and (step := current_step()):
-        local_rank, local_size = step.local_rank if local_rank is None else local_rank, step.tasks_by_host[step.host]
+    elif local_size is None and int_from_env("SLURM_STEP_NUM_TASKS") == size and (step := current_step()):
+        local_rank, local_size = (
+            step.local_rank if local_rank is None else local_rank,
+            step.tasks_per_node[step.node_rank],
+        )
     if local_rank is None or local_size is None:
         try:
             hosts = StoreScope("world", timeout).share("host", node_identity(), range(size))
@@ -99,9 +102,9 @@ def _require_one_node(is_described: bool) -> None:
 
 
 def _start_under_slurm(step: SlurmStep, timeout: float) -> None:
-    local_size = step.tasks_by_host[step.host]
-    _limit_threads(number_in("SLURM_CPUS_PER_TASK") or (number_in("SLURM_CPUS_ON_NODE") or 0) // local_size)
-    _start_as_task(step, timeout, serves=step.host == step.local_rank == 0)
+    local_size = step.tasks_per_node[step.node_rank]
+    _limit_threads(int_from_env("SLURM_CPUS_PER_TASK") or (int_from_env("SLURM_CPUS_ON_NODE") or 0) // local_size)
+    _start_as_task(step, timeout, serves=step.node_rank == step.local_rank == 0)
 
 
 def _start_under_mpi(task: MpiTask, timeout: float) -> None:
@@ -124,9 +127,9 @@ def _start_as_task(task: SlurmStep | MpiTask, timeout: float, *, serves: bool) -
     address, port = task.address, task.port
     with _joining(task.rank, address, port):
         try:
-            store = (serve_store if serves else visit_store)(address, port, task.name, timeout)
+            store = (serve_store if serves else connect_store)(address, port, task.name, timeout)
         except OSError as error:
-            raise ClusterError(f"{why_not_served(error)}; export another MASTER_PORT") from error
+            raise ClusterError(f"{bind_error_reason(error)}; export another MASTER_PORT") from error
         # Not every MPI launcher names its jobs, so the store's name may not tell two of them apart.
         if isinstance(task, MpiTask) and store.add(f"phalanx/claims/{task.rank}", 1) > 1:
             raise ClusterError(f"the job there has a rank {task.rank} already; export another MASTER_PORT")
@@ -136,18 +139,18 @@ def _start_as_task(task: SlurmStep | MpiTask, timeout: float, *, serves: bool) -
 def _start_as_rank(size: int, timeout: float) -> None:
     if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise ConfigError(f"WORLD_SIZE is {size} but there is no {', '.join(missing)}; use `phalanx run` or torchrun")
-    rank, address = number_in("RANK") or 0, os.environ["MASTER_ADDR"]
+    rank, address = int_from_env("RANK") or 0, os.environ["MASTER_ADDR"]
     if rank >= size:
         raise ConfigError(f"RANK is {rank} but WORLD_SIZE is {size}")
-    if (port := number_in("MASTER_PORT") or 0) >= 2**16:
+    if (port := int_from_env("MASTER_PORT") or 0) >= 2**16:
         raise ConfigError(f"MASTER_PORT should be below 65536, not {port}")
-    if number_in("LOCAL_WORLD_SIZE") == size:
+    if int_from_env("LOCAL_WORLD_SIZE") == size:
         _keep_gloo_on_loopback()
     with _joining(rank, address, port):
         if rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             store = _serve_or_share(address, port, timeout)
         else:
-            store = visit_store(address, port, None, timeout)
+            store = connect_store(address, port, None, timeout)
         _start_group(store, rank, size, address, timeout)
 
 
@@ -157,7 +160,7 @@ def _serve_or_share(address: str, port: int, timeout: float) -> dist.TCPStore:
         return serve_store(address, port, "a job that RANK and WORLD_SIZE describe", timeout)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
-            raise ClusterError(f"{why_not_served(error)}; export another MASTER_PORT") from error
+            raise ClusterError(f"{bind_error_reason(error)}; export another MASTER_PORT") from error
     # Torch shares a store that this process already serves on the port, and fails if another process has it.
     return dist.TCPStore(address, port, is_master=True, timeout=timedelta(seconds=timeout), multi_tenant=True)
 
@@ -173,15 +176,15 @@ def _joining(rank: int, address: str, port: int | None) -> Iterator[None]:
 
 def _start_group(store: dist.Store, rank: int, size: int, address: str, timeout: float) -> None:
     store.set_timeout(limit := timedelta(seconds=timeout))
-    await_all_ranks(meeting := StoreScope("start", timeout, store, rank), size, address)
-    dist.init_process_group("gloo", timeout=limit, store=meeting.corner("group").store, rank=rank, world_size=size)
+    await_all_ranks(scope := StoreScope("start", timeout, store, rank), size, address)
+    dist.init_process_group("gloo", timeout=limit, store=scope.child("group").store, rank=rank, world_size=size)
     shutdown.end_default_group_at_exit()
 
 
-def await_all_ranks(meeting: StoreScope, size: int, address: str) -> tuple[str, ...]:
+def await_all_ranks(scope: StoreScope, size: int, address: str) -> tuple[str, ...]:
     """Returns each rank's node. It names the ranks that are missing, and shows Gloo the way to the others."""
     answer = [node_identity(), network.resolve(address)]
-    hosts, addresses = zip(*meeting.share("here", answer, range(size)), strict=True)
+    hosts, addresses = zip(*scope.share("here", answer, range(size)), strict=True)
     if len(set(hosts)) == 1:
         _keep_gloo_on_loopback()
     # The first node may know itself only as loopback, but the others have its real address.

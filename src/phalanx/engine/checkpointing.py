@@ -22,7 +22,7 @@ from phalanx.distributed.mesh import Mesh
 from phalanx.engine.executor import Executor
 from phalanx.errors import UsageError
 from phalanx.optim.groups import Optimizers
-from phalanx.parallel.pipeline.runtime import PipelineRuntime, joined, share_stage_buffers
+from phalanx.parallel.pipeline.runtime import PipelineRuntime, merge_across_stages, share_stage_buffers
 from phalanx.parallel.zero import CollectiveScheduler, ShardedModel
 from phalanx.runtime.device import synchronize
 from phalanx.runtime.storage import Stores
@@ -69,12 +69,14 @@ class Checkpointer:
             share_stage_buffers(self._pipeline_runtime, mesh, zero.registry)
         digests, steps, waits = zip(*self._mesh.sync.synchronize_after(call, report), strict=True)
         self._saver.finish()
-        zero.require_whole()
+        zero.require_no_partial_write()
         if odd := first_different(steps):
             raise UsageError(f"an error left rank 0 after step {steps[0]} and rank {odd} after step {steps[odd]}")
         zero.prepare_read()
         self._stores.settle()
-        described = joined(self._pipeline_runtime, mesh, shards.describe(zero.shards), "description of the parameters")
+        described = merge_across_stages(
+            self._pipeline_runtime, mesh, shards.describe(zero.shards), "description of the parameters"
+        )
 
         def prepare() -> LocalWork:
             own: dict[str, Any] = {"random": rng_state.capture(mesh.device), "expected": zero.reducer.expected}
@@ -87,8 +89,8 @@ class Checkpointer:
             ):
                 own["buffers"] = self._buffers()
             own = {name: encode(value, name, tensors) for name, value in own.items()}
-            boxes = shards.owned_boxes(zero.shards, zero.exposed_shards(), zero.swapped_shards())
-            files.append(RankFile(list(boxes), tensors, own))
+            regions = shards.owned_shards(zero.shards, zero.exposed_shards(), zero.swapped_shards())
+            files.append(RankFile(list(regions), tensors, own))
             yield
 
         def make_draft() -> LocalWork:
@@ -100,12 +102,12 @@ class Checkpointer:
         name = run_or_raise(mesh.host, call, make_draft() if mesh.rank == 0 else None)[0]
         self._saver.save(folder.absolute() / name, files[0], index, keep, wait=any(waits))
 
-    def prune(self, folder: Path, keep: int, ways_back: Sequence[int]) -> list[int]:
-        """Keeps the newest `keep` checkpoints, and the newest up to each step in `ways_back`. Returns their steps."""
+    def prune(self, folder: Path, keep: int, rollback_steps: Sequence[int]) -> list[int]:
+        """Keeps the newest `keep` checkpoints, and the newest up to each of `rollback_steps`. Returns their steps."""
         mesh, call = self._mesh, "pruning checkpoints"
         self._mesh.sync.synchronize(call)
         self._saver.finish()
-        job = prune(folder, keep, self._saver.damaged, ways_back) if mesh.rank == 0 else None
+        job = prune(folder, keep, self._saver.damaged, rollback_steps) if mesh.rank == 0 else None
         return run_or_raise(mesh.host, call, job)[0]
 
     def load(self, folder: Path, step: int | None, *, missing_ok: bool) -> Any:

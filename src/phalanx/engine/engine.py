@@ -41,7 +41,7 @@ from phalanx.parallel.pipeline.runtime import layout_lines, share_stage_buffers
 from phalanx.parallel.tensor import TensorParallelModel
 from phalanx.parallel.zero import CollectiveScheduler
 from phalanx.record import recorder
-from phalanx.record.exits import closing_up
+from phalanx.record.exits import limit_wait_if_failing
 from phalanx.runtime.rng import advance_global_rng
 from phalanx.runtime.signals import StopRequest
 
@@ -292,7 +292,7 @@ class Engine:
         with self._undo:
             try:
                 if together:
-                    with closing_up():
+                    with limit_wait_if_failing():
                         self._mesh.sync.synchronize("engine.close()")
                     if self._mesh.sync.is_raised("drew"):
                         advance_global_rng()

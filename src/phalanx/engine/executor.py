@@ -17,7 +17,7 @@ from phalanx.engine.optimizer_step import OptimizerStep, StepState
 from phalanx.engine.rewind import Rewind
 from phalanx.engine.running_stats import RunningStats
 from phalanx.errors import UsageError
-from phalanx.model.batch import MicroBatch, checksum, join_rows, versions_of
+from phalanx.model.batch import MicroBatch, checksum, concat_outputs, versions_of
 from phalanx.model.losses import GlobalBatch, Term
 from phalanx.model.objective import Objective
 from phalanx.model.results import EvalResult, Loss, StepResult
@@ -116,7 +116,7 @@ class Executor:
             with self.forward_pass():
                 outputs.append(self._objective.output(batch.inputs))
         self._mesh.sync.synchronize("the end of engine.predict()")
-        return join_rows(outputs, [batch.rows for batch in batches]) if batches else None
+        return concat_outputs(outputs, [batch.samples for batch in batches]) if batches else None
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
@@ -199,7 +199,7 @@ class Executor:
     ) -> Any:
         """Runs a step, and once more if the terms of its loss turn out to need weights of their own."""
         rows, parts = (sum(report[key] for report in reports) for key in ("rows", "batches"))
-        step = replace(self._new_step(call), whole=GlobalBatch(rows or 1, parts > 1, self.steps))
+        step = replace(self._new_step(call), global_batch=GlobalBatch(rows or 1, parts > 1, self.steps))
         undo = [self._rewind.keep_generators()] if parts > 1 else []
         if parts > 1 and (self._may_repeat or self._has_repeated):
             undo = [self._rewind.keep_all(), *([self._pipeline_runtime.keep_state()] if self._pipeline_runtime else [])]
@@ -221,17 +221,17 @@ class Executor:
 
         self._mesh.sync.synchronize_after(f"the second run of {call}", rewind)
         self._has_repeated, (self._forwards, self._evaluations) = True, forwards
-        whole = replace(step.whole, counts=result.true_counts, weight=result.count)
-        return run(replace(self._new_step(call), whole=whole))
+        whole = replace(step.global_batch, counts=result.true_counts, weight=result.count)
+        return run(replace(self._new_step(call), global_batch=whole))
 
     def _train(self, batches: list[MicroBatch], reports: Sequence[Any], step: StepState) -> StepResult | StepTotals:
         self._zero.reducer.clear()
         self._optimizer_step.most_micro_batches = most = max(report["batches"] for report in reports)
         self._collectives.expect_rounds(TRAIN, most if self._reduce_each else min(most, 1))
-        self._zero.reducer.wide = self._config.sums_in_fp32(self._mesh.data_size, accumulating=most > 1)
+        self._zero.reducer.sums_in_fp32 = self._config.sums_in_fp32(self._mesh.data_size, accumulating=most > 1)
         counts = [report["count"] for report in reports]
-        exact = step.whole.weight or (0 if None in counts else sum(counts))
-        step.divisor = exact or self._optimizer_step.last_total or step.whole.rows
+        exact = step.global_batch.weight or (0 if None in counts else sum(counts))
+        step.divisor = exact or self._optimizer_step.last_total or step.global_batch.samples
         step.micro_batches, self._unfinished = len(batches), True
         if self._pipeline_runtime:
             self._run_pipeline(step, batches, trains=True)
@@ -256,7 +256,7 @@ class Executor:
             self._backward(step, step.terms.pop(index), reduce=instruction.reduce)
         else:
             with self.forward_pass():
-                step.terms[index] = self._objective.term(step.whole, batches[index])
+                step.terms[index] = self._objective.term(step.global_batch, batches[index])
             step.accumulator.add(step.terms[index])
 
     def _finish_training(self, step: StepState) -> Any:
@@ -274,7 +274,9 @@ class Executor:
         """Runs a pipeline's program up to its `Reduce`."""
         assert self._pipeline_runtime
         factor = self._optimizer_step.loss_scale.value / step.divisor if trains else None
-        for term in self._pipeline_runtime.terms(step.call, step.whole, batches, (self._seed, self.steps), factor):
+        for term in self._pipeline_runtime.terms(
+            step.call, step.global_batch, batches, (self._seed, self.steps), factor
+        ):
             step.accumulator.add(term)
 
     def _begin(self, call: str, cut: SplitBatch) -> tuple[list[MicroBatch], Sequence[Any]]:
@@ -289,11 +291,14 @@ class Executor:
                 self._objective.check(batch)
             counts = [self._objective.known_count(batch) for batch in batches]
             count = None if None in counts else sum(filter(None, counts))
-            rows, data = sum(batch.rows for batch in batches), checksum(batches) if mesh.working > mesh.data_size else 0
+            rows, data = (
+                sum(batch.samples for batch in batches),
+                checksum(batches) if mesh.working > mesh.data_size else 0,
+            )
             return {"batches": len(batches), "rows": rows, "count": count, "data": data}
 
         reports = self._mesh.sync.synchronize_after(call, report)
-        self._zero.require_whole()
+        self._zero.require_no_partial_write()
         for rank in range(mesh.working):
             if reports[rank] != reports[leader := mesh.leader_of(rank)]:
                 role = (
@@ -327,7 +332,7 @@ class Executor:
     def _discard_gradients(self) -> None:
         self._zero.reducer.clear()
         # A manual loop may follow.
-        self._zero.reducer.wide = self._config.sums_in_fp32(self._mesh.data_size, accumulating=True)
+        self._zero.reducer.sums_in_fp32 = self._config.sums_in_fp32(self._mesh.data_size, accumulating=True)
         self._manual, self._unfinished = self._new_step("engine.step()", manual=True), False
 
     def _require_no_leftovers(self) -> None:

@@ -33,7 +33,7 @@ class Weights(Protocol):
 
     def holds(self, tensor: Tensor) -> bool: ...
 
-    def read(self, tensor: Tensor, box: tuple[slice, ...]) -> Tensor:
+    def read(self, tensor: Tensor, region: tuple[slice, ...]) -> Tensor:
         """Reads a slice of a tensor, on the CPU, in any type."""
 
     def rebuild(self, module: nn.Module) -> None:

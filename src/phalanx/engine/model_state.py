@@ -112,7 +112,7 @@ class ModelState:
         """Completes pending writes, and returns the model's state dict with its own parameters in it."""
         self._mesh.sync.synchronize(call)
         self._saver.finish()
-        self._zero.require_whole()
+        self._zero.require_no_partial_write()
         self._zero.prepare_read()
         share_stage_buffers(self._pipeline_runtime, self._mesh, self._zero.registry)
         return self._zero.registry.state_entries()

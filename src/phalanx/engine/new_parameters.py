@@ -28,15 +28,15 @@ class NewParameters:
             name = next(name for name in {**facts[0], **facts[odd]} if facts[0].get(name) != facts[odd].get(name))
             here, there = (each.get(name, "unchanged") for each in (facts[0], facts[odd]))
             raise UsageError(f"{name} is {here} on rank 0 and {there} on rank {odd}; change the model on all alike")
-        zero.require_whole()
+        zero.require_no_partial_write()
         self._saver.finish()
         zero.regroup(compute_dtypes(registry.model, DTYPES[mesh.precision]))
         share_buffers(registry.model, mesh)
-        self._updater.follow(zero.rounds, zero.names)
+        self._updater.follow(zero.trainable_shards, zero.names)
 
     def _check(self) -> dict[str, str]:
         mesh, zero = self._mesh, self._zero
-        if zero.reducer.unused is not None:
+        if zero.reducer.unused_mask is not None:
             raise UsageError(
                 "parameters were unfrozen or added while the engine held gradients; change the model between steps, "
                 "or call engine.zero_grad()"

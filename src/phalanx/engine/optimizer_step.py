@@ -33,7 +33,7 @@ class StepState:
     call: str
     accumulator: MetricAccumulator
     manual: bool = False
-    whole: GlobalBatch = field(default_factory=GlobalBatch)
+    global_batch: GlobalBatch = field(default_factory=GlobalBatch)
     divisor: float = 1.0
     micro_batches: int = 0  # this rank's, unless it is a manual loop
     backwards: int = 0
@@ -66,15 +66,15 @@ class OptimizerStep:
 
     def reduce(self, step: StepState) -> StepTotals:
         reducer = self._zero.reducer
-        reducer.send_rest()
-        report: list[Any] = [step.accumulator.report, reducer.unused, step.counted, step.backwards]
-        report += [self.optimizers.settings, self._loaders.note_step(), reducer.used_copies]
+        reducer.send_remaining()
+        report: list[Any] = [step.accumulator.report, reducer.unused_mask, step.counted, step.backwards]
+        report += [self.optimizers.settings, self._loaders.note_step(), reducer.used_tied_buckets]
         report.append(self._drift.report(self.steps + 1, step.micro_batches or step.backwards))
         report.append(self._zero.hooks.nonlinear)
         self._zero.hooks.nonlinear = None
         reports = self._mesh.sync.synchronize(f"the end of {step.call}", report)
         metric_reports, unused, counted, backwards, settings, epochs, copies, writes, hooks = zip(*reports, strict=True)
-        self._zero.require_whole()
+        self._zero.require_no_partial_write()
         require_same_epochs(epochs)
         if odd := first_different(settings[: self._mesh.working]):
             raise UsageError(
@@ -118,7 +118,7 @@ class OptimizerStep:
         else:
             if self._limit is not None:
                 scale *= min(1.0, self._limit / (norm + 1e-6))
-            self._updater.update(self._zero.update_rounds(), scale)
+            self._updater.update(self._zero.update_buckets(), scale)
             self.loss_scale.note_update()
         return StepResult(
             loss=totals.loss, count=totals.count, grad_norm=norm, lr=lr, skipped=skipped, metrics=totals.metrics

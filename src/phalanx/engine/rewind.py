@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from phalanx.parallel.pipeline.replay.snapshot import everything, leaves
+from phalanx.parallel.pipeline.replay.snapshot import leaves, snapshot_variables
 from phalanx.parallel.pipeline.replay.tensor_values import TensorValues
 from phalanx.parallel.pipeline.replay.variables import Variables
 from phalanx.runtime.device import random_state, set_random_state
@@ -34,7 +34,10 @@ class Rewind:
     def keep_all(self) -> Callable[[], None]:
         """Returns a function that restores all generators, the buffers, and the model's and loss's Python variables."""
         variables = Variables(self._model, self._loss_fn)
-        held, values = everything(variables), (value for scope in variables.scopes for value in scope.read().values())
+        held, values = (
+            snapshot_variables(variables),
+            (value for scope in variables.scopes for value in scope.read().values()),
+        )
         found = (leaf for value in values for _, leaf in leaves(value, variables.is_whole))
         small = (leaf for leaf in found if type(leaf) is Tensor and leaf.numel() <= _STATE_ELEMENTS)
         tensors = TensorValues((*self._model.buffers(), *small))

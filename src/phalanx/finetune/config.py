@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from phalanx.config import Config
-from phalanx.config.engine import Amount, Count, Fraction, Name, Whole
+from phalanx.config.engine import Fraction, NonEmptyStr, NonNegativeInt, PositiveFloat, PositiveInt
 from phalanx.config.sections import Section, Settings, merged, parse_settings, read_settings, read_text
 from phalanx.errors import ConfigError
 from phalanx.finetune.data.config import DataConfig
@@ -28,10 +28,10 @@ class OptimizerConfig(Section):
     """A key left out takes the default of torch's class."""
 
     name: Literal["adamw", "adam", "sgd"] = "adamw"
-    lr: Amount = 2e-5
+    lr: PositiveFloat = 2e-5
     weight_decay: _Factor | None = None
     betas: tuple[Fraction, ...] | None = None
-    eps: Amount | None = None
+    eps: PositiveFloat | None = None
     momentum: Fraction | None = None
 
     @field_validator("betas")
@@ -56,25 +56,25 @@ class OptimizerConfig(Section):
 
 class ScheduleConfig(Section):
     name: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: Literal["auto"] | Whole = "auto"
+    warmup_steps: Literal["auto"] | NonNegativeInt = "auto"
     warmup_type: Literal["linear", "from_zero", "deepspeed_log", "deepspeed_linear"] = "linear"
     start_factor: _Factor = 0
     end_factor: _Factor = 0
-    total_steps: Count | None = None
+    total_steps: PositiveInt | None = None
 
 
 class LoraConfig(Section):
-    rank: Count = 16
-    alpha: Amount = 32
-    targets: Literal["all-linear"] | Annotated[list[Name], Field(min_length=1)] = "all-linear"
-    tokens: Literal["auto"] | list[Name] = "auto"
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32
+    targets: Literal["all-linear"] | Annotated[list[NonEmptyStr], Field(min_length=1)] = "all-linear"
+    tokens: Literal["auto"] | list[NonEmptyStr] = "auto"
     dropout: Fraction = 0
     merge: bool = False
 
 
 class CheckpointConfig(Section):
     every: int | str = "30min"  # steps, or a duration
-    keep: Count = 2
+    keep: PositiveInt = 2
 
     @field_validator("every", mode="before")
     @classmethod
@@ -95,11 +95,11 @@ class CheckpointConfig(Section):
 
 class GuardConfig(Section):
     action: Literal["stop", "rollback", "warn"] = "stop"
-    max_rollbacks: Count = 3
+    max_rollbacks: PositiveInt = 3
 
 
 class EvalConfig(Section):
-    every: Count | None = None
+    every: PositiveInt | None = None
 
 
 class LogConfig(Section):
@@ -109,12 +109,12 @@ class LogConfig(Section):
 class JobConfig(Settings):
     """The keys of a job's file. The manual's config reference describes each."""
 
-    model: Name
+    model: NonEmptyStr
     from_scratch: bool = False
     data: DataConfig
-    batch_size: Count = 8
-    epochs: Count | None = None
-    max_steps: Count | None = None
+    batch_size: PositiveInt = 8
+    epochs: PositiveInt | None = None
+    max_steps: PositiveInt | None = None
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**32)] = 0
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
@@ -123,7 +123,7 @@ class JobConfig(Settings):
     guard: GuardConfig = GuardConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
-    output_dir: Name
+    output_dir: NonEmptyStr
     engine: Config = Field(default={}, validate_default=True)
 
     def with_length(self, length: int) -> Self:

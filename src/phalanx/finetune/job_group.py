@@ -23,7 +23,7 @@ ERROR_SECONDS = 30  # a rank with an error waits this long to learn whether the 
 _NODE_LOCAL_KEYS: Any = {"output_dir": True, "data": {"path"}, "engine": NODE_LOCAL_KEYS}
 
 
-class Stopped(Error):
+class JobStopped(Error):
     """Every rank raises this at the same point, with the same message."""
 
 
@@ -43,7 +43,7 @@ class JobGroup:
         self.console = Console(quiet=not self.is_main)
 
     @contextmanager
-    def within(self, seconds: float) -> Iterator[None]:
+    def timeout(self, seconds: float) -> Iterator[None]:
         """Sets how long an exchange inside the block waits while no rank makes progress."""
         usual, self._group.timeout = self._group.timeout, seconds
         try:
@@ -51,9 +51,9 @@ class JobGroup:
         finally:
             self._group.timeout = usual
 
-    def opening(self, job: JobConfig) -> AbstractContextManager[None]:
+    def startup_timeout(self, job: JobConfig) -> AbstractContextManager[None]:
         """Sets the timeout for the work before the first step."""
-        return self.within(max(job.engine.timeout, STARTUP_SECONDS))
+        return self.timeout(max(job.engine.timeout, STARTUP_SECONDS))
 
     @property
     def communicator(self) -> Group:
@@ -66,23 +66,23 @@ class JobGroup:
     def exchange(self, value: Any, what: str) -> list[Any]:
         return self._group.exchange(value, what=what)
 
-    def together(self, what: str, action: Callable[[], T]) -> T:
-        """Runs `action` on every rank, and raises `Stopped` on all if it is refused on any."""
+    def run_on_all(self, what: str, action: Callable[[], T]) -> T:
+        """Runs `action` on every rank, and raises `JobStopped` on all if it is refused on any."""
         stop = None
         try:
             result = action()
         except (ConfigError, DataError, UsageError) as error:
-            stop = Stopped(str(error) if self.is_main else f"rank {self.rank}: {error}")
+            stop = JobStopped(str(error) if self.is_main else f"rank {self.rank}: {error}")
         raise_on_all_ranks(partial(self.exchange, what=what), stop)
         return result
 
-    def on_main(self, what: str, action: Callable[[], object]) -> None:
-        """Runs `action` on rank 0, and raises `Stopped` on all ranks if it is refused."""
-        self.together(what, action if self.is_main else lambda: None)
+    def run_on_main(self, what: str, action: Callable[[], object]) -> None:
+        """Runs `action` on rank 0, and raises `JobStopped` on all ranks if it is refused."""
+        self.run_on_all(what, action if self.is_main else lambda: None)
 
-    def from_main(self, what: str, action: Callable[[], Any]) -> Any:
-        """Runs `action` on rank 0 as `on_main` does, and returns its result, a JSON value, on every rank."""
-        return self.exchange(self.together(what, action if self.is_main else lambda: None), what)[0]
+    def broadcast_result(self, what: str, action: Callable[[], Any]) -> Any:
+        """Runs `action` on rank 0 as `run_on_main` does, and returns its result, a JSON value, on every rank."""
+        return self.exchange(self.run_on_all(what, action if self.is_main else lambda: None), what)[0]
 
     def require_same_job(self, job: JobConfig) -> None:
         self.require_same(job.model_dump(mode="json", exclude=_NODE_LOCAL_KEYS))
@@ -90,7 +90,7 @@ class JobGroup:
     def require_same(self, facts: Mapping[str, Any]) -> None:
         require_same_start(self._group, facts, "comparing the ranks")
 
-    def all_meet_with(self, error: Exception) -> bool:
+    def all_failed_with(self, error: Exception) -> bool:
         """Returns whether every rank has this error, so that one can report it. A dead or stalled rank has none."""
         if not self._errors_differ:
             cause = str(error) if isinstance(error, ClusterError | OSError) else None
@@ -103,10 +103,10 @@ class JobGroup:
     def download_once(self, what: str, load: Callable[[bool], T]) -> T:
         """The first rank of each node calls `load(True)`, which may download. Then the others call `load(False)`."""
         first = self.local_rank == 0
-        early = self.together(what, lambda: [load(True)] if first else [])
-        return self.together(what, lambda: early[0] if first else load(False))
+        early = self.run_on_all(what, lambda: [load(True)] if first else [])
+        return self.run_on_all(what, lambda: early[0] if first else load(False))
 
-    def say(self, line: str) -> None:
+    def log(self, line: str) -> None:
         """Prints a line on rank 0."""
         self.console.out(escaped_lines(line), highlight=False)
 

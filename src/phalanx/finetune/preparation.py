@@ -14,7 +14,7 @@ from phalanx.errors import ConfigError, some
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.data.corpus import Corpus, write_corpus
 from phalanx.finetune.data.hub_data import load_hub_data, names_hub_data
-from phalanx.finetune.data.packing import Collated, PackedSequences, Row
+from phalanx.finetune.data.packing import Collated, PackedSequence, PackedSequences
 from phalanx.finetune.data.rows import read_rows
 from phalanx.finetune.data.sharing import share_corpus
 from phalanx.finetune.job_group import JobGroup
@@ -81,7 +81,7 @@ class PreparedJob:
         origin = EngineInternals(self.engine).origin
         return {key: tensor.nbytes for key, tensor in origin.carried.items()} if origin else {}
 
-    def collate(self, sequences: Sequence[Row]) -> Collated:
+    def collate(self, sequences: Sequence[PackedSequence]) -> Collated:
         # A GPU's attention and matmul libraries plan anew for each shape, so there the widths are rounded up.
         limit = self.inputs.length if self.engine.device.type == "cuda" else None
         packed, with_positions = self.probes.packed, self.probes.with_positions
@@ -97,7 +97,7 @@ def read_inputs(job: JobConfig, group: JobGroup, kept: dict[str, Any] | None = N
     task = task_for(job)
     source = group.download_once("opening the model", partial(open_source, job.model, task=task))
     data, splits = job.data.model_copy(update=kept), []
-    length = group.together("checking the length", partial(source.max_length, data.max_length or "longest"))
+    length = group.run_on_all("checking the length", partial(source.max_length, data.max_length or "longest"))
     for split in data.splits:
         load = partial(load_hub_data, data, split)
         hub_data = group.download_once("fetching the data", load) if names_hub_data(data.path) else None
@@ -119,7 +119,7 @@ def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
     job, task, length = inputs.job, inputs.source.task, inputs.length
     _report_data(inputs, group)
     inputs = _with_lora_tokens(inputs, group)
-    base, model = group.together("building the model", partial(_build, inputs))
+    base, model = group.run_on_all("building the model", partial(_build, inputs))
     optimizer = build_optimizer(job.optimizer, model)
     torch.manual_seed(job.seed)
     engine = Engine(
@@ -135,7 +135,7 @@ def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
     resolved = {"format": inputs.corpus.contents.format, "max_length": length, "packed": probes.packed}
     data = job.data.model_copy(update=inputs.kept | resolved)
     train, validation = task.pack(inputs.corpus.train, data, length), task.pack(inputs.corpus.validation, data, length)
-    steps_per_epoch, steps = group.together("counting the steps", partial(count_steps, job, len(train)))
+    steps_per_epoch, steps = group.run_on_all("counting the steps", partial(count_steps, job, len(train)))
     _report_schedule(job, len(train), steps, group)
     schedule = job.schedule.model_copy(update={"warmup_steps": warmup_steps(job.schedule, steps)})
     engine_config = job.engine.model_copy(update={"precision": engine.precision})
@@ -156,12 +156,12 @@ def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
 def _report_data(inputs: JobInputs, group: JobGroup) -> None:
     contents = inputs.corpus.contents
     for remark in contents.remarks:
-        group.say(remark)
+        group.log(remark)
     if inputs.kept:
         keys = " ".join(f"data.{key}={json.dumps(value)}" for key, value in inputs.kept.items())
-        group.say(f"this run goes on reading its data as it began, with {keys}")
+        group.log(f"this run goes on reading its data as it began, with {keys}")
     elif inputs.job.data.max_length is None and inputs.length > inputs.source.max_length(None):
-        group.say(
+        group.log(
             f"sequences have up to {inputs.length:,} tokens, to hold the longest sample ({contents.longest_place}); "
             "a lower data.max_length takes less memory, and cuts what is longer"
         )
@@ -169,11 +169,11 @@ def _report_data(inputs: JobInputs, group: JobGroup) -> None:
 
 def _report_schedule(job: JobConfig, sequences: int, steps: int, group: JobGroup) -> None:
     if job.data.drop_last and (left_over := sequences % job.batch_size):
-        group.say(f"data.drop_last leaves out {left_over} of the {sequences:,} sequences of each epoch")
+        group.log(f"data.drop_last leaves out {left_over} of the {sequences:,} sequences of each epoch")
     if (warmup := warmup_steps(job.schedule, steps)) > steps:
-        group.say(f"warning: the job ends at step {steps}, before its {warmup} warm-up steps do")
+        group.log(f"warning: the job ends at step {steps}, before its {warmup} warm-up steps do")
     if keys := ignored_keys(job.schedule):
-        group.say(f"warning: schedule.name is constant, which ignores {' and '.join(keys)}; choose linear or cosine")
+        group.log(f"warning: schedule.name is constant, which ignores {' and '.join(keys)}; choose linear or cosine")
 
 
 def _with_lora_tokens(inputs: JobInputs, group: JobGroup) -> JobInputs:
@@ -181,11 +181,11 @@ def _with_lora_tokens(inputs: JobInputs, group: JobGroup) -> JobInputs:
     if not inputs.job.lora:
         return inputs
     if inputs.lora_tokens is None:
-        tokens = group.from_main("looking for new tokens", partial(_choose_lora_tokens, inputs))
+        tokens = group.broadcast_result("looking for new tokens", partial(_choose_lora_tokens, inputs))
         inputs = replace(inputs, lora_tokens=tokens)
     if inputs.lora_tokens:
         names = inputs.source.tokenizer.convert_ids_to_tokens(inputs.lora_tokens)
-        group.say(f"the adapter also trains the embeddings of {some(names)}; lora.tokens chooses them")
+        group.log(f"the adapter also trains the embeddings of {some(names)}; lora.tokens chooses them")
     return inputs
 
 

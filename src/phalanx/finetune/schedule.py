@@ -7,11 +7,11 @@ from phalanx.finetune.config import JobConfig, ScheduleConfig
 from phalanx.optim.lr_schedules import cosine_decay, deepspeed_warmup, deepspeed_warmup_steps, interpolate
 
 
-def count_steps(job: JobConfig, rows: int) -> tuple[int, int]:
+def count_steps(job: JobConfig, sequences: int) -> tuple[int, int]:
     """Returns the steps of an epoch and of the job."""
-    per_epoch = rows // job.batch_size if job.data.drop_last else math.ceil(rows / job.batch_size)
+    per_epoch = sequences // job.batch_size if job.data.drop_last else math.ceil(sequences / job.batch_size)
     if per_epoch == 0:
-        made = counted(rows, "sequence")
+        made = counted(sequences, "sequence")
         raise ConfigError(f"data.drop_last leaves no step: the data makes {made} and batch_size is {job.batch_size}")
     if job.epochs is None:
         return per_epoch, job.max_steps or per_epoch
@@ -22,7 +22,7 @@ def warmup_steps(schedule: ScheduleConfig, steps: int) -> int:
     return math.ceil(3 * steps / 100) if schedule.warmup_steps == "auto" else schedule.warmup_steps
 
 
-def rate_factor(schedule: ScheduleConfig, steps: int, done: int) -> float:
+def lr_factor(schedule: ScheduleConfig, steps: int, done: int) -> float:
     """Returns the fraction of the peak learning rate for the step that follows `done` updates."""
     warmup, kind, iteration = warmup_steps(schedule, steps), schedule.warmup_type, done
     if kind.startswith("deepspeed"):

@@ -14,7 +14,7 @@ from phalanx.finetune.data.batches import Batches
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.output.history import History
 from phalanx.finetune.preparation import PreparedJob
-from phalanx.finetune.schedule import rate_factor
+from phalanx.finetune.schedule import lr_factor
 from phalanx.model.results import StepResult
 
 Metrics = dict[str, Any]
@@ -30,7 +30,7 @@ def take_steps(
         yield _validate(run, history, history.unvalidated, should_stop)
     while history.step < run.steps:
         started, loss_scale, step = time.perf_counter(), run.engine.loss_scale, history.step + 1
-        run.optimizer.param_groups[0]["lr"] = job.optimizer.lr * rate_factor(job.schedule, run.steps, history.updates)
+        run.optimizer.param_groups[0]["lr"] = job.optimizer.lr * lr_factor(job.schedule, run.steps, history.updates)
         is_left_out = history.guard.leaves_out(step)
         result, tokens = _leave_out(run) if is_left_out else _train(run, *batches.of(step))
         history.step = step

@@ -27,7 +27,7 @@ class StopPolicy:
     ) -> None:
         self._run, self._history, self._checkpoints = run, history, checkpoints
         self._group, self._signals = group, signals
-        seconds = group.from_main("asking for the time limit", seconds_left)
+        seconds = group.broadcast_result("asking for the time limit", seconds_left)
         self._deadline = Deadline(seconds, checkpoint_bytes(run, group.size))
         self._saved_at = time.monotonic()
 

@@ -28,7 +28,7 @@ from phalanx.finetune.preparation import JobInputs, PreparedJob, prepare, read_i
 from phalanx.finetune.steps import take_steps
 from phalanx.finetune.stopping import StopPolicy
 from phalanx.runtime import native
-from phalanx.runtime.job_signals import RankSignals, tell
+from phalanx.runtime.job_signals import RankSignals, print_to_stderr
 
 Replan = Callable[[int], Config]  # the layout of `engine: auto`, once the data has shown the sequence length
 
@@ -39,7 +39,7 @@ def train(job: JobConfig, group: JobGroup, signals: RankSignals, replan: Replan 
     If the guard ends the job, every rank raises `Diverged`.
     """
     group.require_same_job(job)
-    with group.opening(job):
+    with group.startup_timeout(job):
         return _claim_and_train(job, group, signals, replan)
 
 
@@ -47,18 +47,22 @@ def _claim_and_train(job: JobConfig, group: JobGroup, signals: RankSignals, repl
     output = OutputFolder(job.output_dir)
     signals.before_exit = output.release
     try:
-        token = group.from_main("claiming output_dir", partial(output.claim, group.say))
-        group.together("sharing output_dir", partial(output.require_shared, token, multi_node=group.is_multi_node))
+        token = group.broadcast_result("claiming output_dir", partial(output.claim, group.log))
+        group.run_on_all("sharing output_dir", partial(output.require_shared, token, multi_node=group.is_multi_node))
         group.move_records(output.records)
-        inputs = read_inputs(job, group, group.from_main("reading the last run", partial(kept_data_keys, job, output)))
+        inputs = read_inputs(
+            job, group, group.broadcast_result("reading the last run", partial(kept_data_keys, job, output))
+        )
         if replan and not isinstance(job.data.max_length, int) and inputs.length > inputs.source.max_length(None):
             inputs = replace(inputs, job=job.model_copy(update={"engine": replan(inputs.length)}))
-        if group.from_main("looking for a finished model", partial(_is_finished, inputs, output, group)):
+        if group.broadcast_result("looking for a finished model", partial(_is_finished, inputs, output, group)):
             return True
-        if (tokens := group.from_main("reading the last run", partial(_earlier_lora_tokens, output))) is not None:
+        if (
+            tokens := group.broadcast_result("reading the last run", partial(_earlier_lora_tokens, output))
+        ) is not None:
             inputs = replace(inputs, is_resumed=True, lora_tokens=tokens)
         rollbacks: list[Rollback] = []
-        with output.loggers.started(job.log.to if group.is_main else [], group.say):
+        with output.loggers.started(job.log.to if group.is_main else [], group.log):
             while True:
                 run = prepare(inputs, group)
                 try:
@@ -70,7 +74,7 @@ def _claim_and_train(job: JobConfig, group: JobGroup, signals: RankSignals, repl
                 del run
                 gc.collect()  # the model that is given up must not share the memory with the next
             if job.log.to:
-                group.on_main("closing the loggers", partial(output.loggers.end, is_finished=is_finished))
+                group.run_on_main("closing the loggers", partial(output.loggers.end, is_finished=is_finished))
         return is_finished
     finally:
         output.release()
@@ -81,13 +85,13 @@ def _resume_and_train(
 ) -> bool:
     """Trains from the newest checkpoint, or from the start, and exports the model. Returns False after a stop."""
     if not rollbacks:
-        group.say(_headline(run, group))
-    with group.within(run.job.engine.timeout):
-        group.together("writing in output_dir", output.require_writable)
+        group.log(_headline(run, group))
+    with group.timeout(run.job.engine.timeout):
+        group.run_on_all("writing in output_dir", output.require_writable)
         history = resume(run, output, group, rollbacks)
-        group.on_main("measuring output_dir", partial(require_space, run, history.step, group, output.checkpoints))
+        group.run_on_main("measuring output_dir", partial(require_space, run, history.step, group, output.checkpoints))
         signals.defer()
-        group.on_main("opening output_dir", partial(output.begin, run.job, history, group.say))
+        group.run_on_main("opening output_dir", partial(output.begin, run.job, history, group.log))
         batches = Batches(run)
         recovery = Recovery(run, history, batches, output, group)
         if rollbacks:  # so that they outlast a kill
@@ -97,18 +101,18 @@ def _resume_and_train(
         with run.loss_fn.installed():
             with progress(run.steps, group.console, history.step) as show:
                 for metrics in take_steps(run, history, batches, group, stopping.interrupts_validation):
-                    group.on_main("recording a step", partial(output.record, metrics))
+                    group.run_on_main("recording a step", partial(output.record, metrics))
                     show(metrics)
                     recovery.after_step(metrics)
                     if cause := stopping.after_step():
-                        group.on_main("stopping", partial(_report_stop, cause, run, history))
+                        group.run_on_main("stopping", partial(_report_stop, cause, run, history))
                         return False
             recovery.at_the_end()
 
         _report_skipped_steps(run, history, group)
         recovery.checkpoints.save_last()
         _export(run, output, group)
-    if weight := group.from_main("saving the model", partial(output.publish, run, history)):
+    if weight := group.broadcast_result("saving the model", partial(output.publish, run, history)):
         recovery.refuse_export(weight)
     _report_export(run, output, group)
     return True
@@ -119,17 +123,17 @@ def _report_skipped_steps(run: PreparedJob, history: History, group: JobGroup) -
     left_out = len({step for each in rollbacks for step in range(each.first, min(each.last, history.step) + 1)})
     if left_out:
         which = ", ".join(map(str, rollbacks))
-        group.say(f"{counted(len(rollbacks), 'rollback')} left out {left_out:,} of {steps}: {which}")
+        group.log(f"{counted(len(rollbacks), 'rollback')} left out {left_out:,} of {steps}: {which}")
     if skipped := history.step - history.updates - left_out:
         fault = "overflowed fp16" if run.engine.precision == "fp16" else "had a gradient that is not finite"
-        group.say(f"{skipped:,} of {steps} {fault}, and left the weights as they were")
+        group.log(f"{skipped:,} of {steps} {fault}, and left the weights as they were")
 
 
 def _export(run: PreparedJob, output: OutputFolder, group: JobGroup) -> None:
     try:
         run.engine.export(output.draft, merge=bool(run.job.lora and run.job.lora.merge))
     except (ClusterError, OSError) as error:
-        if not group.all_meet_with(error):
+        if not group.all_failed_with(error):
             raise
         raise ConfigError(f"output_dir: the model could not be saved: {error}; the same command tries again") from None
 
@@ -138,8 +142,8 @@ def _is_finished(inputs: JobInputs, output: OutputFolder, group: JobGroup) -> bo
     if (history := output.finished()) is None:
         return False
     for change in changes_since_finishing(history, inputs):
-        group.say(f"{change}, which leaves the finished model as it is")
-    group.say(f"this job finished at step {history.step}, and its model is in {output.model}")
+        group.log(f"{change}, which leaves the finished model as it is")
+    group.log(f"this job finished at step {history.step}, and its model is in {output.model}")
     return True
 
 
@@ -149,16 +153,16 @@ def _earlier_lora_tokens(output: OutputFolder) -> list[int] | None:
 
 
 def _report_stop(cause: str, run: PreparedJob, history: History) -> None:
-    tell(f"stopped by {cause}, and saved step {history.step} of {run.steps}; run the same command to go on")
+    print_to_stderr(f"stopped by {cause}, and saved step {history.step} of {run.steps}; run the same command to go on")
 
 
 def _report_export(run: PreparedJob, output: OutputFolder, group: JobGroup) -> None:
     if run.job.lora and not run.job.lora.merge and new_stop_tokens(run.inputs):
-        group.say(
+        group.log(
             f"peft does not read an adapter's {GENERATION}, which has the trained end token; give generate() "
             f'generation_config=GenerationConfig.from_pretrained("{output.model}")'
         )
-    group.say(f"saved {output.model}")
+    group.log(f"saved {output.model}")
 
 
 def _headline(run: PreparedJob, group: JobGroup) -> str:

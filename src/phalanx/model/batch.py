@@ -21,7 +21,7 @@ _EMBEDDINGS = ("inputs_embeds", "decoder_inputs_embeds")
 class MicroBatch(NamedTuple):
     inputs: Any
     target: Any
-    rows: int
+    samples: int
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -159,7 +159,7 @@ def checksum(batches: Sequence[MicroBatch]) -> int:
     return total
 
 
-def count_rows(tree: Any) -> int:
+def count_samples(tree: Any) -> int:
     return next(iter(_lengths(tree)), 0)
 
 
@@ -170,7 +170,7 @@ def _slice_samples(tree: Any, span: slice, samples: int) -> Any:
     return map_leaves(take, tree)
 
 
-def without_rows(batch: Any, samples: int) -> Any:
+def without_samples(batch: Any, samples: int) -> Any:
     """Returns an empty batch with the structure of `batch`."""
     for leaf in leaves_of(batch):
         if not isinstance(leaf, Tensor) and any(isinstance(v, Tensor) for v in getattr(leaf, "__dict__", {}).values()):
@@ -181,7 +181,7 @@ def without_rows(batch: Any, samples: int) -> Any:
     return _slice_samples(batch, slice(0), samples)
 
 
-def join_rows(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
+def concat_outputs(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
     """Concatenates the outputs of micro-batches. Scalars are averaged, and what cannot be joined becomes None."""
 
     def join(*leaves: Any) -> Any:

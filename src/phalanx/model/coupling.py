@@ -44,7 +44,7 @@ class _Watch(TorchFunctionMode):
     def __init__(self, batch: MicroBatch, norms: Sequence[BatchNormBase], *, is_stage: bool) -> None:
         """A pipeline stage cannot run the experiment, so there the watch itself refuses what it can prove."""
         super().__init__()
-        self._samples, self._norms, self._is_stage = batch.rows, norms, is_stage
+        self._samples, self._norms, self._is_stage = batch.samples, norms, is_stage
         self.suspect: str | None = None
         self.names_first_dimension = False  # as `x.mean(0)` does and `x.mean()`, which may be the loss, does not
         self.communicates = self._follows = False
@@ -176,7 +176,7 @@ class CouplingCheck:
 
     @torch.no_grad()
     def _couples_samples(self, batch: MicroBatch) -> bool:
-        tensors, size = [tensor for tensor in tensors_of(batch.inputs) if tensor.dim()], batch.rows
+        tensors, size = [tensor for tensor in tensors_of(batch.inputs) if tensor.dim()], batch.samples
         if not tensors or any(len(tensor) != size or tensor.layout != torch.strided for tensor in tensors):
             return False
         others = self._other_samples(tensors)

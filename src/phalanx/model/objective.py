@@ -104,7 +104,7 @@ class Objective:
         return nullcontext()
 
     def _term(self, global_batch: GlobalBatch, batch: MicroBatch, model: Callable[..., Any] | None) -> Term:
-        trace, probe = LossTrace(batch.rows, self._compiled), None
+        trace, probe = LossTrace(batch.samples, self._compiled), None
         trace.is_part = global_batch.is_split
         has_own_loss = self.loss_fn is None or (isinstance(batch.inputs, Mapping) and "labels" in batch.inputs)
         with self._around_loss(), self._watching(global_batch, batch, is_stage=model is not None):
@@ -131,11 +131,11 @@ class Objective:
                 return self.summed(loss)
             if not (is_torch_loss(self.loss_fn) or trace.is_incomplete) and versions == versions_of(target):
                 probe = partial(self._probe_loss_fn, output, target)
-        checked, run = _as_scalar_loss(loss), ProbeRun(loss, trace, batch.rows)
+        checked, run = _as_scalar_loss(loss), ProbeRun(loss, trace, batch.samples)
         interpretation = probe(run, global_batch.step) if probe and global_batch.is_split else guess(*run)
         if isinstance(batch.inputs, Mapping) and batch.inputs.get("num_items_in_batch") is not None:
             interpretation = replace(interpretation, lengths={})  # transformers' name for the count of the whole batch
-        term = weigh(checked, interpretation.apply(*run), batch.rows, global_batch, self._device)
+        term = weigh(checked, interpretation.apply(*run), batch.samples, global_batch, self._device)
         if global_batch.is_split and interpretation.refusal:
             return replace(term, refusal=_REFUSAL.format(interpretation.refusal))
         return term

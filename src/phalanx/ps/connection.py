@@ -46,7 +46,7 @@ class Connection:
             self.progress_thread.close(_SECONDS_AFTER_A_FAILURE if failure else 2 * self.timeout, failure)
             self.info.report_end(failure)
         if not self.info.has_scheduler:
-            self._monitor.take_leave()
+            self._monitor.detach()
         self._monitor.close()
 
     def _connect(self, settings: PsSettings, on_failure: ExitStack) -> None:
@@ -61,7 +61,7 @@ class Connection:
         if info.size > 1:
             scope = StoreScope("ps", self.timeout, info.store, info.rank).next()
             machines = await_all_ranks(scope, info.size, info.address)
-            self.deadlock_detector = DeadlockDetector(scope.corner("waits"), info.rank, info.workers)
+            self.deadlock_detector = DeadlockDetector(scope.child("waits"), info.rank, info.workers)
             facts = scope.share("facts", facts[0], range(info.size))
         releases, hostnames, worker_ids, sizes = zip(*facts, strict=True)
         require_same_versions(releases, hostnames)

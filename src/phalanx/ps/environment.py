@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from phalanx.config.sections import number_in
+from phalanx.config.sections import int_from_env
 from phalanx.errors import ConfigError
 
 TIMEOUT = "PHALANX_PS_TIMEOUT"
@@ -26,10 +26,10 @@ class PsSettings:
 
     @classmethod
     def read(cls) -> "PsSettings":
-        if number_in("BYTEPS_ENABLE_ASYNC"):
+        if int_from_env("BYTEPS_ENABLE_ASYNC"):
             raise ConfigError("BYTEPS_ENABLE_ASYNC: asynchronous training is not supported; unset it")
         part_bytes = _at_least_one("BYTEPS_PARTITION_BYTES", _PART_BYTES)
-        parts = number_in("BYTEPS_SCHEDULING_CREDIT")
+        parts = int_from_env("BYTEPS_SCHEDULING_CREDIT")
         credit = None if parts is None else (parts or math.inf) * part_bytes
         return cls(part_bytes, credit, _at_least_one(TIMEOUT, 600))
 
@@ -45,7 +45,7 @@ class PsCluster:
     @classmethod
     def read(cls) -> "PsCluster":
         nodes = _at_least_one("DMLC_NUM_WORKER", 1)
-        if nodes == 1 and not number_in("BYTEPS_FORCE_DISTRIBUTED"):
+        if nodes == 1 and not int_from_env("BYTEPS_FORCE_DISTRIBUTED"):
             return cls(1, 0, is_distributed=False)
         return cls(nodes, _required("DMLC_NUM_SERVER"), is_distributed=True)
 
@@ -63,13 +63,13 @@ class PsCluster:
         return address, port
 
     def node_rank(self) -> int:
-        node = _required("DMLC_WORKER_ID") if self.nodes > 1 else number_in("DMLC_WORKER_ID") or 0
+        node = _required("DMLC_WORKER_ID") if self.nodes > 1 else int_from_env("DMLC_WORKER_ID") or 0
         return _below(node, "DMLC_WORKER_ID", self.nodes, "DMLC_NUM_WORKER")
 
     def rank_and_size(self, local_rank: int, local_size: int) -> tuple[int, int]:
         """Returns a worker's rank, and the number of workers."""
         _below(local_rank, "BYTEPS_LOCAL_RANK", local_size, "BYTEPS_LOCAL_SIZE")
-        size, forced = self.nodes * local_size, number_in("BYTEPS_GLOBAL_RANK")
+        size, forced = self.nodes * local_size, int_from_env("BYTEPS_GLOBAL_RANK")
         rank = self.node_rank() * local_size + local_rank if forced is None else forced
         return _below(rank, "BYTEPS_GLOBAL_RANK", size, "the number of workers"), size
 
@@ -93,13 +93,13 @@ def ignored_variables() -> str | None:
 
 
 def _required(name: str) -> int:
-    if (number := number_in(name)) is None:
+    if (number := int_from_env(name)) is None:
         raise ConfigError(f"the environment variable {name} is missing")
     return number
 
 
 def _at_least_one(name: str, default: int) -> int:
-    if (number := number_in(name)) == 0:
+    if (number := int_from_env(name)) == 0:
         raise ConfigError(f"the environment variable {name} should be 1 or more, not 0")
     return number or default
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from phalanx.config.sections import number_in
+from phalanx.config.sections import int_from_env
 from phalanx.distributed import join_world
-from phalanx.distributed.store import serve_store, visit_store, why_not_served
+from phalanx.distributed.store import bind_error_reason, connect_store, serve_store
 from phalanx.errors import ClusterError, ConfigError
 from phalanx.ps.environment import PsCluster, local_size
 from phalanx.record.folders import SERVERS, WORKER_ENDED
@@ -43,7 +43,7 @@ class RankInfo:
 def locate_worker(timeout: float) -> RankInfo:
     if SERVERS in os.environ:
         return _from_launcher(timeout)
-    cluster, local_rank = PsCluster.read(), number_in("BYTEPS_LOCAL_RANK")
+    cluster, local_rank = PsCluster.read(), int_from_env("BYTEPS_LOCAL_RANK")
     if _is_of_process_group(cluster, local_rank):
         return _from_process_group(timeout)
     if local_rank is None and local_size() > 1:
@@ -101,9 +101,9 @@ def report_exit(cluster: PsCluster, failure: str) -> None:
 def open_store(cluster: PsCluster, timeout: float, *, is_server: bool) -> tuple[Any, str]:
     address, port = cluster.endpoint()
     try:
-        return (serve_store if is_server else visit_store)(address, port, cluster.name, timeout), address
+        return (serve_store if is_server else connect_store)(address, port, cluster.name, timeout), address
     except OSError as error:
-        cause = why_not_served(error)
+        cause = bind_error_reason(error)
         raise ConfigError(f"cannot listen on port {port}: {cause}; set another DMLC_PS_ROOT_PORT") from None
     except ClusterError as error:
         owner = "scheduler" if cluster.is_distributed else "first worker"
@@ -120,7 +120,7 @@ def _is_of_process_group(cluster: PsCluster, local_rank: int | None) -> bool:
 
     A launcher's single rank may spawn workers. They inherit its RANK and WORLD_SIZE, by which each would train alone.
     """
-    ranks = number_in("WORLD_SIZE") if "RANK" in os.environ else None
+    ranks = int_from_env("WORLD_SIZE") if "RANK" in os.environ else None
     if ranks and (local_rank is None or (ranks > 1 and not cluster.is_distributed)):
         return True
     return not cluster.is_distributed and local_size() == 1
@@ -128,15 +128,15 @@ def _is_of_process_group(cluster: PsCluster, local_rank: int | None) -> bool:
 
 def _from_process_group(timeout: float) -> RankInfo:
     world = join_world(timeout)
-    if world.size == 1 and (local_rank := number_in("BYTEPS_LOCAL_RANK")):
+    if world.size == 1 and (local_rank := int_from_env("BYTEPS_LOCAL_RANK")):
         raise ConfigError(f"BYTEPS_LOCAL_RANK is {local_rank} but BYTEPS_LOCAL_SIZE is 1; set it to the node's workers")
     return RankInfo(world.rank, world.size, 0, world.local_rank, world.local_size)
 
 
 def _from_launcher(timeout: float) -> RankInfo:
     names = "RANK", "WORLD_SIZE", SERVERS, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"
-    rank, workers, servers, local_rank, workers_here, port = (number_in(name) or 0 for name in names)
-    store = visit_store(address := os.environ["MASTER_ADDR"], port, None, timeout)
+    rank, workers, servers, local_rank, workers_here, port = (int_from_env(name) or 0 for name in names)
+    store = connect_store(address := os.environ["MASTER_ADDR"], port, None, timeout)
     if rank < workers:
         _claim(store, rank, "`phalanx run` starts the workers, so the script must not")
         store.set(WORKERS, str(workers))

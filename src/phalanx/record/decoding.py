@@ -87,7 +87,9 @@ class Record(NamedTuple):
 def read_record(path: Path) -> Record:
     """Reads a record. Raises `DataError`, `OSError`, or one of `MALFORMED` for whole lines that no recorder wrote."""
     data = ring.read_file(path)
-    identities, heartbeat, ending = (ring.read_region(data, part) for part in (ring.IDENTITY, ring.PULSE, ring.ENDING))
+    identities, heartbeat, ending = (
+        ring.read_region(data, part) for part in (ring.IDENTITY, ring.HEARTBEAT, ring.ENDING)
+    )
     if not identities:
         raise DataError(f"{path}: it is cut short or damaged")
     identity = Identity(**identities[0])

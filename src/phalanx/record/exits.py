@@ -22,7 +22,7 @@ from phalanx.record.folders import LAUNCHER, REPEATS
 from phalanx.record.recorder import recorder
 
 SAVING_THREAD = "phalanx-save"
-PARTING_SECONDS = 2.5  # a rank that has crashed may keep the others waiting this long
+EXIT_DEADLINE_SECONDS = 2.5  # a rank that has crashed may keep the others waiting this long
 
 after_failure: list[Callable[[], object]] = []
 
@@ -138,7 +138,7 @@ def is_exiting_cleanly() -> bool:
 
 
 @contextmanager
-def closing_up() -> Iterator[None]:
+def limit_wait_if_failing() -> Iterator[None]:
     """Limits the wait for other ranks in `engine.close()`, which a failing rank may call in a `finally` block."""
     error = sys.exception()
     # The others may then be anywhere in a step, and never come.
@@ -155,7 +155,7 @@ def _exit_deadline() -> Iterator[None]:
     for thread in threading.enumerate():  # a checkpoint is worth the wait
         if thread.name == SAVING_THREAD:
             thread.join()
-    with recorder.timed(PARTING_SECONDS):
+    with recorder.timed(EXIT_DEADLINE_SECONDS):
         yield
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from phalanx.record.ring import ENDING, MAGIC, PULSE, read_region
+from phalanx.record.ring import ENDING, HEARTBEAT, MAGIC, read_region
 
 RUN_DIR = "PHALANX_RUN_DIR"
 LAUNCHER = "PHALANX_LAUNCHER"  # a launcher's own folder, where its ranks leave word for it
@@ -93,6 +93,6 @@ def _last_heard_of(folder: Path) -> str:
         with min(folder.glob("rank-*.record")).open("rb") as file:
             head = file.read(ENDING.end)
         failure = dict(*read_region(head, ENDING)).get("failure", {})
-        seconds = max(read_region(head, PULSE)[0][0], failure.get("time", 0))
+        seconds = max(read_region(head, HEARTBEAT)[0][0], failure.get("time", 0))
         return max(folder.name, f"{datetime.fromtimestamp(seconds, UTC):{_TIME}}")
     return folder.name

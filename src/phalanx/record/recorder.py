@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from phalanx.errors import Error
-from phalanx.record.ring import ENDING, EVENTS, PULSE, STEPS, Ring
+from phalanx.record.ring import ENDING, EVENTS, HEARTBEAT, STEPS, Ring
 
 OUTSIDE = "its own code, outside the engine"
 LOADING = "loading of a batch"
@@ -148,7 +148,7 @@ class Recorder:
     def heartbeat(self, quiet: float) -> None:
         """Records a sign of life, with the seconds for which no rank has made progress."""
         if ring := self._open_ring():
-            ring.write(PULSE, 0, [round(time.time(), 3), round(quiet, 3), *self.memory()])
+            ring.write(HEARTBEAT, 0, [round(time.time(), 3), round(quiet, 3), *self.memory()])
         self._heartbeat_at = time.monotonic()
 
     def memory(self) -> tuple[int, int | None]:

@@ -39,8 +39,8 @@ class Region:
 
 
 IDENTITY = Region(_HEAD, 992)
-PULSE = Region(IDENTITY.end, 256)
-ENDING = Region(PULSE.end, 8192)
+HEARTBEAT = Region(IDENTITY.end, 256)
+ENDING = Region(HEARTBEAT.end, 8192)
 STEPS = Region(ENDING.end, 128, 128)
 EVENTS = Region(STEPS.end, 256, 2048)
 

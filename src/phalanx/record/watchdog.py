@@ -23,7 +23,7 @@ from phalanx.record.folders import ALARM
 from phalanx.record.recorder import recorder
 
 # Adds to a named number that all ranks share, and returns it. It may raise RuntimeError.
-Counter = Callable[[str, int], int]
+SharedCounter = Callable[[str, int], int]
 PROGRESS, _WAITING = "progress", "waiting"  # the second counts the ranks that have long been still in the engine
 
 BACKEND_SECONDS = 7 * 24 * 3600  # the timer of a backend that the watchdog watches
@@ -55,7 +55,12 @@ class Watchdog:
     """Runs while anything of Phalanx's is open in this process. So do the crash hooks, which it installs."""
 
     def __init__(
-        self, attempt: Attempt, counter: Counter | None, timeout: float, probe: ProgressProbe, user_waits: UserWaits
+        self,
+        attempt: Attempt,
+        counter: SharedCounter | None,
+        timeout: float,
+        probe: ProgressProbe,
+        user_waits: UserWaits,
     ) -> None:
         self.attempt, self.timeout, self._probe, self._user_waits = attempt, timeout, probe, user_waits
         self._quiet = 0.0  # the seconds for which no rank has moved
@@ -83,9 +88,9 @@ class Watchdog:
             faulthandler.unregister(_stack_signal())
         remove_crash_hooks()
         if self.attempt.identity.rank == 0 and not threading.main_thread().is_alive():
-            self.take_leave()
+            self.detach()
 
-    def take_leave(self) -> None:
+    def detach(self) -> None:
         """Tells the other ranks to stop using the store, which ends with this process unless a launcher holds it.
 
         Torch would otherwise print a stack at their next call.

@@ -43,7 +43,7 @@ def has_fast_bf16(device: torch.device) -> bool:
     return cpu_has_bf16()
 
 
-def is_frugal(device: torch.device) -> bool:
+def recasts_weights(device: torch.device) -> bool:
     """Whether to cast a weight again rather than keep a copy. A GPU's memory is scarce, and quick to fill."""
     return device.type == "cuda"
 

@@ -4,7 +4,7 @@ import os
 import zlib
 from dataclasses import dataclass
 
-from phalanx.config.sections import number_in
+from phalanx.config.sections import int_from_env
 from phalanx.errors import ConfigError
 
 PORTS = range(10_000, 29_000)  # below torchrun's defaults, and the range that Linux gives to outgoing connections
@@ -59,17 +59,17 @@ class MpiTask:
     @property
     def port(self) -> int:
         own = PORTS[zlib.crc32(os.fsencode(self.job)) % len(PORTS)] if self.job else _USUAL_PORT
-        return number_in("MASTER_PORT") or own
+        return int_from_env("MASTER_PORT") or own
 
 
 def current_mpi_task() -> MpiTask | None:
     """Returns None unless an MPI launcher has started this command several times."""
     for rank_variable, size_variable in _PLACES:
-        if (size := number_in(size_variable)) is None:
+        if (size := int_from_env(size_variable)) is None:
             continue
-        rank = number_in(rank_variable)
+        rank = int_from_env(rank_variable)
         # srun sets PMI's variables too. Under mpirun in an allocation, the step is only that of MPI's daemons.
-        is_sruns = (rank, size) == (number_in("SLURM_PROCID"), number_in("SLURM_STEP_NUM_TASKS"))
+        is_sruns = (rank, size) == (int_from_env("SLURM_PROCID"), int_from_env("SLURM_STEP_NUM_TASKS"))
         if size <= 1 or (is_sruns and size_variable == "PMI_SIZE" and "MPI_LOCALNRANKS" not in os.environ):
             return None
         if rank is None or rank >= size:
@@ -82,4 +82,4 @@ def current_mpi_task() -> MpiTask | None:
 
 
 def _first_number(variables: tuple[str, ...]) -> int | None:
-    return next((number for number in map(number_in, variables) if number is not None), None)
+    return next((number for number in map(int_from_env, variables) if number is not None), None)

@@ -23,7 +23,7 @@ from torch import Tensor
 from phalanx.errors import ClusterError
 from phalanx.record import recorder
 from phalanx.runtime.buffers import BufferPool
-from phalanx.runtime.device import HOST, Copier, Copy, is_frugal, keep_for_current_stream
+from phalanx.runtime.device import HOST, Copier, Copy, keep_for_current_stream, recasts_weights
 
 PendingFetch = Callable[[], Tensor]  # waits for a fetch, and returns the flat tensor
 _Moves = deque[tuple[Callable[[], object], Tensor]]
@@ -91,7 +91,7 @@ class _Upload:
 class BufferStore(ABC):
     """One engine's memory on one tier: the device, the CPU or a disk."""
 
-    frugal = False
+    recasts_weights = False
 
     def __init__(self, device: torch.device) -> None:
         """`device` is the engine's."""
@@ -151,7 +151,7 @@ class MemoryStore(BufferStore):
     def __init__(self, device: torch.device, *, on_host: bool = False) -> None:
         super().__init__(device)
         self.place, self._pinned = (HOST, device != HOST) if on_host else (device, False)
-        self.frugal = is_frugal(self.place)
+        self.recasts_weights = recasts_weights(self.place)
 
     def allocate(self, numel: int, dtype: torch.dtype, *, travels: bool = False) -> "MemoryBuffer":
         return MemoryBuffer(

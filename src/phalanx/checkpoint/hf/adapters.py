@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from phalanx.checkpoint.hf.locate import cached_file, is_hub_name
 from phalanx.checkpoint.hf.origin import Origin
-from phalanx.checkpoint.hf.shadow_copies import Unwrapped, twin
+from phalanx.checkpoint.hf.shadow_copies import Unwrapped, shadow_copy
 from phalanx.checkpoint.lazy import LazyTensor
 from phalanx.errors import UsageError
 from phalanx.model.huggingface import is_hugging_face
@@ -42,7 +42,7 @@ class AdapterExport:
         def value(tensor: Tensor) -> Tensor:
             return lazy(tensor).on_meta() if is_lora or tensor in base else lazy(tensor).read(())
 
-        self._light = light = twin(model, value)
+        self._light = light = shadow_copy(model, value)
         self._values = values = light.state_dict(keep_vars=True)
         self._renamed = origin.module_names(bare) if origin else {}
         originals = {values[name]: entry for name, entry in entries.items()}

@@ -14,7 +14,7 @@ from phalanx.checkpoint.hf.adapters import AdapterExport
 from phalanx.checkpoint.hf.key_mapping import match_keys, to_file_keys
 from phalanx.checkpoint.hf.merging import merged_state
 from phalanx.checkpoint.hf.origin import Origin
-from phalanx.checkpoint.hf.shadow_copies import has_adapters, twin
+from phalanx.checkpoint.hf.shadow_copies import has_adapters, shadow_copy
 from phalanx.checkpoint.lazy import LazyTensor
 from phalanx.errors import UsageError, some, warn
 from phalanx.model.huggingface import is_hugging_face
@@ -59,7 +59,9 @@ def plan_export(request: ExportRequest, lazy: ToLazy) -> ExportPlan:
     else:
         state = {name: lazy(entry) for name, entry in entries.items()}
     if is_hugging_face(model, "PreTrainedModel"):
-        return _pretrained(twin(model, lambda tensor: lazy(tensor).on_meta()), state, request.origin, untie=untie)
+        return _pretrained(
+            shadow_copy(model, lambda tensor: lazy(tensor).on_meta()), state, request.origin, untie=untie
+        )
     # A tied weight is stored under each of its names, so that `load_state_dict` takes the file as it is.
     return ExportPlan({"model.safetensors": state}, lambda _: None)
 

@@ -49,9 +49,9 @@ class _Group:
         joins = all(is_hugging_face(step, "Concatenate") and step.dim > 0 for step in rest)
         return is_hugging_face(first, "MergeModulelist") and first.dim == 0 and joins
 
-    def _read_stacked(self, box: Box) -> Tensor:
-        [values] = self._convert(lambda source: source.read(()), *box[:1]).values()
-        return values[(slice(None), *box[1:])]
+    def _read_stacked(self, region: Box) -> Tensor:
+        [values] = self._convert(lambda source: source.read(()), *region[:1]).values()
+        return values[(slice(None), *region[1:])]
 
     def _convert(self, value: Callable[[LazyTensor], Tensor], among: slice = slice(None)) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)

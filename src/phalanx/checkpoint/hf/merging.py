@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from phalanx.checkpoint.hf.shadow_copies import Unwrapped, twin
+from phalanx.checkpoint.hf.shadow_copies import Unwrapped, shadow_copy
 from phalanx.checkpoint.lazy import Latest, LazyTensor
 from phalanx.errors import UsageError, failing_as
 from phalanx.model.huggingface import is_hugging_face
@@ -48,7 +48,7 @@ def _require_mergeable(path: str, layer: Any) -> None:
 
 
 def _merge(path: str, layer: nn.Module, lazy: Callable[[Tensor], LazyTensor]) -> dict[str, Tensor]:
-    whole = twin(layer, lambda tensor: lazy(tensor).read(()))
+    whole = shadow_copy(layer, lambda tensor: lazy(tensor).read(()))
     with failing_as(UsageError, f"{path} cannot be merged"):
         while is_hugging_face(whole, "BaseTunerLayer"):  # one module's parameters may each have a wrapper
             whole.merge()

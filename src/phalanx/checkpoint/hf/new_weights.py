@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from phalanx.checkpoint.hf.shadow_copies import twin
+from phalanx.checkpoint.hf.shadow_copies import shadow_copy
 from phalanx.errors import UsageError
 from phalanx.model.huggingface import is_hugging_face
 
@@ -74,7 +74,7 @@ class NewWeights:
                 layer.lora_embedding_B[name].normal_()
             layer.reset_lora_parameters(name, config.init_lora_weights)
             if config.use_dora:
-                whole = twin(layer, lambda tensor: tensor.detach())
+                whole = shadow_copy(layer, lambda tensor: tensor.detach())
                 whole.lora_variant[name].init(whole, adapter_name=name, config=config)
                 layer.lora_magnitude_vector[name].weight.copy_(whole.lora_magnitude_vector[name].weight)
 

@@ -88,11 +88,11 @@ class Origin:
         pairs = zip(_decoder_and_head(model), _decoder_and_head(whole), strict=True)
         return {ours: theirs for ours, theirs in pairs if ours and theirs and ours != theirs}
 
-    def _read(self, key: str, tensor: LazyTensor, box: Box) -> Tensor:
+    def _read(self, key: str, tensor: LazyTensor, region: Box) -> Tensor:
         values = tensor.read(())
         if tensor_checksum(replace(tensor, read=values.__getitem__)) != self._checksums[key]:
             raise UsageError(self._changed([key]))
-        return values[box]
+        return values[region]
 
     def _changed(self, keys: list[str]) -> str:
         return (

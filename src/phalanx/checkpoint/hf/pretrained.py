@@ -95,12 +95,12 @@ class Pretrained:
     def holds(self, tensor: Tensor) -> bool:
         return tensor in self._sources
 
-    def read(self, tensor: Tensor, box: Box) -> Tensor:
+    def read(self, tensor: Tensor, region: Box) -> Tensor:
         (name, source), *others = self._sources[tensor].items()
         with failing_as(UsageError, f"{name} cannot be read from {self.name}"):
-            values = source.read(box).to(tensor.dtype)
+            values = source.read(region).to(tensor.dtype)
             for other, source in others:
-                if not torch.allclose(source.read(box).to(tensor.dtype), values, rtol=0, atol=0, equal_nan=True):
+                if not torch.allclose(source.read(region).to(tensor.dtype), values, rtol=0, atol=0, equal_nan=True):
                     raise UsageError(
                         f"{name} and {other} are tied in the model, but differ in {self.name}; "
                         "give one of them a parameter of its own"
@@ -201,8 +201,8 @@ def _rows(table: LazyTensor, rows: list[int]) -> LazyTensor:
     return LazyTensor(table.dtype, (len(rows), *table.shape[1:]), partial(_read_rows, table, rows))
 
 
-def _read_rows(table: LazyTensor, rows: list[int], box: Box) -> Tensor:
-    return torch.cat([table.read((slice(row, row + 1),)) for row in rows])[box]
+def _read_rows(table: LazyTensor, rows: list[int], region: Box) -> Tensor:
+    return torch.cat([table.read((slice(row, row + 1),)) for row in rows])[region]
 
 
 def _settings(path: Path) -> dict[str, Any]:

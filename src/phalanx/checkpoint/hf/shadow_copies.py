@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from phalanx.model.huggingface import is_hugging_face
 
 
-def twin(module: nn.Module, value: Callable[[Tensor], Tensor]) -> Any:
+def shadow_copy(module: nn.Module, value: Callable[[Tensor], Tensor]) -> Any:
     """Copies a tree of modules, with each parameter and buffer replaced by its `value`. Ties are kept."""
 
     @cache

@@ -71,11 +71,11 @@ def safetensors_in(path: Path) -> dict[str, LazyTensor]:
     return tensors
 
 
-def _read(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...], box: Box) -> Tensor:
+def _read(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...], region: Box) -> Tensor:
     if not shape:
         return _read(path, offset, dtype, (1,), ())[0]
-    box = (*box, *[slice(None)] * (len(shape) - len(box)))
-    ranges = [range(size)[part] for size, part in zip(shape, box, strict=True)]
+    region = (*region, *[slice(None)] * (len(shape) - len(region)))
+    ranges = [range(size)[part] for size, part in zip(shape, region, strict=True)]
     values = torch.empty([len(part) for part in ranges], dtype=dtype, device="cpu")
     if not values.numel():
         return values
@@ -88,7 +88,7 @@ def _read(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...], b
                 raise OSError(f"{path} ended early")
             recorder.progress()
             if not whole_rows:
-                run.copy_(rows[(slice(None), *box[1:])])
+                run.copy_(rows[(slice(None), *region[1:])])
     return values
 
 
@@ -111,12 +111,12 @@ class _Pickles:
             key: LazyTensor(t.dtype, tuple(t.shape), partial(self._read, path, key)) for key, t in self._state.items()
         }
 
-    def _read(self, path: Path, key: str, box: Box) -> Tensor:
+    def _read(self, path: Path, key: str, region: Box) -> Tensor:
         if path != self._path or self._touched > _MAPPED_BYTES:
             self._map(path)
         recorder.progress()
-        self._touched += self._state[key][box[:1]].nbytes
-        return self._state[key][box].detach().clone(memory_format=torch.contiguous_format)
+        self._touched += self._state[key][region[:1]].nbytes
+        return self._state[key][region].detach().clone(memory_format=torch.contiguous_format)
 
     def _map(self, path: Path) -> None:
         self._state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)

@@ -30,7 +30,7 @@ from phalanx.cli.launch.roles import NodeRoles, assign_roles
 from phalanx.distributed.group import cause_of
 from phalanx.errors import ClusterError
 from phalanx.record.folders import WORKER_ENDED
-from phalanx.runtime.job_signals import INSISTED, UNFINISHED, tell
+from phalanx.runtime.job_signals import SECOND_CTRL_C, UNFINISHED, print_to_stderr
 from phalanx.runtime.signals import STOP_SIGNALS
 
 _GRACE_SECONDS = 2.0  # after the first rank has failed, ranks that keep records have this long to add their own errors
@@ -59,7 +59,7 @@ def run_attempt(spec: LaunchSpec, attempt: LaunchAttempt, reports: ExitReports) 
         try:
             agent.run()
         except SignalException as stop:
-            tell(f"stopped by {stop.sigval.name}")
+            print_to_stderr(f"stopped by {stop.sigval.name}")
             return AttemptResult(128 + stop.sigval)
         except DistError as error:
             raise ClusterError(f"a node went away before its ranks had started: {cause_of(error)}") from error
@@ -177,14 +177,14 @@ class _Agent(LocalElasticAgent):
         if failures:
             return AttemptResult(self._reporter.report(failures), failed=True, will_repeat=self._reporter.will_repeat)
         if elsewhere:
-            tell(str(elsewhere))
+            print_to_stderr(str(elsewhere))
             return AttemptResult(elsewhere.code, failed=True)
         if set(self._codes.values()) <= {0, UNFINISHED}:
             return AttemptResult(max(self._codes.values()))
         if signal.SIGKILL in self._received:  # which stands for a second Ctrl-C
-            tell(INSISTED)
+            print_to_stderr(SECOND_CTRL_C)
             return AttemptResult(128 + signal.SIGINT)
-        tell(f"stopped by {self._received[0].name}")
+        print_to_stderr(f"stopped by {self._received[0].name}")
         return AttemptResult(128 + self._received[0])
 
     def _record_worker_events(self, result: RunResult) -> None:

@@ -13,7 +13,7 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from phalanx.distributed.store import probe
-from phalanx.runtime.job_signals import tell
+from phalanx.runtime.job_signals import print_to_stderr
 
 _GRACE_SECONDS = 5  # after another node has failed, this node's ranks have this long to report their own errors
 _EXIT_BARRIER_SECONDS = 300  # the first node keeps the store this long for ranks that still run, as torchrun does
@@ -74,7 +74,9 @@ class ExitReports:
                 break
             if time.monotonic() > deadline:
                 if is_orderly:
-                    tell(f"other nodes have not ended {_EXIT_BARRIER_SECONDS} s after this one; leaving without them")
+                    print_to_stderr(
+                        f"other nodes have not ended {_EXIT_BARRIER_SECONDS} s after this one; leaving without them"
+                    )
                 break
             time.sleep(0.05)
         if is_orderly and self._store.check([self._failure_key]):

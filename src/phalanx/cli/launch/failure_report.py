@@ -11,7 +11,7 @@ from pathlib import Path
 from phalanx.errors import ConfigError, DataError
 from phalanx.record import folders
 from phalanx.record.ring import FORMAT
-from phalanx.runtime.job_signals import FIRST_WORD, tell
+from phalanx.runtime.job_signals import FIRST_REPORTER, print_to_stderr
 
 
 def use_run_dir(run_dir: str | None) -> None:
@@ -33,7 +33,7 @@ class FailureReporter:
             self._scratch = tempfile.TemporaryDirectory(prefix="phalanx-launcher-", ignore_cleanup_errors=True)
             os.environ[folders.LAUNCHER] = self._scratch.name
         self._folder = Path(self._scratch.name if self._scratch else os.devnull)
-        os.environ |= {folders.ATTEMPT: attempt, FIRST_WORD: str(self._folder / "first word")}
+        os.environ |= {folders.ATTEMPT: attempt, FIRST_REPORTER: str(self._folder / "first word")}
 
     @property
     def records(self) -> Path | None:
@@ -53,7 +53,7 @@ class FailureReporter:
     def silence_ranks(self) -> None:
         """Keeps ranks that are ended because of a failure from saying that the job was merely stopped."""
         with suppress(OSError):
-            Path(os.environ[FIRST_WORD]).touch()
+            Path(os.environ[FIRST_REPORTER]).touch()
 
     def record_exits(
         self, size: int, exits: Mapping[int, int], ended: Sequence[int], received: signal.Signals | None
@@ -76,7 +76,7 @@ class FailureReporter:
             if (folder := self.records) and (verdict := explain_records(folder)).findings:
                 culprits, text = verdict.findings[0].ranks, f"the job failed\n{render(verdict)}"
                 (folder / folders.DIAGNOSIS).write_text(f"{text}\n")
-        tell(text)
+        print_to_stderr(text)
         code = next((failures[rank] for rank in culprits if rank in failures), next(iter(failures.values())))
         return code if code > 0 else 128 - code
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from phalanx.config.sections import number_in
+from phalanx.config.sections import int_from_env
 
 # torchrun reads each of its options from a variable too.
 _TEXTS = ("nnodes", "master_addr", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf", "local_addr")
@@ -60,14 +60,14 @@ class Flags:
         """Takes the flags that were not typed from torchrun's PET_* variables, as Kubeflow sets them."""
         flags = self.with_defaults(
             nproc=os.environ.get("PET_NPROC_PER_NODE") or None,
-            standalone=(self.nnodes is None and bool(number_in("PET_STANDALONE"))) or None,
+            standalone=(self.nnodes is None and bool(int_from_env("PET_STANDALONE"))) or None,
         )
         if flags.standalone:
-            return flags.with_defaults(max_restarts=number_in("PET_MAX_RESTARTS"))
+            return flags.with_defaults(max_restarts=int_from_env("PET_MAX_RESTARTS"))
         texts = {name: os.environ.get(f"PET_{name.upper()}") or None for name in _TEXTS}
         if self.master_addr:  # which an endpoint would outrank
             del texts["rdzv_endpoint"]
-        return flags.with_defaults(**texts, **{name: number_in(f"PET_{name.upper()}") for name in _NUMBERS})
+        return flags.with_defaults(**texts, **{name: int_from_env(f"PET_{name.upper()}") for name in _NUMBERS})
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

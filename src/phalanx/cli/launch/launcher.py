@@ -11,7 +11,7 @@ from phalanx.cli.launch.flags import Flags
 from phalanx.cli.launch.nodes import Nodes, count_ranks, find_nodes, is_slurm_task, usable_cores
 from phalanx.cli.launch.roles import NodeRoles, ProcessCounts
 from phalanx.errors import ConfigError
-from phalanx.runtime.job_signals import UNFINISHED, tell
+from phalanx.runtime.job_signals import UNFINISHED, print_to_stderr
 from phalanx.runtime.mpi import MpiTask, current_mpi_task
 from phalanx.runtime.open_files import require_open_files
 from phalanx.runtime.signals import SignalListener
@@ -29,7 +29,7 @@ def is_one_of_several() -> bool:
     return is_rank() or is_slurm_task() or current_mpi_task() is not None
 
 
-def place_launch(flags: Flags, what: str, remedy: str, servers: int = 0) -> tuple[int, Nodes]:
+def plan_launch(flags: Flags, what: str, remedy: str, servers: int = 0) -> tuple[int, Nodes]:
     """Returns how many ranks to start, and among which nodes. `what` is refused where it would launch twice."""
     refusal = f"{what} would start a job inside each"
     is_pod = "PET_NNODES" in os.environ and "LOCAL_RANK" not in os.environ  # where Kubeflow's RANK is the node's
@@ -47,7 +47,7 @@ def place_launch(flags: Flags, what: str, remedy: str, servers: int = 0) -> tupl
         except ConfigError:  # a heterogeneous job, which must give its nodes by flags
             if not (flags.standalone or (flags.nnodes and (flags.master_addr or flags.rdzv_endpoint))):
                 raise
-        if step and (tasks := max(step.tasks_by_host)) > 1:
+        if step and (tasks := max(step.tasks_per_node)) > 1:
             raise ConfigError(
                 f"{refusal} of the {tasks} tasks that srun started on one node; {remedy}, or use --ntasks-per-node=1"
             )
@@ -110,14 +110,14 @@ def launch(
                 if not failed or received or attempt.restarts == spec.max_restarts:
                     break
                 if will_repeat:
-                    tell("this failure would only repeat, so the job is not restarted")
+                    print_to_stderr("this failure would only repeat, so the job is not restarted")
                     break
-                tell(f"restart {attempt.restarts + 1} of {spec.max_restarts}")
+                print_to_stderr(f"restart {attempt.restarts + 1} of {spec.max_restarts}")
                 attempt = rendezvous.rejoin(code)
             if is_job and code == REFUSED and attempt.node_rank != 0:
-                tell(f"the job was refused; see the output of the first node, {attempt.hostnames[0]}")
+                print_to_stderr(f"the job was refused; see the output of the first node, {attempt.hostnames[0]}")
             rendezvous.leave(code, is_orderly=code == 0 or (code == UNFINISHED and not is_job))
             return code
         except JobEnded as end:
-            tell(str(end))
+            print_to_stderr(str(end))
             return UNFINISHED if is_job and received and end.code == 128 + received[0] else end.code

@@ -58,7 +58,7 @@ def find_nodes(flags: Flags, step: "SlurmStep | None") -> Nodes:
     backend = flags.rdzv_backend or "static"
     if backend not in _DEFAULT_PORTS:
         raise ConfigError(f"--rdzv-backend should be static or c10d, not {backend!r}")
-    default_count = len(step.tasks_by_host) if step and not flags.standalone else 1
+    default_count = len(step.tasks_per_node) if step and not flags.standalone else 1
     fewest, count = _parse_nnodes(flags.nnodes or str(default_count))
     if flags.standalone and count > 1:
         raise ConfigError(f"--standalone is for one node, and --nnodes is {count}")
@@ -73,10 +73,10 @@ def find_nodes(flags: Flags, step: "SlurmStep | None") -> Nodes:
     if count == 1:
         return Nodes(port=port or 0)
     job = "a job" if flags.rdzv_id is None else f"job {flags.rdzv_id!r}"
-    if step and count == len(step.tasks_by_host):
+    if step and count == len(step.tasks_per_node):
         job = step.name if flags.rdzv_id is None else job
         if address is None and rank is None:
-            rank = step.host
+            rank = step.node_rank
         address, port = address or step.address, port or step.port
     if not address:
         raise ConfigError(f"--nnodes {count} needs the first node's address: give --master-addr or --rdzv-endpoint")

@@ -23,10 +23,10 @@ from phalanx.cli.launch.rendezvous_handler import RoundSpec, join_round
 from phalanx.cli.launch.roles import ProcessCounts
 from phalanx.distributed import network
 from phalanx.distributed.group import cause_of
-from phalanx.distributed.store import address_hint, serve_store, visit_store, why_not_served
+from phalanx.distributed.store import address_hint, bind_error_reason, connect_store, serve_store
 from phalanx.errors import ClusterError, ConfigError, name_ranks
 from phalanx.record.folders import new_attempt
-from phalanx.runtime.job_signals import tell
+from phalanx.runtime.job_signals import print_to_stderr
 
 _QUIET_SECONDS = 10  # a longer wait is announced
 _MIN_READ_SECONDS = 30  # however short the join timeout is: the first node sees a round's end up to a second late
@@ -105,9 +105,9 @@ class Rendezvous:
             except OSError as error:
                 if nodes.rank == 0:  # otherwise another launcher on this machine may have come first
                     raise ConfigError(
-                        f"cannot listen on port {nodes.port}: {why_not_served(error)}; give another --master-port"
+                        f"cannot listen on port {nodes.port}: {bind_error_reason(error)}; give another --master-port"
                     ) from None
-        store = visit_store(nodes.address, nodes.port, nodes.job, nodes.timeout, self._pause)
+        store = connect_store(nodes.address, nodes.port, nodes.job, nodes.timeout, self._pause)
         node_rank = nodes.rank or store.add("phalanx/nodes/arrivals", 1)
         if node_rank >= nodes.count or store.add(f"phalanx/nodes/claims/{node_rank}", 1) > 1:
             taken = f"a node with --node-rank {node_rank}" if nodes.rank else "all its nodes"
@@ -120,7 +120,7 @@ class Rendezvous:
         if len(self._members) > 1:
             joined = self._wait_for_members()
             if left_out := set(self._members) - set(joined):
-                tell(f"going on without {name_ranks(left_out, 'node')}")
+                print_to_stderr(f"going on without {name_ranks(left_out, 'node')}")
             self._members = joined
         if self._node_rank == 0:
             self._raise_if_ended()  # a node that has given up still counts as joined
@@ -183,7 +183,9 @@ class Rendezvous:
             raise JobEnded(128 + first, f"stopped by {first.name} while waiting for other nodes")
         if self._announce_at and time.monotonic() > self._announce_at:
             self._announce_at, nodes = None, self._nodes
-            tell(f"waiting up to {nodes.timeout:g} s for {nodes.count} nodes to meet at {nodes.address}:{nodes.port}")
+            print_to_stderr(
+                f"waiting up to {nodes.timeout:g} s for {nodes.count} nodes to meet at {nodes.address}:{nodes.port}"
+            )
         time.sleep(seconds)
 
 

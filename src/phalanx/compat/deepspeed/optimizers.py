@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from phalanx.compat.deepspeed_config import THE_OPTIMIZERS, Choice
+from phalanx.compat.deepspeed_config import OPTIMIZER_LR, TypeAndParams
 from phalanx.errors import ConfigError
 from phalanx.optim.lr_schedules import cosine_decay, deepspeed_warmup, deepspeed_warmup_steps, interpolate
 
 Rates = float | Sequence[float]  # for all groups, or one for each
 
 
-def make_optimizer(choice: Choice, parameters: Iterable[Any]) -> Optimizer:
+def make_optimizer(choice: TypeAndParams, parameters: Iterable[Any]) -> Optimizer:
     name, options = choice.name.lower(), dict(choice.options)
     if isinstance(betas := options.get("betas"), list):
         options["betas"] = tuple(float(beta) if beta == 0 else beta for beta in betas)  # torch takes no integer
@@ -30,14 +30,14 @@ def make_optimizer(choice: Choice, parameters: Iterable[Any]) -> Optimizer:
     return _construct("optimizer", choice, known.get(name), parameters, options)
 
 
-def make_scheduler(choice: Choice, optimizer: Optimizer) -> Any:
+def make_scheduler(choice: TypeAndParams, optimizer: Optimizer) -> Any:
     ours = {kind.__name__: kind for kind in (WarmupLR, WarmupDecayLR, WarmupCosineLR, LRRangeTest, OneCycle)}
     kind = ours.get(choice.name) or getattr(torch.optim.lr_scheduler, choice.name, None)
-    options = {key: None if value == THE_OPTIMIZERS else value for key, value in choice.options.items()}
+    options = {key: None if value == OPTIMIZER_LR else value for key, value in choice.options.items()}
     return _construct("scheduler", choice, kind, optimizer, options)
 
 
-def _construct(section: str, choice: Choice, kind: Any, first: Any, options: dict[str, Any]) -> Any:
+def _construct(section: str, choice: TypeAndParams, kind: Any, first: Any, options: dict[str, Any]) -> Any:
     if not kind:
         raise ConfigError(f"Phalanx does not support {section}.type: {choice.name}; give initialize your own {section}")
     try:

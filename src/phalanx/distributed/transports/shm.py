@@ -41,7 +41,7 @@ class ShmTransport(Transport):
     name = "shm"
 
     def __init__(
-        self, meeting: StoreScope, ranks: list[int], world_rank: int, timeout: float, *, small: bool, roomy: bool
+        self, scope: StoreScope, ranks: list[int], world_rank: int, timeout: float, *, small: bool, roomy: bool
     ) -> None:
         self.rank, self.size = ranks.index(world_rank), len(ranks)
         slot_bytes = max(_HOST_SLOT_BYTES if small else _SLOT_BYTES, 1024 * self.size)
@@ -53,7 +53,7 @@ class ShmTransport(Transport):
             self._segment = native.extension.Segment(fd, self.rank, ranks, *sizes, float(timeout))
 
         def settle(topic: str, path: str | None, fault: Exception | None) -> Any:
-            reports = meeting.share(topic, [path, fault and (getattr(fault, "strerror", None) or str(fault))], ranks)
+            reports = scope.share(topic, [path, fault and (getattr(fault, "strerror", None) or str(fault))], ranks)
             for rank, (_, cause) in zip(ranks, reports, strict=True):
                 if cause:
                     self.close()

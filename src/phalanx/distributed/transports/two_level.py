@@ -19,7 +19,7 @@ _SHARED_OUT = 1 << 12  # from this many elements, a sum is worth dividing among 
 
 
 @dataclass(frozen=True)
-class Grid:
+class NodeGrid:
     """Ranks fill one node after another, or are dealt to the nodes in turn."""
 
     nodes: int
@@ -27,13 +27,13 @@ class Grid:
     is_dealt: bool
 
     @staticmethod
-    def of(homes: Sequence[Hashable]) -> "Grid | None":
+    def of(homes: Sequence[Hashable]) -> "NodeGrid | None":
         """From each rank's node. None unless there are several nodes, with several ranks each, in either order."""
         names = list(dict.fromkeys(homes))
         lanes, left_over = divmod(len(homes), len(names))
         if left_over or min(len(names), lanes) == 1:
             return None
-        grids = (Grid(len(names), lanes, is_dealt) for is_dealt in (False, True))
+        grids = (NodeGrid(len(names), lanes, is_dealt) for is_dealt in (False, True))
         return next((g for g in grids if all(names[g.place(r)[0]] == home for r, home in enumerate(homes))), None)
 
     def place(self, rank: int) -> tuple[int, int]:
@@ -48,7 +48,7 @@ class Grid:
 class TwoLevelTransport(Transport):
     name = "shm+torch"
 
-    def __init__(self, grid: Grid, node: Transport, lane: Transport, everyone: Transport) -> None:
+    def __init__(self, grid: NodeGrid, node: Transport, lane: Transport, everyone: Transport) -> None:
         """`everyone` carries only the sends between nodes, which may change lanes."""
         self.rank, self.size = everyone.rank, everyone.size
         self._grid, self._node, self._lane, self._everyone = grid, node, lane, everyone

@@ -11,7 +11,7 @@ from phalanx.config import Config
 from phalanx.engine.initialization import check_sources
 from phalanx.model.recompute import recomputers
 from phalanx.optim.groups import Optimizers
-from phalanx.parallel.pipeline.runtime import FILL, plan_pipeline
+from phalanx.parallel.pipeline.runtime import MICRO_BATCHES_PER_RANK, plan_pipeline
 from phalanx.parallel.pipeline.runtime.plan import PipelinePlan
 from phalanx.parallel.tensor import TensorPlan, plan_tensor
 from phalanx.parallel.zero import check_model
@@ -31,7 +31,7 @@ class EnginePlan:
     @property
     def micro_batches(self) -> tuple[int | None, int]:
         """The samples in a micro-batch, and how many micro-batches to make where that is None."""
-        return self.config.micro_batch_size, FILL * self.config.pipeline.size if self.pipeline else 1
+        return self.config.micro_batch_size, MICRO_BATCHES_PER_RANK * self.config.pipeline.size if self.pipeline else 1
 
 
 def plan_engine(

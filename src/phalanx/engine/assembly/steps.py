@@ -67,7 +67,7 @@ def activate_shards(plan: EnginePlan, mesh: Mesh, zero: ShardedModel, undo: Exit
 
 
 def open_updater(plan: EnginePlan, zero: ShardedModel, stores: Stores, undo: ExitStack) -> Updater:
-    return undo.enter_context(closing(Updater(plan.optimizers, zero.rounds, stores)))
+    return undo.enter_context(closing(Updater(plan.optimizers, zero.trainable_shards, stores)))
 
 
 def build_objective(
@@ -89,9 +89,9 @@ def build_objective(
 
 def _generate(mesh: Mesh, zero: ShardedModel, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps `generate`. Ranks stop after different numbers of tokens, so those that are done serve the others."""
-    zero.rest()
+    zero.release_gathered()
     with torch.no_grad():
         output = generate(*args, **kwargs)
-    zero.rest()
+    zero.release_gathered()
     mesh.sync.synchronize("model.generate()")
     return output

@@ -12,15 +12,17 @@ from torch import nn
 
 from phalanx.finetune.check.comparison import losses_agree
 from phalanx.finetune.check.measurement import CheckBatch, State
-from phalanx.finetune.check.reference import ExactCrossEntropy, Plain
+from phalanx.finetune.check.reference import ExactCrossEntropy, ReferenceModel
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.preparation import PreparedJob
 from phalanx.model.blocks import find_blocks
 
 
-def locate(run: PreparedJob, batch: CheckBatch, weights: State, reference: Plain | None, group: JobGroup) -> str:
+def locate(
+    run: PreparedJob, batch: CheckBatch, weights: State, reference: ReferenceModel | None, group: JobGroup
+) -> str:
     """Returns a sentence that says where the forward pass goes wrong. Collective; only rank 0 has a `reference`."""
-    layers = group.from_main("listing the layers", lambda: reference and _layers(reference.model))
+    layers = group.broadcast_result("listing the layers", lambda: reference and _layers(reference.model))
 
     def differs_with(count: int) -> bool:
         state = weights | {name: torch.zeros_like(weights[name]) for layer in layers[count:] for name in layer}
@@ -35,7 +37,7 @@ def locate(run: PreparedJob, batch: CheckBatch, weights: State, reference: Plain
             with ExactCrossEntropy():
                 return not losses_agree(loss, reference.loss(batch))
 
-        return bool(group.from_main("the plain loss", compare))
+        return bool(group.broadcast_result("the plain loss", compare))
 
     if not differs_with(len(layers)):
         return "it agrees in evaluation, with the weights loaded anew, so suspect the last update or the training pass"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from phalanx.finetune.data.batches import open_loader
-from phalanx.finetune.data.packing import Collated, Row
+from phalanx.finetune.data.packing import Collated, PackedSequence
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.preparation import PreparedJob
 from phalanx.model.results import StepResult
@@ -28,7 +28,7 @@ State = dict[str, Any]
 @dataclass(frozen=True)
 class CheckBatch:
     own: Collated  # this rank's inputs and target
-    shares: list[list[Row]]  # each data rank's sequences
+    shares: list[list[PackedSequence]]  # each data rank's sequences
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class ExactCrossEntropy(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Plain:
+class ReferenceModel:
     """The job's model in one process, in fp32, without the engine."""
 
     def __init__(self, run: PreparedJob, config: Any) -> None:
@@ -78,15 +78,15 @@ class Plain:
     def _run_batch(self, batch: CheckBatch) -> float:
         """Runs forward and backward on the engine's GPU, or on the CPU once the GPU has no room for both models."""
         try:
-            return self._pass_on(self._device, batch)
+            return self._run_batch_on(self._device, batch)
         except torch.OutOfMemoryError:
             if self._device.type == "cpu":
                 raise
         self._device = torch.device("cpu")
         self.model.zero_grad()
-        return self._pass_on(self._device, batch)
+        return self._run_batch_on(self._device, batch)
 
-    def _pass_on(self, device: torch.device, batch: CheckBatch) -> float:
+    def _run_batch_on(self, device: torch.device, batch: CheckBatch) -> float:
         terms = [term for term in self._terms(batch) if term.weight]
         total, loss = sum(term.weight for term in terms), 0.0
         try:

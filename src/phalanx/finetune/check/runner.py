@@ -15,10 +15,10 @@ from phalanx.finetune.check import comparison
 from phalanx.finetune.check.bisection import locate
 from phalanx.finetune.check.comparison import Difference, GradientGap
 from phalanx.finetune.check.measurement import CheckBatch, StepMeasurement, advance, first_batches, measure_step
-from phalanx.finetune.check.reference import ExactCrossEntropy, Plain
+from phalanx.finetune.check.reference import ExactCrossEntropy, ReferenceModel
 from phalanx.finetune.check.trial import as_trial
 from phalanx.finetune.config import JobConfig
-from phalanx.finetune.job_group import JobGroup, Stopped
+from phalanx.finetune.job_group import JobGroup, JobStopped
 from phalanx.finetune.preparation import PreparedJob, prepare, read_inputs
 
 STEPS = 2  # the second follows an update, and is the first in which LoRA's A matrices have a gradient
@@ -26,43 +26,49 @@ _PLAIN_SECONDS = 6 * 3600  # for rank 0's work alone, on a model that may take m
 
 
 def check_job(job: JobConfig, group: JobGroup) -> None:
-    """Returns if the layout agrees with plain PyTorch. If not, every rank raises `Stopped` with the difference."""
+    """Returns if the layout agrees with plain PyTorch. If not, every rank raises `JobStopped` with the difference."""
     group.require_same_job(job)
-    with group.opening(job):
+    with group.startup_timeout(job):
         inputs, caveat = as_trial(read_inputs(job, group), group)
         config = copy.deepcopy(inputs.source.config)  # the engine's model may change its own
         run = prepare(inputs, group)
-    with run.engine, run.loss_fn.installed(), group.within(_PLAIN_SECONDS):
-        group.say(f"checking {STEPS} steps of {run.engine!r}")
-        reference = group.together("loading the plain model", lambda: Plain(run, config) if group.is_main else None)
+    with run.engine, run.loss_fn.installed(), group.timeout(_PLAIN_SECONDS):
+        group.log(f"checking {STEPS} steps of {run.engine!r}")
+        reference = group.run_on_all(
+            "loading the plain model", lambda: ReferenceModel(run, config) if group.is_main else None
+        )
         for step, batch in enumerate(first_batches(run, group, STEPS), 1):
             _check_step(step, batch, run, reference, group)
-    group.say(f"the check passed{caveat}: the layout gives the loss and the gradients of plain PyTorch")
+    group.log(f"the check passed{caveat}: the layout gives the loss and the gradients of plain PyTorch")
 
 
-def _check_step(step: int, batch: CheckBatch, run: PreparedJob, reference: Plain | None, group: JobGroup) -> None:
+def _check_step(
+    step: int, batch: CheckBatch, run: PreparedJob, reference: ReferenceModel | None, group: JobGroup
+) -> None:
     weights = run.engine.full_state_dict()
     if step == 1 and (
-        fault := group.from_main("comparing the weights", lambda: reference and reference.find_misread(weights))
+        fault := group.broadcast_result("comparing the weights", lambda: reference and reference.find_misread(weights))
     ):
-        raise Stopped(f"the check failed before step 1: {fault}")
+        raise JobStopped(f"the check failed before step 1: {fault}")
     with _failing_in(step):
         measured = measure_step(run, batch, weights, group)
-    found = group.from_main("the plain step", lambda: reference and _judge(step, batch, measured, reference, group))
+    found = group.broadcast_result(
+        "the plain step", lambda: reference and _judge(step, batch, measured, reference, group)
+    )
     if found:
         difference = Difference(*found)
         message = f"the check failed in step {step}: {difference.text}"
         if difference.is_in_forward:
             measured.gradients.clear()  # the search needs their memory
             message += f"; {locate(run, batch, weights, reference, group)}"
-        raise Stopped(message)
+        raise JobStopped(message)
     if step < STEPS:
         with _failing_in(step):
             advance(run, batch, measured)
 
 
 def _judge(
-    step: int, batch: CheckBatch, measured: StepMeasurement, reference: Plain, group: JobGroup
+    step: int, batch: CheckBatch, measured: StepMeasurement, reference: ReferenceModel, group: JobGroup
 ) -> Difference | None:
     def compare() -> tuple[float, list[GradientGap], Difference | None]:
         loss, gradients = reference.step(batch)
@@ -72,7 +78,7 @@ def _judge(
         return loss, gaps, comparison.first_difference(measured, loss, gaps)
 
     if step == 1 and reference.loss_fn.couples_sequences:
-        group.say("the router's loss couples sequences, so plain PyTorch runs the layout's own packed micro-batches")
+        group.log("the router's loss couples sequences, so plain PyTorch runs the layout's own packed micro-batches")
     reference.load(measured.weights)
     loss, gaps, difference = compare()
     if difference:
@@ -84,9 +90,9 @@ def _judge(
         with ExactCrossEntropy():
             loss, gaps, difference = compare()
         if not difference:
-            group.say(f"step {step} is compared with torch's cross-entropy in fp64, since in fp32 that rounds too much")
+            group.log(f"step {step} is compared with torch's cross-entropy in fp64, since in fp32 that rounds too much")
     for line in comparison.report(step, measured, loss, gaps):
-        group.say(line)
+        group.log(line)
     return difference
 
 
@@ -98,4 +104,6 @@ def _failing_in(step: int) -> Iterator[None]:
     except (ClusterError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # a wrong plan may also end in any of torch's errors about shapes
-        raise Stopped(f"the check failed in step {step}, which the layout cannot take: {first_line(error)}") from error
+        raise JobStopped(
+            f"the check failed in step {step}, which the layout cannot take: {first_line(error)}"
+        ) from error

@@ -39,17 +39,17 @@ def as_trial(inputs: JobInputs, group: JobGroup) -> tuple[JobInputs, str]:
         rates.append("lora.dropout")
         job = job.model_copy(update={"lora": job.lora.model_copy(update={"dropout": 0.0})})
     if rates:
-        group.say(f"the check sets {', '.join(rates)} to 0, since each layout draws other random numbers")
+        group.log(f"the check sets {', '.join(rates)} to 0, since each layout draws other random numbers")
     if job.engine.precision != "fp32":
-        group.say(
+        group.log(
             f"the check runs in fp32 instead of precision {job.engine.precision}: 16-bit rounding would hide faults"
         )
     source = _TrialSource(**vars(inputs.source) | {"config": config})
     budget = measure_budget(job.engine, group)
-    truncation = group.together("choosing the depth", lambda: fit_depth(source, job, budget))
+    truncation = group.run_on_all("choosing the depth", lambda: fit_depth(source, job, budget))
     changes = {"precision": "fp32", "clip_grad_norm": None, "run_dir": None, "zero": _outside_output(job, group)}
     if truncation:
-        group.say(truncation.remark)
+        group.log(truncation.remark)
         source = replace(source, config=truncation.config, left_out=truncation.left_out)
         changes["pipeline"] = truncation.pipeline
     engine, optimizer = job.engine.model_copy(update=changes), OptimizerConfig(name="sgd", lr=MEASURING_LR)
@@ -82,5 +82,5 @@ def _outside_output(job: JobConfig, group: JobGroup) -> Any:
     zero, output = job.engine.zero, Path(job.output_dir).expanduser().resolve()
     if not (zero.offload_dir and Path(zero.offload_dir).expanduser().resolve().is_relative_to(output)):
         return zero
-    group.say(f"the check offloads to {tempfile.gettempdir()}, since zero.offload_dir is in output_dir")
+    group.log(f"the check offloads to {tempfile.gettempdir()}, since zero.offload_dir is in output_dir")
     return zero.model_copy(update={"offload_dir": tempfile.gettempdir()})

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from phalanx.config.engine import Fraction, Name, Whole
+from phalanx.config.engine import Fraction, NonEmptyStr, NonNegativeInt
 from phalanx.config.sections import Section
 
 COLUMNS = (
@@ -33,8 +33,8 @@ SPLIT = re.compile(r"(?P<name>[A-Za-z][\w.]*)(\[(?P<start>-?\d+%?)?:(?P<stop>-?\
 
 
 class DataConfig(Section):
-    path: Name
-    subset: Name | None = None
+    path: NonEmptyStr
+    subset: NonEmptyStr | None = None
     split: str = "train"
     format: Literal["auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text"] = "auto"
     columns: dict[str, str] = Field(default={})
@@ -47,7 +47,7 @@ class DataConfig(Section):
     shuffle: bool = True
     train_on_prompt: bool = False
     drop_last: bool = False
-    validation: Whole | Fraction | str = 0
+    validation: NonNegativeInt | Fraction | str = 0
 
     @property
     def splits(self) -> list[str]:

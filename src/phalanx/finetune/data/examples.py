@@ -19,7 +19,7 @@ _TEXT_LENGTH = 8192  # by default, so that a book does not make each sequence as
 _EXCLUDED = "dropped for being marked as not to train"
 
 
-class Fitted(NamedTuple):
+class FittedSample(NamedTuple):
     """A sample, fitted to the sequence length."""
 
     place: str
@@ -38,7 +38,7 @@ class ExampleReader:
         self._longest = 0, ""  # its tokens and its place
         self.format, self.kept = "", 0
 
-    def fit(self, rows: Rows) -> Iterator[Fitted]:
+    def fit(self, rows: Rows) -> Iterator[FittedSample]:
         batch: list[tuple[str, RenderedText]] = []
         characters = 0
         for place, row in rows:
@@ -110,7 +110,7 @@ class ExampleReader:
             return draft._replace(remarks=(*draft.remarks, "kept with an empty prompt"))
         return draft
 
-    def _fit_batch(self, batch: list[tuple[str, RenderedText]]) -> Iterator[Fitted]:
+    def _fit_batch(self, batch: list[tuple[str, RenderedText]]) -> Iterator[FittedSample]:
         examples = self._encoder.tokenize([draft for _, draft in batch]) if batch else iter(())
         for place, draft in batch:
             try:
@@ -125,7 +125,7 @@ class ExampleReader:
             for fate in fates:
                 self._note(place, fate)
             self.kept += bool(pieces)
-            yield Fitted(place, pieces, fates)
+            yield FittedSample(place, pieces, fates)
 
     def _fit(self, example: Example) -> tuple[list[Example], str | None]:
         """Returns what is left of an example, and what happened to it. Only an explicit max_length loses tokens."""

@@ -15,11 +15,11 @@ from phalanx.finetune.data.tokens import Example
 from phalanx.record import recorder
 
 IGNORED = -100
-Row = list[Example]  # the examples of one sequence
+PackedSequence = list[Example]  # the examples of one sequence
 Collated = tuple[dict[str, Any], dict[str, Tensor]]  # the model's inputs, and the loss's target
 
 
-class PackedSequences(Sequence[Row]):
+class PackedSequences(Sequence[PackedSequence]):
     """Sequence s holds the examples `order[ends[s] : ends[s + 1]]`, which are read when it is asked for."""
 
     def __init__(self, examples: Sequence[Example], order: Any, ends: Any, costs: np.ndarray | None = None) -> None:
@@ -67,7 +67,7 @@ def pack(examples: Examples, length: int, keep_order: bool) -> PackedSequences:
 
 
 def collate(
-    sequences: Sequence[Row], packed: bool, round_within: int | None = None, *, with_positions: bool = False
+    sequences: Sequence[PackedSequence], packed: bool, round_within: int | None = None, *, with_positions: bool = False
 ) -> Collated:
     """Returns the model's inputs and the target. `labels[s, i]` is the token that position i of sequence s predicts.
 

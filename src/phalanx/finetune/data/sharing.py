@@ -25,13 +25,13 @@ def share_corpus(group: JobGroup, paths: list[str], write: Callable[[TokenStore]
 
         def take() -> TokenStore:
             with on_disk():
-                return TokenStore(os.open(names[writer], os.O_RDWR), group.say)
+                return TokenStore(os.open(names[writer], os.O_RDWR), group.log)
 
-        offers = group.exchange(group.together("making room for the tokens", offer), "the tokens' files")
+        offers = group.exchange(group.run_on_all("making room for the tokens", offer), "the tokens' files")
         places, names = zip(*offers, strict=True)
         writer = places.index(places[group.rank])
-        store = group.together("opening the tokens' file", take)
-    contents = group.together("reading the data", lambda: write(store) if writer == group.rank else None)
+        store = group.run_on_all("opening the tokens' file", take)
+    contents = group.run_on_all("reading the data", lambda: write(store) if writer == group.rank else None)
     return open_corpus(store, CorpusSummary(*group.exchange(contents, "the data's contents")[writer]))
 
 

@@ -119,7 +119,7 @@ class Guard:
         finding = f"the loss rose from {rise.before:.3g} to {rise.after:.3g}, starting at step {rise.step}{remark}"
         line, since = min(threshold, (rise.before + rise.after) / 2), min(since, rise.step)
         if self._loss_if_diverged(since, line) is None:
-            self._group.say(f"warning: {finding}; the model still does well on earlier samples, so these are harder")
+            self._group.log(f"warning: {finding}; the model still does well on earlier samples, so these are harder")
             return None
         self._warned.discard("divergence")
         finding += "; the model now does badly on earlier samples too"
@@ -171,7 +171,7 @@ class Guard:
         if not (anomaly and self._only_warns):
             return anomaly
         if anomaly.kind not in self._warned:
-            self._group.say(f"warning: {anomaly.finding}; the job goes on, since guard.action is warn")
+            self._group.log(f"warning: {anomaly.finding}; the job goes on, since guard.action is warn")
         if self._state.ailing:
             self._warned.add(anomaly.kind)
         return None

@@ -9,7 +9,7 @@ from typing import NoReturn
 from phalanx.finetune.data.batches import Batches
 from phalanx.finetune.guard.detector import Anomaly, Guard
 from phalanx.finetune.guard.state import Kind, Rollback
-from phalanx.finetune.job_group import JobGroup, Stopped
+from phalanx.finetune.job_group import JobGroup, JobStopped
 from phalanx.finetune.output.checkpoints import Checkpoints
 from phalanx.finetune.output.folder import OutputFolder
 from phalanx.finetune.output.history import History
@@ -17,7 +17,7 @@ from phalanx.finetune.preparation import PreparedJob
 from phalanx.finetune.steps import Metrics
 
 
-class Diverged(Stopped):
+class Diverged(JobStopped):
     """The guard has ended the job, for an anomaly that showed at `step`."""
 
     def __init__(self, message: str, kind: Kind, step: int) -> None:
@@ -66,13 +66,13 @@ class Recovery:
         rollbacks.append(rollback)
         news = f"warning: {anomaly.finding}; rollback {len(rollbacks)} of at most {settings.max_rollbacks}"
         if anomaly.healthy == self._history.step:
-            group.say(f"{news} leaves out {rollback}, and need not go back, since the weights are sound")
+            group.log(f"{news} leaves out {rollback}, and need not go back, since the weights are sound")
             self.checkpoints.save()
             return
         step, _, _ = self._set_aside(anomaly, keep=False)
-        copy = group.from_main("copying the metrics", self._output.copy_metrics)
+        copy = group.broadcast_result("copying the metrics", self._output.copy_metrics)
         back = f"step {step}" if step else "the starting weights"
-        group.say(f"{news} goes back to {back} and leaves out {rollback}; the metrics so far are copied to {copy}")
+        group.log(f"{news} goes back to {back} and leaves out {rollback}; the metrics so far are copied to {copy}")
         raise RollbackRequested(rollbacks)
 
     def _stop(self, anomaly: Anomaly) -> NoReturn:
@@ -91,7 +91,7 @@ class Recovery:
 
     def _set_aside(self, anomaly: Anomaly, *, keep: bool) -> tuple[int, str | None, bool]:
         set_aside = partial(self._output.set_aside, anomaly.healthy, keep=keep)
-        return self._group.from_main("setting checkpoints aside", set_aside)
+        return self._group.broadcast_result("setting checkpoints aside", set_aside)
 
     def _remedies(self, anomaly: Anomaly, *, goes_past: bool) -> str:
         history, settings = self._history, self._settings

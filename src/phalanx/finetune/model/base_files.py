@@ -44,9 +44,9 @@ def fetch_base_files(job: JobConfig, source: ModelSource, group: JobGroup) -> Ba
     checksum = None
     if not job.from_scratch:
         download_once(source.name, group.communicator, _READING)
-        group.together(_READING, partial(_require_one_revision, source))
+        group.run_on_all(_READING, partial(_require_one_revision, source))
         checksum = weights_checksum(source.folder, group.communicator, _READING)
-    companions = group.together(
+    companions = group.run_on_all(
         "fetching the model's other files", lambda: _companions(job, source) if group.is_main else []
     )
     return BaseFiles(checksum, companions)

@@ -10,8 +10,8 @@ from torch import nn
 
 from phalanx.engine import Engine, EngineInternals
 from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import ProbeResults, ReadFp32, Task
-from phalanx.finetune.tasks.sft.head import LogitTransform
 
 
 def probe_model(task: Task, model: Any, engine: Engine, group: JobGroup, *, length: int, pack: bool) -> ProbeResults:
@@ -24,12 +24,14 @@ def probe_model(task: Task, model: Any, engine: Engine, group: JobGroup, *, leng
             found = task.probe(model, length, read_fp32, pack=pack, on_gpu=engine.device.type == "cuda")
             return [found.transform and astuple(found.transform), found.packed, found.with_positions]
 
-    transform, packed, positions = group.exchange(group.together("probing the model", probe), "the probes' results")[0]
+    transform, packed, positions = group.exchange(group.run_on_all("probing the model", probe), "the probes' results")[
+        0
+    ]
     name = type(model).__name__
     if not transform:
-        group.say(f"warning: the head of {name} cannot be chunked, so each step holds all its logits")
+        group.log(f"warning: the head of {name} cannot be chunked, so each step holds all its logits")
     if packed != pack:
-        group.say(f"warning: {name} does not isolate packed documents, so each gets a sequence of its own")
+        group.log(f"warning: {name} does not isolate packed documents, so each gets a sequence of its own")
     return ProbeResults(LogitTransform(*transform) if transform else None, packed, positions)
 
 

@@ -23,7 +23,7 @@ class Checkpoints:
         self._needed: set[int] = set()
 
     def save(self) -> None:
-        self._group.on_main("preparing a checkpoint", self._output.sync_metrics)
+        self._group.run_on_main("preparing a checkpoint", self._output.sync_metrics)
         self._run.engine.save(self._output.checkpoints, self._history.model_dump(mode="json"))
         self._saved_step, self._held = self._history.step, None
         self.prune()
@@ -33,9 +33,9 @@ class Checkpoints:
         try:
             self.save()
         except ClusterError as error:
-            if not self._group.all_meet_with(error):
+            if not self._group.all_failed_with(error):
                 raise
-            self._group.say(f"warning: the last checkpoint could not be saved: {error}")
+            self._group.log(f"warning: the last checkpoint could not be saved: {error}")
 
     def save_last(self) -> None:
         """Saves the final step, so that a failed export can be repeated, unless that takes the model's space."""
@@ -43,8 +43,8 @@ class Checkpoints:
         if self._history.step == self._saved_step:
             return
         lacks_room = partial(lacks_room_for_last, self._run, self._group.size, self._output.checkpoints)
-        if self._group.from_main("measuring output_dir", lacks_room):
-            self._group.say("warning: the last checkpoint could not be saved: the disk has room only for the model")
+        if self._group.broadcast_result("measuring output_dir", lacks_room):
+            self._group.log("warning: the last checkpoint could not be saved: the disk has room only for the model")
         else:
             self.try_to_save()
 

@@ -47,7 +47,7 @@ def require_space(run: PreparedJob, done: int, group: JobGroup, checkpoints: Pat
         if need(saves, 1) < needed:
             advice += ", or lower checkpoint.keep"
         raise ConfigError(f"output_dir: {finding}; {advice}")
-    group.say(f"warning: {finding}; unless space is freed, the model is exported without the last checkpoint")
+    group.log(f"warning: {finding}; unless space is freed, the model is exported without the last checkpoint")
 
 
 def lacks_room_for_last(run: PreparedJob, ranks: int, checkpoints: Path) -> bool:

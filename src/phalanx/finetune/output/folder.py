@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from phalanx.checkpoint.catalog import as_scrap, checkpoints_in, move_into
+from phalanx.checkpoint.catalog import checkpoints_in, move_into, rename_for_deletion
 from phalanx.checkpoint.safetensors_writer import sync
 from phalanx.config.sections import as_yaml
 from phalanx.errors import ConfigError
@@ -148,7 +148,7 @@ class OutputFolder:
                 if keep:
                     move_into(self.diverged, path)
                 else:
-                    shutil.rmtree(as_scrap(path), ignore_errors=True)
+                    shutil.rmtree(rename_for_deletion(path), ignore_errors=True)
             sync(self.checkpoints)
         newest, step = next(iter(checkpoints_in(self.checkpoints)), (None, 0))
         return step, str(newest) if newest else None, bool(later)

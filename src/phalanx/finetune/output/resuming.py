@@ -22,17 +22,17 @@ def resume(run: PreparedJob, output: OutputFolder, group: JobGroup, rollbacks: l
     """
     now = new_history(run, group.size)
     now.guard.rollbacks = rollbacks
-    if not group.from_main("looking for checkpoints", lambda: bool(checkpoints_in(output.checkpoints))):
+    if not group.broadcast_result("looking for checkpoints", lambda: bool(checkpoints_in(output.checkpoints))):
         return now
     then = _load(run, output, group)
-    changes = group.together("comparing the settings", partial(changes_on_resuming, then, run))
+    changes = group.run_on_all("comparing the settings", partial(changes_on_resuming, then, run))
     run.optimizer.param_groups[0].update(run.optimizer.defaults)  # the checkpoint has brought back its own
     only_export = then.step == run.steps and not then.unvalidated
-    group.say(f"resuming after step {then.step} of {run.steps}" + ("; only the export is left" if only_export else ""))
+    group.log(f"resuming after step {then.step} of {run.steps}" + ("; only the export is left" if only_export else ""))
     if then.ranks != group.size:
         changes.insert(0, f"ranks were {then.ranks} and are now {group.size}")
     for change in changes:
-        group.say(f"changed: {change}")
+        group.log(f"changed: {change}")
     then.guard.rollbacks = rollbacks or _rollbacks_that_stand(then, run, group)
     return now.model_copy(update={key: getattr(then, key) for key in ("step", "updates", "unvalidated", "guard")})
 
@@ -42,10 +42,10 @@ def _rollbacks_that_stand(then: History, run: PreparedJob, group: JobGroup) -> l
     rollbacks = then.guard.rollbacks
     ahead = [rollback for rollback in rollbacks if rollback.first > then.step]
     if ahead and changes_updates(then, run):
-        group.say(f"with these settings, the job no longer leaves out {', '.join(map(str, ahead))}")
+        group.log(f"with these settings, the job no longer leaves out {', '.join(map(str, ahead))}")
         return [rollback for rollback in rollbacks if rollback not in ahead]
     if to_come := [rollback for rollback in rollbacks if rollback.last > then.step]:
-        group.say(f"after rolling back, the job leaves out {', '.join(map(str, to_come))}")
+        group.log(f"after rolling back, the job leaves out {', '.join(map(str, to_come))}")
     return rollbacks
 
 
@@ -53,12 +53,12 @@ def _load(run: PreparedJob, output: OutputFolder, group: JobGroup) -> History:
     try:
         return History.model_validate(run.engine.load(output.checkpoints))
     except UsageError as error:
-        group.on_main("comparing the settings", partial(_refuse_by_key, run, output))
+        group.run_on_main("comparing the settings", partial(_refuse_by_key, run, output))
         raise ConfigError(
             f"output_dir: {error}; use the settings in {output.folder / 'resolved.yaml'}, or choose another output_dir"
         ) from None
     except ClusterError as error:
-        if not group.all_meet_with(error):
+        if not group.all_failed_with(error):
             raise
         raise ConfigError(
             f"output_dir: {error}; restore the files, or move {output.checkpoints} away to start again at step 1"

@@ -58,11 +58,11 @@ def fit_job(
     must_fit: bool,
 ) -> JobConfig:
     """Returns the job with its layout, on all ranks at once. `job_on` gives the job for another number of ranks."""
-    with group.opening(job):
-        ours = group.together("measuring the devices", partial(_measure, job, group.local_rank))
+    with group.startup_timeout(job):
+        ours = group.run_on_all("measuring the devices", partial(_measure, job, group.local_rank))
         resources = [_RankResources(*each) for each in group.exchange(ours, "the devices")]
         pins = find_pins(job.engine, pinned) if is_auto else None
-        chosen = group.from_main("planning", partial(_decide, job, resources, pins, must_fit, group, job_on))
+        chosen = group.broadcast_result("planning", partial(_decide, job, resources, pins, must_fit, group, job_on))
     return job.model_copy(update={"engine": Layout(*chosen).applied_to(job.engine)}) if is_auto and chosen else job
 
 
@@ -111,20 +111,20 @@ def _choose(
         kept = Search(estimator, cluster, earlier._asdict(), length)
         with suppress(ConfigError, UsageError):
             if (estimate := kept.leanest()).fits(cluster):
-                group.say(f"engine: auto keeps the layout of the last run: {describe_layout(estimate, cluster.ranks)}")
+                group.log(f"engine: auto keeps the layout of the last run: {describe_layout(estimate, cluster.ranks)}")
                 return earlier
     search = Search(estimator, cluster, pins, length)
     try:
         estimate = next(iter(search.ranked()), None) or search.leanest()
     except UnplannableError as error:
-        group.say(f"warning: {error}; the job takes the engine's defaults")
+        group.log(f"warning: {error}; the job takes the engine's defaults")
         return None
     figures = f"an estimated {in_units(estimate.total)} a rank and {estimate.seconds:.2g} s a step"
-    group.say(f"engine: auto chose {describe_layout(estimate, cluster.ranks)}; {figures}")
+    group.log(f"engine: auto chose {describe_layout(estimate, cluster.ranks)}; {figures}")
     for caveat in caveats(estimator.meta_model, None):
-        group.say(caveat)
+        group.log(caveat)
     if not estimate.fits(cluster):
-        group.say(
+        group.log(
             f"warning: this is the leanest layout, and may not fit in the {in_units(cluster.memory)} that are free"
         )
     return estimate.layout

@@ -12,7 +12,7 @@ from phalanx.finetune.planner.meta_model import MetaModel
 from phalanx.finetune.planner.simulation import StepSimulator
 from phalanx.finetune.planner.state import RankState, RankUnits, find_state, find_units
 from phalanx.model.batch import split_batch
-from phalanx.parallel.pipeline.runtime import FILL
+from phalanx.parallel.pipeline.runtime import MICRO_BATCHES_PER_RANK
 from phalanx.record import recorder
 
 # Measured on CPU ranks, with other models than those of benchmarks/plans.py.
@@ -79,7 +79,9 @@ class Estimator:
         recorder.progress()
         on_gpu, pipeline_size = self._device.is_gpu, layout.pipeline
         data, share = layout.data_size(cluster.ranks), self.local_batch_size(layout, cluster.ranks)
-        size, count = _micro_batches(share, layout.micro_batch_size, FILL * pipeline_size if pipeline_size > 1 else 1)
+        size, count = _micro_batches(
+            share, layout.micro_batch_size, MICRO_BATCHES_PER_RANK * pipeline_size if pipeline_size > 1 else 1
+        )
         states = self.states(layout, cluster.ranks, count)
         step = self._simulator.simulate(layout, size, count, length, cluster.rate(pipeline_size, data * layout.tensor))
         offloads = layout.offloads_activations and (on_gpu or bool(self.meta_model.job.engine.zero.offload_dir))
@@ -171,4 +173,4 @@ class Estimator:
 def _micro_batches(share: int, size: int | None, pieces: int) -> tuple[int, int]:
     """Returns the size of the largest micro-batch, and how many there are."""
     batches = split_batch(torch.empty(share, 0), None, size, pieces)
-    return batches[0].rows, len(batches)
+    return batches[0].samples, len(batches)

@@ -8,14 +8,14 @@ from phalanx.finetune.planner.candidate import Layout
 from phalanx.finetune.planner.dry_run import SectionCost, dry_run
 from phalanx.finetune.planner.hardware import DeviceSpec
 from phalanx.finetune.planner.meta_model import MetaModel
-from phalanx.parallel.pipeline.runtime import FILL
+from phalanx.parallel.pipeline.runtime import MICRO_BATCHES_PER_RANK
 from phalanx.parallel.pipeline.schedule import (
     SCHEDULES,
     Costs,
     Program,
     StageGraph,
     fastest,
-    peak_held,
+    peak_activations,
     pipeline_training,
     simulate,
     training,
@@ -67,12 +67,12 @@ class StepSimulator:
         )
         # Beyond a full pipeline, each further micro-batch costs what the busiest rank spends on it.
         keeps_all = pipeline[1] in SCHEDULES and SCHEDULES[pipeline[1]].keeps_all_activations
-        simulated = count if keeps_all else min(count, FILL * graph.size)
+        simulated = count if keeps_all else min(count, MICRO_BATCHES_PER_RANK * graph.size)
         programs = self._programs(*pipeline, simulated)
         own = [[stages[stage] for stage in graph.stages_of(rank)] for rank in range(graph.size)]
         loads = [sum(stage.forward + stage.backward for stage in found) for found in own]
         seconds = simulate(programs, costs).time + (count - simulated) * max(loads)
-        kept = [peak_held(program, [stage.kept for stage in stages]) for program in programs]
+        kept = [peak_activations(program, [stage.kept for stage in stages]) for program in programs]
         busiest = [0] * graph.size
         for rank, shares in zip(graph.ranks, self._shares(*pipeline), strict=True):
             busiest[rank] = max([busiest[rank], *(sections[index].peak for index, _ in shares)])

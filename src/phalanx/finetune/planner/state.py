@@ -189,9 +189,9 @@ def _trainable(units: RankUnits) -> set[int]:
 
 
 @cache
-def _size(kind: _BucketKind, stage: int, shard_count: int, in_one_store: bool, frugal: bool) -> _BucketSize:
+def _size(kind: _BucketKind, stage: int, shard_count: int, in_one_store: bool, recasts_weights: bool) -> _BucketSize:
     store = MemoryStore(META)
-    store.frugal = frugal
+    store.recasts_weights = recasts_weights
     stores: Any = SimpleNamespace(
         device=store, parameters=store, optimizer=store if in_one_store else MemoryStore(META)
     )
@@ -201,11 +201,11 @@ def _size(kind: _BucketKind, stage: int, shard_count: int, in_one_store: bool, f
     bucket = Bucket(members, kind.dtype, groups, stores, stage=stage)
     master = 0 if bucket.master is bucket.values else 4 * bucket.master.numel
     return _BucketSize(
-        bucket.packing.full_numel,
-        bucket.packing.shard_numel,
+        bucket.layout.full_numel,
+        bucket.layout.shard_numel,
         bucket.values.numel * bucket.values.dtype.itemsize,
         master,
-        shard_count > 1 and len(bucket.packing.pieces) > 1,
+        shard_count > 1 and len(bucket.layout.pieces) > 1,
     )
 
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.examples import ExampleReader
-from phalanx.finetune.data.packing import Collated, PackedSequences, Row
+from phalanx.finetune.data.packing import Collated, PackedSequence, PackedSequences
 from phalanx.finetune.data.store import Examples
 from phalanx.finetune.data.tokens import Example
-from phalanx.finetune.tasks.sft.head import LogitTransform
+from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.model.results import Loss
 from phalanx.parallel.tensor import VocabShard
 
@@ -92,7 +92,7 @@ class Task(Protocol):
         """Groups the examples into the sequences that the loader samples."""
 
     def collate(
-        self, sequences: Sequence[Row], *, packed: bool, with_positions: bool, round_within: int | None
+        self, sequences: Sequence[PackedSequence], *, packed: bool, with_positions: bool, round_within: int | None
     ) -> Collated:
         """Returns a batch on the CPU. With `round_within`, its width is one of a few sizes up to that length."""
 

@@ -33,7 +33,7 @@ class Term:
 class GlobalBatch:
     """What is known of a step's samples on all data ranks."""
 
-    rows: int = 1
+    samples: int = 1
     is_split: bool = False
     step: int = 0
     counts: Mapping[str, float] | None = None  # in a second run, the total count of each mean
@@ -53,17 +53,17 @@ def weigh(loss: Tensor, addends: Addends, samples: int, global_batch: GlobalBatc
     masked = [each.count for each in means if each.follows_data and not sums]
     weight = scalar(masked[0] if masked else samples, device)
     if global_batch.counts is not None:
-        share = loss.new_zeros(()) + total(sums) + total(fixed) * (samples / global_batch.rows)
+        share = loss.new_zeros(()) + total(sums) + total(fixed) * (samples / global_batch.samples)
         for mean in (mean for mean in means if global_batch.counts.get(mean.key)):
             share = share + mean.value * (scalar(mean.count, device) / global_batch.counts[mean.key]).float()
         if global_batch.weight:
             return Term(share * global_batch.weight, weight)
-        return Term(share * global_batch.rows, scalar(samples, device))
+        return Term(share * global_batch.samples, scalar(samples, device))
     counts = {mean.key: scalar(mean.count, device) for mean in means}
     if sums and not means and not fixed:
         return Term(loss, weight, form="sum")
     if sums:
-        mixed = loss.new_zeros(()) + total(sums) * global_batch.rows + total([*means, *fixed]) * samples
+        mixed = loss.new_zeros(()) + total(sums) * global_batch.samples + total([*means, *fixed]) * samples
         return Term(mixed, weight, form="mixed", counts=counts)
     form: Form = "mean" if means else "fixed"
     if len(means) > 1:

@@ -75,7 +75,7 @@ def _automatic_styles(model: Any, modules: dict[str, nn.Module]) -> Styles:
     plan = dict(_BUILT_IN.get(model_type or "") or getattr(model, "tp_plan", None) or {})
     if not plan or (model_type in ("gpt2", "bert") and getattr(model.config, "add_cross_attention", False)):
         raise ConfigError(
-            f"tensor.plan: {type(model).__name__} has no plan of its own; give one, as docs/tensor.md shows"
+            f"tensor.plan: {type(model).__name__} has no plan of its own; give one, as docs/reference/tensor.md shows"
         )
     styles = Styles(counts_heads=model_type is None or model_type in _BUILT_IN)
     if model_type == "phi3":

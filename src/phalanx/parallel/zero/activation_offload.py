@@ -21,7 +21,7 @@ SMALLEST_BYTES = 1 << 16  # a smaller tensor stays
 _AHEAD = 2  # backward fetches this many tensors before it needs them
 
 
-class Kept:
+class SavedTensor:
     def __init__(self, tensor: Tensor) -> None:
         self._alias, self._version, self._shape = tensor.detach(), tensor._version, tensor.shape
 
@@ -33,7 +33,7 @@ class Kept:
         return self._alias
 
 
-class _Offloaded(Kept):
+class _Offloaded(SavedTensor):
     def __init__(self, tensor: Tensor, buffer: FlatBuffer, earlier: "_Offloaded | None") -> None:
         super().__init__(tensor)
         self._buffer, self._strides = buffer, tensor.stride()
@@ -67,13 +67,13 @@ class ActivationOffloader:
         """Exempts views of `weights`, since offloading them would free nothing."""
         self._weights = {tensor.untyped_storage().data_ptr() for tensor in weights}
 
-    def save(self, tensor: Tensor) -> Kept:
+    def save(self, tensor: Tensor) -> SavedTensor:
         if (
             tensor.device != self._device
             or not _is_movable(tensor)
             or tensor.untyped_storage().data_ptr() in self._weights
         ):
-            return Kept(tensor)
+            return SavedTensor(tensor)
         last = self._last[0] if self._last and self._last[1] == tensor._version else None
         if self._last and last is not None and last.dtype == tensor.dtype and last.is_set_to(tensor):
             return self._last[2]

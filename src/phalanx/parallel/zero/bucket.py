@@ -39,18 +39,20 @@ class Bucket:
         self.group, self.replicas = groups
         self.copies: Group | None = None  # the ranks of a pipeline that hold these same parameters
         self.trains = self.parameters[0].requires_grad
-        self.packing = packing = BucketLayout([placement for _, placement in members], self.group.rank)
+        self.layout = layout = BucketLayout([placement for _, placement in members], self.group.rank)
         first, last = members[0][1].names[0], members[-1][1].names[0]
         self.name = first if first == last else f"{first} .. {last}"
         store = stores.parameters if stage == 3 else stores.device
-        if stage == 3 and self.trains and store is stores.optimizer and store.frugal:
+        if stage == 3 and self.trains and store is stores.optimizer and store.recasts_weights:
             dtype = torch.float32
         self.codec: Codec = Cast(dtype)
-        stored = self.codec.stored_numel(packing.shard_numel if stage == 3 else packing.full_numel)
+        stored = self.codec.stored_numel(layout.shard_numel if stage == 3 else layout.full_numel)
         self.values = store.allocate(stored, self.codec.stored_dtype, travels=True)
         same = not self.trains or (dtype == torch.float32 and stage in (0, 3) and store is stores.optimizer)
-        self.master = self.values if same else stores.optimizer.allocate(packing.shard_numel, torch.float32)
-        self.shards = [Shard(*member, self.group.rank, packing.box(self.master, i)) for i, member in enumerate(members)]
+        self.master = self.values if same else stores.optimizer.allocate(layout.shard_numel, torch.float32)
+        self.shards = [
+            Shard(*member, self.group.rank, layout.region(self.master, i)) for i, member in enumerate(members)
+        ]
 
     @property
     def full(self) -> Tensor:
@@ -61,16 +63,16 @@ class Bucket:
     def all_gather(self, full: Tensor, stored: Tensor) -> Work:
         """Stage 3: starts to fill `full` from every rank's stored shard. `to_wholes` must follow."""
         what = f"gather of {self.name}"
-        return self.codec.all_gather(full, stored, self.group, self.packing.pieces, self._stores.buffer, what=what)
+        return self.codec.all_gather(full, stored, self.group, self.layout.pieces, self._stores.buffer, what=what)
 
-    def spread(self, source: FlatBuffer) -> Work:
+    def all_gather_updated(self, source: FlatBuffer) -> Work:
         """Stages 1 and 2: starts to all-gather the updated shards into the model. `to_wholes` must follow."""
         shard = source.read(self.full.device)
-        return self.group.all_gather(self.full, shard, self.packing.pieces, what=f"gather of {self.name}")
+        return self.group.all_gather(self.full, shard, self.layout.pieces, what=f"gather of {self.name}")
 
     def adopt(self, index: int) -> None:
         """Carries the script's own edit of a whole parameter over to the master."""
-        self.shards[index].master.put(self.edited(index, self.packing.whole(self.full, index)))
+        self.shards[index].master.put(self.edited(index, self.layout.whole(self.full, index)))
 
     def edited(self, index: int, whole: Tensor) -> Tensor:
         """Returns new master weights for a parameter that now holds `whole`. Unchanged elements keep their bits."""

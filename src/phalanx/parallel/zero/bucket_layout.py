@@ -37,7 +37,7 @@ class BucketLayout:
         self.full_numel = self.shard_numel * parts
         self._reordered = [i for i, p in enumerate(placements) if p.grid[0] > 1 and p.chunk < p.grid[1]]
 
-    def box(self, shard: FlatBuffer, index: int) -> FlatBuffer:
+    def region(self, shard: FlatBuffer, index: int) -> FlatBuffer:
         return shard.part(*self.spans[index])
 
     def whole(self, full: Tensor, index: int) -> Tensor:

@@ -19,7 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from phalanx.distributed import Work
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
-from phalanx.parallel.zero.activation_offload import Kept
+from phalanx.parallel.zero.activation_offload import SavedTensor
 from phalanx.parallel.zero.bucket import Bucket
 from phalanx.parallel.zero.schedule import GATHER, RESIDENT_UNITS
 from phalanx.parallel.zero.scheduler import CollectiveScheduler
@@ -75,9 +75,9 @@ class Gatherer:
         unit, bucket, index = self._places[parameter]
         # To a transform of torch.func, a parameter that the function captures is a constant from outside.
         with temporarily_clear_interpreter_stack() if are_functorch_transforms_active() else nullcontext():
-            return _Read.apply(parameter, self._units[unit][bucket].packing.whole(self._buffer(unit, bucket), index))
+            return _Read.apply(parameter, self._units[unit][bucket].layout.whole(self._buffer(unit, bucket), index))
 
-    def saving_references(self, save_other: Callable[[Tensor], Kept]) -> saved_tensors_hooks:
+    def saving_references(self, save_other: Callable[[Tensor], SavedTensor]) -> saved_tensors_hooks:
         self._stream = current_stream(self._device)
         return saved_tensors_hooks(partial(self._pack, save_other), self._unpack)
 
@@ -145,7 +145,7 @@ class Gatherer:
     def _complete(self, unit: int, arrivals: Sequence[tuple[Tensor, Work]]) -> None:
         for bucket, (full, work) in zip(self._units[unit], arrivals, strict=True):
             work.wait()
-            bucket.packing.to_wholes(full)
+            bucket.layout.to_wholes(full)
         self._resident[unit] = [(full, full._version) for full, _ in arrivals]
 
     def _issue(self, unit: int) -> None:
@@ -155,7 +155,7 @@ class Gatherer:
         following = self._collectives.upcoming(GATHER)
         self._staged = None if following is None else (following, self._fetch(following))
         for b, bucket in enumerate(self._units[unit]):
-            full = self._stores.buffer(bucket.packing.full_numel, bucket.dtype)
+            full = self._stores.buffer(bucket.layout.full_numel, bucket.dtype)
             self._holders[full.untyped_storage()] = unit, b
             arrivals.append((full, bucket.all_gather(full, shards[b]())))
         self._incoming = unit, arrivals
@@ -168,7 +168,7 @@ class Gatherer:
             work.wait()
         self._incoming = None
 
-    def _pack(self, save_other: Callable[[Tensor], Kept], tensor: Tensor) -> Any:
+    def _pack(self, save_other: Callable[[Tensor], SavedTensor], tensor: Tensor) -> Any:
         if type(tensor) is not Tensor and tensor in self._places:  # saved by a custom autograd function
             with torch.no_grad():
                 tensor = self.read(tensor)  # type: ignore[arg-type]

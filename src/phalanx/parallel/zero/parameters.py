@@ -193,7 +193,7 @@ class EmptyParameter(nn.Parameter):
 
     @classmethod
     def like(cls, parameter: Tensor, dtype: torch.dtype, device: torch.device, shape: Sequence[int]) -> Tensor:
-        values = hollow(torch.empty(shape, device="meta"), dtype, device)
+        values = storageless_like(torch.empty(shape, device="meta"), dtype, device)
         throw_on_mutable_data_ptr(values)
         return make_subclass(cls, values, parameter.requires_grad)
 
@@ -232,6 +232,6 @@ class GradientGuard(Tensor):
         return "<gradient held by the Phalanx engine>"
 
 
-def hollow(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+def storageless_like(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Returns a tensor of this shape with one element of storage, which is NaN."""
     return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(like.shape)

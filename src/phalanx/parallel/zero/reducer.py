@@ -36,7 +36,7 @@ class _Gradients:
     first_bit: int  # of its parameters, in the mask of used ones
     local: Tensor | None = None  # this rank's, not yet sent, in the full form
     arrived: set[int] = field(default_factory=set)  # which parts of `local` are written
-    held: bool = False  # whether `local` has outlived a backward pass
+    accumulated: bool = False  # whether `local` has outlived a backward pass
 
 
 class Reducer:
@@ -60,7 +60,7 @@ class Reducer:
         self._arrivals: list[int] | None = None  # in this pass; None outside backward
         self._sending, self._stream = False, current_stream(mesh.device)
         self._used = 0
-        self.wide = False  # whether low-precision gradients are summed in fp32; changes only between steps
+        self.sums_in_fp32 = False  # whether low-precision gradients are summed in fp32; changes only between steps
         collectives.issuers[REDUCE] = self._issue
 
     def hook(self, parameters: Iterable[nn.Parameter]) -> None:
@@ -93,16 +93,16 @@ class Reducer:
         self._receivers[parameter]((grad,))
 
     @torch.no_grad()
-    def add_product(self, parameter: nn.Parameter, left: Tensor, right: Tensor) -> None:
+    def add_matmul(self, parameter: nn.Parameter, left: Tensor, right: Tensor) -> None:
         """Adds `left @ right`, without a temporary where the types allow."""
         unit, gradients, index = self._receivers[parameter].args
-        place = gradients.bucket.packing.whole(self._local(gradients), index)
+        place = gradients.bucket.layout.whole(self._local(gradients), index)
         if place.dtype != left.dtype:
             return self.add(parameter, left @ right)
         place.addmm_(left, right, beta=int(index in gradients.arrived))
         return self._note_arrival(unit, gradients, index)
 
-    def send_rest(self) -> None:
+    def send_remaining(self) -> None:
         if self._mesh.pipeline_size > 1:  # there is no collective schedule, so every unit is reduced now
             for unit in range(len(self._units)):
                 self._issue(unit)
@@ -112,16 +112,16 @@ class Reducer:
             self._collectives.end_pass()
 
     @property
-    def unused(self) -> str | None:
+    def unused_mask(self) -> str | None:
         """A hexadecimal mask of the parameters that had no gradient on this rank, or None if none had one."""
         return f"{self._used ^ ((1 << len(self._receivers)) - 1):x}" if self._used else None
 
     @property
-    def used_copies(self) -> list[str]:
+    def used_tied_buckets(self) -> list[str]:
         """The names of buckets that other ranks of the pipeline hold too, and that had a gradient on this rank."""
         return [g.bucket.name for g in self._all if g.bucket.copies and self._used >> g.first_bit & 1]
 
-    def finish(self, unused_by_rank: Sequence[str | None], used_copies: Collection[str]) -> Tensor:
+    def finish(self, unused_by_rank: Sequence[str | None], used_tied_buckets: Collection[str]) -> Tensor:
         """Completes the reductions, and sets the used shards' `grad`. Returns this rank's share of the squared norm."""
         self._complete()
         unused = -1
@@ -136,17 +136,17 @@ class Reducer:
             if gradients.bucket.copies:  # last, so that the copies get the same bits
                 self._complete()
                 gradients.sum.join_replicas(gradients.bucket.copies)()
-                unused &= ~((gradients.bucket.name in used_copies) << gradients.first_bit)
+                unused &= ~((gradients.bucket.name in used_tied_buckets) << gradients.first_bit)
             for index, shard in enumerate(gradients.bucket.shards):
-                shard.grad = None if unused >> (gradients.first_bit + index) & 1 else gradients.sum.boxes[index]
+                shard.grad = None if unused >> (gradients.first_bit + index) & 1 else gradients.sum.regions[index]
         self._complete()
-        return sum_of_squares([tensor for g in started for tensor in g.sum.to_measure()], self._mesh.device)
+        return sum_of_squares([tensor for g in started for tensor in g.sum.norm_terms()], self._mesh.device)
 
     def clear(self) -> None:
         self._complete()
         self._used = 0
         for gradients in self._all:
-            gradients.local, gradients.held = None, False
+            gradients.local, gradients.accumulated = None, False
             gradients.arrived.clear()
             gradients.sum.clear()
             for shard in gradients.bucket.shards:
@@ -162,7 +162,7 @@ class Reducer:
         """Runs in place of autograd's accumulation into `.grad`."""
         if self._arrivals is None:
             raise UsageError(
-                f"{gradients.bucket.packing.placements[index].names[0]} got a gradient outside its engine's backward; "
+                f"{gradients.bucket.layout.placements[index].names[0]} got a gradient outside its engine's backward; "
                 "call engine.backward(loss) in place of loss.backward(), and if this is another engine's loss, freeze "
                 "the model for that pass"
             )
@@ -171,7 +171,7 @@ class Reducer:
         return (None,)
 
     def _take(self, unit: int, gradients: _Gradients, index: int, grad: Tensor) -> None:
-        place = gradients.bucket.packing.whole(self._local(gradients), index)
+        place = gradients.bucket.layout.whole(self._local(gradients), index)
         if index in gradients.arrived:
             accumulate(place, grad)
         elif grad.is_sparse:
@@ -184,7 +184,7 @@ class Reducer:
         assert self._arrivals is not None
         recorder.progress()  # no module is called in a long backward pass
         gradients.arrived.add(index)
-        gradients.held |= not self._sending
+        gradients.accumulated |= not self._sending
         self._used |= 1 << (gradients.first_bit + index)
         self._arrivals[unit] += 1
         if self._sending:
@@ -195,19 +195,19 @@ class Reducer:
 
     def _local(self, gradients: _Gradients) -> Tensor:
         if gradients.local is None:
-            gradients.local = gradients.sum.new_local(torch.float32 if self.wide else gradients.bucket.dtype)
+            gradients.local = gradients.sum.new_local(torch.float32 if self.sums_in_fp32 else gradients.bucket.dtype)
         return gradients.local
 
     def _issue(self, unit: int) -> None:
         self._complete()  # the previous unit had a unit's backward to travel in; this bounds the buffers in flight
         for gradients in self._units[unit]:
             with torch.inference_mode(False), torch.no_grad():
-                local, packing = self._local(gradients), gradients.bucket.packing
-                for index in range(len(packing.placements)):
+                local, layout = self._local(gradients), gradients.bucket.layout
+                for index in range(len(layout.placements)):
                     if index not in gradients.arrived:
-                        packing.whole(local, index).zero_()
-                self._completions.append(gradients.sum.add(local, held=gradients.held))
-            gradients.local, gradients.held = None, False
+                        layout.whole(local, index).zero_()
+                self._completions.append(gradients.sum.add(local, accumulated=gradients.accumulated))
+            gradients.local, gradients.accumulated = None, False
             gradients.arrived.clear()
 
     def _complete(self) -> None:

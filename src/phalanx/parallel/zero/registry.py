@@ -18,7 +18,7 @@ from phalanx.parallel.zero.parameters import (
     ShardedParameter,
     WholeParameter,
     exchange,
-    hollow,
+    storageless_like,
 )
 from phalanx.runtime.device import HOST
 from phalanx.runtime.torch_private import DisableTorchFunctionSubclass, has_python_dispatch
@@ -97,20 +97,22 @@ class ParamRegistry:
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(self._device)
         for bucket in (bucket for bucket in buckets if bucket.stage < 3):
-            self._homes |= {p: bucket.packing.whole(bucket.full, i) for i, p in enumerate(bucket.parameters)}
+            self._homes |= {p: bucket.layout.whole(bucket.full, i) for i, p in enumerate(bucket.parameters)}
         for parameter, dtype in self.dtypes.items():
             shape, parameter.grad = self.local_shape(parameter), None
             if parameter in self._homes:
                 _point(parameter, self._homes[parameter])
             elif buckets or parameter in absent:
                 exchange(parameter, original := EmptyParameter.like(parameter, dtype, self._device, shape))
-                original.data = hollow(original, original.dtype, original.device)  # an earlier graph may hold it
+                original.data = storageless_like(
+                    original, original.dtype, original.device
+                )  # an earlier graph may hold it
             elif parameter.is_meta:
-                _point(parameter, hollow(torch.empty(shape, device="meta"), dtype, self._device))
+                _point(parameter, storageless_like(torch.empty(shape, device="meta"), dtype, self._device))
             else:
                 _point(parameter, parameter.data.to(self._device, dtype))
             if parameter in self._trainable:
-                self._guards[parameter] = hollow(parameter, dtype, self._device).as_subclass(GradientGuard)
+                self._guards[parameter] = storageless_like(parameter, dtype, self._device).as_subclass(GradientGuard)
 
     def guard(self, gatherer: Gatherer | None, master_copy: Callable[..., Tensor]) -> None:
         methods: dict[str, Any] = {"master_copy": master_copy}
@@ -264,7 +266,10 @@ def _point(parameter: nn.Parameter, values: Tensor) -> None:
 def _make_plain(parameter: nn.Parameter) -> None:
     """Turns a parameter back into an `nn.Parameter`, with a tensor that can be pointed at values."""
     if has_python_dispatch(parameter):
-        exchange(parameter, nn.Parameter(hollow(parameter, parameter.dtype, parameter.device), parameter.requires_grad))
+        exchange(
+            parameter,
+            nn.Parameter(storageless_like(parameter, parameter.dtype, parameter.device), parameter.requires_grad),
+        )
     else:
         parameter.__class__ = nn.Parameter
 

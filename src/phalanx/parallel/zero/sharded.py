@@ -15,7 +15,7 @@ from phalanx.distributed import Work
 from phalanx.distributed.layout import Holders, Placement, Shard, parameter_names
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError, warn
-from phalanx.parallel.zero.activation_offload import ActivationOffloader, Kept
+from phalanx.parallel.zero.activation_offload import ActivationOffloader, SavedTensor
 from phalanx.parallel.zero.bucket import Bucket
 from phalanx.parallel.zero.frozen import FrozenMaster
 from phalanx.parallel.zero.gatherer import Gatherer
@@ -74,7 +74,7 @@ class ShardedModel:
         """Moves to new buckets, which also hold the newly added or unfrozen parameters. Collective, between steps."""
         self.prepare_read()
         self.prepare_write()
-        before, wide = copy.copy(self), self.reducer.wide
+        before, wide = copy.copy(self), self.reducer.sums_in_fp32
         self.reducer.close()
         with self.registry.admitting(dtypes):
             self._build_buckets()
@@ -84,7 +84,7 @@ class ShardedModel:
                 elif parameter in self._places:
                     self._take_over(parameter, before)
             self.start()
-        self.reducer.wide, self._writing = wide, False
+        self.reducer.sums_in_fp32, self._writing = wide, False
         self._collectives.forget_schedules()
         if self.offloader:
             self.offloader.spare(self.resident_weights)
@@ -109,12 +109,12 @@ class ShardedModel:
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
         """Surrounds the model and its loss. With gradients on, the pass goes on into backward."""
-        training = torch.is_grad_enabled() and bool(self.rounds)
+        training = torch.is_grad_enabled() and bool(self.trainable_shards)
         self._collectives.begin_pass(TRAIN if training else EVAL)
         with self.saving_activations():
             yield
         if not training:
-            self.rest()
+            self.release_gathered()
 
     @contextmanager
     def saving_activations(self) -> Iterator[None]:
@@ -132,11 +132,11 @@ class ShardedModel:
             yield
 
     def gather_all(self) -> None:
-        """All-gathers every unit for a pipeline's step, until `rest`. Collective."""
+        """All-gathers every unit for a pipeline's step, until `release_gathered`. Collective."""
         if self._gatherer:
             self._gatherer.gather_all()
 
-    def rest(self) -> None:
+    def release_gathered(self) -> None:
         """Ends any pass, and frees the gathered weights."""
         self._collectives.end_pass()
         self._release()
@@ -159,12 +159,12 @@ class ShardedModel:
         self.registry.adopt_edits(self._buckets)
         self._writing = True
 
-    def require_whole(self) -> None:
+    def require_no_partial_write(self) -> None:
         """Raises if a rank had an unfinished write to its weights at the last synchronization."""
         if self._mesh.sync.is_raised("torn"):
             raise UsageError(f"{_TORN}; go back to a checkpoint with engine.load()")
 
-    def update_rounds(self) -> Iterator[list[Shard]]:
+    def update_buckets(self) -> Iterator[list[Shard]]:
         """Yields each bucket's shards for the caller to update, and all-gathers it during the next update."""
         yield from self._rounds()
         self._writing = False
@@ -282,7 +282,7 @@ class ShardedModel:
                 whole = self._gather_on_device(parameter)
                 if is_here:  # the script may have edited the parameter since the last update
                     whole = _with_edits(whole, parameter)
-            return whole.float() if self.rounds and whole.dtype in (torch.bfloat16, torch.float16) else whole
+            return whole.float() if self.trainable_shards and whole.dtype in (torch.bfloat16, torch.float16) else whole
 
     def _serve_master(self, parameters: list[nn.Parameter], number: int) -> None:
         if not self._mesh.idle:
@@ -323,7 +323,7 @@ class ShardedModel:
         self._buckets = [bucket for unit in self._units for bucket in unit]
         self._places = {p: (bucket, index) for bucket in self._buckets for index, p in enumerate(bucket.parameters)}
         self.shards = [shard for bucket in self._buckets for shard in bucket.shards]
-        self.rounds = [bucket.shards for bucket in self._buckets if bucket.trains]
+        self.trainable_shards = [bucket.shards for bucket in self._buckets if bucket.trains]
         self._keepers: dict[nn.Parameter, int] = {}  # the one data rank that has a frozen parameter's exact values
         turns = count()
         for bucket in self._buckets:
@@ -362,15 +362,15 @@ class ShardedModel:
             elif bucket.dtype == torch.float32 and self._stores.optimizer is device:
                 source = bucket.master
             else:
-                source = MemoryBuffer(device.buffer(bucket.packing.shard_numel, bucket.dtype, device.place), device)
+                source = MemoryBuffer(device.buffer(bucket.layout.shard_numel, bucket.dtype, device.place), device)
             for index, shard in enumerate(bucket.shards):
-                shard.copy = None if source is bucket.master else bucket.packing.box(source, index)
+                shard.copy = None if source is bucket.master else bucket.layout.region(source, index)
             yield bucket.shards
             for shard in bucket.shards:
                 shard.copy = None
             if gathers:
                 _complete(in_flight)
-                in_flight = bucket, bucket.spread(source)
+                in_flight = bucket, bucket.all_gather_updated(source)
         _complete(in_flight)
 
     def _refresh(self) -> None:
@@ -388,7 +388,7 @@ class ShardedModel:
             yield
 
     def _saving(self, offloader: ActivationOffloader | None) -> AbstractContextManager[Any]:
-        save = offloader.save if offloader else Kept
+        save = offloader.save if offloader else SavedTensor
         if self._gatherer:
             return self._gatherer.saving_references(save)
         return saved_tensors_hooks(save, lambda saved: saved.open()) if offloader else nullcontext()
@@ -408,4 +408,4 @@ def _complete(in_flight: tuple[Bucket, Work] | None) -> None:
     if in_flight:
         bucket, work = in_flight
         work.wait()
-        bucket.packing.to_wholes(bucket.full)
+        bucket.layout.to_wholes(bucket.full)

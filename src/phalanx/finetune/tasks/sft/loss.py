@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from phalanx.finetune.data.packing import IGNORED
+from phalanx.finetune.tasks.head import head_loss
 from phalanx.finetune.tasks.interface import LossOptions
-from phalanx.finetune.tasks.sft.head import head_loss
 from phalanx.finetune.tasks.sft.router import RouterLoss
 from phalanx.model.fusion import use_sparse_gradients
 from phalanx.model.huggingface import inside_token_wrapper

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from phalanx.errors import ConfigError
 from phalanx.finetune.data.packing import IGNORED
+from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import LossOptions, ReadFp32
-from phalanx.finetune.tasks.sft.head import LogitTransform
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.model.huggingface import inside_token_wrapper
 

@@ -9,10 +9,18 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.examples import ExampleReader
-from phalanx.finetune.data.packing import IGNORED, Collated, PackedSequences, Row, collate, leave_unpacked, pack
+from phalanx.finetune.data.packing import (
+    IGNORED,
+    Collated,
+    PackedSequence,
+    PackedSequences,
+    collate,
+    leave_unpacked,
+    pack,
+)
 from phalanx.finetune.data.store import Examples
+from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import LossOptions, ProbeResults, ReadFp32, Task
-from phalanx.finetune.tasks.sft.head import LogitTransform
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.finetune.tasks.sft.probes import isolates_documents, probe_head, takes_positions
 from phalanx.finetune.tasks.sft.reference import CausalLMReferenceLoss
@@ -34,7 +42,7 @@ class SFTTask(Task):
         return pack(examples, max_length, keep_order=not data.shuffle) if data.packed else leave_unpacked(examples)
 
     def collate(
-        self, sequences: Sequence[Row], *, packed: bool, with_positions: bool, round_within: int | None
+        self, sequences: Sequence[PackedSequence], *, packed: bool, with_positions: bool, round_within: int | None
     ) -> Collated:
         return collate(sequences, packed, round_within, with_positions=with_positions)
 

@@ -76,7 +76,7 @@ class Snapshot:
                         self._save(item, share)
 
 
-def everything(variables: Variables) -> Snapshot:
+def snapshot_variables(variables: Variables) -> Snapshot:
     """Saves all variables, and each module's tables of parameters, buffers and children."""
     values = {id(value): value for scope in variables.scopes for value in scope.read().values()}
     snapshot = Snapshot(list(values.values()), variables.is_whole)
@@ -88,7 +88,7 @@ def everything(variables: Variables) -> Snapshot:
 
 @contextmanager
 def preserve_variables(variables: Variables) -> Iterator[None]:
-    snapshot = everything(variables)
+    snapshot = snapshot_variables(variables)
     try:
         yield
     finally:

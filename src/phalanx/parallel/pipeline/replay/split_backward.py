@@ -36,7 +36,7 @@ class SplitBackward:
         """Wraps the `layers`, which map to their names. One in `opened` is not split: other ranks replay its calls."""
         self._names, self._opened = layers, opened
         self.active = False  # for a whole step, so that a checkpoint's second run saves what the first did
-        self.take: Callable[[WeightGradient], None] | None = None  # set during the engine's backward
+        self.defer: Callable[[WeightGradient], None] | None = None  # set during the engine's backward
         for layer in layers:
             wrap_method(
                 layer, "forward", partial(self._forward, layer, layer.weight), undo, Order.GRADIENT, role="shortcut"
@@ -76,9 +76,9 @@ class _SplitLinear(torch.autograd.Function):
         def defer(left: Tensor, right: Tensor) -> Tensor | None:
             if ctx.transposed:  # as transformers' Conv1D stores its weight
                 left, right = right.T, left.T
-            if ctx.split_backward.take is None:  # the model has called autograd itself
+            if ctx.split_backward.defer is None:  # the model has called autograd itself
                 return left @ right
-            ctx.split_backward.take((ctx.weight, left.detach(), right.detach()))
+            ctx.split_backward.defer((ctx.weight, left.detach(), right.detach()))
             return None
 
         (x,), weight = ctx.saved_tensors, None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from phalanx.parallel.pipeline.replay.dataflow import Dataflow
-from phalanx.parallel.pipeline.replay.snapshot import Snapshot, everything, leaves
+from phalanx.parallel.pipeline.replay.snapshot import Snapshot, leaves, snapshot_variables
 from phalanx.parallel.pipeline.replay.stale_state import guard_stale_state
 from phalanx.parallel.pipeline.replay.tensor_values import TensorValues
 from phalanx.parallel.pipeline.replay.variables import ABSENT, Scope, Variables
@@ -59,7 +59,10 @@ class StageStates:
     def save(self) -> Callable[[], None]:
         """Saves all stages' states, and returns a function that restores them."""
         self.activate()
-        snapshot, states = everything(self._variables), {stage: dict(state) for stage, state in self._states.items()}
+        snapshot, states = (
+            snapshot_variables(self._variables),
+            {stage: dict(state) for stage, state in self._states.items()},
+        )
         tensors = TensorValues(self._tensors_named(self._dataflow.writers))
 
         def restore() -> None:

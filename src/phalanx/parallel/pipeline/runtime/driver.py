@@ -149,7 +149,7 @@ class PipelineRuntime:
         results: list[Any] = []
         failure = None
         with torch.inference_mode(False), torch.set_grad_enabled(trains), ExitStack() as undo:
-            undo.callback(self._zero.rest)
+            undo.callback(self._zero.release_gathered)
             self._zero.gather_all()
             if batches:
                 undo.callback(context.states.activate)

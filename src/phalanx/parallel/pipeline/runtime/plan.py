@@ -13,7 +13,7 @@ from phalanx.parallel.pipeline.partition.partitioner import Partition, Partition
 from phalanx.parallel.pipeline.replay.split_backward import splittable_layers
 from phalanx.parallel.pipeline.schedule import SCHEDULES, Costs, StageGraph, pipeline_training, place_stages, simulate
 
-FILL = 4  # micro-batches for each rank of the pipeline, where the config leaves their size open
+MICRO_BATCHES_PER_RANK = 4  # micro-batches for each rank of the pipeline, where the config leaves their size open
 _MOST_SIMULATED = 64  # micro-batches, when layouts are compared
 _STAGE_OVERHEAD = 0.01  # the fixed cost of a stage, as a share of a rank's forward pass
 _INSIDE_BLOCK_PENALTY = 1.02  # how much faster a plan must be to justify a split point inside a block
@@ -61,7 +61,7 @@ def plan_pipeline(model: nn.Module, config: PipelineConfig, recomputed: Collecti
                 plans.append((PipelinePlan(partition, ranks, tuple(schedules), costs, holders, explicit), penalty))
     if len(plans) == 1:
         return plans[0][0]
-    micro_batches = min(FILL * config.size, _MOST_SIMULATED)
+    micro_batches = min(MICRO_BATCHES_PER_RANK * config.size, _MOST_SIMULATED)
     return min(plans, key=lambda entry: _time(entry[0], micro_batches) * entry[1])[0]
 
 

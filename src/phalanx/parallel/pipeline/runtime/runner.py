@@ -142,7 +142,7 @@ class ScheduleRunner:
                 with self._context.zero.collecting(reduce=False):
                     deferred = self._weight_gradients.pop((index, stage))
                     while deferred:
-                        self._context.zero.reducer.add_product(*deferred.pop())
+                        self._context.zero.reducer.add_matmul(*deferred.pop())
 
     def transfer(self, transfer: Transfer) -> None:
         p2p, send, receive = self._context.p2p, transfer.send, transfer.receive
@@ -204,9 +204,9 @@ class ScheduleRunner:
         if in_flight.loss is not None and in_flight.loss.requires_grad:
             roots.append((in_flight.loss, None))
         if split:
-            split_backward.take = self._weight_gradients.setdefault((index, stage), []).append
+            split_backward.defer = self._weight_gradients.setdefault((index, stage), []).append
         else:
-            split_backward.take = lambda gradient: zero.reducer.add_product(*gradient)
+            split_backward.defer = lambda gradient: zero.reducer.add_matmul(*gradient)
         try:
             with zero.collecting(reduce=False), self._context.states.backward(in_flight.state):
                 if roots:
@@ -218,7 +218,7 @@ class ScheduleRunner:
                 "config"
             ) from error
         finally:
-            split_backward.take = None
+            split_backward.defer = None
         for source in self._graph.sources(stage):
             gradients = {name: grad for name, grad in in_flight.gradients.items() if in_flight.writers[name] == source}
             self._post(Message(index, stage, source), gradients)

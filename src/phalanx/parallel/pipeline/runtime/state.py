@@ -16,7 +16,9 @@ from phalanx.parallel.zero import ParamRegistry
 from phalanx.runtime.buffers import overwrite
 
 
-def joined(pipeline_runtime: PipelineRuntime | None, mesh: Mesh, own: Mapping[str, Any], what: str) -> dict[str, Any]:
+def merge_across_stages(
+    pipeline_runtime: PipelineRuntime | None, mesh: Mesh, own: Mapping[str, Any], what: str
+) -> dict[str, Any]:
     """Returns the union of the mappings of this rank's pipeline; for an idle rank, of rank 0's. Collective."""
     if pipeline_runtime is None:
         return dict(own)
@@ -48,7 +50,7 @@ def share_stage_buffers(pipeline_runtime: PipelineRuntime | None, mesh: Mesh, re
     own |= {name: e for name, e in entries.items() if not isinstance(e, nn.Parameter) and id(e) not in buffers}
     own = {name: value for name, value in own.items() if is_ours(name)}
     extra = {}
-    for name, value in joined(pipeline_runtime, mesh, own, "exchange of buffers and extra state").items():
+    for name, value in merge_across_stages(pipeline_runtime, mesh, own, "exchange of buffers and extra state").items():
         path, _, key = name.rpartition(".")
         if name in own:
             continue

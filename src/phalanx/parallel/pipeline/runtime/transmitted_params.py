@@ -56,7 +56,7 @@ class TransmittedParams(ExitStack):
     def _collect(self, parameter: nn.Parameter, grads: tuple[Tensor | None]) -> tuple[None]:
         if (grad := grads[0]) is not None:
             if parameter not in self._gradients:
-                dtype = torch.float32 if self._zero.reducer.wide else parameter.dtype
+                dtype = torch.float32 if self._zero.reducer.sums_in_fp32 else parameter.dtype
                 self._gradients[parameter] = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
             self._gradients[parameter].add_(grad)
         return (None,)

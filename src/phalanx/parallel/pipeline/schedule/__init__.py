@@ -23,7 +23,7 @@ from phalanx.parallel.pipeline.schedule.programs import (
     pipeline_training,
     training,
 )
-from phalanx.parallel.pipeline.schedule.simulator import Simulation, peak_held, simulate
+from phalanx.parallel.pipeline.schedule.simulator import Simulation, peak_activations, simulate
 from phalanx.parallel.pipeline.schedule.stage_graph import Costs, StageGraph
 from phalanx.parallel.pipeline.schedule.verifier import verify
 
@@ -48,7 +48,7 @@ __all__ = [
     "evaluation",
     "fastest",
     "interpret",
-    "peak_held",
+    "peak_activations",
     "pipeline_evaluation",
     "pipeline_training",
     "place_stages",

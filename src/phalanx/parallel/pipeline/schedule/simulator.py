@@ -78,7 +78,7 @@ def _cost(instruction: Instruction, rank: int, costs: Costs) -> float:
     return costs.finish[rank] if isinstance(instruction, Update) and costs.finish else 0.0
 
 
-def peak_held(program: Program, sizes: Sequence[int]) -> int:
+def peak_activations(program: Program, sizes: Sequence[int]) -> int:
     """Returns a training program's peak activation memory, if a micro-batch saves `sizes[stage]` in each stage."""
     held = peak = 0
     for instruction in program:
@@ -91,6 +91,6 @@ def peak_held(program: Program, sizes: Sequence[int]) -> int:
 
 
 def _peak_live(program: Program, stages: int) -> int:
-    peak = peak_held(program, [1] * stages)
+    peak = peak_activations(program, [1] * stages)
     # An evaluation keeps nothing for a backward.
     return peak if program[-1:] == (Update(),) else min(peak, 1)

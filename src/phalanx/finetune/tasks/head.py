@@ -105,7 +105,7 @@ class _HeadLoss(torch.autograd.Function):
             if needs_hidden_grad:
                 hidden_grads.append(matmul(grad, weight))
             if needs_weight_grad:
-                weight_grad = _add_product(weight_grad, matmul, grad.T, states)
+                weight_grad = _add_matmul(weight_grad, matmul, grad.T, states)
         ctx.grads = (torch.cat(hidden_grads) if needs_hidden_grad else None, weight_grad, bias_grad)
         return total
 
@@ -152,7 +152,7 @@ def _compiled_loss() -> Callable[..., Tensor]:
     return torch.compile(_plain_loss, dynamic=True)  # the number of labelled positions changes with every batch
 
 
-def _add_product(total: Tensor | None, matmul: Matmul, left: Tensor, right: Tensor) -> Tensor:
+def _add_matmul(total: Tensor | None, matmul: Matmul, left: Tensor, right: Tensor) -> Tensor:
     """Returns total + left @ right. Sums over chunks are kept in fp32, so the chunk size costs no precision.
 
     The loss scale applies only later, so in fp16 even one chunk's sum could overflow.

@@ -10,15 +10,15 @@ import torch.distributed as dist
 from phalanx.distributed import connection
 from support.ranks import run_ranks
 
-LINKS = ("alone", "gloo", "nccl")
+BACKENDS = ("alone", "gloo", "nccl")
 CORE_ON_NCCL = pytest.param("nccl", marks=pytest.mark.gpu_core)
 
 
 def on_gpus(link, function, *args, ranks=2, **kwargs):
-    return run_ranks(1 if link == "alone" else ranks, linked, link, function, args, kwargs)
+    return run_ranks(1 if link == "alone" else ranks, on_backend, link, function, args, kwargs)
 
 
-def linked(link, function, args, kwargs):
+def on_backend(link, function, args, kwargs):
     if link != "nccl":
         os.environ["LOCAL_RANK"] = "0"
     elif torch.cuda.device_count() < dist.get_world_size():
