@@ -67,8 +67,8 @@ void Segment::transfer(const std::vector<Message>& sends, const std::vector<Mess
         for (auto& [lane, parcels] : lanes) {
             const int peer = lane.first;
             // A peer in a collective that this rank has not reached will never serve this batch.
-            if (seat(peer).rounds > round_ && !parcels.front().movable())
-                mismatch(peer, "a transfer", seat(peer).labels[round_ % 2].describe());
+            if (state_of(peer).rounds > round_ && !parcels.front().movable())
+                mismatch(peer, "a transfer", state_of(peer).labels[round_ % 2].describe());
             if (peers.empty() || peers.back() != peer) peers.push_back(peer);
         }
         return peers;

@@ -85,13 +85,13 @@ Segment::~Segment() { close(); }
 
 void Segment::close() {
     if (!base_) return;
-    if (getpid() == owner_ && failure_.empty()) seat(rank_).state = closed;  // a forked child is no member
+    if (getpid() == owner_ && failure_.empty()) state_of(rank_).state = closed;  // a forked child is no member
     munmap(base_, share_bytes_ * size_);
     ::close(fd_);
     base_ = nullptr;
 }
 
-Segment::Seat& Segment::seat(int rank) const { return *reinterpret_cast<Seat*>(base_ + rank * share_bytes_); }
+Segment::RankState& Segment::state_of(int rank) const { return *reinterpret_cast<RankState*>(base_ + rank * share_bytes_); }
 
 char* Segment::slot(int rank, uint64_t round) const {
     return base_ + rank * share_bytes_ + page + round % 2 * slot_bytes_;
@@ -111,11 +111,11 @@ void Segment::check_usable() const {
 void Segment::meet(const Label& label) {
     const int turn = round_ % 2;
     note_core();
-    seat(rank_).labels[turn] = label;
-    seat(rank_).rounds = ++round_;
+    state_of(rank_).labels[turn] = label;
+    state_of(rank_).rounds = ++round_;
     int next = 0;
     auto all_came = [&] {
-        while (next < size_ && seat(next).rounds >= round_) ++next;
+        while (next < size_ && state_of(next).rounds >= round_) ++next;
         return next == size_;
     };
     if (all_came())
@@ -124,11 +124,11 @@ void Segment::meet(const Label& label) {
         wait_until(all_came, [&] {
             std::vector<int> late;
             for (int peer = 0; peer < size_; ++peer)
-                if (seat(peer).rounds < round_) late.push_back(peer);
+                if (state_of(peer).rounds < round_) late.push_back(peer);
             return late;
         });
     for (int peer = 0; peer < size_; ++peer)
-        if (const Label& theirs = seat(peer).labels[turn]; !(theirs == label)) {
+        if (const Label& theirs = state_of(peer).labels[turn]; !(theirs == label)) {
             bool alike = theirs.describe() == label.describe();
             mismatch(peer, label.describe(), theirs.describe() + (alike ? " in other pieces" : ""));
         }
@@ -140,7 +140,7 @@ void Segment::wait_until(const std::function<bool()>& ready, const std::function
         for (int turn = 0; turn < 32; ++turn, relax())
             if (ready()) return;
 
-    auto& asleep = seat(rank_).asleep;
+    auto& asleep = state_of(rank_).asleep;
     for (;;) {
         asleep = 1;  // before the last look, so that a peer either is seen or sees this
         if (ready()) break;
@@ -151,7 +151,7 @@ void Segment::wait_until(const std::function<bool()>& ready, const std::function
         std::vector<int> gone[3];  // by State; a rank that is gone while `present` has died
         const std::vector<int> late = awaited();
         for (int peer : late)
-            if (!alive(peer) || seat(peer).state != present) gone[seat(peer).state].push_back(peer);
+            if (!alive(peer) || state_of(peer).state != present) gone[state_of(peer).state].push_back(peer);
         // A peer may have done its part just before it left.
         if (ready()) break;
         if (awaited() != late) continue;
@@ -175,13 +175,13 @@ void Segment::wait_until(const std::function<bool()>& ready, const std::function
 }
 
 void Segment::wake(int rank) const {
-    auto& asleep = seat(rank).asleep;
+    auto& asleep = state_of(rank).asleep;
     if (asleep && asleep.exchange(0)) syscall(SYS_futex, &asleep, FUTEX_WAKE, 1, nullptr, nullptr, 0);
 }
 
 int Segment::note_core() const {
     const int core = sched_getcpu() + 1;
-    if (seat(rank_).core != core) seat(rank_).core = core;
+    if (state_of(rank_).core != core) state_of(rank_).core = core;
     return core;
 }
 
@@ -189,7 +189,7 @@ int Segment::note_core() const {
 bool Segment::has_core_to_itself() const {
     const int core = note_core();
     for (int peer = 0; peer < size_; ++peer)
-        if (peer != rank_ && seat(peer).core == core) return false;
+        if (peer != rank_ && state_of(peer).core == core) return false;
     return true;
 }
 
@@ -207,7 +207,7 @@ std::string Segment::name(const std::vector<int>& members) const {
 
 void Segment::give_up(const std::string& cause) {
     failure_ = cause;
-    if (base_) seat(rank_).state = failed;
+    if (base_) state_of(rank_).state = failed;
 }
 
 void Segment::fail(const std::string& cause) {

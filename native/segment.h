@@ -1,6 +1,6 @@
 // The memory that one group's ranks share, and how they wait for each other in it.
 //
-// For each rank the file holds its counters (`Seat`), two staging buffers (`slot`) that collectives use in turn, and a
+// For each rank the file holds its counters (`RankState`), two staging buffers (`slot`) that collectives use in turn, and a
 // mailbox from each peer.
 //
 // A rank is alive while it holds a POSIX lock on its own byte of the file: the kernel drops that lock
@@ -68,7 +68,7 @@ private:
     enum State : uint32_t { present, closed, failed };
 
     // Lines are 128 bytes apart because CPUs fetch them in pairs.
-    struct Seat {
+    struct RankState {
         alignas(128) std::atomic<uint64_t> rounds;  // how many this rank has arrived at
         Label labels[2];
         alignas(128) std::atomic<uint32_t> asleep;  // the futex
@@ -85,7 +85,7 @@ private:
     class Parcel;
 
     static size_t ring_bytes(int size, size_t mail_bytes);
-    Seat& seat(int rank) const;
+    RankState& state_of(int rank) const;
     Mailbox& mailbox(int from, int to) const;
     char* slot(int rank, uint64_t round) const;
     char* outgoing() const { return slot(rank_, round_); }           // what to fill before `meet`

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from phalanx.checkpoint.hf.adapters import ADAPTER_FILE
 from phalanx.checkpoint.hf.export_plan import ExportPlan, ExportRequest, plan_export
 from phalanx.checkpoint.hf.weight_files import ENTRY_FILES, stored_tensors
-from phalanx.checkpoint.lazy import Box, LazyTensor
+from phalanx.checkpoint.lazy import LazyTensor, Slices
 from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes, header, size_and_checksum, sync, write_file
 from phalanx.distributed import LocalWork, run_or_raise
 from phalanx.distributed.mesh import Mesh
@@ -86,7 +86,7 @@ class _Relay:
             if not self._mesh.idle:
                 self._gather(*self._parameters[message])
 
-    def _fetch(self, number: int, region: Box) -> Tensor:
+    def _fetch(self, number: int, region: Slices) -> Tensor:
         self._send(number)
         self._in_step = False
         whole = self._gather(*self._parameters[number])

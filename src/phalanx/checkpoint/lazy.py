@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-Box = tuple[slice, ...]  # of leading dimensions; () is the whole
+Slices = tuple[slice, ...]  # of leading dimensions; () is the whole
 Compute = Callable[[], Mapping[str, Tensor]]
 
 
@@ -15,7 +15,7 @@ Compute = Callable[[], Mapping[str, Tensor]]
 class LazyTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
-    read: Callable[[Box], Tensor]  # on the CPU; not to be written to
+    read: Callable[[Slices], Tensor]  # on the CPU; not to be written to
 
     @property
     def nbytes(self) -> int:
@@ -32,7 +32,7 @@ class Latest:
         self._compute: Compute | None = None
         self._results: Mapping[str, Tensor] = {}
 
-    def read(self, compute: Compute, name: str, region: Box) -> Tensor:
+    def read(self, compute: Compute, name: str, region: Slices) -> Tensor:
         if compute is not self._compute:
             self._compute, self._results = None, {}
             self._compute, self._results = compute, compute()

@@ -177,8 +177,8 @@ def _whole_number(seed: Any) -> int:
 
 def _snake_order(costs: np.ndarray, parts: int) -> np.ndarray:
     """Assigns samples to ranks in snake order of falling cost, and returns each sample's rank."""
-    laps, places = np.divmod(np.argsort(np.argsort(-costs, kind="stable")), parts)
-    return np.where((laps % 2 == 1) & (laps < len(costs) // parts), parts - 1 - places, places)
+    rounds, places = np.divmod(np.argsort(np.argsort(-costs, kind="stable")), parts)
+    return np.where((rounds % 2 == 1) & (rounds < len(costs) // parts), parts - 1 - places, places)
 
 
 class Loaders:

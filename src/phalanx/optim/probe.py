@@ -52,10 +52,10 @@ def _train(optimizer: Optimizer, group: dict[str, Any], tensors: list[Tensor]) -
     Returns the changes, and what the group holds afterwards: sums over all elements are often kept there.
     """
     parameters = [tensor[0].double() for tensor in tensors]
-    twin = _shadow_copy(optimizer, group, parameters)
+    shadow = _shadow_copy(optimizer, group, parameters)
     for step in range(_STEPS):
         for parameter, tensor in zip(parameters, tensors, strict=True):
             parameter.grad = tensor[1 + step].double()
-        twin.step()
+        shadow.step()
     changes = [parameter - tensor[0] for parameter, tensor in zip(parameters, tensors, strict=True)]
-    return changes, repr({**twin.param_groups[0], "params": None})
+    return changes, repr({**shadow.param_groups[0], "params": None})

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from phalanx.checkpoint.lazy import Box, Latest, LazyTensor
+from phalanx.checkpoint.lazy import Latest, LazyTensor, Slices
 from phalanx.errors import UsageError, failing_as, some
 from phalanx.model.huggingface import is_hugging_face
 
@@ -49,7 +49,7 @@ class _Group:
         joins = all(is_hugging_face(step, "Concatenate") and step.dim > 0 for step in rest)
         return is_hugging_face(first, "MergeModulelist") and first.dim == 0 and joins
 
-    def _read_stacked(self, region: Box) -> Tensor:
+    def _read_stacked(self, region: Slices) -> Tensor:
         [values] = self._convert(lambda source: source.read(()), *region[:1]).values()
         return values[(slice(None), *region[1:])]
 

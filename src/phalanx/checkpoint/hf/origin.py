@@ -17,7 +17,7 @@ from torch import Tensor
 from phalanx.checkpoint.hf.checksums import tensor_checksum
 from phalanx.checkpoint.hf.locate import entry_file
 from phalanx.checkpoint.hf.weight_files import stored_tensors
-from phalanx.checkpoint.lazy import Box, LazyTensor
+from phalanx.checkpoint.lazy import LazyTensor, Slices
 from phalanx.errors import ConfigError, UsageError, some
 
 
@@ -88,7 +88,7 @@ class Origin:
         pairs = zip(_decoder_and_head(model), _decoder_and_head(whole), strict=True)
         return {ours: theirs for ours, theirs in pairs if ours and theirs and ours != theirs}
 
-    def _read(self, key: str, tensor: LazyTensor, region: Box) -> Tensor:
+    def _read(self, key: str, tensor: LazyTensor, region: Slices) -> Tensor:
         values = tensor.read(())
         if tensor_checksum(replace(tensor, read=values.__getitem__)) != self._checksums[key]:
             raise UsageError(self._changed([key]))

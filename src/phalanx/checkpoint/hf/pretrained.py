@@ -17,7 +17,7 @@ from phalanx.checkpoint.hf.new_weights import NewWeights
 from phalanx.checkpoint.hf.origin import Origin
 from phalanx.checkpoint.hf.shadow_copies import Unwrapped
 from phalanx.checkpoint.hf.weight_files import stored_tensors
-from phalanx.checkpoint.lazy import Box, LazyTensor
+from phalanx.checkpoint.lazy import LazyTensor, Slices
 from phalanx.distributed import LocalWork, run_or_raise
 from phalanx.distributed.consistency import first_different
 from phalanx.distributed.mesh import Mesh
@@ -95,7 +95,7 @@ class Pretrained:
     def holds(self, tensor: Tensor) -> bool:
         return tensor in self._sources
 
-    def read(self, tensor: Tensor, region: Box) -> Tensor:
+    def read(self, tensor: Tensor, region: Slices) -> Tensor:
         (name, source), *others = self._sources[tensor].items()
         with failing_as(UsageError, f"{name} cannot be read from {self.name}"):
             values = source.read(region).to(tensor.dtype)
@@ -201,7 +201,7 @@ def _rows(table: LazyTensor, rows: list[int]) -> LazyTensor:
     return LazyTensor(table.dtype, (len(rows), *table.shape[1:]), partial(_read_rows, table, rows))
 
 
-def _read_rows(table: LazyTensor, rows: list[int], region: Box) -> Tensor:
+def _read_rows(table: LazyTensor, rows: list[int], region: Slices) -> Tensor:
     return torch.cat([table.read((slice(row, row + 1),)) for row in rows])[region]
 
 

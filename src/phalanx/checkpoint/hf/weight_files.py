@@ -15,7 +15,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from phalanx.checkpoint.lazy import Box, LazyTensor
+from phalanx.checkpoint.lazy import LazyTensor, Slices
 from phalanx.checkpoint.safetensors_writer import RUN_BYTES, TYPE_NAMES
 from phalanx.errors import ConfigError, failing_as
 from phalanx.record import recorder
@@ -71,7 +71,7 @@ def safetensors_in(path: Path) -> dict[str, LazyTensor]:
     return tensors
 
 
-def _read(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...], region: Box) -> Tensor:
+def _read(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...], region: Slices) -> Tensor:
     if not shape:
         return _read(path, offset, dtype, (1,), ())[0]
     region = (*region, *[slice(None)] * (len(shape) - len(region)))
@@ -111,7 +111,7 @@ class _Pickles:
             key: LazyTensor(t.dtype, tuple(t.shape), partial(self._read, path, key)) for key, t in self._state.items()
         }
 
-    def _read(self, path: Path, key: str, region: Box) -> Tensor:
+    def _read(self, path: Path, key: str, region: Slices) -> Tensor:
         if path != self._path or self._touched > _MAPPED_BYTES:
             self._map(path)
         recorder.progress()

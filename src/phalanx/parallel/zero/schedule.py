@@ -58,15 +58,15 @@ def is_slack(order: Sequence[Op], trace: Sequence[Op]) -> bool:
 
 def with_prefetch(order: Sequence[Op]) -> list[Op]:
     """Moves each all-gather ahead of the other ops since the previous all-gather."""
-    tape: list[Op] = []
+    schedule: list[Op] = []
     played = 0  # how much of the schedule is behind a rank that starts to use the latest gather
     for slot in order:
         if slot[0] == GATHER:
-            tape.insert(played, slot)
-            played = len(tape)
+            schedule.insert(played, slot)
+            played = len(schedule)
         else:
-            tape.append(slot)
-    return tape
+            schedule.append(slot)
+    return schedule
 
 
 def _last_reductions(trace: Sequence[Op]) -> list[Op]:
