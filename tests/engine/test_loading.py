@@ -90,9 +90,9 @@ def test_cutting_and_joining_nested_batches_changes_nothing(rows, size):
     x = torch.arange(rows * 2).view(rows, 2)
     inputs = {"pair": Pair(x, [x + 1, None]), "record": Record(-x, "fast"), "text": list(map(str, range(rows))), "k": 3}
     pieces = split_batch(inputs, x[:, 0], size)
-    assert [piece.rows for piece in pieces] == [len(part) for part in x.split(size)]
+    assert [piece.samples for piece in pieces] == [len(part) for part in x.split(size)]
     assert torch.equal(torch.cat([piece.target for piece in pieces]), x[:, 0])
-    assert repr(concat_outputs([piece.inputs for piece in pieces], [piece.rows for piece in pieces])) == repr(inputs)
+    assert repr(concat_outputs([piece.inputs for piece in pieces], [piece.samples for piece in pieces])) == repr(inputs)
 
 
 @pytest.mark.parametrize("seed", [None, "7", 0.5, torch.tensor([1, 2])])
