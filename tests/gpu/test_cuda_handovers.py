@@ -58,8 +58,8 @@ def waits_of_an_average():
     model, x = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8))).cuda(), torch.ones(2, 4, device="cuda")
     optimizer = bps.DistributedOptimizer(sgd(model.parameters()), model.named_parameters())
     model(x).sum().backward()
-    for push in optimizer._ps_gradients._pushes.values():
-        push.pending.job.done.wait()  # so that the thread that stages them waits no more
+    for push in optimizer._ps_averager._pushes.values():
+        push.pending.request.done.wait()  # so that the thread that stages them waits no more
     with waits_for_the_gpu() as said:
         optimizer.synchronize()
 
