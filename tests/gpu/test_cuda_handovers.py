@@ -59,7 +59,7 @@ def waits_of_an_average():
     optimizer = bps.DistributedOptimizer(sgd(model.parameters()), model.named_parameters())
     model(x).sum().backward()
     for push in optimizer._ps_averager._pushes.values():
-        push.pending.request.done.wait()  # so that the thread that stages them waits no more
+        push.pending.request.future.result()  # so that the thread that stages them waits no more
     with waits_for_the_gpu() as said:
         optimizer.synchronize()
 
