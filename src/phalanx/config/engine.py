@@ -106,6 +106,8 @@ class Config(Settings):
     data_size: Literal["auto"] | PositiveInt = "auto"
     precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
     grad_dtype: Literal["auto", "fp32", "compute"] = "auto"
+    quantize: Literal["none", "nf4"] = "none"
+    optimizer_state: Literal["fp32", "bf16", "int8"] = "fp32"
     loss_scale: LossScaleConfig = LossScaleConfig()
     micro_batch_size: PositiveInt | None = None
     clip_grad_norm: PositiveFloat | None = None
