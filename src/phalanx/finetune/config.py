@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from phalanx.config import Config
-from phalanx.config.engine import Fraction, NonEmptyStr, NonNegativeInt, PositiveFloat, PositiveInt
+from phalanx.config.engine import NonEmptyStr, NonNegativeInt, PositiveInt
 from phalanx.config.sections import Section, Settings, merged, parse_settings, read_settings, read_text
 from phalanx.errors import ConfigError
 from phalanx.finetune.data.config import DataConfig
+from phalanx.finetune.model.lora_config import LoraConfig
+from phalanx.finetune.model.optimizer_config import OptimizerConfig
 
 ENGINE_DEFAULTS = {"zero": {"stage": 3}, "precision": "auto", "clip_grad_norm": 1.0}
 
@@ -24,36 +26,6 @@ _SECONDS = {
 }
 
 
-class OptimizerConfig(Section):
-    """A key left out takes the default of torch's class."""
-
-    name: Literal["adamw", "adam", "sgd"] = "adamw"
-    lr: PositiveFloat = 2e-5
-    weight_decay: _Factor | None = None
-    betas: tuple[Fraction, ...] | None = None
-    eps: PositiveFloat | None = None
-    momentum: Fraction | None = None
-
-    @field_validator("betas")
-    @classmethod
-    def _check_betas(cls, betas: tuple[float, ...] | None) -> tuple[float, ...] | None:
-        if betas is not None and len(betas) != 2:
-            raise ValueError(f"should be two numbers, as in [0.9, 0.999], not {list(betas)}")
-        return betas
-
-    @property
-    def moments(self) -> int:
-        """The number of values in the optimizer state of each trained weight."""
-        return int(bool(self.momentum)) if self.name == "sgd" else 2
-
-    @model_validator(mode="after")
-    def _refuse_other_optimizers_keys(self) -> Self:
-        for key in ("betas", "eps") if self.name == "sgd" else ("momentum",):
-            if getattr(self, key) is not None:
-                raise ValueError(f"{self.name} has no {key}; remove the key")
-        return self
-
-
 class ScheduleConfig(Section):
     name: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Literal["auto"] | NonNegativeInt = "auto"
@@ -61,15 +33,6 @@ class ScheduleConfig(Section):
     start_factor: _Factor = 0
     end_factor: _Factor = 0
     total_steps: PositiveInt | None = None
-
-
-class LoraConfig(Section):
-    rank: PositiveInt = 16
-    alpha: PositiveFloat = 32
-    targets: Literal["all-linear"] | Annotated[list[NonEmptyStr], Field(min_length=1)] = "all-linear"
-    tokens: Literal["auto"] | list[NonEmptyStr] = "auto"
-    dropout: Fraction = 0
-    merge: bool = False
 
 
 class CheckpointConfig(Section):
