@@ -12,7 +12,7 @@ from phalanx.errors import DataError, escaped
 from phalanx.finetune.config import JobConfig
 
 if TYPE_CHECKING:
-    from phalanx.finetune.data.examples import FittedSample
+    from phalanx.finetune.data.examples import ExampleReader, FittedSample
     from phalanx.finetune.data.tokens import Example
 
 SHOWN = 3  # and the first sample of each kind that gets a warning
@@ -58,7 +58,7 @@ def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
     for samples, sample in enumerate(fitted(), 1):
         if (sample.pieces and reader.kept <= SHOWN) or not explained.issuperset(sample.fates):
             explained.update(sample.fates)
-            yield from _shown(sample, source.tokenizer)
+            yield from _shown(sample, reader)
         tokens += sum(map(len, sample.pieces))
         trained += sum(int(piece.trained.sum()) for piece in sample.pieces)
         if samples >= MOST_SAMPLES or tokens >= MOST_TOKENS:
@@ -70,7 +70,7 @@ def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
     yield from ((line, False) for line in [summary, f"{counted(tokens, 'token')}, {trained:,} trained", *warnings])
 
 
-def _shown(sample: "FittedSample", tokenizer: Any) -> Iterator[tuple[str, bool]]:
+def _shown(sample: "FittedSample", reader: "ExampleReader") -> Iterator[tuple[str, bool]]:
     if not sample.pieces:
         yield from [(f"{sample.place}: {'; '.join(sample.fates)}", False), ("", False)]
     for number, piece in enumerate(sample.pieces[:2], 1):
@@ -79,9 +79,12 @@ def _shown(sample: "FittedSample", tokenizer: Any) -> Iterator[tuple[str, bool]]
             "; ".join([f"{sample.place}{part}: {len(piece):,} tokens, {piece.trained.sum():,} trained", *sample.fates]),
             False,
         )
-        for text, is_trained in _runs(piece, tokenizer):
-            for line in re.findall(r"[^\n]*\n|[^\n]+", text):
-                yield f"{'trained >' if is_trained else 'context |'} {line}", is_trained
+        for document, name in itertools.zip_longest(piece.documents, reader.document_names):
+            if name:
+                yield f"{name}: {len(document):,} tokens, {document.trained.sum():,} trained", False
+            for text, is_trained in _runs(document, reader.tokenizer):
+                for line in re.findall(r"[^\n]*\n|[^\n]+", text):
+                    yield f"{'trained >' if is_trained else 'context |'} {line}", is_trained
         yield "", False
 
 

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from phalanx.errors import DataError
-from phalanx.finetune.data.config import REQUIRED, normalize_name
+from phalanx.finetune.data.config import FORMATS, Format, normalize_name
 from phalanx.finetune.data.json_values import DuplicateKeyDict, brief
 
-_CHAT_COLUMNS = ("system", "tools")
-_OPTIONAL = {**dict.fromkeys(REQUIRED, _CHAT_COLUMNS), "alpaca": ("input", "history", *_CHAT_COLUMNS), "text": ()}
 # An answer would refer to what these hold, so it cannot be learned without them.
 _UNSUPPORTED = ("image", "images", "audio", "audios", "video", "videos")
 
@@ -16,12 +14,18 @@ _UNSUPPORTED = ("image", "images", "audio", "audios", "video", "videos")
 class Columns:
     """Maps a file's columns to a format's. One that `mapping` (`data.columns`) names has that meaning only."""
 
-    def __init__(self, first_row: Mapping[str, Any], wanted: str, mapping: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        first_row: Mapping[str, Any],
+        wanted: str,
+        mapping: Mapping[str, str],
+        formats: Mapping[str, Format] = FORMATS,
+    ) -> None:
         self._mapping = {ours: normalize_name(theirs) for ours, theirs in mapping.items()}
         self._seen = {normalize_name(name): name for name in first_row}
         self._also_read: set[str] = set()
-        self.format = self._choose_format(wanted)
-        names = (*REQUIRED[self.format], *_OPTIONAL[self.format])
+        self.format = self._choose_format(wanted, formats)
+        names = (*formats[self.format].required, *formats[self.format].optional)
         if idle := [ours for ours in mapping if ours not in names]:
             complaint = f"data.columns maps '{idle[0]}', but {self.format} data has only {', '.join(names)}"
             raise DataError(self.absent() or complaint)
@@ -54,12 +58,14 @@ class Columns:
         absent = [theirs for theirs in self._mapping.values() if theirs not in self._seen]
         return f"data.columns names '{absent[0]}', but the columns are {self._listed()}" if absent else None
 
-    def _choose_format(self, wanted: str) -> str:
+    def _choose_format(self, wanted: str, formats: Mapping[str, Format]) -> str:
+        if wanted not in ("auto", *formats):
+            raise DataError(f"data.format is {wanted}, but this task reads {', '.join(formats)}; change one of them")
         names = (self._seen.keys() - self._mapping.values()) | self._mapping.keys()
-        candidates = REQUIRED if wanted == "auto" else {wanted: REQUIRED[wanted]}
+        candidates = {name: each.required for name, each in formats.items() if wanted in ("auto", name)}
         if fitting := [name for name, required in candidates.items() if names.issuperset(required)]:
-            format = max(fitting, key=lambda name: sum(column in self._mapping for column in REQUIRED[name]))
-            if all(self._mapping.get(column, column) in self._seen for column in REQUIRED[format]):
+            format = max(fitting, key=lambda name: sum(column in self._mapping for column in candidates[name]))
+            if all(self._mapping.get(column, column) in self._seen for column in candidates[format]):
                 return format
         expected = "; or ".join(" and ".join(required) for required in candidates.values())
         raise DataError(

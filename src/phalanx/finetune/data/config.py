@@ -1,7 +1,7 @@
 """The `data` section of a job."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
@@ -20,14 +20,31 @@ COLUMNS = (
     "system",
     "tools",
     "text",
+    "chosen",
+    "rejected",
 )
+
+
+class Format(NamedTuple):
+    """The columns that a format reads."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+_CHAT = ("system", "tools")
 # In the order of preference: public data sets often add a `text` or `prompt` column beside the structured one.
-REQUIRED = {
-    "messages": ("messages",),
-    "sharegpt": ("conversations",),
-    "alpaca": ("instruction", "output"),
-    "prompt_completion": ("prompt", "completion"),
-    "text": ("text",),
+FORMATS = {
+    "messages": Format(("messages",), _CHAT),
+    "sharegpt": Format(("conversations",), _CHAT),
+    "alpaca": Format(("instruction", "output"), ("input", "history", *_CHAT)),
+    "prompt_completion": Format(("prompt", "completion"), _CHAT),
+    "text": Format(("text",)),
+}
+PAIR_FORMATS = {
+    "preference": Format(
+        ("chosen", "rejected"), ("prompt", "messages", "conversations", "instruction", "input", "history", *_CHAT)
+    )
 }
 SPLIT = re.compile(r"(?P<name>[A-Za-z][\w.]*)(\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?", re.ASCII)
 
@@ -36,7 +53,7 @@ class DataConfig(Section):
     path: NonEmptyStr
     subset: NonEmptyStr | None = None
     split: str = "train"
-    format: Literal["auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text"] = "auto"
+    format: Literal["auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text", "preference"] = "auto"
     columns: dict[str, str] = Field(default={})
     sample_by: Literal["auto", "line", "paragraph", "file"] = "auto"
     ignore: list[Literal["markers", "omissions"]] = Field(default=[])

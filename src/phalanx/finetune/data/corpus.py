@@ -22,7 +22,7 @@ class CorpusSummary(NamedTuple):
     remarks: list[str]
     fingerprint: int  # of the tokens and their order; checkpoints hold it
     highest: int  # the highest token id
-    longest: int  # the longest example's length
+    longest: int  # the longest document's length
     longest_place: str
     train: tuple[int, int]  # where its index is
     validation: tuple[int, int]
@@ -75,7 +75,7 @@ def write_corpus(
             f"warning: data.validation {data.validation} has samples that data.split {data.split} trains on "
             f"({seen:,} of {len(validation):,})"
         )
-    longest = int(entries["length"].max())
+    longest = reader.longest
     indices = map(store.add_index, (train, validation))
     return CorpusSummary(reader.format, remarks, fingerprint, highest, longest, reader.longest_place, *indices)
 

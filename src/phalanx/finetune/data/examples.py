@@ -1,14 +1,17 @@
 """Turns the rows of the data's files into tokenized examples, and accounts for every sample that is cut or dropped."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 from phalanx.errors import DataError, counted, escaped
 from phalanx.finetune.data.columns import Columns, with_normalized_names
-from phalanx.finetune.data.config import DataConfig, normalize_name
+from phalanx.finetune.data.config import FORMATS, DataConfig, Format, normalize_name
 from phalanx.finetune.data.formats import as_document
 from phalanx.finetune.data.json_values import brief
+from phalanx.finetune.data.limits import size_of
 from phalanx.finetune.data.markers import SampleMarkers, refuse_preferences
 from phalanx.finetune.data.readers import ReadNotice, Rows
 from phalanx.finetune.data.tokens import Encoder, Example, RenderedText
@@ -17,119 +20,79 @@ from phalanx.finetune.data.tools import read_tools
 _BATCH_SAMPLES, _BATCH_CHARACTERS = 256, 1 << 17  # the tokenizer takes a batch on all cores
 _TEXT_LENGTH = 8192  # by default, so that a book does not make each sequence as long as the model allows
 _EXCLUDED = "dropped for being marked as not to train"
+Cells = dict[str, Any]  # a row's columns, under Phalanx's names
+Pending = tuple[str, Cells | ReadNotice | None]  # a place, and what `read` made of its row
+
+
+class Draft(NamedTuple):
+    """A sample as text."""
+
+    texts: list[RenderedText]
+    remarks: tuple[str, ...] = ()  # warnings beside those of the texts, in words that follow "3 samples"
+    unused: frozenset[str] = frozenset()  # the fields of its messages that were not read
 
 
 class FittedSample(NamedTuple):
     """A sample, fitted to the sequence length."""
 
     place: str
-    pieces: list[Example]  # none if the sample is dropped
+    pieces: list[Example]  # none if the sample is dropped; they stay on one side of the validation split
     fates: list[str]  # what the user is warned of
 
 
 class ExampleReader:
-    """Encodes samples in constant memory. `max_length` is the model's limit, unless `data` states a length."""
+    """Encodes samples in constant memory. `max_length` is the model's limit, unless `data` states a length.
+
+    A task's own reader overrides the steps that a sample goes through: `read`, `draft` and `assemble`. Each may raise
+    `DataError`, to which the sample's place is added. `read` sees all rows in order. The other two may run in a forked
+    worker, so what they change in the reader is lost, and the cells must be picklable.
+    """
+
+    formats: Mapping[str, Format] = FORMATS
+    reads_preferences = False  # otherwise their columns are refused
+    document_names: tuple[str, ...] = ()  # for the preview, if an example has several documents
 
     def __init__(self, data: DataConfig, tokenizer: Any, max_length: int) -> None:
-        self._data, self._tokenizer, self._length = data, tokenizer, max_length
+        self.data, self.tokenizer, self.max_length = data, tokenizer, max_length
         self._counts: Counter[tuple[str, str]] = Counter()
         self._firsts: dict[tuple[str, str], str] = {}
         self._unused: set[str] = set()
-        self._longest = 0, ""  # its tokens and its place
+        self.longest, self._longest_place = 0, ""  # of the documents
         self.format, self.kept = "", 0
 
-    def fit(self, rows: Rows) -> Iterator[FittedSample]:
-        batch: list[tuple[str, RenderedText]] = []
-        characters = 0
-        for place, row in rows:
-            if isinstance(row, ReadNotice):
-                self._note(place, row.fate, row.noun)
-                continue
-            try:
-                draft = self._draft(row, place)
-            except DataError as error:
-                raise DataError(escaped(f"{place}: {error}")) from None
-            batch.append((place, draft))
-            characters += len(draft.text)
-            if len(batch) == _BATCH_SAMPLES or characters >= _BATCH_CHARACTERS:
-                yield from self._fit_batch(batch)
-                batch, characters = [], 0
-        yield from self._fit_batch(batch)
+    # The steps
 
-    def require_something(self) -> None:
-        """Raises the errors that only show after a split's last sample, such as having nothing to train on."""
-        data = self._data
-        if not self.format:
-            raise DataError(f"{data.path}: {'it' if data.split == 'train' else data.split} holds no rows")
-        if complaint := self._columns.absent():
-            raise DataError(f"{data.path}: {complaint}")
-        if complaint := self._markers.complaint():
-            raise DataError(escaped(complaint))
-        if not self.kept:
-            raise DataError(f"{data.path}: there is nothing to learn from: {'; '.join(self._losses())}")
-
-    def remarks(self, more: str) -> list[str]:
-        summary = f"{self._data.path}: {counted(self.kept, 'sample')} of {self.format} data, {more}"
-        if names := sorted(self._unused | (self._columns.unused() - self._markers.obeyed)):
-            summary += f"; not used: {', '.join(map(brief, names))}"
-        warnings = self._losses()
-        if not self._encoder.has_template and self.format != "text":
-            is_wrapped = self._encoder.format == "alpaca"
-            how = "under '### Instruction:' and '### Response:'" if is_wrapped else "as they are"
-            warnings += [
-                f"{self._tokenizer.name_or_path} has no chat template, so prompts and answers are joined {how}"
-            ]
-        return [escaped(summary), *(escaped(f"warning: {warning}") for warning in warnings)]
-
-    @property
-    def longest_place(self) -> str:
-        return escaped(self._longest[1].removeprefix(f"{self._data.path}, "))
-
-    def _draft(self, row: dict[str, Any], place: str) -> RenderedText:
-        data, named = self._data, with_normalized_names(row)
-        if obeys_markers := "markers" not in data.ignore:
+    def read(self, row: dict[str, Any], place: str) -> Cells | None:
+        """Returns the cells that the format reads, or None if a marker excludes the sample."""
+        data, named = self.data, with_normalized_names(row)
+        obeys_markers = "markers" not in data.ignore
+        if obeys_markers and not self.reads_preferences:
             refuse_preferences(named, set(map(normalize_name, data.columns.values())))
         if not self.format:
-            self._columns = Columns(row, data.format, data.columns)
-            self.format = self._columns.format
-            if data.alpaca_prompt and self.format != "alpaca":
-                raise DataError(f"data.alpaca_prompt is for alpaca data, and this is {self.format} data")
-            if data.system is not None and self.format == "text":
-                raise DataError("data.system is for prompts and conversations, and this is text data")
-            format = "prompt_completion" if data.alpaca_prompt else self.format
-            self._encoder = Encoder(self._tokenizer, format, data.train_on_prompt, "omissions" in data.ignore)
-            self._markers = SampleMarkers(is_text=self.format == "text")
+            self._begin(row)
         cells = self._columns.read(row)
-        if obeys_markers and self._markers.excludes(self._columns.free(named), place):
-            return RenderedText("", [], remarks=(_EXCLUDED,))
-        document = as_document(cells, self.format, data)
-        draft = self._encoder.draft(document, read_tools(cells.get("tools")))
+        return None if obeys_markers and self._markers.excludes(self._columns.free(named), place) else cells
+
+    def draft(self, cells: Cells) -> Draft:
+        document = as_document(cells, self.format, self.data)
+        texts = self.encoder.drafts(document, read_tools(cells.get("tools")))
         turns = [] if isinstance(document, str) else document
-        self._unused.update(*(turn.unused for turn in turns))
-        if any(turn.role == "user" and not turn.content.strip() for turn in turns):
-            return draft._replace(remarks=(*draft.remarks, "kept with an empty prompt"))
-        return draft
+        is_empty = any(turn.role == "user" and not turn.content.strip() for turn in turns)
+        remarks = ("kept with an empty prompt",) if is_empty else ()
+        return Draft(texts, remarks, frozenset().union(*(turn.unused for turn in turns)))
 
-    def _fit_batch(self, batch: list[tuple[str, RenderedText]]) -> Iterator[FittedSample]:
-        examples = self._encoder.tokenize([draft for _, draft in batch]) if batch else iter(())
-        for place, draft in batch:
-            try:
-                pieces, cut = self._fit(next(examples))
-            except DataError as error:
-                raise DataError(escaped(f"{place}: {error}")) from None
-            if _EXCLUDED in draft.remarks:
-                cut = _EXCLUDED
-            if pieces and len(pieces[0]) > self._longest[0]:
-                self._longest = len(pieces[0]), place
-            fates = list(filter(None, [cut, *(draft.remarks if pieces else ())]))
-            for fate in fates:
-                self._note(place, fate)
-            self.kept += bool(pieces)
-            yield FittedSample(place, pieces, fates)
+    def assemble(self, examples: list[Example], cells: Cells) -> tuple[list[Example], list[str]]:
+        """Returns what is stored of a sample, and what happened to it. `examples` are the tokens of its texts."""
+        fitted = [self.fit_to_length(example) for example in examples]
+        pieces = [piece for some, _ in fitted for piece in some]
+        fates = [fate for _, fate in fitted if fate]
+        if pieces and not all(some for some, _ in fitted):
+            fates = [f"cut at data.max_length {self.max_length}"]
+        return pieces, list(dict.fromkeys(fates))
 
-    def _fit(self, example: Example) -> tuple[list[Example], str | None]:
+    def fit_to_length(self, example: Example) -> tuple[list[Example], str | None]:
         """Returns what is left of an example, and what happened to it. Only an explicit max_length loses tokens."""
-        length, wanted, is_text = self._length, self._data.max_length, self.format == "text"
+        length, wanted, is_text = self.max_length, self.data.max_length, self.format == "text"
         if not example.trained.any():
             return [], f"dropped for having no {'text to predict' if is_text else 'answer'}"
         if is_text and wanted is None:
@@ -147,14 +110,127 @@ class ExampleReader:
             )
         if not example.trained[:length].any():
             return [], f"dropped because the prompt alone fills data.max_length {length}"
-        return [example.piece(0, length)], f"cut at data.max_length {length}"
+        return [self.cut(example, length)], f"cut at data.max_length {length}"
+
+    def cut(self, example: Example, length: int) -> Example:
+        return example.piece(0, length)
+
+    def build_encoder(self) -> Encoder:
+        """Is called once the first row has shown the format."""
+        format = "prompt_completion" if self.data.alpaca_prompt else self.format
+        return Encoder(self.tokenizer, format, self.data.train_on_prompt, "omissions" in self.data.ignore)
+
+    def cache_key(self) -> Any:
+        """Returns, as a JSON value, whatever the examples depend on beside the data's files, `data`, the tokenizer
+        and Phalanx's code. None means that they must not be cached."""
+        return []
+
+    # The samples of a split, and the account of them
+
+    def fit(self, rows: Rows) -> Iterator[FittedSample]:
+        for batch in self._batches(rows):
+            for (place, cells), (pieces, fates, unused) in zip(batch, self._encode(batch), strict=True):
+                if isinstance(cells, ReadNotice):
+                    self._note(place, cells.fate, cells.noun)
+                    continue
+                lengths = (len(document) for piece in pieces for document in piece.documents)
+                if (longest := max(lengths, default=0)) > self.longest:
+                    self.longest, self._longest_place = longest, place
+                for fate in fates:
+                    self._note(place, fate)
+                self._unused |= unused
+                self.kept += bool(pieces)
+                yield FittedSample(place, pieces, fates)
+
+    def require_something(self) -> None:
+        """Raises the errors that only show after a split's last sample, such as having nothing to train on."""
+        data = self.data
+        if not self.format:
+            raise DataError(f"{data.path}: {'it' if data.split == 'train' else data.split} holds no rows")
+        if complaint := self._columns.absent():
+            raise DataError(f"{data.path}: {complaint}")
+        if complaint := self._markers.complaint():
+            raise DataError(escaped(complaint))
+        if not self.kept:
+            raise DataError(f"{data.path}: there is nothing to learn from: {'; '.join(self._losses())}")
+
+    def remarks(self, more: str) -> list[str]:
+        summary = f"{self.data.path}: {counted(self.kept, 'sample')} of {self.format} data, {more}"
+        if names := sorted(self._unused | (self._columns.unused() - self._markers.obeyed)):
+            summary += f"; not used: {', '.join(map(brief, names))}"
+        warnings = self._losses()
+        if not self.encoder.has_template and self.format != "text":
+            is_wrapped = self.encoder.format == "alpaca"
+            how = "under '### Instruction:' and '### Response:'" if is_wrapped else "as they are"
+            warnings += [f"{self.tokenizer.name_or_path} has no chat template, so prompts and answers are joined {how}"]
+        return [escaped(summary), *(escaped(f"warning: {warning}") for warning in warnings)]
+
+    @property
+    def longest_place(self) -> str:
+        return escaped(self._longest_place.removeprefix(f"{self.data.path}, "))
+
+    def _begin(self, row: dict[str, Any]) -> None:
+        data = self.data
+        self._columns = Columns(row, data.format, data.columns, self.formats)
+        self.format = self._columns.format
+        if data.alpaca_prompt and self.format != "alpaca":
+            raise DataError(f"data.alpaca_prompt is for alpaca data, and this is {self.format} data")
+        if data.system is not None and self.format == "text":
+            raise DataError("data.system is for prompts and conversations, and this is text data")
+        self.encoder = self.build_encoder()
+        self._markers = SampleMarkers(is_text=self.format == "text")
+
+    def _batches(self, rows: Rows) -> Iterator[list[Pending]]:
+        """Reads rows into batches. A fault is raised after the rows before it, whose own faults come first."""
+        batch: list[Pending] = []
+        size = 0
+        try:
+            for place, row in rows:
+                with _at(place):
+                    cells = row if isinstance(row, ReadNotice) else self.read(row, place)
+                batch.append((place, cells))
+                size += size_of(cells)
+                if len(batch) == _BATCH_SAMPLES or size >= _BATCH_CHARACTERS:
+                    yield batch
+                    batch, size = [], 0
+        except DataError:
+            yield batch
+            raise
+        yield batch
+
+    def _encode(self, batch: list[Pending]) -> list[tuple[list[Example], list[str], frozenset[str]]]:
+        """Returns the pieces, fates and unused fields of each sample."""
+        drafts = []
+        for place, cells in batch:
+            with _at(place):
+                drafts.append(Draft([]) if cells is None or isinstance(cells, ReadNotice) else self.draft(cells))
+        texts = [text for draft in drafts for text in draft.texts]
+        examples = self.encoder.tokenize(texts) if texts else iter(())
+        encoded = []
+        for (place, cells), draft in zip(batch, drafts, strict=True):
+            pieces: list[Example] = []
+            fates = [_EXCLUDED]
+            if cells is not None and not isinstance(cells, ReadNotice):
+                with _at(place):
+                    pieces, fates = self.assemble(list(islice(examples, len(draft.texts))), cells)
+            remarks = [*(remark for text in draft.texts for remark in text.remarks), *draft.remarks]
+            encoded.append((pieces, list(dict.fromkeys(fates + remarks if pieces else fates)), draft.unused))
+        return encoded
 
     def _note(self, place: str, fate: str, noun: str = "sample") -> None:
         self._counts[noun, fate] += 1
-        self._firsts.setdefault((noun, fate), place.removeprefix(f"{self._data.path}, "))
+        self._firsts.setdefault((noun, fate), place.removeprefix(f"{self.data.path}, "))
 
     def _losses(self) -> list[str]:
         return [
             f"{counted(count, noun)} {fate} (first: {escaped(self._firsts[noun, fate])})"
             for (noun, fate), count in self._counts.items()
         ]
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(escaped(f"{place}: {error}")) from None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx.errors import DataError
-from phalanx.finetune.data.config import REQUIRED, DataConfig, normalize_name
+from phalanx.finetune.data.config import FORMATS, DataConfig, normalize_name
 from phalanx.finetune.data.json_values import brief, decoded
 from phalanx.finetune.data.messages import Turn, as_list, as_text, read_turns, with_results_matched
 
@@ -21,7 +21,7 @@ Document = str | list[Turn]
 
 
 def as_document(row: Mapping[str, Any], format: str, data: DataConfig) -> Document:
-    for column in REQUIRED[format]:
+    for column in FORMATS[format].required:
         if row.get(column) is None:
             raise DataError(f"'{column}' is missing")
     if format == "text":
@@ -35,7 +35,7 @@ def as_document(row: Mapping[str, Any], format: str, data: DataConfig) -> Docume
         prompt, completion = _prompt_and_completion(row["prompt"], row["completion"], obeys_markers)
         turns = [replace(turn, trained=turn.trained and data.train_on_prompt) for turn in prompt] + completion
     else:
-        [column] = REQUIRED[format]
+        [column] = FORMATS[format].required
         turns = read_turns(row[column], column, obeys_markers)
     system = as_text(row.get("system") if data.system is None else data.system, "'system'")
     if data.system is not None:

@@ -33,7 +33,9 @@ def load_hub_data(data: DataConfig, split: str, may_download: bool) -> Any:
     offline, datasets.config.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE, not reachable
     try:
         with recorder.busy(), retrying_rate_limits():
-            return datasets.load_dataset(data.path, data.subset or _default_subset(data.path, reachable), split=split)
+            loaded = datasets.load_dataset(data.path, data.subset or _default_subset(data.path, reachable), split=split)
+        _leave_images_encoded(loaded.info.features)
+        return loaded
     except DataError:
         raise
     except Exception as error:  # each builder and file system under load_dataset has errors of its own
@@ -46,6 +48,19 @@ def load_hub_data(data: DataConfig, split: str, may_download: bool) -> Any:
         raise DataError(f"{data.path}: no such file, and it cannot be loaded as a hub data set: {cause}") from None
     finally:
         datasets.config.HF_HUB_OFFLINE = offline
+
+
+def _leave_images_encoded(feature: Any) -> None:
+    """Makes each image arrive as its bytes or its path, as it does from a file. A cast would copy the data set."""
+    import datasets
+
+    if isinstance(feature, datasets.Image):
+        feature.decode = False
+    elif isinstance(feature, dict | list):
+        for inner in feature.values() if isinstance(feature, dict) else feature:
+            _leave_images_encoded(inner)
+    elif hasattr(feature, "feature"):
+        _leave_images_encoded(feature.feature)
 
 
 def _default_subset(name: str, reachable: bool) -> str | None:

@@ -56,3 +56,12 @@ def require_within_limits(value: Any) -> None:
             return
         level = inner
     raise DataError(TOO_DEEP)
+
+
+def size_of(value: Any) -> int:
+    """Estimates the memory of a value that is within the limits, by its characters, bytes and items."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    return sum(map(size_of, value)) if isinstance(value, list | tuple) else 1

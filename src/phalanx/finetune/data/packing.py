@@ -85,7 +85,7 @@ def collate(
     labels = torch.full(shape, IGNORED)
     for index, sequence in enumerate(sequences):
         start = 0
-        for example in sequence:
+        for example in (document for unit in sequence for document in unit.documents):
             stop = start + len(example)
             ids[index, start:stop] = torch.from_numpy(example.ids)
             positions[index, start:stop] = torch.arange(len(example))

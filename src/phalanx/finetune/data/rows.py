@@ -11,7 +11,7 @@ from typing import Any
 
 from phalanx.errors import DataError, first_line
 from phalanx.finetune.data import limits
-from phalanx.finetune.data.config import REQUIRED, SPLIT, DataConfig, normalize_name
+from phalanx.finetune.data.config import FORMATS, PAIR_FORMATS, SPLIT, DataConfig, normalize_name
 from phalanx.finetune.data.json_values import brief
 from phalanx.finetune.data.limits import FileFormatError
 from phalanx.finetune.data.readers import COMPRESSIONS, SUFFIXES, ReadNotice, Rows, from_arrow, read_file, type_of
@@ -19,6 +19,12 @@ from phalanx.record import recorder
 
 _HELD_OUT = "test|testing|validation|valid|val|dev|eval|evaluation"
 _NO_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow|.*\.md", re.I)
+
+
+class Place(str):
+    """Where a row is, as messages name it."""
+
+    file: Path | None = None  # which holds the row, unless it is from the hub
 
 
 def read_rows(data: DataConfig, split: str, hub_data: Iterable[Any] | None = None) -> Rows:
@@ -52,7 +58,8 @@ def _rows_of_files(data: DataConfig, split: str) -> Rows:
     def score_header(cells: list[str]) -> int:
         names = set(map(normalize_name, cells))
         names |= {ours for ours, theirs in data.columns.items() if normalize_name(theirs) in names}
-        return max((len(required) for required in REQUIRED.values() if names.issuperset(required)), default=0)
+        formats = (*FORMATS.values(), *PAIR_FORMATS.values())
+        return max((len(each.required) for each in formats if names.issuperset(each.required)), default=0)
 
     try:
         files, unread = _files(data.path, split, [each.partition("[")[0] for each in data.splits])
@@ -61,7 +68,8 @@ def _rows_of_files(data: DataConfig, split: str) -> Rows:
     for name in unread if split == "train" else ():
         yield name, ReadNotice("file", "left out for being named as another split than train")
     for name in files:
-        yield from _checked(name, read_file(Path(os.path.expanduser(name)), score_header, data.sample_by))
+        file = Path(os.path.expanduser(name))
+        yield from _checked(name, read_file(file, score_header, data.sample_by), file)
 
 
 def _files(source: str, split: str, splits: list[str]) -> tuple[list[str], list[str]]:
@@ -123,7 +131,7 @@ def _walk(folder: Path) -> Iterator[str]:
             yield from (f"{path.name}/{name}" for name in _walk(path)) if path.is_dir() else [path.name]
 
 
-def _checked(source: str, rows: Rows) -> Rows:
+def _checked(source: str, rows: Rows, file: Path | None = None) -> Rows:
     blanks = 0
     try:
         for place, row in rows:
@@ -137,7 +145,9 @@ def _checked(source: str, rows: Rows) -> Rows:
             is_blank = all(value is None or (isinstance(value, str) and not value.strip()) for value in row.values())
             if isinstance(row, ReadNotice) or not is_blank:
                 blanks = 0
-                yield f"{source}, {place}", row
+                place = Place(f"{source}, {place}")
+                place.file = file
+                yield place, row
             elif (blanks := blanks + 1) > limits.MAX_BLANKS:
                 raise FileFormatError(f"{place}: {limits.TOO_BLANK}")
     except FileFormatError as fault:

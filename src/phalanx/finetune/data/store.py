@@ -18,8 +18,9 @@ from phalanx.finetune.data.tokens import Example
 from phalanx.runtime.mounts import file_system_of
 
 TOKEN_BYTES = 5  # an id, and whether it is trained
+# `extra` counts the bytes after the tokens, which hold an example's `starts` and `attachment` if it has either.
 # `change` is what the example does to a running CRC-32, beyond what as many zeros do.
-ENTRY = np.dtype([("at", "i8"), ("length", "i4"), ("change", "u4")])
+ENTRY = np.dtype([("at", "i8"), ("length", "i4"), ("extra", "u4"), ("change", "u4")])
 _BUFFER = 1 << 20
 _LARGE = 100_000_000  # bytes that are worth a warning if they are memory
 
@@ -34,9 +35,12 @@ class TokenStore:
 
     def add(self, example: Example) -> bytes:
         """Appends an example, and returns its `ENTRY`."""
-        data = example.ids.tobytes() + example.trained.tobytes()
+        extra = b""
+        if example.starts or example.attachment:
+            extra = np.array([len(example.starts), *example.starts], np.int32).tobytes() + example.attachment
+        data = example.ids.tobytes() + example.trained.tobytes() + extra
         change = zlib.crc32(data) ^ zlib.crc32(bytes(len(data)))
-        return np.array((self._append(data), len(example), change), ENTRY).tobytes()
+        return np.array((self._append(data), len(example), len(extra), change), ENTRY).tobytes()
 
     def add_index(self, entries: np.ndarray) -> tuple[int, int]:
         """Appends an index, and returns what `examples` needs. All that was added can be read afterwards."""
@@ -48,9 +52,15 @@ class TokenStore:
         with open(self._descriptor, "rb", closefd=False) as file:
             return Examples(self, np.memmap(file, ENTRY, "r", at, count) if count else np.empty(0, ENTRY))
 
-    def read(self, at: int, length: int) -> Example:
-        data = bytearray(os.pread(self._descriptor, TOKEN_BYTES * length, at))
-        return Example(np.frombuffer(data, np.int32, length), np.frombuffer(data, bool, length, 4 * length))
+    def read(self, at: int, length: int, extra: int) -> Example:
+        end = TOKEN_BYTES * length
+        data = bytearray(os.pread(self._descriptor, end + extra, at))
+        ids, trained = np.frombuffer(data, np.int32, length), np.frombuffer(data, bool, length, 4 * length)
+        if not extra:
+            return Example(ids, trained)
+        [count] = np.frombuffer(data, np.int32, 1, end).tolist()
+        starts = np.frombuffer(data, np.int32, 1 + count, end)[1:].tolist()
+        return Example(ids, trained, tuple(starts), bytes(data[end + 4 * (1 + count) :]))
 
     def _append(self, data: bytes) -> int:
         at, self._size = self._size, self._size + len(data)
@@ -80,13 +90,13 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
-        return self._store.read(*self._entries[index].item()[:2])
+        return self._store.read(*self._entries[index].item()[:3])
 
 
 def checksum(entries: np.ndarray, start: int) -> int:
     """Returns the CRC-32 of the examples in this order without reading them: a CRC is linear in its start and data."""
-    for length, change in zip(entries["length"], entries["change"], strict=True):
-        start = zlib.crc32(bytes(TOKEN_BYTES * int(length)), start) ^ int(change)
+    for length, extra, change in zip(entries["length"], entries["extra"], entries["change"], strict=True):
+        start = zlib.crc32(bytes(TOKEN_BYTES * int(length) + int(extra)), start) ^ int(change)
     return start
 
 

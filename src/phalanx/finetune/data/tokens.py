@@ -4,8 +4,9 @@ The whole conversation is rendered and tokenized once, as it is at inference.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,18 +26,35 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Example:
-    """One document's tokens. `trained[i]` says that token i is predicted, so `trained[0]` is false."""
+    """Tokens that are stored, shuffled and packed as a unit: one document, or several that belong together.
+
+    `trained[i]` says that token i is predicted, so it is false where a document starts.
+    """
 
     ids: np.ndarray
     trained: np.ndarray
+    starts: tuple[int, ...] = ()  # of the documents after the first
+    attachment: bytes = b""  # what else the task needs of the sample, such as where its images are
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    @classmethod
+    def joined(cls, documents: Sequence["Example"], attachment: bytes = b"") -> "Example":
+        """Returns one example whose `documents` have these tokens."""
+        ids, trained = np.concatenate([d.ids for d in documents]), np.concatenate([d.trained for d in documents])
+        return cls(ids, trained, tuple(accumulate(map(len, documents[:-1]))), attachment)
+
+    @property
+    def documents(self) -> list["Example"]:
+        """The runs of tokens that attend only to themselves. Each has the example's attachment."""
+        return [self.piece(*edges) for edges in pairwise((0, *self.starts, len(self)))] if self.starts else [self]
+
     def piece(self, start: int, stop: int) -> "Example":
+        """Returns these tokens as one document."""
         trained = self.trained[start:stop].copy()
         trained[:1] = False
-        return Example(self.ids[start:stop], trained)
+        return Example(self.ids[start:stop], trained, attachment=self.attachment)
 
 
 class RenderedText(NamedTuple):
@@ -66,7 +84,12 @@ class Encoder:
         start = tokenizer.bos_token_id
         self._adds_start = start is not None and tokenizer("a")["input_ids"][:1] == [start]
 
+    def drafts(self, document: Document, tools: Tools) -> list[RenderedText]:
+        """Returns the texts that together train each answer once."""
+        return [self.draft(document, tools)]
+
     def draft(self, document: Document, tools: Tools) -> RenderedText:
+        """Returns the whole document as one text."""
         if isinstance(document, str):
             return self._joined("", document) if document.strip() else RenderedText("", [])
         if not any(turn.trained for turn in document):
