@@ -17,6 +17,7 @@ from phalanx.finetune.model.optimizer_config import OptimizerConfig
 
 ENGINE_DEFAULTS = {"zero": {"stage": 3}, "precision": "auto", "clip_grad_norm": 1.0}
 
+ExportDtype = Literal["auto", "fp32", "bf16", "fp16"]
 _Factor = Annotated[float, Field(strict=True, ge=0)]
 _INTERVAL = re.compile(r"(?P<steps>\d+)\s*(steps?)?|(?P<time>\d*\.?\d+)\s*(?P<unit>[a-z]+)", re.ASCII)
 _SECONDS = {
@@ -38,6 +39,7 @@ class ScheduleConfig(Section):
 class CheckpointConfig(Section):
     every: int | str = "30min"  # steps, or a duration
     keep: PositiveInt = 2
+    keep_best: bool = False
 
     @field_validator("every", mode="before")
     @classmethod
@@ -63,6 +65,13 @@ class GuardConfig(Section):
 
 class EvalConfig(Section):
     every: PositiveInt | None = None
+    prompts: list[NonEmptyStr] = Field(default=[])
+    max_new_tokens: PositiveInt = 64
+
+
+class ExportConfig(Section):
+    step: Literal["last", "best"] = "last"
+    dtype: ExportDtype = "auto"
 
 
 class LogConfig(Section):
@@ -73,7 +82,9 @@ class JobConfig(Settings):
     """The keys of a job's file. The manual's config reference describes each."""
 
     model: NonEmptyStr
+    model_revision: NonEmptyStr | None = None
     from_scratch: bool = False
+    special_tokens: list[NonEmptyStr] = Field(default=[])
     data: DataConfig
     batch_size: PositiveInt = 8
     epochs: PositiveInt | None = None
@@ -85,12 +96,24 @@ class JobConfig(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
     guard: GuardConfig = GuardConfig()
     eval: EvalConfig = EvalConfig()
+    export: ExportConfig = ExportConfig()
     log: LogConfig = LogConfig()
     output_dir: NonEmptyStr
     engine: Config = Field(default={}, validate_default=True)
 
+    @property
+    def keeps_best(self) -> bool:
+        return self.checkpoint.keep_best or self.export.step == "best"
+
     def with_length(self, length: int) -> Self:
         return self.model_copy(update={"data": self.data.model_copy(update={"max_length": length})})
+
+    @field_validator("special_tokens")
+    @classmethod
+    def _check_special_tokens(cls, tokens: list[str]) -> list[str]:
+        if padded := [token for token in tokens if token != token.strip()]:
+            raise ValueError(f"{padded[0]!r} begins or ends with white space, which would be a part of the token")
+        return list(dict.fromkeys(tokens))
 
     @field_validator("guard", mode="before")
     @classmethod
@@ -106,8 +129,11 @@ class JobConfig(Settings):
 
     @model_validator(mode="after")
     def _need_samples_to_evaluate(self) -> Self:
-        if self.eval.every and not self.data.validation:
+        if self.eval.every and not (self.data.validation or self.eval.prompts):
             raise ValueError("eval.every: there is nothing to evaluate; set data.validation")
+        if self.keeps_best and not self.data.validation:
+            key = "checkpoint.keep_best" if self.checkpoint.keep_best else "export.step"
+            raise ValueError(f"{key}: the best step is that with the lowest validation loss; set data.validation")
         return self
 
     @model_validator(mode="after")
