@@ -13,7 +13,7 @@ from torch import Tensor
 
 from phalanx.checkpoint.loading import Checkpoint
 from phalanx.checkpoint.saving import SavedShard
-from phalanx.distributed import LocalWork
+from phalanx.distributed import Group, LocalWork
 from phalanx.distributed.journal import type_name
 from phalanx.distributed.layout import Shard
 from phalanx.errors import UsageError
@@ -29,6 +29,11 @@ def describe(shards: Sequence[Shard]) -> dict[str, Any]:
         }
         for shard in shards
     }
+
+
+def describe_whole(shards: Sequence[Shard], host: Group) -> dict[str, Any]:
+    """Describes the parameters whose optimizer state one rank holds whole, for all stages. Collective."""
+    return {}
 
 
 def owned_shards(

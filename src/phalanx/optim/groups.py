@@ -21,7 +21,15 @@ Names = Mapping[nn.Parameter, tuple[str, ...]]
 
 
 class Optimizers:
-    def __init__(self, optimizer: Any, scheduler: Any, parameters: Collection[nn.Parameter], *, in_parts: bool) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        scheduler: Any,
+        parameters: Collection[nn.Parameter],
+        *,
+        in_parts: bool,
+        moments: str = "fp32",
+    ) -> None:
         self.all: list[Optimizer] = _listed(optimizer)
         self.schedulers = _listed(scheduler)
         self._parameters, self._in_parts = set(parameters), in_parts

@@ -24,7 +24,9 @@ from phalanx.runtime.storage import DiskStore, FlatBuffer, Stores
 
 
 class Updater:
-    def __init__(self, optimizers: Optimizers, rounds: Sequence[Sequence[Shard]], stores: Stores) -> None:
+    def __init__(
+        self, optimizers: Optimizers, rounds: Sequence[Sequence[Shard]], stores: Stores, model: Any = None
+    ) -> None:
         """`rounds` holds the trainable shards, bucket by bucket."""
         self.optimizers, self._stores = optimizers, stores
         self._waiting: dict[Tensor, dict[str, Any]] = {}  # the state that frozen parameters came with

@@ -35,6 +35,7 @@ _IN_FLIGHT_BYTES, _IN_FLIGHT_MOVES = 64 << 20, 64
 class FlatBuffer(ABC):
     numel: int
     dtype: torch.dtype
+    on_disk = False
 
     @abstractmethod
     def part(self, start: int, numel: int) -> "FlatBuffer": ...
@@ -249,6 +250,8 @@ class DiskStore(BufferStore):
 
 
 class DiskBuffer(FlatBuffer):
+    on_disk = True
+
     def __init__(self, store: DiskStore, offset: int, numel: int, dtype: torch.dtype) -> None:
         self._store, self._offset, self.numel, self.dtype = store, offset, numel, dtype
 
@@ -288,7 +291,10 @@ class DiskBuffer(FlatBuffer):
 class Stores:
     """Where an engine keeps what. On CPU ranks, offloading to `cpu` moves nothing."""
 
-    def __init__(self, device: torch.device, optimizer: str, parameters: str, folder: str | None) -> None:
+    def __init__(
+        self, device: torch.device, optimizer: str, parameters: str, folder: str | None, moments: str = "fp32"
+    ) -> None:
+        self.moments = moments  # the form of Adam's
         self.device = MemoryStore(device)
         tiers: dict[str, BufferStore] = {"none": self.device}
         tiers["cpu"] = self.device if device == HOST else MemoryStore(device, on_host=True)

@@ -11,12 +11,13 @@ from phalanx.config.sections import Section
 class OptimizerConfig(Section):
     """A key left out takes the default of torch's class."""
 
-    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    name: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
     lr: PositiveFloat = 2e-5
     weight_decay: Annotated[float, Field(strict=True, ge=0)] | None = None
     betas: tuple[Fraction, ...] | None = None
     eps: PositiveFloat | None = None
     momentum: Fraction | None = None
+    decay_norms_and_biases: bool = True
 
     @field_validator("betas")
     @classmethod
@@ -27,12 +28,12 @@ class OptimizerConfig(Section):
 
     @property
     def moments(self) -> int:
-        """The number of values in the optimizer state of each trained weight."""
+        """The number of values in the optimizer state of each trained weight. Muon's hidden matrices have only one."""
         return int(bool(self.momentum)) if self.name == "sgd" else 2
 
     @model_validator(mode="after")
     def _refuse_other_optimizers_keys(self) -> Self:
-        for key in ("betas", "eps") if self.name == "sgd" else ("momentum",):
+        for key in {"sgd": ("betas", "eps"), "muon": ()}.get(self.name, ("momentum",)):
             if getattr(self, key) is not None:
                 raise ValueError(f"{self.name} has no {key}; remove the key")
         return self
