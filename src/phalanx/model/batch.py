@@ -24,6 +24,22 @@ class MicroBatch(NamedTuple):
     samples: int
 
 
+class PerSample:
+    """Keyword inputs without a batch dimension, such as the patches of all images, kept apart for each sample.
+
+    It is a value in a mapping of inputs. In each micro-batch, the keywords that `join` makes of its samples replace it.
+    """
+
+    def __init__(self, samples: Sequence[Any], join: Callable[[Sequence[Any]], Mapping[str, Any]]) -> None:
+        self.samples, self.join = samples, join
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, span: slice) -> "PerSample":
+        return PerSample(self.samples[span], self.join)
+
+
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Rebuilds `tree` from `function(leaf, *the other trees' leaves)`. A list of strings is one leaf: a column."""
     if isinstance(tree, Mapping):
@@ -113,7 +129,7 @@ def split_batch(inputs: Any, target: Any, size: int | None, pieces: int = 1) -> 
     if size is None and pieces > 1:
         size = -(-samples // pieces)
     if size is None or max(lengths) <= size:
-        return [MicroBatch(inputs, target, samples)]
+        return [MicroBatch(_joined(inputs), target, samples)]
     if len(set(lengths)) > 1:
         raise UsageError(_describe_uneven_lengths(per_sample, lengths, size))
     batches = []
@@ -122,8 +138,16 @@ def split_batch(inputs: Any, target: Any, size: int | None, pieces: int = 1) -> 
         sliced = _slice_samples(per_sample, span, samples)
         for key, value in broadcast.items():
             sliced[key] = value
-        batches.append(MicroBatch(sliced, _slice_samples(target, span, samples), span.stop - span.start))
+        batches.append(MicroBatch(_joined(sliced), _slice_samples(target, span, samples), span.stop - span.start))
     return batches
+
+
+def _joined(inputs: Any) -> Any:
+    apart = [value for value in inputs.values() if isinstance(value, PerSample)] if isinstance(inputs, Mapping) else []
+    if not apart:
+        return inputs
+    others = {key: value for key, value in inputs.items() if not isinstance(value, PerSample)}
+    return others | {key: value for each in apart for key, value in each.join(each.samples).items()}
 
 
 def _separate_broadcast_inputs(inputs: Any) -> tuple[Any, dict[str, Tensor]]:
@@ -214,7 +238,7 @@ def _lengths(tree: Any) -> list[int]:
 
 
 def _has_batch_dim(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
+    return isinstance(leaf, PerSample) or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0)
 
 
 def _is_text_column(value: Any) -> bool:

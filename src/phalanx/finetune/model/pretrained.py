@@ -6,18 +6,21 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, PreTrainedModel
 
 from phalanx.checkpoint.hf.locate import cached_file, is_repo_id
+from phalanx.checkpoint.hf.new_tokens import Pieces, WithNewTokens
 from phalanx.checkpoint.hf.rate_limit import retrying_rate_limits
 from phalanx.errors import ConfigError, first_line
 from phalanx.finetune.hub import hub_answers
 from phalanx.finetune.tasks.interface import Task
+from phalanx.finetune.vision.parts import Part, freeze, is_wrapper_only, sees_images
+from phalanx.finetune.vision.processor import fetch_processor_files
 from phalanx.record import recorder
 
 DEFAULT_LENGTH = 512
@@ -35,6 +38,20 @@ class ModelSource:
     folder: Path = Path()  # where the files are: its own, or a snapshot in the hub's cache
     revision: str | None = None  # on the hub
     is_online: bool = False
+    new_tokens: Pieces = field(default_factory=dict)  # those that the job adds to the tokenizer
+    has_images: bool = False  # in the job's data
+    frozen: tuple[Part, ...] = ()  # of a vision-language model
+
+    @property
+    def model_class(self) -> Any:
+        """The task's auto class, unless the job needs the wrapper that holds the vision tower too."""
+        needs_wrapper = self.has_images or is_wrapper_only(self.config)
+        return AutoModelForImageTextToText if needs_wrapper else self.task.model_class
+
+    @property
+    def weights(self) -> Path | WithNewTokens:
+        """What the engine reads the weights from."""
+        return WithNewTokens(self.folder, self.new_tokens) if self.new_tokens else self.folder
 
     @property
     def stop_tokens(self) -> list[int]:
@@ -61,13 +78,14 @@ class ModelSource:
     def empty_model(self) -> PreTrainedModel:
         """Builds the model in fp32 on the meta device. The engine loads each rank's shards of the weights."""
         with _loading(self.name, "architecture"), torch.device("meta"):
-            model = self.task.model_class.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
+            model = self.model_class.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
         if os.path.isdir(self.name):  # an adapter names its base, and may be loaded from anywhere
             model.name_or_path = os.path.abspath(self.name)
+        freeze(model, self.frozen)
         return model.train()
 
 
-def open_source(name: str, may_download: bool, task: Task) -> ModelSource:
+def open_source(name: str, may_download: bool, task: Task, revision: str | None = None) -> ModelSource:
     folder = os.path.expanduser(name)  # pathlib would raise for an unknown user, or a folder that may not be read
     if is_folder := os.path.isdir(folder):
         if not os.path.isfile(os.path.join(folder, "config.json")):
@@ -79,7 +97,7 @@ def open_source(name: str, may_download: bool, task: Task) -> ModelSource:
         online = may_download and hub_answers(name, "config.json", "model")
     with _loading(name, "config", online=online):
         try:
-            config = AutoConfig.from_pretrained(name, **_options(online))
+            config = AutoConfig.from_pretrained(name, **_options(online, revision))
         except OSError as error:
             if is_folder:
                 raise
@@ -88,16 +106,24 @@ def open_source(name: str, may_download: bool, task: Task) -> ModelSource:
                     f"model: {name} is gated; ask for access on the hub, and run `hf auth login`"
                 ) from None
             hub = "the hub has no such model (or it is private)" if online else "the hub is unreachable"
+            if revision:
+                hub = "the hub has no such model or revision" if online else hub
+                raise ConfigError(f"model_revision: {revision} of {name} is not in the cache, and {hub}") from None
             raise ConfigError(f"model: {name} is not a folder, it is not in the cache, and {hub}") from None
     if obstacle := why_untrainable(config, task):
         raise ConfigError(f"model: {name} {obstacle}")
     with _loading(name, "tokenizer", online=online):
-        tokenizer = AutoTokenizer.from_pretrained(name, **_options(online))
+        tokenizer = AutoTokenizer.from_pretrained(name, **_options(online, revision))
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when it finds no files
         raise ConfigError(f"model: {name} has no tokenizer files")
     if not getattr(tokenizer, "is_fast", False):
         raise ConfigError(f"model: the tokenizer of {name} gives no offsets, so answers cannot be found in its tokens")
-    written, _ = config.get_config_dict(name, **_options(online=False))
+    if sees_images(config):
+        with _loading(name, "processor", online=online):
+            template = fetch_processor_files(name, local_files_only=not online, revision=revision or "main")
+        if template and (is_wrapper_only(config) or not tokenizer.chat_template):
+            tokenizer.chat_template = template  # the tokenizer's own may be for text alone
+    written, _ = config.get_config_dict(name, **_options(online=False, revision=revision))
     settings = {key: value for key, value in written.items() if not key.startswith("_")}
     fingerprint = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
     if is_folder:
@@ -109,15 +135,16 @@ def open_source(name: str, may_download: bool, task: Task) -> ModelSource:
 
 def why_untrainable(config: Any, task: Task) -> str | None:
     """Returns why such a model cannot be trained, in words that follow its name."""
-    if obstacle := task.why_untrainable(config):
+    if not is_wrapper_only(config) and (obstacle := task.why_untrainable(config)):
         return obstacle
     if getattr(config, "quantization_config", None):
         return "is quantized, so its weights cannot be trained"
     return None
 
 
-def _options(online: bool) -> dict[str, Any]:
-    return {"local_files_only": not online, "trust_remote_code": False}  # unset, each rank would ask on the terminal
+def _options(online: bool, revision: str | None) -> dict[str, Any]:
+    # If trust_remote_code were unset, each rank would ask on the terminal.
+    return {"local_files_only": not online, "revision": revision, "trust_remote_code": False}
 
 
 @contextmanager
