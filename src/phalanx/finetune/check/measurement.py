@@ -5,10 +5,10 @@ the gradient is read as the optimizer got it, after every reduction. The weights
 """
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from phalanx.finetune.data.batches import open_loader
 from phalanx.finetune.data.packing import Collated, PackedSequence
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.preparation import PreparedJob
+from phalanx.finetune.scoring import score
 from phalanx.model.results import StepResult
 
 MEASURING_LR = 2.0**30
@@ -39,14 +40,17 @@ class StepMeasurement:
     norms: list[dict[str, float]]  # of the gradients, as each rank reads them
 
 
-def first_batches(run: PreparedJob, group: JobGroup, count: int) -> Iterator[CheckBatch]:
-    """Yields the first batches of the job's own loader. Collective."""
-    engine = run.engine
+def first_batches(run: PreparedJob, group: JobGroup, count: int) -> list[CheckBatch]:
+    """Returns the first batches of the job's own loader, and scores them if the task needs that. Collective."""
+    engine, taken = run.engine, []
     loader = open_loader(run, range(len(run.train)))
     for numbers in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), count):
         everyone = group.exchange(None if engine.idle else [engine.data_rank, numbers.tolist()], "a step's batch")
         shares = [[run.train[number] for number in share] for share in dict(filter(None, everyone)).values()]
-        yield CheckBatch(run.collate([run.train[number] for number in numbers]), shares)
+        taken.append(([run.train[number] for number in numbers], shares))
+    if table := run.task.starting_scores:
+        table.fill(np.concatenate([score(run, list(itertools.chain(*shares))) for _, shares in taken]))
+    return [CheckBatch(run.collate(own), shares) for own, shares in taken]
 
 
 def measure_step(run: PreparedJob, batch: CheckBatch, weights: State, group: JobGroup) -> StepMeasurement:

@@ -89,7 +89,8 @@ def refuse_preferences(cells: Mapping[str, Any], mapped: set[str]) -> None:
     if held and mapped.isdisjoint(names):
         listed = " and ".join(f"'{name}'" for name in held)
         raise DataError(
-            f"it holds preference data in {listed}, which phalanx train does not support; to train on the better "
+            f"it holds preference data in {listed}, which supervised fine-tuning cannot use; for DPO, set task=dpo, "
+            "and name other columns in data.columns.chosen and data.columns.rejected; to train on the better "
             "answers alone, map their column, as in data.columns.completion=chosen or data.columns.messages=chosen, "
             "or set data.ignore=[markers] to train on the other columns"
         )

@@ -7,7 +7,7 @@ dropped: nothing is recomputed, and backward only multiplies by the incoming sca
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,23 +37,42 @@ class LogitTransform:
         return self.scale if self.cap is None else (transformed / self.cap).square_().neg_().add_(1).mul_(self.scale)
 
 
-ChunkLoss = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor]]  # the summed loss, and in training its gradient
+ChunkLoss = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor]]  # the losses, and in training their gradient
 Matmul = Callable[..., Tensor]  # `matmul_bf16`
 
 
-def head_loss(
+@dataclass(frozen=True)
+class Chunking:
+    """How a head is computed: with which kernels, and for how many positions at a time."""
+
+    chunk_loss: ChunkLoss
+    matmul: Matmul
+    size: int
+
+    def new_buffer(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """Returns room for a chunk's logits. Few sizes of it exist, so the next step's finds the same place."""
+        return hidden.new_empty(min(self.size, -(-len(hidden) // _ROUNDING) * _ROUNDING), len(weight))
+
+
+class HeadInputs(NamedTuple):
+    hidden: Tensor  # [positions, width]
+    weight: Tensor
+    bias: Tensor | None
+    chunking: Chunking
+
+
+def head_inputs(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    labels: Tensor,
     transform: LogitTransform,
     shard: VocabShard | None = None,
     *,
     compiles: bool = False,
     fuses: bool = False,
     on_gpu: bool = False,
-) -> Tensor:
-    """Returns the summed cross-entropy of `hidden` [positions, width] against `labels` [positions], in fp32.
+) -> HeadInputs:
+    """Prepares a head's tensors for a loss that takes them in chunks, and chooses the kernels.
 
     With a `shard`, the weight holds only this rank's range of the vocabulary. `fuses` allows our kernels.
     """
@@ -72,8 +91,22 @@ def head_loss(
         chunk_loss = partial(_fp32_cross_entropy, transform, _compiled_loss() if compiles else _plain_loss)
     # Each chunk passes over the whole weight gradient, which would dominate if chunks were thin beside the width.
     size = max(chunk_logits // classes, weight.shape[1] // 4, 1)
-    matmul = partial(matmul_bf16, fuses=fuses)
-    return _HeadLoss.apply(hidden, weight, bias, labels, chunk_loss, matmul, size, torch.is_grad_enabled())
+    return HeadInputs(hidden, weight, bias, Chunking(chunk_loss, partial(matmul_bf16, fuses=fuses), size))
+
+
+def head_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    transform: LogitTransform,
+    shard: VocabShard | None = None,
+    **options: bool,
+) -> Tensor:
+    """Returns the summed cross-entropy against `labels` [positions], in fp32. See `head_inputs`."""
+    return _HeadLoss.apply(
+        *head_inputs(hidden, weight, bias, transform, shard, **options), labels, torch.is_grad_enabled()
+    )
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -83,21 +116,18 @@ class _HeadLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        chunking: Chunking,
         labels: Tensor,
-        chunk_loss: ChunkLoss,
-        matmul: Matmul,
-        size: int,
         training: bool,
     ) -> Tensor:
         needs_hidden_grad, needs_weight_grad, needs_bias_grad = (training and n for n in ctx.needs_input_grad[:3])
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_grads, weight_grad, bias_grad = [], None, None
-        # One buffer serves all chunks. Few sizes of it exist, so the next step's finds the same place in the heap.
-        buffer = hidden.new_empty(min(size, -(-len(hidden) // _ROUNDING) * _ROUNDING), len(weight))
-        for states, targets in zip(hidden.split(size), labels.split(size), strict=True):
+        buffer, matmul = chunking.new_buffer(hidden, weight), chunking.matmul
+        for states, targets in zip(hidden.split(chunking.size), labels.split(chunking.size), strict=True):
             logits = matmul(states, weight.T, bias, buffer[: len(states)])
-            loss, grad = chunk_loss(logits, targets, training)
-            total += loss
+            losses, grad = chunking.chunk_loss(logits, targets, training)
+            total += losses.sum()
             if needs_bias_grad:
                 bias_grad = grad.sum(0, dtype=torch.float32) + (0 if bias_grad is None else bias_grad)
             if training and grad is not logits:
@@ -105,7 +135,7 @@ class _HeadLoss(torch.autograd.Function):
             if needs_hidden_grad:
                 hidden_grads.append(matmul(grad, weight))
             if needs_weight_grad:
-                weight_grad = _add_matmul(weight_grad, matmul, grad.T, states)
+                weight_grad = add_matmul(weight_grad, matmul, grad.T, states)
         ctx.grads = (torch.cat(hidden_grads) if needs_hidden_grad else None, weight_grad, bias_grad)
         return total
 
@@ -113,7 +143,7 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.grads
         del ctx.grads  # they are scaled in place, so a second backward must fail
-        return *(None if grad is None else grad.mul_(loss_grad) for grad in grads), None, None, None, None, None
+        return *(None if grad is None else grad.mul_(loss_grad) for grad in grads), None, None, None
 
 
 def _fused_cross_entropy(logits: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor]:
@@ -126,17 +156,17 @@ def _fp32_cross_entropy(
     """Widens and transforms the logits for `loss_fn`, which overwrites them with their gradient in training."""
     logits = transform.apply_(logits.float())
     slope = transform.slope(logits) if training else 1.0
-    loss = loss_fn(logits, labels, training)
+    losses = loss_fn(logits, labels, training)
     if training and transform != LogitTransform():
         logits.mul_(slope)
-    return loss, logits
+    return losses, logits
 
 
 def _sharded_loss(shard: VocabShard, logits: Tensor, labels: Tensor, training: bool) -> Tensor:
     cross_entropy = VocabParallelCrossEntropy(logits, labels, shard, in_place=True)
     if training:
         cross_entropy.gradient_(logits)
-    return cross_entropy.losses.sum()
+    return cross_entropy.losses[:, 0]
 
 
 def _plain_loss(logits: Tensor, labels: Tensor, training: bool) -> Tensor:
@@ -144,7 +174,7 @@ def _plain_loss(logits: Tensor, labels: Tensor, training: bool) -> Tensor:
     log_probs = torch.log_softmax(logits, dim=1, out=logits).gather(1, indices)
     if training:
         logits.exp_().scatter_add_(1, indices, torch.full_like(log_probs, -1))
-    return -log_probs.sum()
+    return -log_probs[:, 0]
 
 
 @cache
@@ -152,7 +182,7 @@ def _compiled_loss() -> Callable[..., Tensor]:
     return torch.compile(_plain_loss, dynamic=True)  # the number of labelled positions changes with every batch
 
 
-def _add_matmul(total: Tensor | None, matmul: Matmul, left: Tensor, right: Tensor) -> Tensor:
+def add_matmul(total: Tensor | None, matmul: Matmul, left: Tensor, right: Tensor) -> Tensor:
     """Returns total + left @ right. Sums over chunks are kept in fp32, so the chunk size costs no precision.
 
     The loss scale applies only later, so in fp16 even one chunk's sum could overflow.

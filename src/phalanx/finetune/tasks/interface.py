@@ -17,6 +17,7 @@ from phalanx.finetune.data.packing import Collated, PackedSequence, PackedSequen
 from phalanx.finetune.data.store import Examples
 from phalanx.finetune.data.tokens import Example
 from phalanx.finetune.tasks.head import LogitTransform
+from phalanx.finetune.tasks.scores import ScoreTable
 from phalanx.model.results import Loss
 from phalanx.parallel.tensor import VocabShard
 
@@ -73,7 +74,12 @@ class ReferenceLoss(Protocol):
 
 
 class Task(Protocol):
-    """What a job trains a model to do."""
+    """What a job trains a model to do. A subclass gets the defaults below, which suit a loss on single tokens."""
+
+    name: str = "sft"  # as the job's `task` names it
+    documents: int = 1  # a sequence holds up to this many times `data.max_length` tokens
+    # With a table, the job fills it from its starting weights before the first step; see finetune/scoring.py.
+    starting_scores: ScoreTable | None = None
 
     # The model
 
@@ -107,6 +113,14 @@ class Task(Protocol):
     def build_loss(self, model: Any, options: LossOptions) -> TaskLoss: ...
 
     def build_reference_loss(self, model: Any) -> ReferenceLoss: ...
+
+    # The guard
+
+    chance_loss: float | None = None  # that of a model which has learned nothing, if all jobs start from the same
+
+    def find_concern(self, metrics: Mapping[str, Any]) -> str | None:
+        """Returns a warning if a step's metrics show damage to the model that its loss does not."""
+        return None
 
     # Probes
 

@@ -18,6 +18,7 @@ from phalanx.finetune.tasks.sft.router import RouterLoss
 from phalanx.model.fusion import use_sparse_gradients
 from phalanx.model.huggingface import inside_token_wrapper
 from phalanx.model.patching import Order, wrap_method
+from phalanx.model.results import Loss
 from phalanx.runtime.device import host_copy_of, upload
 
 
@@ -39,30 +40,37 @@ class CausalLMLoss:
                 use_sparse_gradients(self._model, undo)
             yield
 
-    def __call__(self, output: Any, target: Mapping[str, Tensor]) -> tuple[Tensor, int]:
-        options = self._options
-        positions = _labelled_positions(target["labels"])
+    def __call__(self, output: Any, target: Mapping[str, Tensor]) -> tuple[Tensor, int] | Loss:
+        positions = labelled_positions(target["labels"])
         labels, count = target["labels"].flatten()[positions], len(positions)
-        if options.transform:
-            hidden, self._hidden = self._hidden, None
-            assert hidden is not None
-            total = head_loss(
-                hidden.flatten(0, -2).index_select(0, positions),
-                self._head.weight,
-                inside_token_wrapper(self._head).bias,
-                labels,
-                options.transform,
-                options.vocab_shard,
-                compiles=options.compile,
-                fuses=options.fuse,
-                on_gpu=options.on_gpu,
-            )
+        if head := self._take_head(positions):
+            total = head_loss(labels=labels, **head)
         else:
             total = cross_entropy(output.logits.flatten(0, -2)[positions].float(), labels, reduction="sum")
-        router_loss = self._router(output, target.get("lengths"), target["labels"].shape[-1])
-        if router_loss is not None:
-            total = total + self._router.weight * router_loss * count
-        return total, count
+        return self._with_router_loss(total, count, output, target), count
+
+    def _take_head(self, positions: Tensor) -> dict[str, Any] | None:
+        """Returns the arguments of `head_inputs` for these positions, or None if the model has computed its logits."""
+        options = self._options
+        if not options.transform:
+            return None
+        hidden, self._hidden = self._hidden, None
+        assert hidden is not None
+        return {
+            "hidden": hidden.flatten(0, -2).index_select(0, positions),
+            "weight": self._head.weight,
+            "bias": inside_token_wrapper(self._head).bias,
+            "transform": options.transform,
+            "shard": options.vocab_shard,
+            "compiles": options.compile,
+            "fuses": options.fuse,
+            "on_gpu": options.on_gpu,
+        }
+
+    def _with_router_loss(self, total: Tensor, count: int, output: Any, target: Mapping[str, Tensor]) -> Tensor:
+        lengths = target["lengths"].flatten() if "lengths" in target else None
+        router_loss = self._router(output, lengths, target["labels"].shape[-1])
+        return total if router_loss is None else total + self._router.weight * router_loss * count
 
     def _record_hidden(self, _: Any, hidden: Tensor) -> Tensor:
         """Replaces the head's forward, and returns logits for no position."""
@@ -70,7 +78,7 @@ class CausalLMLoss:
         return hidden.new_zeros(*hidden.shape[:-2], 0, inside_token_wrapper(self._head).out_features)
 
 
-def _labelled_positions(labels: Tensor) -> Tensor:
+def labelled_positions(labels: Tensor) -> Tensor:
     """Returns indices into the flattened labels. It reads their CPU copy, so the host does not wait for the GPU."""
     on_cpu = host_copy_of(labels)
     is_labelled = (labels if on_cpu is None else on_cpu).flatten() != IGNORED

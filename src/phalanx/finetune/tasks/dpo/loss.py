@@ -1,0 +1,100 @@
+"""The DPO loss of a collated batch, with its rewards, margin and accuracy under TRL's names."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from phalanx.finetune.tasks.dpo.head import Pairs, pair_head_loss
+from phalanx.finetune.tasks.head import head_inputs
+from phalanx.finetune.tasks.interface import LossOptions
+from phalanx.finetune.tasks.sft.loss import CausalLMLoss, labelled_positions
+from phalanx.model.patching import Order, wrap_method
+from phalanx.model.results import Loss
+from phalanx.runtime.device import host_copy_of, upload
+
+_RATE = re.compile("dropout|pdrop|layerdrop|jitter")  # in the name of a probability
+
+
+class DPOLoss(CausalLMLoss):
+    """A `loss_fn` for the engine, valid inside `installed()`. It is a mean over pairs."""
+
+    def __init__(self, model: Any, options: LossOptions, beta: float) -> None:
+        super().__init__(model, options)
+        self._beta = beta
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with super().installed(), ExitStack() as undo:
+            wrap_method(self._model, "forward", _flatten_pairs, undo, Order.ENTRY)
+            _disable_dropout(self._model, undo)
+            yield
+
+    def __call__(self, output: Any, target: Mapping[str, Tensor]) -> Loss:
+        positions = labelled_positions(target["labels"])
+        labels, device = target["labels"].flatten()[positions], positions.device
+        lengths = _on_host(target["answer_lengths"]).flatten()
+        answers = lengths.nonzero()[:, 0]
+        lengths = lengths[answers]
+        if is_scoring := "digests" in target:
+            reference = torch.zeros(len(answers), dtype=torch.float64, device=device)
+        else:
+            reference = target["reference"].flatten()[upload(answers, device)]
+        pairs = Pairs(lengths.tolist(), upload(torch.repeat_interleave(lengths), device), reference, self._beta)
+
+        if head := self._take_head(positions):
+            total, log_probs = pair_head_loss(head_inputs(**head), labels, pairs)
+        else:
+            logits = output.logits.flatten(0, -2)[positions].float()
+            log_probs = pairs.log_probs(cross_entropy(logits, labels, reduction="none"))
+            total, log_probs = pairs.loss(log_probs), log_probs.detach()
+        count = len(answers) // 2
+        if is_scoring:
+            digests = _on_host(target["digests"]).flatten()[answers].tolist()
+            scores = {str(digest): (score, 1) for digest, score in zip(digests, log_probs.unbind(), strict=True)}
+            return Loss(total, count, scores)
+        metrics = {name: (values.sum(), count) for name, values in _metrics(pairs, log_probs).items()}
+        return Loss(self._with_router_loss(total, count, output, target), count, metrics)
+
+
+def _metrics(pairs: Pairs, log_probs: Tensor) -> dict[str, Tensor]:
+    chosen, rejected = pairs.rewards(log_probs).unbind(1)
+    return {
+        "rewards/chosen": chosen,
+        "rewards/rejected": rejected,
+        "rewards/margins": chosen - rejected,
+        "rewards/accuracies": chosen > rejected,
+        "logps/chosen": log_probs[0::2],
+        "logps/rejected": log_probs[1::2],
+    }
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    copy = host_copy_of(tensor)
+    return tensor.cpu() if copy is None else copy
+
+
+def _flatten_pairs(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Gives each document of a batch that is not packed a sequence of its own."""
+    if (ids := kwargs.get("input_ids")) is not None and ids.dim() == 3:
+        kwargs["input_ids"] = ids.flatten(0, 1)
+    return forward(*args, **kwargs)
+
+
+def _disable_dropout(model: nn.Module, undo: ExitStack) -> None:
+    """Turns off the model's own dropout, which the reference was scored without. An adapter's was asked for."""
+    for name, module in model.named_modules():
+        if "lora_" in name:
+            continue
+        rates = [(module, "p")] if isinstance(module, nn.Dropout) else []
+        for owner in (module, vars(module).get("config")):
+            settings = getattr(owner, "__dict__", {})
+            rates += [(owner, key) for key, value in settings.items() if type(value) is float and _RATE.search(key)]
+        for owner, key in rates:
+            if (rate := getattr(owner, key)) and "lora" not in key:
+                undo.callback(setattr, owner, key, rate)
+                setattr(owner, key, 0.0)
