@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from phalanx.checkpoint import Saver, export_model, share_buffers, split_state, whole_state
 from phalanx.checkpoint.hf.export_plan import ExportRequest
+from phalanx.checkpoint.hf.export_types import ExportType
 from phalanx.checkpoint.hf.origin import Origin
 from phalanx.checkpoint.hf.shadow_copies import Unwrapped, has_adapters
 from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes
@@ -70,11 +71,12 @@ class ModelState:
         registry.model.load_state_dict(rest, strict=False)
         share_buffers(registry.model, self._mesh)
 
-    def export(self, folder: str | PathLike[str], *, merge: bool) -> None:
+    def export(self, folder: str | PathLike[str], *, merge: bool, dtype: ExportType = None) -> None:
         entries, registry = self.begin_reading("engine.export()"), self._zero.registry
-        dtypes = {parameter: dtype for parameter, (_, dtype) in registry.origins.items()}
+        dtypes = {parameter: own for parameter, (_, own) in registry.origins.items()}
         path = Path(folder).expanduser()
-        request = ExportRequest(registry.model, entries, merge, registry.ever_trained | self._replaced, self.origin)
+        trained = registry.ever_trained | self._replaced
+        request = ExportRequest(registry.model, entries, merge, trained, self.origin, dtype)
         export_model(request, dtypes, registry.shapes, self._zero.gather, self._mesh, path)
 
     @contextmanager

@@ -8,9 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from phalanx.checkpoint.hf.adapters import AdapterExport
+from phalanx.checkpoint.hf.export_types import ExportType, main_type, whole_model_types, with_types
 from phalanx.checkpoint.hf.key_mapping import match_keys, to_file_keys
 from phalanx.checkpoint.hf.merging import merged_state
 from phalanx.checkpoint.hf.origin import Origin
@@ -41,6 +43,7 @@ class ExportRequest:
     merge: bool
     trained: Collection[Tensor]  # the parameters that may differ from the base model's
     origin: Origin | None
+    dtype: ExportType = None
 
 
 def plan_export(request: ExportRequest, lazy: ToLazy) -> ExportPlan:
@@ -55,18 +58,22 @@ def plan_export(request: ExportRequest, lazy: ToLazy) -> ExportPlan:
                 "a part of this model has an adapter, with which from_pretrained cannot load it; pass merge=True"
             )
         adapter = AdapterExport(model, entries, lazy, request.trained, request.origin)
-        return ExportPlan(adapter.files, adapter.write_configs, is_whole_model=False)
+        files = adapter.files
+        if isinstance(dtype := request.dtype, torch.dtype):
+            files = {file: with_types(tensors, dict.fromkeys(tensors, dtype)) for file, tensors in files.items()}
+        return ExportPlan(files, adapter.write_configs, is_whole_model=False)
     else:
         state = {name: lazy(entry) for name, entry in entries.items()}
     if is_hugging_face(model, "PreTrainedModel"):
-        return _pretrained(
-            shadow_copy(model, lambda tensor: lazy(tensor).on_meta()), state, request.origin, untie=untie
-        )
+        light = shadow_copy(model, lambda tensor: lazy(tensor).on_meta())
+        types = whole_model_types(light, request.dtype, request.origin.dtypes if request.origin else {})
+        state = with_types(state, types)
+        return _pretrained(light, state, request.origin, main_type(state) if types else light.dtype, untie=untie)
     # A tied weight is stored under each of its names, so that `load_state_dict` takes the file as it is.
     return ExportPlan({"model.safetensors": state}, lambda _: None)
 
 
-def _pretrained(model: Any, state: State, origin: Origin | None, *, untie: bool) -> ExportPlan:
+def _pretrained(model: Any, state: State, origin: Origin | None, dtype: torch.dtype, *, untie: bool) -> ExportPlan:
     from huggingface_hub import split_state_dict_into_shards_factory
 
     ties = {} if untie else model.get_expanded_tied_weights_keys(all_submodels=True)
@@ -88,7 +95,7 @@ def _pretrained(model: Any, state: State, origin: Origin | None, *, untie: bool)
     )
 
     def write_settings(folder: Path) -> None:
-        _write_configs(model, folder, untie=untie)
+        _write_configs(model, folder, dtype, untie=untie)
         if origin:
             origin.restore_config(folder / "config.json", untie=untie)
         if shards.is_sharded:
@@ -109,9 +116,11 @@ def _lost(model: Any, state: State, kept: State, stored: State) -> list[str]:
     return [name for name, tensor in kept.items() if name not in found or found[name].shape != tensor.shape]
 
 
-def _write_configs(model: Any, folder: Path, *, untie: bool) -> None:
+def _write_configs(model: Any, folder: Path, dtype: torch.dtype, *, untie: bool) -> None:
     config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    config.dtype, config.architectures = dtype, [type(model).__name__]
+    for part in filter(None, (getattr(config, key, None) for key in config.sub_configs)):
+        part.dtype = part.dtype and dtype
     if untie:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if model._auto_class is not None:

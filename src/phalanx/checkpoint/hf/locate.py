@@ -21,7 +21,7 @@ Source = str | PathLike[str]
 _SMALL_FILES = ("config.json", "generation_config.json")
 
 
-def download_once(source: Source, host: Group, call: str) -> None:
+def download_once(source: Source, host: Group, call: str, revision: str | None = None) -> None:
     """Downloads a model's files on the first of the ranks that share a cache. Collective."""
     place = None
     if is_hub_name(source):
@@ -29,13 +29,13 @@ def download_once(source: Source, host: Group, call: str) -> None:
 
         place = [node_identity(), constants.HF_HUB_CACHE, source]
     first = host.exchange(place, what=call).index(place) == host.rank
-    run_or_raise(host, call, _download_if_absent(str(source)) if place and first else None)
+    run_or_raise(host, call, _download_if_absent(str(source), revision) if place and first else None)
 
 
-def entry_file(source: Source) -> Path:
+def entry_file(source: Source, revision: str | None = None) -> Path:
     """The file of weights, or the index of its shards."""
     if is_hub_name(source):
-        if entry := _cached(str(source)):
+        if entry := _cached(str(source), revision):
             return entry
         raise ConfigError(f"{source} is not a folder, and is not in the hub's cache")
     path = Path(os.path.expanduser(source))
@@ -65,28 +65,28 @@ def is_repo_id(name: str) -> bool:
     return True
 
 
-def cached_file(name: str, file: str) -> Path | None:
+def cached_file(name: str, file: str, revision: str | None = None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    found = try_to_load_from_cache(name, file)
+    found = try_to_load_from_cache(name, file, revision=revision)
     return Path(found) if isinstance(found, str) else None
 
 
-def _cached(name: str) -> Path | None:
-    entries = (cached_file(name, file) for file in ENTRY_FILES)
+def _cached(name: str, revision: str | None) -> Path | None:
+    entries = (cached_file(name, file, revision) for file in ENTRY_FILES)
     return next((entry for entry in entries if entry and all(path.is_file() for path in files_of(entry))), None)
 
 
-def _download_if_absent(name: str) -> LocalWork:
+def _download_if_absent(name: str, revision: str | None) -> LocalWork:
     """Downloads on a thread, so that the wait counts as progress. The hub's client has timeouts of its own."""
-    if _cached(name):
+    if _cached(name, revision):
         return
     outcome: Future[None] = Future()
 
     def run() -> None:
         try:
             with retrying_rate_limits():
-                _download(name)
+                _download(name, revision)
             outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
@@ -97,17 +97,18 @@ def _download_if_absent(name: str) -> LocalWork:
     outcome.result()
 
 
-def _download(name: str) -> None:
+def _download(name: str, wanted: str | None) -> None:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        entry, revision = next(((f, commit) for f in ENTRY_FILES if (commit := _revision(name, f))), (None, None))
+        commits = ((file, commit) for file in ENTRY_FILES if (commit := _revision(name, file, wanted)))
+        entry, revision = next(commits, (None, None))
         if entry is None:
             raise ConfigError(f"{name} has no {ENTRY_FILES[0]} and no index of shards on the hub")
         for file in _SMALL_FILES:
-            if _revision(name, file):
-                hf_hub_download(name, file)
-        index = Path(hf_hub_download(name, entry))
+            if _revision(name, file, wanted):
+                hf_hub_download(name, file, revision=wanted)
+        index = Path(hf_hub_download(name, entry, revision=wanted))
         for path in files_of(index):
             hf_hub_download(name, str(path.relative_to(index.parent)), revision=revision)
     except ConfigError:
@@ -121,11 +122,11 @@ def _download(name: str) -> None:
         raise ClusterError(f"{name} is not a folder, is not in the cache, and cannot be downloaded: {cause}") from error
 
 
-def _revision(name: str, file: str) -> str | None:
+def _revision(name: str, file: str, wanted: str | None) -> str | None:
     """Asks the hub for the revision. Unlike a download, this fails at once when the hub is down."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
     try:
-        return get_hf_file_metadata(hf_hub_url(name, file), timeout=10).commit_hash or "main"
+        return get_hf_file_metadata(hf_hub_url(name, file, revision=wanted), timeout=10).commit_hash or wanted or "main"
     except errors.EntryNotFoundError:
         return None

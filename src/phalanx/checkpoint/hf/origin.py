@@ -34,6 +34,7 @@ class Origin:
     ) -> None:
         """`settings` are those of config.json, `spare` the keys that `model` has no place for."""
         self.lacking = set(lacking)  # the model's tensors that the files have no values for
+        self.dtypes: dict[str, torch.dtype] = {}  # in the files, by the model's own names
         self._entry, self._settings, self._keys = entry.absolute(), settings, set(stored)
         kind = getattr(getattr(model, "config", None), "model_type", None)
         has_text_config = isinstance(settings.get("text_config"), dict)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from phalanx.checkpoint.hf.checksums import require_same_weights
 from phalanx.checkpoint.hf.key_mapping import match_keys
 from phalanx.checkpoint.hf.locate import Source, download_once, entry_file, is_hub_name
+from phalanx.checkpoint.hf.new_tokens import WithNewTokens
 from phalanx.checkpoint.hf.new_weights import NewWeights
 from phalanx.checkpoint.hf.origin import Origin
 from phalanx.checkpoint.hf.shadow_copies import Unwrapped
@@ -63,6 +64,8 @@ class Pretrained:
         if not match.found:
             example = f", such as {next(iter(stored))}," if stored else ""
             raise UsageError(f"none of the keys in {source}{example} is a weight of {type(bare).__name__}")
+        extended = source.tables(bare, match.found) if isinstance(source, WithNewTokens) else {}
+        match.found |= extended
         self._sources: dict[Tensor, dict[str, LazyTensor]] = {}  # a tied weight may be stored under several names
         for name, found in match.found.items():
             self._require_fit(name, found, entries[name])
@@ -85,7 +88,9 @@ class Pretrained:
                 self._sources[copy] = {name: _rows(found, tokens) for name, found in self._sources[table].items()}
         spare = [key for key in match.unmatched if key in stored and not _is_constant(key, stored[key])]
         lacking = [entries[name] for name in self.missing]
+        lacking += {entries[name] for name in extended} - {table for table, _, _ in _trainable_tokens(model)}
         self.origin = Origin(bare, entry, settings, stored, spare=spare, lacking=lacking)
+        self.origin.dtypes = {name: found.dtype for name, found in match.found.items()}
         self._unused = [key for key in unused if key not in self.origin.carried]
         self._adapter_configs = list(getattr(model, "peft_config", {}).values())
         self._fresh = NewWeights(model)
