@@ -74,7 +74,7 @@ def test_an_empty_reduce_scatter_leaves_nccl_in_step():
 def test_the_heads_chunks_add_up_on_a_gpu_without_fast_bf16(dtype, monkeypatch):
     monkeypatch.setattr(head, "has_fast_bf16", lambda _: False)
     left, right = torch.randint(-3, 4, (2, 2, 8, 8), device="cuda").to(dtype)
-    total = head._add_matmul(head._add_matmul(None, torch.mm, left[0], right[0]), torch.mm, left[1], right[1])
+    total = head.add_matmul(head.add_matmul(None, torch.mm, left[0], right[0]), torch.mm, left[1], right[1])
     assert torch.equal(total, (left.float() @ right.float()).sum(0))
 
 

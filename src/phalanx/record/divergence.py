@@ -42,6 +42,7 @@ class LossWatch:
     steps: list[int] = field(default_factory=list)  # the excursion's
     losses: list[float] = field(default_factory=list)
     left: tuple[int, float] | None = None  # a step, and the lower level that the loss left there and has not regained
+    chance: float | None = None  # the loss of knowing nothing, where every job starts from it, as DPO does from ln 2
 
     def add(self, step: int, loss: float) -> Rise | None:
         """Reports each rise once, and then watches from the new level.
@@ -67,7 +68,8 @@ class LossWatch:
         """The threshold that the losses of a rise exceed. It is higher at first, while the noise is barely known."""
         if not self.calm:
             return math.inf
-        return self.level + max(_least_rise(self.level) * max(1, 4 / len(self.calm) ** 0.5), _DEVIATIONS * self.noise)
+        caution = 1 if self.chance else max(1, 4 / len(self.calm) ** 0.5)
+        return self.level + max(self._least_rise(self.level) * caution, _DEVIATIONS * self.noise)
 
     @property
     def doubts(self) -> list[int]:
@@ -81,7 +83,7 @@ class LossWatch:
 
     @property
     def _calm_line(self) -> float:
-        return self.level + max(_least_rise(self.level) / 4, _DEVIATIONS / 2 * self.noise)
+        return self.level + max(self._least_rise(self.level) / 4, _DEVIATIONS / 2 * self.noise)
 
     def _judge_excursion(self) -> Rise | None:
         losses, rise = self.losses, None
@@ -94,7 +96,7 @@ class LossWatch:
         elif len(losses) >= _SETTLED:
             step, lower = self.left = self.left or (self.steps[0], self.level)
             self._settle(losses[-_NOISE:])
-            if self.level > lower + max(2 * _least_rise(lower), _DEVIATIONS * self.noise):  # it has crept up
+            if self.level > lower + max(2 * self._least_rise(lower), _DEVIATIONS * self.noise):  # it has crept up
                 rise, self.left = Rise(step, lower, self.level), None
         return rise
 
@@ -126,9 +128,8 @@ class LossWatch:
         self.level = min(self.level, level) if len(calm) > _LEVEL else level
         # Unlike deviations from the level, differences do not grow with a trend. Their median is 0.95 deviations.
         self.noise = median([abs(b - a) for a, b in pairwise(calm)] or [0.0]) / 0.95
-        if self.left and self.level <= self.left[1] + _least_rise(self.left[1]) / 4:
+        if self.left and self.level <= self.left[1] + self._least_rise(self.left[1]) / 4:
             self.left = None
 
-
-def _least_rise(level: float) -> float:
-    return max(_LEAST_RISE, _LEAST_SHARE * abs(level))
+    def _least_rise(self, level: float) -> float:
+        return max(_LEAST_SHARE * self.chance if self.chance else _LEAST_RISE, _LEAST_SHARE * abs(level))
