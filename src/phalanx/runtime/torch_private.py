@@ -14,6 +14,7 @@ from torch._C import DisableTorchFunctionSubclass as DisableTorchFunctionSubclas
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as temporarily_clear_interpreter_stack
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
+from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.overrides import _get_current_function_mode, _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._mode_utils import no_dispatch as no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -55,6 +56,10 @@ foreach_norm = torch._foreach_norm
 fused_adam_ = torch._fused_adam_
 fused_adamw_ = torch._fused_adamw_
 grouped_mm = torch._grouped_mm
+
+# The two parts of `torch.optim.Muon` that depend on a whole matrix
+newton_schulz = _zeropower_via_newtonschulz
+muon_learning_rate = _adjust_lr
 
 
 def is_in_backward() -> bool:
