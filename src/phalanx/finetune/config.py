@@ -14,6 +14,7 @@ from phalanx.errors import ConfigError
 from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.model.lora_config import LoraConfig
 from phalanx.finetune.model.optimizer_config import OptimizerConfig
+from phalanx.finetune.tasks.dpo.config import DPOConfig
 
 ENGINE_DEFAULTS = {"zero": {"stage": 3}, "precision": "auto", "clip_grad_norm": 1.0}
 
@@ -85,6 +86,8 @@ class JobConfig(Settings):
     model_revision: NonEmptyStr | None = None
     from_scratch: bool = False
     special_tokens: list[NonEmptyStr] = Field(default=[])
+    task: Literal["auto", "sft", "dpo"] = "auto"
+    dpo: DPOConfig | None = None
     data: DataConfig
     batch_size: PositiveInt = 8
     epochs: PositiveInt | None = None
@@ -134,6 +137,12 @@ class JobConfig(Settings):
         if self.keeps_best and not self.data.validation:
             key = "checkpoint.keep_best" if self.checkpoint.keep_best else "export.step"
             raise ValueError(f"{key}: the best step is that with the lowest validation loss; set data.validation")
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_other_tasks_keys(self) -> Self:
+        if self.dpo and self.task == "sft":
+            raise ValueError("dpo: task is sft, which has no such settings; set dpo=null, or task=dpo")
         return self
 
     @model_validator(mode="after")

@@ -26,7 +26,7 @@ from phalanx.finetune.model.probing import probe_model
 from phalanx.finetune.model.special_tokens import SpecialTokens, find_special_tokens, untrained_tokens
 from phalanx.finetune.schedule import count_steps, ignored_keys, warmup_steps
 from phalanx.finetune.tasks.interface import LossOptions, ProbeResults, Task, TaskLoss
-from phalanx.finetune.tasks.registry import task_for
+from phalanx.finetune.tasks.registry import task_for, with_task
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,8 @@ def read_inputs(job: JobConfig, group: JobGroup, kept: dict[str, Any] | None = N
         load = partial(load_hub_data, data, split)
         hub_data = group.download_once("fetching the data", load) if names_hub_data(data.path) else None
         splits.append(read_rows(data, split, hub_data))
-    reader = task.build_reader(data, source.tokenizer, length)
+    source = replace(source, task=task_for(job.model_copy(update={"data": data})))  # now that hub data is there too
+    reader = source.task.build_reader(data, source.tokenizer, length)
     write = partial(write_corpus, splits=splits, data=data, reader=reader, seed=job.seed)
     corpus = share_corpus(group, [data.path, source.name], write)
     samples, checksum = len(corpus.train) + len(corpus.validation), corpus.contents.fingerprint
@@ -140,7 +141,7 @@ def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
     schedule = job.schedule.model_copy(update={"warmup_steps": warmup_steps(job.schedule, steps)})
     engine_config = job.engine.model_copy(update={"precision": engine.precision})
     return PreparedJob(
-        job=job.model_copy(update={"data": data, "schedule": schedule, "engine": engine_config}),
+        job=with_task(job, task).model_copy(update={"data": data, "schedule": schedule, "engine": engine_config}),
         inputs=inputs,
         engine=engine,
         optimizer=optimizer,

@@ -4,6 +4,7 @@ import math
 import resource
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -69,9 +70,12 @@ def _validate(run: PreparedJob, history: History, metrics: Metrics, should_stop:
             return metrics
         sequences = run.validation[start : start + size]
         results.append(engine.eval_step(*run.collate(sequences[engine.data_rank :: engine.data_size])))
-    loss = sum(result.loss * result.count for result in results) / sum(result.count for result in results)
+    sums: Counter[str] = Counter()
+    for result in results:
+        sums.update({name: mean * result.count for name, mean in {"loss": result.loss, **result.metrics}.items()})
+    count = sum(result.count for result in results)
     history.unvalidated = None
-    return {**metrics, "validation_loss": _finite_or_none(loss)}
+    return metrics | {f"validation_{name}": _finite_or_none(total / count) for name, total in sums.items()}
 
 
 def _step_metrics(run: PreparedJob, step: int, result: StepResult, loss_scale: float) -> Metrics:

@@ -25,8 +25,10 @@ from phalanx.finetune.output.history import History, changes_since_finishing
 from phalanx.finetune.output.previous_run import earlier_history, kept_data_keys
 from phalanx.finetune.output.resuming import resume
 from phalanx.finetune.preparation import JobInputs, PreparedJob, prepare, read_inputs
+from phalanx.finetune.scoring import prepare_scores
 from phalanx.finetune.steps import take_steps
 from phalanx.finetune.stopping import StopPolicy
+from phalanx.finetune.tasks.registry import task_for
 from phalanx.runtime import native
 from phalanx.runtime.job_signals import RankSignals, print_to_stderr
 
@@ -50,10 +52,12 @@ def _claim_and_train(job: JobConfig, group: JobGroup, signals: RankSignals, repl
         token = group.broadcast_result("claiming output_dir", partial(output.claim, group.log))
         group.run_on_all("sharing output_dir", partial(output.require_shared, token, multi_node=group.is_multi_node))
         group.move_records(output.records)
+        planned_task = task_for(job).name if replan else None  # hub data shows its task only once it is fetched
         inputs = read_inputs(
             job, group, group.broadcast_result("reading the last run", partial(kept_data_keys, job, output))
         )
-        if replan and not isinstance(job.data.max_length, int) and inputs.length > inputs.source.max_length(None):
+        is_longer = not isinstance(job.data.max_length, int) and inputs.length > inputs.source.max_length(None)
+        if replan and (is_longer or inputs.source.task.name != planned_task):
             inputs = replace(inputs, job=job.model_copy(update={"engine": replan(inputs.length)}))
         if group.broadcast_result("looking for a finished model", partial(_is_finished, inputs, output, group)):
             return True
@@ -88,6 +92,7 @@ def _resume_and_train(
         group.log(_headline(run, group))
     with group.timeout(run.job.engine.timeout):
         group.run_on_all("writing in output_dir", output.require_writable)
+        prepare_scores(run, output, group)  # while the engine still has the starting weights
         history = resume(run, output, group, rollbacks)
         group.run_on_main("measuring output_dir", partial(require_space, run, history.step, group, output.checkpoints))
         signals.defer()
@@ -185,9 +190,11 @@ def _headline(run: PreparedJob, group: JobGroup) -> str:
         layout.append(f"{engine.transport} transport")
     lines = [
         f"{model}: {counted(run.steps, 'step')}, batch size {job.batch_size}, "
-        f"{sequences} of up to {job.data.max_length} tokens",
+        f"{sequences} of up to {run.task.documents * run.inputs.length} tokens",
         ", ".join([*layout, _optimizer_name(run)]),
     ]
+    if job.dpo:
+        lines.append(f"DPO with beta {job.dpo.beta:g}, on {counted(len(run.inputs.corpus.train), 'pair')}")
     if job.lora:
         trained = sum(map(run.numel, run.optimizer.param_groups[0]["params"]))
         weights = sum(map(run.numel, engine.model.parameters()))

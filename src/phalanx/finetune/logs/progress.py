@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 LOG_SECONDS = 10
+_SHOWN = {"loss": "loss", "rewards/margins": "margin", "rewards/accuracies": "accuracy"}
 
 
 @contextmanager
@@ -29,13 +30,13 @@ def progress(steps: int, console: Console, done: int = 0) -> Iterator[Callable[[
         step, seconds = metrics["step"], sum(each["seconds"] for each in recent)
         speed = sum(each["tokens"] for each in recent) / seconds
         left = timedelta(seconds=round((steps - step) * seconds / len(recent)))
-        status = f"loss {_shown(metrics['loss'])}  {speed:,.0f} tokens/s  {left} left"
+        status = f"{_scores(metrics)}  {speed:,.0f} tokens/s  {left} left"
         bar.update(task, completed=step, description=status, refresh=True)
         if bar.disable and (step == steps or time.monotonic() - logged >= LOG_SECONDS):
             logged = time.monotonic()
             console.out(f"step {step}/{steps}  {status}", highlight=False)
         if "validation_loss" in metrics:
-            console.out(f"step {step}/{steps}  validation loss {_shown(metrics['validation_loss'])}", highlight=False)
+            console.out(f"step {step}/{steps}  validation {_scores(metrics, 'validation_')}", highlight=False)
 
     bar.start()
     try:
@@ -43,6 +44,11 @@ def progress(steps: int, console: Console, done: int = 0) -> Iterator[Callable[[
     finally:
         if not bar.disable:
             bar.stop()
+
+
+def _scores(metrics: Mapping[str, Any], prefix: str = "") -> str:
+    shown = [(title, prefix + name) for name, title in _SHOWN.items()]
+    return "  ".join(f"{title} {_shown(metrics[name])}" for title, name in shown if name in metrics)
 
 
 def _shown(loss: float | None) -> str:

@@ -61,7 +61,7 @@ class History(BaseModel):
     @classmethod
     def _fill_defaults(cls, settings: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         if info.field_name == "resolved" and isinstance(settings.get("data"), dict):
-            settings = settings | {"data": LEGACY_DATA_DEFAULTS | settings["data"]}
+            settings = {"task": "sft"} | settings | {"data": LEGACY_DATA_DEFAULTS | settings["data"]}
         return _with_defaults(JobConfig, settings)
 
 
