@@ -15,6 +15,7 @@ from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.model.lora_config import LoraConfig
 from phalanx.finetune.model.optimizer_config import OptimizerConfig
 from phalanx.finetune.tasks.dpo.config import DPOConfig
+from phalanx.finetune.vision.config import VisionConfig
 
 ENGINE_DEFAULTS = {"zero": {"stage": 3}, "precision": "auto", "clip_grad_norm": 1.0}
 
@@ -96,6 +97,7 @@ class JobConfig(Settings):
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     lora: LoraConfig | None = None
+    vision: VisionConfig = VisionConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     guard: GuardConfig = GuardConfig()
     eval: EvalConfig = EvalConfig()

@@ -17,7 +17,7 @@ from phalanx.finetune.guard.state import GuardState
 from phalanx.finetune.preparation import JobInputs, PreparedJob
 
 # Keys and sections. What the data's keys lead to is compared as well.
-_SOURCE_OF_DATA = ("data.path", "data.subset", "data.split", "data.format", "data.columns")
+_SOURCE_OF_DATA = ("data.path", "data.subset", "data.split", "data.format", "data.columns", "vision.image_folder")
 _MAY_CHANGE = (
     *_SOURCE_OF_DATA,
     "epochs",
