@@ -23,7 +23,7 @@ from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes, header,
 from phalanx.distributed import Group, LocalWork, run_or_raise
 from phalanx.errors import ClusterError
 from phalanx.record.exits import SAVING_THREAD
-from phalanx.runtime.storage import DiskBuffer, FlatBuffer
+from phalanx.runtime.storage import FlatBuffer
 
 CALL = "engine.save()"
 
@@ -73,7 +73,7 @@ class RankFile:
         """Waits until the state on disk is written. It may not fit in memory, so it is never copied."""
         while True:
             with self._change:
-                if not any(isinstance(run, DiskBuffer) for run, _ in self._rest):
+                if not any(isinstance(run, FlatBuffer) and run.on_disk for run, _ in self._rest):
                     return
                 self._change.wait()
             yield

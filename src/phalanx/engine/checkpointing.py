@@ -77,6 +77,7 @@ class Checkpointer:
         described = merge_across_stages(
             self._pipeline_runtime, mesh, shards.describe(zero.shards), "description of the parameters"
         )
+        described |= shards.describe_whole(zero.shards, mesh.host)
 
         def prepare() -> LocalWork:
             own: dict[str, Any] = {"random": rng_state.capture(mesh.device), "expected": zero.reducer.expected}
