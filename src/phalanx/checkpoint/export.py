@@ -8,6 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,11 +41,25 @@ def export_model(
     gather: Gather,
     mesh: Mesh,
     folder: Path,
+    original: Callable[[Tensor], Tensor | None] = lambda _: None,
 ) -> None:
-    """Writes the model to a folder. `shapes` are the parameters' whole ones. Collective."""
+    """Writes the model to a folder. `shapes` are the parameters' whole ones. Collective.
+
+    On rank 0, `original` returns what a quantized parameter was before, if that is known.
+    """
     relay = _Relay(dtypes, shapes, gather, mesh)
+
+    def lazy(tensor: Tensor) -> LazyTensor:
+        held = relay.lazy(tensor)
+
+        def read(region: Slices) -> Tensor:
+            values = original(tensor)
+            return held.read(region) if values is None else values[region].to(held.dtype, copy=True)
+
+        return replace(held, read=read)
+
     if mesh.rank == 0:
-        relay.lead(_export(partial(plan_export, request, relay.lazy), folder))
+        relay.lead(write_export(partial(plan_export, request, lazy), folder))
     else:
         relay.follow()
 
@@ -105,7 +120,8 @@ class _Relay:
         self._in_step = True
 
 
-def _export(make_plan: Callable[[], ExportPlan], folder: Path) -> LocalWork:
+def write_export(make_plan: Callable[[], ExportPlan], folder: Path) -> LocalWork:
+    """Writes the plan's files, in this process."""
     plan = make_plan()
     if plan.is_whole_model and (folder / "adapter_config.json").exists():
         raise UsageError(f"{folder} holds an adapter, which from_pretrained would add to this model; choose another")

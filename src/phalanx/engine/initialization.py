@@ -5,7 +5,7 @@ becomes whole when `init` first touches it, and each rank keeps its part. So eve
 weights that `model.apply(init)` gives in one process.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, ClassVar, Protocol
@@ -18,6 +18,7 @@ from phalanx.distributed import LocalWork, run_or_raise
 from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.shared_errors import BUILDING
 from phalanx.errors import UsageError, failing_as, some
+from phalanx.model.quantization import BlockCodec
 from phalanx.parallel.zero import ShardedModel, UninitializedShard
 from phalanx.record import recorder
 from phalanx.runtime.buffers import as_bytes, bytes_to_read, is_shared
@@ -31,7 +32,13 @@ class Weights(Protocol):
 
     name: str
 
+    @property
+    def codecs(self) -> Mapping[nn.Parameter, BlockCodec]:
+        """The codec of each parameter that `read_packed` can read."""
+
     def holds(self, tensor: Tensor) -> bool: ...
+
+    def read_packed(self, parameter: Tensor) -> Tensor: ...
 
     def read(self, tensor: Tensor, region: tuple[slice, ...]) -> Tensor:
         """Reads a slice of a tensor, on the CPU, in any type."""
@@ -76,6 +83,7 @@ def initialize_weights(zero: ShardedModel, mesh: Mesh, weights: Weights | None, 
                 undo.callback(swap_tensor_impl, buffer, real)
         if weights:
             run_or_raise(mesh.host, BUILDING, None if mesh.idle else _read(zero, weights, stored))
+            _read_quantized(zero, mesh, weights, stored)
         if unset:
             with _rank_0s_random_state(mesh):
                 for each in inits:
@@ -101,6 +109,23 @@ def _read(zero: ShardedModel, weights: Weights, stored: set[Tensor]) -> LocalWor
     for buffer in zero.registry.model.buffers():
         if buffer in stored:
             yield buffer.copy_(weights.read(buffer, (slice(None),) * buffer.dim()))
+
+
+def _read_quantized(zero: ShardedModel, mesh: Mesh, weights: Weights, stored: set[Tensor]) -> None:
+    """Reads each quantized weight as the files have packed it, or else quantizes it as it is read. Collective."""
+    sources, in_files = {}, weights.codecs
+    for parameter, codec in zero.registry.codecs.items():
+        if parameter not in stored:
+            continue
+        read = partial(weights.read, parameter)
+        if in_files.get(parameter) == codec:
+            sources[parameter] = partial(weights.read_packed, parameter)
+            continue
+        sources[parameter] = partial(zero.quantized.encode, parameter, read)
+        if mesh.rank == 0:
+            zero.quantized.read_originals_from(parameter, read, weights.name)
+    if sources:
+        zero.quantized.load(sources)
 
 
 class _Initializer:
@@ -166,8 +191,10 @@ class _Initializer:
         recorder.progress()
         whole = self._whole.pop(parameter)
         if parameter in self._unset:
-            self._complete[parameter] = not whole.isnan().any()
-            self._zero.keep_part(parameter, whole)
+            is_complete = not whole.isnan().any()
+            if is_complete or parameter not in self._zero.registry.codecs:  # which cannot mark an element as unset
+                self._complete[parameter] = is_complete
+                self._zero.keep_part(parameter, whole)
 
     def _is_unset(self, tensor: Tensor) -> bool:
         if tensor not in self._unset or not tensor.numel():

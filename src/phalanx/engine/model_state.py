@@ -1,7 +1,7 @@
 """A model's state as its user knows it: whole, and under its own names. Every method is collective."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -15,7 +15,9 @@ from phalanx.checkpoint.hf.export_types import ExportType
 from phalanx.checkpoint.hf.origin import Origin
 from phalanx.checkpoint.hf.shadow_copies import Unwrapped, has_adapters
 from phalanx.checkpoint.safetensors_writer import RUN_BYTES, file_bytes
+from phalanx.distributed.layout import Shard
 from phalanx.distributed.mesh import Mesh
+from phalanx.engine.originals import Originals
 from phalanx.errors import some
 from phalanx.parallel.pipeline.runtime import PipelineRuntime, share_stage_buffers
 from phalanx.parallel.zero import ShardedModel
@@ -77,18 +79,25 @@ class ModelState:
         path = Path(folder).expanduser()
         trained = registry.ever_trained | self._replaced
         request = ExportRequest(registry.model, entries, merge, trained, self.origin, dtype)
-        export_model(request, dtypes, registry.shapes, self._zero.gather, self._mesh, path)
+        originals = Originals(self._zero)
+        export_model(request, dtypes, registry.shapes, self._zero.gather, self._mesh, path, originals.read)
+        if originals.lacking:
+            self._mesh.warn(
+                f"{some(list(originals.lacking))} came quantized, and no unquantized files of this model were found; "
+                "the export holds the widened values"
+            )
 
     @contextmanager
-    def watching_the_base(self) -> Iterator[None]:
+    def watching_the_base(self, shards: Sequence[Shard] | None = None) -> Iterator[None]:
         """Notes the frozen weights that a load changes, since an adapter's export must then hold them too."""
         zero, registry = self._zero, self._zero.registry
         if not has_adapters(registry.model):
             yield
             return
-        before = self._frozen_checksums()
+        shards = zero.shards if shards is None else shards
+        before = self._frozen_checksums(shards)
         yield
-        own = [zero.names[p][0] for p, checksum in self._frozen_checksums().items() if checksum != before[p]]
+        own = [zero.names[p][0] for p, checksum in self._frozen_checksums(shards).items() if checksum != before[p]]
         has_base = self.origin is not None or not registry.from_meta
         by_rank = self._mesh.host.exchange([has_base, own], what="engine.load()")
         if by_rank[0][0] and (names := {name for _, found in by_rank for name in found}):
@@ -98,11 +107,11 @@ class ModelState:
                 "the checkpoint's, and an exported adapter will hold them too"
             )
 
-    def _frozen_checksums(self) -> dict[nn.Parameter, int]:
+    def _frozen_checksums(self, shards: Sequence[Shard]) -> dict[nn.Parameter, int]:
         """Returns checksums of this rank's frozen shards, rounded to the compute type as a checkpoint may be."""
         registry, checksums = self._zero.registry, {}
         frozen = set(Unwrapped(registry.model).model.parameters()) - registry.ever_trained
-        for shard in (shard for shard in self._zero.shards if shard.parameter in frozen and shard.master.numel):
+        for shard in (shard for shard in shards if shard.parameter in frozen and shard.master.numel):
             checksum = 0
             for _, run in shard.master.runs(RUN_BYTES):
                 checksum = zlib.crc32(file_bytes(run.read(HOST).to(registry.dtypes[shard.parameter])), checksum)

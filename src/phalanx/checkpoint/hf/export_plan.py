@@ -16,6 +16,7 @@ from phalanx.checkpoint.hf.export_types import ExportType, main_type, whole_mode
 from phalanx.checkpoint.hf.key_mapping import match_keys, to_file_keys
 from phalanx.checkpoint.hf.merging import merged_state
 from phalanx.checkpoint.hf.origin import Origin
+from phalanx.checkpoint.hf.quantized_files import why_unreadable
 from phalanx.checkpoint.hf.shadow_copies import has_adapters, shadow_copy
 from phalanx.checkpoint.lazy import LazyTensor
 from phalanx.errors import UsageError, some, warn
@@ -121,6 +122,11 @@ def _write_configs(model: Any, folder: Path, dtype: torch.dtype, *, untie: bool)
     config.dtype, config.architectures = dtype, [type(model).__name__]
     for part in filter(None, (getattr(config, key, None) for key in config.sub_configs)):
         part.dtype = part.dtype and dtype
+    for part in (config, config.get_text_config()):
+        quantization = getattr(part, "quantization_config", None)
+        is_read = quantization and not why_unreadable(dict(quantization))
+        if is_read and all(parameter.element_size() > 1 for parameter in model.parameters()):  # they were widened
+            del part.quantization_config
     if untie:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if model._auto_class is not None:

@@ -6,7 +6,7 @@ experts of a layer. A group is first converted on the meta device, which tells i
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -24,16 +24,26 @@ class Match:
     found: dict[str, LazyTensor] = field(default_factory=dict)
     unmatched: dict[str, str] = field(default_factory=dict)  # each key, and the name that it would have
     transforms: list[Any] = field(default_factory=list)  # those that were needed
+    conversions: dict[str, "Conversion"] = field(default_factory=dict)  # of the names that were not only renamed
 
 
 @dataclass
-class _Group:
+class Conversion:
     """One run of a converter. `sources` are the keys that match each of its patterns, in order."""
 
     model: Any
     converter: Any
     name: str
     sources: dict[str, dict[str, LazyTensor]] = field(default_factory=dict)
+
+    @property
+    def tensors(self) -> list[LazyTensor]:
+        return [tensor for sources in self.sources.values() for tensor in sources.values()]
+
+    def applied_to(self, other: Callable[[LazyTensor], LazyTensor]) -> dict[str, LazyTensor]:
+        """Returns the results for other sources, such as the scales of quantized ones."""
+        sources = {pattern: {key: other(t) for key, t in found.items()} for pattern, found in self.sources.items()}
+        return replace(self, sources=sources).results(Latest())
 
     def results(self, latest: Latest) -> dict[str, LazyTensor]:
         whole = partial(self._convert, lambda source: source.read(()))
@@ -76,7 +86,7 @@ def match_keys(model: Any, names: Iterable[str], stored: Mapping[str, LazyTensor
 
     transforms = get_model_conversion_mapping(model)
     renamings, converters = _by_kind(transforms)
-    groups: dict[str, _Group] = {}
+    groups: dict[str, Conversion] = {}
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
         if name not in known and key in known:  # the file has the model's own names
@@ -91,7 +101,7 @@ def match_keys(model: Any, names: Iterable[str], stored: Mapping[str, LazyTensor
     for group in groups.values():
         for name, result in group.results(latest).items():
             if name in known:
-                match.found[name] = result
+                match.found[name], match.conversions[name] = result, group
             else:
                 match.unmatched[name] = name
     match.transforms = [transform for transform in transforms if transform.was_used()]
@@ -115,7 +125,7 @@ def to_file_keys(model: Any, state: Mapping[str, LazyTensor]) -> dict[str, LazyT
         return name
 
     stored, latest = {}, Latest()
-    groups: dict[str, _Group] = {}
+    groups: dict[str, Conversion] = {}
     for name in sorted(state, key=dot_natural_key):
         attempts = (converter.rename_source_key(name) for converter in converters)
         key, pattern = next((attempt for attempt in attempts if attempt[1] is not None), (name, None))
@@ -134,10 +144,10 @@ def _by_kind(transforms: list[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _group(
-    groups: dict[str, _Group], model: Any, converters: list[Any], name: str, pattern: str
+    groups: dict[str, Conversion], model: Any, converters: list[Any], name: str, pattern: str
 ) -> dict[str, LazyTensor]:
     """Where the sources of `name` that match `pattern` are collected."""
     if name not in groups:
         converter = next(converter for converter in reversed(converters) if pattern in converter.source_patterns)
-        groups[name] = _Group(model, converter, name)
+        groups[name] = Conversion(model, converter, name)
     return groups[name].sources.setdefault(pattern, {})

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from phalanx.checkpoint.hf.checksums import tensor_checksum
 from phalanx.checkpoint.hf.locate import entry_file
+from phalanx.checkpoint.hf.quantized_files import QuantizedFiles
 from phalanx.checkpoint.hf.weight_files import stored_tensors
 from phalanx.checkpoint.lazy import LazyTensor, Slices
 from phalanx.errors import ConfigError, UsageError, some
@@ -57,7 +58,8 @@ class Origin:
         if not self.carried:
             return tensors
         try:
-            now = stored_tensors(entry_file(self._entry.parent) if not self._entry.exists() else self._entry)
+            entry = self._entry if self._entry.exists() else entry_file(self._entry.parent)
+            now = QuantizedFiles(str(entry.parent), self._settings, partial(stored_tensors, entry)).in_own_types()
         except ConfigError:
             now = {}
         if gone := [key for key in self.carried if key not in now]:
@@ -73,6 +75,7 @@ class Origin:
         settings = {**self._settings, "text_config": text}
         settings |= {key: text.pop(key) for key in ("dtype", "transformers_version") if key in text}
         settings.pop("torch_dtype", None)
+        settings.pop("quantization_config", None)
         if untie:
             settings["tie_word_embeddings"] = False
         path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")

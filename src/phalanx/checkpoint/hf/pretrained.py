@@ -16,8 +16,9 @@ from phalanx.checkpoint.hf.locate import Source, download_once, entry_file, is_h
 from phalanx.checkpoint.hf.new_tokens import WithNewTokens
 from phalanx.checkpoint.hf.new_weights import NewWeights
 from phalanx.checkpoint.hf.origin import Origin
+from phalanx.checkpoint.hf.quantized_files import QuantizedFiles, StoredWeight
 from phalanx.checkpoint.hf.shadow_copies import Unwrapped
-from phalanx.checkpoint.hf.weight_files import stored_tensors
+from phalanx.checkpoint.hf.weight_files import UNKNOWN_FORMAT, stored_tensors
 from phalanx.checkpoint.lazy import LazyTensor, Slices
 from phalanx.distributed import LocalWork, run_or_raise
 from phalanx.distributed.consistency import first_different
@@ -25,6 +26,8 @@ from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.shared_errors import BUILDING
 from phalanx.errors import ConfigError, UsageError, failing_as, some, warn
 from phalanx.model.huggingface import base_of, is_hugging_face
+from phalanx.model.quantization import BlockCodec
+from phalanx.model.quantization.formats import BITSANDBYTES_KINDS
 
 
 def open_weights(model: nn.Module, source: Source, mesh: Mesh) -> "Pretrained":
@@ -51,11 +54,10 @@ def open_weights(model: nn.Module, source: Source, mesh: Mesh) -> "Pretrained":
 class Pretrained:
     def __init__(self, model: nn.Module, source: Source, warn: Callable[[str], object] = warn) -> None:
         self.name, self._warn = str(source), warn
-        entry = entry_file(source)
+        entry = entry_file(source).absolute()  # an export may read the weights again, from another working folder
         settings = _settings(entry.parent / "config.json")
-        if settings.get("quantization_config"):
-            raise ConfigError(f"{source} is quantized, so its weights cannot be trained")
-        stored = stored_tensors(entry)
+        files = QuantizedFiles(self.name, settings, partial(stored_tensors, entry))
+        stored = files.tensors
         self.revision = entry.parent.name if is_hub_name(source) else None
 
         bare = Unwrapped(model).model
@@ -64,8 +66,12 @@ class Pretrained:
         if not match.found:
             example = f", such as {next(iter(stored))}," if stored else ""
             raise UsageError(f"none of the keys in {source}{example} is a weight of {type(bare).__name__}")
+        quantized = [name for name, t in match.found.items() if files.is_quantized(t, match.conversions.get(name))]
+        self._packed, self._widened = self._find_packed(files, quantized, bare, entries)
         extended = source.tables(bare, match.found) if isinstance(source, WithNewTokens) else {}
         match.found |= extended
+        for name in extended:
+            self._packed.pop(entries[name], None)
         self._sources: dict[Tensor, dict[str, LazyTensor]] = {}  # a tied weight may be stored under several names
         for name, found in match.found.items():
             self._require_fit(name, found, entries[name])
@@ -86,16 +92,27 @@ class Pretrained:
         for table, tokens, copy in _trainable_tokens(model):
             if table in self._sources:
                 self._sources[copy] = {name: _rows(found, tokens) for name, found in self._sources[table].items()}
+        self._dtypes = {tensor: tensor.dtype for tensor in self._sources}  # an engine changes them to the compute type
         spare = [key for key in match.unmatched if key in stored and not _is_constant(key, stored[key])]
         lacking = [entries[name] for name in self.missing]
         lacking += {entries[name] for name in extended} - {table for table, _, _ in _trainable_tokens(model)}
-        self.origin = Origin(bare, entry, settings, stored, spare=spare, lacking=lacking)
+        self.origin = Origin(bare, entry, settings, files.in_own_types(), spare=spare, lacking=lacking)
         self.origin.dtypes = {name: found.dtype for name, found in match.found.items()}
+        self.origin.dtypes |= dict.fromkeys(quantized, files.dtype)
         self._unused = [key for key in unused if key not in self.origin.carried]
         self._adapter_configs = list(getattr(model, "peft_config", {}).values())
         self._fresh = NewWeights(model)
         self._base = base_of(model)
         self._generation = _generation_config(self._base, entry.parent)
+
+    @property
+    def codecs(self) -> dict[Any, BlockCodec]:
+        """The codec of each parameter that can be read in a packed form."""
+        return {parameter: weight.codec for parameter, weight in self._packed.items()}
+
+    def read_packed(self, parameter: Tensor) -> Tensor:
+        with failing_as(UsageError, f"{next(iter(self._sources[parameter]))} cannot be read from {self.name}"):
+            return self._packed[parameter].packed()
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor in self._sources
@@ -103,9 +120,9 @@ class Pretrained:
     def read(self, tensor: Tensor, region: Slices) -> Tensor:
         (name, source), *others = self._sources[tensor].items()
         with failing_as(UsageError, f"{name} cannot be read from {self.name}"):
-            values = source.read(region).to(tensor.dtype)
+            values = source.read(region).to(dtype := self._dtypes[tensor])
             for other, source in others:
-                if not torch.allclose(source.read(region).to(tensor.dtype), values, rtol=0, atol=0, equal_nan=True):
+                if not torch.allclose(source.read(region).to(dtype), values, rtol=0, atol=0, equal_nan=True):
                     raise UsageError(
                         f"{name} and {other} are tied in the model, but differ in {self.name}; "
                         "give one of them a parameter of its own"
@@ -129,11 +146,30 @@ class Pretrained:
             self._warn(f"{self.name} holds {some(self._unused)}, which {type(self._base).__name__} does not use")
         if self.missing:
             self._warn(f"{self.name} has no values for {some(self.missing)}, so that part starts untrained")
+        if self._widened:
+            self._warn(f"{some(self._widened)} cannot stay quantized, since loading {self.name} rearranges its blocks")
+
+    def _find_packed(
+        self, files: QuantizedFiles, names: list[str], bare: nn.Module, entries: dict[str, Tensor]
+    ) -> tuple[dict[Tensor, StoredWeight], list[str]]:
+        """Returns those of the quantized `names` that have a packed form, and the frozen ones that do not."""
+        packed, widened, match = {}, [], self._match
+        for name in names:
+            weight = files.weight_of(name, match.found[name], match.conversions.get(name))
+            is_conv1d = is_hugging_face(bare.get_submodule(name.rpartition(".")[0]), "Conv1D")
+            if weight and is_conv1d and weight.codec.kind in BITSANDBYTES_KINDS:  # saved as the Linear4bit that it was
+                weight = weight.transposed()
+                match.found[name] = weight.widened()
+            if weight and isinstance(entries[name], nn.Parameter):
+                packed[entries[name]] = weight
+            elif not entries[name].requires_grad:
+                widened.append(name)
+        return packed, widened
 
     def _require_fit(self, name: str, found: LazyTensor, tensor: Tensor) -> None:
         narrow = not found.dtype.is_floating_point or found.dtype.itemsize < 2
         if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and narrow and found.dtype != tensor.dtype:
-            raise ConfigError(f"{self.name} is quantized ({name} is {found.dtype}), so its weights cannot be trained")
+            raise ConfigError(f"{self.name} is quantized ({name} is {found.dtype}), {UNKNOWN_FORMAT}")
         if found.shape != tensor.shape:
             raise UsageError(f"{name} has shape {tuple(tensor.shape)} in the model, but {found.shape} in {self.name}")
 

@@ -23,6 +23,7 @@ from phalanx.runtime.buffers import as_bytes
 
 # In from_pretrained's order of preference.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+UNKNOWN_FORMAT = "in a format that cannot be read; use the unquantized model"
 
 _TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 _MAPPED_BYTES = 64 << 20  # a pickled file is mapped anew after this much was read
@@ -63,7 +64,7 @@ def safetensors_in(path: Path) -> dict[str, LazyTensor]:
     tensors = {}
     for key, entry in entries.items():
         if entry["dtype"] not in _TYPES:
-            raise ConfigError(f"{path} is quantized ({key} is {entry['dtype']}), so its weights cannot be trained")
+            raise ConfigError(f"{path} is quantized ({key} is {entry['dtype']}), {UNKNOWN_FORMAT}")
         dtype, shape = _TYPES[entry["dtype"]], tuple(entry["shape"])
         tensors[key] = LazyTensor(
             dtype, shape, partial(_read, path, 8 + length + entry["data_offsets"][0], dtype, shape)

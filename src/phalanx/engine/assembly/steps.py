@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from phalanx.checkpoint import share_buffers
+from phalanx.checkpoint.hf.four_bit_layers import FourBitLayers
 from phalanx.distributed import all_or_none
 from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.shared_errors import BUILDING
 from phalanx.engine.assembly.plan import EnginePlan
 from phalanx.engine.batch_norm import BatchNorms
+from phalanx.engine.initialization import Weights
 from phalanx.engine.rewind import Rewind
 from phalanx.model.objective import Objective
 from phalanx.model.patching import Order, wrap_method
 from phalanx.model.precision import DTYPES, compute_dtypes
+from phalanx.model.quantization import plan_codecs
 from phalanx.optim.updater import Updater
 from phalanx.parallel.tensor import TensorParallelModel
 from phalanx.parallel.zero import CollectiveScheduler, ParamRegistry, ShardedModel, open_offloader
@@ -40,18 +43,24 @@ def shard(
     norms: BatchNorms,
     split: TensorParallelModel,
     undo: ExitStack,
+    *,
+    files: Weights | None = None,
+    four_bit: FourBitLayers | None = None,
 ) -> tuple[ShardedModel, Stores]:
     """Allocates the empty buckets and their stores. The model keeps its own parameters until `activate_shards`."""
     model, settings = plan.model, plan.config.zero
     for parameter in () if plan.trains else model.parameters():
         undo.callback(Tensor.requires_grad_, parameter, parameter.requires_grad)
         parameter.requires_grad_(False)
-    registry = ParamRegistry(model, mesh.device, compute_dtypes(model, DTYPES[mesh.precision]), split.splits)
+    quantized = {**(files.codecs if files else {}), **(four_bit.codecs if four_bit else {})}
+    codecs = plan_codecs(model, plan.config.quantize, quantized)
+    registry = ParamRegistry(model, mesh.device, compute_dtypes(model, DTYPES[mesh.precision]), split.splits, codecs)
     holders = plan.pipeline.holders if plan.pipeline else None
     with all_or_none(mesh.host, BUILDING):  # one node's disk may be full
         stores = Stores(mesh.device, settings.offload_optimizer, settings.offload_params, settings.offload_dir)
         undo.callback(stores.close)
         zero = ShardedModel(registry, mesh, collectives, stores, settings.stage, norms.joined, holders)
+        zero.quantized.lent = four_bit.packed if four_bit else {}
         if plan.config.activation_offload:
             zero.offloader = open_offloader(mesh, settings.offload_dir, zero.resident_weights, undo)
     return zero, stores

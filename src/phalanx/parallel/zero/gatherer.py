@@ -5,7 +5,7 @@ and backward all-gathers the unit again when it unpacks that reference. Whatever
 another saved-tensor hook) keeps its buffer alive, and stays correct.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -52,17 +52,23 @@ class _WeightReference:
 
 class Gatherer:
     def __init__(
-        self, units: Sequence[Sequence[Bucket]], mesh: Mesh, stores: Stores, collectives: CollectiveScheduler
+        self,
+        units: Sequence[Sequence[Bucket]],
+        mesh: Mesh,
+        stores: Stores,
+        collectives: CollectiveScheduler,
+        quantized: Collection[nn.Parameter] = (),
     ) -> None:
         self._units, self._collectives = units, collectives
         self._device, self._stores = mesh.device, stores
         self._staged: tuple[int, list[PendingFetch]] | None = None  # the next unit's shards, on their way from offload
-        self._places = {
+        self._all_places = {
             parameter: (u, b, index)
             for u, unit in enumerate(units)
             for b, bucket in enumerate(unit)
             for index, parameter in enumerate(bucket.parameters)
         }
+        self._places = {p: place for p, place in self._all_places.items() if p not in quantized}
         # The unit and bucket last put in each buffer. Not by address, which an activation may get once it is freed.
         self._holders: WeakKeyDictionary[UntypedStorage, tuple[int, int]] = WeakKeyDictionary()
         self._resident: dict[int, list[tuple[Tensor, int]]] = {}  # buffers and their versions, oldest use first
@@ -72,10 +78,14 @@ class Gatherer:
         collectives.issuers[GATHER] = self._issue
 
     def read(self, parameter: nn.Parameter) -> Tensor:
-        unit, bucket, index = self._places[parameter]
         # To a transform of torch.func, a parameter that the function captures is a constant from outside.
         with temporarily_clear_interpreter_stack() if are_functorch_transforms_active() else nullcontext():
-            return _Read.apply(parameter, self._units[unit][bucket].layout.whole(self._buffer(unit, bucket), index))
+            return _Read.apply(parameter, self.stored(parameter))
+
+    def stored(self, parameter: nn.Parameter) -> Tensor:
+        """Returns a parameter's gathered values, which for a quantized one are its packed bytes."""
+        unit, bucket, index = self._all_places[parameter]
+        return self._units[unit][bucket].layout.whole(self._buffer(unit, bucket), index)
 
     def saving_references(self, save_other: Callable[[Tensor], SavedTensor]) -> saved_tensors_hooks:
         self._stream = current_stream(self._device)

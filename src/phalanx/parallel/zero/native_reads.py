@@ -11,8 +11,8 @@ _EXPLANATIONS = {
         "hold whole; pass `weight.view_as(weight)`, which fetches it, or use zero.stage 2 without a pipeline"
     ),
     "don't yet support saved tensor hooks": (
-        "torch.func's grad, vjp, jacrev and hessian cannot run under the saved-tensor hooks of ZeRO-3 or a "
-        "pipeline; use torch.autograd.grad, or zero.stage 2 without a pipeline"
+        "torch.func's grad, vjp, jacrev and hessian cannot run under the saved-tensor hooks of ZeRO-3, a "
+        "pipeline or quantized weights; use torch.autograd.grad, or zero.stage 2 with neither"
     ),
 }
 

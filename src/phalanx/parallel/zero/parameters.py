@@ -155,6 +155,29 @@ class ShardedParameter(ManagedParameter):
         raise UsageError("a model under ZeRO-3 or a pipeline cannot be pickled; use engine.full_state_dict()")
 
 
+class QuantizedParameter(ShardedParameter):
+    """At any stage: a frozen parameter that is stored in 4 or 8 bits. An operation on it runs on a widened copy."""
+
+    linear: ClassVar[Callable[..., Tensor]]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = name_of(function)
+        if name == "linear" and len(args) > 1 and type(args[1]) is cls:
+            return cls.linear(function, *args, **(kwargs or {}))
+        if name == "data_ptr":  # the widened copy would be freed at once
+            raise UsageError("a quantized weight has no memory for native code to read; pass `weight.clone()`")
+        if name == "data" and function.__name__ == "__set__" and args[0] is not args[1]:
+            raise UsageError("a quantized weight cannot be assigned to; use engine.load_state_dict()")
+        return super().__torch_function__(function, types, args, kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Parameter(shape={tuple(self.shape)}, dtype={self.dtype}, quantized)"
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        raise UsageError("a model with quantized weights cannot be pickled; use engine.export()")
+
+
 class RemoteParameter(ShardedParameter):
     """A parameter of another pipeline rank's stage."""
 

@@ -9,17 +9,20 @@ from torch import Tensor, nn
 
 from phalanx.distributed.layout import TensorSplit
 from phalanx.errors import UsageError
+from phalanx.model.quantization import BlockCodec
 from phalanx.parallel.zero.bucket import Bucket
 from phalanx.parallel.zero.gatherer import Gatherer
 from phalanx.parallel.zero.parameters import (
     EmptyParameter,
     GradientGuard,
+    QuantizedParameter,
     RemoteParameter,
     ShardedParameter,
     WholeParameter,
     exchange,
     storageless_like,
 )
+from phalanx.parallel.zero.widener import Widener
 from phalanx.runtime.device import HOST
 from phalanx.runtime.torch_private import DisableTorchFunctionSubclass, has_python_dispatch
 
@@ -31,11 +34,14 @@ class ParamRegistry:
         device: torch.device,
         dtypes: Mapping[nn.Parameter, torch.dtype],
         splits: Mapping[nn.Parameter, TensorSplit] | None = None,
+        codecs: Mapping[nn.Parameter, BlockCodec] | None = None,
     ) -> None:
         """Records the parameters, and changes nothing before `take`. `dtypes` are their compute types."""
+        self.codecs = codecs or {}  # of the quantized ones
         self.model, self._device, self.dtypes = model, device, dtypes
         self.splits, self.shapes = splits or {}, {p: p.shape for p in model.parameters()}  # the shapes are whole
-        self.from_meta = any(parameter.is_meta for parameter in model.parameters())
+        self.came_on_meta = {parameter for parameter in model.parameters() if parameter.is_meta}
+        self.from_meta = bool(self.came_on_meta)
         self.origins = {p: (HOST if p.is_meta else p.device, p.dtype) for p in model.parameters()}
         self._buffer_origins = {name: HOST if b.is_meta else b.device for name, b in model.named_buffers()}
         self._guards: dict[nn.Parameter, Tensor] = {}
@@ -44,6 +50,7 @@ class ParamRegistry:
         self._touched: set[nn.Parameter] = set()
         self._hooks: list[Any] = []
         self._held_class: type = nn.Parameter
+        self._quantized_class: type = nn.Parameter
         self._absent: Collection[nn.Parameter] = ()
         self._refuser = _StateDictRefuser()
         self._trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
@@ -62,6 +69,10 @@ class ParamRegistry:
     def local_shape(self, parameter: nn.Parameter) -> tuple[int, ...]:
         split = self.splits.get(parameter)
         return split.shape_of(split.part) if split else tuple(self.shapes[parameter])
+
+    def local_codec(self, parameter: nn.Parameter) -> BlockCodec:
+        codec, split = self.codecs[parameter], self.splits.get(parameter)
+        return codec.window(split.dim, split.runs(split.part)) if split else codec
 
     def newcomers(self) -> dict[str, nn.Parameter]:
         """Returns the parameters that the script has unfrozen or added since the buckets were built."""
@@ -96,7 +107,7 @@ class ParamRegistry:
         self._absent = absent
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(self._device)
-        for bucket in (bucket for bucket in buckets if bucket.stage < 3):
+        for bucket in (b for b in buckets if b.stage < 3 and b.parameters[0] not in self.codecs):
             self._homes |= {p: bucket.layout.whole(bucket.full, i) for i, p in enumerate(bucket.parameters)}
         for parameter, dtype in self.dtypes.items():
             shape, parameter.grad = self.local_shape(parameter), None
@@ -107,25 +118,29 @@ class ParamRegistry:
                 original.data = storageless_like(
                     original, original.dtype, original.device
                 )  # an earlier graph may hold it
-            elif parameter.is_meta:
+            elif parameter.is_meta or parameter in self.codecs:
                 _point(parameter, storageless_like(torch.empty(shape, device="meta"), dtype, self._device))
             else:
                 _point(parameter, parameter.data.to(self._device, dtype))
             if parameter in self._trainable:
                 self._guards[parameter] = storageless_like(parameter, dtype, self._device).as_subclass(GradientGuard)
 
-    def guard(self, gatherer: Gatherer | None, master_copy: Callable[..., Tensor]) -> None:
+    def guard(self, gatherer: Gatherer | None, widener: Widener | None, master_copy: Callable[..., Tensor]) -> None:
         methods: dict[str, Any] = {"master_copy": master_copy}
+        if widener:
+            reading = {"read": widener.read, "linear": widener.linear, "check_unchanged": widener.after_read}
+            self._quantized_class = type("Parameter", (QuantizedParameter,), methods | reading)
         if gatherer is None:
             self._held_class = type("Parameter", (WholeParameter,), methods | {"on_touch": self._touched.add})
         else:
             methods |= {"read": gatherer.read, "check_unchanged": gatherer.after_read}
             self._held_class = type("Parameter", (ShardedParameter,), methods)
-        if gatherer or self._absent or self.splits:
+        if gatherer or self._absent or self.splits or self.codecs:
             owners = [module for module in self.model.modules() if next(module.parameters(False), None) is not None]
             self._hooks = [module.register_state_dict_pre_hook(self._refuser) for module in owners]
         for parameter in self.origins:
-            parameter.__class__ = RemoteParameter if parameter in self._absent else self._held_class
+            held = self._quantized_class if widener and parameter in self.codecs else self._held_class
+            parameter.__class__ = RemoteParameter if parameter in self._absent else held
         self.inspect(holds_gradients=False)
         self.mark_changed()
 
@@ -201,21 +216,27 @@ class ParamRegistry:
             self._refuser.is_on = True
 
     def give_back(self, values: Mapping[nn.Parameter, Tensor] | None) -> None:
-        """Makes the parameters plain again. Without `values`, sharded ones stay empty."""
+        """Makes the parameters plain again. Sharded and quantized ones that lack `values` stay empty."""
         self._unguard()
-        lost = {*self._absent, *self.splits}
+        lost = {*self._absent, *self.splits, *self.codecs}
         for parameter in lost:
             parameter.__class__ = _Lost
         if issubclass(self._held_class, ShardedParameter) and values is None:
             return
         for parameter, (device, dtype) in self.origins.items():
-            if values is None and parameter in lost:
+            if parameter in lost and parameter not in (values or {}):
                 continue
             _make_plain(parameter)
             if values is not None or parameter.is_contiguous():  # an idle rank's may be hollow
                 parameter.data = (parameter.data if values is None else values[parameter]).to(device, dtype)
         for name, buffer in self.model.named_buffers():
             buffer.data = buffer.data.to(self._buffer_origins.get(name, buffer.device))
+
+    def give_up(self) -> None:
+        """Leaves the parameters without values, which takes no copy of them."""
+        self._unguard()
+        for parameter in self.origins:
+            parameter.__class__ = _Lost
 
     def _require_same_parameters(self) -> None:
         for name, parameter in self.model.named_parameters():
@@ -231,11 +252,12 @@ class ParamRegistry:
         for parameter in self._guards:
             parameter.grad = None
         # A class is freed only by the collector, and its methods hold the buckets.
-        if "master_copy" in vars(self._held_class):
-            delattr(self._held_class, "master_copy")
-        if issubclass(self._held_class, ShardedParameter):
-            self._held_class.read = _refuse_read
-            self._held_class.check_unchanged = lambda: None
+        for held in (self._held_class, self._quantized_class):
+            for method in vars(held).keys() & {"master_copy", "linear"}:
+                delattr(held, method)
+            if issubclass(held, ShardedParameter):
+                held.read = _refuse_read
+                held.check_unchanged = lambda: None
 
 
 class _StateDictRefuser:
@@ -245,7 +267,7 @@ class _StateDictRefuser:
     def __call__(self, *_: Any) -> None:
         if self.is_on:
             raise UsageError(
-                "under ZeRO-3, a pipeline or tensor parallelism each rank holds only a part of the weights, so "
+                "under ZeRO-3, a pipeline, tensor parallelism or quantization no rank holds the whole weights, so "
                 "state_dict() and save_pretrained() cannot work; call engine.full_state_dict() or engine.export() "
                 "on every rank"
             )

@@ -21,11 +21,13 @@ from phalanx.parallel.zero.frozen import FrozenMaster
 from phalanx.parallel.zero.gatherer import Gatherer
 from phalanx.parallel.zero.grad_hooks import GradientHooks
 from phalanx.parallel.zero.native_reads import explaining_native_errors
+from phalanx.parallel.zero.quantized import QuantizedWeights
 from phalanx.parallel.zero.reducer import Reducer
 from phalanx.parallel.zero.registry import ParamRegistry
 from phalanx.parallel.zero.schedule import EVAL, MASTER, TRAIN, guess_trace
 from phalanx.parallel.zero.scheduler import CollectiveScheduler
 from phalanx.parallel.zero.units import plan_units
+from phalanx.parallel.zero.widener import Widener
 from phalanx.runtime.device import HOST
 from phalanx.runtime.storage import FlatBuffer, MemoryBuffer, Stores
 
@@ -48,8 +50,10 @@ class ShardedModel:
         self.registry, self._mesh, self._collectives, self._stores = registry, mesh, collectives, stores
         self.stage = 0 if mesh.idle else stage
         self._norms, self._stages = norms, holders
+        self.quantized = QuantizedWeights(registry, mesh)
         self._build_buckets()
         self._gatherer: Gatherer | None = None
+        self._widener: Widener | None = None
         self.offloader: ActivationOffloader | None = None
         self.scopes: list[Callable[[], AbstractContextManager[Any]]] = []  # around each forward and backward pass
         self.hooks = GradientHooks(registry.splits)
@@ -59,10 +63,13 @@ class ShardedModel:
     def start(self) -> None:
         """Turns the model's parameters over to the filled buckets. Collective."""
         self._refresh()
-        self.registry.take(self._buckets, self.absent)
-        self.reducer = Reducer(self._units, self._mesh, self._stores, self._collectives)
-        self._gatherer = Gatherer(self._units, self._mesh, self._stores, self._collectives) if self.stage == 3 else None
-        self.registry.guard(self._gatherer, self._master_copy)
+        self.quantized.finish_write()
+        self.registry.take([bucket for unit in self._units for bucket in unit], self.absent)
+        parts = self._units, self._mesh, self._stores, self._collectives
+        self.reducer = Reducer(*parts)
+        self._gatherer = Gatherer(*parts, self.registry.codecs) if self.stage == 3 else None
+        self._widener = self.quantized.open_widener(self._gatherer)
+        self.registry.guard(self._gatherer, self._widener, self._master_copy)
         self._numbers = {parameter: number for number, parameter in enumerate(self.names)}
         self._collectives.issuers[MASTER] = partial(self._serve_master, list(self.names))
         trainable = {u for u, unit in enumerate(self._units) if any(bucket.trains for bucket in unit)}
@@ -74,7 +81,7 @@ class ShardedModel:
         """Moves to new buckets, which also hold the newly added or unfrozen parameters. Collective, between steps."""
         self.prepare_read()
         self.prepare_write()
-        before, wide = copy.copy(self), self.reducer.sums_in_fp32
+        before, wide, packed = copy.copy(self), self.reducer.sums_in_fp32, self.quantized.places
         self.reducer.close()
         with self.registry.admitting(dtypes):
             self._build_buckets()
@@ -83,6 +90,7 @@ class ShardedModel:
                     self.put(parameter, parameter.detach())
                 elif parameter in self._places:
                     self._take_over(parameter, before)
+            self.quantized.take_over(packed)
             self.start()
         self.reducer.sums_in_fp32, self._writing = wide, False
         self._collectives.forget_schedules()
@@ -173,13 +181,33 @@ class ShardedModel:
 
     def put(self, parameter: nn.Parameter, value: Tensor | None) -> None:
         """Sets a master to rank 0's whole `value`. Collective."""
-        mesh, what = self._mesh, f"broadcast of {self.names[parameter][0]}"
+        mesh = self._mesh
+        if parameter in self.registry.codecs and not mesh.idle:
+            self._put_quantized(parameter, value)
+            return
         if mesh.idle or (mesh.rank and parameter in self.absent):
             return
         whole = self._blank(parameter, None, mesh.device)
+        if mesh.rank == 0 and value is not None:
+            whole.copy_(value)
+        if self._spread(parameter, whole):
+            self.keep_part(parameter, whole)
+
+    def _put_quantized(self, parameter: nn.Parameter, value: Tensor | None) -> None:
+        mesh, quantized = self._mesh, self.quantized
+        before = quantized.gather(parameter, self.holders[parameter][0]) if self._widener else None
         if mesh.rank == 0:
-            if value is not None:
-                whole.copy_(value)
+            assert value is not None
+            packed = quantized.packed_from(parameter, value, before)
+        else:
+            packed = self.registry.codecs[parameter].blank(mesh.device)
+        if not (mesh.rank and parameter in self.absent) and self._spread(parameter, packed):
+            quantized.keep(parameter, packed)
+
+    def _spread(self, parameter: nn.Parameter, whole: Tensor) -> bool:
+        """Sends rank 0's `whole` to the ranks that hold the parameter. Returns whether this is one of them."""
+        mesh, what = self._mesh, f"broadcast of {self.names[parameter][0]}"
+        if mesh.rank == 0:
             mesh.pipeline.transfer([(whole, rank) for rank in self.holders[parameter] if rank], [], what=what).wait()
         elif mesh.data.rank == mesh.tensor.rank == 0:
             mesh.pipeline.transfer([], [(whole, 0)], what=what).wait()
@@ -187,10 +215,12 @@ class ShardedModel:
             if mesh.data.rank == 0:
                 mesh.tensor.broadcast(whole, 0, what=what).wait()
             mesh.data.broadcast(whole, 0, what=what).wait()
-            self.keep_part(parameter, whole)
+        return parameter not in self.absent
 
     def keep_part(self, parameter: nn.Parameter, whole: Tensor) -> None:
-        if parameter not in self.absent:
+        if parameter in self.quantized.places:
+            self.quantized.keep_values(parameter, whole)
+        elif parameter not in self.absent:
             bucket, index = self._places[parameter]
             shard = bucket.shards[index]
             part = shard.placement.cut_whole(whole, shard.part)
@@ -199,6 +229,7 @@ class ShardedModel:
     def finish_write(self) -> None:
         """Brings the compute copies up to date, after the master weights were set. Collective."""
         self._refresh()
+        self.quantized.finish_write()
         self._writing = False
         self.registry.mark_changed()
 
@@ -229,6 +260,9 @@ class ShardedModel:
 
     def _gather_on_device(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
         mesh, owner = self._mesh, self.holders[parameter][0]
+        if codec := self.registry.codecs.get(parameter):
+            packed = self.quantized.gather(parameter, owner)
+            return codec.decode(packed, dtype or self.registry.master_dtype(parameter)).contiguous()
         if mesh.pipeline.rank == owner:
             whole = self._local_whole(parameter, dtype or self.registry.master_dtype(parameter))
             if self.registry.displaced([parameter]):
@@ -256,10 +290,19 @@ class ShardedModel:
                 if self._mesh.sync.is_raised("torn"):
                     warn(_TORN)
                 self.prepare_read()
-                values = {p: self.whole(p, dtype) for p, (_, dtype) in self.registry.origins.items()}
+                wide = ((p, dtype) for p, (_, dtype) in self.registry.origins.items() if p not in self.registry.codecs)
+                values = {parameter: self.whole(parameter, dtype) for parameter, dtype in wide}
+                values |= self.quantized.give_back(self.holders)
+            else:
+                self.quantized.give_back_own()
         finally:
             self.reducer.close()
             self.registry.give_back(values)
+
+    def discard(self) -> None:
+        """Closes without giving the parameters values, for a model that nobody will use again."""
+        self.reducer.close()
+        self.registry.give_up()
 
     def _master_copy(self, parameter: nn.Parameter, *, for_new_module: bool) -> Tensor:
         """Returns the whole master weights, in at least fp32 if the engine trains. One rank alone may ask."""
@@ -274,7 +317,9 @@ class ShardedModel:
         dtype = registry.master_dtype(parameter)
         with torch.inference_mode(False), torch.no_grad():
             is_here = self.stage < 3 and parameter not in registry.splits
-            if mesh.idle or (is_here and dtype == parameter.dtype):
+            if is_here and parameter in self.quantized.places:
+                whole = self._gather_on_device(parameter)  # which asks no other rank
+            elif mesh.idle or (is_here and dtype == parameter.dtype):
                 whole = Tensor.detach(parameter).clone()
             else:
                 if not is_here or self._places[parameter][0].group.size > 1 or parameter in self._keepers:
@@ -320,7 +365,8 @@ class ShardedModel:
         self._plan = plan_units(registry.model, self._norms, {*self.absent, *copied})
         units = [] if mesh.idle else [*self._plan.units, *([parameter] for parameter in copied)]
         self._units = [self._build_unit(parameters) for parameters in units]
-        self._buckets = [bucket for unit in self._units for bucket in unit]
+        self._buckets = [bucket for unit in self._units for bucket in unit]  # of all but the quantized weights
+        self.quantized.add_buckets(self._units, units, self._stores, self.stage)
         self._places = {p: (bucket, index) for bucket in self._buckets for index, p in enumerate(bucket.parameters)}
         self.shards = [shard for bucket in self._buckets for shard in bucket.shards]
         self.trainable_shards = [bucket.shards for bucket in self._buckets if bucket.trains]
@@ -341,7 +387,7 @@ class ShardedModel:
 
     def _build_unit(self, parameters: list[nn.Parameter]) -> list[Bucket]:
         kinds: dict[tuple[torch.dtype, bool], list[nn.Parameter]] = {}
-        for parameter in parameters:
+        for parameter in (parameter for parameter in parameters if parameter not in self.registry.codecs):
             kinds.setdefault((self.registry.dtypes[parameter], parameter.requires_grad), []).append(parameter)
         buckets = []
         for (dtype, trains), kind in kinds.items():
@@ -381,21 +427,25 @@ class ShardedModel:
     @contextmanager
     def scoped(self) -> Iterator[None]:
         with ExitStack() as entered:
-            if self._gatherer or self.absent:
+            if self._gatherer or self._widener or self.absent:
                 entered.enter_context(explaining_native_errors())
             for scope in self.scopes:
                 entered.enter_context(scope())
             yield
 
     def _saving(self, offloader: ActivationOffloader | None) -> AbstractContextManager[Any]:
-        save = offloader.save if offloader else SavedTensor
+        save: Callable[[Tensor], SavedTensor] = offloader.save if offloader else SavedTensor
+        if self._widener:
+            save = partial(self._widener.save, save)
         if self._gatherer:
             return self._gatherer.saving_references(save)
-        return saved_tensors_hooks(save, lambda saved: saved.open()) if offloader else nullcontext()
+        return saved_tensors_hooks(save, lambda saved: saved.open()) if offloader or self._widener else nullcontext()
 
     def _release(self, *, weights_changed: bool = False) -> None:
         if self._gatherer:
             self._gatherer.release(weights_changed=weights_changed)
+        if self._widener:
+            self._widener.release()
 
 
 def _with_edits(master: Tensor, parameter: nn.Parameter) -> Tensor:

@@ -45,6 +45,10 @@ def _describe(tensor: Tensor, *details: str) -> str:
 def check_additions(registry: ParamRegistry, stage: int, *, is_split: bool) -> dict[str, str]:
     """Like `check_model`, for what was unfrozen or added since. `is_split` means a pipeline or tensor parallelism."""
     model, newcomers = registry.model, registry.newcomers()
+    for name in (name for name, parameter in newcomers.items() if parameter in registry.codecs):
+        raise UsageError(
+            f"parameter {name} is stored quantized, so it cannot be unfrozen; leave it trainable when building the engine"
+        )
     added = {name: parameter for name, parameter in newcomers.items() if parameter not in registry.origins}
     for name, parameter in added.items():
         owner = model.get_submodule(name.rpartition(".")[0])
