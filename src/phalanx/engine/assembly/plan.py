@@ -44,8 +44,10 @@ def plan_engine(
 ) -> EnginePlan:
     facts = check_model(model, config.zero.stage)
     facts |= check_sources(model, weights=weights is not None, init=init is not None)
-    in_parts = config.zero.stage > 0 or config.zero.offload_optimizer == "disk" or config.tensor.size > 1
-    optimizers = Optimizers(optimizer, scheduler, list(model.parameters()), in_parts=in_parts)
+    is_split = config.tensor.size > 1 or config.pipeline.size > 1
+    in_parts = is_split or config.zero.stage > 0 or config.zero.offload_optimizer == "disk"
+    parameters = list(model.parameters())
+    optimizers = Optimizers(optimizer, scheduler, parameters, in_parts=in_parts, moments=config.optimizer_state)
     recomputed = recomputers(model) if config.activation_checkpointing else {}
     tensor = plan_tensor(model, config.tensor) if config.tensor.size > 1 else TensorPlan(1)
     pipeline = plan_pipeline(model, config.pipeline, recomputed) if config.pipeline.size > 1 else None

@@ -57,7 +57,8 @@ def shard(
     registry = ParamRegistry(model, mesh.device, compute_dtypes(model, DTYPES[mesh.precision]), split.splits, codecs)
     holders = plan.pipeline.holders if plan.pipeline else None
     with all_or_none(mesh.host, BUILDING):  # one node's disk may be full
-        stores = Stores(mesh.device, settings.offload_optimizer, settings.offload_params, settings.offload_dir)
+        tiers = settings.offload_optimizer, settings.offload_params, settings.offload_dir
+        stores = Stores(mesh.device, *tiers, moments=plan.config.optimizer_state)
         undo.callback(stores.close)
         zero = ShardedModel(registry, mesh, collectives, stores, settings.stage, norms.joined, holders)
         zero.quantized.lent = four_bit.packed if four_bit else {}
@@ -76,7 +77,7 @@ def activate_shards(plan: EnginePlan, mesh: Mesh, zero: ShardedModel, undo: Exit
 
 
 def open_updater(plan: EnginePlan, zero: ShardedModel, stores: Stores, undo: ExitStack) -> Updater:
-    return undo.enter_context(closing(Updater(plan.optimizers, zero.trainable_shards, stores)))
+    return undo.enter_context(closing(Updater(plan.optimizers, zero.trainable_shards, stores, zero)))
 
 
 def build_objective(

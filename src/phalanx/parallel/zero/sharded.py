@@ -109,6 +109,10 @@ class ShardedModel:
                 new.state[key].put(new.placement.cut(buffer.read(self._stores.update_device).view(old.shape), new.part))
 
     @property
+    def mesh(self) -> Mesh:
+        return self._mesh
+
+    @property
     def resident_weights(self) -> list[Tensor]:
         return [bucket.full for bucket in self._buckets if bucket.stage < 3]
 
