@@ -74,14 +74,14 @@ def test_cross_entropy_turns_the_logits_into_their_gradient(device, dtype, class
     summed = partial(cross_entropy, target=labels, reduction="sum")
     loss, grad = with_gradients(summed, [logits.double()], torch.ones((), device=device))
     kept = logits.clone()
-    assert cross_entropy_(logits, labels, trains=False).item() == pytest.approx(loss.item(), rel=1e-6)
+    assert cross_entropy_(logits, labels, trains=False).sum().item() == pytest.approx(loss.item(), rel=1e-6)
     assert torch.equal(logits, kept)
-    assert cross_entropy_(logits, labels, trains=True).item() == pytest.approx(loss.item(), rel=1e-6)
+    assert cross_entropy_(logits, labels, trains=True).sum().item() == pytest.approx(loss.item(), rel=1e-6)
     assert (logits - grad).norm() <= ERRORS[dtype] * grad.norm()
     for fault in (torch.nan, torch.inf):
         logits = kept.clone()
         logits[3, -1] = fault
-        assert cross_entropy_(logits, labels, trains=True).isnan() and logits[3].isnan().any()
+        assert cross_entropy_(logits, labels, trains=True)[3].isnan() and logits[3].isnan().any()
     if device == "cpu":  # a GPU's assertion would end the process's use of it
         with pytest.raises(IndexError, match=f"{classes} classes"):
             cross_entropy_(kept, torch.full((9,), classes), trains=True)

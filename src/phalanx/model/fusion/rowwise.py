@@ -42,7 +42,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def cross_entropy_(logits: Tensor, labels: Tensor, *, trains: bool) -> Tensor:
-    """Returns the summed loss of `logits` [positions, classes] in fp32, where `has_kernel(logits)`.
+    """Returns each position's loss, for `logits` [positions, classes] in fp32, where `has_kernel(logits)`.
 
     If it `trains`, the logits are overwritten with their gradient.
     """
@@ -55,7 +55,7 @@ def cross_entropy_(logits: Tensor, labels: Tensor, *, trains: bool) -> Tensor:
     assert logits.is_contiguous() and labels.shape == logits.shape[:1]
     losses = logits.new_empty(len(logits), dtype=torch.float32)
     launch("cross_entropy", logits, logits, labels.long().contiguous(), losses, *logits.shape, trains)
-    return losses.sum()
+    return losses
 
 
 class _RMSNorm(torch.autograd.Function):
