@@ -1,7 +1,7 @@
 """Runs a task's probes on rank 0, against weights that are sharded over all ranks."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple
 from typing import Any
 
@@ -10,23 +10,38 @@ from torch import nn
 
 from phalanx.engine import Engine, EngineInternals
 from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.model.isolation_probe import choose_isolation
 from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import ProbeResults, ReadFp32, Task
+from phalanx.model.packing import Isolation, isolate_documents
 
 
-def probe_model(task: Task, model: Any, engine: Engine, group: JobGroup, *, length: int, pack: bool) -> ProbeResults:
-    """Returns the results on every rank, and warns of each short cut that the model rules out. Collective."""
+def probe_model(
+    task: Task, model: Any, engine: Engine, group: JobGroup, *, length: int, pack: bool, longest: int | None = None
+) -> ProbeResults:
+    """Returns the results on every rank, and warns of each short cut that the model rules out. Collective.
+
+    A sequence has up to `length` tokens, and a document up to `longest`. If the results allow packing, the model's
+    layers keep packed documents apart from here on.
+    """
 
     def probe() -> list[Any] | None:
-        with EngineInternals(engine).unwrapped(), _serving_weights(engine, group) as read_fp32:
+        with EngineInternals(engine).unwrapped(), _serving_weights(engine, group) as read_fp32, ExitStack() as undo:
             if not group.is_main:
                 return None
-            found = task.probe(model, length, read_fp32, pack=pack, on_gpu=engine.device.type == "cuda")
-            return [found.transform and astuple(found.transform), found.packed, found.with_positions]
+            isolation = None
+            if pack:
+                whole_sequences = not engine.config.tensor.sequence_parallel
+                isolation = choose_isolation(model, read_fp32, length, longest or length, in_blocks=whole_sequences)
+            if isolation:
+                isolate_documents(model, isolation, undo)
+            found = task.probe(model, length, read_fp32, pack=bool(isolation), on_gpu=engine.device.type == "cuda")
+            return [found.transform and astuple(found.transform), found.packed, found.with_positions, isolation]
 
-    transform, packed, positions = group.exchange(group.run_on_all("probing the model", probe), "the probes' results")[
-        0
-    ]
+    results = group.exchange(group.run_on_all("probing the model", probe), "the probes' results")
+    transform, packed, positions, isolation = results[0]
+    if packed:
+        isolate_documents(model, Isolation(*isolation), ExitStack())  # the model ends with the job
     name = type(model).__name__
     if not transform:
         group.log(f"warning: the head of {name} cannot be chunked, so each step holds all its logits")

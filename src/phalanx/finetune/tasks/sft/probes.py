@@ -20,6 +20,7 @@ from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import LossOptions, ReadFp32
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.model.huggingface import inside_token_wrapper
+from phalanx.model.packing import takes_position_ids
 
 
 def probe_head(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> LogitTransform | None:
@@ -32,11 +33,11 @@ def probe_head(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> L
     ids = torch.stack([torch.cat([first, second]), torch.cat([first, third])])
     target = {"labels": nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORED)}
     target["lengths"] = ids.new_full((len(ids),), ids.shape[1])
-    with _probing(model, read_fp32):
+    with probing(model, read_fp32):
         own = model(input_ids=ids, labels=ids, use_cache=False)
         if not own.loss.isfinite():
             raise ConfigError(f"model: {name} gives a loss of {own.loss} before any training; its weights are damaged")
-        if not _close(own.logits[0, : len(first)], own.logits[1, : len(first)]):
+        if not close(own.logits[0, : len(first)], own.logits[1, : len(first)]):
             raise ConfigError(f"model: {name} reads later tokens, so it is not a causal language model")
         measured = _measure_transform(model, ids, own.logits.shape)
         for transform in (measured, None) if measured else (None,):
@@ -53,14 +54,14 @@ def probe_head(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> L
 
 def isolates_documents(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> bool:
     """Returns whether a document that is packed behind another gets the logits that it gets at a sequence's start."""
-    if "position_ids" not in inspect.signature(model.forward).parameters:
+    if not takes_position_ids(model):
         return False
     first, second, _ = _documents(model, length)
     positions = torch.arange(len(first), device=first.device).repeat(1, 2)
-    with _probing(model, read_fp32):
+    with probing(model, read_fp32):
         packed = model(input_ids=torch.cat([first, second])[None], position_ids=positions, use_cache=False).logits
         plain = model(input_ids=torch.cat([second, first])[None], use_cache=False).logits
-    return _close(packed[0, len(first) :], plain[0, : len(first)])
+    return close(packed[0, len(first) :], plain[0, : len(first)])
 
 
 def takes_positions(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> bool:
@@ -69,9 +70,9 @@ def takes_positions(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float)
         return False
     ids = _documents(model, length)[:1]
     positions = torch.arange(ids.shape[1], device=ids.device)[None]
-    with _probing(model, read_fp32):
+    with probing(model, read_fp32):
         given = model(input_ids=ids, position_ids=positions, use_cache=False).logits
-        return _close(given, model(input_ids=ids, use_cache=False).logits)
+        return close(given, model(input_ids=ids, use_cache=False).logits)
 
 
 def _measure_transform(model: Any, ids: Tensor, shape: torch.Size) -> LogitTransform | None:
@@ -101,7 +102,7 @@ def _documents(model: Any, length: int) -> Tensor:
     return (torch.arange(3 * size, device=table.device) * 7 + vocabulary // 3).remainder(vocabulary).view(3, size)
 
 
-def _close(one: Tensor, other: Tensor) -> bool:
+def close(one: Tensor, other: Tensor) -> bool:
     """Compares logits up to rounding, relative to their spread, since an offset common to all means nothing."""
     return bool((one - other).abs().max() <= 1e-3 * one.std(dim=-1).max())
 
@@ -125,7 +126,8 @@ class _Fp32Parameters(UserDict[str, Any]):
 
 
 @contextmanager
-def _probing(model: nn.Module, read_fp32: ReadFp32) -> Iterator[None]:
+def probing(model: nn.Module, read_fp32: ReadFp32) -> Iterator[None]:
+    """Puts the model in eval mode without gradients, and gives it whole weights in fp32."""
     read_fp32 = lru_cache(maxsize=2)(read_fp32)  # a loop over experts reads the same two
     with ExitStack() as undo, torch.no_grad():
         undo.callback(model.train, model.training)

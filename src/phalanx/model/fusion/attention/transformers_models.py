@@ -52,6 +52,13 @@ def find_layers(model: nn.Module) -> dict[Any, OriginalAttention]:
     return found
 
 
+@cache
+def computes_attention(kind: type) -> bool:
+    """Whether a module's own code takes a softmax over its keys, itself or through transformers' interface."""
+    names = {_INTERFACE, "softmax", "scaled_dot_product_attention", "eager_attention_forward"}
+    return any(names.intersection(method.__code__.co_names) for method in _methods(kind))
+
+
 def _original_attention(layer: type, name: str) -> OriginalAttention | None:
     from transformers import AttentionInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward

@@ -1,0 +1,197 @@
+"""Finds out by experiment which layers must see one document at a time, so that packing changes no result.
+
+Some layers go by the sequence's length, or by a token's index in it, and do so only from thousands of tokens on. So the
+experiment has the job's real length. It stays cheap by running one sequence forward, and only until it has been through
+a block of each kind.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from phalanx.errors import Error
+from phalanx.finetune.tasks.interface import ReadFp32
+from phalanx.finetune.tasks.sft.probes import close, probing
+from phalanx.model.huggingface import inside_token_wrapper
+from phalanx.model.packing import (
+    Documents,
+    Isolation,
+    TokenMixers,
+    find_mixers,
+    isolate_documents,
+    run_by_document,
+    run_varlen,
+    takes_position_ids,
+)
+from phalanx.record import recorder
+from phalanx.runtime.device import upload
+from phalanx.runtime.torch_private import tree_leaves
+
+_SHORT = 7  # the tokens that are compared at a document's end. Layers pool keys in groups of a power of two.
+_FILLER = 509  # the length of the documents that only take up room
+Outputs = list[Tensor]  # for each watched layer, [tokens, features]
+
+
+def choose_isolation(
+    model: Any, read_fp32: ReadFp32, length: int, longest: int, *, in_blocks: bool
+) -> Isolation | None:
+    """Returns the cheapest isolation with which packed documents get their own results, or None if there is none.
+
+    Without `in_blocks`, only layers outside the blocks can be isolated.
+    """
+    if not takes_position_ids(model):
+        return None
+    mixers = find_mixers(model)
+    if not mixers.blocks:
+        return Isolation([], [], [])
+    if mixers.stateful and not in_blocks:
+        return None
+    with probing(model, read_fp32):
+        experiment = _Experiment(model, mixers, length, longest)
+        for isolation in _candidates(model, mixers, experiment.varlen_classes(), in_blocks):
+            with ExitStack() as undo:
+                isolate_documents(model, isolation, undo)
+                if experiment.is_isolated():
+                    return isolation
+    return None
+
+
+def _candidates(model: Any, mixers: TokenMixers, varlen_classes: set[type], in_blocks: bool) -> Iterator[Isolation]:
+    """Stateful layers are always isolated, since one whose weights hide the leak today may show it after training."""
+    names = {module: name for name, module in model.named_modules()}
+    varlen = [names[layer] for layer in mixers.stateful if type(layer) in varlen_classes]
+    padded = [names[layer] for layer in mixers.stateful if type(layer) not in varlen_classes]
+    attention, rotary = [names[layer] for layer in mixers.attention], [names[layer] for layer in mixers.rotary]
+    yield Isolation(varlen, padded, [])
+    if rotary:
+        yield Isolation(varlen, padded, rotary)
+    if attention and in_blocks:
+        yield Isolation(varlen, padded + attention, rotary)
+
+
+class _SeenEnough(BaseException):
+    """Unwinds `forward` after the last block of interest."""
+
+
+class _Experiment:
+    """Compares a sequence's first and last document, which are its longest and a short one, with themselves alone."""
+
+    def __init__(self, model: Any, mixers: TokenMixers, length: int, longest: int) -> None:
+        self._model, self._stateful = model, mixers.stateful
+        kinds = [_kind_of(block) for block in mixers.blocks]
+        blocks = mixers.blocks[: max(map(kinds.index, kinds)) + 1]
+        layers = {*mixers.attention, *mixers.stateful}
+        self._last = blocks[-1]
+        self._watched = [*dict.fromkeys(part for block in blocks for part in block.modules() if part in layers)]
+        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+        limit = limit if limit > 0 else length + _SHORT
+        self._short = min(_SHORT, length // 2)
+        # A document may fill its sequence, and still share a batch. So the short one comes on top, if the model allows.
+        self._lengths = _fill(min(length + self._short, max(limit, length)), min(longest, limit), self._short)
+        table = inside_token_wrapper(model.get_input_embeddings()).weight
+        self._vocabulary, self._device = table.shape[0], table.device
+        self._alone = [self._run([size], [size])[0] for size in (self._lengths[0], self._lengths[-1])]
+
+    def is_isolated(self) -> bool:
+        try:
+            packed = self._run(self._lengths, [self._lengths[0], sum(self._lengths)])
+        except (Error, torch.OutOfMemoryError):
+            raise
+        except Exception:  # a layer has an argument that cannot be split by documents
+            return False
+        pairs = zip(tree_leaves(packed), tree_leaves(self._alone), strict=True)
+        return all(close(alone, found) for found, alone in pairs)
+
+    def varlen_classes(self) -> set[type]:
+        """Returns the classes of stateful layers whose installed kernels keep documents apart."""
+        firsts = {type(layer): layer for layer in reversed(self._stateful)}
+        calls: dict[nn.Module, Any] = {}
+
+        def keep(layer: nn.Module, *call: Any) -> None:
+            calls[layer] = call
+
+        with ExitStack() as hooks:
+            for layer in firsts.values():
+                hooks.enter_context(layer.register_forward_pre_hook(keep, with_kwargs=True))
+            if firsts:
+                self._run([2 * self._short], [])
+        documents = Documents(1, 2 * self._short, (0, self._short, 2 * self._short))
+        return {type(layer) for layer, call in calls.items() if _has_varlen_kernels(layer, documents, *call)}
+
+    def _run(self, lengths: Sequence[int], ends: Sequence[int]) -> list[Outputs]:
+        """Runs one sequence of these documents. Returns the outputs for the last few tokens before each of `ends`."""
+        positions = torch.cat([torch.arange(size) for size in lengths])
+        seeds = torch.tensor(lengths).repeat_interleave(torch.tensor(lengths))  # so the length decides the text
+        ids = (positions * 7 + seeds * 3) % (self._vocabulary // 2) + self._vocabulary // 4  # special ones lie outside
+        inputs = {"input_ids": ids[None], **({"position_ids": positions[None]} if len(lengths) > 1 else {})}
+        outputs: list[Outputs] = [[] for _ in ends]
+
+        def keep(layer: nn.Module, _: Any, output: Any) -> None:
+            recorder.progress()
+            hidden = output[0] if isinstance(output, tuple | list) else output
+            if hidden.shape[:2] == (1, len(ids)):
+                for kept, end in zip(outputs, ends, strict=True):
+                    kept.append(hidden[0, end - self._short : end].flatten(1).clone())
+            if layer is self._last:
+                raise _SeenEnough
+
+        with ExitStack() as undo, suppress(_SeenEnough):
+            for layer in (*self._watched, self._last):
+                undo.enter_context(layer.register_forward_hook(keep))
+            # The engine then chooses the attention that it trains with, which needs no mask of length x length.
+            undo.callback(setattr, self._model, "training", self._model.training)
+            self._model.training = True
+            self._model(**{key: upload(value, self._device) for key, value in inputs.items()}, use_cache=False)
+        return outputs
+
+
+def _fill(length: int, longest: int, short: int) -> list[int]:
+    """Returns the lengths of a full sequence's documents. The last one starts at an odd index, unlike any group."""
+    room = length - short
+    room -= room > short and room % 2 == 0
+    first = max(min(longest, room), short)
+    filler = min(_FILLER, first)
+    ends = [*range(first, room, filler), room]
+    return [*(end - start for start, end in zip([0, *ends], ends, strict=False)), short]
+
+
+def _kind_of(block: nn.Module) -> frozenset[Any]:
+    """Returns a key that is equal for blocks with the same parts and switches, such as a layer's type."""
+    parts = list(block.named_modules())
+    switches = {
+        (name, key, value)
+        for name, part in parts
+        for key, value in vars(part).items()
+        if isinstance(value, str | None) or (isinstance(value, int) and value in (0, 1) and "layer_" not in key)
+    }
+    return frozenset({(name, type(part)) for name, part in parts} | switches)
+
+
+def _has_varlen_kernels(layer: nn.Module, documents: Documents, args: Any, kwargs: Any) -> bool:
+    """Whether the boundaries stop a leak in training and in evaluation, for which a layer may have other kernels."""
+    parameters = inspect.signature(layer.forward).parameters.values()
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    has_mask = any(tensor.shape[:2] != (documents.batch, documents.length) for tensor in tensors)
+    if has_mask or not any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return False
+
+    def hidden(output: Any) -> Tensor:
+        return (output[0] if isinstance(output, tuple) else output).flatten(2)
+
+    try:
+        for layer.training in (True, False):
+            expected = hidden(run_by_document(documents, layer, args, kwargs))
+            found = hidden(run_varlen(documents, layer, args, kwargs))
+            if not close(expected, found) or close(expected, hidden(layer(*args, **kwargs))):
+                return False
+    except Error:
+        raise
+    except Exception:  # transformers refuses boundaries where it has only its own fallback
+        return False
+    finally:
+        layer.training = False
+    return True

@@ -1,0 +1,16 @@
+"""Keeps packed documents apart in the layers that an attention mask does not reach, such as DeltaNet and Mamba."""
+
+from phalanx.model.packing.isolation import Isolation, isolate_documents, takes_position_ids
+from phalanx.model.packing.layers import TokenMixers, find_mixers
+from phalanx.model.packing.regrouping import Documents, run_by_document, run_varlen
+
+__all__ = [
+    "Documents",
+    "Isolation",
+    "TokenMixers",
+    "find_mixers",
+    "isolate_documents",
+    "run_by_document",
+    "run_varlen",
+    "takes_position_ids",
+]

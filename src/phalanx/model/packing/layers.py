@@ -1,0 +1,68 @@
+"""Finds the layers of a transformers model through which one token's result can depend on the others.
+
+No family is known by name. A layer that mixes tokens must remember them in order to generate, so it takes the cache.
+"""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from phalanx.model.blocks import find_blocks
+from phalanx.model.fusion.attention.transformers_models import computes_attention
+from phalanx.model.huggingface import is_hugging_face
+
+_CACHE_ARGUMENTS = frozenset({"cache", "cache_params", "past_key_values", "layer_past", "use_cache", "state"})
+
+
+@dataclass(frozen=True)
+class TokenMixers:
+    """A model's layers by what keeps documents apart in them."""
+
+    blocks: list[nn.Module]  # of the language model
+    attention: list[nn.Module]  # a mask does, unless they also go by the sequence's length or the index in it
+    stateful: list[nn.Module]  # no mask does: recurrences, convolutions, and attention that selects or pools its keys
+    rotary: list[nn.Module]  # their frequencies follow the highest position in the batch
+
+
+def find_mixers(model: Any) -> TokenMixers:
+    decoder = model.get_decoder()
+    members = set((decoder if isinstance(decoder, nn.Module) else model).modules())
+    blocks = [block for block in find_blocks(model) if block in members]
+    mixers = list(dict.fromkeys(mixer for block in blocks for mixer in _mixers_in(block)))
+    attention = [mixer for mixer in mixers if _is_plain_attention(mixer)]
+    stateful = [mixer for mixer in mixers if mixer not in attention]
+    rotary = [module for module in model.modules() if module in members and _follows_the_length(module)]
+    return TokenMixers(blocks, attention, stateful, rotary)
+
+
+def _mixers_in(block: nn.Module) -> Iterator[nn.Module]:
+    for child in block.children():
+        is_block = is_hugging_face(child, "GradientCheckpointingLayer") or type(child).__name__.endswith("DecoderLayer")
+        if _takes_cache(type(child)) and not is_block:
+            yield child
+        else:
+            yield from _mixers_in(child)
+
+
+def _is_plain_attention(mixer: nn.Module) -> bool:
+    """Whether all that mixes tokens in it is one softmax attention."""
+    if any(isinstance(part, nn.Conv1d) for part in mixer.modules()):
+        return False
+    inner = [part for part in mixer.modules() if part is not mixer and _takes_cache(type(part))]
+    if computes_attention(type(mixer)):
+        return not inner
+    return len(inner) == 1 and computes_attention(type(inner[0]))  # a wrapper around the attention, as in GPT-Neo
+
+
+@cache
+def _takes_cache(kind: Any) -> bool:
+    return not _CACHE_ARGUMENTS.isdisjoint(inspect.signature(kind.forward).parameters)
+
+
+def _follows_the_length(module: nn.Module) -> bool:
+    rope_types = str(vars(module).get("rope_type", ""))  # one name, or a name for each type of layer
+    return "longrope" in rope_types or "dynamic" in rope_types
