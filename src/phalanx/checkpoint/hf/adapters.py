@@ -45,6 +45,9 @@ class AdapterExport:
         self._light = light = shadow_copy(model, value)
         self._values = values = light.state_dict(keep_vars=True)
         self._renamed = origin.module_names(bare) if origin else {}
+        holders = [name for name, module in model.named_modules() if is_hugging_face(module, "ParamWrapper")]
+        holders = [name.removeprefix(_PREFIX) for name in holders]
+        self._parameter_holders = {*holders, *map(self._in_origin, holders)}
         originals = {values[name]: entry for name, entry in entries.items()}
         wrapped = is_hugging_face(model, "PeftModel")
         prefix = "" if wrapped else _PREFIX
@@ -75,14 +78,14 @@ class AdapterExport:
         else:
             raise UsageError(f"the model has {len(active)} active adapters, and a folder holds one; use set_adapter()")
         for file, tensors in self.files.items() if self._renamed else ():
-            _name_targets_in_full((folder / file).with_name("adapter_config.json"), tensors)
+            _name_targets_in_full((folder / file).with_name("adapter_config.json"), tensors, self._parameter_holders)
 
     def _pick(self, name: str) -> dict[str, Tensor]:
         from peft import get_peft_model_state_dict
 
         self._light.peft_config[name] = config = copy.deepcopy(self._light.peft_config[name])
         base_name = config.base_model_name_or_path
-        config.base_model_name_or_path = _local(base_name)
+        config.base_model_name_or_path = _local(base_name, config.revision)
         picked: dict[str, Tensor] = get_peft_model_state_dict(self._light, self._values, name)
         config.base_model_name_or_path = base_name
         return picked
@@ -101,14 +104,15 @@ def _active_adapters(model: nn.Module) -> list[str]:
     return list(layer.active_adapters)
 
 
-def _name_targets_in_full(path: Path, keys: Collection[str]) -> None:
+def _name_targets_in_full(path: Path, keys: Collection[str], parameter_holders: set[str]) -> None:
     """Names the targets for both classes.
 
     A full name matches in only one, and a short one may match the vision tower.
     """
     settings = json.loads(path.read_bytes())
-    if settings["peft_type"] == "LORA" and not settings.get("target_parameters"):
+    if settings["peft_type"] == "LORA":
         layers = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in keys if ".lora_" in key}
+        layers -= parameter_holders  # `target_parameters` finds those
         path.write_text(json.dumps(settings | {"target_modules": sorted(layers)}, indent=2, sort_keys=True))
 
 
@@ -118,7 +122,7 @@ def _running_statistics(model: nn.Module) -> list[Tensor]:
     return [buffer for norm in norms for buffer in norm.buffers()]
 
 
-def _local(name: str | None) -> str | None:
+def _local(name: str | None, revision: str | None) -> str | None:
     """Points peft at the cached config of the base model, which it reads to learn whether the vocabulary grew."""
-    cached = cached_file(name, "config.json") if name and is_hub_name(name) else None
+    cached = cached_file(name, "config.json", revision) if name and is_hub_name(name) else None
     return str(cached.parent) if cached else name

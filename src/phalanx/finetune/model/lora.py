@@ -1,49 +1,100 @@
-"""Puts a LoRA adapter on a model on the meta device."""
+"""Puts a LoRA adapter on a model."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from phalanx.errors import ConfigError, first_line
-from phalanx.finetune.config import LoraConfig
+from phalanx.finetune.model import lora_targets
+from phalanx.finetune.model.adapter_files import open_adapter
+from phalanx.finetune.model.lora_config import LoraConfig
+from phalanx.finetune.model.lora_targets import adapter_settings, layer_advice
 from phalanx.finetune.tasks.interface import Task
+from phalanx.model.huggingface import is_hugging_face
+from phalanx.model.patching import Order, wrap_method
 
 
 def with_adapter(
     model: Any, lora: LoraConfig, task: Task, tokens: Sequence[int] = (), revision: str | None = None
 ) -> Any:
-    """Wraps the model with peft. The adapter also trains the embeddings of `tokens`. `revision` is the hub's."""
-    import peft  # it takes seconds, which other jobs are spared
+    """Wraps a model on the meta device with peft, for training.
 
-    layers = {name.rpartition(".")[2] for name, module in model.named_modules() if _holds_a_matrix(module)}
-    advice = f"the layers of {type(model).__name__} are {', '.join(sorted(layers))}"
-    alpha: Any = int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha  # servers read it as an integer
-    config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=alpha,
-        lora_dropout=lora.dropout,
-        target_modules=lora.targets,
-        task_type=task.peft_task_type,
-        trainable_token_indices=tokens_by_layer(model, lora, tokens),
-        exclude_modules=routers(model, lora),
-        revision=revision,
-    )
-    try:
-        with torch.device("meta"):
-            adapted: Any = peft.get_peft_model(model, config)
-    except ValueError as error:
-        raise ConfigError(f"lora.targets: {first_line(error).split('. ')[0]}; {advice}") from None
-    # peft is content if any one target matches.
-    found = [f".{name}" for name in adapted.targeted_module_names]
-    for target in sorted(adapted.active_peft_config.target_modules) if isinstance(lora.targets, list) else ():
-        if not any(name.endswith(f".{target}") for name in found):
-            raise ConfigError(f"lora.targets: there is no layer '{target}'; {advice}")
-    if config.trainable_token_indices:
-        from phalanx.finetune.model.token_layer import avoid_host_waits
+    The adapter also trains the embeddings of `tokens`. `revision` is the hub's.
+    """
+    # They import peft, which takes seconds that other jobs are spared.
+    from phalanx.finetune.model.expert_adapters import keep_experts_low_rank
+    from phalanx.finetune.model.token_layer import avoid_host_waits
 
-        avoid_host_waits(adapted)
+    with torch.device("meta"):
+        adapted = with_plain_adapter(model, lora, task, tokens, revision)
+    avoid_host_waits(adapted)
+    keep_experts_low_rank(adapted)
+    if lora.dropout:
+        _add_dropout(adapted, lora.dropout)
     return adapted
+
+
+def with_plain_adapter(
+    model: Any, lora: LoraConfig, task: Task, tokens: Sequence[int] = (), revision: str | None = None
+) -> Any:
+    """Wraps a model in peft's own layers, without dropout. A layer that is already frozen gets no adapter."""
+    import peft
+
+    if lora.adapter:
+        config = open_adapter(lora.adapter).config_for(model)
+    else:
+        config = peft.LoraConfig(**adapter_settings(model, lora))
+    config.task_type, config.revision = task.peft_task_type, revision
+    config.trainable_token_indices = lora_targets.tokens_by_layer(
+        model, config, tokens, config.trainable_token_indices or {}
+    )
+    named = [] if lora.adapter or isinstance(config.target_modules, str) else sorted(config.target_modules or ())
+    advice = layer_advice(model)
+    try:
+        adapted: Any = peft.get_peft_model(model, config)
+    except ValueError as error:
+        key = "adapter" if lora.adapter else "targets"
+        raise ConfigError(f"lora.{key}: {first_line(error).split('. ')[0]}; {advice}") from None
+    # peft is content if any one target matches. It turns some names into targets of fused experts.
+    found = [f".{name}" for name in adapted.targeted_module_names]
+    for target in named:
+        if target in config.target_modules and not any(name.endswith(f".{target}") for name in found):
+            raise ConfigError(f"lora.targets: there is no layer '{target}' that is trained; {advice}")
+    _reach_mamba_projections(adapted)
+    return adapted
+
+
+def _add_dropout(model: Any, rate: float) -> None:
+    """Goes around peft, which neither builds nor loads an adapter that has both dropout and fused experts."""
+    layers: list[Any] = [module for module in model.modules() if is_hugging_face(module, "LoraLayer")]
+    for layer in layers:
+        layer.lora_dropout.update({name: nn.Dropout(rate) for name in layer.lora_dropout})
+    if not model.targeted_parameter_names:
+        model.active_peft_config.lora_dropout = rate
+
+
+def _reach_mamba_projections(model: nn.Module) -> None:
+    """In training, a Mamba mixer hands its projections' weights to one kernel, which would skip their adapters."""
+    for mixer in model.modules():
+        is_adapted = any(is_hugging_face(getattr(mixer, name, None), "LoraLayer") for name in ("x_proj", "out_proj"))
+        if is_adapted and not is_hugging_face(mixer, "BaseTuner", "PeftModel", "AuxiliaryTrainingWrapper"):
+            names = inspect.unwrap(type(mixer).forward).__code__.co_names
+            if {"mamba_inner_fn", "mamba2_split_conv1d_scan_combined"}.intersection(names):
+                wrap_method(mixer, "forward", partial(_with_separate_kernels, mixer), ExitStack(), Order.KERNEL)
+
+
+def _with_separate_kernels(mixer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The mixer's own flag chooses its kernels, and nothing else. Its children stay in training mode."""
+    is_training, mixer.training = mixer.training, False
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        mixer.training = is_training
 
 
 def routers(model: Any, lora: LoraConfig) -> list[str] | None:
@@ -71,7 +122,3 @@ def tokens_by_layer(model: Any, lora: LoraConfig, tokens: Sequence[int]) -> dict
             is_unique = sum(name.endswith(last) for name in names.values()) == 1
             by_layer[last if is_unique else names[layer][1:]] = list(tokens)
     return by_layer or None
-
-
-def _holds_a_matrix(module: torch.nn.Module) -> bool:
-    return any(parameter.dim() == 2 for parameter in module.parameters(recurse=False))
