@@ -1,4 +1,4 @@
-"""Builds the charts over steps: loss, gradient norm, learning rate, throughput and memory."""
+"""Builds the charts over steps: loss, gradient norm, DPO's rewards, learning rate, throughput and memory."""
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from phalanx.diagnose.report.series import MOST_POINTS, Column, Columns, known, 
 
 _FEW_POINTS, _NOISY_POINTS, _TREND_POINTS = 40, 400, 100
 _MOST_MARKS, _MOST_BANDS = 500, 50
+_WITH_LEGEND = ("loss", "accuracy", "margin", "rewards")
 _SPIKE = 30  # times the median, above which a linear axis would flatten the rest
 
 
@@ -18,15 +19,14 @@ def curves(run: RunData) -> list[Chart]:
     charts = [
         _curve(run, "loss", "Loss", "", metrics["loss"], BLUE, has_trend=True),
         _curve(run, "grad_norm", "Gradient norm", "before clipping", metrics["grad_norm"], PURPLE, has_trend=True),
+        *_preference_curves(run),
         _curve(run, "lr", "Learning rate", "", metrics["lr"], ORANGE),
         _curve(run, "throughput", "Throughput", f"{unit}, over all ranks", speed, GREEN, has_trend=True),
         _curve(run, "memory", "Memory", f"GiB, {memory}", metrics["peak_memory_bytes"] / 2**30, SLATE),
         _curve(run, "loss_scale", "Loss scale", "", metrics["loss_scale"], SLATE),
     ]
     loss, norm = charts[:2]
-    if (validated := np.isfinite(metrics["validation_loss"])).any():
-        line = _line("validation", steps[validated], metrics["validation_loss"][validated], ORANGE)
-        loss.data.append(line | {"mode": "lines+markers" if len(line["x"]) <= _TREND_POINTS else "lines"})
+    loss.data.extend(_validation_line(metrics, "loss", "validation", ORANGE))
     for chart in (loss, norm):
         for name, columns in run.given_up.items():
             if len(known(columns[chart.name])):
@@ -37,7 +37,7 @@ def curves(run: RunData) -> list[Chart]:
         if len(absent := steps[is_expected & np.isnan(metrics[chart.name])]):
             chart.data.append(_marks(absent, steps[-1] - steps[0]))
     for chart in charts:
-        chart.layout["showlegend"] = chart is loss and len(loss.data) > 1
+        chart.layout["showlegend"] = chart.name in _WITH_LEGEND and len(chart.data) > 1
     return [chart for chart in charts if chart.data]
 
 
@@ -47,11 +47,37 @@ def throughput(metrics: Columns) -> tuple[Column, str]:
     return (metrics["tokens"] / seconds, "tokens/s") if len(known(metrics["tokens"])) else (1 / seconds, "steps/s")
 
 
+def _preference_curves(run: RunData) -> list[Chart]:
+    """Returns the charts of a DPO job. Those of another job are empty."""
+    metrics, charts = run.metrics, []
+    for name, title, note, column in (
+        ("accuracy", "Preference accuracy", "the share of pairs with a positive margin", "rewards/accuracies"),
+        ("margin", "Reward margin", "chosen minus rejected", "rewards/margins"),
+    ):
+        charts.append(chart := _curve(run, name, title, note, metrics[column], BLUE, has_trend=True))
+        chart.data.extend(_validation_line(metrics, column, "validation", ORANGE))
+    charts.append(rewards := _curve(run, "rewards", "Rewards", "", np.full_like(metrics["step"], np.nan), BLUE))
+    for side, colour in (("chosen", GREEN), ("rejected", PURPLE)):
+        if len(known(values := metrics[f"rewards/{side}"])):
+            rewards.data.append(_line(side, metrics["step"], values, colour))
+        rewards.data.extend(_validation_line(metrics, f"rewards/{side}", f"{side}, validation", colour, dash="dot"))
+    return charts
+
+
+def _validation_line(metrics: Columns, column: str, name: str, colour: str, **style: str) -> list[PlotlyDict]:
+    """Returns the line of a column's validation values, if there are any."""
+    values = metrics[f"validation_{column}"]
+    if not (validated := np.isfinite(values)).any():
+        return []
+    line = _line(name, metrics["step"][validated], values[validated], colour, **style)
+    return [line | {"mode": "lines+markers" if len(line["x"]) <= _TREND_POINTS else "lines"}]
+
+
 def _curve(
     run: RunData, name: str, title: str, note: str, values: Column, colour: str, has_trend: bool = False
 ) -> Chart:
     steps, finite = run.metrics["step"], np.isfinite(values)
-    data = [_line("training" if name == "loss" else title.lower(), steps, values, colour)] if finite.any() else []
+    data = [_line("training" if name in _WITH_LEGEND else title.lower(), steps, values, colour)] if finite.any() else []
     if has_trend and finite.sum() > _NOISY_POINTS:
         data[0] |= {"opacity": 0.55, "line": {"color": colour, "width": 1}}
         data.append(

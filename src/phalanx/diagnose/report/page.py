@@ -23,6 +23,8 @@ from phalanx.diagnose.report.timelines import timelines
 from phalanx.diagnose.report.tracks import by_step
 from phalanx.errors import name_ranks
 
+_SCORES = {"loss": "Loss", "validation_loss": "Validation loss", "validation_rewards/accuracies": "Validation accuracy"}
+
 
 def render(run: RunData, trace: Path | None) -> str:
     environment = Environment(loader=PackageLoader(__package__, "assets"), autoescape=True, undefined=StrictUndefined)
@@ -69,11 +71,11 @@ def _tiles(run: RunData) -> Iterator[tuple[str, str, str]]:
         if skipped:
             pace.append(f"{skipped:,} skipped")
         yield "Steps", f"{steps[-1]:,.0f}", ", ".join(pace)
-    for name, title in (("loss", "Loss"), ("validation_loss", "Validation loss")):
-        if len(losses := known(metrics[name])):
+    for name, title in _SCORES.items():
+        if len(values := known(metrics[name])):
             first, last = steps[np.isfinite(metrics[name])][[0, -1]]
-            more = f"from {losses[0]:.4g}" if last == steps[-1] and first < last else f"at step {last:,.0f}"
-            yield title, f"{losses[-1]:.4g}", more
+            more = f"from {values[0]:.4g}" if last == steps[-1] and first < last else f"at step {last:,.0f}"
+            yield title, f"{values[-1]:.4g}", more
     speeds, unit = throughput(metrics)
     if len(speeds := known(speeds)):
         speed, tflops = np.median(speeds), known(metrics["tflops"])

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 Column = NDArray[np.float64]
 Columns = dict[str, Column]
 
+_REWARDS = ("chosen", "rejected", "margins", "accuracies")  # of a DPO job
 NAMES = (
     *("step", "loss", "validation_loss", "grad_norm", "lr", "loss_scale"),
     *("tokens", "seconds", "tflops", "peak_memory_bytes", "skipped", "left_out"),
+    *(f"{part}rewards/{name}" for part in ("", "validation_") for name in _REWARDS),
 )
 MOST_POINTS = 3000  # of a curve
 _NUMBERS = frozenset((int, float, bool))
