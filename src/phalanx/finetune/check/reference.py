@@ -17,6 +17,7 @@ from phalanx.finetune.config import LoraConfig
 from phalanx.finetune.model.lora import routers, tokens_by_layer
 from phalanx.finetune.preparation import PreparedJob
 from phalanx.finetune.tasks.interface import ReferenceTerm, Task
+from phalanx.finetune.vision.parts import freeze
 from phalanx.model.batch import split_batch
 
 
@@ -37,13 +38,14 @@ class ReferenceModel:
         options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
         self._stored: set[Tensor] = set()  # what the files gave; the rest is random, and is taken from the engine
         if run.job.from_scratch:
-            model = run.task.model_class.from_config(config, **options)
+            model = run.inputs.source.model_class.from_config(config, **options)
         else:  # the engine has fetched the files
-            model, loading = run.task.model_class.from_pretrained(
+            model, loading = run.inputs.source.model_class.from_pretrained(
                 run.inputs.source.folder, config=config, local_files_only=True, output_loading_info=True, **options
             )
             entries = model.state_dict(keep_vars=True)
             self._stored = {tensor for name, tensor in entries.items() if name not in loading["missing_keys"]}
+        freeze(model, run.inputs.source.frozen)
         if run.job.lora:
             model = _with_plain_adapter(model, run.job.lora, run.task, run.inputs.lora_tokens or [])
         self.loss_fn = run.task.build_reference_loss(model)
