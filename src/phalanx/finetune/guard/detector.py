@@ -36,9 +36,10 @@ class Guard:
     def __init__(self, run: PreparedJob, history: History, batches: Batches, group: JobGroup) -> None:
         self._run, self._history, self._batches, self._group = run, history, batches, group
         self._state = history.guard
+        self._state.watch.chance = run.task.chance_loss
         self._only_warns = run.job.guard.action == "warn"
         self._warned: set[Kind] = set()  # since the weights were last sound
-        self._has_passed = False
+        self._has_passed = self._has_voiced_concern = False
 
     @property
     def rollback_targets(self) -> list[int]:
@@ -51,6 +52,9 @@ class Guard:
         """Returns an anomaly that the job must act on. A step comes twice if a stop has cut its validation short."""
         is_new, self._state.judged = metrics["step"] > self._state.judged, metrics["step"]
         anomaly = self._judge_step(metrics) if is_new else None
+        if not self._has_voiced_concern and (concern := self._run.task.find_concern(metrics)):
+            self._group.log(f"warning: {concern}")
+            self._has_voiced_concern = True
         return self._unless_warned(anomaly) or self._unless_warned(self._judge_validation(metrics))
 
     def at_the_end(self) -> Anomaly | None:
@@ -112,7 +116,7 @@ class Guard:
         if self._loss_if_diverged(self._suspect_since(), self._threshold) is not None:
             return self._blame_weights("nan_loss", step, finding)
         if not self._only_warns:  # the next run must not take the step for validated
-            self._history.unvalidated = {key: metrics[key] for key in metrics if key != "validation_loss"}
+            self._history.unvalidated = {key: metrics[key] for key in metrics if not key.startswith("validation_")}
         return Anomaly("nan_loss", step, finding, step, None)
 
     def _judge_rise(self, rise: Rise, threshold: float, since: int, remark: str = "") -> Anomaly | None:
