@@ -13,10 +13,9 @@ from torch.overrides import TorchFunctionMode
 from phalanx.engine import EngineInternals
 from phalanx.finetune.check.measurement import CheckBatch, State
 from phalanx.finetune.check.trial import without_dropout
-from phalanx.finetune.config import LoraConfig
-from phalanx.finetune.model.lora import routers, tokens_by_layer
+from phalanx.finetune.model.lora import with_plain_adapter
 from phalanx.finetune.preparation import PreparedJob
-from phalanx.finetune.tasks.interface import ReferenceTerm, Task
+from phalanx.finetune.tasks.interface import ReferenceTerm
 from phalanx.finetune.vision.parts import freeze
 from phalanx.model.batch import split_batch
 
@@ -47,7 +46,7 @@ class ReferenceModel:
             self._stored = {tensor for name, tensor in entries.items() if name not in loading["missing_keys"]}
         freeze(model, run.inputs.source.frozen)
         if run.job.lora:
-            model = _with_plain_adapter(model, run.job.lora, run.task, run.inputs.lora_tokens or [])
+            model = with_plain_adapter(model, run.job.lora, run.task, run.inputs.lora_tokens or [])
         self.loss_fn = run.task.build_reference_loss(model)
         self.model = without_dropout(model).train()
 
@@ -109,12 +108,3 @@ class ReferenceModel:
         sizes = EngineInternals(self._run.engine).micro_batch_sizes
         micro_batches = (each for share in batch.shares for each in split_batch(*self._run.collate(share), *sizes))
         return [self.loss_fn.term_of_micro_batch((each.inputs, each.target)) for each in micro_batches]
-
-
-def _with_plain_adapter(model: Any, lora: LoraConfig, task: Task, tokens: list[int]) -> Any:
-    import peft  # it takes seconds, which other jobs are spared
-
-    alpha: Any = lora.alpha
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=lora.targets, task_type=task.peft_task_type)
-    config.trainable_token_indices, config.exclude_modules = tokens_by_layer(model, lora, tokens), routers(model, lora)
-    return peft.get_peft_model(model, config)
