@@ -47,7 +47,7 @@ def check_additions(registry: ParamRegistry, stage: int, *, is_split: bool) -> d
     model, newcomers = registry.model, registry.newcomers()
     for name in (name for name, parameter in newcomers.items() if parameter in registry.codecs):
         raise UsageError(
-            f"parameter {name} is stored quantized, so it cannot be unfrozen; leave it trainable when building the engine"
+            f"parameter {name} is stored quantized, so it cannot be unfrozen; make it trainable before the engine"
         )
     added = {name: parameter for name, parameter in newcomers.items() if parameter not in registry.origins}
     for name, parameter in added.items():
