@@ -16,7 +16,7 @@ from phalanx.diagnose.report.series import NAMES, Columns, read_columns
 from phalanx.diagnose.report.tracks import Track, by_step, read_tracks
 from phalanx.errors import DataError
 from phalanx.record import find_records
-from phalanx.record.folders import attempts_in
+from phalanx.record.folders import attempts_in, run_folder_in
 
 _MOST_COPIES = 4
 _MOST_EARLIER_RECORDS = 256  # that the doctor reads to explain the earlier starts
@@ -50,8 +50,9 @@ class RunData:
 
 def read_run(folder: Path) -> RunData:
     """Loads a run folder. Raises `DataError` if it has neither metrics nor records."""
-    metrics = folder / "metrics.jsonl"
     try:
+        folder = run_folder_in(folder)
+        metrics = folder / "metrics.jsonl"
         if folder.is_file():
             raise DataError(f"{folder} is a file; name a job's output_dir, or a run folder")
         folder.stat()
