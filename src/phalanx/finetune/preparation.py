@@ -18,8 +18,10 @@ from phalanx.finetune.data.packing import Collated, PackedSequence, PackedSequen
 from phalanx.finetune.data.rows import read_rows
 from phalanx.finetune.data.sharing import share_corpus
 from phalanx.finetune.job_group import JobGroup
-from phalanx.finetune.model.base_files import BaseFiles, fetch_base_files, require_all_weights
+from phalanx.finetune.model.adapter_files import AdapterFiles, fetch_adapter
+from phalanx.finetune.model.base_files import BaseFiles, fetch_base_files, open_files, require_all_weights
 from phalanx.finetune.model.lora import with_adapter
+from phalanx.finetune.model.lora_config import LoraConfig
 from phalanx.finetune.model.optimizers import build_optimizer
 from phalanx.finetune.model.pretrained import ModelSource, open_source
 from phalanx.finetune.model.probing import probe_model
@@ -42,6 +44,15 @@ class JobInputs:
     tokens: SpecialTokens
     lora_tokens: list[int] | None = None  # whose embeddings the adapter trains; None until they are chosen
     is_resumed: bool = False  # so a checkpoint has every weight
+    adapter: AdapterFiles | None = None  # that the job goes on from
+    kept_lora: dict[str, Any] | None = None  # keys of `lora` that an earlier run has resolved
+    may_pack: bool = True  # false if an earlier run could not pack this model
+
+    @property
+    def lora(self) -> LoraConfig | None:
+        """The job's `lora` section, with what an earlier run or its adapter decides."""
+        lora = self.job.lora and self.job.lora.model_copy(update=self.kept_lora)
+        return self.adapter.resolve(lora) if lora and self.adapter else lora
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,12 +123,12 @@ def read_inputs(job: JobConfig, group: JobGroup, kept: dict[str, Any] | None = N
     if not isinstance(data.max_length, int):
         length = max(corpus.contents.longest, 0 if data.max_length else source.max_length(None))
     base, tokens = fetch_base_files(job, source, group), find_special_tokens(source.tokenizer, corpus, group)
-    return JobInputs(job, source, corpus, length, kept or {}, base, tokens)
+    return JobInputs(job, source, corpus, length, kept or {}, base, tokens, adapter=fetch_adapter(job.lora, group))
 
 
 def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
     """Builds the model, the optimizer, the engine and the loss, and packs the data. Collective."""
-    job, task, length = inputs.job, inputs.source.task, inputs.length
+    job, task, length = inputs.job.model_copy(update={"lora": inputs.lora}), inputs.source.task, inputs.length
     _report_data(inputs, group)
     inputs = _with_lora_tokens(inputs, group)
     base, model = group.run_on_all("building the model", partial(_build, inputs))
@@ -131,7 +142,8 @@ def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
         weights=None if job.from_scratch else inputs.source.folder,
         init=base._init_weights,
     )
-    probes = probe_model(task, base, engine, group, length=length, pack=job.data.packed)
+    pack, longest = job.data.packed and inputs.may_pack, inputs.corpus.contents.longest
+    probes = probe_model(task, base, engine, group, length=length, pack=pack, longest=longest)
     loss_fn: TaskLoss = task.build_loss(model, _loss_options(engine, base, probes))
     resolved = {"format": inputs.corpus.contents.format, "max_length": length, "packed": probes.packed}
     data = job.data.model_copy(update=inputs.kept | resolved)
@@ -205,9 +217,12 @@ def _build(inputs: JobInputs) -> tuple[Any, Any]:
     job, source, base = inputs.job, inputs.source, _empty_model(inputs)
     if not (job.from_scratch or inputs.is_resumed):
         require_all_weights(base, source)
-    if not job.lora:
+    if not (lora := inputs.lora):
         return base, base
-    return base, with_adapter(base, job.lora, source.task, inputs.lora_tokens or (), source.revision)
+    model = with_adapter(base, lora, source.task, inputs.lora_tokens or (), source.revision)
+    if inputs.adapter:
+        inputs.adapter.load_into(model, open_files(model, source))
+    return base, model
 
 
 def _empty_model(inputs: JobInputs) -> Any:

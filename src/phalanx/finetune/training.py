@@ -22,7 +22,7 @@ from phalanx.finetune.output.disk_space import require_space
 from phalanx.finetune.output.extra_files import GENERATION, new_stop_tokens
 from phalanx.finetune.output.folder import OutputFolder
 from phalanx.finetune.output.history import History, changes_since_finishing
-from phalanx.finetune.output.previous_run import earlier_history, kept_data_keys
+from phalanx.finetune.output.previous_run import kept_choices, kept_data_keys
 from phalanx.finetune.output.resuming import resume
 from phalanx.finetune.preparation import JobInputs, PreparedJob, prepare, read_inputs
 from phalanx.finetune.scoring import prepare_scores
@@ -61,10 +61,7 @@ def _claim_and_train(job: JobConfig, group: JobGroup, signals: RankSignals, repl
             inputs = replace(inputs, job=job.model_copy(update={"engine": replan(inputs.length)}))
         if group.broadcast_result("looking for a finished model", partial(_is_finished, inputs, output, group)):
             return True
-        if (
-            tokens := group.broadcast_result("reading the last run", partial(_earlier_lora_tokens, output))
-        ) is not None:
-            inputs = replace(inputs, is_resumed=True, lora_tokens=tokens)
+        inputs = replace(inputs, **group.broadcast_result("reading the last run", partial(kept_choices, job, output)))
         rollbacks: list[Rollback] = []
         with output.loggers.started(job.log.to if group.is_main else [], group.log):
             while True:
@@ -150,11 +147,6 @@ def _is_finished(inputs: JobInputs, output: OutputFolder, group: JobGroup) -> bo
         group.log(f"{change}, which leaves the finished model as it is")
     group.log(f"this job finished at step {history.step}, and its model is in {output.model}")
     return True
-
-
-def _earlier_lora_tokens(output: OutputFolder) -> list[int] | None:
-    """Returns None if there is no checkpoint. A job keeps the trainable weights that it began with."""
-    return history.lora_tokens if (history := earlier_history(output)) else None
 
 
 def _report_stop(cause: str, run: PreparedJob, history: History) -> None:

@@ -51,6 +51,7 @@ class History(BaseModel):
     base: str | None = None  # the model's folder, however it was spelled
     weights: int | None = None  # the checksum of that model's weights
     revision: str | None = None  # and its commit on the hub
+    adapter: int | None = None  # the checksum of the adapter that the job goes on from
     lora_tokens: list[int] = []  # whose embeddings the adapter trains
     step: int = 0
     updates: int = 0  # the steps that were not skipped
@@ -62,6 +63,8 @@ class History(BaseModel):
     def _fill_defaults(cls, settings: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         if info.field_name == "resolved" and isinstance(settings.get("data"), dict):
             settings = {"task": "sft"} | settings | {"data": LEGACY_DATA_DEFAULTS | settings["data"]}
+        if info.field_name == "resolved" and isinstance(settings.get("lora"), dict):
+            settings = settings | {"lora": {"target_parameters": []} | settings["lora"]}  # as in release 12f9242
         return _with_defaults(JobConfig, settings)
 
 
@@ -108,6 +111,7 @@ def new_history(run: PreparedJob, ranks: int) -> History:
         base=_folder(run.job.model),
         weights=inputs.base.checksum,
         revision=inputs.source.revision,
+        adapter=inputs.adapter.checksum if inputs.adapter else None,
         lora_tokens=inputs.lora_tokens or [],
     )
 
@@ -174,6 +178,8 @@ def _obstacle(then: History, inputs: JobInputs, refused: list[_Change]) -> str |
         return f"the config.json of {model} has changed{earlier}"
     if then.weights is not None and then.weights != inputs.base.checksum:
         return f"the weights of {model} have changed{earlier}"
+    if inputs.adapter and then.adapter != inputs.adapter.checksum:
+        return f"the weights of the adapter {inputs.adapter.name} have changed"
     if then.data != inputs.corpus.contents.fingerprint:
         return f"the data has changed: {inputs.job.data.path} and the model's tokenizer give other tokens{earlier}"
     return None

@@ -33,3 +33,15 @@ def kept_data_keys(job: JobConfig, output: OutputFolder) -> dict[str, Any]:
         return {}
     keys = (*LEGACY_DATA_DEFAULTS, "max_length")
     return {key: resolved[key] for key in keys if getattr(job.data, key) == given[key] != resolved[key]}
+
+
+def kept_choices(job: JobConfig, output: OutputFolder) -> dict[str, Any]:
+    """Returns the fields of `JobInputs` by which a run keeps the trainable weights and the sequences it began with."""
+    if (history := earlier_history(output)) is None:
+        return {}
+    given, resolved = history.given, history.resolved
+    choices: dict[str, Any] = {"is_resumed": True, "lora_tokens": history.lora_tokens}
+    choices["may_pack"] = resolved["data"]["packed"] == given["data"]["packed"]
+    if job.lora and given["lora"] and job.lora.target_parameters == given["lora"]["target_parameters"]:
+        choices["kept_lora"] = {"target_parameters": resolved["lora"]["target_parameters"]}
+    return choices
