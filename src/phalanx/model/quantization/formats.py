@@ -35,7 +35,7 @@ def quantize_blocks(kind: Kind, values: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the codes and the scales of `values`, which have shape [blocks, weights in a block]."""
     if kind in BITSANDBYTES_KINDS:
         values = values.float() if values.dtype == torch.float64 else values
-        codes, state = bitsandbytes_functions().quantize_4bit(values, blocksize=values.shape[1], quant_type=kind)
+        codes, state = bitsandbytes_functions().quantize_4bit(_flat(values), blocksize=values.shape[1], quant_type=kind)
         return codes.view(len(values), -1), state.absmax
     values = values.float()
     largest = values.abs().amax(1).clamp_(min=2.0**-100)
@@ -56,10 +56,9 @@ def dequantize_blocks(kind: Kind, codes: Tensor, scales: Tensor, dtype: torch.dt
     if kind in BITSANDBYTES_KINDS:
         functions = bitsandbytes_functions()
         computed = torch.float32 if dtype == torch.float64 else dtype
-        state = functions.QuantState(
-            scales.reshape(-1), torch.Size((rows, blocks * block)), blocksize=block, quant_type=kind, dtype=computed
-        )
-        return functions.dequantize_4bit(codes.reshape(-1, 1), state).to(dtype)
+        shape = torch.Size((rows, blocks * block))
+        state = functions.QuantState(_flat(scales), shape, blocksize=block, quant_type=kind, dtype=computed)
+        return functions.dequantize_4bit(_flat(codes)[:, None], state).to(dtype)
     values = torch.empty(rows * blocks, block, dtype=dtype, device=codes.device)
     step = _DECODED_AT_ONCE // block
     runs = values.split(step), codes.reshape(-1, width).split(step), scales.reshape(-1, 1).split(step)
@@ -84,7 +83,12 @@ def quantize_scales(scales: Tensor) -> dict[str, Tensor]:
 def dequantize_scales(scales: Tensor, group_scales: Tensor, table: Tensor, offset: Tensor) -> Tensor:
     functions = bitsandbytes_functions()
     state = functions.QuantState(group_scales, code=table, blocksize=SCALES_IN_A_GROUP, dtype=torch.float32)
-    return functions.dequantize_blockwise(scales.reshape(-1), state).add_(offset).view(scales.shape)
+    return functions.dequantize_blockwise(_flat(scales), state).add_(offset).view(scales.shape)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """bitsandbytes' kernels ignore strides."""
+    return tensor.contiguous().view(-1)
 
 
 @cache
