@@ -284,7 +284,7 @@ class Engine:
         # After an error the other ranks may be anywhere, so waiting for them could hide it.
         self._close(together=error_class is None or self._mesh.host.size == 1, exiting=error_class is SystemExit)
 
-    def _close(self, *, together: bool, exiting: bool = False) -> None:
+    def _close(self, *, together: bool, exiting: bool = False, gathers: bool | None = None) -> None:
         if self._parts is None:
             return
         parts, self._last_steps, self._parts, gather = self._parts, self.steps, None, False
@@ -297,7 +297,8 @@ class Engine:
                     if self._mesh.sync.is_raised("drew"):
                         advance_global_rng()
                     in_parts = self.config.zero.stage == 3 or self._mesh.working > self.data_size
-                    gather = not (parts.zero.registry.from_meta and in_parts)  # it may not fit
+                    may_not_fit = parts.zero.registry.from_meta and in_parts
+                    gather = not may_not_fit if gathers is None else gathers
                     share_stage_buffers(parts.pipeline_runtime, self._mesh, parts.zero.registry)
                     are_in_step = True
                 parts.saver.finish()

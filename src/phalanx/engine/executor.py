@@ -134,6 +134,14 @@ class Executor:
             yield
             self.has_drawn |= before is not None and before != generator_states(mesh.device)
 
+    @contextmanager
+    def separate_forward_pass(self) -> Iterator[None]:
+        """A `forward_pass` whose collectives end with it, so that the ranks may synchronize before its backward."""
+        with self.forward_pass():
+            self._collectives.begin_pass(EVAL)
+            yield
+            self._collectives.end_pass()
+
     def require_same_inputs(self, inputs: Any) -> None:
         """Checks that the ranks of a tensor group pass the same inputs in a manual loop."""
         group = self._mesh.tensor_host

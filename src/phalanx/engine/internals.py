@@ -1,6 +1,6 @@
-"""The internal interface of an open engine, for the fine-tuning job and the compatibility layers. It is not public."""
+"""The internal interface of an open engine, for the layers above it. It is not public."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,18 @@ from torch import Tensor, nn
 from phalanx.checkpoint.hf.origin import Origin
 from phalanx.checkpoint.loading import Checkpoint, newest_whole
 from phalanx.distributed import all_or_none
+from phalanx.distributed.synchronizer import Synchronizer
 from phalanx.engine.engine import Engine
+from phalanx.model.batch import place, place_inputs
+from phalanx.model.patching import restore_wrappers
+from phalanx.model.precision import DTYPES
 from phalanx.parallel.tensor import VocabShard
 from phalanx.record import recorder
 
 
 class EngineInternals:
     def __init__(self, engine: Engine) -> None:
-        self._parts, self._timeout = engine._open_parts(), engine.config.timeout
+        self._engine, self._parts, self._timeout = engine, engine._open_parts(), engine.config.timeout
 
     # The model
 
@@ -52,6 +56,53 @@ class EngineInternals:
         with recorder.call(call, self._timeout):
             self._parts.new_parameters.admit()
             return self._parts.state.read_on_main(call, frozen=frozen)
+
+    @property
+    def holds_whole_weights(self) -> bool:
+        """Whether each rank's parameters have their values, so that `state_dict` works."""
+        config = self._engine.config
+        return config.zero.stage < 3 and config.tensor.size == config.pipeline.size == 1 and config.quantize == "none"
+
+    def close(self, restored: Collection[nn.Parameter] | None = None) -> dict[nn.Parameter, Tensor]:
+        """Closes the engine. Collective.
+
+        The model gets its weights back, even if it came on the meta device. With `restored`, it gets none, and the
+        values of these parameters are returned.
+        """
+        values = {}
+        if restored is not None:
+            self._parts.state.begin_reading("engine.close()")
+            zero = self._parts.zero
+            values = {p: zero.whole(p, dtype) for p, (_, dtype) in zero.registry.origins.items() if p in restored}
+        with recorder.call("engine.close()", self._timeout):
+            self._engine._close(together=True, gathers=restored is None)
+        return values
+
+    # Another library's loop
+
+    def share_barrier(self, sync: Synchronizer) -> None:
+        """Lets a rank that waits in `sync`, or in another engine that shares it, serve this one. Collective."""
+        self._parts.mesh.sync.join(sync)
+
+    def begin_step(self) -> None:
+        """Follows what callbacks have done to the model since the last step. Collective."""
+        restore_wrappers()
+        self._parts.new_parameters.admit()
+
+    def run_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model's `forward` as `engine(...)` would. The ranks may synchronize before `engine.backward`."""
+        parts, device = self._parts, self._engine.device
+        with recorder.call("the model's forward pass", self._timeout):
+            parts.executor.require_same_inputs((args, kwargs))
+            dtype = DTYPES[self._engine.precision]
+            args, kwargs = place(args, device, dtype), place_inputs(kwargs, device, dtype)
+            parts.wrappers.mixed_types.notice((args, kwargs))
+            with parts.executor.separate_forward_pass():
+                return forward(*args, **kwargs)
+
+    def stop_watching_signals(self) -> None:
+        """Lets a stop signal end the process again, once nothing reads `engine.should_stop` any more."""
+        self._engine._stop.watched = False
 
     # Steps
 

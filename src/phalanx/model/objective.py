@@ -180,12 +180,9 @@ class Objective:
 
         A router's loss is defined on a micro-batch, and is weighted like it. A fused cross-entropy shows no count.
         """
-        router_losses = [
-            value for name, value in output.items() if name.endswith(_ROUTER_LOSSES) and isinstance(value, Tensor)
-        ]
-        for value in router_losses:
-            if value.numel() == 1:
-                trace.declare(value, [Addend(Kind.FIXED, value.reshape(()).float())])
+        of_routers = router_losses(output)
+        for value in of_routers:
+            trace.declare(value, [Addend(Kind.FIXED, value.reshape(()).float())])
         loss = output.get("loss")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             return
@@ -193,7 +190,7 @@ class Objective:
         unknown = [
             each for each in addends if each.kind is Kind.UNKNOWN and (self._is_language_model() or not each.problem)
         ]
-        if router_losses or unknown or all(each.kind is Kind.FIXED for each in addends):
+        if of_routers or unknown or all(each.kind is Kind.FIXED for each in addends):
             count = trace.class_counts[0] if trace.class_counts else self._predicted_tokens(batch.inputs)
             if count is not None:
                 trace.declare(loss, [Addend(Kind.MEAN, loss.reshape(()).float(), "model", count, follows_data=True)])
@@ -243,6 +240,12 @@ class Objective:
         if is_hugging_face(model, "GenerationMixin") and not model.config.is_encoder_decoder:
             labels = labels[..., 1:]  # a decoder-only model does not predict its first token
         return (labels != -100).sum()
+
+
+def router_losses(output: Mapping[str, Any]) -> list[Tensor]:
+    """Returns the auxiliary losses in a transformers output."""
+    named = (value for name, value in output.items() if name.endswith(_ROUTER_LOSSES))
+    return [value for value in named if isinstance(value, Tensor) and value.numel() == 1]
 
 
 def _own_loss(output: Any) -> Any:

@@ -19,6 +19,7 @@ SERVERS = "PHALANX_SERVERS"  # how many parameter servers a launcher has started
 WORKER_ENDED = "phalanx/worker ended"  # a key that it sets in their store
 LINK, REPEATS = "records", "repeats"  # in the launcher's folder: the attempt's, and that a restart would not help
 ALARM, DIAGNOSIS = "alarm", "diagnosis.txt"  # in an attempt's
+TRAINER_FOLDER = "_phalanx"  # the run folder in a trainer's output_dir; uploads to the Hub leave such names out
 KEPT = 10
 _IDLE_SECONDS = 120  # a running job writes far more often
 _TIME = "%Y%m%d-%H%M%S-%f"
@@ -75,11 +76,17 @@ def prune(records: Path) -> None:
                 shutil.rmtree(folder)
 
 
+def run_folder_in(path: Path) -> Path:
+    """Returns the run folder that a trainer keeps in its output folder, or else `path` itself."""
+    return path / TRAINER_FOLDER if (path / TRAINER_FOLDER).is_dir() else path
+
+
 def find_records(path: Path) -> Path | None:
     """Returns the folder of the attempt that `path` is in, or of the last to end among those that it holds."""
     if path.is_file():
         with path.open("rb") as file:
             return path.parent if file.read(len(MAGIC)) == MAGIC or path.suffix == ".record" else None
+    path = run_folder_in(path)
     inside, below = (sorted(attempts_in(each), key=_last_heard_of)[::-1] for each in (path, path / "records"))
     for folder in (path, *inside, *below):
         if any(folder.glob("rank-*.record")) or any(folder.glob("launcher-*.json")):

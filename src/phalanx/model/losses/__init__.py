@@ -1,6 +1,6 @@
 """Finds out how the loss of a whole batch follows from the losses of its micro-batches."""
 
-from phalanx.model.losses.addends import Addend, Kind
+from phalanx.model.losses.addends import Addend, Addends, Kind
 from phalanx.model.losses.interpretation import Interpretation, guess
 from phalanx.model.losses.probe import ProbeRun, Samples
 from phalanx.model.losses.prober import LossProber
@@ -9,6 +9,7 @@ from phalanx.model.losses.weighting import GlobalBatch, Term, scalar, weigh
 
 __all__ = [
     "Addend",
+    "Addends",
     "GlobalBatch",
     "Interpretation",
     "Kind",
