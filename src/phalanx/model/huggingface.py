@@ -18,7 +18,12 @@ def base_of(model: Any) -> Any:
 
 
 def inside_token_wrapper(layer: Any) -> Any:
-    """Returns the layer inside peft's wrapper for trainable tokens, which differs from it only in its `weight`."""
+    """Returns the layer that one of peft's wrappers stands for: its trained copy, or the original.
+
+    A wrapper for trainable tokens differs from the original only in its `weight`.
+    """
+    if is_hugging_face(layer, "ModulesToSaveWrapper"):
+        return layer.modules_to_save[layer.active_adapters[0]]
     return layer.original_module if is_hugging_face(layer, "TrainableTokensWrapper") else layer
 
 
