@@ -19,6 +19,7 @@ def install():
     if not (gpus := visible_gpus()):
         return
     from simulated_cuda import (
+        bitsandbytes_kernels,
         convolution,
         ddp,
         distributed,
@@ -41,5 +42,6 @@ def install():
     rms_norm.install()
     convolution.install()
     triton_kernels.install()
+    bitsandbytes_kernels.install()
     if "COVERAGE_RUN" in os.environ:  # coverage.py cannot follow backward into autograd's own threads.
         sys.modules["torch"].autograd.set_multithreading_enabled(False)

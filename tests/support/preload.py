@@ -21,6 +21,8 @@ LEFT_OUT = ("__main__", "cuda_kernel", "cuda_kernels")
 def import_everything():
     for name in LIBRARIES:
         importlib.import_module(name)
+    with contextlib.suppress(ImportError):
+        importlib.import_module("bitsandbytes")
     for module in pkgutil.walk_packages(importlib.import_module("phalanx").__path__, "phalanx."):
         if module.name.rpartition(".")[2] not in LEFT_OUT:
             importlib.import_module(module.name)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from phalanx.checkpoint import Saver, open_weights
+from phalanx.checkpoint.hf.four_bit_layers import FourBitLayers
 from phalanx.config import Config, as_config
 from phalanx.data.loader import Loader, Loaders
 from phalanx.data.uneven_batches import pad_uneven_batches
@@ -85,16 +86,17 @@ class Engine:
         init: Callable[[nn.Module], object] | None = None,
     ) -> None:
         self.model, self.config = model, (config := as_config(config))
-        plan = plan_engine(model, config, optimizer, scheduler, weights, init)  # tensor splits, stages, recomputation
         with ExitStack() as undo:
+            four_bit = FourBitLayers(model, undo)
+            plan = plan_engine(model, config, optimizer, scheduler, weights, init)  # splits, stages, recomputation
             self._mesh = mesh = connect(plan, undo)
             self._collectives = collectives = CollectiveScheduler(mesh)
             self._norms = norms = BatchNorms(model, mesh, collectives, synchronize=config.sync_batch_norm)
 
             # Shards
             self._tensor = tensor = TensorParallelModel(plan.tensor, mesh)
-            zero, stores = shard(plan, mesh, collectives, norms, tensor, undo)
             files = None if weights is None else open_weights(model, weights, mesh)
+            zero, stores = shard(plan, mesh, collectives, norms, tensor, undo, files=files, four_bit=four_bit)
             initialize_weights(zero, mesh, files, init)
 
             # Nothing is refused below this line, so a refusal leaves the model as it was.
