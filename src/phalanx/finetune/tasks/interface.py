@@ -34,6 +34,7 @@ class LossOptions:
     fuse: bool = False  # allows our kernels
     on_gpu: bool = False
     sparse_embedding_grads: bool = False
+    share_prompts: bool = False  # allows work that several documents have in common to be done once
 
 
 class ProbeResults(NamedTuple):
@@ -42,6 +43,7 @@ class ProbeResults(NamedTuple):
     transform: LogitTransform | None  # None if the head cannot be chunked
     packed: bool
     with_positions: bool  # whether sequences that are not packed get position ids too
+    shares_prompts: bool = False
 
 
 class TaskLoss(Protocol):

@@ -7,10 +7,12 @@ labelled positions, with zeros as padding. `reference` has that shape too, or `d
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from phalanx.finetune.data.packing import Collated, PackedSequence, collate
+from phalanx.finetune.tasks.dpo.sharing import OFFSETS
 from phalanx.finetune.tasks.scores import ScoreTable, digest_of
 
 
@@ -28,6 +30,7 @@ def collate_pairs(
         inputs, target = collate([[document] for document in documents], packed, round_within)
         inputs["input_ids"] = inputs["input_ids"].unflatten(0, (len(sequences), 2))
         target = {name: value.unflatten(0, (len(sequences), 2)) for name, value in target.items()}
+    inputs[OFFSETS] = _copy_offsets(sequences, inputs["input_ids"].shape)
 
     counts = torch.tensor([len(some) for some in by_sequence], dtype=torch.long)
     is_document = torch.arange(max(map(len, by_sequence), default=0)) < counts[:, None]
@@ -41,6 +44,23 @@ def collate_pairs(
     else:
         target["reference"] = padded(scores.look_up(documents), torch.float64)
     return inputs, target
+
+
+def _copy_offsets(sequences: Sequence[PackedSequence], shape: torch.Size) -> Tensor:
+    """Points each rejected document's prompt at the chosen one's, and the padding at the sequence's first token."""
+    offsets = torch.arange(shape[1:].numel()).repeat(len(sequences), 1)
+    for row, sequence in zip(offsets, sequences, strict=True):
+        start = 0
+        for chosen, rejected in (pair.documents for pair in sequence):
+            distance = len(chosen) if len(shape) == 2 else shape[-1]
+            common = min(len(chosen), len(rejected))
+            shared = int(np.append(chosen.ids[:common] != rejected.ids[:common], True).argmax())
+            row[start : start + len(chosen)] = 0
+            start += distance
+            row[start : start + len(rejected)] = 0
+            row[start : start + shared] = distance
+            start += len(rejected)
+    return offsets.view(shape)
 
 
 def meta_pairs(batch_size: int, length: int, *, packed: bool) -> Collated:

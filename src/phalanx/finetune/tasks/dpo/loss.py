@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from phalanx.finetune.tasks.dpo.head import Pairs, pair_head_loss
+from phalanx.finetune.tasks.dpo.sharing import OFFSETS, share_prompts
 from phalanx.finetune.tasks.head import head_inputs
 from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss, labelled_positions
@@ -30,8 +32,10 @@ class DPOLoss(CausalLMLoss):
     @contextmanager
     def installed(self) -> Iterator[None]:
         with super().installed(), ExitStack() as undo:
-            wrap_method(self._model, "forward", _flatten_pairs, undo, Order.ENTRY)
             _disable_dropout(self._model, undo)
+            has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in self._model.modules())
+            shares = self._options.share_prompts and not has_dropout and share_prompts(self._model, undo)
+            wrap_method(self._model, "forward", partial(_unpack_inputs, shares), undo, Order.ENTRY)
             yield
 
     def __call__(self, output: Any, target: Mapping[str, Tensor]) -> Loss:
@@ -78,8 +82,10 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.cpu() if copy is None else copy
 
 
-def _flatten_pairs(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _unpack_inputs(shares_prompts: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Gives each document of a batch that is not packed a sequence of its own."""
+    if not shares_prompts:
+        kwargs.pop(OFFSETS, None)
     if (ids := kwargs.get("input_ids")) is not None and ids.dim() == 3:
         kwargs["input_ids"] = ids.flatten(0, 1)
     return forward(*args, **kwargs)

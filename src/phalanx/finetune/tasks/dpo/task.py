@@ -12,7 +12,8 @@ from phalanx.finetune.tasks.dpo.config import DPOConfig
 from phalanx.finetune.tasks.dpo.loss import DPOLoss
 from phalanx.finetune.tasks.dpo.pairs import PairReader
 from phalanx.finetune.tasks.dpo.reference import PlainDPOLoss
-from phalanx.finetune.tasks.interface import LossOptions
+from phalanx.finetune.tasks.dpo.sharing import can_share_prompts
+from phalanx.finetune.tasks.interface import LossOptions, ProbeResults, ReadFp32
 from phalanx.finetune.tasks.scores import ScoreTable
 from phalanx.finetune.tasks.sft.task import SFTTask
 
@@ -46,6 +47,10 @@ class DPOTask(SFTTask):
 
     def build_reference_loss(self, model: Any) -> Any:
         return PlainDPOLoss(model, self._scores, self.config.beta)
+
+    def probe(self, model: Any, length: int, read_fp32: ReadFp32, *, pack: bool, on_gpu: bool) -> ProbeResults:
+        found = super().probe(model, length // self.documents, read_fp32, pack=pack, on_gpu=on_gpu)
+        return found._replace(shares_prompts=can_share_prompts(model, length // self.documents, read_fp32))
 
     def find_concern(self, metrics: Mapping[str, Any]) -> str | None:
         """The loss sees only the margin, so it also falls if the model unlearns both answers."""
