@@ -50,7 +50,7 @@ def test_the_files_are_safetensors_and_json(saved, tmp_path):
     assert names(tmp_path) == ["000001-step-1", "000002-step-2"]
     newest = tmp_path / "000002-step-2"
     assert names(newest) == ["index.json", "rank-00000.safetensors"]
-    assert json.loads((newest / "index.json").read_text())["format"] == 1
+    assert json.loads((newest / "index.json").read_text())["format"] == 2
     tensors = load_file(newest / "rank-00000.safetensors")
     assert_same_bits({name: tensors[f"weights/{name}"] for name in saved.model.state_dict()}, saved.full_state_dict())
 
@@ -142,9 +142,9 @@ def test_a_folder_of_damaged_checkpoints_never_starts_anew(saved, tmp_path):
 def test_a_newer_format_is_refused_and_never_pruned(saved, tmp_path):
     from phalanx.checkpoint import catalog
 
-    with mock.patch.object(catalog, "FORMAT", 2):
+    with mock.patch.object(catalog, "FORMAT", 3):
         saved.save(tmp_path)
-    with pytest.raises(phalanx.UsageError, match="has format 2, and this Phalanx reads up to 1"):
+    with pytest.raises(phalanx.UsageError, match="has format 3, and this Phalanx reads up to 2"):
         saved.load(tmp_path)
     (tmp_path / "notes.txt").touch()
     saved.save(tmp_path, keep=1)

@@ -17,7 +17,7 @@ from typing import Any
 from phalanx.checkpoint.safetensors_writer import sync, write_file
 from phalanx.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 INDEX = "index.json"
 
 _NAME = re.compile(r"(\d+)-step-(\d+)")

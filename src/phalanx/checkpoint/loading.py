@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from operator import add
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from phalanx.checkpoint.catalog import INDEX, DamageError, checkpoints_in, is_checkpoint_name, rank_file, read_index
 from phalanx.checkpoint.hf.weight_files import metadata_in, safetensors_in
-from phalanx.checkpoint.lazy import LazyTensor
+from phalanx.checkpoint.lazy import LazyTensor, Slices
 from phalanx.checkpoint.safetensors_writer import size_and_checksum
 from phalanx.checkpoint.tree import decode
 from phalanx.distributed import LocalWork, run_or_raise
@@ -36,12 +36,18 @@ class Checkpoint:
     def __init__(self, path: Path, rank: int) -> None:
         self.path, self.index, self._rank = path, read_index(path), rank
         self.ranks = len(self.index["files"])
+        self.from_base: dict[str, Callable[[Slices], Tensor]] = {}  # by key: how to read weights that it leaves out
         self._tensors: dict[int, dict[str, LazyTensor]] = {}
         self._regions: dict[int, dict[str, list[Any]]] = {}  # by rank and key: a shard's place
 
     def shared(self, name: str) -> Any:
         """Reads a value of the whole job."""
         return decode(self.index["state"][name], lambda key: self._file(0)[key].read(()))
+
+    @property
+    def base(self) -> dict[str, Any]:
+        """What identifies the weights that it leaves out. Format 1 leaves out none."""
+        return {"fingerprints": {}, "quantized": {}, "source": None} | self.index.get("base", {})
 
     def own(self, rank: int) -> dict[str, Any]:
         """Reads the values of one rank."""
@@ -50,6 +56,8 @@ class Checkpoint:
 
     def read(self, key: str, shape: Sequence[int], region: Sequence[slice], dtype: torch.dtype) -> Tensor:
         """Reads a slice of the tensor of this `shape`. At an unchanged layout it opens no other rank's file."""
+        if key in self.from_base:
+            return self.from_base[key](tuple(region)).to(dtype)
         from torch.distributed.checkpoint import ChunkStorageMetadata as Chunk
         from torch.distributed.checkpoint.metadata import TensorProperties, TensorStorageMetadata
         from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
@@ -96,7 +104,7 @@ def newest_whole(folder: Path, step: int | None, mesh: Mesh, damaged: set[Path])
     faults: list[str] = []
     for name in run_or_raise(mesh.host, CALL, _candidates(folder, step) if mesh.rank == 0 else None)[0]:
         path = folder / name
-        by_rank = run_or_raise(mesh.host, CALL, _find_damage(path, mesh.rank, mesh.host.size))
+        by_rank = run_or_raise(mesh.host, CALL, find_damage(path, mesh.rank, mesh.host.size))
         if not (fault := next(filter(None, by_rank), None)):
             if faults:
                 mesh.warn(f"{'; '.join(faults)}; loading {path} instead")
@@ -126,7 +134,8 @@ def _candidates(folder: Path, step: int | None) -> LocalWork:
     return names
 
 
-def _find_damage(path: Path, rank: int, size: int) -> LocalWork:
+def find_damage(path: Path, rank: int = 0, size: int = 1) -> LocalWork:
+    """Checks this rank's share of the files, and returns what is wrong with them, if anything."""
     if rank and not path.exists():
         raise ClusterError(f"it does not see {path}, which rank 0 does; all ranks must share that folder")
     try:

@@ -118,6 +118,9 @@ class Saver:
             run_or_raise(self._host, CALL, file.await_disk())
             file.detach()
 
+    def is_writing(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
     def has_failed(self) -> bool:
         return self._failure is not None
 

@@ -2,7 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from phalanx.checkpoint import rng_state, shards
 from phalanx.checkpoint.catalog import open_draft, prune
+from phalanx.checkpoint.hf.locate import Source
 from phalanx.checkpoint.loading import Checkpoint, newest_whole
 from phalanx.checkpoint.safetensors_writer import file_bytes
 from phalanx.checkpoint.saving import RankFile, Saver
@@ -18,7 +20,9 @@ from phalanx.checkpoint.tree import encode
 from phalanx.data.loader import Loaders
 from phalanx.distributed import LocalWork, run_or_raise
 from phalanx.distributed.consistency import first_different
+from phalanx.distributed.layout import Shard
 from phalanx.distributed.mesh import Mesh
+from phalanx.engine.base_weights import BaseWeights
 from phalanx.engine.executor import Executor
 from phalanx.errors import UsageError
 from phalanx.optim.groups import Optimizers
@@ -41,12 +45,14 @@ class Checkpointer:
         loaders: Loaders,
         saver: Saver,
         pipeline_runtime: PipelineRuntime | None,
+        weights: Source | None = None,
     ) -> None:
+        self.base = BaseWeights(mesh, zero, weights)
         self._pipeline_runtime = pipeline_runtime
         self._mesh, self._collectives, self._zero, self._stores = mesh, collectives, zero, stores
         self._optimizers, self._executor, self._loaders, self._saver = optimizers, executor, loaders, saver
 
-    def save(self, folder: Path, extra: Any, keep: int | None, *, wait: bool) -> None:
+    def save(self, folder: Path, extra: Any, keep: int | None, *, wait: bool, include_frozen: bool = False) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise UsageError(f"keep should be None or a number of checkpoints from 1, not {keep!r}")
         mesh, zero, call = self._mesh, self._zero, "engine.save()"
@@ -62,17 +68,19 @@ class Checkpointer:
                     "extra": encode(extra, "extra", kept),
                     "engine": encode(self._executor.state(), "", kept),
                 }
-            return [_digest(self._buffers()), index["step"], bool(wait)]
+            return [_digest(self._buffers()), index["step"], bool(wait), bool(include_frozen)]
 
         if self._pipeline_runtime:
             self._mesh.sync.synchronize(call)
             share_stage_buffers(self._pipeline_runtime, mesh, zero.registry)
-        digests, steps, waits = zip(*self._mesh.sync.synchronize_after(call, report), strict=True)
+        digests, steps, waits, includes = zip(*self._mesh.sync.synchronize_after(call, report), strict=True)
         self._saver.finish()
         zero.require_no_partial_write()
         if odd := first_different(steps):
             raise UsageError(f"an error left rank 0 after step {steps[0]} and rank {odd} after step {steps[odd]}")
         zero.prepare_read()
+        index["base"] = self.base.unchanged(call, include_frozen=any(includes))
+        held = [shard for shard in zero.shards if shard.placement.names[0] not in index["base"]["fingerprints"]]
         self._stores.settle()
         described = merge_across_stages(
             self._pipeline_runtime, mesh, shards.describe(zero.shards), "description of the parameters"
@@ -90,7 +98,7 @@ class Checkpointer:
             ):
                 own["buffers"] = self._buffers()
             own = {name: encode(value, name, tensors) for name, value in own.items()}
-            regions = shards.owned_shards(zero.shards, zero.exposed_shards(), zero.swapped_shards())
+            regions = shards.owned_shards(held, zero.exposed_shards(), zero.swapped_shards())
             files.append(RankFile(list(regions), tensors, own))
             yield
 
@@ -111,7 +119,15 @@ class Checkpointer:
         job = prune(folder, keep, self._saver.damaged, rollback_steps) if mesh.rank == 0 else None
         return run_or_raise(mesh.host, call, job)[0]
 
-    def load(self, folder: Path, step: int | None, *, missing_ok: bool) -> Any:
+    def load(
+        self,
+        folder: Path,
+        step: int | None,
+        *,
+        missing_ok: bool,
+        watching: Callable[[Sequence[Shard]], AbstractContextManager[object]] = nullcontext,
+    ) -> Any:
+        """`watching` surrounds the writing of the shards whose values the checkpoint holds."""
         mesh, call = self._mesh, "engine.load()"
         streams = self._mesh.sync.synchronize(call, _digest(torch.get_rng_state()))
         self._saver.finish()
@@ -122,14 +138,24 @@ class Checkpointer:
         checkpoint = Checkpoint(path, mesh.rank)
         parameters, first = checkpoint.shared("parameters"), checkpoint.own(0)
         optimizers = checkpoint.shared("optimizers") if self._optimizers.all else None
+        self._zero.prepare_read()
         try:
+            from_base = self.base.to_read(checkpoint.base, call)
             self._check(parameters, first["buffers"], optimizers)
         except UsageError as error:
             raise UsageError(f"{path} is of another run: {error}") from None
-        self._zero.prepare_write()
-        members = self._optimizers.members
-        run_or_raise(mesh.host, call, shards.restore(self._zero.shards, checkpoint, parameters, self._stores, members))
-        self._zero.finish_write()
+        checkpoint.from_base = {f"weights/{name}": read for name, read in from_base.items()}
+        as_they_are, written = checkpoint.base["fingerprints"].keys() - from_base.keys(), []
+        for shard in self._zero.shards:
+            if shard.placement.names[0] in as_they_are:
+                shard.state = {}  # it had not trained by then
+            else:
+                written.append(shard)
+        with watching(written):
+            self._zero.prepare_write()
+            members = self._optimizers.members
+            run_or_raise(mesh.host, call, shards.restore(written, checkpoint, parameters, self._stores, members))
+            self._zero.finish_write()
         if optimizers:
             self._optimizers.restore(optimizers)
         self._executor.restore(checkpoint.shared("engine"))
@@ -164,7 +190,9 @@ class Checkpointer:
 
     def _check(self, parameters: Mapping[str, Any], buffers: Mapping[str, Any], optimizers: Any) -> None:
         saved = {name: entry["shape"] for name, entry in parameters.items()}
-        ours = {names[0]: tuple(self._zero.registry.shapes[parameter]) for parameter, names in self._zero.names.items()}
+        ours = {
+            name: tuple(self._zero.registry.shapes[parameter]) for name, parameter in self.base.parameters().items()
+        }
         model = self._zero.registry.model
         shards.require_same_shapes(saved | _shapes(buffers, model), ours | _shapes(self._buffers(), model))
         if optimizers:
