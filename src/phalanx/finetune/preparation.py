@@ -143,7 +143,7 @@ def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
         init=base._init_weights,
     )
     pack, longest = job.data.packed and inputs.may_pack, inputs.corpus.contents.longest
-    probes = probe_model(task, base, engine, group, length=length, pack=pack, longest=longest)
+    probes = probe_model(task, base, engine, group, length=task.documents * length, pack=pack, longest=longest)
     loss_fn: TaskLoss = task.build_loss(model, _loss_options(engine, base, probes))
     resolved = {"format": inputs.corpus.contents.format, "max_length": length, "packed": probes.packed}
     data = job.data.model_copy(update=inputs.kept | resolved)
@@ -244,4 +244,5 @@ def _loss_options(engine: Engine, base: Any, probes: ProbeResults) -> LossOption
         fuse=config.fuse_layers,
         on_gpu=on_gpu,
         sparse_embedding_grads=config.fuse_layers and not (on_gpu or is_pipelined),
+        share_prompts=probes.shares_prompts and not (config.compile or config.tensor.sequence_parallel),
     )
