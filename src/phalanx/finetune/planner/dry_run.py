@@ -64,7 +64,8 @@ def _dry_run(
 ) -> list[SectionCost]:
     meter = Meter(device, packed=meta_model.job.data.packed)
     blocks, kernels = meta_model.blocks, Kernels(device, meter)
-    tracker, group = _SectionTracker(meter), _FakeTensorGroup(tensor.size, length, device, meter)
+    width = length * (meta_model.source.task.documents if meta_model.job.data.packed else 1)
+    tracker, group = _SectionTracker(meter), _FakeTensorGroup(tensor.size, width, device, meter)
     group.tracker, model, base = tracker, meta_model.model, meta_model.base
     first_of_kind: dict[Any, nn.Module] = {}
     representatives = {block: first_of_kind.setdefault(meta_model.kinds[block], block) for block in blocks[1:-1]}

@@ -39,7 +39,8 @@ def heading(meta_model: MetaModel, cluster: Cluster) -> str:
         nodes += f" with {in_units(cluster.host_memory)}"
     return (
         f"{job.model}: {weights:,} weights{trainable}; "
-        f"{job.batch_size} sequences of {meta_model.length} tokens a step, in {meta_model.precision}\n"
+        f"{job.batch_size} sequences of {meta_model.source.task.documents * meta_model.length} tokens a step, "
+        f"in {meta_model.precision}\n"
         f"{cluster.ranks} x {in_units(cluster.memory)} ({in_units(cluster.usable)} usable){nodes}, "
         f"at the speeds of {device.name}"
     )
