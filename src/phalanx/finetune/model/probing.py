@@ -36,10 +36,10 @@ def probe_model(
             if isolation:
                 isolate_documents(model, isolation, undo)
             found = task.probe(model, length, read_fp32, pack=bool(isolation), on_gpu=engine.device.type == "cuda")
-            return [found.transform and astuple(found.transform), found.packed, found.with_positions, isolation]
+            return [found.transform and astuple(found.transform), isolation, *found[1:]]
 
     results = group.exchange(group.run_on_all("probing the model", probe), "the probes' results")
-    transform, packed, positions, isolation = results[0]
+    transform, isolation, packed, *others = results[0]
     if packed:
         isolate_documents(model, Isolation(*isolation), ExitStack())  # the model ends with the job
     name = type(model).__name__
@@ -47,7 +47,7 @@ def probe_model(
         group.log(f"warning: the head of {name} cannot be chunked, so each step holds all its logits")
     if packed != pack:
         group.log(f"warning: {name} does not isolate packed documents, so each gets a sequence of its own")
-    return ProbeResults(LogitTransform(*transform) if transform else None, packed, positions)
+    return ProbeResults(LogitTransform(*transform) if transform else None, packed, *others)
 
 
 @contextmanager
