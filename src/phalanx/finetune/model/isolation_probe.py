@@ -23,6 +23,7 @@ from phalanx.model.packing import (
     TokenMixers,
     find_mixers,
     isolate_documents,
+    may_be_padded,
     run_by_document,
     run_varlen,
     takes_position_ids,
@@ -33,6 +34,7 @@ from phalanx.runtime.torch_private import tree_leaves
 
 _SHORT = 7  # the tokens that are compared at a document's end. Layers pool keys in groups of a power of two.
 _FILLER = 509  # the length of the documents that only take up room
+_WORDS = 61  # different tokens, from the middle of the vocabulary. As in real text, they repeat.
 Outputs = list[Tensor]  # for each watched layer, [tokens, features]
 
 
@@ -65,12 +67,14 @@ def _candidates(model: Any, mixers: TokenMixers, varlen_classes: set[type], in_b
     names = {module: name for name, module in model.named_modules()}
     varlen = [names[layer] for layer in mixers.stateful if type(layer) in varlen_classes]
     padded = [names[layer] for layer in mixers.stateful if type(layer) not in varlen_classes]
-    attention, rotary = [names[layer] for layer in mixers.attention], [names[layer] for layer in mixers.rotary]
+    rotary = [names[layer] for layer in mixers.rotary]
     yield Isolation(varlen, padded, [])
     if rotary:
         yield Isolation(varlen, padded, rotary)
-    if attention and in_blocks:
-        yield Isolation(varlen, padded + attention, rotary)
+    if mixers.attention and in_blocks:
+        paddable = [names[layer] for layer in mixers.attention if may_be_padded(layer)]
+        others = [names[layer] for layer in mixers.attention if not may_be_padded(layer)]
+        yield Isolation(varlen, padded + paddable, rotary + others)
 
 
 class _SeenEnough(BaseException):
@@ -126,7 +130,7 @@ class _Experiment:
         """Runs one sequence of these documents. Returns the outputs for the last few tokens before each of `ends`."""
         positions = torch.cat([torch.arange(size) for size in lengths])
         seeds = torch.tensor(lengths).repeat_interleave(torch.tensor(lengths))  # so the length decides the text
-        ids = (positions * 7 + seeds * 3) % (self._vocabulary // 2) + self._vocabulary // 4  # special ones lie outside
+        ids = (positions * 7 + seeds * 3) % min(_WORDS, self._vocabulary // 2) + self._vocabulary // 4
         inputs = {"input_ids": ids[None], **({"position_ids": positions[None]} if len(lengths) > 1 else {})}
         outputs: list[Outputs] = [[] for _ in ends]
 

@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 from phalanx.errors import ConfigError, first_line
-from phalanx.finetune.model import lora_targets
 from phalanx.finetune.model.adapter_files import open_adapter
 from phalanx.finetune.model.lora_config import LoraConfig
-from phalanx.finetune.model.lora_targets import adapter_settings, layer_advice
+from phalanx.finetune.model.lora_targets import adapter_settings, layer_advice, tokens_by_layer
 from phalanx.finetune.tasks.interface import Task
 from phalanx.model.huggingface import is_hugging_face
 from phalanx.model.patching import Order, wrap_method
@@ -50,9 +49,7 @@ def with_plain_adapter(
     else:
         config = peft.LoraConfig(**adapter_settings(model, lora))
     config.task_type, config.revision = task.peft_task_type, revision
-    config.trainable_token_indices = lora_targets.tokens_by_layer(
-        model, config, tokens, config.trainable_token_indices or {}
-    )
+    config.trainable_token_indices = tokens_by_layer(model, config, tokens, config.trainable_token_indices or {})
     named = [] if lora.adapter or isinstance(config.target_modules, str) else sorted(config.target_modules or ())
     advice = layer_advice(model)
     try:
@@ -95,30 +92,3 @@ def _with_separate_kernels(mixer: nn.Module, forward: Callable[..., Any], /, *ar
         return forward(*args, **kwargs)
     finally:
         mixer.training = is_training
-
-
-def routers(model: Any, lora: LoraConfig) -> list[str] | None:
-    """Returns the routers that `all-linear` would match although they return several tensors, as Llama 4's do."""
-    linear = [(name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    names = [name for name, module in linear if type(module).__name__.endswith("Router")]
-    return names if names and lora.targets == "all-linear" else None
-
-
-def tokens_by_layer(model: Any, lora: LoraConfig, tokens: Sequence[int]) -> dict[str, list[int]] | None:
-    """Returns peft's `trainable_token_indices`, for the embedding and the head unless LoRA targets that weight.
-
-    peft lets a tied head follow by itself.
-    """
-    names = {module: f".{name}" for name, module in model.named_modules()}
-    targets = tuple(f".{target}" for target in lora.targets) if isinstance(lora.targets, list) else ()
-    layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
-    taken = {layer.weight for layer in layers if names[layer].endswith(targets)}
-    by_layer = {}
-    for layer in layers:
-        if tokens and layer.weight not in taken:
-            taken.add(layer.weight)
-            # The last component is also the layer's name inside a model with a vision tower.
-            last = names[layer].rpartition(".")[2]
-            is_unique = sum(name.endswith(last) for name in names.values()) == 1
-            by_layer[last if is_unique else names[layer][1:]] = list(tokens)
-    return by_layer or None

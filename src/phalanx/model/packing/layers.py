@@ -12,10 +12,11 @@ from typing import Any
 from torch import nn
 
 from phalanx.model.blocks import find_blocks
-from phalanx.model.fusion.attention.transformers_models import computes_attention
+from phalanx.model.fusion.attention.transformers_models import names_used_by
 from phalanx.model.huggingface import is_hugging_face
 
 _CACHE_ARGUMENTS = frozenset({"cache", "cache_params", "past_key_values", "layer_past", "use_cache", "state"})
+_ATTENTION_CALLS = frozenset({"ALL_ATTENTION_FUNCTIONS", "softmax", "scaled_dot_product_attention"})
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ def find_mixers(model: Any) -> TokenMixers:
     return TokenMixers(blocks, attention, stateful, rotary)
 
 
+def may_be_padded(attention: nn.Module) -> bool:
+    """False if it keeps its best keys, as Doge's does: among equal scores, `topk` chooses by the length of the row."""
+    return "topk" not in names_used_by(type(attention))
+
+
 def _mixers_in(block: nn.Module) -> Iterator[nn.Module]:
     for child in block.children():
         is_block = is_hugging_face(child, "GradientCheckpointingLayer") or type(child).__name__.endswith("DecoderLayer")
@@ -53,9 +59,9 @@ def _is_plain_attention(mixer: nn.Module) -> bool:
     if any(isinstance(part, nn.Conv1d) for part in mixer.modules()):
         return False
     inner = [part for part in mixer.modules() if part is not mixer and _takes_cache(type(part))]
-    if computes_attention(type(mixer)):
+    if _ATTENTION_CALLS & names_used_by(type(mixer)):
         return not inner
-    return len(inner) == 1 and computes_attention(type(inner[0]))  # a wrapper around the attention, as in GPT-Neo
+    return len(inner) == 1 and _is_plain_attention(inner[0])  # a wrapper around the attention, as in GPT-Neo
 
 
 @cache

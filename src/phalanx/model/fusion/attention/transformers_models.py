@@ -53,10 +53,9 @@ def find_layers(model: nn.Module) -> dict[Any, OriginalAttention]:
 
 
 @cache
-def computes_attention(kind: type) -> bool:
-    """Whether a module's own code takes a softmax over its keys, itself or through transformers' interface."""
-    names = {_INTERFACE, "softmax", "scaled_dot_product_attention", "eager_attention_forward"}
-    return any(names.intersection(method.__code__.co_names) for method in _methods(kind))
+def names_used_by(kind: type) -> frozenset[str]:
+    """Returns the globals and attributes that the code of a module's class names."""
+    return frozenset(name for method in _methods(kind) for name in method.__code__.co_names)
 
 
 def _original_attention(layer: type, name: str) -> OriginalAttention | None:
