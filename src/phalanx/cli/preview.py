@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from phalanx.errors import DataError, escaped
+from phalanx.errors import DataError, counted, escaped
 from phalanx.finetune.config import JobConfig
 
 if TYPE_CHECKING:
     from phalanx.finetune.data.examples import ExampleReader, FittedSample
+    from phalanx.finetune.data.sources import Source
     from phalanx.finetune.data.tokens import Example
 
 SHOWN = 3  # and the first sample of each kind that gets a warning
@@ -34,24 +35,32 @@ def show_preview(job: JobConfig) -> None:
 
 def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
     """Yields each line of the preview, with whether it shows trained tokens."""
-    from phalanx.finetune.data.corpus import held_out
-    from phalanx.finetune.data.examples import counted
-    from phalanx.finetune.data.hub_data import load_hub_data, names_hub_data
-    from phalanx.finetune.data.rows import read_rows
+    from phalanx.finetune.data.hub_data import load_hub_data
+    from phalanx.finetune.data.sources import open_sources
+    from phalanx.finetune.data.template import use_own_template
     from phalanx.finetune.model.pretrained import open_source
     from phalanx.finetune.tasks.registry import task_for
 
     data, task = job.data, task_for(job)
-    source = open_source(job.model, may_download=True, task=task)
-    reader = task.build_reader(data, source.tokenizer, source.max_length(data.max_length or "longest"))
+    model = open_source(job.model, may_download=True, task=task)
+    use_own_template(model.tokenizer, data.chat_template)
+    length = model.max_length(data.max_length or "longest")
+    for number, source in enumerate(open_sources(data, partial(load_hub_data, may_download=True))):
+        if number:
+            yield "", False
+        yield from _lines_of_source(source, task.build_reader(source.data, model.tokenizer, length), job)
+
+
+def _lines_of_source(source: "Source", reader: "ExampleReader", job: JobConfig) -> Iterator[tuple[str, bool]]:
+    from phalanx.finetune.data.corpus import held_out
+
     samples = tokens = trained = 0
     totals: list[int] = []
     explained: set[str] = set()
 
     def fitted() -> Iterator["FittedSample"]:
-        for split in data.splits:
-            hub_data = load_hub_data(data, split, may_download=True) if names_hub_data(data.path) else None
-            yield from reader.fit(read_rows(data, split, hub_data))
+        for rows in source.splits:
+            yield from reader.fit(rows)
             reader.require_something()
             totals.append(reader.kept)
 
@@ -65,9 +74,17 @@ def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
             extent = f"in the first {counted(samples, 'sample')}; the preview reads no further"
             break
     else:
-        extent = f"{held_out(data, totals, job.seed).sum():,} for validation"
+        extent = (
+            _share(source) if job.data.sources else f"{held_out(job.data, totals, job.seed).sum():,} for validation"
+        )
     summary, *warnings = reader.remarks(extent)
     yield from ((line, False) for line in [summary, f"{counted(tokens, 'token')}, {trained:,} trained", *warnings])
+
+
+def _share(source: "Source") -> str:
+    if source.is_validation:
+        return "all for validation"
+    return f"for {source.share:.1%} of the mix's tokens" if source.share else "each trained once in an epoch"
 
 
 def _shown(sample: "FittedSample", reader: "ExampleReader") -> Iterator[tuple[str, bool]]:

@@ -78,6 +78,8 @@ class AnswerFinder:
         # Whatever follows the generation prompt is the model's to write, a reasoning block included.
         prompt = render(turns[:index], tools, generation_prompt=True) if index else None
         opening = prompt if prompt is not None and text.startswith(prompt) else None
+        if opening is None and turn.reasoning and prompt:  # they may differ in the spaces after a tag that opens it
+            opening = prompt.rstrip() if text.startswith(prompt.rstrip()) else None
         if opening is None or not turn.calls:
             before, *after = render(marked, tools).split(_MARKER)
             opening = before if opening is None and text.startswith(before) else opening

@@ -26,6 +26,7 @@ class Columns:
         self._also_read: set[str] = set()
         self.format = self._choose_format(wanted, formats)
         names = (*formats[self.format].required, *formats[self.format].optional)
+        names += tuple(name for name in formats[self.format].if_mapped if name in mapping)
         if idle := [ours for ours in mapping if ours not in names]:
             complaint = f"data.columns maps '{idle[0]}', but {self.format} data has only {', '.join(names)}"
             raise DataError(self.absent() or complaint)
@@ -43,7 +44,8 @@ class Columns:
             self._also_read.add("functions")
         for name in _UNSUPPORTED if self.format != "text" else ():
             if self._is_free(name) and cells.get(name) not in (None, "", "[]", []):
-                raise DataError(f"Phalanx trains on text alone, and does not support '{name}'")
+                takers = "; only task sft on a model with a vision tower takes images" if "image" in name else ""
+                raise DataError(f"this job trains on text alone, and does not support '{name}'{takers}")
         return {ours: cells.get(theirs) for ours, theirs in self._sources.items()}
 
     def free(self, cells: Mapping[str, Any]) -> dict[str, Any]:

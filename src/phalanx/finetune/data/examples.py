@@ -1,7 +1,7 @@
 """Turns the rows of the data's files into tokenized examples, and accounts for every sample that is cut or dropped."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
@@ -9,17 +9,24 @@ from typing import Any, NamedTuple
 from phalanx.errors import DataError, counted, escaped
 from phalanx.finetune.data.columns import Columns, with_normalized_names
 from phalanx.finetune.data.config import FORMATS, DataConfig, Format, normalize_name
-from phalanx.finetune.data.formats import as_document
+from phalanx.finetune.data.conversations import NOTES
+from phalanx.finetune.data.formats import Document, as_document
 from phalanx.finetune.data.json_values import brief
 from phalanx.finetune.data.limits import size_of
 from phalanx.finetune.data.markers import SampleMarkers, refuse_preferences
+from phalanx.finetune.data.messages import REASONING_FIELDS
+from phalanx.finetune.data.pretokenized import read_documents
 from phalanx.finetune.data.readers import ReadNotice, Rows
 from phalanx.finetune.data.tokens import Encoder, Example, RenderedText
 from phalanx.finetune.data.tools import read_tools
+from phalanx.finetune.data.workers import map_in_order
 
-_BATCH_SAMPLES, _BATCH_CHARACTERS = 256, 1 << 17  # the tokenizer takes a batch on all cores
+_BATCH_SAMPLES, _BATCH_CHARACTERS = 256, 1 << 17  # that a worker takes at once
 _TEXT_LENGTH = 8192  # by default, so that a book does not make each sequence as long as the model allows
+_UNTEMPLATED = ("text", "input_ids")
 _EXCLUDED = "dropped for being marked as not to train"
+_NO_ANSWER = "dropped for having no answer"
+_PROMPT_FILLS = "dropped because the prompt alone fills"
 Cells = dict[str, Any]  # a row's columns, under Phalanx's names
 Pending = tuple[str, Cells | ReadNotice | None]  # a place, and what `read` made of its row
 
@@ -57,7 +64,7 @@ class ExampleReader:
         self._counts: Counter[tuple[str, str]] = Counter()
         self._firsts: dict[tuple[str, str], str] = {}
         self._unused: set[str] = set()
-        self.longest, self._longest_place = 0, ""  # of the documents
+        self.longest, self.longest_place = 0, ""  # of the documents
         self.format, self.kept = "", 0
 
     # The steps
@@ -71,10 +78,16 @@ class ExampleReader:
         if not self.format:
             self._begin(row)
         cells = self._columns.read(row)
-        return None if obeys_markers and self._markers.excludes(self._columns.free(named), place) else cells
+        if obeys_markers and self._markers.excludes(self._columns.free(named), place):
+            return None
+        return {"documents": read_documents(cells, self._vocabulary)} if self.format == "input_ids" else cells
 
     def draft(self, cells: Cells) -> Draft:
-        document = as_document(cells, self.format, self.data)
+        if self.format == "input_ids":
+            return Draft([])
+        return self.draft_document(as_document(cells, self.format, self.data), cells)
+
+    def draft_document(self, document: Document, cells: Cells) -> Draft:
         texts = self.encoder.drafts(document, read_tools(cells.get("tools")))
         turns = [] if isinstance(document, str) else document
         is_empty = any(turn.role == "user" and not turn.content.strip() for turn in turns)
@@ -83,18 +96,21 @@ class ExampleReader:
 
     def assemble(self, examples: list[Example], cells: Cells) -> tuple[list[Example], list[str]]:
         """Returns what is stored of a sample, and what happened to it. `examples` are the tokens of its texts."""
-        fitted = [self.fit_to_length(example) for example in examples]
+        fitted = [self.fit_to_length(example) for example in cells.get("documents", examples)]
         pieces = [piece for some, _ in fitted for piece in some]
         fates = [fate for _, fate in fitted if fate]
-        if pieces and not all(some for some, _ in fitted):
-            fates = [f"cut at data.max_length {self.max_length}"]
+        if pieces:  # a sample that loses one of its sequences is cut, not dropped
+            cut = f"cut at data.max_length {self.max_length}"
+            fates = [cut if fate.startswith(_PROMPT_FILLS) else fate for fate in fates if fate != _NO_ANSWER]
         return pieces, list(dict.fromkeys(fates))
 
-    def fit_to_length(self, example: Example) -> tuple[list[Example], str | None]:
+    def fit_to_length(self, example: Example, *, may_split: bool = True) -> tuple[list[Example], str | None]:
         """Returns what is left of an example, and what happened to it. Only an explicit max_length loses tokens."""
-        length, wanted, is_text = self.max_length, self.data.max_length, self.format == "text"
+        length, wanted = self.max_length, self.data.max_length
+        is_text = self.format == "text" or (self.format == "input_ids" and bool(example.trained[1:].all()))
+        is_text &= may_split
         if not example.trained.any():
-            return [], f"dropped for having no {'text to predict' if is_text else 'answer'}"
+            return [], "dropped for having no text to predict" if self.format == "text" else _NO_ANSWER
         if is_text and wanted is None:
             length = min(length, _TEXT_LENGTH)
         if len(example) <= length:
@@ -109,7 +125,7 @@ class ExampleReader:
                 f"or set data.max_length={length} to cut such samples"
             )
         if not example.trained[:length].any():
-            return [], f"dropped because the prompt alone fills data.max_length {length}"
+            return [], f"{_PROMPT_FILLS} data.max_length {length}"
         return [self.cut(example, length)], f"cut at data.max_length {length}"
 
     def cut(self, example: Example, length: int) -> Example:
@@ -118,24 +134,29 @@ class ExampleReader:
     def build_encoder(self) -> Encoder:
         """Is called once the first row has shown the format."""
         format = "prompt_completion" if self.data.alpaca_prompt else self.format
-        return Encoder(self.tokenizer, format, self.data.train_on_prompt, "omissions" in self.data.ignore)
+        return Encoder.of_data(self.tokenizer, format, self.data)
 
     def cache_key(self) -> Any:
         """Returns, as a JSON value, whatever the examples depend on beside the data's files, `data`, the tokenizer
         and Phalanx's code. None means that they must not be cached."""
         return []
 
+    def is_current(self, examples: Iterable[Example]) -> bool:
+        """Returns whether these cached examples, which have attachments, still agree with the files that they name."""
+        return True
+
     # The samples of a split, and the account of them
 
-    def fit(self, rows: Rows) -> Iterator[FittedSample]:
-        for batch in self._batches(rows):
-            for (place, cells), (pieces, fates, unused) in zip(batch, self._encode(batch), strict=True):
+    def fit(self, rows: Rows, workers: int = 1) -> Iterator[FittedSample]:
+        """Yields the samples in their order, however many processes encode them."""
+        for batch, encoded in map_in_order(self._encode, self._batches(rows), workers):
+            for (place, cells), (pieces, fates, unused) in zip(batch, encoded, strict=True):
                 if isinstance(cells, ReadNotice):
                     self._note(place, cells.fate, cells.noun)
                     continue
                 lengths = (len(document) for piece in pieces for document in piece.documents)
                 if (longest := max(lengths, default=0)) > self.longest:
-                    self.longest, self._longest_place = longest, place
+                    self.longest, self.longest_place = longest, place
                 for fate in fates:
                     self._note(place, fate)
                 self._unused |= unused
@@ -146,42 +167,43 @@ class ExampleReader:
         """Raises the errors that only show after a split's last sample, such as having nothing to train on."""
         data = self.data
         if not self.format:
-            raise DataError(f"{data.path}: {'it' if data.split == 'train' else data.split} holds no rows")
+            raise DataError(f"{data.name}: {'it' if data.split == 'train' else data.split} holds no rows")
         if complaint := self._columns.absent():
-            raise DataError(f"{data.path}: {complaint}")
+            raise DataError(f"{data.name}: {complaint}")
         if complaint := self._markers.complaint():
             raise DataError(escaped(complaint))
         if not self.kept:
-            raise DataError(f"{data.path}: there is nothing to learn from: {'; '.join(self._losses())}")
+            raise DataError(f"{data.name}: there is nothing to learn from: {'; '.join(self._losses())}")
 
     def remarks(self, more: str) -> list[str]:
-        summary = f"{self.data.path}: {counted(self.kept, 'sample')} of {self.format} data, {more}"
+        summary = f"{self.data.name}: {counted(self.kept, 'sample')} of {self.format} data, {more}"
         if names := sorted(self._unused | (self._columns.unused() - self._markers.obeyed)):
             summary += f"; not used: {', '.join(map(brief, names))}"
         warnings = self._losses()
-        if not self.encoder.has_template and self.format != "text":
+        if not self.encoder.has_template and self.format not in _UNTEMPLATED:
             is_wrapped = self.encoder.format == "alpaca"
             how = "under '### Instruction:' and '### Response:'" if is_wrapped else "as they are"
             warnings += [f"{self.tokenizer.name_or_path} has no chat template, so prompts and answers are joined {how}"]
-        return [escaped(summary), *(escaped(f"warning: {warning}") for warning in warnings)]
-
-    @property
-    def longest_place(self) -> str:
-        return escaped(self._longest_place.removeprefix(f"{self.data.path}, "))
+        if self.formats[self.format].if_mapped and (columns := sorted(set(REASONING_FIELDS).intersection(names))):
+            warnings += [
+                f"the column '{columns[0]}' is not trained; if it is reasoning, set data.columns.reasoning={columns[0]}"
+            ]
+        return [escaped(line) for line in (summary, *self._losses(notes=True), *(f"warning: {w}" for w in warnings))]
 
     def _begin(self, row: dict[str, Any]) -> None:
         data = self.data
         self._columns = Columns(row, data.format, data.columns, self.formats)
         self.format = self._columns.format
-        if data.alpaca_prompt and self.format != "alpaca":
+        if data.alpaca_prompt and self.format not in ("alpaca", "preference"):
             raise DataError(f"data.alpaca_prompt is for alpaca data, and this is {self.format} data")
-        if data.system is not None and self.format == "text":
-            raise DataError("data.system is for prompts and conversations, and this is text data")
+        if data.system is not None and self.format in _UNTEMPLATED:
+            raise DataError(f"data.system is for prompts and conversations, and this is {self.format} data")
         self.encoder = self.build_encoder()
         self._markers = SampleMarkers(is_text=self.format == "text")
+        self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1 if self.format == "input_ids" else 0
 
-    def _batches(self, rows: Rows) -> Iterator[list[Pending]]:
-        """Reads rows into batches. A fault is raised after the rows before it, whose own faults come first."""
+    def _batches(self, rows: Rows) -> Iterator[tuple[list[Pending], int]]:
+        """Reads rows into batches, with their sizes. A fault is raised after the rows before it, whose own faults come first."""
         batch: list[Pending] = []
         size = 0
         try:
@@ -191,12 +213,12 @@ class ExampleReader:
                 batch.append((place, cells))
                 size += size_of(cells)
                 if len(batch) == _BATCH_SAMPLES or size >= _BATCH_CHARACTERS:
-                    yield batch
+                    yield batch, size
                     batch, size = [], 0
         except DataError:
-            yield batch
+            yield batch, size
             raise
-        yield batch
+        yield batch, size
 
     def _encode(self, batch: list[Pending]) -> list[tuple[list[Example], list[str], frozenset[str]]]:
         """Returns the pieces, fates and unused fields of each sample."""
@@ -214,17 +236,21 @@ class ExampleReader:
                 with _at(place):
                     pieces, fates = self.assemble(list(islice(examples, len(draft.texts))), cells)
             remarks = [*(remark for text in draft.texts for remark in text.remarks), *draft.remarks]
-            encoded.append((pieces, list(dict.fromkeys(fates + remarks if pieces else fates)), draft.unused))
+            if pieces or not draft.texts:  # without a text, the remarks say why the sample is dropped
+                fates += remarks
+            encoded.append((pieces, list(dict.fromkeys(fates)), draft.unused))
         return encoded
 
     def _note(self, place: str, fate: str, noun: str = "sample") -> None:
         self._counts[noun, fate] += 1
-        self._firsts.setdefault((noun, fate), place.removeprefix(f"{self.data.path}, "))
+        self._firsts.setdefault((noun, fate), place.removeprefix(f"{self.data.name}, "))
 
-    def _losses(self) -> list[str]:
+    def _losses(self, *, notes: bool = False) -> list[str]:
+        """Returns the lines that warn of a loss, or with `notes` those that only inform."""
         return [
             f"{counted(count, noun)} {fate} (first: {escaped(self._firsts[noun, fate])})"
             for (noun, fate), count in self._counts.items()
+            if (fate in NOTES) == notes
         ]
 
 

@@ -8,13 +8,21 @@ from typing import Any
 from phalanx.errors import DataError
 from phalanx.finetune.data.config import FORMATS, DataConfig, normalize_name
 from phalanx.finetune.data.json_values import brief, decoded
-from phalanx.finetune.data.messages import Turn, as_list, as_text, read_turns, with_results_matched
+from phalanx.finetune.data.messages import (
+    REASONING_FIELDS,
+    Turn,
+    as_list,
+    as_text,
+    leading_reasoning,
+    read_turns,
+    with_results_matched,
+)
 
 _ALPACA = (
     "Below is an instruction that describes a task{}. Write a response that appropriately completes the request.\n\n"
     "### Instruction:\n{}\n\n{}### Response:\n"
 )
-_CONTENT_FIELDS = ("content", "tool_calls", "function_call")
+_CONTENT_FIELDS = ("content", "tool_calls", "function_call", *REASONING_FIELDS)
 _PYTHON_REPR = (r"\A\[\{'(role|content)': ", r"'role': '(user|assistant)'", r"\}\]\Z")  # pandas' to_csv does so
 
 Document = str | list[Turn]
@@ -37,6 +45,7 @@ def as_document(row: Mapping[str, Any], format: str, data: DataConfig) -> Docume
     else:
         [column] = FORMATS[format].required
         turns = read_turns(row[column], column, obeys_markers)
+    turns = _with_reasoning(turns, row.get("reasoning"))
     system = as_text(row.get("system") if data.system is None else data.system, "'system'")
     if data.system is not None:
         turns = [turn for turn in turns if turn.role != "system"]
@@ -56,9 +65,9 @@ def _alpaca(instruction: str, given: str) -> str:
 
 def _prompt_and_completion(prompt: Any, completion: Any, obeys_markers: bool) -> tuple[list[Turn], list[Turn]]:
     """Reads both as turns. A table holds messages as JSON; after a text prompt, such JSON is a plain answer."""
-    prompt = _decode_messages(prompt)
+    prompt = decode_messages(prompt)
     if _holds_messages(prompt):
-        asked, completion = read_turns(prompt, "prompt", obeys_markers), _decode_messages(completion)
+        asked, completion = read_turns(prompt, "prompt", obeys_markers), decode_messages(completion)
     else:
         asked = [Turn("user", as_text(prompt, "'prompt'"))]
     if isinstance(completion, dict) and {"role", "from"} & completion.keys():
@@ -68,7 +77,9 @@ def _prompt_and_completion(prompt: Any, completion: Any, obeys_markers: bool) ->
     return asked, [_answer(completion, "completion")]
 
 
-def _decode_messages(value: Any) -> Any:
+def decode_messages(value: Any) -> Any:
+    """Returns the messages that a text holds as JSON, and any other value as it is."""
+
     def is_message(item: Any) -> bool:
         names = set(map(normalize_name, item)) if isinstance(item, dict) else set()
         return {"from", "value"} <= names or ("role" in names and not names.isdisjoint(_CONTENT_FIELDS))
@@ -83,8 +94,18 @@ def _decode_messages(value: Any) -> Any:
 
 
 def _answer(value: Any, column: str) -> Turn:
-    content = as_text(value, f"'{column}'")
-    return Turn("assistant", content, trained=bool(content.strip()))
+    reasoning, rest = leading_reasoning(value, f"'{column}'") if isinstance(value, list) else ("", value)
+    content = as_text(rest or "" if rest != value else value, f"'{column}'")
+    return Turn("assistant", content, trained=bool(content.strip() or reasoning), reasoning=reasoning)
+
+
+def _with_reasoning(turns: list[Turn], value: Any) -> list[Turn]:
+    """Gives the last answer the reasoning of a column."""
+    if not (reasoning := as_text(value, "'reasoning'").strip()):
+        return turns
+    if not turns or turns[-1].role != "assistant" or turns[-1].reasoning not in ("", reasoning):
+        raise DataError("the column of data.columns.reasoning needs a last answer without other reasoning")
+    return [*turns[:-1], replace(turns[-1], reasoning=reasoning)]
 
 
 def _history(value: Any) -> list[Turn]:

@@ -1,7 +1,7 @@
 """Limits on one sample, so that any file is read in bounded memory and time. The manual states them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any, TextIO
 
 from phalanx.errors import DataError
@@ -60,8 +60,8 @@ def require_within_limits(value: Any) -> None:
 
 def size_of(value: Any) -> int:
     """Estimates the memory of a value that is within the limits, by its characters, bytes and items."""
-    if isinstance(value, str | bytes):
-        return len(value)
     if isinstance(value, dict):
         return sum(map(size_of, value.values()))
-    return sum(map(size_of, value)) if isinstance(value, list | tuple) else 1
+    if isinstance(value, list | tuple):
+        return sum(map(size_of, value))
+    return len(value) if isinstance(value, Sized) else 1

@@ -12,6 +12,8 @@ from phalanx.finetune.data.limits import MAX_CALLS, MAX_MESSAGES
 from phalanx.finetune.data.markers import EXCLUDING_VALUES, IGNORE_HINT, is_excluded
 from phalanx.finetune.data.tools import Call, as_json, read_calls
 
+IMAGE = "\ue002image\ue003"  # marks an image's place in a turn's content, in private-use characters
+
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human", "prompter"], "user"),
@@ -22,7 +24,8 @@ _ROLES = {
 _FIELDS = {"role", "from", "content", "value", "weight", "loss_weight", "tool_calls", "function_call"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PARTS = (*_TEXT_PARTS, "image", "image_url", "input_image", "audio", "input_audio", "video")
-_UNSUPPORTED = ("reasoning", "reasoning_content", "thinking")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_REASONING_PARTS = (*REASONING_FIELDS, "reasoning_text")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Turn:
     unused: frozenset[str] = field(default=frozenset(), compare=False)  # the message's other fields
     calls: tuple[Call, ...] = ()
     answers: Call | None = None  # of a tool's result
+    reasoning: str = ""  # that an answer begins with
 
 
 def with_results_matched(turns: list[Turn]) -> list[Turn]:
@@ -59,7 +63,7 @@ def read_turns(value: Any, column: str, obeys_markers: bool) -> list[Turn]:
         if obeys_markers:
             turn = _as_marked(turn, with_normalized_names(message), f"message {number}")
         if turn.role == "call":  # ShareGPT gives each call a message; they belong to the answer that is under way
-            if turns and turns[-1].role == "assistant" and turns[-1].trained == turn.trained:
+            if turns and turns[-1].role == "assistant" and turns[-1].trained == turn.trained and not turn.reasoning:
                 before = turns.pop()
                 turn = replace(before, calls=before.calls + turn.calls)
             else:
@@ -80,7 +84,7 @@ def _as_marked(turn: Turn, fields: dict[str, Any], name: str) -> Turn:
         return replace(turn, trained=False)
     content = fields.get("content") or fields.get("value")
     if (
-        turn.content
+        (turn.content or turn.reasoning)
         and isinstance(content, list)
         and any(is_excluded(with_normalized_names(part), name) for part in content)
     ):
@@ -94,12 +98,10 @@ def _turn(message: Any, name: str) -> Turn:
     if not isinstance(message, dict):
         raise DataError(f"{name} should hold a role and content, not {brief(message)}")
     fields = {key: value for key, value in with_normalized_names(message).items() if value is not None}
-    for key in _UNSUPPORTED:
-        if fields.get(key):
-            raise DataError(f"{name}: this version of Phalanx does not support '{key}'")
     speaker, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
     calls = read_calls(fields.get("tool_calls") or [], name) + read_calls(fields.get("function_call") or [], name)
-    if speaker is None or (content is None and not calls):
+    reasoning, content = _reasoning_and_content(fields, content, name)
+    if speaker is None or (content is None and not calls and not reasoning):
         raise DataError(f"{name} has no {'role' if speaker is None else 'content'}")
     role = _ROLES.get(str(speaker).strip().lower())
     if role is None:
@@ -108,7 +110,9 @@ def _turn(message: Any, name: str) -> Turn:
         )
     if calls and role != "assistant":
         raise DataError(f"{name}: only an assistant calls tools, and its role is {brief(speaker)}")
-    unused, answers = frozenset(fields.keys() - _FIELDS), None
+    if reasoning and role not in ("assistant", "call"):
+        raise DataError(f"{name}: only an assistant has reasoning, and its role is {brief(speaker)}")
+    unused, answers = frozenset(fields.keys() - _FIELDS - {*REASONING_FIELDS}), None
     if role == "call":
         calls, content = read_calls(content, name), ""
     elif role == "tool":
@@ -118,10 +122,49 @@ def _turn(message: Any, name: str) -> Turn:
     text, is_answer = as_text(content, f"the content of {name}"), role in ("assistant", "call")
     weight = str(fields.get("loss_weight", fields.get("weight", is_answer))).lower()
     if weight in ("0", "0.0", "false"):
-        return Turn(role, text, False, unused, calls, answers)
+        return Turn(role, text, False, unused, calls, answers, reasoning)
     if weight in ("1", "1.0", "true") and is_answer:
-        return Turn(role, text, bool(text.strip() or calls), unused, calls)
+        return Turn(role, text, bool(text.strip() or calls or reasoning), unused, calls, reasoning=reasoning)
     raise DataError(f"{name}: a weight should be 0, or 1 on an answer, not {weight} on a {role} message")
+
+
+def _reasoning_and_content(fields: dict[str, Any], content: Any, name: str) -> tuple[str, Any]:
+    """Returns a message's reasoning, from a field or from typed parts, and its content without those parts."""
+    given = {key: _reasoning_text(fields[key], f"'{key}' in {name}") for key in REASONING_FIELDS if fields.get(key)}
+    speaker = str(fields.get("role", fields.get("from"))).strip().lower()
+    if isinstance(content, list) and _ROLES.get(speaker) == "assistant":
+        parts, rest = leading_reasoning(content, name)
+        if len(rest) < len(content):
+            given["content"], content = parts, rest or ""
+    texts = {text.strip(): key for key, text in given.items() if text.strip()}
+    if len(texts) > 1:
+        first, second, *_ = texts.values()
+        raise DataError(f"{name}: '{first}' and '{second}' hold different reasoning; keep one of them")
+    return next(iter(texts), ""), content
+
+
+def leading_reasoning(parts: list[Any], name: str) -> tuple[str, list[Any]]:
+    """Returns the text of the parts that are reasoning, and the other parts."""
+    reasoning = list(itertools.takewhile(_is_reasoning, parts))
+    if any(map(_is_reasoning, rest := parts[len(reasoning) :])):
+        raise DataError(f"{name}: reasoning follows a part of the answer; put it first, or begin another message")
+    return _reasoning_text(reasoning, f"the reasoning of {name}").strip() if reasoning else "", rest
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and str(with_normalized_names(part).get("type")).strip().lower() in _REASONING_PARTS
+
+
+def _reasoning_text(value: Any, name: str) -> str:
+    if isinstance(value, list) and all(map(_is_reasoning, value)):
+        texts = []
+        for fields in map(with_normalized_names, value):
+            keys = [key for key in (*REASONING_FIELDS, "text", "value", "content") if fields.get(key) is not None]
+            if not keys:
+                raise DataError(f"{name} has a part without text, {brief(fields)}")
+            texts.append(as_text(fields[keys[0]], name).strip())
+        return "\n\n".join(filter(None, texts))
+    return as_text(value, name)
 
 
 def _result(content: Any) -> Any:

@@ -30,12 +30,14 @@ class Place(str):
 def read_rows(data: DataConfig, split: str, hub_data: Iterable[Any] | None = None) -> Rows:
     """Yields ("train.jsonl, line 3", row). Blank rows are passed over. `hub_data` is that split already."""
     if hub_data is not None:
-        yield from _checked(data.path, _hub_rows(hub_data))
+        yield from _checked(data.name, _hub_rows(hub_data))
         return
     if data.subset:
-        raise DataError(f"{data.path}: data.subset chooses a part of a hub data set, and this is not one")
-    name, *bounds = SPLIT.fullmatch(split).group("name", "start", "stop")  # type: ignore[union-attr]
-    rows = partial(_rows_of_files, data, name)
+        raise DataError(f"{data.name}: data.subset chooses a part of a hub data set, and this is not one")
+    if data.revision:
+        raise DataError(f"{data.name}: data.revision chooses a version of a hub data set, and this is not one")
+    bounds = SPLIT.fullmatch(split).group("start", "stop")  # type: ignore[union-attr]
+    rows = partial(_rows_of_split, data, split)
     needs_count = any("%" in bound or "-" in bound for bound in filter(None, bounds))
     count = sum(not isinstance(row, ReadNotice) for _, row in rows()) if needs_count else 0
     start, stop = (None if bound is None else _row_number(bound, count) for bound in bounds)
@@ -54,50 +56,89 @@ def _row_number(bound: str, count: int) -> int:
     return max(number + count, 0) if number < 0 else number
 
 
-def _rows_of_files(data: DataConfig, split: str) -> Rows:
+def read_validation_rows(data: DataConfig) -> Rows:
+    yield from _rows_of_files(data, validation_files(data))
+
+
+def files_of_split(data: DataConfig, split: str) -> tuple[list[str], list[str]]:
+    """Returns the sorted files of a split, and those that are left out for being in none of the job's splits."""
+    held_out = set(map(_real, validation_files(data)))
+    files, unread = _files(
+        data.name, split.partition("[")[0], [each.partition("[")[0] for each in data.splits], held_out
+    )
+    return files, [name for name in unread if _real(name) not in held_out]
+
+
+def validation_files(data: DataConfig) -> list[str]:
+    return _files(data.validation_file, None, [], set())[0] if data.validation_file else []
+
+
+def _rows_of_split(data: DataConfig, split: str) -> Rows:
+    files, unread = files_of_split(data, split)
+    for name in unread if split.partition("[")[0] == "train" else ():
+        yield name, ReadNotice("file", "left out for being named as another split than train")
+    yield from _rows_of_files(data, files)
+
+
+def _rows_of_files(data: DataConfig, files: list[str]) -> Rows:
     def score_header(cells: list[str]) -> int:
         names = set(map(normalize_name, cells))
         names |= {ours for ours, theirs in data.columns.items() if normalize_name(theirs) in names}
         formats = (*FORMATS.values(), *PAIR_FORMATS.values())
         return max((len(each.required) for each in formats if names.issuperset(each.required)), default=0)
 
-    try:
-        files, unread = _files(data.path, split, [each.partition("[")[0] for each in data.splits])
-    except OSError as error:
-        raise DataError(f"{data.path}: {error.strerror}") from None
-    for name in unread if split == "train" else ():
-        yield name, ReadNotice("file", "left out for being named as another split than train")
     for name in files:
         file = Path(os.path.expanduser(name))
         yield from _checked(name, read_file(file, score_header, data.sample_by), file)
 
 
-def _files(source: str, split: str, splits: list[str]) -> tuple[list[str], list[str]]:
-    """Returns the sorted files of `split`, and those of none of the job's `splits`. A single file is all train."""
+def _real(name: str) -> str:
+    return os.path.realpath(os.path.expanduser(name))
+
+
+def _files(source: str, split: str | None, splits: list[str], held_out: set[str]) -> tuple[list[str], list[str]]:
+    try:
+        found, unread = _files_by_split(source, split, splits)
+        files = [name for name, is_in in found.items() if is_in]
+        is_folder = os.path.isdir(os.path.expanduser(source))
+        if not files:
+            rule = "no file in it is named so" if is_folder else "a file's only split is train"
+            if type_of(Path(split or "")) in SUFFIXES:
+                rule += "; to validate on a file, set data.validation_file"
+            cause = f"there is no split '{split}': {rule}" if found else "it holds no data files"
+            raise DataError(f"{source}: {cause}")
+        if held_out and not (files := [name for name in files if _real(name) not in held_out]):
+            raise DataError(f"{source}: data.validation_file names the same files, which leaves none to train on")
+        _require_distinct_and_readable(source, files, in_folder=is_folder)
+    except OSError as error:
+        raise DataError(f"{source}: {error.strerror}") from None
+    return files, unread
+
+
+def _files_by_split(source: str, split: str | None, splits: list[str]) -> tuple[dict[str, bool], list[str]]:
+    """Returns whether each file is in `split`, and the files of none of the job's `splits`.
+
+    A single file is all train. A split of None has every file.
+    """
     path, unread = Path(os.path.expanduser(source)), []
     if path.is_dir():
         names = sorted(name for name in _walk(path) if not _NO_DATA.fullmatch(Path(name).name))
+        if split is None:
+            return {os.path.join(source, name): True for name in names}, []
         others = [re.escape(each) for each in splits if each != "train"]
         words = [_HELD_OUT, *others] if split == "train" else [re.escape(split)]
         found = {os.path.join(source, name): _has_word(name, words) != (split == "train") for name in names}
         unread = [os.path.join(source, n) for n in names if _has_word(n, [_HELD_OUT]) and not _has_word(n, others)]
     elif path.exists():
-        found = {source: split == "train"}
+        found = {source: split in ("train", None)}
         if type_of(path) in SUFFIXES and path.is_file() and not path.stat().st_size:
             raise DataError(f"{source}: the file is empty")
     else:
         matches = sorted(glob.glob(os.path.expanduser(source), recursive=True))
-        found = dict.fromkeys(itertools.filterfalse(os.path.isdir, matches), split == "train")
+        found = dict.fromkeys(itertools.filterfalse(os.path.isdir, matches), split in ("train", None))
         if not found:
             raise DataError(f"{source}: no such file" + ("" if path.is_absolute() else f" in {Path.cwd()}"))
-    files = [name for name, is_in in found.items() if is_in]
-    if not files:
-        rule = "no file in it is named so" if path.is_dir() else "a file's only split is train"
-        if type_of(Path(split)) in SUFFIXES:
-            rule += "; to validate on a file, put both files in the folder data.path, and name it without its suffix"
-        raise DataError(f"{source}: " + (f"there is no split '{split}': {rule}" if found else "it holds no data files"))
-    _require_distinct_and_readable(source, files, in_folder=path.is_dir())
-    return files, unread
+    return found, unread
 
 
 def _require_distinct_and_readable(source: str, files: list[str], *, in_folder: bool) -> None:

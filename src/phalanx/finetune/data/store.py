@@ -1,4 +1,4 @@
-"""Keeps tokens on disk, in a file without a name: it goes with the job's last process, and cannot become stale.
+"""Keeps tokens on disk, in a file without a name: it goes with the job's last process.
 
 Examples are read as they are asked for, not mapped, so a rank's resident memory does not grow as an epoch goes on.
 """
@@ -7,7 +7,7 @@ import os
 import tempfile
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,6 +47,25 @@ class TokenStore:
         at = self._append(entries.tobytes())
         self._flush()
         return at, len(entries)
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def chunks(self) -> Iterator[bytes]:
+        """Yields all that can be read, in the form that `load` takes."""
+        for at in range(0, self._size, _BUFFER):
+            yield os.pread(self._descriptor, _BUFFER, at)
+
+    def load(self, chunks: Iterable[bytes]) -> None:
+        """Replaces all that the store holds."""
+        self._size, self._unwritten = 0, bytearray()
+        with on_disk():
+            os.ftruncate(self._descriptor, 0)
+            os.lseek(self._descriptor, 0, os.SEEK_SET)
+        for chunk in chunks:
+            self._append(chunk)
+        self._flush()
 
     def examples(self, at: int, count: int) -> "Examples":
         with open(self._descriptor, "rb", closefd=False) as file:
@@ -91,6 +110,10 @@ class Examples(Sequence[Example]):
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
         return self._store.read(*self._entries[index].item()[:3])
+
+    def with_attachments(self) -> Iterator[Example]:
+        examples = (self[index] for index in np.flatnonzero(self._entries["extra"]))
+        return (example for example in examples if example.attachment)
 
 
 def checksum(entries: np.ndarray, start: int) -> int:
