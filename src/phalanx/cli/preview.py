@@ -41,7 +41,7 @@ def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
     from phalanx.finetune.model.pretrained import open_source
     from phalanx.finetune.tasks.registry import task_for
 
-    data, task = job.data, task_for(job)
+    data, task = job.data, task_for(job, may_download=True)
     model = open_source(job.model, may_download=True, task=task)
     use_own_template(model.tokenizer, data.chat_template)
     length = model.max_length(data.max_length or "longest")

@@ -13,7 +13,7 @@ from phalanx.errors import DataError
 from phalanx.finetune.data import limits
 from phalanx.finetune.data.answers import Answer, AnswerFinder
 from phalanx.finetune.data.messages import IMAGE, Turn
-from phalanx.finetune.data.reasoning import CLOSE, has_reasoning, with_reasoning_apart
+from phalanx.finetune.data.reasoning import has_reasoning, has_tags, with_reasoning_apart
 from phalanx.finetune.data.template import Template, Tools
 from phalanx.record import recorder
 
@@ -44,24 +44,27 @@ class Rules(NamedTuple):
 
 
 class Conversations:
-    def __init__(self, template: Template, rules: Rules) -> None:
-        self._template, self._rules = template, rules
+    """With `is_served`, answers that a text does not train are context, which the template may shorten."""
+
+    def __init__(self, template: Template, rules: Rules, *, is_served: bool = False) -> None:
+        self._template, self._rules, self._is_served = template, rules, is_served
         remedy = "remove that message" if rules.train_on_prompt else "set data.train_on_prompt to train on all of it"
         self._answers = AnswerFinder(template, rules.special, rules.end_token, remedy)
+        self._served = self if is_served else Conversations(template.as_served(), rules, is_served=True)
 
     def with_reasoning_apart(self, turns: list[Turn]) -> list[Turn]:
         return [
-            with_reasoning_apart(turn, self._template.style, f"message {number}")
-            if turn.role == "assistant" and CLOSE in turn.content
-            else turn
+            with_reasoning_apart(turn, self._template.style, f"message {number}") if has_tags(turn) else turn
             for number, turn in enumerate(turns, 1)
         ]
 
     def whole(self, turns: list[Turn], tools: Tools) -> RenderedText:
         """Returns one text that trains all answers."""
+        trained, conversations = _trained(turns), self
         if any(map(has_reasoning, turns)) and self._rules.split_turns != "never":
-            turns = turns[: _trained(turns)[-1] + 1]  # a question after the last answer would cost it its reasoning
-        return self._marked(self._template.render(turns, tools), turns, tools, _trained(turns))
+            # A question after the last answer would cost it its reasoning.
+            turns, conversations = turns[: trained[-1] + 1], self._served
+        return conversations._marked(conversations._template.render(turns, tools), turns, tools, trained)
 
     def split(self, turns: list[Turn], tools: Tools) -> list[RenderedText]:
         """Returns the texts that train each answer once."""
@@ -70,17 +73,14 @@ class Conversations:
             return [self.whole(turns, tools)]
         if mode == "auto" and not any(map(has_reasoning, turns)):
             text = self._template.render(turns, tools)
-            if _has_in_order(text, _texts(turns[index] for index in trained)) and not self._drops_answers(turns, tools):
+            has_answers = _has_in_order(text, _texts(turns[index] for index in trained))
+            if has_answers and "assistant" not in self._template.left_out(turns, tools):
                 return [self._marked(text, turns, tools, trained)]
-        groups = list(self._groups(turns, tools, trained))[::-1]
         texts, previous = [], None
-        for text, members in groups:
-            texts.append(self._marked(text, turns[: members[-1] + 1], tools, members, previous, is_served=True))
+        for text, members in reversed(list(self._served._groups(turns, tools, trained))):
+            texts.append(self._served._marked(text, turns[: members[-1] + 1], tools, members, previous))
             previous = members[-1]
         return texts if len(texts) == 1 else [text._replace(remarks=(SPLIT, *text.remarks)) for text in texts]
-
-    def _drops_answers(self, turns: list[Turn], tools: Tools) -> bool:
-        return "assistant" in self._template.left_out(turns, tools)
 
     def _groups(self, turns: list[Turn], tools: Tools, trained: list[int]) -> Iterator[tuple[str, list[int]]]:
         """Yields each text with the indices of the answers that it trains, from the last text to the first."""
@@ -91,8 +91,8 @@ class Conversations:
             text = self._template.render(turns[: members[0] + 1], tools)
             if (characters := characters + len(text)) > limits.MAX_CHARACTERS and members[0] != trained[-1]:
                 raise DataError(
-                    f"with a sequence for each answer, the sample is larger than the limit of {limits.MAX_CHARACTERS:,} "
-                    "characters; split the conversation, or set data.split_turns=never and data.ignore=[omissions]"
+                    f"with a sequence for each answer, the sample is over the limit of {limits.MAX_CHARACTERS:,} "
+                    "characters; split the conversation, or give earlier answers a weight of 0"
                 )
             question = max((index for index in range(members[0]) if turns[index].role == "user"), default=0)
             kinds, end = set(), len(text)
@@ -119,19 +119,9 @@ class Conversations:
         return text.startswith(own[: answer.stop + answer.closing])
 
     def _marked(
-        self,
-        text: str,
-        turns: list[Turn],
-        tools: Tools,
-        trained: list[int],
-        previous: int | None = None,
-        *,
-        is_served: bool = False,
+        self, text: str, turns: list[Turn], tools: Tools, trained: list[int], previous: int | None = None
     ) -> RenderedText:
-        """Marks the answers at the indices `trained`. An earlier text has trained all up to the answer `previous`.
-
-        With `is_served`, the other answers are context, which the template may shorten as it does for a served model.
-        """
+        """Marks the answers at the indices `trained`. An earlier text has trained all up to the answer `previous`."""
         if re.search("[\ud800-\udfff]", text):
             raise DataError("a tool or a call holds half of a surrogate pair, which is not a character")
         missing = self._template.left_out(turns, tools)
@@ -143,28 +133,29 @@ class Conversations:
         remarks: list[str] = []
         if any(turns[index].reasoning for index in trained) and self._template.style.is_foreign:
             remarks.append(TAGGED)
-        if role := next((role for role in missing if not (is_served and role == "assistant")), None):
+        if role := next((role for role in missing if not (self._is_served and role == "assistant")), None):
             self._refuse(f"leaves out a message by the {role}; use a template that writes it")
             remarks.append(f"trained without the text of a message by the {role}, which the chat template leaves out")
             return draft._replace(remarks=tuple(remarks))
         if self._loses_answers(text, turns, trained, answers):
             remarks.append(_REWRITTEN)
         members = set(trained)
-        written = (t for at, t in enumerate(turns) if t.role != "assistant" or at in members or not is_served)
+        written = (t for at, t in enumerate(turns) if t.role != "assistant" or at in members or not self._is_served)
         if not _has_in_order(text, _texts(turn for turn in written if turn.role != "tool")):  # results may be quoted
             remarks.append(_REWRITTEN)
         return draft._replace(remarks=tuple(dict.fromkeys(remarks)))
 
     def _loses_answers(self, text: str, turns: list[Turn], trained: list[int], answers: list[Answer] | None) -> bool:
         """Returns whether the text lacks reasoning, or a part of the last answer. That is refused unless accepted."""
-        last = turns[trained[-1]]
         is_lost = False
-        if not all(_holds(text, part) for part in last.content.split(IMAGE)):
-            is_lost = True
-            self._refuse(
-                "leaves out or rewrites a part of the last answer, such as its reasoning, which would never be "
-                "trained; use a template that keeps it"
-            )
+        for index in trained if self._is_served else trained[-1:]:
+            if not all(_holds(text, part) for part in turns[index].content.split(IMAGE)):
+                is_lost = True
+                which = "the last answer" if index == trained[-1] else f"message {index + 1}"
+                self._refuse(
+                    f"leaves out or rewrites a part of {which}, such as its reasoning, which would never be "
+                    "trained; use a template that keeps it"
+                )
         for number, index in enumerate(trained):
             if has_reasoning(turn := turns[index]) and (turn.reasoning or self._rules.split_turns != "never"):
                 own = text[answers[number].start : answers[number].stop] if answers else text

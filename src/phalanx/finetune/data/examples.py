@@ -184,10 +184,8 @@ class ExampleReader:
             is_wrapped = self.encoder.format == "alpaca"
             how = "under '### Instruction:' and '### Response:'" if is_wrapped else "as they are"
             warnings += [f"{self.tokenizer.name_or_path} has no chat template, so prompts and answers are joined {how}"]
-        if self.formats[self.format].if_mapped and (columns := sorted(set(REASONING_FIELDS).intersection(names))):
-            warnings += [
-                f"the column '{columns[0]}' is not trained; if it is reasoning, set data.columns.reasoning={columns[0]}"
-            ]
+        for name in sorted(set(REASONING_FIELDS).intersection(names)) if self.formats[self.format].if_mapped else ():
+            warnings += [f"the column '{name}' is not trained; if it is reasoning, set data.columns.reasoning={name}"]
         return [escaped(line) for line in (summary, *self._losses(notes=True), *(f"warning: {w}" for w in warnings))]
 
     def _begin(self, row: dict[str, Any]) -> None:

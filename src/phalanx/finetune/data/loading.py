@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.data.cache import TokenCache
@@ -14,21 +13,26 @@ from phalanx.finetune.data.examples import ExampleReader
 from phalanx.finetune.data.hub_data import load_hub_data
 from phalanx.finetune.data.mixing import write_mix
 from phalanx.finetune.data.sharing import share_corpus
-from phalanx.finetune.data.sources import open_sources
+from phalanx.finetune.data.sources import Source, open_sources
 from phalanx.finetune.data.store import TokenStore
 from phalanx.finetune.job_group import JobGroup
 
 
+def fetch_sources(data: DataConfig, group: JobGroup) -> list[Source]:
+    """Downloads hub data once on each node. No row is read yet. Collective."""
+    return open_sources(data, lambda *split: group.download_once("fetching the data", partial(load_hub_data, *split)))
+
+
 def load_corpus(
-    job: JobConfig, build_reader: Callable[[DataConfig], ExampleReader], group: JobGroup, *, owns_output: bool
+    job: JobConfig,
+    sources: list[Source],
+    build_reader: Callable[[DataConfig], ExampleReader],
+    group: JobGroup,
+    *,
+    owns_output: bool,
 ) -> Corpus:
     """Returns the examples of `job.data`. Only a job that `owns_output` writes in `output_dir`. Collective."""
     data = job.data
-
-    def load(source: DataConfig, split: str) -> Any:
-        return group.download_once("fetching the data", partial(load_hub_data, source, split))
-
-    sources = open_sources(data, load)
 
     def write(store: TokenStore) -> CorpusSummary:
         if data.sources:

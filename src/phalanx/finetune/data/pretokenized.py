@@ -50,8 +50,8 @@ def _trained(ids: np.ndarray, columns: Mapping[str, np.ndarray]) -> np.ndarray:
         trained = labels != _IGNORED
         if len(other := np.flatnonzero(trained & (labels != ids))):
             raise DataError(
-                f"label {other[0] + 1} is {labels[other[0]]}, and its token is {ids[other[0]]}; each of 'labels' should "
-                f"be its own token or {_IGNORED}, as transformers takes them, and not shifted"
+                f"label {other[0] + 1} is {labels[other[0]]}, and its token is {ids[other[0]]}; each of 'labels' "
+                f"should be its own token or {_IGNORED}, as transformers takes them, and not shifted"
             )
     for name in filter(columns.__contains__, TOKEN_MASKS):
         if not np.isin(columns[name], (0, 1)).all():

@@ -16,6 +16,7 @@ from phalanx.finetune.data.tools import Call
 
 OPEN, CLOSE = "<think>", "</think>"
 _SWITCHES = ("enable_thinking", "thinking")  # the variables by which a server turns reasoning on
+_EFFORT = "reasoning_effort"  # which does so for templates where it is "none" by default
 _MARKER = "\ue000reasoning\ue001"  # private-use characters, which no template trims or rewrites
 _QUESTION, _CALL = Turn("user", "a"), Call("f", {"a": "b"}, "call00000")
 
@@ -37,6 +38,7 @@ class Tags(NamedTuple):
 
 
 THINK = Tags(f"{OPEN}\n", f"\n{CLOSE}\n\n")
+_CHANNEL = Tags("<|channel>thought\n", "\n<channel|>")  # Gemma's, some of whose templates only ever remove it
 
 
 class Form(NamedTuple):
@@ -69,9 +71,16 @@ class Style(NamedTuple):
         return self.form.tags is not None and not self.knows_tags
 
 
-def with_thinking(variables: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Turns a template's thinking mode on, unless the job has set it."""
-    return variables if variables.keys() & _SWITCHES else {**dict.fromkeys(_SWITCHES, True), **variables}
+def with_thinking(variables: Mapping[str, Any], render: Callable[..., str]) -> Mapping[str, Any]:
+    """Turns a template's thinking mode on, unless the job has set it. `render` takes variables and turns."""
+    if not variables.keys() & _SWITCHES:
+        variables = {**dict.fromkeys(_SWITCHES, True), **variables}
+    if _EFFORT not in variables:
+        with suppress(DataError):
+            if render(variables, [_QUESTION]) == render({**variables, _EFFORT: "none"}, [_QUESTION]):
+                raised = {**variables, _EFFORT: "high"}
+                return variables if render(raised, [_QUESTION]) == render(variables, [_QUESTION]) else raised
+    return variables
 
 
 def has_reasoning(turn: Turn) -> bool:
@@ -80,24 +89,29 @@ def has_reasoning(turn: Turn) -> bool:
     return bool(turn.reasoning or turn.content.partition(CLOSE)[0].strip().removeprefix(OPEN))
 
 
+def has_tags(turn: Turn) -> bool:
+    return turn.role == "assistant" and (CLOSE in turn.content or _CHANNEL.after.strip() in turn.content)
+
+
 def with_reasoning_apart(turn: Turn, style: Style, name: str) -> Turn:
     """Moves the reasoning that an answer's content begins with into its own field, where the template needs that."""
-    head, _, rest = turn.content.lstrip().partition(CLOSE)
-    if head.startswith(OPEN):
+    content = turn.content.lstrip()
+    opening, closing = (tag.strip() for tag in (_CHANNEL if content.startswith(_CHANNEL.before.strip()) else THINK))
+    head, is_closed, rest = content.partition(closing)
+    if not is_closed:
+        return turn
+    if head.startswith(opening):
         if style.form.tags and not (style.is_opened or turn.reasoning):
             return turn  # the template takes it as it is
     elif OPEN in head or not style.knows_tags:  # data lacks the opening tag where a prompt ended in it
         return turn
-    reasoning = head.removeprefix(OPEN).strip()
+    reasoning = head.removeprefix(opening).strip()
     if reasoning and turn.reasoning not in ("", reasoning):
-        raise DataError(f"{name} has different reasoning in a field and before {CLOSE}; keep one of them")
+        raise DataError(f"{name} has different reasoning in a field and before {closing}; keep one of them")
     if not (reasoning or turn.reasoning) and (style.form.tags or not (rest.strip() or turn.calls)):
         return turn
-    return replace(
-        turn,
-        content=rest.lstrip("\n") if rest.startswith("\n") else rest.lstrip(),
-        reasoning=turn.reasoning or reasoning,
-    )
+    rest = rest.lstrip("\n") if rest.startswith("\n") else rest.lstrip()
+    return replace(turn, content=rest, reasoning=turn.reasoning or reasoning)
 
 
 def find_style(render: Callable[[Sequence[Turn], bool, Form], str], source: str) -> Style:
@@ -111,7 +125,9 @@ def find_style(render: Callable[[Sequence[Turn], bool, Form], str], source: str)
     prompt = text_of(PLAIN)
     is_opened = prompt.rstrip().endswith(OPEN)
     think = Tags(OPEN, CLOSE) if prompt.endswith(OPEN) else THINK
-    if is_opened:
+    if _CHANNEL.after.strip() in source:
+        think = _CHANNEL
+    elif is_opened:
         think = think._replace(before=prompt[prompt.rindex(OPEN) :])
     style = Style(PLAIN, think, is_opened=is_opened, knows_tags=OPEN in source or CLOSE in source)
     answer, call = Turn("assistant", "b", reasoning=_MARKER), Turn("assistant", "", calls=(_CALL,), reasoning=_MARKER)
@@ -138,12 +154,13 @@ def with_last_reasoning(render: Callable[..., str], turns: Sequence[Turn], tags:
     """
     *earlier, last = turns
     prompt = render(earlier, generation_prompt=True)
-    marked = replace(last, content=_MARKER + last.content.lstrip(), reasoning="")
-    head, *answer = render([*earlier, marked], generation_prompt=False).split(_MARKER)
-    is_closed = prompt.rstrip().endswith(tags.after.strip())
-    if len(answer) != 1 or is_closed or _before_tags(head, tags) != _before_tags(prompt, tags):
-        return render(turns, generation_prompt=False)
-    return prompt + tags.after_prompt(prompt, last.reasoning) + answer[0]
+    text = render([*earlier, replace(last, content=last.content.lstrip(), reasoning="")], generation_prompt=False)
+    opening, closing = (re.escape(tag.strip()) for tag in tags)
+    head = re.sub(rf"{opening}\s*\Z", "", prompt)
+    if prompt.rstrip().endswith(tags.after.strip()) or not text.startswith(head):
+        return text
+    answer = re.sub(rf"\A(\s*{opening})?(\s*{closing}\s*)?", "", text[len(head) :])  # without an empty block
+    return prompt + tags.after_prompt(prompt, last.reasoning) + answer
 
 
 def _is_set_apart(text: str) -> bool:
@@ -158,7 +175,3 @@ def _tags_in(text: str, without: str, prompt: str) -> Tags | None:
         return None
     before, _, after = text[len(prompt) : len(text) - len(answer)].partition(_MARKER)
     return Tags(before, after) if before.strip() and after.strip() else None
-
-
-def _before_tags(text: str, tags: Tags) -> str:
-    return text.rstrip().removesuffix(tags.after.strip()).rstrip().removesuffix(tags.before.strip()).rstrip()

@@ -59,14 +59,30 @@ def use_own_template(tokenizer: Any, given: str | None) -> None:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
-        self._tokenizer, self._variables = tokenizer, variables
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any], *, is_served: bool = False) -> None:
+        self._tokenizer, self._variables, self._is_served = tokenizer, variables, is_served
         is_own = isinstance(tokenizer.chat_template, _OwnTemplate)
         self.name = "data.chat_template" if is_own else f"the chat template of {tokenizer.name_or_path}"
         self._left_out = lru_cache(1024)(self._find_left_out)
 
+    def as_served(self) -> "Template":
+        """Returns the same template, but with each last answer after exactly the prompt that a server renders."""
+        return Template(self._tokenizer, self._variables, is_served=True)
+
     def render(self, turns: Sequence[Turn], tools: Tools, generation_prompt: bool = False) -> str:
         """Returns the template's text. Unless it ends in the generation prompt, it has the last answer's reasoning."""
+        text = self._with_reasoning(turns, tools, generation_prompt)
+        if not self._is_served or generation_prompt or not any(turn.calls for turn in turns[:-1]):
+            return text
+        # Some templates drop the reasoning of tool calls as soon as the answer after them is there.
+        if turns[-1].role != "assistant" or text.startswith(prompt := self._with_reasoning(turns[:-1], tools, True)):
+            return text
+        question = Turn("user", "a")
+        answer = self._with_reasoning([question, turns[-1]], tools, False)
+        answer = answer.removeprefix(self._with_reasoning([question], tools, True))
+        return prompt + answer if text.endswith(answer) else text
+
+    def _with_reasoning(self, turns: Sequence[Turn], tools: Tools, generation_prompt: bool) -> str:
         as_text = any(turn.calls for turn in turns) and self._wants_text
         if not any(turn.reasoning for turn in turns):
             return self._render(turns, tools, generation_prompt, as_text)

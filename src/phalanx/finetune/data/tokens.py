@@ -6,6 +6,7 @@ A text is tokenized whole, as it is at inference.
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,7 +17,7 @@ from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.conversations import Conversations, RenderedText, Rules, Span
 from phalanx.finetune.data.formats import Document
 from phalanx.finetune.data.messages import Turn
-from phalanx.finetune.data.reasoning import THINK, has_reasoning, with_thinking
+from phalanx.finetune.data.reasoning import THINK, has_reasoning, has_tags, with_thinking
 from phalanx.finetune.data.template import Template, Tools
 from phalanx.finetune.data.tokenizing import Tokens, tokenize
 
@@ -76,12 +77,9 @@ class Encoder:
         specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         choices = "|".join(map(re.escape, sorted({*specials, tokenizer.eos_token}, key=len, reverse=True)))
         self._special = re.compile(rf"(?:(?<!\s)\s+)?(?:{choices})")  # the look-behind keeps a search linear
-        rules = Rules(self._special, tokenizer.eos_token, train_on_prompt, accepts_omissions, split_turns)
-        self._plain, self._thinking = (
-            Conversations(Template(tokenizer, each), rules)
-            for each in (variables or {}, with_thinking(variables or {}))
-        )
-        self._reads_tags = split_turns != "never"
+        self._rules = Rules(self._special, tokenizer.eos_token, train_on_prompt, accepts_omissions, split_turns)
+        self._variables = variables or {}
+        self._plain = Conversations(Template(tokenizer, self._variables), self._rules)
         # Only the start token is taken from the tokenizer's additions; some add an end token, which has its own rule.
         start = tokenizer.bos_token_id
         self._adds_start = start is not None and tokenizer("a")["input_ids"][:1] == [start]
@@ -113,12 +111,19 @@ class Encoder:
                 ids, trained = np.insert(ids, 0, first), np.insert(trained, 0, False)
             yield Example(ids, trained).piece(0, len(ids))
 
+    @cached_property
+    def _thinking(self) -> Conversations:
+        variables = with_thinking(
+            self._variables, lambda each, turns: Template(self.tokenizer, each).render(turns, [], True)
+        )
+        return Conversations(Template(self.tokenizer, variables), self._rules)
+
     def _prepared(self, document: Document) -> tuple[Conversations, list[Turn]]:
         """Returns the turns with their reasoning apart, and what renders them: in thinking mode if they have any."""
         assert not isinstance(document, str)
-        if not self._reads_tags:
+        if self._rules.split_turns == "never":
             return self._thinking if any(turn.reasoning for turn in document) else self._plain, document
-        turns = self._thinking.with_reasoning_apart(document)
+        turns = self._thinking.with_reasoning_apart(document) if any(map(has_tags, document)) else document
         return self._thinking if any(map(has_reasoning, turns)) else self._plain, turns
 
     def _without_template(self, document: Document, tools: Tools) -> RenderedText | None:

@@ -1,4 +1,4 @@
-"""Spreads the encoding of samples over forked processes. Rendering a chat template is Python, so threads would not do."""
+"""Spreads the encoding of samples over forked processes. A chat template runs as Python, so threads would not do."""
 
 import gc
 import multiprocessing
