@@ -49,11 +49,10 @@ class Styles:
 
 
 def find_styles(model: Any, plan: str | Mapping[str, str]) -> Styles:
-    base = base_of(model)
-    modules = dict(base.named_modules())
     if isinstance(plan, str):
-        return _automatic_styles(base, modules)
-    styles = Styles()
+        planned = _planned_part(base_of(model))
+        return _automatic_styles(planned, dict(planned.named_modules()))
+    modules, styles = dict(base_of(model).named_modules()), Styles()
     for pattern, style in plan.items():
         if not (found := _matches(pattern, modules)):
             close = get_close_matches(pattern.rpartition(".")[2], {name.rpartition(".")[2] for name in modules}, 1)
@@ -61,6 +60,14 @@ def find_styles(model: Any, plan: str | Mapping[str, str]) -> Styles:
             raise ConfigError(f"tensor.plan: no module matches {pattern!r}{hint}")
         styles.by_module |= {modules[name]: style for name in found}
     return styles
+
+
+def _planned_part(model: nn.Module) -> nn.Module:
+    """Returns the model, or for a wrapper without a plan, such as a LightningModule, its largest transformers model."""
+    if is_hugging_face(model, "PreTrainedModel") or hasattr(model, "tp_plan"):
+        return model
+    inside = (module for module in model.modules() if is_hugging_face(module, "PreTrainedModel"))
+    return max(inside, key=lambda module: sum(p.numel() for p in module.parameters()), default=model)
 
 
 def _matches(pattern: str, names: Mapping[str, Any]) -> list[str]:
