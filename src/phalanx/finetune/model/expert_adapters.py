@@ -31,7 +31,8 @@ class _ExpertsAdapter(ParamWrapper):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         experts: Any = self.get_base_layer()
-        if experts.config._experts_implementation != "grouped_mm" or self.disable_adapters or self.merged:
+        is_grouped = experts.config._experts_implementation in ("auto", "grouped_mm")
+        if not is_grouped or self.disable_adapters or self.merged:
             return super().forward(x, *args, **kwargs)
         return _grouped_forward()(_AdaptedExperts(experts, _wrappers_in(self)), x, *args, **kwargs)
 

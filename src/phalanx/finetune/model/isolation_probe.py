@@ -8,6 +8,7 @@ a block of each kind.
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ from phalanx.record import recorder
 from phalanx.runtime.device import upload
 from phalanx.runtime.torch_private import tree_leaves
 
-_SHORT = 7  # the tokens that are compared at a document's end. Layers pool keys in groups of a power of two.
+_SHORT = 7  # the tokens that are compared at a document's end; odd, since layers pool keys in groups of 4 or more
 _FILLER = 509  # the length of the documents that only take up room
 _WORDS = 61  # different tokens, from the middle of the vocabulary. As in real text, they repeat.
 Outputs = list[Tensor]  # for each watched layer, [tokens, features]
@@ -82,7 +83,7 @@ class _SeenEnough(BaseException):
 
 
 class _Experiment:
-    """Compares a sequence's first and last document, which are its longest and a short one, with themselves alone."""
+    """Compares two documents of a full sequence with themselves alone: the longest, and a short one at the end."""
 
     def __init__(self, model: Any, mixers: TokenMixers, length: int, longest: int) -> None:
         self._model, self._stateful = model, mixers.stateful
@@ -92,17 +93,19 @@ class _Experiment:
         self._last = blocks[-1]
         self._watched = [*dict.fromkeys(part for block in blocks for part in block.modules() if part in layers)]
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-        limit = limit if limit > 0 else length + _SHORT
-        self._short = min(_SHORT, length // 2)
-        # A document may fill its sequence, and still share a batch. So the short one comes on top, if the model allows.
-        self._lengths = _fill(min(length + self._short, max(limit, length)), min(longest, limit), self._short)
+        self._short = max(min(_SHORT, length // 3), 1)
+        # A document may fill its sequence and still share a batch, so the short ones come on top if the model allows.
+        total = length + 2 * self._short
+        if limit > 0:
+            total, longest = min(total, max(limit, length)), min(longest, limit)
+        self._lengths = _fill(total, longest, self._short)
         table = inside_token_wrapper(model.get_input_embeddings()).weight
         self._vocabulary, self._device = table.shape[0], table.device
-        self._alone = [self._run([size], [size])[0] for size in (self._lengths[0], self._lengths[-1])]
+        self._alone = [self._run([size], [size])[0] for size in (self._lengths[1], self._short)]
 
     def is_isolated(self) -> bool:
         try:
-            packed = self._run(self._lengths, [self._lengths[0], sum(self._lengths)])
+            packed = self._run(self._lengths, [sum(self._lengths[:2]), sum(self._lengths)])
         except (Error, torch.OutOfMemoryError):
             raise
         except Exception:  # a layer has an argument that cannot be split by documents
@@ -153,14 +156,12 @@ class _Experiment:
         return outputs
 
 
-def _fill(length: int, longest: int, short: int) -> list[int]:
-    """Returns the lengths of a full sequence's documents. The last one starts at an odd index, unlike any group."""
-    room = length - short
-    room -= room > short and room % 2 == 0
+def _fill(total: int, longest: int, short: int) -> list[int]:
+    """Returns the lengths of a full sequence's documents: a short one, the longest, fillers, and a short one."""
+    room = max(total - 2 * short, short)
     first = max(min(longest, room), short)
-    filler = min(_FILLER, first)
-    ends = [*range(first, room, filler), room]
-    return [*(end - start for start, end in zip([0, *ends], ends, strict=False)), short]
+    ends = [0, *range(first, room, min(_FILLER, first)), room]
+    return [short, *(end - start for start, end in pairwise(ends)), short]
 
 
 def _kind_of(block: nn.Module) -> frozenset[Any]:

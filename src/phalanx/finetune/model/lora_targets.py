@@ -104,7 +104,7 @@ def _expert_parameters(model: nn.Module) -> Iterator[str]:
     """Names the trainable weights that hold the matrices of all experts, which are in no linear layer."""
     for path, module in model.named_modules():
         kind = type(module).__name__
-        if "Expert" in kind and not re.search("Router|Gating", kind) and not isinstance(module, nn.Linear):
+        if "Expert" in kind and not re.search("Router|Gating|Norm", kind) and not isinstance(module, nn.Linear):
             for name, parameter in module.named_parameters(prefix=path, recurse=False):
                 is_bias = name.endswith("bias")
                 if parameter.dim() in (2, 3) and parameter.requires_grad and not is_bias:
