@@ -134,9 +134,9 @@ class JobConfig(Settings):
 
     @model_validator(mode="after")
     def _need_samples_to_evaluate(self) -> Self:
-        if self.eval.every and not (self.data.validation or self.eval.prompts):
+        if self.eval.every and not (self.data.has_validation or self.eval.prompts):
             raise ValueError("eval.every: there is nothing to evaluate; set data.validation")
-        if self.keeps_best and not self.data.validation:
+        if self.keeps_best and not self.data.has_validation:
             key = "checkpoint.keep_best" if self.checkpoint.keep_best else "export.step"
             raise ValueError(f"{key}: the best step is that with the lowest validation loss; set data.validation")
         return self

@@ -20,7 +20,8 @@ JOIN_SECONDS = 600
 STARTUP_SECONDS = 60  # the least timeout for work that shows no progress, such as opening a file or a tokenizer
 ERROR_SECONDS = 30  # a rank with an error waits this long to learn whether the others have it too
 # A node may have its own device, and its own path to a file. What the paths lead to is compared later.
-_NODE_LOCAL_KEYS: Any = {"output_dir": True, "data": {"path"}, "engine": NODE_LOCAL_KEYS}
+_NODE_LOCAL_DATA = {"path", "sources", "validation_file", "chat_template", "cache", "num_proc"}
+_NODE_LOCAL_KEYS: Any = {"output_dir": True, "data": _NODE_LOCAL_DATA, "engine": NODE_LOCAL_KEYS}
 
 
 class JobStopped(Error):

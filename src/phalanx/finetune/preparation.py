@@ -12,11 +12,10 @@ from torch import nn
 from phalanx.engine import Engine, EngineInternals
 from phalanx.errors import ConfigError, some
 from phalanx.finetune.config import JobConfig
-from phalanx.finetune.data.corpus import Corpus, write_corpus
-from phalanx.finetune.data.hub_data import load_hub_data, names_hub_data
+from phalanx.finetune.data.corpus import Corpus
+from phalanx.finetune.data.loading import fetch_sources, load_corpus
 from phalanx.finetune.data.packing import Collated, PackedSequence, PackedSequences
-from phalanx.finetune.data.rows import read_rows
-from phalanx.finetune.data.sharing import share_corpus
+from phalanx.finetune.data.template import use_own_template
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.model.adapter_files import AdapterFiles, fetch_adapter
 from phalanx.finetune.model.base_files import BaseFiles, fetch_base_files, open_files, require_all_weights
@@ -103,20 +102,24 @@ class PreparedJob:
         return EngineInternals(self.engine).global_numel(parameter)
 
 
-def read_inputs(job: JobConfig, group: JobGroup, kept: dict[str, Any] | None = None) -> JobInputs:
+def read_inputs(
+    job: JobConfig, group: JobGroup, kept: dict[str, Any] | None = None, *, owns_output: bool = False
+) -> JobInputs:
     """Opens the model's small files, tokenizes the data and then fetches the weights. Collective."""
     task = task_for(job)
     source = group.download_once("opening the model", partial(open_source, job.model, task=task))
-    data, splits = job.data.model_copy(update=kept), []
+    data = job.data.model_copy(update=kept)
+    group.run_on_all("reading the chat template", partial(use_own_template, source.tokenizer, data.chat_template))
     length = group.run_on_all("checking the length", partial(source.max_length, data.max_length or "longest"))
-    for split in data.splits:
-        load = partial(load_hub_data, data, split)
-        hub_data = group.download_once("fetching the data", load) if names_hub_data(data.path) else None
-        splits.append(read_rows(data, split, hub_data))
-    source = replace(source, task=task_for(job.model_copy(update={"data": data})))  # now that hub data is there too
-    reader = source.task.build_reader(data, source.tokenizer, length)
-    write = partial(write_corpus, splits=splits, data=data, reader=reader, seed=job.seed)
-    corpus = share_corpus(group, [data.path, source.name], write)
+    sources, as_read = fetch_sources(data, group), job.model_copy(update={"data": data})
+    source = replace(source, task=task_for(as_read))  # now that hub data is there too
+    corpus = load_corpus(
+        as_read,
+        sources,
+        lambda own: source.task.build_reader(own, source.tokenizer, length),
+        group,
+        owns_output=owns_output,
+    )
     samples, checksum = len(corpus.train) + len(corpus.validation), corpus.contents.fingerprint
     group.require_same({"the number of samples in the data": samples, "the checksum of the data's tokens": checksum})
     group.require_same({f"the checksum of the config.json of {job.model}": source.fingerprint})

@@ -53,9 +53,8 @@ def _claim_and_train(job: JobConfig, group: JobGroup, signals: RankSignals, repl
         group.run_on_all("sharing output_dir", partial(output.require_shared, token, multi_node=group.is_multi_node))
         group.move_records(output.records)
         planned_task = task_for(job).name if replan else None  # hub data shows its task only once it is fetched
-        inputs = read_inputs(
-            job, group, group.broadcast_result("reading the last run", partial(kept_data_keys, job, output))
-        )
+        kept = group.broadcast_result("reading the last run", partial(kept_data_keys, job, output))
+        inputs = read_inputs(job, group, kept, owns_output=True)
         is_longer = not isinstance(job.data.max_length, int) and inputs.length > inputs.source.max_length(None)
         if replan and (is_longer or inputs.source.task.name != planned_task):
             inputs = replace(inputs, job=job.model_copy(update={"engine": replan(inputs.length)}))

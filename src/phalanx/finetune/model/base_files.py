@@ -75,11 +75,13 @@ def _companions(job: JobConfig, source: ModelSource) -> list[Path]:
     if source.is_online:
         with failing_as(ConfigError, f"model: the files of {source.name} cannot be downloaded"):
             _download_companions(source)
-    data = os.path.realpath(os.path.expanduser(job.data.path))
+    data = {os.path.realpath(os.path.expanduser(path)) for path in job.data.paths}
     files = [path for path in sorted(source.folder.iterdir()) if path.is_file() and _is_companion(path.name)]
     if job.from_scratch:  # a model card or a license is that of the weights
         files = [path for path in files if path.suffix in (".json", ".jinja")]
-    return [path for path in files if os.path.realpath(path) != data and os.access(path, os.R_OK)]
+    if job.data.chat_template:  # a processor would prefer the base model's file to the tokenizer's new one
+        files = [path for path in files if path.stem != "chat_template"]
+    return [path for path in files if os.path.realpath(path) not in data and os.access(path, os.R_OK)]
 
 
 def _download_companions(source: ModelSource) -> None:

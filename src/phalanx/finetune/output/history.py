@@ -17,7 +17,10 @@ from phalanx.finetune.guard.state import GuardState
 from phalanx.finetune.preparation import JobInputs, PreparedJob
 
 # Keys and sections. What the data's keys lead to is compared as well.
-_SOURCE_OF_DATA = ("data.path", "data.subset", "data.split", "data.format", "data.columns", "vision.image_folder")
+_SOURCE_OF_DATA = (
+    *("data.path", "data.subset", "data.revision", "data.split", "data.format", "data.columns", "data.sources"),
+    *("data.validation_file", "data.chat_template", "data.cache", "data.num_proc", "vision.image_folder"),
+)
 _MAY_CHANGE = (
     *_SOURCE_OF_DATA,
     "epochs",
@@ -36,7 +39,7 @@ _LEAVE_THE_MODEL = (*_SOURCE_OF_DATA, "checkpoint", "guard", "eval", "log", "eng
 _EXCEPT_OF_ENGINE = ("engine.precision", "engine.clip_grad_norm", "engine.loss_scale")
 _CHOOSE_THE_EXPORT = ("epochs", "max_steps", "lora.merge")
 # Release 12f9242 stored no such keys, and read its data as these values do.
-LEGACY_DATA_DEFAULTS = {"sample_by": "line", "ignore": ["markers", "omissions"]}
+LEGACY_DATA_DEFAULTS = {"sample_by": "line", "ignore": ["markers", "omissions"], "split_turns": "never"}
 
 
 class History(BaseModel):
@@ -181,7 +184,7 @@ def _obstacle(then: History, inputs: JobInputs, refused: list[_Change]) -> str |
     if inputs.adapter and then.adapter != inputs.adapter.checksum:
         return f"the weights of the adapter {inputs.adapter.name} have changed"
     if then.data != inputs.corpus.contents.fingerprint:
-        return f"the data has changed: {inputs.job.data.path} and the model's tokenizer give other tokens{earlier}"
+        return f"the data has changed: {inputs.job.data.name} and the model's tokenizer give other tokens{earlier}"
     return None
 
 
@@ -199,7 +202,7 @@ def _is_respelling(change: _Change, then: History) -> bool:
         if (folder := _folder(change.now)) is None:
             return False
         return folder == then.base or os.path.basename(folder) == then.revision
-    if change.key == "data.path":
+    if change.key == "data.path" and change.then and change.now:
         return _real(change.then) == _real(change.now)
     return change.key == "lora.targets" and set(change.then) == set(change.now)
 
