@@ -85,6 +85,20 @@ def test_calls_in_another_order_are_matched_by_their_arguments():
     run_ranks(3, homemade_models)
 
 
+def comparing(model, x, key, parts):
+    """Python mirrors a comparison whose right side is a placeholder. Here the left side is never one."""
+    kept, computed = model.kept[key], parts[key]
+    return x * (kept > computed) + x * (kept <= computed) * (kept != computed) + x * (kept == computed)
+
+
+def mirrored_comparisons():
+    check_parity(case_of(partial(ByKey, comparing)), layouts(micro_batch_size=2)[:1], rows=(3, 2))
+
+
+def test_a_comparison_is_matched_with_its_mirror_image():
+    run_ranks(3, mirrored_comparisons)
+
+
 def refusals():
     for way in (
         lambda model, x, key, parts: x.exp() * len(key),  # nothing tells the two calls of `exp` apart

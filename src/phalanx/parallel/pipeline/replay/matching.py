@@ -27,6 +27,7 @@ _PLAIN = frozenset((bool, int, float, complex, bytes, range, type(None), type(..
 _DEVICE_INDEX = re.compile(r"(?<=^cuda):\d+$")
 _LONGEST_TEXT = 200  # of a call's plain arguments; the rest is replaced by a checksum
 _PARAMETER = "parameter "
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
 # An argument that is not a plain value: its name in the logs, and where the model keeps it or else a checksum of it.
 # Either may be empty, and on one rank only: `weight.float()` gives the weight itself a name on the rank that runs it.
@@ -70,7 +71,17 @@ class PendingCalls:
         return bool(self._by_label.get(label))
 
     def take(self, call: CallId) -> ReplayEntry | None:
-        """Removes and returns the entry that `call` stands for, if there is one."""
+        """Removes and returns the entry that `call` stands for, if there is one.
+
+        Python turns `a > b` into `b < a` if b's class derives from a's, as a placeholder's does from a tensor's.
+        """
+        module, colon, name = call.label.rpartition(":")
+        if (entry := self._take(call)) or call.arguments != "_, _" or name.strip("_") not in _MIRRORED:
+            return entry
+        label = module + colon + name.replace(name.strip("_"), _MIRRORED[name.strip("_")])
+        return self._take(call._replace(label=label, operands=call.operands[::-1]))
+
+    def _take(self, call: CallId) -> ReplayEntry | None:
         positions = self._by_label[call.label]
         best, best_score = None, (-1, False)
         for position in positions:
