@@ -34,6 +34,7 @@ _NO_PROMPT = (
 
 def holds_pairs(data: DataConfig, may_download: bool) -> bool:
     """Returns whether the first row is a pair, unless the job says how to train on such a row without one."""
+    data = data.each_source[0]
     mapping = {ours: normalize_name(theirs) for ours, theirs in data.columns.items()}
     columns = [mapping.pop(side, side) for side in SIDES]
     if data.format == "preference" or columns != list(SIDES):
@@ -70,7 +71,7 @@ class PairReader(ExampleReader):
     def build_encoder(self) -> Encoder:
         """Without a chat template, a prompt is written as supervised fine-tuning on the same columns writes it."""
         format = "alpaca" if self._is_alpaca and not self.data.alpaca_prompt else "prompt_completion"
-        return Encoder(self.tokenizer, format, False, "omissions" in self.data.ignore)
+        return Encoder.of_data(self.tokenizer, format, self.data)
 
     def draft(self, cells: Cells) -> Draft:
         for side in SIDES:
