@@ -14,7 +14,7 @@ from phalanx.finetune.model.adapter_files import open_adapter
 from phalanx.finetune.model.lora_config import LoraConfig
 from phalanx.finetune.model.lora_targets import adapter_settings, layer_advice, tokens_by_layer
 from phalanx.finetune.tasks.interface import Task
-from phalanx.model.huggingface import is_hugging_face
+from phalanx.model.huggingface import inside_token_wrapper, is_hugging_face
 from phalanx.model.patching import Order, wrap_method
 
 
@@ -31,6 +31,8 @@ def with_adapter(
 
     with torch.device("meta"):
         adapted = with_plain_adapter(model, lora, task, tokens, revision)
+    if isinstance(head := inside_token_wrapper(model.get_output_embeddings()), nn.Linear):
+        head.out_features, head.in_features = head.weight.shape  # peft swaps them in its copy of a tied head
     avoid_host_waits(adapted)
     keep_experts_low_rank(adapted)
     if lora.dropout:

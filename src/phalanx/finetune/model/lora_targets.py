@@ -31,8 +31,11 @@ def adapter_settings(model: Any, lora: LoraConfig) -> dict[str, Any]:
         "exclude_modules": _excluded(model, lora) or None,
         "modules_to_save": _modules_to_save(model, lora) or None,
     }
-    if _saves_a_tied_layer(model, lora.modules_to_save):
-        settings["ensure_weight_tying"] = True
+    if _saves_a_tied_layer(model, lora.modules_to_save):  # peft knows such a layer only by its usual names
+        settings |= {
+            "ensure_weight_tying": True,
+            "modules_to_save": [*dict.fromkeys([*lora.modules_to_save, "lm_head"])],
+        }
     return settings
 
 
@@ -152,8 +155,9 @@ def _modules_to_save(model: nn.Module, lora: LoraConfig) -> list[str]:
 
 
 def _saves_a_tied_layer(model: Any, modules_to_save: Sequence[str]) -> bool:
-    tables = model.get_input_embeddings(), model.get_output_embeddings()
-    if tables[1] is None or tables[0].weight is not tables[1].weight:
+    """A head with a bias does not count, since peft's tied copy would drop that. It then trains apart."""
+    tables = embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is not getattr(model, "lm_head", False) or embedding.weight is not head.weight or head.bias is not None:
         return False
     return any(name.endswith(tuple(modules_to_save)) for name, module in model.named_modules() if module in tables)
 
