@@ -177,19 +177,19 @@ def test_train_on_prompt_spares_answers_that_are_muted_or_empty(tmp_path, muted)
     assert found.remarks[1:] == ["warning: 1 sample dropped for having no answer (first: line 2)"]
 
 
-def test_the_template_may_shorten_earlier_answers_but_not_the_last(tmp_path):
+def test_without_splitting_the_template_may_shorten_earlier_answers_but_not_the_last(tmp_path):
     template = tiny.CHATML.replace("m.content", "m.content.split('</think>')[-1] | trim")
-    thought = "<think>the</think>blue"
+    thought, keys = "<think>the</think>blue", {"template": template, "split_turns": "never"}
     rows = [
         {"messages": tiny.conversation("red", " blue\n")},
         {"messages": tiny.conversation("red", thought, "a", "b")},
     ]
-    found = corpus(path := write(tmp_path / "a.jsonl", rows), template=template)
+    found = corpus(path := write(tmp_path / "a.jsonl", rows), **keys)
     assert answers(found.train) == ["blue<|close|>", "blue<|close|>b<|close|>"]
     assert found.remarks[1:] == ["warning: 1 sample shortened or rewritten by the chat template (first: line 2)"]
     with pytest.raises(DataError, match=r"line 1: .* a part of the last answer.*data\.ignore=\[omissions\]"):
-        corpus(write(path, [FORMATS["messages"]("red", thought)]), template=template)
-    assert answers(corpus(path, template=template, ignore=["omissions"]).train) == ["blue<|close|>"]
+        corpus(write(path, [FORMATS["messages"]("red", thought)]), **keys)
+    assert answers(corpus(path, **keys, ignore=["omissions"]).train) == ["blue<|close|>"]
     spacing = tiny.CHATML.replace("m.content", "m.content | replace('think>', 'think>\n')")
     assert answers(corpus(path, template=spacing).train) == ["<think>\nthe</think>\nblue<|close|>"]
 
@@ -275,7 +275,7 @@ def chats(*messages):
         ("a.jsonl", chats({"role": "narrator", "content": "a"}), "line 2: message 1: the role 'narrator'"),
         ("a.jsonl", chats({"role": "user"}), "line 2: message 1 has no content"),
         ("a.jsonl", chats({"role": "assistant", "tool_calls": [1]}), "line 2: message 1: a tool call should be"),
-        ("a.jsonl", chats({"role": "assistant", "content": "a", "reasoning": "b"}), "line 2: .* 'reasoning'"),
+        ("a.jsonl", chats({"role": "assistant", "content": "a", "reasoning": [1]}), "line 2: 'reasoning' in"),
         ("a.jsonl", '{"conversations": [], "image": "1.jpg"}', "line 1: .* does not support 'image'"),
         ("a.jsonl", '{"messages": [], "images": ["1.jpg"]}', "line 1: .* does not support 'images'"),
         ("a.csv", "system,prompt,completion\na,<s>b,c\n", "row 2: the prompt begins with a special token"),

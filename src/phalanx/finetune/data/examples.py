@@ -201,7 +201,7 @@ class ExampleReader:
         self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1 if self.format == "input_ids" else 0
 
     def _batches(self, rows: Rows) -> Iterator[tuple[list[Pending], int]]:
-        """Reads rows into batches, with their sizes. A fault is raised after the rows before it, whose own faults come first."""
+        """Yields batches of rows with their sizes. A fault is raised after the rows before it, which may have one."""
         batch: list[Pending] = []
         size = 0
         try:
