@@ -212,7 +212,7 @@ def test_plain_conversations_stay_whole_unless_they_are_always_split():
 
 def test_reasoning_that_would_be_lost_is_refused():
     row = {"messages": chat(2)}
-    with pytest.raises(DataError, match="line 1: .* leaves out the reasoning of message 2"):
+    with pytest.raises(DataError, match=r"line 1: .* leaves out the reasoning of message 2"):
         read(tiny.tokenizer(DROPS), row, split_turns="never")
     with pytest.raises(DataError, match="leaves out the reasoning of message 2"):
         read(real_tokenizer("deepseekv3_v5"), row, chat_template_kwargs={"thinking": False})

@@ -88,7 +88,7 @@ def test_the_order_depends_on_the_seed_and_the_weights_alone(tmp_path):
 
     (moved := tmp_path / "moved").mkdir()
     # Checkpoints hold this number, so a job resumes only while it stands.
-    assert fingerprint(tmp_path) == fingerprint(moved, (0.25, 0.5)) == 0
+    assert fingerprint(tmp_path) == fingerprint(moved, (0.25, 0.5)) == 868746782
     assert len({fingerprint(tmp_path), fingerprint(tmp_path, seed=1), fingerprint(tmp_path, (1, 3))}) == 3
 
 
@@ -183,7 +183,7 @@ def test_a_validation_file_is_never_trained_on(tmp_path):
         found = load(path=path, validation_file=held, shuffle=False)
         assert (names(found.train), names(found.validation)) == (["x0", "x1", "x2"], ["y0", "y1"])
         assert found.remarks == [f"{path}: 5 samples of text data, 2 for validation"]
-    with pytest.raises(DataError, match="data.validation_file names the same files"):
+    with pytest.raises(DataError, match=r"data\.validation_file names the same files"):
         load(path=train, validation_file=train)
     copy = shutil.copy(train, tmp_path / "test.jsonl")
     assert (
@@ -203,7 +203,7 @@ def test_a_chat_template_is_text_or_a_file_and_takes_variables(tmp_path):
     for given, complaint in {"chatml": "chatml: No such file", path: "holds no Jinja", "\n{% for %}": "line 2"}.items():
         with pytest.raises(ConfigError, match=f"data.chat_template: .*{complaint}"):
             load(path=path, chat_template=given)
-    with pytest.raises(DataError, match="data.chat_template leaves out a message by the user"):
+    with pytest.raises(DataError, match=r"data\.chat_template leaves out a message by the user"):
         load(path=path, chat_template=OWN.replace("in messages", "in messages if m.role != 'user'"))
 
 
