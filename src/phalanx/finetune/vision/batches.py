@@ -4,18 +4,16 @@ A model takes the images of all sequences as one list, so they are kept by seque
 micro-batches. A micro-batch without an image gets the inputs of text alone.
 """
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from phalanx.finetune.vision.geometry import Geometry, Span
 from phalanx.finetune.vision.processor import ProcessedImage
 from phalanx.model.batch import PerSample
-
-RopeIndex = Callable[..., tuple[Tensor, Tensor]]  # a model's `get_rope_index`
 
 
 class Document(NamedTuple):
@@ -26,10 +24,11 @@ class Document(NamedTuple):
 class _Sequence(NamedTuple):
     images: list[dict[str, Tensor]]
     by_token: dict[str, Tensor]  # [..., 1, width]
+    masks: dict[str, Tensor]  # [1, 1, width, width]
 
 
 def with_images(
-    inputs: dict[str, Any], sequences: Sequence[Sequence[Document]], rope_index: RopeIndex | None
+    inputs: dict[str, Any], sequences: Sequence[Sequence[Document]], geometry: Geometry, *, packed: bool
 ) -> dict[str, Any]:
     """Returns the inputs with the images of each sequence's documents."""
     images = [image for documents in sequences for document in documents for image in document.images]
@@ -39,10 +38,13 @@ def with_images(
     types = token_types(ids, images)
     for index, documents in enumerate(sequences):
         by_token = {key: value[index : index + 1] for key, value in types.items()}
-        if rope_index and "position_ids" in inputs:
-            own = {"input_ids": ids[index : index + 1], **by_token}
-            by_token["position_ids"] = _positions(inputs["position_ids"][index], own, documents, rope_index)
-        samples.append(_Sequence([image.tensors for document in documents for image in document.images], by_token))
+        spans = list(_spans(documents, {"input_ids": ids[index : index + 1], **by_token}, geometry))
+        if geometry.has_mrope and "position_ids" in inputs:
+            pictured = [span for span, document in zip(spans, documents, strict=True) if document.images]
+            by_token["position_ids"] = geometry.positions(inputs["position_ids"][index], pictured)
+        masks = geometry.masks(ids.shape[1], spans) if packed and geometry.is_bidirectional else {}
+        own = [image.tensors for document in documents for image in document.images]
+        samples.append(_Sequence(own, by_token, masks))
     return inputs | {"images": PerSample(samples, _join)}
 
 
@@ -60,7 +62,7 @@ def token_types(ids: Tensor, images: Sequence[ProcessedImage]) -> dict[str, Tens
 def joined_images(images: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """Concatenates the images' tensors, and pads their other dimensions with zeros as the processors do."""
     joined = {}
-    for key in images[0]:
+    for key in images[0] if images else ():
         tensors = [image[key] for image in images]
         shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
         joined[key] = torch.cat([_padded(tensor, shape) for tensor in tensors])
@@ -72,26 +74,17 @@ def _padded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return pad(tensor, padding) if any(padding) else tensor
 
 
-def _positions(
-    text: Tensor, by_token: Mapping[str, Tensor], documents: Sequence[Document], rope_index: RopeIndex
-) -> Tensor:
-    """Returns M-RoPE's positions [4, 1, width]: those of the text, which part the documents, then time, row and column.
-
-    The model would count through the whole sequence, so it is asked for each document alone.
-    """
-    positions, start = text.repeat(4, 1, 1), 0
-    names = inspect.signature(rope_index).parameters
+def _spans(documents: Sequence[Document], by_token: Mapping[str, Tensor], geometry: Geometry) -> Iterator[Span]:
+    start = 0
     for length, images in documents:
-        if images:
-            known = {key: value[:, start : start + length] for key, value in by_token.items()}
-            known |= joined_images([{k: v for k, v in image.tensors.items() if k in names} for image in images])
-            positions[1:, :, start : start + length] = rope_index(**{k: v for k, v in known.items() if k in names})[0]
-        start += length
-    return positions
+        tokens, start = slice(start, start + length), start + length
+        grids = [{key: value for key, value in each.tensors.items() if key in geometry.rope_inputs} for each in images]
+        yield Span(tokens, {key: value[:, tokens] for key, value in by_token.items()} | joined_images(grids))
 
 
-def _join(samples: Sequence[_Sequence]) -> dict[str, Tensor]:
+def _join(samples: Sequence[_Sequence]) -> dict[str, Any]:
     if not (images := [image for sample in samples for image in sample.images]):
         return {}
     by_token = {key: torch.cat([sample.by_token[key] for sample in samples], dim=-2) for key in samples[0].by_token}
-    return joined_images(images) | by_token
+    masks = {kind: torch.cat([sample.masks[kind] for sample in samples]) for kind in sorted(samples[0].masks)}
+    return joined_images(images) | by_token | ({"attention_mask": masks} if masks else {})

@@ -71,24 +71,14 @@ class PendingCalls:
         return bool(self._by_label.get(label))
 
     def take(self, call: CallId) -> ReplayEntry | None:
-        """Removes and returns the entry that `call` stands for, if there is one.
-
-        Python turns `a > b` into `b < a` if b's class derives from a's, as a placeholder's does from a tensor's.
-        """
-        module, colon, name = call.label.rpartition(":")
-        if (entry := self._take(call)) or call.arguments != "_, _" or name.strip("_") not in _MIRRORED:
-            return entry
-        label = module + colon + name.replace(name.strip("_"), _MIRRORED[name.strip("_")])
-        return self._take(call._replace(label=label, operands=call.operands[::-1]))
-
-    def _take(self, call: CallId) -> ReplayEntry | None:
-        positions = self._by_label[call.label]
+        """Removes and returns the entry that `call` stands for, if there is one."""
         best, best_score = None, (-1, False)
-        for position in positions:
+        candidates = ((each, position) for each in _spellings(call) for position in self._by_label[each.label])
+        for spelling, position in candidates:
             logged = self._entries[position].call
             if logged.arguments != call.arguments or len(logged.operands) != len(call.operands):
                 continue
-            pairs = zip(call.operands, logged.operands, strict=True)
+            pairs = zip(spelling.operands, logged.operands, strict=True)
             verdicts = [_is_same(ours, theirs, self._origins) for ours, theirs in pairs]
             score = verdicts.count(True), logged.site == call.site
             if False not in verdicts and score > best_score:
@@ -97,8 +87,17 @@ class PendingCalls:
                     break
         if best is None:
             return None
-        positions.remove(best)
+        self._by_label[self._entries[best].call.label].remove(best)
         return self._entries.pop(best)
+
+
+def _spellings(call: CallId) -> list[CallId]:
+    """Python turns `a > b` into `b < a` if b's class derives from a's, as a placeholder's does from a tensor's."""
+    module, colon, name = call.label.rpartition(":")
+    if call.arguments != "_, _" or (operator := name.strip("_")) not in _MIRRORED:
+        return [call]
+    label = module + colon + name.replace(operator, _MIRRORED[operator])
+    return [call, call._replace(label=label, operands=call.operands[::-1])]
 
 
 def _is_same(ours: Operand, theirs: Operand, logged_origins: set[str]) -> bool | None:
