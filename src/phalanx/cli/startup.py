@@ -11,7 +11,7 @@ from phalanx.cli.streams import expendable_streams
 from phalanx.errors import DataError, escaped
 from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.readers import SUFFIXES, type_of
-from phalanx.finetune.data.rows import read_rows
+from phalanx.finetune.data.rows import read_rows, validation_files
 from phalanx.record.folders import LAUNCHER
 from phalanx.runtime.job_signals import print_to_stderr
 from phalanx.runtime.mpi import current_mpi_task
@@ -20,9 +20,11 @@ _HUB_NAME = re.compile(r"([\w.-]+/)?[\w.-]+")
 
 
 def require_data(data: DataConfig) -> None:
-    """Raises `DataError` if `data.path` leads to no file and cannot be a hub dataset. It opens no file."""
-    if not _may_name_data(os.path.expanduser(data.path)):
-        next(read_rows(data, data.split), None)  # with nothing to read, this raises the job's own error
+    """Raises `DataError` if a path of the data leads to no file and cannot be a hub dataset. It opens no file."""
+    for source in data.each_source:
+        if not _may_name_data(os.path.expanduser(source.name)):
+            next(read_rows(source, source.split), None)  # with nothing to read, this raises the job's own error
+    validation_files(data)
 
 
 def check_data_on_node(data: DataConfig, flags: Flags) -> None:

@@ -21,7 +21,7 @@ activation_checkpointing_kwargs torch_compile_* torch_empty_cache_steps auto_fin
 average_tokens_across_devices full_determinism ignore_data_skip restore_callback_states_from_checkpoint ddp_*
 enable_jit_checkpoint accelerator_config parallelism_config dataloader_* remove_unused_columns group_by_length
 length_column_name train_sampling_strategy pad_to_* padding_free packing_strategy streaming overwrite_cache cache_dir
-dataset_prepared_path dataset_num_proc dataset_processes dataset_kwargs preprocessing_* model_type tokenizer_*
+dataset_kwargs preprocessing_* model_type tokenizer_*
 model_revision model_init_kwargs is_*_derived_model low_cpu_mem_usage rope_scaling plugins special_tokens tokens
 pad_token eos_token eot_tokens resize_vocab lora_fan_in_fan_out lora_task_type lora_bias use_rslora use_dora peft_use_*
 loraplus_* freeze_* unfrozen_parameters *modules_to_save additional_target
@@ -31,9 +31,13 @@ _COUNTERPARTS = {
     "model_name_or_path base_model": Counterpart("model"),
     "train_from_scratch": Counterpart("from_scratch"),
     "dataset_name train_file data_path": Counterpart("data.path"),
-    "dataset datasets dataset_dir dataset_mixer dataset_mixture": Counterpart(
-        "data.path", "one file, folder, pattern or hub dataset, never a list or a name from dataset_info.json"
+    "dataset datasets dataset_dir": Counterpart(
+        "data.path", "a file, folder, pattern or hub dataset, not a name from dataset_info.json; data.sources is a list"
     ),
+    "dataset_mixer dataset_mixture interleave_probs": Counterpart("data.sources", "a weight is a share of the tokens"),
+    "dataset_revision": Counterpart("data.revision"),
+    "dataset_num_proc dataset_processes preprocessing_num_workers": Counterpart("data.num_proc"),
+    "dataset_prepared_path tokenized_path": Counterpart("data.cache"),
     "dataset_config dataset_config_name": Counterpart("data.subset"),
     "dataset_train_split dataset_splits": Counterpart("data.split"),
     "max_samples max_train_samples": Counterpart("data.split", "write a slice, as in train[:1000]"),
@@ -47,8 +51,8 @@ _COUNTERPARTS = {
     "disable_shuffling": Counterpart("data.shuffle", "it means the opposite"),
     "dataloader_drop_last": Counterpart("data.drop_last"),
     "val_size val_set_size": Counterpart("data.validation"),
-    "eval_dataset test_datasets dataset_test_split validation_file": Counterpart(
-        "data.validation", "a count, a fraction or another split of data.path"
+    "eval_dataset test_datasets dataset_test_split": Counterpart(
+        "data.validation", "a count, a fraction or another split of data.path; data.validation_file names a file"
     ),
     "per_device_train_batch_size": Counterpart(
         "engine.micro_batch_size", "it limits one forward pass, and does not change the global batch size"
@@ -103,7 +107,10 @@ _COUNTERPARTS = {
     "use_cpu no_cuda": Counterpart("engine.device", "write cpu"),
     "ddp_timeout": Counterpart("engine.timeout", "the seconds in which no rank makes progress"),
     "stage rl": Counterpart(note="a job does supervised fine-tuning or pre-training, by the format of its data"),
-    "template chat_template chat_template_*": Counterpart(note="a job uses the chat template of the model's tokenizer"),
+    "chat_template_kwargs enable_thinking": Counterpart("data.chat_template_kwargs"),
+    "template chat_template chat_template_*": Counterpart(
+        "data.chat_template", "a Jinja template or its file, not a name; the default is the model's own"
+    ),
     "resume_from_checkpoint auto_resume_from_checkpoints overwrite_output_dir": Counterpart(
         note="a job resumes from its output_dir by itself"
     ),
