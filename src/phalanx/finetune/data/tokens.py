@@ -103,6 +103,13 @@ class Encoder:
         conversations, turns = self._prepared(document)
         return conversations.whole(turns, tools)
 
+    def draft_alike(self, documents: Sequence[Document], tools: Tools) -> list[RenderedText]:
+        """Returns one text for each answer to a prompt. If any has reasoning, all get the prompt of thinking mode."""
+        texts = [self._without_template(document, tools) for document in documents]
+        prepared = {at: self._prepared(document) for at, document in enumerate(documents) if texts[at] is None}
+        mode = self._plain if all(own is self._plain for own, _ in prepared.values()) else self._thinking
+        return [text or mode.whole(prepared[at][1], tools) for at, text in enumerate(texts)]
+
     def tokenize(self, drafts: list[RenderedText]) -> Iterator[Example]:
         for draft, parts in zip(drafts, tokenize(self.tokenizer, [draft.text for draft in drafts]), strict=True):
             marked = [(tokens.ids, _lie_in(tokens, draft.spans)) for tokens in parts]
