@@ -2,10 +2,14 @@
 
 Usage: python benchmarks/data.py [--rows 20000] [--types jsonl json csv parquet] [--text]
        python benchmarks/data.py --limit 1000
+       python benchmarks/data.py --tokenizing [--rows 20000]
 
 Each job tokenizes, shuffles and packs all rows, takes three steps of a tiny model, and exports. The time of a job of
 100 rows is taken off the rate. --limit gives the job that many MB of memory (RLIMIT_DATA), and one JSON list of texts
 that is a quarter larger; it needs three times the limit in the temporary folder.
+
+--tokenizing times only the way from a file of chats to shuffled tokens: in one process, on all cores and from the
+cache. The peer is `datasets.map` over `apply_chat_template` on all cores, with the masks of a template's markers.
 """
 
 import argparse
@@ -19,6 +23,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -93,15 +98,71 @@ def train(data: Path, *options: str, limit: int = 0) -> tuple[float, float]:
     return time.perf_counter() - start, int(printed.split()[-1]) / 1e6
 
 
+def compare_tokenizing(folder: Path, rows: int) -> None:
+    import datasets
+
+    from phalanx.finetune.config import JobConfig
+    from phalanx.finetune.data.examples import ExampleReader
+    from phalanx.finetune.data.loading import fetch_sources, load_corpus
+    from phalanx.finetune.data.workers import default_workers
+    from phalanx.finetune.job_group import JobGroup
+
+    path = write(folder / "rows.jsonl", itertools.islice(made_rows(False), rows))
+    tokenizer, group, cores = (
+        transformers.AutoTokenizer.from_pretrained(folder / "model"),
+        JobGroup(),
+        default_workers(),
+    )
+    marked = TEMPLATE.replace(
+        "{{ m.content }}</s>",
+        "{% if m.role == 'user' %}{{ m.content }}</s>{% else %}{% generation %}{{ m.content }}</s>{% endgeneration %}"
+        "{% endif %}",
+    )
+
+    def ours(**keys: Any) -> int:
+        job = JobConfig(model=str(folder / "model"), data={"path": str(path), **keys}, output_dir=str(folder / "out"))
+        build = partial(ExampleReader, tokenizer=tokenizer, max_length=8192)
+        return len(load_corpus(job, fetch_sources(job.data, group), build, group, owns_output=True).train)
+
+    def encode(batch: dict[str, list[str]]) -> dict[str, Any]:
+        chats = [
+            [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+            for prompt, completion in zip(batch["prompt"], batch["completion"], strict=True)
+        ]
+        options = {"return_assistant_tokens_mask": True, "tokenizer_kwargs": {"return_attention_mask": False}}
+        return dict(tokenizer.apply_chat_template(chats, chat_template=marked, **options))
+
+    def peer() -> int:
+        data = datasets.Dataset.from_json(str(path), cache_dir=str(folder / "datasets"))
+        return len(data.map(encode, batched=True, num_proc=cores, remove_columns=data.column_names).shuffle(0))
+
+    datasets.disable_progress_bars()
+    contenders = {
+        f"datasets.map, {cores} processes": peer,
+        "Phalanx, 1 process": partial(ours, num_proc=1, cache=False),
+        f"Phalanx, {cores} processes": ours,
+        "Phalanx, from its cache": ours,
+    }
+    for name, contender in contenders.items():
+        start = time.perf_counter()
+        count = contender()
+        print(f"{name:<28} {count / (time.perf_counter() - start):9,.0f} rows/s", flush=True)
+    group.close()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=20_000)
     parser.add_argument("--types", nargs="+", default=["jsonl", "json", "csv", "parquet"])
     parser.add_argument("--text", action="store_true")
     parser.add_argument("--limit", type=int, metavar="MB")
+    parser.add_argument("--tokenizing", action="store_true")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         save_model((folder := Path(name)) / "model")
+        if given.tokenizing:
+            compare_tokenizing(folder, given.rows)
+            return
         if given.limit:
             data = write(folder / "rows.json", itertools.islice(made_rows(True), rows := given.limit * 615))
             for label, options in [("preview", ["--preview"]), ("job", [])]:

@@ -11,12 +11,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import transformers
+from cli.test_train_command import hub
 from finetune import tiny
 from finetune.jobs import before_call, finish, run
+from finetune.test_data_cache import treat_data_as_large
 from finetune.test_data_files import answers, new_store, write
 from finetune.test_data_reasoning import DROPS, chat
+from finetune.test_hub import runs_against
+from typer.testing import CliRunner
 
 from phalanx import ConfigError, DataError
+from phalanx.cli import app
 from phalanx.cli.preview import show_preview
 from phalanx.finetune.config import JobConfig, read_job
 from phalanx.finetune.data.config import DataConfig
@@ -27,6 +32,7 @@ from phalanx.finetune.data.sources import open_sources
 from phalanx.finetune.data.store import ENTRY
 from phalanx.finetune.data.template import use_own_template
 from phalanx.finetune.data.tokens import Example
+from support.ranks import run_ranks
 
 OWN = tiny.CHATML.replace("{{ m.role }}\n", "{{ m.role }}{{ mood }}:\n").replace(
     "assistant\n", "assistant{{ mood }}:\n"
@@ -240,3 +246,29 @@ def test_a_mix_resumes_exactly_on_other_ranks_and_exports_its_template(tmp_path,
     assert len(keys) == 3
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out/model").chat_template == DROPS
     assert not (tmp_path / "out/model/chat_template.json").exists()
+
+
+def test_a_revision_is_asked_of_the_hub_and_no_other_stands_in_for_it_offline(tmp_path):
+    (rows := tmp_path / "hub/datasets/tiny/rows").mkdir(parents=True)
+    (rows / "README.md").write_text("Rows.")
+    texts(rows, "train", 5)
+    job, requests = tiny.write_job(tmp_path, data={"path": "tiny/rows"}, max_steps=1), []
+    pinned = ["data.revision=v1", f"data.validation_file={texts(tmp_path, 'v', 2)}"]
+    jobs = [(True,), (False, *pinned), (True, *pinned), (False, *pinned)]
+    jobs = [(is_up, job, f"output_dir={tmp_path}/{n}", *keys) for n, (is_up, *keys) in enumerate(jobs)]
+    with hub(tmp_path / "hub", requests.append) as (address, _):
+        [outcomes] = run_ranks(1, runs_against, address, tmp_path, *jobs)
+    assert [code for code, _, _ in outcomes] == [0, 2, 0, 0], outcomes
+    assert "that revision is not in the cache" in outcomes[1][2] and "7 samples of text data, 2 for" in outcomes[3][1]
+    assert ("HEAD", "/datasets/tiny/rows/resolve/v1/README.md") in requests
+    with pytest.raises(DataError, match="chooses a version of a hub data set, and this is not one"):
+        load(path=str(rows), revision="v1")
+
+
+def test_check_plan_and_report_take_a_mix(tmp_path, mixed_job):
+    assert "agree" in run(mixed_job, "--check", first=[treat_data_as_large]).out
+    assert not (tmp_path / "out/tokens").exists()
+    finish(1, [mixed_job, "max_steps=2"])
+    for command in (["plan", mixed_job], ["report", f"{tmp_path}/out"]):
+        result = CliRunner().invoke(app, command)
+        assert result.exit_code == 0, result.output
