@@ -52,7 +52,7 @@ class OptimizerStep:
         before_update: Callable[[], None],
     ) -> None:
         self._mesh, self._zero, self._updater = mesh, zero, updater
-        self._loaders, self._before_update, self._limit = loaders, before_update, config.clip_grad_norm
+        self._loaders, self._before_update, self.max_norm = loaders, before_update, config.clip_grad_norm
         self.optimizers = updater.optimizers
         self._drift = ReplicaCheck(zero, mesh, per_rank_buffers=config.per_rank_buffers)
         self.loss_scale = LossScale(config.loss_scale if mesh.precision == "fp16" else None)
@@ -116,8 +116,8 @@ class OptimizerStep:
                 cause = f"its gradient is not finite{self.loss_scale.note_overflow()}"
             self._mesh.warn(f"step {self.steps} was skipped: {cause}")
         else:
-            if self._limit is not None:
-                scale *= min(1.0, self._limit / (norm + 1e-6))
+            if self.max_norm is not None:
+                scale *= min(1.0, self.max_norm / (norm + 1e-6))
             self._updater.update(self._zero.update_buckets(), scale)
             self.loss_scale.note_update()
         return StepResult(
