@@ -54,7 +54,7 @@ def start_by_name(address, cache, refusal):
     constants.HUGGINGFACE_CO_URL_TEMPLATE = address + "/{repo_id}/resolve/{revision}/{filename}"
     constants.HF_HUB_DISABLE_TELEMETRY = True
     fetched, download = [], locate._download
-    locate._download = lambda name: (fetched.append(name), download(name))
+    locate._download = lambda name, revision: (fetched.append(name), download(name, revision))
     with meta_engine(gpt2, stage=3, weights="tiny/gpt2") as engine:
         assert_same_bits(engine.full_state_dict(), scrambled(gpt2).state_dict())
     with pytest.raises(phalanx.Error, match=f"tiny/other is not a folder, {refusal}"):

@@ -121,6 +121,11 @@ class Engine:
             mesh.sync.add_flag("stop", lambda: stop.first is not None)
             mesh.sync.add_flag("failed save", saver.has_failed)
             mesh.sync.add_flag("drew", lambda: executor.has_drawn)
+            checkpointer = Checkpointer(
+                mesh, collectives, zero, stores, plan.optimizers, executor, loaders, saver, pipeline, weights
+            )
+            if files and plan.trains:
+                checkpointer.base.remember(files.holds)
             self._parts: Parts | None = Parts(
                 mesh=mesh,
                 wrappers=wrappers,
@@ -131,9 +136,7 @@ class Engine:
                 executor=executor,
                 pipeline_runtime=pipeline,
                 state=ModelState(mesh, zero, saver, pipeline, files.origin if files else None),
-                checkpointer=Checkpointer(
-                    mesh, collectives, zero, stores, plan.optimizers, executor, loaders, saver, pipeline
-                ),
+                checkpointer=checkpointer,
                 new_parameters=NewParameters(mesh, zero, updater, saver),
                 micro_batch_sizes=plan.micro_batches,
             )
@@ -242,15 +245,23 @@ class Engine:
     # State
 
     @_watched
-    def save(self, folder: str | PathLike[str], extra: Any = None, keep: int | None = None, wait: bool = True) -> None:
+    def save(
+        self,
+        folder: str | PathLike[str],
+        extra: Any = None,
+        keep: int | None = None,
+        wait: bool = True,
+        include_frozen: bool = False,
+    ) -> None:
         """Adds a checkpoint to `folder`, with rank 0's `extra`, and then removes all but the newest `keep`."""
-        self._open_parts().checkpointer.save(Path(folder).expanduser(), extra, keep, wait=wait)
+        path = Path(folder).expanduser()
+        self._open_parts().checkpointer.save(path, extra, keep, wait=wait, include_frozen=include_frozen)
 
     @_watched
     def load(self, folder: str | PathLike[str], step: int | None = None, missing_ok: bool = False) -> Any:
         """Resumes from the newest whole checkpoint in `folder`, or that of `step`, and returns its `extra`."""
-        with self._open_parts().state.watching_the_base():
-            extra = self._open_parts().checkpointer.load(Path(folder).expanduser(), step, missing_ok=missing_ok)
+        parts, path = self._open_parts(), Path(folder).expanduser()
+        extra = parts.checkpointer.load(path, step, missing_ok=missing_ok, watching=parts.state.watching_the_base)
         self._statistics.keep()
         return extra
 
@@ -286,7 +297,9 @@ class Engine:
         # After an error the other ranks may be anywhere, so waiting for them could hide it.
         self._close(together=error_class is None or self._mesh.host.size == 1, exiting=error_class is SystemExit)
 
-    def _close(self, *, together: bool, exiting: bool = False, gathers: bool | None = None) -> None:
+    def _close(
+        self, *, together: bool, exiting: bool = False, gathers: bool | None = None, discard: bool = False
+    ) -> None:
         if self._parts is None:
             return
         parts, self._last_steps, self._parts, gather = self._parts, self.steps, None, False
@@ -311,7 +324,10 @@ class Engine:
             finally:
                 if not (are_in_step or gather):  # copies from the GPU would wait for collectives that may never end
                     self._mesh.close()
-                parts.zero.close(gather=gather)
+                if discard:
+                    parts.zero.discard()
+                else:
+                    parts.zero.close(gather=gather)
                 if are_in_step:
                     self._mesh.shut_down()
                 del parts  # a traceback would keep the buckets

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from phalanx.checkpoint.hf.export_types import ExportType
 from phalanx.checkpoint.hf.origin import Origin
 from phalanx.checkpoint.loading import Checkpoint, newest_whole
 from phalanx.distributed import all_or_none
@@ -56,6 +57,21 @@ class EngineInternals:
         with recorder.call(call, self._timeout):
             self._parts.new_parameters.admit()
             return self._parts.state.read_on_main(call, frozen=frozen)
+
+    def export(self, folder: Path, *, merge: bool, dtype: ExportType) -> None:
+        """Like `engine.export`, in another type or in those of the files that the weights came from. Collective."""
+        with recorder.call("engine.export()", self._timeout):
+            self._parts.state.export(folder, merge=merge, dtype=dtype)
+
+    def discard(self, error: BaseException | None = None) -> None:
+        """Closes the engine and leaves the model without weights. Collective, unless there is an `error`."""
+        del self._parts  # it would keep the buckets
+        if error:
+            recorder.fail(error)  # before closing makes the other ranks fail
+            self._engine._close(together=False, discard=True)
+        else:
+            with recorder.call("engine.close()", self._timeout):
+                self._engine._close(together=True, gathers=False, discard=True)
 
     @property
     def holds_whole_weights(self) -> bool:
@@ -123,6 +139,31 @@ class EngineInternals:
         """The mean bytes that a checkpoint takes for a frozen weight, judged by this rank's shards."""
         saved = [s.master for s in self._parts.zero.shards if s.owned and not s.parameter.requires_grad]
         return sum(each.numel * each.dtype.itemsize for each in saved) / max(sum(each.numel for each in saved), 1)
+
+    def vouch_for_base(self, is_of_base: Callable[[nn.Parameter], bool] = lambda _: True) -> None:
+        """Promises that whoever resumes will start from the values that these frozen weights have now. Collective.
+
+        Checkpoints then leave out those that stay unchanged, and a load refuses a model with other values.
+        """
+        with recorder.call("Engine()", self._timeout):
+            self._parts.zero.prepare_read()
+            self._parts.checkpointer.base.remember(is_of_base)
+
+    @property
+    def base_parameters(self) -> set[nn.Parameter]:
+        """The frozen parameters that a checkpoint leaves out while they are unchanged."""
+        zero, known = self._parts.zero, self._parts.checkpointer.base.at_start
+        return {p for p, names in zero.names.items() if names[0] in known or p in zero.registry.codecs}
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether this rank's part of a background save is still under way."""
+        return self._parts.saver.is_writing()
+
+    def finish_save(self) -> None:
+        """Waits for a background save, and raises its error on all ranks. Collective."""
+        with recorder.call("engine.save()", self._timeout):
+            self._parts.saver.finish()
 
     @property
     def aliases(self) -> dict[str, tuple[str, ...]]:
