@@ -124,8 +124,9 @@ def _write_configs(model: Any, folder: Path, dtype: torch.dtype, *, untie: bool)
         part.dtype = part.dtype and dtype
     for part in (config, config.get_text_config()):
         quantization = getattr(part, "quantization_config", None)
-        is_read = quantization and not why_unreadable(dict(quantization))
-        if is_read and all(parameter.element_size() > 1 for parameter in model.parameters()):  # they were widened
+        settings = quantization if quantization is None or isinstance(quantization, dict) else quantization.to_dict()
+        is_readable = settings and not why_unreadable(settings)
+        if is_readable and all(parameter.element_size() > 1 for parameter in model.parameters()):  # they were widened
             del part.quantization_config
     if untie:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

@@ -128,7 +128,7 @@ class QuantizedFiles:
 
 def _method(quantization: Mapping[str, Any]) -> str:
     is_early = "load_in_4bit" in quantization or "load_in_8bit" in quantization  # before the method was named
-    return str(quantization.get("quant_method") or ("bitsandbytes" if is_early else "an unnamed method"))
+    return quantization.get("quant_method") or ("bitsandbytes" if is_early else "an unnamed method")
 
 
 def _transposed(weight: StoredWeight, step: Any, shape: tuple[int, ...]) -> StoredWeight | None:
