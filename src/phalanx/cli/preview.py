@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 SHOWN = 3  # and the first sample of each kind that gets a warning
 MOST_SAMPLES, MOST_TOKENS = 2000, 1_000_000  # that are read
+_REPEATED = re.compile(r"(<[^<>\s]{1,40}>|\[[A-Z_]{1,40}\])\1{2,}")
 
 
 def show_preview(job: JobConfig) -> None:
@@ -40,11 +41,12 @@ def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
     from phalanx.finetune.data.template import use_own_template
     from phalanx.finetune.model.pretrained import open_source
     from phalanx.finetune.tasks.registry import task_for
+    from phalanx.finetune.vision.sources import reading_images
 
     data, task = job.data, task_for(job, may_download=True)
     model = open_source(job.model, may_download=True, task=task)
     use_own_template(model.tokenizer, data.chat_template)
-    length = model.max_length(data.max_length or "longest")
+    task, length = reading_images(model, job).task, model.max_length(data.max_length or "longest")
     for number, source in enumerate(open_sources(data, partial(load_hub_data, may_download=True))):
         if number:
             yield "", False
@@ -100,9 +102,14 @@ def _shown(sample: "FittedSample", reader: "ExampleReader") -> Iterator[tuple[st
             if name:
                 yield f"{name}: {len(document):,} tokens, {document.trained.sum():,} trained", False
             for text, is_trained in _runs(document, reader.tokenizer):
-                for line in re.findall(r"[^\n]*\n|[^\n]+", text):
+                for line in re.findall(r"[^\n]*\n|[^\n]+", _counting_repeats(text) if piece.attachment else text):
                     yield f"{'trained >' if is_trained else 'context |'} {line}", is_trained
         yield "", False
+
+
+def _counting_repeats(text: str) -> str:
+    """Writes a run of an image's tokens as one of them and their number."""
+    return _REPEATED.sub(lambda run: f"{run[1]} ({len(run[0]) // len(run[1]):,} times)", text)
 
 
 def _runs(example: "Example", tokenizer: Any) -> Iterator[tuple[str, bool]]:

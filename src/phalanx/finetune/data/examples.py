@@ -141,6 +141,10 @@ class ExampleReader:
         and Phalanx's code. None means that they must not be cached."""
         return []
 
+    def size_of(self, cells: Any) -> int:
+        """Estimates, in characters, the memory and the work of what `read` has returned."""
+        return size_of(cells)
+
     def is_current(self, examples: Iterable[Example]) -> bool:
         """Returns whether these cached examples, which have attachments, still agree with the files that they name."""
         return True
@@ -209,7 +213,7 @@ class ExampleReader:
                 with _at(place):
                     cells = row if isinstance(row, ReadNotice) else self.read(row, place)
                 batch.append((place, cells))
-                size += size_of(cells)
+                size += self.size_of(cells)
                 if len(batch) == _BATCH_SAMPLES or size >= _BATCH_CHARACTERS:
                     yield batch, size
                     batch, size = [], 0

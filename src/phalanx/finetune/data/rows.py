@@ -19,6 +19,7 @@ from phalanx.record import recorder
 
 _HELD_OUT = "test|testing|validation|valid|val|dev|eval|evaluation"
 _NO_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow|.*\.md", re.I)
+_IMAGE = re.compile(r".*\.(jpe?g|png|webp|gif|bmp|tiff?|avif|ppm)", re.I)  # which the rows may name
 
 
 class Place(str):
@@ -122,7 +123,9 @@ def _files_by_split(source: str, split: str | None, splits: list[str]) -> tuple[
     """
     path, unread = Path(os.path.expanduser(source)), []
     if path.is_dir():
-        names = sorted(name for name in _walk(path) if not _NO_DATA.fullmatch(Path(name).name))
+        names = sorted(
+            name for name in _walk(path) if not (_NO_DATA.fullmatch(Path(name).name) or _IMAGE.fullmatch(name))
+        )
         if split is None:
             return {os.path.join(source, name): True for name in names}, []
         others = [re.escape(each) for each in splits if each != "train"]
