@@ -28,6 +28,7 @@ from phalanx.finetune.model.special_tokens import SpecialTokens, find_special_to
 from phalanx.finetune.schedule import count_steps, ignored_keys, warmup_steps
 from phalanx.finetune.tasks.interface import LossOptions, ProbeResults, Task, TaskLoss
 from phalanx.finetune.tasks.registry import task_for, with_task
+from phalanx.finetune.vision.sources import for_corpus, image_tokens, reading_images, require_parts
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ def read_inputs(
     length = group.run_on_all("checking the length", partial(source.max_length, data.max_length or "longest"))
     sources, as_read = fetch_sources(data, group), job.model_copy(update={"data": data})
     source = replace(source, task=task_for(as_read))  # now that hub data is there too
+    source = group.run_on_all("opening the model", partial(reading_images, source, job))
     corpus = load_corpus(
         as_read,
         sources,
@@ -125,6 +127,7 @@ def read_inputs(
     group.require_same({f"the checksum of the config.json of {job.model}": source.fingerprint})
     if not isinstance(data.max_length, int):
         length = max(corpus.contents.longest, 0 if data.max_length else source.max_length(None))
+    source = for_corpus(source, job, corpus)
     base, tokens = fetch_base_files(job, source, group), find_special_tokens(source.tokenizer, corpus, group)
     return JobInputs(job, source, corpus, length, kept or {}, base, tokens, adapter=fetch_adapter(job.lora, group))
 
@@ -135,6 +138,7 @@ def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
     _report_data(inputs, group)
     inputs = _with_lora_tokens(inputs, group)
     base, model = group.run_on_all("building the model", partial(_build, inputs))
+    group.run_on_all("building the model", partial(require_parts, base, inputs.source, job.vision))
     optimizer = build_optimizer(job.optimizer, model)
     torch.manual_seed(job.seed)
     engine = Engine(
@@ -208,7 +212,7 @@ def _with_lora_tokens(inputs: JobInputs, group: JobGroup) -> JobInputs:
 def _choose_lora_tokens(inputs: JobInputs) -> list[int]:
     source, model = inputs.source, _empty_model(inputs)
     if not (inputs.job.lora and isinstance(named := inputs.job.lora.tokens, list)):
-        return untrained_tokens(model, source, inputs.tokens)
+        return sorted(set(untrained_tokens(model, source, inputs.tokens)) - image_tokens(source))
     vocabulary, embeddings = source.tokenizer.get_vocab(), len(model.get_input_embeddings().weight)
     if unknown := [token for token in named if vocabulary.get(token, embeddings) >= embeddings]:
         raise ConfigError(f"lora.tokens: {source.name} has no token {unknown[0]!r}")
