@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +21,8 @@ from finetune import tiny
 
 from phalanx.cli import main
 from phalanx.cli.rank import run_job
-from phalanx.engine import Engine
+from phalanx.engine import Engine, EngineInternals
+from phalanx.record.exits import SAVING_THREAD
 from phalanx.runtime import rng
 from support.ranks import CONTEXT, run_ranks
 
@@ -31,9 +33,9 @@ def rank_runs(*jobs):
     """Returns each job's exit code and what this rank printed."""
     outcomes = []
     for path, *overrides in jobs:
-        rng._in_use.clear()  # each job stands for a new process, and `phalanx train` leaves its engine open
         with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
             outcomes.append((run_job(path, overrides), out.getvalue(), err.getvalue()))
+        assert not rng._in_use, "the job has left its engine open"
     return outcomes
 
 
@@ -122,18 +124,25 @@ def run(*arguments, code=0, **options):
 
 
 def before_call(method, nth, action, rank=None):
-    """Calls `action`, or raises it if it is a signal, before the engine's nth call of `method` on one rank or all."""
-    usual, calls = getattr(Engine, method), iter(range(1, sys.maxsize))
+    """Calls `action`, or raises it if it is a signal, before the engine's nth call of `method` on one rank or all.
+
+    A save that is in flight ends first, so that it is certain which checkpoints there are.
+    """
+    owner = EngineInternals if method == "export" else Engine
+    usual, calls = getattr(owner, method), iter(range(1, sys.maxsize))
 
     def counting(*arguments, **keywords):
         if next(calls) == nth and rank in (None, dist.get_rank()):
+            for thread in threading.enumerate():
+                if thread.name == SAVING_THREAD:
+                    thread.join()
             if isinstance(action, signal.Signals):
                 signal.raise_signal(action)
             else:
                 action()
         return usual(*arguments, **keywords)
 
-    setattr(Engine, method, counting)
+    setattr(owner, method, counting)
 
 
 def results(folder):

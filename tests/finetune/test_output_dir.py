@@ -227,14 +227,11 @@ def test_a_buffer_may_be_infinite_but_no_parameter_that_shares_its_last_name(tmp
     model, tokenizer = tiny.model("gpt2"), tiny.tokenizer()
     model.transformer.register_buffer("bias", torch.full([2], -torch.inf))
     trained = torch.nn.ModuleDict({"base_model": torch.nn.ModuleDict({"model": model})}) if prefix else model
-    job = SimpleNamespace(
-        inputs=SimpleNamespace(source=SimpleNamespace(config=model.config, tokenizer=tokenizer)),
-        job=SimpleNamespace(lora=None),
-        engine=SimpleNamespace(model=trained),
-    )
+    source = SimpleNamespace(config=model.config, tokenizer=tokenizer)
+    inputs = SimpleNamespace(source=source, job=SimpleNamespace(lora=None))
     tokenizer.save_pretrained(tmp_path)
     model.save_pretrained(tmp_path)
-    assert read_back(tmp_path, job) is None
+    assert read_back(tmp_path, inputs, trained) is None
     model.transformer.ln_f.bias.data[0] = torch.nan
     model.save_pretrained(tmp_path)
-    assert read_back(tmp_path, job) == "transformer.ln_f.bias"
+    assert read_back(tmp_path, inputs, trained) == "transformer.ln_f.bias"

@@ -10,6 +10,7 @@ import typer
 from phalanx.cli.bpslaunch import bpslaunch
 from phalanx.cli.convert import convert
 from phalanx.cli.doctor import doctor
+from phalanx.cli.export import export
 from phalanx.cli.launch.flags import Flags, with_flags
 from phalanx.cli.launch.launcher import REFUSED, is_one_of_several, launch, plan_launch
 from phalanx.cli.plan import plan
@@ -83,6 +84,7 @@ def run(
     raise typer.Exit(launch([script, *(arguments or [])], ranks, nodes, flags, servers=servers))
 
 
+app.command()(export)
 app.command()(plan)
 app.command()(doctor)
 app.command()(report)

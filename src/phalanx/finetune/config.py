@@ -67,7 +67,7 @@ class GuardConfig(Section):
 
 class EvalConfig(Section):
     every: PositiveInt | None = None
-    prompts: list[NonEmptyStr] = Field(default=[])
+    prompts: list[NonEmptyStr] | NonNegativeInt = Field(default=[])  # texts, or how many validation samples
     max_new_tokens: PositiveInt = 64
 
 
@@ -136,6 +136,8 @@ class JobConfig(Settings):
     def _need_samples_to_evaluate(self) -> Self:
         if self.eval.every and not (self.data.has_validation or self.eval.prompts):
             raise ValueError("eval.every: there is nothing to evaluate; set data.validation")
+        if self.eval.prompts and isinstance(self.eval.prompts, int) and not self.data.has_validation:
+            raise ValueError("eval.prompts: a number takes validation samples; set data.validation, or list the texts")
         if self.keeps_best and not self.data.has_validation:
             key = "checkpoint.keep_best" if self.checkpoint.keep_best else "export.step"
             raise ValueError(f"{key}: the best step is that with the lowest validation loss; set data.validation")

@@ -35,7 +35,7 @@ class JobGroup:
         """`timeout` limits the wait for the other ranks to connect."""
         self._world = world = join_world(timeout)
         self.rank, self.local_rank, self.size, self.is_main = world.rank, world.local_rank, world.size, world.rank == 0
-        self.is_multi_node = world.local_size < world.size
+        self.local_size, self.is_multi_node = world.local_size, world.local_size < world.size
         long_timeout = max(timeout, JOIN_SECONDS)
         self._monitor = Monitor(world, long_timeout, will_move=True, joining=timeout)
         self._group = self._join("job", timeout, watched=True)

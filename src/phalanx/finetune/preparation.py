@@ -11,48 +11,33 @@ from torch import nn
 
 from phalanx.engine import Engine, EngineInternals
 from phalanx.errors import ConfigError, some
+from phalanx.finetune.closing import closing_on_error
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.data.corpus import Corpus
 from phalanx.finetune.data.loading import fetch_sources, load_corpus
 from phalanx.finetune.data.packing import Collated, PackedSequence, PackedSequences
-from phalanx.finetune.data.template import use_own_template
 from phalanx.finetune.job_group import JobGroup
-from phalanx.finetune.model.adapter_files import AdapterFiles, fetch_adapter
-from phalanx.finetune.model.base_files import BaseFiles, fetch_base_files, open_files, require_all_weights
-from phalanx.finetune.model.lora import with_adapter
-from phalanx.finetune.model.lora_config import LoraConfig
+from phalanx.finetune.model.adapter_files import fetch_adapter
+from phalanx.finetune.model.base_files import fetch_base_files
+from phalanx.finetune.model.building import ModelInputs, build_model, choose_lora_tokens
+from phalanx.finetune.model.opening import open_model
 from phalanx.finetune.model.optimizers import build_optimizer
-from phalanx.finetune.model.pretrained import ModelSource, open_source
 from phalanx.finetune.model.probing import probe_model
-from phalanx.finetune.model.special_tokens import SpecialTokens, find_special_tokens, untrained_tokens
+from phalanx.finetune.model.special_tokens import find_special_tokens
 from phalanx.finetune.schedule import count_steps, ignored_keys, warmup_steps
 from phalanx.finetune.tasks.interface import LossOptions, ProbeResults, Task, TaskLoss
 from phalanx.finetune.tasks.registry import task_for, with_task
-from phalanx.finetune.vision.sources import for_corpus, image_tokens, reading_images, require_parts
+from phalanx.finetune.vision.sources import for_corpus, reading_images, require_parts
 
 
-@dataclass(frozen=True)
-class JobInputs:
+@dataclass(frozen=True, kw_only=True)
+class JobInputs(ModelInputs):
     """What is known before the model is built."""
 
-    job: JobConfig  # as it was given
-    source: ModelSource
     corpus: Corpus
     length: int  # the most tokens in a sequence
     kept: dict[str, Any]  # keys of `data` that an earlier run has resolved
-    base: BaseFiles
-    tokens: SpecialTokens
-    lora_tokens: list[int] | None = None  # whose embeddings the adapter trains; None until they are chosen
-    is_resumed: bool = False  # so a checkpoint has every weight
-    adapter: AdapterFiles | None = None  # that the job goes on from
-    kept_lora: dict[str, Any] | None = None  # keys of `lora` that an earlier run has resolved
     may_pack: bool = True  # false if an earlier run could not pack this model
-
-    @property
-    def lora(self) -> LoraConfig | None:
-        """The job's `lora` section, with what an earlier run or its adapter decides."""
-        lora = self.job.lora and self.job.lora.model_copy(update=self.kept_lora)
-        return self.adapter.resolve(lora) if lora and self.adapter else lora
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,9 +93,8 @@ def read_inputs(
 ) -> JobInputs:
     """Opens the model's small files, tokenizes the data and then fetches the weights. Collective."""
     task = task_for(job)
-    source = group.download_once("opening the model", partial(open_source, job.model, task=task))
+    source = group.download_once("opening the model", partial(open_model, job, task=task))
     data = job.data.model_copy(update=kept)
-    group.run_on_all("reading the chat template", partial(use_own_template, source.tokenizer, data.chat_template))
     length = group.run_on_all("checking the length", partial(source.max_length, data.max_length or "longest"))
     sources, as_read = fetch_sources(data, group), job.model_copy(update={"data": data})
     source = replace(source, task=task_for(as_read))  # now that hub data is there too
@@ -129,15 +113,19 @@ def read_inputs(
         length = max(corpus.contents.longest, 0 if data.max_length else source.max_length(None))
     source = for_corpus(source, job, corpus)
     base, tokens = fetch_base_files(job, source, group), find_special_tokens(source.tokenizer, corpus, group)
-    return JobInputs(job, source, corpus, length, kept or {}, base, tokens, adapter=fetch_adapter(job.lora, group))
+    adapter = fetch_adapter(job.lora, group)
+    return JobInputs(
+        job=job, source=source, base=base, tokens=tokens, adapter=adapter, corpus=corpus, length=length, kept=kept or {}
+    )
 
 
 def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
     """Builds the model, the optimizer, the engine and the loss, and packs the data. Collective."""
     job, task, length = inputs.job.model_copy(update={"lora": inputs.lora}), inputs.source.task, inputs.length
     _report_data(inputs, group)
+    group.run_on_all("building the model", partial(_require_embeddings, inputs))
     inputs = _with_lora_tokens(inputs, group)
-    base, model = group.run_on_all("building the model", partial(_build, inputs))
+    base, model = group.run_on_all("building the model", partial(build_model, inputs))
     group.run_on_all("building the model", partial(require_parts, base, inputs.source, job.vision))
     optimizer = build_optimizer(job.optimizer, model)
     torch.manual_seed(job.seed)
@@ -146,19 +134,21 @@ def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
         optimizer,
         job.engine,
         loss_fn=lambda output, target: loss_fn(output, target),  # built below, since its options need the engine
-        weights=None if job.from_scratch else inputs.source.folder,
+        weights=None if job.from_scratch else inputs.source.weights,
         init=base._init_weights,
     )
-    pack, longest = job.data.packed and inputs.may_pack, inputs.corpus.contents.longest
-    probes = probe_model(task, base, engine, group, length=task.documents * length, pack=pack, longest=longest)
-    loss_fn: TaskLoss = task.build_loss(model, _loss_options(engine, base, probes))
-    resolved = {"format": inputs.corpus.contents.format, "max_length": length, "packed": probes.packed}
-    data = job.data.model_copy(update=inputs.kept | resolved)
-    train, validation = task.pack(inputs.corpus.train, data, length), task.pack(inputs.corpus.validation, data, length)
-    steps_per_epoch, steps = group.run_on_all("counting the steps", partial(count_steps, job, len(train)))
-    _report_schedule(job, len(train), steps, group)
-    schedule = job.schedule.model_copy(update={"warmup_steps": warmup_steps(job.schedule, steps)})
-    engine_config = job.engine.model_copy(update={"precision": engine.precision})
+    with closing_on_error(engine):
+        pack, longest = job.data.packed and inputs.may_pack, inputs.corpus.contents.longest
+        probes = probe_model(task, base, engine, group, length=task.documents * length, pack=pack, longest=longest)
+        loss_fn: TaskLoss = task.build_loss(model, _loss_options(engine, base, probes))
+        resolved = {"format": inputs.corpus.contents.format, "max_length": length, "packed": probes.packed}
+        data = job.data.model_copy(update=inputs.kept | resolved)
+        train = task.pack(inputs.corpus.train, data, length)
+        validation = task.pack(inputs.corpus.validation, data, length)
+        steps_per_epoch, steps = group.run_on_all("counting the steps", partial(count_steps, job, len(train)))
+        _report_schedule(job, len(train), steps, group)
+        schedule = job.schedule.model_copy(update={"warmup_steps": warmup_steps(job.schedule, steps)})
+        engine_config = job.engine.model_copy(update={"precision": engine.precision})
     return PreparedJob(
         job=with_task(job, task).model_copy(update={"data": data, "schedule": schedule, "engine": engine_config}),
         inputs=inputs,
@@ -177,6 +167,11 @@ def _report_data(inputs: JobInputs, group: JobGroup) -> None:
     contents = inputs.corpus.contents
     for remark in contents.remarks:
         group.log(remark)
+    tokenizer = inputs.source.tokenizer
+    if unused := [
+        text for text in inputs.job.special_tokens if tokenizer.convert_tokens_to_ids(text) not in inputs.tokens.used
+    ]:
+        group.log(f"warning: special_tokens: no training sample holds {some(unused)}")
     if inputs.kept:
         keys = " ".join(f"data.{key}={json.dumps(value)}" for key, value in inputs.kept.items())
         group.log(f"this run goes on reading its data as it began, with {keys}")
@@ -201,7 +196,7 @@ def _with_lora_tokens(inputs: JobInputs, group: JobGroup) -> JobInputs:
     if not inputs.job.lora:
         return inputs
     if inputs.lora_tokens is None:
-        tokens = group.broadcast_result("looking for new tokens", partial(_choose_lora_tokens, inputs))
+        tokens = group.broadcast_result("looking for new tokens", partial(choose_lora_tokens, inputs))
         inputs = replace(inputs, lora_tokens=tokens)
     if inputs.lora_tokens:
         names = inputs.source.tokenizer.convert_ids_to_tokens(inputs.lora_tokens)
@@ -209,36 +204,15 @@ def _with_lora_tokens(inputs: JobInputs, group: JobGroup) -> JobInputs:
     return inputs
 
 
-def _choose_lora_tokens(inputs: JobInputs) -> list[int]:
-    source, model = inputs.source, _empty_model(inputs)
-    if not (inputs.job.lora and isinstance(named := inputs.job.lora.tokens, list)):
-        return sorted(set(untrained_tokens(model, source, inputs.tokens)) - image_tokens(source))
-    vocabulary, embeddings = source.tokenizer.get_vocab(), len(model.get_input_embeddings().weight)
-    if unknown := [token for token in named if vocabulary.get(token, embeddings) >= embeddings]:
-        raise ConfigError(f"lora.tokens: {source.name} has no token {unknown[0]!r}")
-    return sorted({vocabulary[token] for token in named})
-
-
-def _build(inputs: JobInputs) -> tuple[Any, Any]:
-    """Returns the base model, and the model to train: the same one, or peft's wrapper around it."""
-    job, source, base = inputs.job, inputs.source, _empty_model(inputs)
-    if not (job.from_scratch or inputs.is_resumed):
-        require_all_weights(base, source)
-    if not (lora := inputs.lora):
-        return base, base
-    model = with_adapter(base, lora, source.task, inputs.lora_tokens or (), source.revision)
-    if inputs.adapter:
-        inputs.adapter.load_into(model, open_files(model, source))
-    return base, model
-
-
-def _empty_model(inputs: JobInputs) -> Any:
-    job, highest = inputs.job, inputs.corpus.contents.highest
+def _require_embeddings(inputs: JobInputs) -> None:
+    highest, model = inputs.corpus.contents.highest, inputs.job.model
     base: Any = inputs.source.empty_model()
     if highest >= (embeddings := base.get_input_embeddings().weight.shape[0]):
         token = inputs.source.tokenizer.convert_ids_to_tokens(highest)
-        raise ConfigError(f"model: the data holds token {highest} ({token}), but {job.model} embeds only {embeddings}")
-    return base
+        advice = "; name it in special_tokens to add it" if token else ""
+        raise ConfigError(
+            f"model: the data holds token {highest} ({token}), but {model} embeds only {embeddings}{advice}"
+        )
 
 
 def _loss_options(engine: Engine, base: Any, probes: ProbeResults) -> LossOptions:

@@ -15,6 +15,7 @@ from phalanx.finetune.data.batches import Batches
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.output.history import History
 from phalanx.finetune.preparation import PreparedJob
+from phalanx.finetune.samples import Sampler
 from phalanx.finetune.schedule import lr_factor
 from phalanx.model.results import StepResult
 
@@ -23,15 +24,21 @@ _TokenCounts = tuple[int, int]  # all tokens, and the trained ones
 
 
 def take_steps(
-    run: PreparedJob, history: History, batches: Batches, group: JobGroup, should_stop: Callable[[], object]
+    run: PreparedJob,
+    history: History,
+    batches: Batches,
+    group: JobGroup,
+    should_stop: Callable[[], object],
+    sampler: Sampler | None = None,
 ) -> Iterator[Metrics]:
     """Trains from where `history` stands, and keeps it ready to be saved at every yield."""
-    job = run.job
+    job, peaks = run.job, [param_group["lr"] for param_group in run.optimizer.param_groups]
     if history.unvalidated:
-        yield _validate(run, history, history.unvalidated, should_stop)
+        yield _validate(run, history, history.unvalidated, should_stop, sampler)
     while history.step < run.steps:
         started, loss_scale, step = time.perf_counter(), run.engine.loss_scale, history.step + 1
-        run.optimizer.param_groups[0]["lr"] = job.optimizer.lr * lr_factor(job.schedule, run.steps, history.updates)
+        for param_group, peak in zip(run.optimizer.param_groups, peaks, strict=True):
+            param_group["lr"] = peak * lr_factor(job.schedule, run.steps, history.updates)
         is_left_out = history.guard.leaves_out(step)
         result, tokens = _leave_out(run) if is_left_out else _train(run, *batches.of(step))
         history.step = step
@@ -40,8 +47,8 @@ def take_steps(
         metrics = _step_metrics(run, step, result, loss_scale) | _throughput(run, tokens, started, group)
         if is_left_out:
             metrics["left_out"] = True
-        if run.validation and (step % (job.eval.every or run.steps_per_epoch) == 0 or step == run.steps):
-            metrics = _validate(run, history, metrics, should_stop)
+        if (run.validation or sampler) and (step % (job.eval.every or run.steps_per_epoch) == 0 or step == run.steps):
+            metrics = _validate(run, history, metrics, should_stop, sampler)
         yield metrics
 
 
@@ -58,24 +65,32 @@ def _leave_out(run: PreparedJob) -> tuple[StepResult, _TokenCounts]:
     return StepResult(loss=math.nan, count=0, grad_norm=math.nan, lr=lr, skipped=True, metrics={}), (0, 0)
 
 
-def _validate(run: PreparedJob, history: History, metrics: Metrics, should_stop: Callable[[], object]) -> Metrics:
-    """Returns the metrics with the validation loss. After a stop they stay in `history`, for the next run to validate.
+def _validate(
+    run: PreparedJob, history: History, metrics: Metrics, should_stop: Callable[[], object], sampler: Sampler | None
+) -> Metrics:
+    """Adds the validation's results to a step's metrics. After a stop those stay in `history`, for the next run."""
+    metrics = history.unvalidated = {key: value for key, value in metrics.items() if key != "samples"}
+    if (evaluated := _evaluate(run, should_stop)) is None:
+        return metrics
+    if (samples := sampler.generate(should_stop) if sampler else []) is None:
+        return metrics
+    history.unvalidated = None
+    return metrics | evaluated | ({"samples": samples} if samples else {})
 
-    It uses no `engine.loader`, whose position a checkpoint would keep.
-    """
+
+def _evaluate(run: PreparedJob, should_stop: Callable[[], object]) -> Metrics | None:
+    """Returns None after a stop. It uses no `engine.loader`, whose position a checkpoint would keep."""
     engine, size, results = run.engine, run.job.batch_size, []
-    history.unvalidated = metrics
     for start in range(0, len(run.validation), size):
         if should_stop():
-            return metrics
+            return None
         sequences = run.validation[start : start + size]
         results.append(engine.eval_step(*run.collate(sequences[engine.data_rank :: engine.data_size])))
     sums: Counter[str] = Counter()
     for result in results:
         sums.update({name: mean * result.count for name, mean in {"loss": result.loss, **result.metrics}.items()})
     count = sum(result.count for result in results)
-    history.unvalidated = None
-    return metrics | {f"validation_{name}": _finite_or_none(total / count) for name, total in sums.items()}
+    return {f"validation_{name}": _finite_or_none(total / count) for name, total in sums.items()}
 
 
 def _step_metrics(run: PreparedJob, step: int, result: StepResult, loss_scale: float) -> Metrics:

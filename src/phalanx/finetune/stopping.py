@@ -31,14 +31,15 @@ class StopPolicy:
         self._deadline = Deadline(seconds, checkpoint_bytes(run, group.size))
         self._saved_at = time.monotonic()
 
-    def after_step(self) -> str | None:
-        """Saves a checkpoint if one is due or the job must stop, and returns why it must."""
+    def after_step(self, *, is_best: bool) -> str | None:
+        """Saves a checkpoint if one is due, the step is the best or the job must stop. Returns why it must."""
         run, history = self._run, self._history
         self._deadline.note_step()
         is_due = run.job.checkpoint.is_due(history.step, time.monotonic() - self._saved_at)
         cause = self._stop_cause()
-        if cause or (self._group.exchange(is_due, "the clock")[0] and history.updates and history.step < run.steps):
-            self._save()
+        is_due = (self._group.exchange(is_due, "the clock")[0] and history.updates) or is_best
+        if cause or (is_due and history.step < run.steps):
+            self._save(wait=bool(cause) or not self._deadline.allows_background())
             self._saved_at = time.monotonic()
         if cause == _TIME_LIMIT and not history.unvalidated:  # the save may have been quicker than was feared
             cause = self._stop_cause()
@@ -49,7 +50,7 @@ class StopPolicy:
         self._deadline.note_step()
         cause = self._stop_cause()
         if cause == _TIME_LIMIT and self._deadline.is_guessing:  # time a save first, or every run would stop here
-            self._save()
+            self._save(wait=True)
             cause = self._stop_cause()
         return cause is not None
 
@@ -60,9 +61,9 @@ class StopPolicy:
         )
         return next(filter(None, names), _TIME_LIMIT if is_near[0] else None)
 
-    def _save(self) -> None:
+    def _save(self, *, wait: bool) -> None:
         with self._deadline.saving():
-            self._checkpoints.save()
+            self._checkpoints.save(wait=wait)
 
 
 class Deadline:
@@ -93,5 +94,11 @@ class Deadline:
 
     def is_near(self) -> bool:
         """Returns whether one more step could leave too little time for a save. The first save replaces a guess."""
-        needed = _MARGIN * (max(self._steps, default=0) + max(self._saves, default=self._guess)) + SPARE_SECONDS
-        return self._end is not None and time.monotonic() + needed >= self._end
+        return self._end is not None and time.monotonic() + self._needed() >= self._end
+
+    def allows_background(self) -> bool:
+        """Returns whether a save that begins now will have ended when the limit is near. The first is timed in full."""
+        return self._end is None or (not self.is_guessing and time.monotonic() + 2 * self._needed() < self._end)
+
+    def _needed(self) -> float:
+        return _MARGIN * (max(self._steps, default=0) + max(self._saves, default=self._guess)) + SPARE_SECONDS

@@ -7,24 +7,29 @@ Invariant: the same command does the right thing after a kill at any line.
 
 import gc
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 from phalanx.config import Config
-from phalanx.errors import ClusterError, ConfigError, counted
+from phalanx.engine import EngineInternals
+from phalanx.errors import counted
+from phalanx.finetune.closing import closing_on_error
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.data.batches import Batches
+from phalanx.finetune.data.tokens import Example
 from phalanx.finetune.guard.recovery import Recovery, RollbackRequested
 from phalanx.finetune.guard.state import Rollback
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.logs.progress import progress
 from phalanx.finetune.output.disk_space import require_space
-from phalanx.finetune.output.extra_files import GENERATION, new_stop_tokens
 from phalanx.finetune.output.folder import OutputFolder
 from phalanx.finetune.output.history import History, changes_since_finishing
+from phalanx.finetune.output.model_files import report_export, write_weights
 from phalanx.finetune.output.previous_run import kept_choices, kept_data_keys
 from phalanx.finetune.output.resuming import resume
 from phalanx.finetune.preparation import JobInputs, PreparedJob, prepare, read_inputs
+from phalanx.finetune.samples import Sampler, encode_prompts
 from phalanx.finetune.scoring import prepare_scores
 from phalanx.finetune.steps import take_steps
 from phalanx.finetune.stopping import StopPolicy
@@ -61,16 +66,18 @@ def _claim_and_train(job: JobConfig, group: JobGroup, signals: RankSignals, repl
         if group.broadcast_result("looking for a finished model", partial(_is_finished, inputs, output, group)):
             return True
         inputs = replace(inputs, **group.broadcast_result("reading the last run", partial(kept_choices, job, output)))
+        prompts = group.run_on_all("reading eval.prompts", partial(encode_prompts, inputs))
         rollbacks: list[Rollback] = []
         with output.loggers.started(job.log.to if group.is_main else [], group.log):
-            while True:
+            is_finished = None
+            while is_finished is None:
                 run = prepare(inputs, group)
-                try:
-                    is_finished = _resume_and_train(run, rollbacks, output, group, signals)
-                    break
-                except RollbackRequested as request:
-                    run.engine.close()
-                    rollbacks = request.rollbacks
+                with closing_on_error(run.engine):
+                    try:
+                        is_finished = _resume_and_train(run, prompts, rollbacks, output, group, signals)
+                    except RollbackRequested as request:
+                        rollbacks = request.rollbacks
+                EngineInternals(run.engine).discard()
                 del run
                 gc.collect()  # the model that is given up must not share the memory with the next
             if job.log.to:
@@ -81,7 +88,12 @@ def _claim_and_train(job: JobConfig, group: JobGroup, signals: RankSignals, repl
 
 
 def _resume_and_train(
-    run: PreparedJob, rollbacks: list[Rollback], output: OutputFolder, group: JobGroup, signals: RankSignals
+    run: PreparedJob,
+    prompts: list[Example],
+    rollbacks: list[Rollback],
+    output: OutputFolder,
+    group: JobGroup,
+    signals: RankSignals,
 ) -> bool:
     """Trains from the newest checkpoint, or from the start, and exports the model. Returns False after a stop."""
     if not rollbacks:
@@ -99,23 +111,26 @@ def _resume_and_train(
             recovery.checkpoints.save()
 
         stopping = StopPolicy(run, history, recovery.checkpoints, group, signals)
-        with run.loss_fn.installed():
+        with ExitStack() as installed:
+            installed.enter_context(run.loss_fn.installed())
+            sampler = Sampler(run, prompts, group, installed) if prompts else None
             with progress(run.steps, group.console, history.step) as show:
-                for metrics in take_steps(run, history, batches, group, stopping.interrupts_validation):
+                for metrics in take_steps(run, history, batches, group, stopping.interrupts_validation, sampler):
                     group.run_on_main("recording a step", partial(output.record, metrics))
                     show(metrics)
                     recovery.after_step(metrics)
-                    if cause := stopping.after_step():
+                    is_best = run.job.keeps_best and history.note_validation(metrics.get("validation_loss"))
+                    if cause := stopping.after_step(is_best=is_best):
                         group.run_on_main("stopping", partial(_report_stop, cause, run, history))
                         return False
             recovery.at_the_end()
 
         _report_skipped_steps(run, history, group)
         recovery.checkpoints.save_last()
-        _export(run, output, group)
-    if weight := group.broadcast_result("saving the model", partial(output.publish, run, history)):
+        step = write_weights(run, history, output, group)
+    if weight := group.broadcast_result("saving the model", partial(output.publish, run, history, step)):
         recovery.refuse_export(weight)
-    _report_export(run, output, group)
+    report_export(run.inputs, output.model, group)
     return True
 
 
@@ -130,15 +145,6 @@ def _report_skipped_steps(run: PreparedJob, history: History, group: JobGroup) -
         group.log(f"{skipped:,} of {steps} {fault}, and left the weights as they were")
 
 
-def _export(run: PreparedJob, output: OutputFolder, group: JobGroup) -> None:
-    try:
-        run.engine.export(output.draft, merge=bool(run.job.lora and run.job.lora.merge))
-    except (ClusterError, OSError) as error:
-        if not group.all_failed_with(error):
-            raise
-        raise ConfigError(f"output_dir: the model could not be saved: {error}; the same command tries again") from None
-
-
 def _is_finished(inputs: JobInputs, output: OutputFolder, group: JobGroup) -> bool:
     if (history := output.finished()) is None:
         return False
@@ -150,15 +156,6 @@ def _is_finished(inputs: JobInputs, output: OutputFolder, group: JobGroup) -> bo
 
 def _report_stop(cause: str, run: PreparedJob, history: History) -> None:
     print_to_stderr(f"stopped by {cause}, and saved step {history.step} of {run.steps}; run the same command to go on")
-
-
-def _report_export(run: PreparedJob, output: OutputFolder, group: JobGroup) -> None:
-    if run.job.lora and not run.job.lora.merge and new_stop_tokens(run.inputs):
-        group.log(
-            f"peft does not read an adapter's {GENERATION}, which has the trained end token; give generate() "
-            f'generation_config=GenerationConfig.from_pretrained("{output.model}")'
-        )
-    group.log(f"saved {output.model}")
 
 
 def _headline(run: PreparedJob, group: JobGroup) -> str:
@@ -187,7 +184,7 @@ def _headline(run: PreparedJob, group: JobGroup) -> str:
     if job.dpo:
         lines.append(f"DPO with beta {job.dpo.beta:g}, on {counted(len(run.inputs.corpus.train), 'pair')}")
     if job.lora:
-        trained = sum(map(run.numel, run.optimizer.param_groups[0]["params"]))
+        trained = sum(run.numel(parameter) for each in run.optimizer.param_groups for parameter in each["params"])
         weights = sum(map(run.numel, engine.model.parameters()))
         lines.append(f"LoRA of rank {job.lora.rank} trains {trained:,} of {weights:,} weights")
     if job.batch_size < engine.data_size:

@@ -1,4 +1,4 @@
-"""Brings `metrics.jsonl` back to the step that a job goes on from.
+"""Brings `metrics.jsonl` and `samples.jsonl` back to the step that a job goes on from.
 
 Invariant: only steps that will be taken again, and a last line that was cut short, go without a copy.
 """
@@ -32,6 +32,14 @@ def rewind(path: Path, recorded: int, say: Callable[[str], object]) -> None:
         say(f"warning: {path} lacks {len(missing):,} of the {recorded:,} steps so far, the first being {missing[0]}")
 
 
+def rewind_samples(path: Path, recorded: int) -> None:
+    if path.exists():
+        lines = path.read_bytes().splitlines(keepends=True)
+        kept = [line for line in lines if (_step_of(line) or 0) <= recorded and not _is_partial_line(line)]
+        if kept != lines:
+            _replace(path, b"".join(kept))
+
+
 def unused_name(path: Path) -> Path:
     names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
@@ -52,7 +60,7 @@ def _is_partial_line(line: bytes) -> bool:
 
 
 def _replace(path: Path, text: bytes) -> None:
-    draft = path.with_name(".metrics.jsonl")
+    draft = path.with_name(f".{path.name}")
     draft.write_bytes(text)
     sync(draft)
     draft.replace(path)

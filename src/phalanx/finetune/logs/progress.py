@@ -11,8 +11,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from phalanx.errors import escaped
+
 LOG_SECONDS = 10
 _SHOWN = {"loss": "loss", "rewards/margins": "margin", "rewards/accuracies": "accuracy"}
+_PROMPT_CHARACTERS = 200  # the end of a longer one is shown
 
 
 @contextmanager
@@ -37,6 +40,11 @@ def progress(steps: int, console: Console, done: int = 0) -> Iterator[Callable[[
             console.out(f"step {step}/{steps}  {status}", highlight=False)
         if "validation_loss" in metrics:
             console.out(f"step {step}/{steps}  validation {_scores(metrics, 'validation_')}", highlight=False)
+        for sample in metrics.get("samples", ()):
+            prompt, completion = escaped(sample["prompt"]), escaped(sample["completion"])
+            prompt = prompt if len(prompt) <= _PROMPT_CHARACTERS else f"...{prompt[-_PROMPT_CHARACTERS:]}"
+            console.out(f"step {step}/{steps}  prompt:     {prompt}", highlight=False)
+            console.out(f"step {step}/{steps}  completion: {completion}", highlight=False)
 
     bar.start()
     try:

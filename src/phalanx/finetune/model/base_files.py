@@ -43,8 +43,8 @@ def fetch_base_files(job: JobConfig, source: ModelSource, group: JobGroup) -> Ba
     """Downloads the weights once on each node, and checksums them. Collective."""
     checksum = None
     if not job.from_scratch:
-        download_once(source.name, group.communicator, _READING)
-        group.run_on_all(_READING, partial(_require_one_revision, source))
+        download_once(source.name, group.communicator, _READING, job.model_revision)
+        group.run_on_all(_READING, partial(_require_one_revision, source, job.model_revision))
         checksum = weights_checksum(source.folder, group.communicator, _READING)
     companions = group.run_on_all(
         "fetching the model's other files", lambda: _companions(job, source) if group.is_main else []
@@ -54,7 +54,7 @@ def fetch_base_files(job: JobConfig, source: ModelSource, group: JobGroup) -> Ba
 
 def open_files(model: Any, source: ModelSource) -> Pretrained:
     with failing_as(UsageError, f"{source.name} cannot be loaded"):
-        return Pretrained(model, source.folder)
+        return Pretrained(model, source.weights)
 
 
 def require_all_weights(model: Any, source: ModelSource) -> None:
@@ -66,8 +66,8 @@ def require_all_weights(model: Any, source: ModelSource) -> None:
         )
 
 
-def _require_one_revision(source: ModelSource) -> None:
-    if entry_file(source.name).parent != source.folder:
+def _require_one_revision(source: ModelSource, revision: str | None) -> None:
+    if entry_file(source.name, revision).parent != source.folder:
         raise ConfigError(f"model: {source.name} changed on the hub while the job started; run the same command again")
 
 

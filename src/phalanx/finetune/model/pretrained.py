@@ -128,7 +128,7 @@ def open_source(name: str, may_download: bool, task: Task, revision: str | None 
     fingerprint = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
     if is_folder:
         return ModelSource(name, config, fingerprint, tokenizer, task, Path(name))
-    if not (cached := cached_file(name, "config.json")):
+    if not (cached := cached_file(name, "config.json", revision)):
         raise ConfigError(f"model: {name} changed on the hub while the job started; run the same command again")
     return ModelSource(name, config, fingerprint, tokenizer, task, cached.parent, cached.parent.name, online)
 

@@ -43,10 +43,10 @@ def find_special_tokens(tokenizer: Any, corpus: Corpus, group: JobGroup) -> Spec
     own = [sorted(added.intersection(np.flatnonzero(mask).tolist())) for mask in (is_used, is_trained)]
     by_rank = group.exchange(own, "the data's special tokens")
     used, trained = (sorted(set().union(*lists)) for lists in zip(*by_rank, strict=True))
-    return SpecialTokens(used, trained, [token for token in _end_tokens(tokenizer) if token in trained])
+    return SpecialTokens(used, trained, [token for token in end_tokens(tokenizer) if token in trained])
 
 
-def _end_tokens(tokenizer: Any) -> list[int]:
+def end_tokens(tokenizer: Any) -> list[int]:
     """Returns the tokens that end a conversation. One that closes only earlier turns may occur inside an answer."""
     ends = [tokenizer.eos_token_id]
     encoder = Encoder(tokenizer, "messages", train_on_prompt=False)

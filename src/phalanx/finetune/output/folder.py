@@ -18,7 +18,7 @@ from phalanx.config.sections import as_yaml
 from phalanx.errors import ConfigError
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.logs.loggers import Loggers
-from phalanx.finetune.logs.metrics import rewind, unused_name
+from phalanx.finetune.logs.metrics import rewind, rewind_samples, unused_name
 from phalanx.finetune.output.extra_files import add_companions
 from phalanx.finetune.output.history import History
 from phalanx.finetune.output.lease import Lease
@@ -31,6 +31,7 @@ VISIBLE_SECONDS = 10.0  # a shared file system may take this long to show one no
 
 class _Receipt(BaseModel):
     history: History
+    step: int | None = None  # of the weights, which is the best or the last
     files: dict[str, int]  # their sizes
 
 
@@ -41,6 +42,7 @@ class OutputFolder:
         self.folder = Path(os.path.expanduser(folder))
         self.model, self.draft = self.folder / "model", self.folder / "model.partial"
         self.checkpoints, self._metrics = self.folder / "checkpoints", self.folder / "metrics.jsonl"
+        self._samples = self.folder / "samples.jsonl"
         self.records = self.folder / "records"  # every rank writes its own
         self.diverged = self.checkpoints / "diverged"
         self.loggers = Loggers(self.folder)
@@ -111,7 +113,7 @@ class OutputFolder:
         recorded = history.step - 1 if history.unvalidated else history.step
         is_new = history.step == 0 and not history.guard.rollbacks
         with self._writing():
-            for path in (self._metrics, resolved) if is_new else ():
+            for path in (self._metrics, self._samples, resolved) if is_new else ():
                 if path.exists() and path.read_bytes() not in (b"", text):
                     aside = path.rename(unused_name(path))
                     say(f"no step is saved, so the job starts at step 1; the earlier {path.name} is now {aside}")
@@ -120,17 +122,25 @@ class OutputFolder:
             draft.replace(resolved)
             self._own_stamp = self._stamp()
             rewind(self._metrics, recorded, say)
+            rewind_samples(self._samples, recorded)
         self.loggers.begin(recorded, job.model_dump(mode="json"), is_new=is_new)
 
     def record(self, step: Mapping[str, Any]) -> None:
-        with self._writing(), self._metrics.open("a") as file:
-            print(json.dumps(step, allow_nan=False), file=file)
-        self.loggers.record(step)
+        metrics = {key: value for key, value in step.items() if key != "samples"}
+        with self._writing():
+            if samples := step.get("samples"):
+                with self._samples.open("a") as file:
+                    file.writelines(json.dumps({"step": step["step"], **sample}) + "\n" for sample in samples)
+            with self._metrics.open("a") as file:
+                print(json.dumps(metrics, allow_nan=False), file=file)
+        self.loggers.record(metrics)
 
-    def sync_metrics(self) -> None:
-        """Flushes the metrics to disk before a checkpoint, whose steps are never taken again."""
+    def sync_logs(self) -> None:
+        """Flushes the metrics and the samples to disk before a checkpoint, whose steps are never taken again."""
         with self._writing():
             sync(self._metrics)
+            with suppress(FileNotFoundError):
+                sync(self._samples)
 
     def copy_metrics(self) -> str:
         """Copies the metrics before a rollback takes the last steps out of them, and returns the copy's path."""
@@ -153,17 +163,18 @@ class OutputFolder:
         newest, step = next(iter(checkpoints_in(self.checkpoints)), (None, 0))
         return step, str(newest) if newest else None, bool(later)
 
-    def publish(self, run: PreparedJob, history: History) -> str | None:
+    def publish(self, run: PreparedJob, history: History, step: int) -> str | None:
         """Reads the export back and renames it to `model/`. If a weight is not finite, returns its name instead."""
         with self._writing(), ExitStack() as on_failure:
             on_failure.callback(shutil.rmtree, self.draft, ignore_errors=True)
             add_companions(self.draft, run.inputs)
-            if weight := read_back(self.draft, run, copied=run.carried):
+            if weight := read_back(self.draft, run.inputs, run.engine.model, copied=run.carried):
                 return weight
             files = [path for path in self.draft.rglob("*") if path.is_file()]
             # peft's model card is there to be edited.
             sizes = {str(path.relative_to(self.draft)): path.stat().st_size for path in files if path.suffix != ".md"}
-            (self.draft / RECEIPT).write_text(_Receipt(history=history, files=sizes).model_dump_json(indent=2))
+            receipt = _Receipt(history=history, step=step, files=sizes)
+            (self.draft / RECEIPT).write_text(receipt.model_dump_json(indent=2))
             for path in [*files, self.draft / RECEIPT]:
                 sync(path)
             sync(self.draft)

@@ -4,6 +4,7 @@ Invariant: no difference is passed over. It is returned, to be announced, or it 
 """
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, get_args
@@ -14,7 +15,9 @@ from phalanx.config.differences import differences
 from phalanx.errors import ConfigError
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.guard.state import GuardState
+from phalanx.finetune.model.building import ModelInputs
 from phalanx.finetune.preparation import JobInputs, PreparedJob
+from phalanx.finetune.vision.parts import Part
 
 # Keys and sections. What the data's keys lead to is compared as well.
 _SOURCE_OF_DATA = (
@@ -23,6 +26,7 @@ _SOURCE_OF_DATA = (
 )
 _MAY_CHANGE = (
     *_SOURCE_OF_DATA,
+    "model_revision",  # so are the files of the model
     "epochs",
     "max_steps",
     "optimizer",
@@ -31,13 +35,21 @@ _MAY_CHANGE = (
     "checkpoint",
     "guard",
     "eval",
+    "export",
     "log",
     "engine",
 )
-_EXCEPT = ("optimizer.name", "engine.loss_scale.initial")
-_LEAVE_THE_MODEL = (*_SOURCE_OF_DATA, "checkpoint", "guard", "eval", "log", "engine")
-_EXCEPT_OF_ENGINE = ("engine.precision", "engine.clip_grad_norm", "engine.loss_scale")
-_CHOOSE_THE_EXPORT = ("epochs", "max_steps", "lora.merge")
+_EXCEPT = ("optimizer.name", "optimizer.decay_norms_and_biases", "engine.loss_scale.initial", "engine.quantize")
+_LEAVE_THE_MODEL = (*_SOURCE_OF_DATA, "model_revision", "checkpoint", "guard", "eval", "log", "engine")
+_EXCEPT_OF_ENGINE = (
+    "engine.precision",
+    "engine.clip_grad_norm",
+    "engine.loss_scale",
+    "engine.quantize",
+    "engine.optimizer_state",
+)
+_OF_THE_EXPORT = ("lora.merge", "export")
+_CHOOSE_THE_EXPORT = ("epochs", "max_steps", *_OF_THE_EXPORT)
 # Release 12f9242 stored no such keys, and read its data as these values do.
 LEGACY_DATA_DEFAULTS = {"sample_by": "line", "ignore": ["markers", "omissions"], "split_turns": "never"}
 
@@ -56,10 +68,25 @@ class History(BaseModel):
     revision: str | None = None  # and its commit on the hub
     adapter: int | None = None  # the checksum of the adapter that the job goes on from
     lora_tokens: list[int] = []  # whose embeddings the adapter trains
+    end_tokens: list[int] | None = None  # these four let `phalanx export` do without the data
+    has_images: bool = False
+    frozen: tuple[Part, ...] = ()
+    chat_template: str | None = None  # the text of `data.chat_template`
     step: int = 0
     updates: int = 0  # the steps that were not skipped
     unvalidated: dict[str, Any] | None = None  # the metrics of `step`, if a stop cut its validation short
     guard: GuardState = Field(default_factory=GuardState)
+    best: list[tuple[int, float]] = []  # each step whose validation loss was the lowest so far, with that loss
+
+    def best_step(self, up_to: float = math.inf) -> int | None:
+        return max((step for step, _ in self.best if step <= up_to), default=None)
+
+    def note_validation(self, loss: float | None) -> bool:
+        """Returns whether the current step is the best so far."""
+        if loss is None or (self.best and self.best[-1][1] <= loss):
+            return False
+        self.best.append((self.step, loss))
+        return True
 
     @field_validator("given", "resolved")
     @classmethod
@@ -116,6 +143,10 @@ def new_history(run: PreparedJob, ranks: int) -> History:
         revision=inputs.source.revision,
         adapter=inputs.adapter.checksum if inputs.adapter else None,
         lora_tokens=inputs.lora_tokens or [],
+        end_tokens=inputs.tokens.ends,
+        has_images=inputs.source.has_images,
+        frozen=inputs.source.frozen,
+        chat_template=inputs.job.data.chat_template and str(inputs.source.tokenizer.chat_template),
     )
 
 
@@ -157,7 +188,7 @@ def changes_since_finishing(then: History, inputs: JobInputs) -> list[str]:
     if cause := _obstacle(then, inputs, refused):
         advice = "choose another output_dir"
         if not _obstacle(then, inputs, _blocking_resume(changes)):
-            more = " and raise epochs or max_steps" if any(change.key != "lora.merge" for change in refused) else ""
+            more = " and raise epochs or max_steps" if any(not c.is_in(_OF_THE_EXPORT) for c in refused) else ""
             advice += f", or move its model/ away{more} to go on from its last checkpoint"
         raise ConfigError(f"output_dir: {inputs.job.output_dir} holds a finished job, but {cause}; {advice}")
     return list(map(str, changes))
@@ -171,18 +202,25 @@ def _affecting_the_model(changes: list[_Change]) -> list[_Change]:
     return [change for change in changes if not change.is_in(_LEAVE_THE_MODEL, _EXCEPT_OF_ENGINE)]
 
 
+def base_obstacle(then: History, inputs: ModelInputs) -> str | None:
+    """Returns how the base model differs from the one that the job began with."""
+    if then.config != inputs.source.fingerprint:
+        return f"the config.json of {inputs.job.model} has changed"
+    if then.weights is not None and then.weights != inputs.base.checksum:
+        return f"the weights of {inputs.job.model} have changed"
+    if inputs.adapter and then.adapter != inputs.adapter.checksum:
+        return f"the weights of the adapter {inputs.adapter.name} have changed"
+    return None
+
+
 def _obstacle(then: History, inputs: JobInputs, refused: list[_Change]) -> str | None:
     if refused:
         return ", ".join(map(str, refused))
-    model, earlier = inputs.job.model, ""
+    earlier = ""
     if then.revision and inputs.source.revision not in (None, then.revision):
-        earlier = f" (to go on, set model to the folder that `hf download {model} --revision {then.revision}` prints)"
-    if then.config != inputs.source.fingerprint:
-        return f"the config.json of {model} has changed{earlier}"
-    if then.weights is not None and then.weights != inputs.base.checksum:
-        return f"the weights of {model} have changed{earlier}"
-    if inputs.adapter and then.adapter != inputs.adapter.checksum:
-        return f"the weights of the adapter {inputs.adapter.name} have changed"
+        earlier = f" (to go on, set model_revision={then.revision})"
+    if cause := base_obstacle(then, inputs):
+        return cause + earlier
     if then.data != inputs.corpus.contents.fingerprint:
         return f"the data has changed: {inputs.job.data.name} and the model's tokenizer give other tokens{earlier}"
     return None

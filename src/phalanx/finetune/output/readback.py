@@ -8,14 +8,14 @@ from transformers import AutoConfig, AutoTokenizer
 
 from phalanx.checkpoint.hf.weight_files import stored_tensors
 from phalanx.errors import ConfigError, first_line
-from phalanx.finetune.preparation import PreparedJob
+from phalanx.finetune.model.building import ModelInputs
 
 
-def read_back(folder: Path, run: PreparedJob, copied: Collection[str] = ()) -> str | None:
+def read_back(folder: Path, inputs: ModelInputs, model: nn.Module, copied: Collection[str] = ()) -> str | None:
     """Returns the name of a weight that is not finite, if there is one. Those that were `copied` are not judged."""
-    source = run.inputs.source
+    source = inputs.source
     try:
-        if run.job.lora and not run.job.lora.merge:
+        if inputs.job.lora and not inputs.job.lora.merge:
             from peft import PeftConfig
 
             PeftConfig.from_pretrained(str(folder))
@@ -30,7 +30,7 @@ def read_back(folder: Path, run: PreparedJob, copied: Collection[str] = ()) -> s
     # No loss shows a weight that no sample has used. A buffer, such as a mask, may hold infinities.
     for file in sorted(folder.glob("*.safetensors")):
         for key, tensor in stored_tensors(file).items():
-            if not (key in copied or tensor.read(()).isfinite().all() or _is_buffer(key, run.engine.model)):
+            if not (key in copied or tensor.read(()).isfinite().all() or _is_buffer(key, model)):
                 return key
     return None
 

@@ -7,9 +7,9 @@ from pydantic import ValidationError
 
 from phalanx.checkpoint.catalog import DamageError, checkpoints_in
 from phalanx.checkpoint.loading import Checkpoint
-from phalanx.errors import ClusterError, ConfigError, UsageError
+from phalanx.errors import ClusterError, UsageError
 from phalanx.finetune.guard.state import Rollback
-from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.job_group import JobGroup, JobStopped
 from phalanx.finetune.output.folder import OutputFolder
 from phalanx.finetune.output.history import History, changes_on_resuming, changes_updates, new_history
 from phalanx.finetune.preparation import PreparedJob
@@ -24,9 +24,11 @@ def resume(run: PreparedJob, output: OutputFolder, group: JobGroup, rollbacks: l
     now.guard.rollbacks = rollbacks
     if not group.broadcast_result("looking for checkpoints", lambda: bool(checkpoints_in(output.checkpoints))):
         return now
+    built = [{key: value for key, value in each.items() if key != "params"} for each in run.optimizer.param_groups]
     then = _load(run, output, group)
     changes = group.run_on_all("comparing the settings", partial(changes_on_resuming, then, run))
-    run.optimizer.param_groups[0].update(run.optimizer.defaults)  # the checkpoint has brought back its own
+    for param_group, settings in zip(run.optimizer.param_groups, built, strict=True):
+        param_group.update(settings)  # the checkpoint has brought back its own
     only_export = then.step == run.steps and not then.unvalidated
     group.log(f"resuming after step {then.step} of {run.steps}" + ("; only the export is left" if only_export else ""))
     if then.ranks != group.size:
@@ -34,7 +36,21 @@ def resume(run: PreparedJob, output: OutputFolder, group: JobGroup, rollbacks: l
     for change in changes:
         group.log(f"changed: {change}")
     then.guard.rollbacks = rollbacks or _rollbacks_that_stand(then, run, group)
+    now.best = _best_that_stand(then, run, output, group)
     return now.model_copy(update={key: getattr(then, key) for key in ("step", "updates", "unvalidated", "guard")})
+
+
+def _best_that_stand(then: History, run: PreparedJob, output: OutputFolder, group: JobGroup) -> list[tuple[int, float]]:
+    """Returns the best steps so far, up to the last whose checkpoint is still there."""
+    if not run.job.keeps_best:
+        return []
+    held = group.broadcast_result("looking for checkpoints", lambda: [s for _, s in checkpoints_in(output.checkpoints)])
+    last = max((step for step, _ in then.best if step in held), default=0)
+    if then.best and last != then.best_step():
+        group.log(
+            f"warning: the checkpoint of the best step, {then.best_step()}, is gone, so that step no longer counts"
+        )
+    return [(step, loss) for step, loss in then.best if step <= last]
 
 
 def _rollbacks_that_stand(then: History, run: PreparedJob, group: JobGroup) -> list[Rollback]:
@@ -54,17 +70,17 @@ def _load(run: PreparedJob, output: OutputFolder, group: JobGroup) -> History:
         return History.model_validate(run.engine.load(output.checkpoints))
     except UsageError as error:
         group.run_on_main("comparing the settings", partial(_refuse_by_key, run, output))
-        raise ConfigError(
+        raise JobStopped(
             f"output_dir: {error}; use the settings in {output.folder / 'resolved.yaml'}, or choose another output_dir"
         ) from None
     except ClusterError as error:
         if not group.all_failed_with(error):
             raise
-        raise ConfigError(
+        raise JobStopped(
             f"output_dir: {error}; restore the files, or move {output.checkpoints} away to start again at step 1"
         ) from None
     except ValidationError:
-        raise ConfigError(
+        raise JobStopped(
             f"output_dir: {output.checkpoints} was not written by this version of phalanx train; choose another"
         ) from None
 
