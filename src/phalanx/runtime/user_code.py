@@ -12,7 +12,8 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-FRAMEWORKS = frozenset(("torch", "transformers", "peft", "phalanx"))  # libraries, even if they define the model
+# These are libraries, even if they define the model.
+FRAMEWORKS = frozenset(("torch", "transformers", "peft", "lightning", "phalanx"))
 
 
 class UserCode:
