@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from phalanx.checkpoint.hf.new_tokens import vocabulary_tables
 from phalanx.engine import EngineInternals
 from phalanx.finetune.check.measurement import CheckBatch, State
 from phalanx.finetune.check.trial import without_dropout
@@ -39,11 +40,14 @@ class ReferenceModel:
         if run.job.from_scratch:
             model = run.inputs.source.model_class.from_config(config, **options)
         else:  # the engine has fetched the files
+            options["ignore_mismatched_sizes"] = bool(run.inputs.source.new_tokens)
             model, loading = run.inputs.source.model_class.from_pretrained(
                 run.inputs.source.folder, config=config, local_files_only=True, output_loading_info=True, **options
             )
             entries = model.state_dict(keep_vars=True)
             self._stored = {tensor for name, tensor in entries.items() if name not in loading["missing_keys"]}
+            if run.inputs.source.new_tokens:
+                self._stored -= set(vocabulary_tables(model).values())
         freeze(model, run.inputs.source.frozen)
         if run.job.lora:
             model = with_plain_adapter(model, run.job.lora, run.task, run.inputs.lora_tokens or [])

@@ -90,6 +90,7 @@ class Recovery:
         raise Diverged(message, anomaly.kind, anomaly.step)
 
     def _set_aside(self, anomaly: Anomaly, *, keep: bool) -> tuple[int, str | None, bool]:
+        self.checkpoints.settle()  # or a save in flight would appear afterwards
         set_aside = partial(self._output.set_aside, anomaly.healthy, keep=keep)
         return self._group.broadcast_result("setting checkpoints aside", set_aside)
 
