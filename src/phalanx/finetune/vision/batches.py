@@ -27,9 +27,7 @@ class _Sequence(NamedTuple):
     masks: dict[str, Tensor]  # [1, 1, width, width]
 
 
-def with_images(
-    inputs: dict[str, Any], sequences: Sequence[Sequence[Document]], geometry: Geometry, *, packed: bool
-) -> dict[str, Any]:
+def with_images(inputs: dict[str, Any], sequences: Sequence[Sequence[Document]], geometry: Geometry) -> dict[str, Any]:
     """Returns the inputs with the images of each sequence's documents."""
     images = [image for documents in sequences for document in documents for image in document.images]
     if not images:
@@ -42,7 +40,7 @@ def with_images(
         if geometry.has_mrope and "position_ids" in inputs:
             pictured = [span for span, document in zip(spans, documents, strict=True) if document.images]
             by_token["position_ids"] = geometry.positions(inputs["position_ids"][index], pictured)
-        masks = geometry.masks(ids.shape[1], spans) if packed and geometry.is_bidirectional else {}
+        masks = geometry.masks(ids.shape[1], spans) if geometry.is_bidirectional else {}
         own = [image.tensors for document in documents for image in document.images]
         samples.append(_Sequence(own, by_token, masks))
     return inputs | {"images": PerSample(samples, _join)}

@@ -1,7 +1,8 @@
 """Positions and attention masks for packed documents with images.
 
 A model computes both from a sequence's image tokens, as if the sequence were one document. So its own functions are
-called for each document alone, and their results are put together.
+called for each document alone, and their results are put together. That also keeps the `vmap` with which
+transformers builds such masks out of `forward`, where a pipeline could not replay it.
 """
 
 import copy
@@ -34,7 +35,7 @@ class Geometry:
         self.is_bidirectional = False
         if self._make_masks and token_types.keys() & inspect.signature(self._make_masks).parameters.keys():
             masks = self._masks(next(iter(token_types.values())).shape[1], token_types)
-            self.is_bidirectional = any(mask.triu(1).any() for mask in masks.values())
+            self.is_bidirectional = any(mask.dtype == torch.bool and mask.triu(1).any() for mask in masks.values())
 
     def positions(self, text: Tensor, documents: Sequence[Span]) -> Tensor:
         """Returns M-RoPE's positions [4, 1, width]: the text's, which part the documents, then time, row and column."""

@@ -42,7 +42,7 @@ class ImageSFTTask(SFTTask):
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             pending = [[(len(each), pool.submit(self.images_of, each)) for each in sequence] for sequence in sequences]
             documents = [[Document(length, images.result()) for length, images in sequence] for sequence in pending]
-        return with_images(inputs, documents, self._geometry, packed=options["packed"]), target
+        return with_images(inputs, documents, self._geometry), target
 
     def images_of(self, example: Example) -> list[ProcessedImage]:
         """Reads and processes the images that an example has tokens for. One that was cut has only the first."""
@@ -89,7 +89,7 @@ class ImageSFTTask(SFTTask):
         text = examples[-1].piece(len(examples[-1]) - _COMPARED, len(examples[-1]))
         inputs, target = collate([[text], examples], results.packed, with_positions=results.with_positions)
         sequences = [[Document(len(text), [])], [Document(len(ids), images) for ids, images in documents]]
-        [batch] = split_batch(with_images(inputs, sequences, self._geometry, packed=results.packed), target, None)
+        [batch] = split_batch(with_images(inputs, sequences, self._geometry), target, None)
         return batch.inputs
 
     @cached_property
