@@ -4,13 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
-from phalanx.finetune.preparation import JobInputs
+from phalanx.finetune.model.building import ModelInputs
 from phalanx.finetune.vision.export import drop_processor_template, write_image_settings
 
 GENERATION = "generation_config.json"
 
 
-def add_companions(folder: Path, inputs: JobInputs) -> None:
+def add_companions(folder: Path, inputs: ModelInputs) -> None:
     source = inputs.source
     try:
         source.tokenizer.save_pretrained(folder)
@@ -30,6 +30,6 @@ def add_companions(folder: Path, inputs: JobInputs) -> None:
         path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
 
-def new_stop_tokens(inputs: JobInputs) -> list[int]:
+def new_stop_tokens(inputs: ModelInputs) -> list[int]:
     """Returns the trained end tokens at which the base model does not stop generating."""
     return [token for token in inputs.tokens.ends if token not in inputs.source.stop_tokens]
