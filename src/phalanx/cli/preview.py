@@ -38,14 +38,12 @@ def _lines(job: JobConfig) -> Iterator[tuple[str, bool]]:
     """Yields each line of the preview, with whether it shows trained tokens."""
     from phalanx.finetune.data.hub_data import load_hub_data
     from phalanx.finetune.data.sources import open_sources
-    from phalanx.finetune.data.template import use_own_template
-    from phalanx.finetune.model.pretrained import open_source
+    from phalanx.finetune.model.opening import open_model
     from phalanx.finetune.tasks.registry import task_for
     from phalanx.finetune.vision.sources import reading_images
 
     data, task = job.data, task_for(job, may_download=True)
-    model = open_source(job.model, may_download=True, task=task)
-    use_own_template(model.tokenizer, data.chat_template)
+    model = open_model(job, may_download=True, task=task)
     task, length = reading_images(model, job).task, model.max_length(data.max_length or "longest")
     for number, source in enumerate(open_sources(data, partial(load_hub_data, may_download=True))):
         if number:
