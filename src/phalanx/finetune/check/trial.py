@@ -48,6 +48,7 @@ def as_trial(inputs: JobInputs, group: JobGroup) -> tuple[JobInputs, str]:
     budget = measure_budget(job.engine, group)
     truncation = group.run_on_all("choosing the depth", lambda: fit_depth(source, job, budget))
     changes = {"precision": "fp32", "clip_grad_norm": None, "run_dir": None, "zero": _outside_output(job, group)}
+    changes["optimizer_state"] = "fp32"  # the gradients are measured with SGD
     if truncation:
         group.log(truncation.remark)
         source = replace(source, config=truncation.config, left_out=truncation.left_out)
