@@ -209,11 +209,16 @@ class ParamRegistry:
     def state_entries(self) -> dict[str, Any]:
         """Returns the model's state dict, with the parameter objects themselves."""
         self._require_same_parameters()
-        self._refuser.is_on = False
-        try:
+        with self.allowing_state_dicts():
             return self.model.state_dict(keep_vars=True)
+
+    @contextmanager
+    def allowing_state_dicts(self) -> Iterator[None]:
+        was_on, self._refuser.is_on = self._refuser.is_on, False
+        try:
+            yield
         finally:
-            self._refuser.is_on = True
+            self._refuser.is_on = was_on
 
     def give_back(self, values: Mapping[nn.Parameter, Tensor] | None) -> None:
         """Makes the parameters plain again. Sharded and quantized ones that lack `values` stay empty."""
