@@ -150,6 +150,15 @@ class JobConfig(Settings):
         return self
 
     @model_validator(mode="after")
+    def _need_adam_for_small_state(self) -> Self:
+        if self.engine.optimizer_state != "fp32" and self.optimizer.name not in ("adamw", "adam"):
+            raise ValueError(
+                f"engine.optimizer_state: {self.engine.optimizer_state} is a form of Adam's two moments, so it cannot "
+                f"apply to {self.optimizer.name}; set optimizer.name=adamw, or engine.optimizer_state=fp32"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _need_weights_to_adapt(self) -> Self:
         if self.lora and self.from_scratch:
             raise ValueError("lora: an adapter needs trained weights, and from_scratch has none; remove one of them")

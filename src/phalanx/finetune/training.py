@@ -199,4 +199,4 @@ def _optimizer_name(run: PreparedJob) -> str:
     name = run.job.optimizer.name
     if run.engine.device.type != "cpu":  # the kernel depends on offload, and on whether Triton can build one
         return name
-    return f"native {name}" if native.extension is not None and name != "sgd" else f"torch {name}"
+    return f"native {name}" if native.extension is not None and name in ("adamw", "adam") else f"torch {name}"
