@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer,
 
 from phalanx.checkpoint.hf.locate import cached_file, is_repo_id
 from phalanx.checkpoint.hf.new_tokens import Pieces, WithNewTokens
+from phalanx.checkpoint.hf.quantized_files import why_unreadable
 from phalanx.checkpoint.hf.rate_limit import retrying_rate_limits
 from phalanx.errors import ConfigError, first_line
 from phalanx.finetune.hub import hub_answers
@@ -137,8 +138,8 @@ def why_untrainable(config: Any, task: Task) -> str | None:
     """Returns why such a model cannot be trained, in words that follow its name."""
     if not is_wrapper_only(config) and (obstacle := task.why_untrainable(config)):
         return obstacle
-    if getattr(config, "quantization_config", None):
-        return "is quantized, so its weights cannot be trained"
+    if quantization := getattr(config, "quantization_config", None):
+        return why_unreadable(quantization)
     return None
 
 
