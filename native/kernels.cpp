@@ -3,6 +3,7 @@
 // No standard-library template may be used here: its one shared copy could hold this variant's instructions.
 #include "kernels.h"
 
+#include "adam.h"
 #include "attention.h"
 #include "rowwise.h"
 #include "vectors.h"
@@ -15,9 +16,6 @@
 namespace phalanx {
 namespace {
 
-// Elements by which reads are asked for early: the hardware's own prefetch starts anew at every page.
-constexpr size_t ahead = 512;
-
 template <class Body>
 INLINE void with_format(Type type, Body body) {
     if (type == Type::f32) body(float{});
@@ -25,32 +23,15 @@ INLINE void with_format(Type type, Body body) {
     if (type == Type::f16) body(Float16{});
 }
 
-template <class Grad, class Copy>
-void adam_as(const AdamRun run, const AdamStep step) {
-    const Grad* grads = static_cast<const Grad*>(run.grad);
-    Copy* copy = static_cast<Copy*>(run.copy);
-    for_each_vector(run.count, [&](size_t at, int count) __attribute__((always_inline)) {
-        __builtin_prefetch(run.master + at + ahead);
-        __builtin_prefetch(run.exp_avg + at + ahead);
-        __builtin_prefetch(run.exp_avg_sq + at + ahead);
-        __builtin_prefetch(grads + at + ahead);
-        if (copy) __builtin_prefetch(copy + at + ahead);
-        Floats weight = load(run.master + at, count), grad = load(grads + at, count) * step.grad_scale;
-        if (step.l2 != 0) grad += weight * step.l2;
-        Floats mean = load(run.exp_avg + at, count), square = load(run.exp_avg_sq + at, count);
-        mean += (grad - mean) * step.rest1;
-        square = square * step.beta2 + step.rest2 * grad * grad;
-        weight = weight * step.decay - step.step_size * mean / (root(square) * step.inverse_root + step.eps);
-        store(run.exp_avg + at, mean, count);
-        store(run.exp_avg_sq + at, square, count);
-        store(run.master + at, weight, count);
-        if (copy) store(copy + at, weight, count);
-    });
-}
-
 void adam(const AdamRun& run, const AdamStep& step) {
     with_format(run.grad_type, [&](auto grad) {
-        with_format(run.copy_type, [&](auto copy) { adam_as<decltype(grad), decltype(copy)>(run, step); });
+        with_format(run.copy_type, [&](auto copy) {
+            using Grad = decltype(grad);
+            using Copy = decltype(copy);
+            if (run.moments == Moments::f32) adam_as<Grad, Copy, float>(run, step);
+            if (run.moments == Moments::bf16) adam_as<Grad, Copy, BFloat16>(run, step);
+            if (run.moments == Moments::int8) adam_in_blocks<Grad, Copy>(run, step);
+        });
     });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace phalanx {
 
@@ -12,13 +13,20 @@ struct AdamStep {
     float grad_scale, l2, decay, beta2, rest1, rest2, step_size, inverse_root, eps;
 };
 
+enum class Moments : int { f32 = 4, bf16 = 2, int8 = 1 };  // each is its number of bytes
+constexpr int moment_block = 64;                           // int8 moments that share their scales
+
 struct AdamRun {
-    float *master, *exp_avg, *exp_avg_sq;
+    float* master;
+    void *exp_avg, *exp_avg_sq;
     const void* grad;
     Type grad_type;
     void* copy;  // may be null
     Type copy_type;
     size_t count;
+    Moments moments;
+    int32_t* scales;   // of int8 moments
+    uint32_t counter;  // the first element's, for the random bits that round narrow moments
 };
 
 // Some heads of one document. Strides are in bytes.

@@ -27,13 +27,13 @@ T* at(Address address) {
 }
 
 void bind_update(nb::module_& module) {
-    using AdamRow = std::tuple<Address, Address, Address, Address, int, Address, int, size_t, int64_t>;
+    using AdamRow = std::tuple<Address, Address, Address, Address, int, Address, int, size_t, int64_t, int, Address, uint32_t>;
     module.def("adam", [](const std::vector<AdamRow>& rows, double lr, double beta1, double beta2, double eps,
                           double weight_decay, double grad_scale, bool decoupled, int threads) {
         std::vector<AdamSlice> slices;
-        for (auto [master, exp_avg, exp_avg_sq, grad, grad_type, copy, copy_type, count, step] : rows)
-            slices.push_back({{at<float>(master), at<float>(exp_avg), at<float>(exp_avg_sq), at(grad), Type(grad_type),
-                               at(copy), Type(copy_type), count}, step});
+        for (auto [master, exp_avg, exp_avg_sq, grad, grad_type, copy, copy_type, count, step, moments, scales, counter] : rows)
+            slices.push_back({{at<float>(master), at(exp_avg), at(exp_avg_sq), at(grad), Type(grad_type), at(copy),
+                               Type(copy_type), count, Moments(moments), at<int32_t>(scales), counter}, step});
         adam(slices, {lr, beta1, beta2, eps, weight_decay, grad_scale, decoupled}, threads);
     }, WithoutGil());
 

@@ -14,6 +14,7 @@ namespace phalanx {
 namespace {
 
 constexpr size_t chunk_length = 1 << 18;
+static_assert(chunk_length % moment_block == 0);
 
 struct Chunk {
     size_t tensor, start, count;
@@ -72,8 +73,10 @@ void adam(const std::vector<AdamSlice>& slices, const AdamSettings& settings, in
     chunks.run(threads, [&](size_t, Chunk chunk) {
         AdamRun run = slices[chunk.tensor].run;
         run.master += chunk.start;
-        run.exp_avg += chunk.start;
-        run.exp_avg_sq += chunk.start;
+        run.exp_avg = static_cast<char*>(run.exp_avg) + chunk.start * size_t(run.moments);
+        run.exp_avg_sq = static_cast<char*>(run.exp_avg_sq) + chunk.start * size_t(run.moments);
+        if (run.scales) run.scales += chunk.start / moment_block;
+        run.counter += uint32_t(chunk.start);
         run.grad = static_cast<const char*>(run.grad) + chunk.start * size_of(run.grad_type);
         if (run.copy) run.copy = static_cast<char*>(run.copy) + chunk.start * size_of(run.copy_type);
         run.count = chunk.count;

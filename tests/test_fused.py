@@ -6,6 +6,8 @@ import random
 import sys
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +16,7 @@ import torch
 from phalanx.errors import PhalanxWarning
 from phalanx.optim.fused import AdamSettings, AdamSlice, _cuda_kernel, adam_update
 from phalanx.parallel.zero.grad_sums import accumulate
-from phalanx.runtime import native
+from phalanx.runtime import moments, native
 from phalanx.runtime.norm import sum_of_squares
 from support.ranks import run_ranks
 
@@ -200,3 +202,105 @@ def test_a_gpu_kernel_is_used_only_if_its_trial_comes_out_right(is_right, monkey
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     assert _cuda_kernel.__wrapped__(CPU) is (launch if is_right else None)
     assert any("Triton kernel fails" in str(each.message) for each in recwarn) != is_right
+
+
+# Moments in bf16 and int8
+
+NARROW = pytest.mark.parametrize("form", ["bf16", "int8"])
+
+
+def narrow_slice(form, master, grad, counter=0):
+    zeros = partial(torch.zeros, master.numel(), device=master.device)
+    if form == "bf16":
+        stored = zeros(dtype=torch.bfloat16), zeros(dtype=torch.bfloat16), None
+    else:
+        stored = moments.encode(zeros(), zeros())
+    return AdamSlice(master.clone(), *stored[:2], grad, torch.empty_like(master).bfloat16(), 0, stored[2], counter)
+
+
+def widened(part):
+    if part.scales is None:
+        return part.exp_avg.float(), part.exp_avg_sq.float()
+    return moments.decode(part.exp_avg, part.exp_avg_sq, part.scales)
+
+
+def advance(part, settings=ADAMW):
+    part.step += 1
+    part.counter += 0x9E3779B9
+    adam_update([part], settings, 1.0)
+
+
+def spread_values(numel, decades):
+    """Values of very different sizes within a block, with zeros among them."""
+    return torch.randn(numel) * 10 ** (torch.rand(numel) * -decades) * (torch.rand(numel) > 0.1)
+
+
+@NARROW
+@pytest.mark.parametrize("numel", [1, 63, 64, 1000, 600_001])
+def test_narrow_moments_are_the_exact_ones_rounded_as_defined(device, form, numel):
+    """Betas of one half and short gradients make the arithmetic the same with or without fused multiply-adds."""
+    torch.manual_seed(numel)
+    torch.set_num_threads(2)
+    settings = AdamSettings(1e-2, 0.5, 0.5, 1e-8, 0.1, True)
+    part = narrow_slice(form, torch.randn(numel).to(device), torch.zeros(numel).bfloat16().to(device), 2**32 - 9)
+    for decades in (1, 4, 12) if numel < 10_000 else (3,):
+        part.grad.copy_(spread_values(numel, decades))
+        exact = AdamSlice(part.master.clone(), *widened(part), part.grad, None, part.step)
+        advance(part, settings)
+        advance(exact, settings)
+        assert torch.equal(part.master, exact.master) and torch.equal(part.copy, part.master.bfloat16())
+        noise = moments.rounding_noise(part.counter, numel, device)
+        if form == "bf16":
+            expected = *map(moments.round_to_bf16, widened(exact), noise), None
+        else:
+            expected = moments.encode(*widened(exact), noise)
+        torch.testing.assert_close((part.exp_avg, part.exp_avg_sq, part.scales), expected, rtol=0, atol=0)
+
+
+@NARROW
+def test_changes_far_below_the_spacing_of_narrow_moments_are_not_lost(form):
+    """Rounding to nearest would leave both moments where they began."""
+    torch.manual_seed(0)
+    slow = AdamSettings(0.0, 0.999, 0.999, 1e-8, 0.0, True)
+    part = narrow_slice(form, torch.zeros(8192), grad := torch.rand(8192) + 0.5)
+    advance(part, replace(slow, beta1=0.0, beta2=0.0))
+    begun = widened(part)
+    grad.mul_(0.75)
+    for _ in range(500):
+        advance(part, slow)
+    for now, first, goal in zip(widened(part), begun, (grad, grad**2), strict=True):
+        assert (now / goal.lerp(first, 0.999**500)).mean().item() == pytest.approx(1, abs=0.005)
+
+
+@NARROW
+def test_small_gradients_beside_large_ones_keep_the_size_of_their_steps(form):
+    torch.manual_seed(0)
+    sizes = 10 ** -torch.arange(4.0).repeat(1024)
+    part = narrow_slice(form, torch.zeros(4096), grad := torch.zeros(4096))
+    exact = fresh_slice(torch.zeros(4096), grad)
+    exact.step = 0
+    for _ in range(30):
+        grad.normal_(0.3).mul_(sizes)
+        advance(part)
+        advance(exact)
+    errors = (part.master - exact.master).view(-1, 4).norm(dim=0) / exact.master.view(-1, 4).norm(dim=0)
+    assert errors.max() < (0.005 if form == "bf16" else 0.06), errors
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_int8_moments_survive_a_checkpoints_bf16_and_another_encoding(seed):
+    torch.manual_seed(seed)
+    numel, size = 20_000 + seed, 10.0 ** (15 - 5 * seed)
+    root = spread_values(numel, [0.1, 1, 3, 20][seed % 4]) * size
+    mean, square = root * spread_values(numel, 2 * seed), root**2
+    first = moments.decode(*moments.encode(mean, square, moments.rounding_noise(seed, numel, CPU)))
+    assert torch.equal(first[1] == 0, square == 0) and (first[1] >= square * 0.85)[square > 1e-36].all()
+    again = moments.decode(*moments.encode(*(moment.bfloat16().float() for moment in first)))
+    torch.testing.assert_close(again, first, rtol=0, atol=0)
+
+
+def test_scales_that_would_corrupt_memory_are_refused():
+    part = narrow_slice("int8", torch.ones(65), torch.ones(65))
+    for wrong in (replace(part, scales=None), replace(part, scales=part.scales[:1])):
+        with pytest.raises(ValueError, match="Adam cannot use"):
+            advance(wrong)

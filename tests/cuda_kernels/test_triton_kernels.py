@@ -14,7 +14,8 @@ from cuda_kernels import without_a_gpu
 from torch.nn import functional
 from torch.testing import assert_close
 
-from phalanx.optim.fused import AdamSettings, AdamSlice
+from phalanx.optim.fused import AdamSettings, AdamSlice, adam_update
+from phalanx.runtime import moments
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton, which is for Linux")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -78,6 +79,9 @@ def launch_adam(dtype):
     wide, narrow = torch.zeros(32), torch.zeros(32, dtype=dtype)
     for grad, copy in [(narrow, None), (narrow, narrow), (wide, narrow)]:
         adam(AdamSlice(wide, wide, wide, grad, copy, 1), AdamSettings(1e-3, 0.9, 0.99, 1e-8, 0.1, True), 1.0)
+    for mean, square, scales in [(wide.bfloat16(), wide.bfloat16(), None), moments.encode(wide, wide)]:
+        part = AdamSlice(wide, mean, square, narrow, None, 1, scales, 2**32 - 1)
+        adam(part, AdamSettings(1e-3, 0.9, 0.99, 1e-8, 0.1, True), 1.0)
 
 
 # The comparisons with torch
@@ -170,6 +174,30 @@ def compare_adam(dtype):
             if copy_type:
                 assert_close(part.copy, part.master.to(copy_type), rtol=0, atol=0, equal_nan=True)
         canaries.assert_intact()
+    compare_adam_with_narrow_moments(dtype)
+
+
+def compare_adam_with_narrow_moments(dtype):
+    """The native kernel is the reference. Betas of one half and short gradients leave no room to round otherwise."""
+    settings = AdamSettings(1e-2, 0.5, 0.5, 1e-8, 0.1, True)
+    for numel, is_int8 in product((1, 2048, 4099), (False, True)):
+        canaries, zeros = Canaries(), torch.zeros(numel)
+        stored = moments.encode(zeros, zeros) if is_int8 else (zeros.bfloat16(), zeros.bfloat16(), None)
+        tensors = torch.randn(numel), *stored[:2], zeros.to(dtype), zeros.to(dtype)
+        ours, native = (
+            AdamSlice(*map(canaries.around, tensors), 0, canaries.around(stored[2]) if is_int8 else None) for _ in "12"
+        )
+        for decades, counter in ((1, 1), (4, 2**31 - 5), (12, 2**32 - 5)):
+            grad = torch.randn(numel) * 10 ** (torch.rand(numel) * -decades) * (torch.rand(numel) > 0.1)
+            for part in (ours, native):
+                part.step, part.counter = part.step + 1, counter
+                part.grad.copy_(grad.bfloat16())
+            adam(ours, settings, 0.5)
+            adam_update([native], settings, 0.5)
+            assert_close(ours.master, native.master, rtol=1e-6, atol=1e-6)
+            for name in ("exp_avg", "exp_avg_sq", "scales"):
+                assert_close(getattr(ours, name), getattr(native, name), rtol=0, atol=0)
+        canaries.assert_intact()
 
 
 KERNELS = {
@@ -204,7 +232,8 @@ def test_a_kernel_compiles(name, capability, compiler):
         assert {kernel.name for kernel in kernels} == {name}
         assert all(kernel.cubin_bytes and f".target sm_{capability}" in kernel.ptx for kernel in kernels)
         roundings = {mode for kernel in kernels for mode in re.findall(r"cvt\.(\w+)\.b?f16(?:x2)?\.f32", kernel.ptx)}
-        assert roundings == (set() if dtype == torch.float32 else {"rn"})  # which the interpreter is made to do too
+        narrows = dtype != torch.float32 or name == "_adam"  # whose moments may be bf16
+        assert roundings == ({"rn"} if narrows else set())  # which the interpreter is made to do too
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

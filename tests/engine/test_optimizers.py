@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import optim
 
 import phalanx
+from phalanx.optim.groups import Method, Optimizers
 from support.models import CASES
 from support.parity import (
     History,
@@ -49,15 +50,17 @@ def test_elementwise_optimizers_run_on_shards():
 
 
 @pytest.mark.parametrize("make", [optim.Adafactor, partial(TrustRatio, lr=0.01)])
-def test_other_optimizers_run_only_unsharded(make):
-    run_ranks(2, check_parity, MLP, [{"stage": 0}], make_optimizer=make)
-    with pytest.raises(phalanx.UsageError, match=r"use zero\.stage 0"):
-        engine_for(MLP, make, stage=1)
+def test_other_optimizers_get_whole_tensors(make):
+    run_ranks(2, check_parity, MLP, [{"stage": 0}, {"stage": 1}], make_optimizer=make)
+
+
+def method_for(make):
+    parameters = list(MLP.model().parameters())
+    return Optimizers(optimizer := make(parameters), None, parameters, in_parts=True).method(optimizer, 0)
 
 
 def test_a_warm_up_at_rate_zero_does_not_fool_the_probe():
-    with pytest.raises(phalanx.UsageError, match="TrustRatio"):
-        engine_for(MLP, partial(TrustRatio, lr=0.0), stage=3)
+    assert method_for(partial(TrustRatio, lr=0.0)) is Method.AT_OWNERS
 
 
 def live_settings(stage):
@@ -127,7 +130,7 @@ def test_what_cannot_work_is_refused_and_the_model_is_untouched(arguments, messa
 class FactorsLargeTensors(optim.SGD):
     def step(self):
         for parameter in self.param_groups[0]["params"]:
-            if min(parameter.shape) >= 128:
+            if min(parameter.shape, default=0) >= 128:
                 parameter.grad.div_(parameter.grad.norm(dim=0))
         super().step()
 
@@ -143,7 +146,11 @@ class Averaging(optim.SGD):
     train = eval = lambda self: None
 
 
-@pytest.mark.parametrize("make", [FactorsLargeTensors, TunesItsRate, Averaging])
+def test_an_optimizer_that_factors_only_large_tensors_gets_whole_ones():
+    assert method_for(FactorsLargeTensors) is Method.AT_OWNERS
+
+
+@pytest.mark.parametrize("make", [TunesItsRate, Averaging])
 def test_optimizers_that_only_look_elementwise_are_refused(make):
     with pytest.raises(phalanx.UsageError, match=make.__name__):
         engine_for(MLP, make, stage=1)

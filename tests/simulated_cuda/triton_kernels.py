@@ -51,15 +51,15 @@ def swiglu(gate, up, out, gate_grad, up_grad, numel):
 
 
 def adam(part, settings, grad_scale):
-    numbers = [settings.lr, settings.beta1, settings.beta2, settings.eps, settings.weight_decay, grad_scale]
-    numbers, step = [*map(float, numbers), bool(settings.decoupled)], part.step
+    from phalanx.optim.fused import AdamSlice, native_update
 
-    def call(native, master, exp_avg, exp_avg_sq, grad, copy):
-        state = [tensor.data_ptr() for tensor in (master, exp_avg, exp_avg_sq)]
-        row = (*state, *native.typed_address(grad), *native.typed_address(copy), master.numel(), step)
-        native.extension.adam([row], *numbers, 1)
+    step, counter = part.step, part.counter
 
-    launch_native("adam", call, (part.master, part.exp_avg, part.exp_avg_sq, part.grad, part.copy), (0, 1, 2, 4))
+    def call(_, scales, *tensors):
+        native_update([AdamSlice(*tensors, step, scales, counter)], settings, grad_scale, 1)
+
+    tensors = part.scales, part.master, part.exp_avg, part.exp_avg_sq, part.grad, part.copy
+    launch_native("adam", call, tensors, (0, 1, 2, 3, 5))
 
 
 STAND_INS = {

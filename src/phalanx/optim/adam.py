@@ -1,14 +1,17 @@
 """Adam over shards that may be offloaded: one window is updated while the next is read and the last is written."""
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from phalanx.distributed.layout import Shard
 from phalanx.optim.fused import AdamSettings, AdamSlice, adam_update
 from phalanx.runtime.device import HOST
+from phalanx.runtime.moments import BLOCK, FLOAT_FORMS, INT8_KEY, KEYS, Int8Moments, count_blocks
 from phalanx.runtime.storage import FlatBuffer, MemoryStore, PendingFetch, Stores
 
 WINDOW = 1 << 21  # elements
@@ -19,7 +22,7 @@ _BESIDE_A_CARD = 8  # windows as one, since there the update has many threads, o
 class _Run:
     shard: Shard
     start: int
-    buffers: list[FlatBuffer]  # master, both moments and gradient
+    buffers: list[FlatBuffer]  # master, both moments, their scales if they are int8, and gradient
 
 
 class AdamPass:
@@ -42,13 +45,11 @@ class AdamPass:
             arrivals, self._fetched = self._fetched, self._fetch_next()
             copies = [run.shard.copy and run.shard.copy.part(run.start, run.buffers[0].numel) for run in runs]
             blanks = [copy.blank(self._device) if copy else None for copy in copies]
-            slices = [
-                AdamSlice(master(), mean(), square(), grad(), blank, run.shard.state["step"])
-                for run, (master, mean, square, grad), blank in zip(runs, arrivals, blanks, strict=True)
-            ]
+            slices = [_slice(*each) for each in zip(runs, arrivals, blanks, strict=True)]
             adam_update(slices, settings, self._scale)
             for run, done, copy in zip(runs, slices, copies, strict=True):
-                for buffer, values in zip(run.buffers, (done.master, done.exp_avg, done.exp_avg_sq), strict=False):
+                written = (done.master, done.exp_avg, done.exp_avg_sq, *([] if done.scales is None else [done.scales]))
+                for buffer, values in zip(run.buffers, written, strict=False):
                     buffer.put(values)
                 if copy and done.copy is not None:
                     copy.put(done.copy)
@@ -75,16 +76,47 @@ class AdamPass:
 
     def _runs(self, shard: Shard) -> Iterator[_Run]:
         state, numel = shard.state, shard.master.numel
-        if not state:
-            state |= {key: self._stores.optimizer.allocate(numel, torch.float32) for key in ("exp_avg", "exp_avg_sq")}
+        self._prepare_moments(state, numel)
         state["step"] = int(state.get("step", 0)) + 1
         assert shard.grad is not None
-        buffers, length = (shard.master, state["exp_avg"], state["exp_avg_sq"], shard.grad), self._limit or numel
+        length = self._limit or numel
+        if INT8_KEY in state:
+            length = count_blocks(length) * BLOCK
         for start in range(0, numel, length):
-            yield _Run(shard, start, [buffer.part(start, min(length, numel - start)) for buffer in buffers])
+            span = start, min(length, numel - start)
+            moments = state[INT8_KEY].part(*span) if INT8_KEY in state else [state[key].part(*span) for key in KEYS]
+            yield _Run(shard, start, [shard.master.part(*span), *moments, shard.grad.part(*span)])
+
+    def _prepare_moments(self, state: dict[str, Any], numel: int) -> None:
+        """Allocates the moments, or converts those that came in another form from the optimizer or a checkpoint."""
+        store, form = self._stores.optimizer, self._stores.moments
+        if INT8_KEY in state or (KEYS[0] in state and state[KEYS[0]].dtype == FLOAT_FORMS.get(form)):
+            return
+        earlier = [state.pop(key) for key in KEYS if key in state]
+        spans = [(start, min(WINDOW, numel - start)) for start in range(0, numel if earlier else 0, WINDOW)]
+        if form == "int8":
+            state[INT8_KEY] = Int8Moments.zeros(store, numel)
+            pieces = ([buffer.part(*span).read(self._device) for buffer in earlier] for span in spans)
+            list(state[INT8_KEY].fill(pieces))
+            return
+        state |= {key: store.allocate(numel, FLOAT_FORMS[form]) for key in KEYS}
+        for key, buffer in zip(KEYS, earlier, strict=False):
+            for span in spans:
+                state[key].part(*span).put(buffer.part(*span).read(self._device))
+
+
+def _slice(run: _Run, arrivals: Sequence[PendingFetch], copy: Tensor | None) -> AdamSlice:
+    master, mean, square, *scales, grad = (arrival() for arrival in arrivals)
+    part = AdamSlice(master, mean, square, grad, copy, run.shard.state["step"], scales[0] if scales else None)
+    if mean.dtype != torch.float32:  # copies of a shard must round alike, so nothing here depends on the rank
+        placement = run.shard.placement
+        before, _, after = placement.grid
+        first = placement.region(run.shard.part)[0] * before * after + run.start
+        part.counter = zlib.crc32(f"{part.step} {placement.names[0]}".encode()) + first
+    return part
 
 
 def adam_settings(group: dict[str, Any]) -> AdamSettings:
     numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
     lr, beta1, beta2, eps, weight_decay = map(float, numbers)
-    return AdamSettings(lr, beta1, beta2, eps, weight_decay, decoupled=group["decoupled_weight_decay"])
+    return AdamSettings(lr, beta1, beta2, eps, weight_decay, decoupled=group.get("decoupled_weight_decay", True))

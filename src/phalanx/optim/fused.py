@@ -5,14 +5,14 @@ Invariant: gradients are only read, and on CUDA nothing here waits for the devic
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from phalanx.errors import warn
-from phalanx.runtime import native
+from phalanx.runtime import moments, native
 from phalanx.runtime.torch_private import foreach_copy_, foreach_mul_, fused_adam_, fused_adamw_
 
 _BATCH = {"cpu": 1 << 20, "cuda": 1 << 25}  # elements in one call of torch's update, which needs fp32 gradients
@@ -30,7 +30,7 @@ class AdamSettings:
 
 @dataclass
 class AdamSlice:
-    """Contiguous tensors of one length. The master and the moments are fp32."""
+    """Contiguous tensors of one length. The master is fp32, and the moments are fp32, bf16 or int8 with `scales`."""
 
     master: Tensor
     exp_avg: Tensor
@@ -38,6 +38,26 @@ class AdamSlice:
     grad: Tensor
     copy: Tensor | None
     step: int  # this update's, from 1
+    scales: Tensor | None = None  # one for each block
+    counter: int = 0  # the first element's, for the random bits that round narrow moments
+
+    def narrow(self, start: int, numel: int) -> "AdamSlice":
+        """Returns a flat part, which starts a block."""
+
+        def cut(tensor: Tensor, start: int = start, numel: int = numel) -> Tensor:
+            return tensor.data.view(-1)[start : start + numel]
+
+        blocks = start // moments.BLOCK, moments.count_blocks(numel)
+        return AdamSlice(
+            cut(self.master),
+            cut(self.exp_avg),
+            cut(self.exp_avg_sq),
+            cut(self.grad),
+            None if self.copy is None else cut(self.copy),
+            self.step,
+            None if self.scales is None else cut(self.scales, *blocks),
+            self.counter + start,
+        )
 
 
 def adam_update(slices: Sequence[AdamSlice], settings: AdamSettings, grad_scale: float) -> None:
@@ -48,39 +68,48 @@ def adam_update(slices: Sequence[AdamSlice], settings: AdamSettings, grad_scale:
     if not slices:
         return
     if native.serves(device := slices[0].master.device):
-        rows = [
-            (
-                *(tensor.data_ptr() for tensor in (part.master, part.exp_avg, part.exp_avg_sq)),
-                *native.typed_address(part.grad),
-                *native.typed_address(part.copy),
-                part.master.numel(),
-                part.step,
-            )
-            for part in slices
-        ]
-        numbers = (settings.lr, settings.beta1, settings.beta2, settings.eps, settings.weight_decay, grad_scale)
-        native.extension.adam(rows, *map(float, numbers), bool(settings.decoupled), torch.get_num_threads())
-    elif device.type == "cuda" and (launch := _cuda_kernel(device)):
+        native_update(slices, settings, grad_scale, torch.get_num_threads())
+    elif device.type == "cuda" and (launch := _cuda_kernel(device, slices[0].exp_avg.dtype)):
         with torch.cuda.device(device):
             for part in slices:
                 launch(part, settings, grad_scale)
     else:
         for batch in _batches(slices):
-            _torch_update(batch, settings, grad_scale)
+            _torch_update_any(batch, settings, grad_scale)
+
+
+def native_update(slices: Sequence[AdamSlice], settings: AdamSettings, grad_scale: float, threads: int) -> None:
+    rows = [
+        (
+            *(tensor.data_ptr() for tensor in (part.master, part.exp_avg, part.exp_avg_sq)),
+            *native.typed_address(part.grad),
+            *native.typed_address(part.copy),
+            part.master.numel(),
+            part.step,
+            part.exp_avg.itemsize,
+            0 if part.scales is None else part.scales.data_ptr(),
+            part.counter % 2**32,
+        )
+        for part in slices
+    ]
+    numbers = (settings.lr, settings.beta1, settings.beta2, settings.eps, settings.weight_decay, grad_scale)
+    native.extension.adam(rows, *map(float, numbers), bool(settings.decoupled), threads)
 
 
 @cache
-def _cuda_kernel(device: torch.device) -> Callable[[AdamSlice, AdamSettings, float], None] | None:
+def _cuda_kernel(
+    device: torch.device, form: torch.dtype = torch.float32
+) -> Callable[[AdamSlice, AdamSettings, float], None] | None:
     """Returns the Triton kernel if it works on scratch values, so that a failure leaves no update half done."""
-    ours, torchs = _trial_slice(device), _trial_slice(device)
-    settings = AdamSettings(0.25, 0.5, 0.75, 1e-3, 0.125, True)
+    ours, torchs = _trial_slice(device, form), _trial_slice(device, form)
+    settings = AdamSettings(0.25, 0.5, 0.75, 1e-3, 0.125, True)  # with which the moments' arithmetic is exact
     try:
         from phalanx.optim.cuda_kernel import launch
 
         with torch.cuda.device(device):
             launch(ours, settings, 0.5)
-        _torch_update([torchs], settings, 0.5)
-        for name in ("master", "exp_avg", "exp_avg_sq", "copy"):
+        _torch_update_any([torchs], settings, 0.5)
+        for name in ("master", "exp_avg", "exp_avg_sq", "copy", "scales"):
             torch.testing.assert_close(getattr(ours, name), getattr(torchs, name))
     except Exception as error:
         warn(f"Adam's Triton kernel fails here ({' '.join(str(error).split())[:200]}); using torch's slower update")
@@ -88,19 +117,34 @@ def _cuda_kernel(device: torch.device) -> Callable[[AdamSlice, AdamSettings, flo
     return launch
 
 
-def _trial_slice(device: torch.device) -> AdamSlice:
+def _trial_slice(device: torch.device, form: torch.dtype) -> AdamSlice:
     master, exp_avg, exp_avg_sq, grad = torch.arange(1, 65, dtype=torch.float32, device=device).div(64).view(4, 16)
-    return AdamSlice(master, exp_avg, exp_avg_sq, grad.bfloat16(), torch.zeros_like(master, dtype=torch.bfloat16), 2)
+    part = AdamSlice(master, exp_avg, exp_avg_sq, grad.bfloat16(), torch.zeros_like(master, dtype=torch.bfloat16), 2)
+    if form == torch.int8:
+        part.exp_avg, part.exp_avg_sq, part.scales = moments.encode(exp_avg, exp_avg_sq)
+        return part
+    return replace(part, exp_avg=exp_avg.to(form), exp_avg_sq=exp_avg_sq.to(form))
 
 
 def _check(part: AdamSlice) -> None:
     """Validates a slice. The kernel sees only addresses, so a wrong tensor would corrupt memory."""
     numel, device = part.master.numel(), part.master.device
-    for index, tensor in enumerate((part.master, part.exp_avg, part.exp_avg_sq, part.grad, part.copy)):
+    if part.scales is None:
+        mean_type = square_type = torch.bfloat16 if part.exp_avg.dtype == torch.bfloat16 else torch.float32
+    else:
+        mean_type, square_type = torch.int8, torch.uint8
+    for tensor, dtypes, length in (
+        (part.master, (torch.float32,), numel),
+        (part.exp_avg, (mean_type,), numel),
+        (part.exp_avg_sq, (square_type,), numel),
+        (part.grad, native.KERNEL_TYPES, numel),
+        (part.copy, native.KERNEL_TYPES, numel),
+        (part.scales, (torch.int32,), moments.count_blocks(numel)),
+    ):
         if tensor is None:
             continue
-        fits = tensor.dtype == torch.float32 if index < 3 else tensor.dtype in native.KERNEL_TYPES
-        if not (fits and tensor.numel() == numel and tensor.device == device and tensor.is_contiguous()):
+        fits = tensor.dtype in dtypes and tensor.numel() == length
+        if not (fits and tensor.device == device and tensor.is_contiguous()):
             raise ValueError(
                 f"Adam cannot use {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()} on "
                 f"{tensor.device} in a slice of {numel} elements on {device}"
@@ -112,19 +156,42 @@ def _check(part: AdamSlice) -> None:
 def _batches(slices: Sequence[AdamSlice]) -> Iterator[list[AdamSlice]]:
     """Groups flat runs of the slices so that their fp32 gradients take bounded memory."""
     limit = _BATCH["cpu" if slices[0].master.is_cpu else "cuda"]
+    if slices[0].exp_avg.dtype != torch.float32:  # rounding takes many more temporaries
+        limit //= 8
     batch: list[AdamSlice] = []
     held = 0
     for part in slices:
-        flat = [tensor.data.view(-1) for tensor in (part.master, part.exp_avg, part.exp_avg_sq, part.grad)]
         for start in range(0, part.master.numel(), limit):
-            master, exp_avg, exp_avg_sq, grad = (tensor[start : start + limit] for tensor in flat)
-            copy = None if part.copy is None else part.copy.data.view(-1)[start : start + limit]
-            if held + master.numel() > limit:
+            run = part.narrow(start, limit)
+            if held + run.master.numel() > limit:
                 yield batch
                 batch, held = [], 0
-            batch.append(AdamSlice(master, exp_avg, exp_avg_sq, grad, copy, part.step))
-            held += master.numel()
+            batch.append(run)
+            held += run.master.numel()
     yield batch
+
+
+def _torch_update_any(batch: list[AdamSlice], settings: AdamSettings, grad_scale: float) -> None:
+    """Widens narrow moments for torch's update, and then rounds them as the kernels do."""
+    widened = []
+    for part in batch:
+        if part.scales is None:
+            mean, square = part.exp_avg.float(), part.exp_avg_sq.float()
+        else:
+            mean, square = moments.decode(part.exp_avg, part.exp_avg_sq, part.scales)
+        widened.append(replace(part, exp_avg=mean, exp_avg_sq=square))
+    _torch_update(widened, settings, grad_scale)
+    for part, wide in zip(batch, widened, strict=True):
+        if part.exp_avg.dtype == torch.float32:
+            continue
+        noise = moments.rounding_noise(part.counter, part.master.numel(), part.master.device)
+        if part.scales is None:
+            part.exp_avg.copy_(moments.round_to_bf16(wide.exp_avg, noise[0]))
+            part.exp_avg_sq.copy_(moments.round_to_bf16(wide.exp_avg_sq, noise[1]))
+        else:
+            encoded = moments.encode(wide.exp_avg, wide.exp_avg_sq, noise)
+            for stored, values in zip((part.exp_avg, part.exp_avg_sq, part.scales), encoded, strict=True):
+                stored.copy_(values)
 
 
 def _torch_update(batch: list[AdamSlice], settings: AdamSettings, grad_scale: float) -> None:

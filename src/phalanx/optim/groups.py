@@ -3,14 +3,17 @@
 import inspect
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Adam, AdamW, Optimizer, SparseAdam
+from torch.optim import Adam, AdamW, Muon, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from phalanx.errors import UsageError, warn
-from phalanx.optim.probe import is_elementwise
+from phalanx.optim.foreign import check_bitsandbytes, is_bitsandbytes_adam
+from phalanx.optim.muon_adamw import MuonWithAdamW
+from phalanx.optim.probe import is_elementwise, is_per_tensor
 from phalanx.optim.state_guard import HELD_STATE, StateGuard, plain_state
 from phalanx.runtime.torch_private import tree_map_only
 
@@ -18,6 +21,15 @@ _SHARED_SETTINGS = ("lr", "betas", "eps", "momentum", "weight_decay")
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable")  # the last three belong to the machine
 
 Names = Mapping[nn.Parameter, tuple[str, ...]]
+
+
+class Method(Enum):
+    """How a parameter group is updated."""
+
+    ADAM = auto()  # by the fused kernel
+    MUON = auto()  # on shards, with each matrix orthogonalised by one rank
+    ON_SHARDS = auto()  # by its own `step`, on whatever part of each tensor a rank holds
+    AT_OWNERS = auto()  # by its own `step`, with each tensor whole on one rank
 
 
 class Optimizers:
@@ -30,14 +42,17 @@ class Optimizers:
         in_parts: bool,
         moments: str = "fp32",
     ) -> None:
+        """The model is `in_parts` unless one call of `step` can see all of it. `moments` is `optimizer_state`."""
         self.all: list[Optimizer] = _listed(optimizer)
         self.schedulers = _listed(scheduler)
-        self._parameters, self._in_parts = set(parameters), in_parts
-        self._probed: dict[Optimizer, int] = {}  # how many of its groups
+        self._parameters, self._in_parts, self._moments = set(parameters), in_parts, moments
+        self._probed: dict[tuple[Optimizer, int], Method] = {}  # by the group's number
+        self.before_load: Callable[[], None] = lambda: None
         self._scheduled: dict[int, int] = {}  # where the last update left each scheduler
         self._guards: dict[Any, StateGuard] = {}
         for each in self.all:
             _check_optimizer(each)
+            check_bitsandbytes(each, is_fused=self._is_replaced(each), in_parts=in_parts)
         for each in self.schedulers:
             if isinstance(each, ReduceLROnPlateau):
                 raise UsageError("ReduceLROnPlateau needs a metric: step it yourself, and give the engine no scheduler")
@@ -63,6 +78,34 @@ class Optimizers:
     @property
     def members(self) -> set[Tensor]:
         return {p for optimizer in self.all for group in optimizer.param_groups for p in group["params"]}
+
+    def members_by(self, method: Method) -> set[Tensor]:
+        return {
+            parameter
+            for optimizer in self.all
+            for number, group in enumerate(optimizer.param_groups)
+            if self.method(optimizer, number) is method
+            for parameter in group["params"]
+        }
+
+    def method(self, optimizer: Optimizer, number: int) -> Method:
+        """Returns how a group is updated, or refuses it."""
+        group, kind = optimizer.param_groups[number], type(optimizer)
+        is_muon = kind is Muon or (kind is MuonWithAdamW and group["use_muon"])
+        is_adam = kind in (Adam, AdamW, MuonWithAdamW) and not (is_muon or group["amsgrad"] or group["maximize"])
+        if is_adam or self._is_replaced(optimizer):
+            return Method.ADAM
+        which = f"group {number} of {kind.__name__}"
+        if self._moments != "fp32":
+            raise UsageError(
+                f"optimizer_state: {self._moments} is a form of Adam's two moments, so it cannot apply to {which}; use "
+                "torch.optim.AdamW or Adam, without amsgrad or maximize, or leave optimizer_state at fp32"
+            )
+        if is_muon:
+            return Method.MUON
+        if (optimizer, number) not in self._probed:
+            self._probed[optimizer, number] = _probe(optimizer, group, which) if self._in_parts else Method.ON_SHARDS
+        return self._probed[optimizer, number]
 
     def step_schedulers(self) -> None:
         for number, scheduler in enumerate(self.schedulers):
@@ -98,13 +141,10 @@ class Optimizers:
                 if not seen.isdisjoint(group["params"]):
                     raise UsageError(f"{which} holds a parameter that another optimizer also updates")
                 seen.update(group["params"])
-                if self._in_parts and number >= self._probed.get(optimizer, 0):
-                    if not is_fused(optimizer, group) and not is_elementwise(optimizer, group):
-                        raise UsageError(
-                            f"{which} could not be shown to update each element on its own, so it may give other "
-                            "results on shards; use zero.stage 0, with no offload to disk"
-                        )
-                    self._probed[optimizer] = number + 1
+                if self.method(optimizer, number) is Method.MUON:
+                    dims = (2,) if type(optimizer) is Muon else (2, 3)
+                    if any(parameter.dim() not in dims for parameter in group["params"]):
+                        raise UsageError(f"{which} holds a parameter that is not a matrix; give that one to AdamW")
 
     def state(self, names: Names) -> dict[str, Any]:
         return {
@@ -125,6 +165,7 @@ class Optimizers:
             then, now = (outline["members"].get(name, "no group") for outline in (saved, ours))
             if then != now:
                 raise UsageError(f"it trained {name} in {then}, and this engine has it in {now}")
+        self.before_load()
 
     def restore(self, state: Mapping[str, Any]) -> None:
         for optimizer, groups, shared in zip(self.all, state["groups"], state["shared"], strict=True):
@@ -136,7 +177,7 @@ class Optimizers:
             scheduler.load_state_dict(saved)
 
     def _outline(self, names: Names) -> dict[str, Any]:
-        kinds = [f"{type(each).__name__} (groups: {len(each.param_groups)})" for each in self.all]
+        kinds = [f"{self._kind(each)} (groups: {len(each.param_groups)})" for each in self.all]
         kinds += [type(each).__name__ for each in self.schedulers] or ["no scheduler"]
         members = {
             names[parameter][0]: f"group {number} of optimizer {index}"
@@ -146,9 +187,24 @@ class Optimizers:
         }
         return {"kinds": " and ".join(kinds), "members": members}
 
+    def _kind(self, optimizer: Optimizer) -> str:
+        return "bitsandbytes' Adam under optimizer_state" if self._is_replaced(optimizer) else type(optimizer).__name__
 
-def is_fused(optimizer: Optimizer, group: dict[str, Any]) -> bool:
-    return type(optimizer) in (Adam, AdamW) and not (group["amsgrad"] or group["maximize"])
+    def _is_replaced(self, optimizer: Optimizer) -> bool:
+        """Whether the engine's AdamW, with its own small state, runs in place of bitsandbytes'."""
+        return self._moments != "fp32" and is_bitsandbytes_adam(optimizer)
+
+
+def _probe(optimizer: Optimizer, group: dict[str, Any], which: str) -> Method:
+    if is_elementwise(optimizer, group):
+        return Method.ON_SHARDS
+    if is_per_tensor(optimizer, group):
+        return Method.AT_OWNERS
+    raise UsageError(
+        f"{which} could not be shown to update each tensor on its own, and in this layout no call of its step sees "
+        "them all. If it clips by the global norm, turn that off and set clip_grad_norm; otherwise use zero.stage 0, "
+        "with no pipeline, tensor parallelism or offload to disk"
+    )
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 The optimizers stay live: their groups are read at every update. Their state lives in the shards.
 """
 
-from collections import OrderedDict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,26 +13,34 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from phalanx.distributed.layout import Shard
+from phalanx.distributed.layout import Placement, Shard
+from phalanx.distributed.whole_state import WHOLE_KEY, WholeState
 from phalanx.errors import UsageError
 from phalanx.optim.adam import AdamPass, adam_settings
 from phalanx.optim.fused import AdamSettings
-from phalanx.optim.groups import Optimizers, is_fused
+from phalanx.optim.groups import Method, Optimizers
+from phalanx.optim.muon import muon_update
+from phalanx.optim.own_step import OwnStep, StepTensor
+from phalanx.optim.owners import Owners, ShardedWeights
 from phalanx.optim.probe import first_state
 from phalanx.optim.state_guard import plain_state
+from phalanx.record import recorder
 from phalanx.runtime.storage import DiskStore, FlatBuffer, Stores
 
 
 class Updater:
     def __init__(
-        self, optimizers: Optimizers, rounds: Sequence[Sequence[Shard]], stores: Stores, model: Any = None
+        self, optimizers: Optimizers, rounds: Sequence[Sequence[Shard]], stores: Stores, model: ShardedWeights
     ) -> None:
         """`rounds` holds the trainable shards, bucket by bucket."""
         self.optimizers, self._stores = optimizers, stores
+        self._owners = Owners(model)
+        self._loads: Counter[int] = Counter()  # the elements whose state each owner holds whole
         self._waiting: dict[Tensor, dict[str, Any]] = {}  # the state that frozen parameters came with
         self.follow(rounds, ())
         self._hooks: list[Any] = []
         self._stepping = False
+        optimizers.before_load = self._choose_owners
         for optimizer in optimizers.all:
             optimizers.guard(optimizer, partial(self._holds_state, optimizer))
             self._hooks += [
@@ -46,11 +54,14 @@ class Updater:
         self._rounds = rounds
         self._shards: dict[Tensor, Shard] = {shard.parameter: shard for shards in rounds for shard in shards}
         self.optimizers.allow(parameters)
+        self._choose_owners()
         for optimizer in self.optimizers.all:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     state = plain_state(optimizer).pop(parameter, None) or self._waiting.pop(parameter, None)
                     shard, device = self._shards.get(parameter), self._stores.update_device
+                    if state and shard and (whole := shard.state.get(WHOLE_KEY)):
+                        whole.has_begun, shard = True, whole.kept
                     if state and shard and not shard.state:
                         self._keep_state(shard, _shard_state(shard, state, optimizer, group, device))
                     elif state and not parameter.requires_grad:
@@ -60,22 +71,34 @@ class Updater:
         for hook in self._hooks:
             hook.remove()
         self.optimizers.unguard()
+        self.optimizers.before_load = lambda: None
         self._rounds, self._shards, self._waiting = (), {}, {}
+        del self._owners  # which holds the buckets
 
     @torch.no_grad()
     def update(self, rounds: Iterable[Sequence[Shard]], grad_scale: float) -> None:
-        """Updates every shard that has a gradient, and fills the `copy` of every shard in `rounds`."""
+        """Updates every shard that has a gradient, and fills the `copy` of every shard in `rounds`. Collective."""
+        self._choose_owners()
         fused: dict[Shard, AdamSettings] = {}
+        muon: dict[Shard, dict[str, Any]] = {}
         for optimizer in self.optimizers.all:
             own: dict[Shard, int] = {}  # by its own `step`, with the group's number
+            whole: dict[Shard, int] = {}
             for number, group in enumerate(optimizer.param_groups):
                 shards = [self._shards[parameter] for parameter in group["params"] if parameter in self._shards]
-                shards = [shard for shard in shards if shard.grad is not None and shard.master.numel]
-                if is_fused(optimizer, group):
-                    fused |= dict.fromkeys(shards, adam_settings(group))
-                else:
-                    own |= dict.fromkeys(shards, number)
-            self._run_steps(optimizer, own, grad_scale)
+                shards = [shard for shard in shards if shard.grad is not None]
+                filled = [shard for shard in shards if shard.master.numel]  # an empty one still joins collectives
+                match self.optimizers.method(optimizer, number):
+                    case Method.ADAM:
+                        fused |= dict.fromkeys(filled, adam_settings(group))
+                    case Method.MUON:
+                        muon |= dict.fromkeys(self._in_model_order(shards), group)
+                    case Method.ON_SHARDS:
+                        own |= dict.fromkeys(filled, number)
+                    case Method.AT_OWNERS:
+                        whole |= dict.fromkeys(self._in_model_order(shards), number)
+            self._run_steps(optimizer, own, whole, grad_scale)
+        muon_update(muon, self._owners, self._stores, grad_scale)
         adam = AdamPass(self._rounds, fused, self._stores, grad_scale)
         for bucket in rounds:
             adam.update()
@@ -87,52 +110,94 @@ class Updater:
                 hook(optimizer, (optimizer,), {})
         self.optimizers.step_schedulers()
 
-    def _run_steps(self, optimizer: Optimizer, numbers: Mapping[Shard, int], grad_scale: float) -> None:
-        """Calls the optimizer's own `step` on the master weights. Even with none, its hooks and scheduler see a step.
+    def _in_model_order(self, shards: Collection[Shard]) -> list[Shard]:
+        """A script that makes a group from a set may order it differently on each rank."""
+        wanted = set(shards)
+        return [shard for shard in self._shards.values() if shard in wanted]
 
-        State on disk comes a bucket at a time. Each call then finds the groups as the first did.
-        """
-        batches = [list(numbers)]
-        if numbers and isinstance(self._stores.optimizer, DiskStore):
-            batches = [found for shards in self._rounds if (found := [shard for shard in shards if shard in numbers])]
-        before = [dict(group) for group in optimizer.param_groups]
-        with ExitStack() as restore:
+    def _choose_owners(self) -> None:
+        """Gives an owner to each new parameter that needs one. Frozen ones count, since a checkpoint may have state."""
+        members = self.optimizers.members_by(Method.AT_OWNERS)
+        new = [s for s in self._owners.model.shards if s.parameter in members and WHOLE_KEY not in s.state]
+        sizes = {shard: math.prod(shard.placement.whole_shape) for shard in new}
+        for shard, owner in self._owners.assign(sizes, self._loads).items():
+            kept = None
+            if self._owners.route(shard, owner).ends_here:
+                placement = Placement(shard.placement.names, shard.placement.whole_shape, 1)
+                kept = Shard(shard.parameter, placement, 0, self._stores.device.allocate(0, torch.float32))
+            shard.state = {WHOLE_KEY: WholeState(owner, kept)}
 
-            def replace(owner: Any, name: str, value: Any) -> None:
-                restore.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, value)
-
-            replace(self, "_stepping", True)
-            replace(optimizer, "state", plain_state(optimizer))
-            replace(optimizer, "_optimizer_step_post_hooks", OrderedDict())
-            for group in optimizer.param_groups:
-                restore.callback(group.__setitem__, "params", group["params"])
-            for index, batch in enumerate(batches):
-                if index:
-                    replace(optimizer, "_optimizer_step_pre_hooks", OrderedDict())
-                    for group, settings in zip(optimizer.param_groups, before, strict=True):
-                        group.clear()
-                        group.update(settings)
-                self._run_step(optimizer, {shard: numbers[shard] for shard in batch}, grad_scale)
-
-    def _run_step(self, optimizer: Optimizer, numbers: Mapping[Shard, int], grad_scale: float) -> None:
-        def opened(shard: Shard, value: Any) -> Any:
-            return value.read(self._stores.update_device).view(shard.shape) if isinstance(value, FlatBuffer) else value
-
-        masters = {shard: opened(shard, shard.master) for shard in numbers}
-        for group in optimizer.param_groups:
-            group["params"] = []
+    def _run_steps(
+        self, optimizer: Optimizer, own: Mapping[Shard, int], whole: Mapping[Shard, int], grad_scale: float
+    ) -> None:
+        """Calls the optimizer's own `step` on master weights. Even with none, its hooks and scheduler see a step."""
+        self._stepping = True
         try:
-            for shard, master in masters.items():
-                master.grad = opened(shard, shard.grad).float().mul_(grad_scale)
-                optimizer.param_groups[numbers[shard]]["params"].append(master)
-                optimizer.state[master] = {key: opened(shard, value) for key, value in shard.state.items()}
-            optimizer.step()
+            with OwnStep(optimizer) as step:
+                for batch in self._batches(own):
+                    self._step_shards(step, {shard: own[shard] for shard in batch}, grad_scale)
+                self._step_at_owners(step, whole, grad_scale)
+                if not step.calls:
+                    step([])
         finally:
-            states = [optimizer.state.pop(master, {}) for master in masters.values()]
-        for (shard, master), state in zip(masters.items(), states, strict=True):
-            shard.master.put(master)
-            self._keep_state(shard, state)
+            self._stepping = False
+
+    def _batches(self, shards: Collection[Shard]) -> Iterator[list[Shard]]:
+        """State on disk comes a bucket at a time."""
+        if isinstance(self._stores.optimizer, DiskStore):
+            yield from filter(None, ([shard for shard in bucket if shard in shards] for bucket in self._rounds))
+        elif shards:
+            yield list(shards)
+
+    def _step_shards(self, step: OwnStep, numbers: Mapping[Shard, int], grad_scale: float) -> None:
+        tensors = {
+            shard: self._step_tensor(shard, number, self._opened(shard, shard.master), self._grad(shard, grad_scale))
+            for shard, number in numbers.items()
+        }
+        step(list(tensors.values()))
+        for shard, tensor in tensors.items():
+            shard.master.put(tensor.weight)
+            self._keep_state(shard, tensor.state)
+
+    def _step_at_owners(self, step: OwnStep, numbers: Mapping[Shard, int], grad_scale: float) -> None:
+        """Sends weights and gradients to the ranks that hold their state, and the new weights back. Collective."""
+        owners = self._owners
+        states: dict[Shard, WholeState] = {shard: shard.state[WHOLE_KEY] for shard in numbers}
+        largest_first = sorted(numbers, key=lambda shard: -math.prod(shard.placement.whole_shape))
+        for routes in owners.rounds(owners.route(shard, states[shard].owner) for shard in largest_first):
+            sent = [route for route in routes if route.sends]
+            grads = owners.gather({route: self._grad(route.shard, grad_scale) for route in sent})
+            weights = owners.gather({route: self._opened(route.shard, route.shard.master) for route in sent})
+            keepers = {route: kept for route in weights if (kept := states[route.shard].kept)}
+            tensors = {
+                route: self._step_tensor(kept, numbers[route.shard], weights[route], grads.pop(route))
+                for route, kept in keepers.items()
+            }
+            if tensors:
+                step(list(tensors.values()))
+                recorder.progress()
+            for route, kept in keepers.items():
+                self._keep_state(kept, tensors[route].state)
+                weights[route] = tensors.pop(route).weight.detach()
+            for shard, weight in owners.scatter(routes, weights, torch.float32):
+                states[shard].has_begun = True
+                if shard.master.numel:
+                    shard.master.put(weight.to(self._stores.update_device))
+
+    def _step_tensor(self, keeper: Shard, number: int, weight: Tensor, grad: Tensor) -> StepTensor:
+        weight = weight.to(self._stores.update_device)
+        weight.grad = grad.to(weight.device)
+        return StepTensor(number, weight, {key: self._opened(keeper, value) for key, value in keeper.state.items()})
+
+    def _grad(self, shard: Shard, grad_scale: float) -> Tensor:
+        return self._opened(shard, shard.grad).float().mul_(grad_scale)
+
+    def _opened(self, shard: Shard, value: Any) -> Any:
+        if not isinstance(value, FlatBuffer):
+            return value
+        if not value.numel:
+            return torch.empty(shard.shape, dtype=value.dtype, device=self._stores.update_device)
+        return value.read(self._stores.update_device).view(shard.shape)
 
     def _keep_state(self, shard: Shard, state: Mapping[str, Any]) -> None:
         """Moves per-element state to the optimizer's store. The rest is small, and stays as it is."""
@@ -147,7 +212,8 @@ class Updater:
 
     def _holds_state(self, optimizer: Optimizer) -> bool:
         members = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        return any(self._shards[parameter].state for parameter in members if parameter in self._shards)
+        states = (self._shards[parameter].state for parameter in members if parameter in self._shards)
+        return any(state[WHOLE_KEY].has_begun if WHOLE_KEY in state else state for state in states)
 
     def _refuse_step(self, *_: Any) -> None:
         if not self._stepping:
