@@ -239,6 +239,7 @@ def test_a_resumed_job_notices_changes_to_these_keys(tmp_path):
         ("export.step=best", "export.step: .* set data.validation"),
         ("eval.prompts=2", "eval.prompts: .* set data.validation"),
         ("special_tokens=[' <a>']", "white space"),
+        ("special_tokens={pad_token: a}", "should be a list"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(override, message):

@@ -1,7 +1,7 @@
 """A fine-tuning job's settings. Reading them imports no torch, so a mistyped key is reported at once."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -112,6 +112,13 @@ class JobConfig(Settings):
 
     def with_length(self, length: int) -> Self:
         return self.model_copy(update={"data": self.data.model_copy(update={"max_length": length})})
+
+    @field_validator("special_tokens", mode="before")
+    @classmethod
+    def _refuse_roles(cls, tokens: Any) -> Any:
+        if isinstance(tokens, Mapping):
+            raise ValueError('should be a list, as in ["<|tool|>"]; a job needs no pad token, and finds its end tokens')
+        return tokens
 
     @field_validator("special_tokens")
     @classmethod
