@@ -12,6 +12,7 @@ from torch import nn
 
 from phalanx.finetune.check.comparison import losses_agree
 from phalanx.finetune.check.measurement import CheckBatch, State
+from phalanx.finetune.check.quantized_weights import is_quantized
 from phalanx.finetune.check.reference import ExactCrossEntropy, ReferenceModel
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.preparation import PreparedJob
@@ -27,6 +28,8 @@ def locate(
     def differs_with(count: int) -> bool:
         state = weights | {name: torch.zeros_like(weights[name]) for layer in layers[count:] for name in layer}
         run.engine.load_state_dict(state)
+        if run.job.engine.quantize != "none" or is_quantized(run.inputs.source.config):
+            state = run.engine.full_state_dict()  # a weight that is given back is quantized anew
         loss = run.engine.eval_step(*batch.own).loss
 
         def compare() -> bool:

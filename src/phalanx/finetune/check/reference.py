@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from phalanx.checkpoint.hf.new_tokens import vocabulary_tables
 from phalanx.engine import EngineInternals
 from phalanx.finetune.check.measurement import CheckBatch, State
+from phalanx.finetune.check.quantized_weights import is_nf4_of, load_widened
 from phalanx.finetune.check.trial import without_dropout
 from phalanx.finetune.model.lora import with_plain_adapter
 from phalanx.finetune.preparation import PreparedJob
@@ -40,10 +41,9 @@ class ReferenceModel:
         if run.job.from_scratch:
             model = run.inputs.source.model_class.from_config(config, **options)
         else:  # the engine has fetched the files
-            options["ignore_mismatched_sizes"] = bool(run.inputs.source.new_tokens)
-            model, loading = run.inputs.source.model_class.from_pretrained(
-                run.inputs.source.folder, config=config, local_files_only=True, output_loading_info=True, **options
-            )
+            source = run.inputs.source
+            options["ignore_mismatched_sizes"] = bool(source.new_tokens)
+            model, loading = load_widened(source.model_class, source.folder, config, local_files_only=True, **options)
             entries = model.state_dict(keep_vars=True)
             self._stored = {tensor for name, tensor in entries.items() if name not in loading["missing_keys"]}
             if run.inputs.source.new_tokens:
@@ -58,6 +58,8 @@ class ReferenceModel:
         """Describes the first of the engine's starting weights that differs from the files."""
         for name, own in self.model.state_dict(keep_vars=True).items():
             if own in self._stored and not torch.equal(own, weights[name].to(own.dtype)):
+                if self._run.job.engine.quantize == "nf4" and not own.requires_grad and is_nf4_of(weights[name], own):
+                    continue
                 return f"{name} is not what from_pretrained reads from {self._run.job.model}"
         return None
 
