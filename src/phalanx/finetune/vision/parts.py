@@ -6,6 +6,8 @@ from typing import Any, Literal
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
+from phalanx.errors import ConfigError
+
 Part = Literal["tower", "projector", "audio"]
 
 
@@ -39,3 +41,12 @@ def freeze(model: Any, frozen: Collection[Part]) -> None:
     for parameter, part in parts_of(model).items() if frozen else ():
         if part in frozen:
             parameter.requires_grad_(False)
+
+
+def require_whole_sequences(model: Any) -> None:
+    """Refuses sequence parallelism with images for a model that adds their features between its blocks."""
+    if any("deepstack" in name for name, _ in model.named_parameters()):
+        raise ConfigError(
+            f"tensor.sequence_parallel: {type(model).__name__} adds image features between its blocks, where it needs "
+            "the whole sequence; turn it off"
+        )
