@@ -56,11 +56,11 @@ def on_meta(folder):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
-def with_adapter(model):
+def with_adapter(model, **options):
     """Adds LoRA. Off the meta device it has the same values every time, none of them zero."""
     kind = model.config.model_type
     is_transposed = kind == "gpt2" and not getattr(model, "is_loaded_in_4bit", False)
-    config = LoraConfig(r=4, target_modules=TARGETS.get(kind, "all-linear"), fan_in_fan_out=is_transposed)
+    config = LoraConfig(r=4, target_modules=TARGETS.get(kind, "all-linear"), fan_in_fan_out=is_transposed, **options)
     model = get_peft_model(model, config).train()
     with torch.no_grad():
         for name, values in first_adapter(model).items():
@@ -84,13 +84,13 @@ def round_trip(weight):
     return functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True))
 
 
-def peer(folder, device="cpu", **changes):
+def peer(folder, device="cpu", **options):
     """Returns transformers' 4-bit model with an adapter. It skips fused experts, which are rounded here instead."""
-    model = in_four_bits(folder, device, **changes)
+    model = in_four_bits(folder, device)
     for parameter in model.parameters():
         if parameter.dim() == 3:
             parameter.data = round_trip(parameter.data)
-    return with_adapter(model)
+    return with_adapter(model, **options)
 
 
 def history_of_plain(model, device="cpu"):

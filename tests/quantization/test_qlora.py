@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from peft import PeftModel
+from peft import PeftModel, prepare_model_for_kbit_training
 from quantization.qlora import (
     BATCHES,
     NF4,
@@ -148,9 +148,45 @@ def test_a_checkpoint_resumes_on_another_layout_and_only_on_the_same_quantized_w
     run_ranks(2, rank_resumes, folder, other, history_of_plain(peer(folder)), tmp_path / "checkpoints")
 
 
-def rank_measures(folder):
-    """Returns the peak bytes of loading, the bytes of a stored weight, and what a step adds to its first forward."""
-    model = with_adapter(on_meta(folder))
+ON_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+
+
+def rank_adapts_experts(folder, expected):
+    for implementation, layout in (("eager", {}), ("grouped_mm", STAGE_3)):
+        (base := on_meta(folder)).set_experts_implementation(implementation)
+        with open_engine(with_adapter(base, **ON_EXPERTS), NF4 | layout, weights=folder) as engine:
+            assert_trains_like(engine, expected, implementation)
+
+
+@pytest.mark.slow
+def test_an_adapter_on_experts(tmp_path):
+    folder = saved(tmp_path, "mixtral")
+    run_ranks(2, rank_adapts_experts, folder, history_of_plain(peer(folder, **ON_EXPERTS)))
+
+
+def prepared(folder):
+    """Follows peft's guide: a bf16 model in 4 bits, whose other weights are then fp32, with gradient checkpointing."""
+    four_bits = in_four_bits(folder, dtype=torch.bfloat16, bnb_4bit_compute_dtype=torch.float32)
+    for parameter in (parameter for parameter in four_bits.parameters() if hasattr(parameter, "quant_state")):
+        parameter.quant_state.dtype = torch.float32  # or its backward would round the weights, and its forward not
+    return with_adapter(prepare_model_for_kbit_training(four_bits))
+
+
+def rank_follows_the_guide(folder, expected):
+    with open_engine(model := prepared(folder), STAGE_3) as engine:
+        assert_trains_like(engine, expected)
+        during = model.eval().generate(torch.arange(3)[None], max_new_tokens=3, do_sample=False)
+    assert torch.equal(model.generate(torch.arange(3)[None], max_new_tokens=3, do_sample=False), during)
+
+
+@pytest.mark.slow
+def test_a_model_that_peft_has_prepared_trains_and_generates(tmp_path):
+    run_ranks(2, rank_follows_the_guide, saved(tmp_path), history_of_plain(prepared(tmp_path)))
+
+
+def rank_measures(folder, options):
+    """Returns the bytes for each quantized weight at the peak of loading, in storage and at the peak of a step."""
+    model = with_adapter(on_meta(folder), **options)
     with PeakBytes() as loading:
         engine = start_engine(model, sgd(p for p in model.parameters() if p.requires_grad), config=NF4, weights=folder)
     with engine:
@@ -162,10 +198,10 @@ def rank_measures(folder):
     return loading.peak / weights, stored / weights, step.peak / weights, weights
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_a_weight_takes_half_a_byte_and_is_never_kept_wide(tmp_path, family):
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("mixtral", {}), ("mixtral", ON_EXPERTS)])
+def test_a_weight_takes_half_a_byte_and_is_never_kept_wide(tmp_path, family, options):
     folder = saved(tmp_path, family, hidden_size=256, intermediate_size=256, num_hidden_layers=8)
-    loading, stored, step, weights = alone(rank_measures, folder)
+    loading, stored, step, weights = alone(rank_measures, folder, options)
     assert weights > 0.98 * sum(parameter.numel() for parameter in on_meta(folder).parameters())
     assert stored < 0.55
     assert max(loading, step) < 2.5  # the widened model would take 4

@@ -94,7 +94,9 @@ class BlockCodec:
 
     def decode(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         """Returns the weight, or the window on it, as a new tensor."""
-        fields = self.fields(packed)
+        return self.decode_fields(self.fields(packed), dtype)
+
+    def decode_fields(self, fields: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
         values = formats.dequantize_blocks(self.kind, fields["codes"], self.scales(fields), dtype)
         axis, kept = self._kept
         if not kept:

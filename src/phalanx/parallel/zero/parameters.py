@@ -159,12 +159,15 @@ class QuantizedParameter(ShardedParameter):
     """At any stage: a frozen parameter that is stored in 4 or 8 bits. An operation on it runs on a widened copy."""
 
     linear: ClassVar[Callable[..., Tensor]]
+    add_product: ClassVar[Callable[..., Tensor]]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = name_of(function)
         if name == "linear" and len(args) > 1 and type(args[1]) is cls:
             return cls.linear(function, *args, **(kwargs or {}))
+        if name == "baddbmm" and len(args) == 3 and type(args[0]) is cls and "out" not in (kwargs or {}):
+            return cls.add_product(*args, **(kwargs or {}))
         if name == "data_ptr":  # the widened copy would be freed at once
             raise UsageError("a quantized weight has no memory for native code to read; pass `weight.clone()`")
         if name == "data" and function.__name__ == "__set__" and args[0] is not args[1]:

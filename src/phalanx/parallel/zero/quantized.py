@@ -61,8 +61,10 @@ class QuantizedWeights:
         if not self._codecs or self._mesh.idle:
             return None
         codecs = {parameter: self._registry.local_codec(parameter) for parameter in self.places}
-        whole = {} if gatherer else {p: b.layout.whole(b.full, index) for p, (b, index) in self.places.items()}
-        return Widener(codecs, self._registry.dtypes, self._names, gatherer.stored if gatherer else whole.__getitem__)
+        if gatherer:
+            return Widener(codecs, self._registry.dtypes, self._names, lambda p: codecs[p].fields(gatherer.stored(p)))
+        fields = {p: codecs[p].fields(bucket.layout.whole(bucket.full, i)) for p, (bucket, i) in self.places.items()}
+        return Widener(codecs, self._registry.dtypes, self._names, fields.__getitem__)
 
     # Writing
 

@@ -128,7 +128,8 @@ class ParamRegistry:
     def guard(self, gatherer: Gatherer | None, widener: Widener | None, master_copy: Callable[..., Tensor]) -> None:
         methods: dict[str, Any] = {"master_copy": master_copy}
         if widener:
-            reading = {"read": widener.read, "linear": widener.linear, "check_unchanged": widener.after_read}
+            reading: dict[str, Any] = {"read": widener.read, "check_unchanged": widener.after_read}
+            reading |= {"linear": widener.linear, "add_product": widener.add_product}
             self._quantized_class = type("Parameter", (QuantizedParameter,), methods | reading)
         if gatherer is None:
             self._held_class = type("Parameter", (WholeParameter,), methods | {"on_touch": self._touched.add})
@@ -258,7 +259,7 @@ class ParamRegistry:
             parameter.grad = None
         # A class is freed only by the collector, and its methods hold the buckets.
         for held in (self._held_class, self._quantized_class):
-            for method in vars(held).keys() & {"master_copy", "linear"}:
+            for method in vars(held).keys() & {"master_copy", "linear", "add_product"}:
                 delattr(held, method)
             if issubclass(held, ShardedParameter):
                 held.read = _refuse_read

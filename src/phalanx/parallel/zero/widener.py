@@ -6,6 +6,7 @@ of the widened tensor, as it is for a gathered one.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -32,13 +33,14 @@ class Widener:
         codecs: Mapping[nn.Parameter, BlockCodec],
         dtypes: Mapping[nn.Parameter, torch.dtype],
         names: Mapping[nn.Parameter, str],
-        packed: Callable[[nn.Parameter], Tensor],
+        fields: Callable[[nn.Parameter], Mapping[str, Tensor]],
     ) -> None:
-        """`packed` returns this rank's packed form of a weight, which ZeRO-3 all-gathers first."""
-        self._codecs, self._dtypes, self._names, self._packed = codecs, dtypes, names, packed
-        self._sources: WeakKeyDictionary[UntypedStorage, nn.Parameter] = WeakKeyDictionary()
+        """`fields` returns the parts of this rank's packed form of a weight, which ZeRO-3 all-gathers first."""
+        self._codecs, self._dtypes, self._names, self._fields = codecs, dtypes, names, fields
+        # How to make each wide tensor again, unless it has been written to since this version.
+        self._recipes: WeakKeyDictionary[UntypedStorage, tuple[Callable[[], Tensor], int]] = WeakKeyDictionary()
         # One module's experts stay widened until another weight is read, since a loop reads them once for each expert.
-        self._experts: dict[nn.Parameter, Tensor] = {}
+        self._experts: dict[object, Tensor] = {}
         self._experts_of: tuple[str, Any] | None = None  # the module's name, and the stream
         # What was handed out last, without its memory: it only shares the version, by which a write is noticed.
         self._lent: dict[nn.Parameter, tuple[Tensor, int]] = {}
@@ -58,12 +60,26 @@ class Widener:
             return function(x, self.read(weight), bias)
         return _WideningLinear.apply(x, None if bias is None else bias.view_as(bias), function, self, weight)
 
+    def add_product(self, weight: nn.Parameter, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
+        """Runs `baddbmm`, with which peft adds an adapter to experts. Backward computes the sum again."""
+        total = torch.baddbmm(self.read(weight), left, right, **factors)
+        if torch.is_grad_enabled() and type(total) is Tensor and not are_functorch_transforms_active():
+            operands = left.detach().clone(), right.detach().clone()  # under ZeRO-3 they are views of a whole unit
+
+            def add_again() -> Tensor:
+                return torch.baddbmm(self.widen(weight), *operands, **factors)
+
+            if total.dtype == left.dtype == right.dtype == self._dtypes[weight]:  # or else autocast has had a part
+                self._recipes[total.untyped_storage()] = partial(self._made, weight, add_again, add_again), 0
+        return total
+
     def save(self, save_other: Callable[[Tensor], SavedTensor], tensor: Tensor) -> Any:
         if type(tensor) is not Tensor and tensor in self._codecs:  # saved by a custom autograd function
             tensor = self.read(tensor)  # type: ignore[arg-type]
         is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-        if is_dense and (parameter := self._sources.get(tensor.untyped_storage())) is not None:
-            return _Reference(self, parameter, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
+        make, version = self._recipes.get(tensor.untyped_storage(), (None, 0)) if is_dense else (None, 0)
+        if make and tensor._version == version:
+            return _Reference(make, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
         return save_other(tensor)
 
     def after_read(self) -> None:
@@ -77,23 +93,28 @@ class Widener:
         self._lent.clear()
 
     def widen(self, parameter: nn.Parameter) -> Tensor:
-        codec = self._codecs[parameter]
+        def decode() -> Tensor:
+            return self._codecs[parameter].decode_fields(self._fields(parameter), self._dtypes[parameter])
+
+        return self._made(parameter, parameter, decode)
+
+    def _made(self, parameter: nn.Parameter, key: object, make: Callable[[], Tensor]) -> Tensor:
+        """Returns a wide tensor that is made from `parameter`. If that holds experts, it is kept under `key`."""
         with torch.inference_mode(False), torch.no_grad():
-            packed = self._packed(parameter)
-            if len(codec.shape) == 2:
+            if len(self._codecs[parameter].shape) == 2:
                 self._experts = {}
-                return codec.decode(packed, self._dtypes[parameter])
-            if (
-                owner := (self._names[parameter].rpartition(".")[0], current_stream(packed.device))
-            ) != self._experts_of:
+                return make()
+            owner = self._names[parameter].rpartition(".")[0], current_stream(parameter.device)
+            if owner != self._experts_of:
                 self._experts, self._experts_of = {}, owner
-            if parameter not in self._experts:
-                self._experts[parameter] = codec.decode(packed, self._dtypes[parameter])
-            return self._experts[parameter]
+            if key not in self._experts:
+                self._experts[key] = make()
+            return self._experts[key]
 
     def _lend(self, parameter: nn.Parameter) -> Tensor:
         widened = self.widen(parameter)
-        self._sources[widened.untyped_storage()] = self._latest = parameter
+        self._recipes[widened.untyped_storage()] = partial(self.widen, parameter), widened._version
+        self._latest = parameter
         with torch.inference_mode(False):
             witness = widened.detach()
             witness.data = witness.new_empty(0)
@@ -112,13 +133,12 @@ class Widener:
 
 @dataclass(slots=True)
 class _Reference:
-    widener: Widener
-    parameter: nn.Parameter
+    make: Callable[[], Tensor]
     dtype: torch.dtype
     geometry: tuple[Any, ...]  # offset, shape, strides
 
     def open(self) -> Tensor:
-        widened = self.widener.widen(self.parameter)
+        widened = self.make()
         return widened.new_empty(0, dtype=self.dtype).set_(widened.untyped_storage(), *self.geometry)
 
 
