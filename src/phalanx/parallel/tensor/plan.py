@@ -62,7 +62,7 @@ class _Planner:
     def __init__(self, model: nn.Module, config: TensorConfig) -> None:
         self._names = {module: name for name, module in model.named_modules()}
         self._parents = {child: module for module in self._names for child in module.children()}
-        styles = find_styles(model, config.plan)
+        styles = find_styles(model, config.plan, splits_vocabulary=config.split_vocabulary)
         self.plan = plan = TensorPlan(config.size, remarks=styles.remarks)
         self._divisible: dict[tuple[int, str], None] = {}  # counts that the size must divide, and of what
         self._split_in: set[nn.Module] = set()

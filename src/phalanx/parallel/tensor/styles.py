@@ -48,10 +48,13 @@ class Styles:
     counts_heads: bool = True  # whether attributes that count a module's heads must become local
 
 
-def find_styles(model: Any, plan: str | Mapping[str, str]) -> Styles:
+def find_styles(model: Any, plan: str | Mapping[str, str], *, splits_vocabulary: bool = True) -> Styles:
     if isinstance(plan, str):
         planned = _planned_part(base_of(model))
-        return _automatic_styles(planned, dict(planned.named_modules()))
+        styles = _automatic_styles(planned, dict(planned.named_modules()))
+        left_whole = () if splits_vocabulary else ("head", "embedding_rowwise")
+        styles.by_module = {module: style for module, style in styles.by_module.items() if style not in left_whole}
+        return styles
     modules, styles = dict(base_of(model).named_modules()), Styles()
     for pattern, style in plan.items():
         if not (found := _matches(pattern, modules)):

@@ -31,7 +31,7 @@ _METADATA = METADATA | {"requires_grad_", "register_hook", "backward"}
 _CONVERSIONS = frozenset(["to", "cpu", "cuda", "float", "bfloat16", "half"])
 
 
-def _changes_nothing(name: str, function: Any, args: Sequence[Any], kwargs: Any) -> bool:
+def changes_nothing(name: str, function: Any, args: Sequence[Any], kwargs: Any) -> bool:
     """Whether this call is a part of a harmless `model.to(engine.device)`, and would return its tensor as it is."""
     if name == "data":
         return len(args) == 2 and args[0] is args[1]
@@ -96,7 +96,7 @@ class ShardedParameter(ManagedParameter):
                 return function(*args, **(kwargs or {}))
         if function is torch.autograd.grad:
             return cls._gradients(*args, **kwargs)
-        if _changes_nothing(name, function, args, kwargs):
+        if changes_nothing(name, function, args, kwargs):
             return args[0]
         if name == "data":
             if function.__name__ == "__set__":
@@ -244,7 +244,7 @@ class GradientGuard(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if _changes_nothing(name := name_of(function), function, args, kwargs):
+        if changes_nothing(name := name_of(function), function, args, kwargs):
             return args[0]
         if name not in _METADATA:
             raise UsageError(
