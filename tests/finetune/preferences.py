@@ -68,6 +68,7 @@ def plain_metrics(model, reference, pairs):
         "rewards/accuracies": (chosen > rejected).double().mean(),
         "logps/chosen": log_probs[:, 0].mean(),
         "logps/rejected": log_probs[:, 1].mean(),
+        "logps/chosen_change_per_token": chosen.sum() / BETA / sum((pair[0]["labels"] >= 0).sum() for pair in pairs),
     }
 
 
@@ -98,9 +99,8 @@ def assert_same_steps(found, expected, names=METRICS):
     assert len(found) == len(expected) > 1
     for step, (ours, theirs) in enumerate(zip(found, expected, strict=True), 1):
         wanted = (*names, "rewards/accuracies") if step > 1 else names  # at first, each margin is zero but for rounding
-        assert {name: ours[name] for name in wanted} == pytest.approx(
-            {name: theirs[name] for name in wanted}, rel=1e-5, abs=1e-5
-        )
+        for name in wanted:
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-5, abs=1e-5), (step, name, ours[name], theirs[name])
 
 
 def trl_run(folder, model, count, steps):

@@ -26,7 +26,8 @@ PIPED, SPLIT = "engine.pipeline.size=2", "engine.tensor.size=2"
 MICRO = "engine.micro_batch_size=1"
 
 
-@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
 def test_the_loss_the_rewards_and_the_gradients_are_those_of_trl(tmp_path, lora):
     preferences.assert_equals_trl(tmp_path, partial(finish, 1), lora=lora)
 
@@ -83,7 +84,7 @@ def test_other_models_equal_a_plain_loop_without_their_dropout(tmp_path, kind, c
     assert all(config[key] == value for key, value in changes.items() if "drop" in key)
 
 
-@pytest.mark.slow
+@FULL
 def test_lora_is_the_same_on_each_layout(tmp_path):
     job = write_job(tmp_path, 14, lora={"rank": 4, "merge": True}, data={"shuffle": True, "validation": 3}, epochs=2)
     layouts = [["engine.zero.stage=0"], [MICRO], [PIPED], [SPLIT]]
@@ -131,6 +132,7 @@ def test_validation_the_progress_and_the_report_show_the_rewards(tmp_path):
     pairs, model = preferences.documents(14), plain.load(tmp_path / "base")
     _, reference = preferences.plain_run(model, pairs[:10], packed=True, batch_size=1)
     expected = {name: value.item() for name, value in preferences.plain_metrics(model, reference, pairs[10:]).items()}
+    del expected["logps/chosen_change_per_token"]  # its batches are weighted by their pairs
     last = tiny.read_metrics(tmp_path / "out")[-1]
     assert {name: last[f"validation_{name}"] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-4)
     assert f"margin {last['validation_rewards/margins']:.4f}  accuracy {expected['rewards/accuracies']:.4f}" in out

@@ -6,14 +6,14 @@ import shutil
 import signal
 from functools import partial
 
+import peft
 import pytest
-from finetune import preferences, tiny
+from finetune import plain, preferences, tiny
 from finetune.jobs import before_call, finish, results, run
 from finetune.preferences import assert_same_steps
 
 from phalanx.engine import Engine
 from phalanx.finetune import scoring
-from phalanx.finetune.tasks.dpo.config import DPOConfig
 from phalanx.finetune.tasks.dpo.task import DPOTask
 from phalanx.record.divergence import LossWatch
 
@@ -85,13 +85,13 @@ def test_a_reference_of_other_weights_or_another_precision_is_not_used(tmp_path)
         )
 
 
-def poison(step):
+def poison(step, factor):
     usual = Engine.train_step
 
     def train_step(engine, *batch):
         if engine.steps + 1 == step:
             for group in engine._open_parts().checkpointer._optimizers.all[0].param_groups:
-                group["lr"] *= 1e5
+                group["lr"] *= factor
         return usual(engine, *batch)
 
     Engine.train_step = train_step
@@ -101,7 +101,7 @@ def poison(step):
 def test_a_rollback_keeps_the_reference(tmp_path):
     keys = {"max_steps": 24, "guard": {"action": "rollback"}, "optimizer": {"name": "sgd", "lr": 0.005}}
     job = write_job(tmp_path, data={}, **keys)
-    out = run(job, ranks=1, first=[partial(poison, 6)]).out
+    out = run(job, ranks=1, first=[partial(poison, 6, 1e5)]).out
     assert "rollback 1 of at most 3 goes back to step" in out and out.count(SCORING) == 1
     steps = [line for line in tiny.read_metrics(tmp_path / "out") if not line.get("left_out")]
     references = [line["logps/chosen"] - line["rewards/chosen"] / preferences.BETA for line in steps]
@@ -132,10 +132,41 @@ def test_the_noisy_loss_of_small_batches_of_pairs_is_no_rise():
         assert first_rise([loss(step / 500) for step in range(500)], DPOTask.chance_loss) is None
 
 
-def test_a_collapse_of_the_chosen_answers_is_a_concern():
-    def concern(reference, now):
-        metrics = {"step": 7, "logps/chosen": now, "rewards/chosen": 0.1 * (now - reference)}
-        return DPOTask(DPOConfig()).find_concern(metrics)
+@pytest.mark.slow
+def test_a_ruined_model_is_not_exported_although_its_loss_is_low_on_many_batches(tmp_path):
+    job = write_job(tmp_path, data={}, max_steps=24, optimizer={"name": "sgd", "lr": 0.005})
+    outcome = run(job, ranks=1, first=[partial(poison, 6, 3000)], code=2)
+    assert "warning: the chosen answers of step 7 have lost" in outcome.out
+    assert "nats a token), starting at step 7" in outcome.err and not (tmp_path / "out/model").exists()
+    steps = tiny.read_metrics(tmp_path / "out")[6:]
+    assert sum(line["loss"] < math.log(2) for line in steps) >= 2
 
-    assert "step 7 have a mean log-probability of -400, down from -100" in concern(-100, -400)
-    assert concern(-100, -200) is None and concern(-2, -10) is None
+
+@pytest.mark.slow
+def test_the_reference_of_a_job_that_goes_on_from_an_adapter_includes_that_adapter(tmp_path):
+    job = write_job(tmp_path, data={}, lora={"rank": 2, "alpha": 4}, max_steps=4)
+    finish(1, [job, f"output_dir={tmp_path}/first"])
+    further = [job, f"lora.adapter={tmp_path}/first/model"]
+    (tmp_path / "out").mkdir()
+    shutil.copy(tmp_path / "first" / scoring.FILE, tmp_path / "out")  # that of the base model alone
+    assert SCORING in run(*further, ranks=1, first=[killed_before("train_step", 4)], code=-9).out
+    (tmp_path / "out" / scoring.FILE).unlink()
+    finish(1, further)
+
+    model = peft.PeftModel.from_pretrained(plain.load(tmp_path / "base"), tmp_path / "first/model", is_trainable=True)
+    expected, _ = preferences.plain_run(model, preferences.documents(14), packed=True, batch_size=2)
+    assert_same_steps(tiny.read_metrics(tmp_path / "out"), expected[:4])
+
+
+@pytest.mark.slow
+def test_the_reference_of_a_quantized_job_is_the_quantized_model(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    sizes = {"hidden_size": 64, "intermediate_size": 128}
+    job = write_job(tmp_path, changes=sizes, lora={"rank": 2}, max_steps=1)
+    finish(1, [job, f"output_dir={tmp_path}/whole"])
+    (tmp_path / "out").mkdir()
+    shutil.copy(tmp_path / "whole" / scoring.FILE, tmp_path / "out")
+    finish(2, [job, "engine.quantize=nf4"])
+    [quantized], [whole] = (tiny.read_metrics(tmp_path / name) for name in ("out", "whole"))
+    assert abs(quantized["logps/chosen"] - whole["logps/chosen"]) > 0.01
+    assert (quantized["loss"], quantized["rewards/chosen"]) == pytest.approx((math.log(2), 0), abs=1e-5)

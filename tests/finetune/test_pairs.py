@@ -192,3 +192,14 @@ def test_the_preview_shows_both_documents(tmp_path):
     lines = show(tmp_path, [FORMS["standard"][1]]).splitlines()
     shown = [line.partition(":")[0] for line in lines if line.startswith(("chosen", "rejected", "trained >"))]
     assert shown == ["chosen", "trained > blue<|close|>", "rejected", "trained > red<|close|>"]
+
+
+def test_both_answers_have_the_prompt_of_thinking_mode_if_one_has_reasoning(tmp_path):
+    template = (
+        "{% if enable_thinking %}<s>{% endif %}{% for m in messages %}<|open|>{{ m.role }}\n"
+        "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}<|close|>\n"
+        "{% endfor %}{% if add_generation_prompt %}<|open|>assistant\n{% endif %}"
+    )
+    chosen = [said("assistant", "blue") | {"reasoning_content": "a stone"}]
+    pairs, _ = read_lines(tmp_path, {"prompt": QUESTION, "chosen": chosen, "rejected": "red"}, template=template)
+    assert pairs == [(f"<s>{ASKED}[<think>a stone</think>blue<|close|>]", f"<s>{ASKED}[red<|close|>]")]

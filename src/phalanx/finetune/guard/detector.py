@@ -69,9 +69,8 @@ class Guard:
         if rise := state.watch.rising():
             anomaly = self._judge_rise(rise, self._threshold, self._suspect_since(), ", and the job ends in that rise")
         elif (loss := self._loss_if_diverged(self._suspect_since(), self._threshold)) is not None:
-            finding = (
-                f"after step {step}, the last, the model has a loss of {loss:.3g} on samples that it was trained on"
-            )
+            level = f"{loss:.3g}{self._run.task.penalty_note}"
+            finding = f"after step {step}, the last, the model has a loss of {level} on samples that it was trained on"
             anomaly = self._blame_weights("divergence" if math.isfinite(loss) else "nan_loss", step, finding)
         else:
             anomaly = None
@@ -95,6 +94,7 @@ class Guard:
             if metrics["skipped"] and self._loss_if_diverged(self._suspect_since(step), self._threshold) is None:
                 return Anomaly("nan_loss", step, finding, step, (step, step))
             return self._blame_weights("nan_loss", step, finding, step)
+        loss += self._run.task.penalty(metrics)
         threshold, since = self._threshold, self._suspect_since(step)
         if rise := state.watch.add(step, loss):
             return self._judge_rise(rise, threshold, since)
@@ -120,7 +120,8 @@ class Guard:
         return Anomaly("nan_loss", step, finding, step, None)
 
     def _judge_rise(self, rise: Rise, threshold: float, since: int, remark: str = "") -> Anomaly | None:
-        finding = f"the loss rose from {rise.before:.3g} to {rise.after:.3g}, starting at step {rise.step}{remark}"
+        level = f"{rise.after:.3g}{self._run.task.penalty_note}"
+        finding = f"the loss rose from {rise.before:.3g} to {level}, starting at step {rise.step}{remark}"
         line, since = min(threshold, (rise.before + rise.after) / 2), min(since, rise.step)
         if self._loss_if_diverged(since, line) is None:
             self._group.log(f"warning: {finding}; the model still does well on earlier samples, so these are harder")
@@ -166,7 +167,8 @@ class Guard:
         """Evaluates several batches from before that step. Returns the last one's loss if none stays under `line`."""
         earlier, loss = (step for step in range(before - 1, 0, -1) if not self._state.leaves_out(step)), None
         for step in islice(earlier, PROBES):
-            loss = self._run.engine.eval_step(*self._batches.of(step)).loss
+            result = self._run.engine.eval_step(*self._batches.of(step))
+            loss = result.loss + self._run.task.penalty(result.metrics)
             if math.isfinite(loss) and loss <= line:
                 return None
         return loss

@@ -119,9 +119,14 @@ class Task(Protocol):
     # The guard
 
     chance_loss: float | None = None  # that of a model which has learned nothing, if all jobs start from the same
+    penalty_note: str = ""  # tells what `penalty` is, in words that follow a loss that includes it
+
+    def penalty(self, metrics: Mapping[str, Any]) -> float:
+        """Returns what the guard adds to a batch's loss, for damage to the model that the loss can miss."""
+        return 0.0
 
     def find_concern(self, metrics: Mapping[str, Any]) -> str | None:
-        """Returns a warning if a step's metrics show damage to the model that its loss does not."""
+        """Returns a warning if a step's metrics hint at damage that is too slight for a penalty."""
         return None
 
     # Probes

@@ -19,6 +19,7 @@ from phalanx.model.patching import Order, wrap_method
 from phalanx.model.results import Loss
 from phalanx.runtime.device import host_copy_of, upload
 
+CHOSEN_DRIFT = "logps/chosen_change_per_token"
 _RATE = re.compile("dropout|pdrop|layerdrop|jitter")  # in the name of a probability
 
 
@@ -62,6 +63,7 @@ class DPOLoss(CausalLMLoss):
             scores = {str(digest): (score, 1) for digest, score in zip(digests, log_probs.unbind(), strict=True)}
             return Loss(total, count, scores)
         metrics = {name: (values.sum(), count) for name, values in _metrics(pairs, log_probs).items()}
+        metrics[CHOSEN_DRIFT] = (log_probs - reference)[0::2].sum(), sum(pairs.lengths[0::2])
         return Loss(self._with_router_loss(total, count, output, target), count, metrics)
 
 

@@ -98,7 +98,7 @@ class PairReader(ExampleReader):
         if not prompt.turns:
             raise DataError(_NO_PROMPT)
         context, tools = [replace(turn, trained=False) for turn in prompt.turns], read_tools(cells.get("tools"))
-        texts = [self.encoder.draft(with_results_matched(context + turns), tools) for turns in answers]
+        texts = self.encoder.draft_alike([with_results_matched(context + turns) for turns in answers], tools)
         unused = {name for name in (*_PROMPTS, "history") if name not in prompt.columns and _is_given(cells.get(name))}
         fields = (turn.unused for turns in (context, *answers) for turn in turns)
         is_empty = any(turn.role == "user" and not turn.content.strip() for turn in context)

@@ -9,7 +9,7 @@ from phalanx.finetune.data.packing import Collated, PackedSequence, PackedSequen
 from phalanx.finetune.data.store import Examples
 from phalanx.finetune.tasks.dpo.batches import collate_pairs, meta_pairs
 from phalanx.finetune.tasks.dpo.config import DPOConfig
-from phalanx.finetune.tasks.dpo.loss import DPOLoss
+from phalanx.finetune.tasks.dpo.loss import CHOSEN_DRIFT, DPOLoss
 from phalanx.finetune.tasks.dpo.pairs import PairReader
 from phalanx.finetune.tasks.dpo.reference import PlainDPOLoss
 from phalanx.finetune.tasks.dpo.sharing import can_share_prompts
@@ -17,12 +17,14 @@ from phalanx.finetune.tasks.interface import LossOptions, ProbeResults, ReadFp32
 from phalanx.finetune.tasks.scores import ScoreTable
 from phalanx.finetune.tasks.sft.task import SFTTask
 
-# The chosen answers have collapsed if their cross-entropy has grown by this factor, and by this many nats.
-_COLLAPSE_FACTOR, _COLLAPSE_NATS = 3, 30
+# The loss sees only the margin, so a model that has unlearned both answers may still have a low one. These are falls in
+# the chosen answers' log-probability, in nats a token. The second multiplies their perplexity by 20.
+_WORRYING_DROP, _RUINOUS_DROP = 1.5, 3.0
 
 
 class DPOTask(SFTTask):
     name, documents, chance_loss = "dpo", 2, math.log(2)
+    penalty_note = f" (counting what the chosen answers have lost beyond {_RUINOUS_DROP:g} nats a token)"
 
     def __init__(self, config: DPOConfig) -> None:
         self.config = config
@@ -52,16 +54,17 @@ class DPOTask(SFTTask):
         found = super().probe(model, length // self.documents, read_fp32, pack=pack, on_gpu=on_gpu)
         return found._replace(shares_prompts=can_share_prompts(model, length // self.documents, read_fp32))
 
+    def penalty(self, metrics: Mapping[str, Any]) -> float:
+        return max(_drop(metrics) - _RUINOUS_DROP, 0.0)
+
     def find_concern(self, metrics: Mapping[str, Any]) -> str | None:
-        """The loss sees only the margin, so it also falls if the model unlearns both answers."""
-        log_prob, reward = metrics.get("logps/chosen"), metrics.get("rewards/chosen")
-        if log_prob is None or reward is None:
-            return None
-        reference = log_prob - reward / self.config.beta
-        if log_prob > min(_COLLAPSE_FACTOR * reference, reference - _COLLAPSE_NATS):
+        if (drop := _drop(metrics)) < _WORRYING_DROP:
             return None
         return (
-            f"the chosen answers of step {metrics['step']} have a mean log-probability of {log_prob:.0f}, down from "
-            f"{reference:.0f} before training, so the model may no longer write well; try a lower optimizer.lr, or a "
-            "higher dpo.beta"
+            f"the chosen answers of step {metrics['step']} have lost {drop:.1f} nats of log-probability a token since "
+            "the start, so the model may no longer write well; try a lower optimizer.lr, or a higher dpo.beta"
         )
+
+
+def _drop(metrics: Mapping[str, Any]) -> float:
+    return -(metrics.get(CHOSEN_DRIFT) or 0.0)
