@@ -27,6 +27,7 @@ from phalanx.finetune.model.special_tokens import find_special_tokens
 from phalanx.finetune.schedule import count_steps, ignored_keys, warmup_steps
 from phalanx.finetune.tasks.interface import LossOptions, ProbeResults, Task, TaskLoss
 from phalanx.finetune.tasks.registry import task_for, with_task
+from phalanx.finetune.vision.parts import require_whole_sequences
 from phalanx.finetune.vision.sources import for_corpus, reading_images, require_parts
 
 
@@ -127,6 +128,8 @@ def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
     inputs = _with_lora_tokens(inputs, group)
     base, model = group.run_on_all("building the model", partial(build_model, inputs))
     group.run_on_all("building the model", partial(require_parts, base, inputs.source, job.vision))
+    if inputs.source.has_images and job.engine.tensor.sequence_parallel:
+        group.run_on_all("building the model", partial(require_whole_sequences, base))
     optimizer = build_optimizer(job.optimizer, model)
     torch.manual_seed(job.seed)
     engine = Engine(
