@@ -74,6 +74,9 @@ def run(
     *,
     flags: Flags,
     servers: Annotated[int, typer.Option(min=0, metavar="K", help="Parameter servers, in the whole job.")] = 0,
+    engine: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Run every Trainer on the engine, with this config.")
+    ] = None,
 ) -> None:
     """Run a script on several processes."""
     _refuse_option(script)
@@ -81,7 +84,13 @@ def run(
     ranks, nodes = plan_launch(flags, "phalanx run", "run the script itself", servers)
     if ranks and not Path(script).is_file():
         raise ConfigError(f"{script}: no such file")
-    raise typer.Exit(launch([script, *(arguments or [])], ranks, nodes, flags, servers=servers))
+    command = [script, *(arguments or [])]
+    if engine is not None:
+        from phalanx.integrations.config_source import TrainerConfig
+
+        TrainerConfig(engine)  # a mistake in it is reported once, before any rank starts
+        command = ["-P", "-m", "phalanx.cli.engine_script", engine, *command]
+    raise typer.Exit(launch(command, ranks, nodes, flags, servers=servers))
 
 
 app.command()(export)
