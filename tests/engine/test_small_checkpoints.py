@@ -106,6 +106,7 @@ def resume_on_each_layout(folder, device="cpu"):
             assert train(engine, 3) == pytest.approx(losses, rel=2e-2 if is_rounded else 1e-5)
 
 
+@pytest.mark.slow
 def test_a_lora_checkpoint_holds_only_the_adapter_and_resumes_on_any_layout(tmp_path):
     scrambled(llama).save_pretrained(tmp_path / "base")
     run_ranks(2, resume_on_each_layout, tmp_path)

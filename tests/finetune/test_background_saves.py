@@ -44,6 +44,7 @@ def send(number, _):
     signal.raise_signal(number)
 
 
+@pytest.mark.slow
 def test_a_kill_or_a_stop_during_a_save_changes_no_bit(tmp_path):
     keys = {"batch_size": 2, "max_steps": 8, "checkpoint": {"every": 3}, "optimizer": {"lr": 0.01}}
     job, out = (
@@ -94,6 +95,7 @@ def refuse_threads_and_have_no_memory():
     checkpoints.free_memory, saving.threading = lambda: 0, SimpleNamespace(Condition=threading.Condition)
 
 
+@pytest.mark.slow
 def test_a_node_without_memory_for_a_copy_waits_for_its_saves(tmp_path):
     run(
         tiny.write_job(tmp_path, max_steps=2, checkpoint={"every": 1}),
@@ -111,6 +113,7 @@ def test_under_a_time_limit_the_first_save_and_the_last_ones_are_waited_for():
     assert (far.allows_background(), near.allows_background(), near.is_near()) == (True, False, False)
 
 
+@pytest.mark.slow
 def test_a_lora_job_saves_a_small_part_of_its_base(tmp_path):
     base = tiny.save(tmp_path / "base", hidden_size=128, intermediate_size=256)
     finish(2, [tiny.write_job(tmp_path, model=base, max_steps=1, lora={"rank": 1})])

@@ -65,7 +65,7 @@ def documents(tokenizer, pairs):
 
 
 MODELS = [
-    {},
+    pytest.param({}, marks=pytest.mark.slow),
     pytest.param({"tie_word_embeddings": True}, marks=FULL),
     pytest.param({"vocab_size": tiny.VOCABULARY + 6}, marks=FULL),  # with spare rows
 ]
@@ -110,6 +110,7 @@ def test_an_adapter_trains_new_tokens_and_peft_opens_it(tmp_path, changes, targe
     assert moved.nonzero().flatten().tolist() == new
 
 
+@pytest.mark.slow
 def test_the_check_and_the_preview_know_the_new_tokens(tmp_path):
     job, _ = write_job_with_tokens(tmp_path)
     assert "the check passed" in run(job, "lora={}", "--check").out
@@ -145,6 +146,7 @@ def test_samples_are_those_of_generate_on_every_layout_and_change_no_step(tmp_pa
     assert losses[0] == losses[1] and not (tmp_path / "out/samples.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_stop_among_the_samples_repeats_none_and_loses_none(tmp_path):
     keys = {"max_steps": 4, "eval": {"every": 1, "prompts": 2, "max_new_tokens": 3}, "engine": {"precision": "fp32"}}
     job = tiny.write_job(tmp_path, data={"validation": 2}, checkpoint={"every": 2}, **keys)
@@ -158,6 +160,7 @@ def test_a_stop_among_the_samples_repeats_none_and_loses_none(tmp_path):
     assert all(each["prompt"].endswith("<|open|>assistant\n") for each in samples)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlasts_pruning_and_a_kill_and_is_exported(tmp_path):
     keys = {"batch_size": 2, "max_steps": 24, "eval": {"every": 2}, "checkpoint": {"every": 1, "keep": 1}}
     keys |= {"optimizer": {"lr": 0.05}, "schedule": {"warmup_steps": 0}, "engine": {"precision": "fp32"}}
@@ -193,6 +196,7 @@ def test_an_export_has_the_types_of_its_source_unless_it_is_told_otherwise(tmp_p
     assert dtypes == [torch.float32, torch.float16, torch.bfloat16, torch.bfloat16]
 
 
+@pytest.mark.slow
 def test_norms_and_biases_can_be_spared_weight_decay_also_after_a_resume(tmp_path):
     optimizer = {"name": "sgd", "lr": 0.1, "weight_decay": 0.5, "decay_norms_and_biases": False}
     keys = plain.KEYS | {"optimizer": optimizer, "model": tiny.save(tmp_path / "base", "gpt2"), "epochs": 4}
@@ -247,6 +251,7 @@ def test_settings_that_cannot_work_are_refused(override, message):
         read_job("job.yaml", [override], "{model: a, data: {path: b}}")
 
 
+@pytest.mark.slow
 def test_every_file_of_the_model_is_fetched_at_its_revision(tmp_path):
     tiny.save(tmp_path / "hub/models/tiny/chat")
     job = tiny.write_job(tmp_path, model="tiny/chat", model_revision="v1", max_steps=1, lora={})

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import shutil
 import sys
@@ -9,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from finetune import plain, tiny
+from finetune import plain, preferences, tiny
 from finetune.jobs import finish, rank_runs
 from finetune.test_released_runs import FIXTURE
 from safetensors.torch import load_file
@@ -70,6 +71,20 @@ def test_it_writes_what_the_job_would_have_at_that_step(tmp_path, kind, keys):
     assert contents(tmp_path / "second") == contents(tmp_path / "short/model") != contents(tmp_path / "last")
 
 
+@FULL
+def test_it_exports_after_dpo_with_a_template_of_its_own_and_from_an_adapter(tmp_path):
+    (template := tmp_path / "own.jinja").write_text(preferences.TEMPLATE + "{# own #}")
+    keys = {"eval": {"prompts": 1, "max_new_tokens": 2}, "export": {"step": "best"}, "lora": {"rank": 2}}
+    job = preferences.write_job(tmp_path, data={"chat_template": str(template), "validation": 2}, **keys)
+    finish(1, [job], [job, f"lora.adapter={tmp_path}/out/model", "eval.prompts=[red]", f"output_dir={tmp_path}/more"])
+    template.unlink()
+    export(*([tmp_path / name, "--step", "best", "--to", tmp_path / name / "to"] for name in ("out", "more")))
+    for name in ("out", "more"):
+        assert contents(tmp_path / name / "to") == contents(tmp_path / name / "model")
+        assert (tmp_path / name / "to/chat_template.jinja").read_text().endswith("{# own #}")
+        assert json.loads((tmp_path / name / "samples.jsonl").read_text())["prompt"].endswith("assistant\n")
+
+
 def finish_released(folder, *jobs):
     os.chdir(folder)
     assert [code for code, _, _ in rank_runs(*jobs)] == [0] * len(jobs)
@@ -121,6 +136,7 @@ def peak_of_export(*arguments):
     return meter.peak
 
 
+@pytest.mark.slow
 def test_it_holds_a_few_tensors_at_a_time(tmp_path):
     base = tiny.save(tmp_path / "base", hidden_size=64, intermediate_size=320, num_hidden_layers=8)
     finish(1, [tiny.write_job(tmp_path, model=base, max_steps=1, lora={"merge": True})])

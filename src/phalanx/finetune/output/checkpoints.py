@@ -26,6 +26,7 @@ class Checkpoints:
         self._run, self._history, self._guard, self._output, self._group = run, history, guard, output, group
         self._saved_step = history.step
         self._in_flight: int | None = None  # the step of a save that has not been waited for
+        self._spared_by_it: list[int] = []  # the steps that were to be spared when it began
         self._held: list[int] | None = None  # their steps, as of the last pruning
         self._needed: set[int] = set()
         self._node_bytes = checkpoint_bytes(run, group.size) * group.local_size // group.size
@@ -40,7 +41,7 @@ class Checkpoints:
         self._group.run_on_main("preparing a checkpoint", self._output.sync_logs)
         wait = wait or free_memory() < 2 * self._node_bytes
         self._run.engine.save(self._output.checkpoints, self._history.model_dump(mode="json"), wait=wait)
-        self._in_flight = self._history.step
+        self._in_flight, self._spared_by_it = self._history.step, self._spared(self._history.step)
         self.prune()
 
     def try_to_save(self) -> None:
@@ -61,28 +62,37 @@ class Checkpoints:
             self.try_to_save()
 
     def settle(self) -> None:
-        """Waits for the save in flight, and only warns if it fails. It removes nothing."""
+        """Waits for the save in flight, and only warns if it fails."""
         with self._only_warning(f"the checkpoint of step {self._in_flight}"):
             self._finish()
 
     def prune(self) -> None:
         """Removes the checkpoints that are no longer needed. Any step may free one; most calls touch no disk."""
-        internals = EngineInternals(self._run.engine)
-        if self._in_flight is not None and any(self._group.exchange(internals.is_saving, "a save's progress")):
+        is_saving = EngineInternals(self._run.engine).is_saving
+        if self._in_flight is not None and any(self._group.exchange(is_saving, "a save's progress")):
             return
         self._finish()
-        keep, targets = self._run.job.checkpoint.keep, self._guard.rollback_targets
-        best = [self._history.best_step(up_to=step) for step in (*targets, self._saved_step)]
-        spared = [*targets, *filter(None, best)]
+        keep, spared = self._run.job.checkpoint.keep, self._spared(self._saved_step)
         if self._held is None or (len(self._held) > keep and self._newest_up_to(spared) != self._needed):
-            self._held = internals.prune(self._output.checkpoints, keep, spared)
-            self._needed = self._newest_up_to(spared)
+            self._keep_only(spared)
 
     def _finish(self) -> None:
+        """Waits for the save in flight, and prunes as if it had been written at once, before any later verdict."""
         step, self._in_flight = self._in_flight, None
         if step is not None:
             EngineInternals(self._run.engine).finish_save()
-            self._saved_step, self._held = step, None
+            self._saved_step = step
+            self._keep_only(self._spared_by_it)
+
+    def _spared(self, newest: int) -> list[int]:
+        """Returns the steps up to each of which the newest checkpoint must stay."""
+        targets = self._guard.rollback_targets
+        return [*targets, *filter(None, (self._history.best_step(up_to=step) for step in (*targets, newest)))]
+
+    def _keep_only(self, spared: list[int]) -> None:
+        internals = EngineInternals(self._run.engine)
+        self._held = internals.prune(self._output.checkpoints, self._run.job.checkpoint.keep, spared)
+        self._needed = self._newest_up_to(spared)
 
     def _newest_up_to(self, limits: list[int]) -> set[int]:
         return {max((step for step in self._held or () if step <= limit), default=-1) for limit in limits}
