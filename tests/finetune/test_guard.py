@@ -102,7 +102,7 @@ def test_a_stop_leaves_the_last_healthy_checkpoint_and_a_lower_learning_rate_goe
 
 
 def hold_one_model_at_a_time():
-    usual, earlier = preparation._build, weakref.WeakSet()
+    usual, earlier = preparation.build_model, weakref.WeakSet()
 
     def build(inputs):
         assert not earlier
@@ -110,7 +110,7 @@ def hold_one_model_at_a_time():
         earlier.update(model.modules())
         return base, model
 
-    preparation._build = build
+    preparation.build_model = build
 
 
 @pytest.mark.parametrize(
