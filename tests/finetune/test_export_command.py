@@ -75,6 +75,7 @@ def test_it_writes_what_the_job_would_have_at_that_step(tmp_path, kind, keys):
 def test_it_exports_after_dpo_with_a_template_of_its_own_and_from_an_adapter(tmp_path):
     (template := tmp_path / "own.jinja").write_text(preferences.TEMPLATE + "{# own #}")
     keys = {"eval": {"prompts": 1, "max_new_tokens": 2}, "export": {"step": "best"}, "lora": {"rank": 2}}
+    keys["optimizer"] = {"name": "sgd", "lr": 1e-3}
     job = preferences.write_job(tmp_path, data={"chat_template": str(template), "validation": 2}, **keys)
     finish(1, [job], [job, f"lora.adapter={tmp_path}/out/model", "eval.prompts=[red]", f"output_dir={tmp_path}/more"])
     template.unlink()
