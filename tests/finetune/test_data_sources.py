@@ -139,7 +139,7 @@ def test_keys_that_contradict_each_other_are_refused(data, complaint):
     "row",
     [
         {"input_ids": [5, 6, 7, 8, 9], "labels": [-100, -100, 7, 8, 9], "position_ids": [0, 1, 2, 0, 1]},
-        {"input_ids": [5, 6, 7, 8, 9], "completion_mask": [0, 0, 1, 1, 1], "seq_lengths": [3, 2]},
+        {"input_ids": [5.0, 6.0, 7.0, 8.0, 9.0], "completion_mask": list("00111"), "seq_lengths": [3, 2]},
         {"input_ids": [5, 6, 7, 8, 9, 1], "loss_mask": [0.0, 0.0, *[1.0] * 4], "attention_mask": [1, 1, 1, 2, 2, 0]},
     ],
 )
@@ -266,7 +266,7 @@ def test_a_revision_is_asked_of_the_hub_and_no_other_stands_in_for_it_offline(tm
 
 
 def test_check_plan_and_report_take_a_mix(tmp_path, mixed_job):
-    assert "agree" in run(mixed_job, "--check", first=[treat_data_as_large]).out
+    assert "the check passed" in run(mixed_job, "--check", first=[treat_data_as_large]).out
     assert not (tmp_path / "out/tokens").exists()
     finish(1, [mixed_job, "max_steps=2"])
     for command in (["plan", mixed_job], ["report", f"{tmp_path}/out"]):

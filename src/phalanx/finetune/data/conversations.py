@@ -146,25 +146,25 @@ class Conversations:
         return draft._replace(remarks=tuple(dict.fromkeys(remarks)))
 
     def _loses_answers(self, text: str, turns: list[Turn], trained: list[int], answers: list[Answer] | None) -> bool:
-        """Returns whether the text lacks reasoning, or a part of the last answer. That is refused unless accepted."""
+        """Returns whether the text lacks reasoning, or a part of an answer. That is refused unless accepted."""
         is_lost = False
-        for index in trained if self._is_served else trained[-1:]:
-            if not all(_holds(text, part) for part in turns[index].content.split(IMAGE)):
-                is_lost = True
-                which = "the last answer" if index == trained[-1] else f"message {index + 1}"
-                self._refuse(
-                    f"leaves out or rewrites a part of {which}, such as its reasoning, which would never be "
-                    "trained; use a template that keeps it"
-                )
         for number, index in enumerate(trained):
-            if has_reasoning(turn := turns[index]) and (turn.reasoning or self._rules.split_turns != "never"):
-                own = text[answers[number].start : answers[number].stop] if answers else text
-                if not _holds(own, turn.reasoning or turn.content):
-                    is_lost = True
+            turn, own = turns[index], text[answers[number].start : answers[number].stop] if answers else text
+            if self._is_served or index == trained[-1]:
+                parts = turn.content.split(IMAGE)
+                if not all(_holds(own, part) or _holds(text, part) for part in parts):
+                    is_lost, which = True, "the last answer" if index == trained[-1] else f"message {index + 1}"
                     self._refuse(
-                        f"leaves out the reasoning of message {index + 1}, which would never be trained; "
-                        "use a template that keeps it"
+                        f"leaves out or rewrites a part of {which}, such as its reasoning, which would never be "
+                        "trained; use a template that keeps it"
                     )
+            reasoning = turn.reasoning or (turn.content if self._is_served and has_reasoning(turn) else "")
+            if not _holds(own, reasoning):
+                is_lost = True
+                self._refuse(
+                    f"leaves out the reasoning of message {index + 1}, which would never be trained; "
+                    "use a template that keeps it"
+                )
         return is_lost
 
     def _refuse(self, omission: str) -> None:

@@ -1,6 +1,7 @@
 """Reads samples that are tokens already, with the columns by which transformers and TRL mask, pad and pack them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -61,14 +62,11 @@ def _trained(ids: np.ndarray, columns: Mapping[str, np.ndarray]) -> np.ndarray:
 
 
 def _numbers(value: Any, name: str) -> np.ndarray:
-    items, allowed = decoded(value), {int, Number} if name in ("input_ids", "labels") else {int, Number, bool, float}
-    try:
-        if isinstance(items, list) and allowed.issuperset(kinds := set(map(type, items))):
-            if name in ("input_ids", "labels") or kinds == {int}:
-                return np.fromiter(map(int, items), np.int64, len(items))
-            numbers = np.fromiter(map(float, items), float, len(items))  # a mask may be saved as floats
-            if (numbers == np.rint(numbers)).all() and np.isfinite(numbers).all():
+    """Reads a list of whole numbers. Tables save them as floats or as text too, and a mask as true and false."""
+    items, allowed = decoded(value), {int, float, Number, str} | (set() if name in ("input_ids", "labels") else {bool})
+    if isinstance(items, list) and allowed.issuperset(map(type, items)):
+        with suppress(ValueError, OverflowError):
+            numbers = np.fromiter(map(float, items), float, len(items))
+            if (numbers == np.rint(numbers)).all() and (abs(numbers) < 2**53).all():
                 return numbers.astype(np.int64)
-    except (ValueError, OverflowError):
-        pass
     raise DataError(f"'{name}' should be a list of whole numbers, not {brief(value)}")
