@@ -50,6 +50,8 @@ def caveats(meta_model: MetaModel, best: Estimate | None) -> Iterator[str]:
     job = meta_model.job
     if isinstance(job.data.max_length, str):
         yield f"warning: a plan reads no data, and assumes sequences of {meta_model.length} tokens; set data.max_length"
+    if meta_model.source.has_images:
+        yield "warning: a plan counts the vision tower's weights, but not its activations or its time"
     if best and job.batch_size < best.data:
         yield f"warning: batch_size {job.batch_size} gives data to only that many of the {best.data} data ranks"
 

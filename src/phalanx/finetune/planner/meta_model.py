@@ -16,6 +16,7 @@ from phalanx.finetune.hub import hub_answers
 from phalanx.finetune.model.lora import with_adapter
 from phalanx.finetune.model.pretrained import ModelSource, open_source, why_untrainable
 from phalanx.finetune.tasks.registry import task_for
+from phalanx.finetune.vision.sources import for_plan
 from phalanx.model.blocks import find_blocks
 from phalanx.model.precision import DTYPES, compute_dtypes
 from phalanx.model.recompute import recomputers
@@ -45,6 +46,7 @@ def open_config(job: JobConfig) -> ModelSource:
 
 class MetaModel:
     def __init__(self, job: JobConfig, source: ModelSource, *, has_bf16: bool) -> None:
+        source = for_plan(source, job)
         self.job, self.source = job, source
         self.length = source.max_length(None if isinstance(job.data.max_length, str) else job.data.max_length)
         self.precision = job.engine.precision if job.engine.precision != "auto" else "bf16" if has_bf16 else "fp32"
