@@ -35,13 +35,15 @@ def find_config(job: JobConfig) -> ModelSource | None:
     for online in (False, True):
         if not online or (not is_folder and is_repo_id(name) and hub_answers(name, "config.json", "model")):
             with suppress(Exception):  # `open_source` names each cause
-                config = AutoConfig.from_pretrained(place, local_files_only=not online, trust_remote_code=False)
+                config = AutoConfig.from_pretrained(
+                    place, revision=job.model_revision, local_files_only=not online, trust_remote_code=False
+                )
                 return None if why_untrainable(config, task) else ModelSource(place, config, 0, None, task)
     return None
 
 
 def open_config(job: JobConfig) -> ModelSource:
-    return find_config(job) or open_source(job.model, may_download=True, task=task_for(job))
+    return find_config(job) or open_source(job.model, True, task_for(job), job.model_revision)
 
 
 class MetaModel:
