@@ -42,7 +42,7 @@ SCHEDULES = [
 
 def build(values, ranks=2, **arguments):
     found = translate(values, ranks, arguments)
-    optimizer = found.optimizer and make_optimizer(found.optimizer, torch.nn.Linear(1, 1).parameters())
+    optimizer = found.optimizer and make_optimizer(found.optimizer, (net := torch.nn.Linear(1, 1)).parameters(), net)
     return found, optimizer, optimizer and found.scheduler and make_scheduler(found.scheduler, optimizer)
 
 

@@ -48,7 +48,7 @@ _HARMLESS: dict[str, list[Any]] = {
     "deterministic_mode": [False],
     "checkpoint.use_node_local_storage": [False],
     **{f"fp16.{key}": [False] for key in ("consecutive_hysteresis", "fp16_master_weights_and_grads")},
-    **{f"bf16.bf16_{key}": [False] for key in ("master_weights_and_grads", "optimizer_states")},
+    "bf16.bf16_master_weights_and_grads": [False],
     **{f"{ZERO}.zero_quantized_{key}": [False] for key in ("weights", "nontrainable_weights", "gradients")},
 }
 OPTIMIZER_LR = "the optimizer's"
@@ -183,6 +183,7 @@ def engine_section(keys: KeyReader, *, may_be_fp16: bool = False) -> dict[str, A
         "tensor": {"size": tensor_size} if tensor_size > 1 else None,
         "precision": next(iter(chosen), "fp32"),
         "grad_dtype": grad_dtype,
+        "optimizer_state": _optimizer_state(keys),
         "loss_scale": _loss_scale(keys) if may_be_fp16 or "fp16" in chosen else None,
     }
     if engine["loss_scale"] is None:
@@ -204,6 +205,13 @@ def check_batch(keys: KeyReader, total: int | None, micro: int, steps: int, rank
         factors = f"{BATCH_KEYS[1]} {micro} x {BATCH_KEYS[2]} {steps} x {ranks} ranks"
         keys.complain(f"{BATCH_KEYS[0]} is {total}, but {factors} is {product}")
     return BatchSizes(product, micro, steps)
+
+
+def _optimizer_state(keys: KeyReader) -> str | None:
+    is_narrow = keys.take("bf16.bf16_optimizer_states", bool)
+    if is_narrow and keys.take("bf16.bf16_master_weights_and_grads", bool):  # DeepSpeed allows no other pair
+        keys.remarks.append("the optimizer's states are bf16, but its master weights stay fp32")
+    return "bf16" if is_narrow or keys.given.get("optimizer.params.fp32_optimizer_states") is False else None
 
 
 def _zero(keys: KeyReader) -> dict[str, Any]:

@@ -9,15 +9,43 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from phalanx.compat.deepspeed import accelerator, checkpointing, comm, ops, runtime, utils, zero
+from phalanx.compat.deepspeed.accelerator import get_accelerator
+from phalanx.compat.deepspeed.comm import init_distributed
 from phalanx.compat.deepspeed.engine import DeepSpeedEngine
 from phalanx.compat.deepspeed.optimizers import make_optimizer, make_scheduler
+from phalanx.compat.deepspeed.utils import log_dist
 from phalanx.compat.deepspeed_config import ScriptSettings, read_json, translate
 from phalanx.config import Config
 from phalanx.distributed.world import join_with_a_group
 from phalanx.engine import Engine
 from phalanx.errors import ConfigError, UsageError, warn
 
-__all__ = ["DeepSpeedEngine", "add_config_arguments", "init_distributed", "initialize"]
+__all__ = [
+    "DeepSpeedEngine",
+    "accelerator",
+    "add_config_arguments",
+    "checkpointing",
+    "comm",
+    "get_accelerator",
+    "init_distributed",
+    "initialize",
+    "log_dist",
+    "ops",
+    "runtime",
+    "utils",
+    "zero",
+]
+__version__ = "0.20.3"  # of the DeepSpeed whose rules these are
+
+_SPLITS_BY_ITSELF = "phalanx.Engine splits an unmodified model itself, as docs/reference/pipelines.md shows"
+_INSTEAD = {
+    **dict.fromkeys(("pipe", "PipelineModule", "PipelineEngine"), _SPLITS_BY_ITSELF),
+    "moe": "use a model with experts of its own, such as those of transformers",
+    "init_inference": "call initialize without an optimizer, or export the model and serve it elsewhere",
+    "DeepSpeedTransformerLayer": "use torch's or transformers' layers, which the engine fuses",
+    "OnDevice": "use zero.Init",
+}
 
 Source = Mapping[str, Any] | str | PathLike[str]
 
@@ -26,11 +54,6 @@ def add_config_arguments(parser: ArgumentParser) -> ArgumentParser:
     parser.add_argument("--deepspeed", action="store_true", help="Has no effect.")
     parser.add_argument("--deepspeed_config", metavar="FILE", help="DeepSpeed's JSON.")
     return parser
-
-
-def init_distributed(*arguments: Any, **options: Any) -> None:
-    """Starts the default process group. The launcher's variables say how, so the arguments have no effect."""
-    join_with_a_group(Config().timeout)
 
 
 def initialize(
@@ -66,7 +89,7 @@ def initialize(
     if callable(optimizer):
         optimizer = optimizer(parameters)
     elif not optimizer and settings.optimizer:
-        optimizer = make_optimizer(settings.optimizer, parameters)
+        optimizer = make_optimizer(settings.optimizer, parameters, model)
     if optimizer and callable(lr_scheduler):
         lr_scheduler = lr_scheduler(optimizer)
     elif optimizer and not lr_scheduler and settings.scheduler:
@@ -97,3 +120,9 @@ def _settings(sources: list[Source | None], ranks: int, args: Any) -> ScriptSett
         if warmup < 1 and "max_steps" in arguments:
             arguments["warmup_steps"] = math.ceil(warmup * arguments["max_steps"])
     return translate(given[0] if isinstance(given[0], Mapping) else read_json(given[0]), ranks, arguments)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _INSTEAD:
+        raise UsageError(f"deepspeed.{name} is not supported; {_INSTEAD[name]}")
+    raise AttributeError(f"Phalanx has no stand-in for deepspeed.{name}; docs/reference/deepspeed.md lists them")

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from phalanx.compat.deepspeed.checkpoints import load_parts, save_last_update
+from phalanx.compat.deepspeed.checkpoints import LATEST, load_parts, save_last_update
+from phalanx.compat.deepspeed.sharded import ShardedParameters
 from phalanx.compat.deepspeed_config import ScriptSettings
 from phalanx.distributed import World
 from phalanx.engine import Engine, EngineInternals
 from phalanx.errors import UsageError, warn
 from phalanx.record import recorder
 
-_LATEST = "latest"
 _COUNTERS = ("micro_steps", "global_steps", "global_samples", "skipped_steps")
 
 
@@ -39,6 +39,7 @@ class DeepSpeedEngine(nn.Module):
         self._norm: float | None = None
         self._was_applied = False
         self._pending = 0  # micro-steps since the last update
+        self._sharded = ShardedParameters(engine)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -47,6 +48,7 @@ class DeepSpeedEngine(nn.Module):
             return getattr(super().__getattr__("module"), name)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
+        self._sharded.in_training_pass = torch.is_grad_enabled() and self.optimizer is not None
         return self.engine(*inputs, **options)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -54,14 +56,17 @@ class DeepSpeedEngine(nn.Module):
         if retain_graph:
             raise UsageError("backward(retain_graph=True) is not supported; add the losses, and call backward once")
         loss = loss / self._batch.accumulation_steps if scale_wrt_gas else loss
+        self._sharded.require_none_gathered("backward()")
         self.engine.backward(loss)
+        self._sharded.in_training_pass = False
         return loss
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Ends a micro-batch, and updates the weights at a gradient accumulation boundary."""
         if lr_kwargs:
             raise UsageError("step(lr_kwargs) is not supported; step that scheduler yourself, and give initialize none")
-        self._was_applied = False
+        self._sharded.require_none_gathered("step()")
+        self._was_applied = self._sharded.in_training_pass = False
         self._pending += 1
         if self.is_gradient_accumulation_boundary():
             self._pending = 0
@@ -119,9 +124,12 @@ class DeepSpeedEngine(nn.Module):
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         counters = {name: getattr(self, name) for name in _COUNTERS}
         counters["micro_steps"] -= self._pending
-        save_last_update(self.engine, Path(save_dir, tag), {"client": dict(client_state or {}), "counters": counters})
+        tied = {name: names for name, names in EngineInternals(self.engine).aliases.items() if len(names) > 1}
+        extra = {"client": dict(client_state or {}), "counters": counters, "aliases": tied}
+        self._sharded.require_none_gathered("save_checkpoint()")
+        save_last_update(self.engine, Path(save_dir, tag), extra)
         if save_latest:
-            self._write("save_checkpoint()", Path(save_dir, _LATEST), lambda path: path.write_text(tag))
+            self._write("save_checkpoint()", Path(save_dir, LATEST), lambda path: path.write_text(tag))
         return True
 
     def load_checkpoint(
@@ -135,11 +143,12 @@ class DeepSpeedEngine(nn.Module):
     ) -> tuple[str | None, dict[str, Any] | None]:
         """Loads a checkpoint, and returns its path and `client_state`, or two Nones if there is no latest one."""
         if tag is None:
-            if not (latest := Path(load_dir, _LATEST).expanduser()).is_file():
+            if not (latest := Path(load_dir, LATEST).expanduser()).is_file():
                 warn(f"there is no {latest}, so no checkpoint is loaded")
                 return None, None
             tag = latest.read_text().strip()
         folder = Path(load_dir, str(tag)).expanduser()
+        self._sharded.require_none_gathered("load_checkpoint()")
         extra = load_parts(
             self.engine,
             self.lr_scheduler,
@@ -234,4 +243,6 @@ class DeepSpeedEngine(nn.Module):
         return self._was_applied
 
     def destroy(self) -> None:
+        self._sharded.require_none_gathered("destroy()")
+        self._sharded.close()
         self.engine.close()

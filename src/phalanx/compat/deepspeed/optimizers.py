@@ -1,20 +1,24 @@
 """The optimizers and learning rate schedulers that a DeepSpeed config can name."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from phalanx.compat.deepspeed_config import OPTIMIZER_LR, TypeAndParams
 from phalanx.errors import ConfigError
+from phalanx.optim.lamb import Lamb
 from phalanx.optim.lr_schedules import cosine_decay, deepspeed_warmup, deepspeed_warmup_steps, interpolate
+from phalanx.optim.muon_adamw import MuonWithAdamW
 
 Rates = float | Sequence[float]  # for all groups, or one for each
 
 
-def make_optimizer(choice: TypeAndParams, parameters: Iterable[Any]) -> Optimizer:
+def make_optimizer(choice: TypeAndParams, parameters: Iterable[Any], model: nn.Module) -> Optimizer:
     name, options = choice.name.lower(), dict(choice.options)
     if isinstance(betas := options.get("betas"), list):
         options["betas"] = tuple(float(beta) if beta == 0 else beta for beta in betas)  # torch takes no integer
@@ -22,12 +26,48 @@ def make_optimizer(choice: TypeAndParams, parameters: Iterable[Any]) -> Optimize
         name = "adamw" if options.pop("adam_w_mode", True) else name
         if not options.pop("torch_adam", False):  # DeepSpeed's own kernels have no decay unless asked
             options.setdefault("weight_decay", 0.0)
-        for key in ("bias_correction", "fp32_optimizer_states"):
-            if not options.pop(key, True):
-                raise ConfigError(f"Phalanx does not support optimizer.params.{key}: false")
-    # DeepSpeed's Muon is not torch's: it gives some parameters to Adam.
-    known = {key.lower(): kind for key, kind in vars(torch.optim).items() if isinstance(kind, type) and key != "Muon"}
+        if not options.pop("bias_correction", True):
+            raise ConfigError("Phalanx does not support optimizer.params.bias_correction: false")
+        options.pop("fp32_optimizer_states", None)  # it became the engine's optimizer_state
+    known = {key.lower(): kind for key, kind in vars(torch.optim).items() if isinstance(kind, type)}
+    known |= {"lamb": Lamb, "muon": partial(_muon_with_adam, model)}
     return _construct("optimizer", choice, known.get(name), parameters, options)
+
+
+def _muon_with_adam(
+    model: nn.Module,
+    parameters: Iterable[Any],
+    lr: float | None = None,
+    muon_lr: float | None = None,
+    adam_lr: float | None = None,
+    momentum: float = 0.95,
+    betas: tuple[float, float] = (0.9, 0.95),
+    eps: float = 1e-10,
+    weight_decay: float = 0.0,
+    ns_method: str = "gram",  # both of DeepSpeed's methods compute one polynomial
+    torch_adam: bool = False,
+) -> Optimizer:
+    """Divides each group between Muon and AdamW by DeepSpeed's rule, and gives them its defaults."""
+    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    matrices = {p: name for name, p in named if p.dim() > 1 and not re.search("embed|lm_head", name.lower())}
+    if convolutions := [name for p, name in matrices.items() if p.dim() > 3]:
+        raise ValueError(f"Phalanx's Muon does not update the filters of convolutions, such as {convolutions[0]}")
+
+    def rate(own: float | None, default: float) -> float:
+        return next(value for value in (own, lr, default) if value is not None)
+
+    halves: dict[bool, dict[str, Any]] = {
+        True: {"lr": rate(muon_lr, 0.02), "momentum": momentum, "adjust_lr_fn": "original"},
+        False: {"lr": rate(adam_lr, 3e-4), "betas": betas, "eps": eps},
+    }
+    given = list(parameters)
+    groups = [
+        {"weight_decay": weight_decay, **defaults, **group, "params": half, "use_muon": is_muon}
+        for group in (given if given and isinstance(given[0], dict) else [{"params": given}])
+        for is_muon, defaults in halves.items()
+        if (half := [p for p in group["params"] if p.requires_grad and (p in matrices) == is_muon])
+    ]
+    return MuonWithAdamW(groups, halves[True]["lr"])
 
 
 def make_scheduler(choice: TypeAndParams, optimizer: Optimizer) -> Any:

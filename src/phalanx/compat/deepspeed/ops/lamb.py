@@ -1,0 +1,5 @@
+"""DeepSpeed's LAMB."""
+
+from phalanx.optim.lamb import Lamb as FusedLamb
+
+__all__ = ["FusedLamb"]

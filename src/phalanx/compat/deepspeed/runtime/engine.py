@@ -1,0 +1,5 @@
+"""`deepspeed.runtime.engine`."""
+
+from phalanx.compat.deepspeed.engine import DeepSpeedEngine
+
+__all__ = ["DeepSpeedEngine"]
