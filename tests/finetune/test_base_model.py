@@ -104,7 +104,8 @@ def test_an_adapter_names_its_revision_and_a_job_can_go_on_from_an_earlier_one(t
     rewrite(base, {"model.norm.weight": torch.zeros(16)})
     publish(cache, "b" * 40, base)
     err = again(first=[offline], code=2).err
-    assert ("the weights of tiny/chat have changed" in err, f"--revision {'a' * 40}" in err) == (True, True)
+    assert ("the weights of tiny/chat have changed" in err, f"model_revision={'a' * 40}" in err) == (True, True)
+    again(f"model_revision={'a' * 40}", first=[offline, partial(before_call, "train_step", 1, signal.SIGTERM)], code=75)
     again(f"model={first}", first=[offline])
     assert results(tmp_path / "out") == results(tmp_path / "unbroken")
 
