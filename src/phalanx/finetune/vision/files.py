@@ -10,6 +10,7 @@ import warnings
 import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
+from unicodedata import normalize
 from urllib.parse import unquote
 
 import numpy as np
@@ -94,7 +95,8 @@ class ImageFiles:
     def _read(self, path: str, folder: str) -> bytes:
         beside = [os.path.normpath(os.path.join(self._root, folder))] if folder else []
         folders = [self._image_folder] if self._image_folder else list(dict.fromkeys([*beside, os.getcwd()]))
-        spellings = (os.path.expanduser(path), path.replace("\\", "/")) if "\0" not in path else ()
+        # Windows writes backslashes, and macOS composes accents in its own way.
+        spellings = [os.path.expanduser(path), *(normalize(form, path.replace("\\", "/")) for form in ("NFC", "NFD"))]
         found = next(filter(os.path.exists, (os.path.join(f, each) for f in folders for each in spellings)), None)
         if found is None:
             shown = path if len(path) < 300 else brief(path)

@@ -29,6 +29,7 @@ from phalanx.record import recorder
 # These keys of the cells pass values from one step to the next. No column is named so.
 _REFERENCES, _FOLDER, _ATTACHMENT = " references", " folder", " attachment"
 _WITHOUT_PROMPTS = ("text", "input_ids")
+_IMAGE_COLUMN = re.compile(r"(image|img|photo|picture)s?([_ ]?(path|file|filename|url|bytes)s?)?|file_?name|jpg|png")
 _IMAGE_CHARACTERS = 1 << 14
 _NO_IMAGE = f"kept with {PLACEHOLDER} as text, for having no image"
 
@@ -91,6 +92,11 @@ class ImageReader(ExampleReader):
         if example.attachment:
             length = int(np.flatnonzero(example.trained[:length])[-1]) + 1
         return super().cut(example, length)
+
+    def remarks(self, more: str) -> list[str]:
+        names = sorted(filter(_IMAGE_COLUMN.fullmatch, self._columns.unused()))
+        advice = "warning: the column '{0}' is not read; if it holds the samples' images, set data.columns.images={0}"
+        return [*super().remarks(more), *map(advice.format, () if self.format in _WITHOUT_PROMPTS else names)]
 
     def cache_key(self) -> Any:
         paths = [self._processor.folder / name for name in (*FILES, "config.json")]
