@@ -45,9 +45,6 @@ class AdapterExport:
         self._light = light = shadow_copy(model, value)
         self._values = values = light.state_dict(keep_vars=True)
         self._renamed = origin.module_names(bare) if origin else {}
-        holders = [name for name, module in model.named_modules() if is_hugging_face(module, "ParamWrapper")]
-        holders = [name.removeprefix(_PREFIX) for name in holders]
-        self._parameter_holders = {*holders, *map(self._in_origin, holders)}
         originals = {values[name]: entry for name, entry in entries.items()}
         wrapped = is_hugging_face(model, "PeftModel")
         prefix = "" if wrapped else _PREFIX
@@ -78,7 +75,7 @@ class AdapterExport:
         else:
             raise UsageError(f"the model has {len(active)} active adapters, and a folder holds one; use set_adapter()")
         for file, tensors in self.files.items() if self._renamed else ():
-            _name_targets_in_full((folder / file).with_name("adapter_config.json"), tensors, self._parameter_holders)
+            self._name_targets_in_full((folder / file).with_name("adapter_config.json"), tensors)
 
     def _pick(self, name: str) -> dict[str, Tensor]:
         from peft import get_peft_model_state_dict
@@ -89,6 +86,27 @@ class AdapterExport:
         picked: dict[str, Tensor] = get_peft_model_state_dict(self._light, self._values, name)
         config.base_model_name_or_path = base_name
         return picked
+
+    def _name_targets_in_full(self, path: Path, keys: Collection[str]) -> None:
+        """Names the targets for both classes.
+
+        A full name matches in only one, and a short one may match the vision tower.
+        """
+        settings = json.loads(path.read_bytes())
+        if settings["peft_type"] == "LORA":
+            layers = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in keys if ".lora_" in key}
+            settings["target_modules"] = sorted(
+                layers - self._names_of("ParamWrapper")
+            )  # `target_parameters` has those
+        if settings.get("modules_to_save"):
+            settings["modules_to_save"] = sorted(self._names_of("ModulesToSaveWrapper"))
+        path.write_text(json.dumps(settings, indent=2, sort_keys=True))
+
+    def _names_of(self, wrapper: str) -> set[str]:
+        """Returns the names, in both classes, of the modules that are inside this kind of peft's wrappers."""
+        modules = self._light.named_modules()
+        names = [name.removeprefix(_PREFIX) for name, module in modules if is_hugging_face(module, wrapper)]
+        return {*names, *map(self._in_origin, names)}
 
     def _in_origin(self, name: str) -> str:
         """Returns a tensor's name in the composite model, since peft does not translate between the two."""
@@ -102,18 +120,6 @@ def _active_adapters(model: nn.Module) -> list[str]:
     """Asks the layers, since transformers' own method knows only the adapters that it added itself."""
     layer: Any = next(module for module in model.modules() if is_hugging_face(module, "BaseTunerLayer"))
     return list(layer.active_adapters)
-
-
-def _name_targets_in_full(path: Path, keys: Collection[str], parameter_holders: set[str]) -> None:
-    """Names the targets for both classes.
-
-    A full name matches in only one, and a short one may match the vision tower.
-    """
-    settings = json.loads(path.read_bytes())
-    if settings["peft_type"] == "LORA":
-        layers = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in keys if ".lora_" in key}
-        layers -= parameter_holders  # `target_parameters` finds those
-        path.write_text(json.dumps(settings | {"target_modules": sorted(layers)}, indent=2, sort_keys=True))
 
 
 def _running_statistics(model: nn.Module) -> list[Tensor]:

@@ -51,24 +51,14 @@ class AdapterFiles:
 
     def resolve(self, lora: LoraConfig) -> LoraConfig:
         """Returns the job's section with the adapter's rank and alpha, and refuses keys that ask for another shape."""
-        own = {
-            "rank": self.settings["r"],
-            "alpha": self.settings["lora_alpha"],
-            "targets": self.settings.get("target_modules"),
-            "target_parameters": self.settings.get("target_parameters") or [],
-            "modules_to_save": self.settings.get("modules_to_save") or [],
-        }
-        for key, value in own.items():
-            given = getattr(lora, key)
-            is_same = (
-                set(given) == set(value) if isinstance(given, list) and isinstance(value, list) else given == value
-            )
-            if not is_same and given != getattr(LoraConfig(), key):
+        own = {"rank": self.settings["r"], "alpha": float(self.settings["lora_alpha"])}
+        for key in ("rank", "alpha", "targets", "target_parameters", "modules_to_save"):
+            if (given := getattr(lora, key)) != getattr(LoraConfig(), key) and not self._has(own.get(key), given):
                 raise ConfigError(
                     f"lora.{key}: {given} is not what the adapter {self.name} was made with, and training goes on "
                     "with its own shape; remove the key, or merge the adapter and start a new one"
                 )
-        return lora.model_copy(update={"rank": own["rank"], "alpha": float(own["alpha"])})
+        return lora.model_copy(update=own)
 
     def config_for(self, model: Any) -> Any:
         """Returns peft's config for training, with the names that the layers have in the class of `model`."""
@@ -84,6 +74,8 @@ class AdapterFiles:
             config.target_modules = {
                 name for name in renamed if isinstance(modules.get(name), nn.Linear | nn.Embedding)
             }
+        if config.modules_to_save:
+            config.modules_to_save = list(dict.fromkeys(_own_name(name, modules) for name in config.modules_to_save))
         if isinstance(tokens := config.trainable_token_indices, list):
             embedding = next(name for name, module in modules.items() if module is model.get_input_embeddings())
             config.trainable_token_indices = {embedding: tokens}
@@ -129,6 +121,14 @@ class AdapterFiles:
                         f"lora.adapter: {self.name} also changes {key.removeprefix(_PREFIX)} of {base.name}, which "
                         "stays frozen; merge the adapter with peft, and start a new one on that model"
                     )
+
+    def _has(self, own: float | None, given: Any) -> bool:
+        """Whether a job's value is true of the adapter. peft respells names, so the job that made it must pass."""
+        if not isinstance(given, list):
+            return bool(given == own)
+        names = [f".{key}." for key in (*self._tensors(), *(self.settings.get("target_parameters") or ()))]
+        names += [name.replace("gate_up_proj", half) for name in names for half in ("gate_proj", "up_proj")]
+        return all(any(f".{wanted}." in name for name in names) for wanted in given)
 
     def _tensors(self) -> dict[str, LazyTensor]:
         found = next(path for name in _WEIGHT_FILES if (path := self.folder / name).is_file())

@@ -143,7 +143,7 @@ def _is_one_matmul(layer: nn.Linear) -> bool:
 def _modules_to_save(model: nn.Module, lora: LoraConfig) -> list[str]:
     names = [name for name, module in model.named_modules() if next(module.parameters(), None) is not None]
     for wanted in lora.modules_to_save:
-        if not any(name.endswith(wanted) for name in names):  # as peft matches them: `norm` takes every norm
+        if not any(_is_named(name, [wanted]) for name in names):
             known = sorted({last for name in names if (last := name.rpartition(".")[2]) and not last.isdigit()})
             raise ConfigError(
                 f"lora.modules_to_save: there is no module '{wanted}'; "
@@ -159,7 +159,7 @@ def _saves_a_tied_layer(model: Any, modules_to_save: Sequence[str]) -> bool:
     tables = embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head is not getattr(model, "lm_head", False) or embedding.weight is not head.weight or head.bias is not None:
         return False
-    return any(name.endswith(tuple(modules_to_save)) for name, module in model.named_modules() if module in tables)
+    return any(_is_named(name, modules_to_save) for name, module in model.named_modules() if module in tables)
 
 
 def _is_named(name: str, endings: Sequence[str]) -> bool:
@@ -167,7 +167,7 @@ def _is_named(name: str, endings: Sequence[str]) -> bool:
 
 
 def _is_inside(name: str, modules: Sequence[str]) -> bool:
-    return any(f"{module}." in name for module in modules)
+    return any(f".{module}." in f".{name}" for module in modules)
 
 
 def _is_frozen(module: nn.Module) -> bool:
