@@ -64,6 +64,7 @@ class TensorConfig(Section):
     size: PositiveInt = 1
     plan: Literal["auto"] | dict[str, str] = "auto"
     sequence_parallel: bool = False
+    split_vocabulary: bool = True
 
     @field_validator("plan")
     @classmethod

@@ -13,8 +13,8 @@ class Counterpart(NamedTuple):
 _NO_KEY = """
 do_train do_eval do_predict tf32 strict debug local_rank token run_name project trackio_* wandb_* mlflow_* comet_*
 swanlab_* plot_loss disable_tqdm log_level* log_on_each_node skip_memory_metrics include_* push_to_hub* hub_*
-save_only_model save_safetensors save_first_step save_on_each_node load_best_model_at_end metric_for_best_model
-greater_is_better early_stopping_* eval_delay eval_on_start eval_table_size eval_max_new_tokens eval_*_packing
+save_only_model save_safetensors save_first_step save_on_each_node
+early_stopping_* eval_delay eval_on_start eval_*_packing
 eval_packing eval_batch_size per_device_eval_batch_size eval_accumulation_steps eval_do_concat_batches *_full_eval
 eval_use_gather_object batch_eval_metrics prediction_loss_only predict_with_generate label_* *gradient_checkpointing_*
 activation_checkpointing_kwargs torch_compile_* torch_empty_cache_steps auto_find_batch_size optim_* neftune_* use_cache
@@ -22,8 +22,8 @@ average_tokens_across_devices full_determinism ignore_data_skip restore_callback
 enable_jit_checkpoint accelerator_config parallelism_config dataloader_* remove_unused_columns group_by_length
 length_column_name train_sampling_strategy pad_to_* padding_free packing_strategy streaming overwrite_cache cache_dir
 dataset_kwargs preprocessing_* model_type tokenizer_*
-model_revision model_init_kwargs is_*_derived_model low_cpu_mem_usage rope_scaling plugins special_tokens tokens
-pad_token eos_token eot_tokens resize_vocab lora_fan_in_fan_out lora_task_type lora_bias use_rslora use_dora peft_use_*
+model_init_kwargs is_*_derived_model low_cpu_mem_usage rope_scaling plugins
+pad_token eos_token eot_tokens lora_fan_in_fan_out lora_task_type lora_bias use_rslora use_dora peft_use_*
 loraplus_* freeze_* unfrozen_parameters *modules_to_save additional_target
 """
 # Keys or patterns, separated by spaces. The first entry that matches counts.
@@ -68,7 +68,8 @@ _COUNTERPARTS = {
     "optim optimizer_type": Counterpart("optimizer.name", "adamw, adam or sgd"),
     "learning_rate": Counterpart("optimizer.lr"),
     "weight_decay": Counterpart(
-        "optimizer.weight_decay", "it also decays biases and norms, and AdamW's default is 0.01"
+        "optimizer.weight_decay",
+        "AdamW's default is 0.01, and optimizer.decay_norms_and_biases: false spares what Trainer does",
     ),
     "adam_beta1 adam_beta2": Counterpart("optimizer.betas", "a list of both"),
     "adam_epsilon": Counterpart("optimizer.eps"),
@@ -90,6 +91,12 @@ _COUNTERPARTS = {
     "eval_steps eval_strategy evaluation_strategy evals_per_epoch": Counterpart(
         "eval.every", "a number of steps; the default is once an epoch"
     ),
+    "load_best_model_at_end metric_for_best_model greater_is_better": Counterpart(
+        "export.step", "write best, which goes by the validation loss"
+    ),
+    "eval_table_size": Counterpart("eval.prompts"),
+    "eval_max_new_tokens": Counterpart("eval.max_new_tokens"),
+    "tokens add_tokens add_special_tokens new_special_tokens resize_vocab": Counterpart("special_tokens", "a list"),
     "report_to use_wandb use_tensorboard": Counterpart("log.to", "a list, as in [tensorboard, wandb]"),
     "loss_watchdog_*": Counterpart("guard.action", "the guard is always on, and needs no threshold"),
     "bf16 fp16 bfloat16 float16 pure_bf16 dtype torch_dtype": Counterpart(
@@ -118,7 +125,7 @@ _COUNTERPARTS = {
     "attn_implementation attention flash_attn flash_attn_* *_attention": Counterpart(
         note="the engine chooses the attention kernel"
     ),
-    "load_in_4bit load_in_8bit quantization_* bnb_* gptq": Counterpart(note="weights cannot be quantized"),
+    "load_in_4bit load_in_8bit quantization_* bnb_* gptq": Counterpart("engine.quantize", "write nf4, for QLoRA"),
     "adapter_name_or_path lora_model_dir": Counterpart(note="merge that adapter into its base model first"),
     "trust_remote_code": Counterpart(note="a model's own code is never run"),
     _NO_KEY: Counterpart(),

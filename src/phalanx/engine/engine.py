@@ -28,7 +28,7 @@ from phalanx.engine.assembly import (
 from phalanx.engine.batch_norm import BatchNorms
 from phalanx.engine.checkpointing import Checkpointer
 from phalanx.engine.executor import Executor
-from phalanx.engine.initialization import initialize_weights
+from phalanx.engine.initialization import Weights, initialize_weights
 from phalanx.engine.model_state import ModelState
 from phalanx.engine.optimizer_step import OptimizerStep
 from phalanx.engine.parts import Parts
@@ -82,7 +82,7 @@ class Engine:
         *,
         loss_fn: Callable[[Any, Any], Any] | None = None,
         scheduler: Any = None,
-        weights: str | PathLike[str] | None = None,
+        weights: str | PathLike[str] | Weights | None = None,
         init: Callable[[nn.Module], object] | None = None,
     ) -> None:
         self.model, self.config = model, (config := as_config(config))
@@ -95,7 +95,8 @@ class Engine:
 
             # Shards
             self._tensor = tensor = TensorParallelModel(plan.tensor, mesh)
-            files = None if weights is None else open_weights(model, weights, mesh)
+            source = None if isinstance(weights, Weights) else weights
+            files: Any = weights if source is None else open_weights(model, source, mesh)
             zero, stores = shard(plan, mesh, collectives, norms, tensor, undo, files=files, four_bit=four_bit)
             initialize_weights(zero, mesh, files, init)
 
@@ -122,7 +123,7 @@ class Engine:
             mesh.sync.add_flag("failed save", saver.has_failed)
             mesh.sync.add_flag("drew", lambda: executor.has_drawn)
             checkpointer = Checkpointer(
-                mesh, collectives, zero, stores, plan.optimizers, executor, loaders, saver, pipeline, weights
+                mesh, collectives, zero, stores, plan.optimizers, executor, loaders, saver, pipeline, source
             )
             if files and plan.trains:
                 checkpointer.base.remember(files.holds)
@@ -201,7 +202,9 @@ class Engine:
         if pipeline_runtime := self._open_parts().pipeline_runtime:
             pipeline_runtime.refuses_buffer_writes = splits_unasked and not self.config.per_rank_buffers
         cut = partial(self._split, split_step, inputs, target, micro_batches)
-        return self._stepped(self._executor(training=True).train(cut))
+        result = self._stepped(self._executor(training=True).train(cut))
+        self._norms.warn_if_split(self._open_parts().optimizer_step.most_micro_batches)
+        return result
 
     @_watched
     def eval_step(
@@ -235,7 +238,9 @@ class Engine:
     @_watched
     def step(self) -> StepResult:
         """Applies the gradients of the `backward` calls since the last step, and discards them."""
-        return self._stepped(self._executor(training=True, manual=True).step())
+        result = self._stepped(self._executor(training=True, manual=True).step())
+        self._norms.warn_if_split(1)  # one process would run the script's own forward passes apart too
+        return result
 
     @_watched
     def zero_grad(self) -> None:
@@ -358,7 +363,6 @@ class Engine:
         if result.skipped:
             self._statistics.mend()
         self._statistics.keep()
-        self._norms.warn_if_split(self._open_parts().optimizer_step.most_micro_batches)
         if self._mesh.sync.is_raised("failed save"):
             self._open_parts().saver.finish()
         return result

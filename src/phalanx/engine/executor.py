@@ -339,6 +339,7 @@ class Executor:
 
     def _discard_gradients(self) -> None:
         self._zero.reducer.clear()
+        self._zero.hooks.nonlinear = None
         # A manual loop may follow.
         self._zero.reducer.sums_in_fp32 = self._config.sums_in_fp32(self._mesh.data_size, accumulating=True)
         self._manual, self._unfinished = self._new_step("engine.step()", manual=True), False

@@ -18,6 +18,7 @@ from phalanx.integrations.loader import Share
 from phalanx.integrations.ranks import DataLayout, LoopRanks
 from phalanx.model.batch import tensors_of
 from phalanx.model.losses import Addend, Addends, Kind, LossTrace, guess
+from phalanx.model.losses.interpretation import Interpretation, call_site, first_problem
 from phalanx.model.objective import router_losses
 
 _REFUSAL = (
@@ -126,6 +127,10 @@ class SharedLoss(LossTrace):
             return tuple(each for each in divisors if not isinstance(each, Constant) and each != count)
 
         self.declare(loss, [replace(addend, divisors=counting(addend.divisors)) for addend in self.addends(loss)])
-        interpretation = guess(loss, self, self._share.own)
+        interpretation, addends = guess(loss, self, self._share.own), self.addends(loss)
+        sites = [call_site(addend) for addend in addends if addend.problem]
+        is_loop = len(set(sites)) < len(sites)  # over the samples, each with a loss of its own
+        if self._share.own > 1 and not is_loop and (problem := first_problem(addends)):
+            interpretation = Interpretation(refusal=problem)
         is_whole = self._allows_coupling or self._share.own == self._share.total
         return interpretation.apply(loss, self, self._share.own), None if is_whole else interpretation.refusal

@@ -7,7 +7,10 @@ engine is served, also by a rank that has no samples or has reached the end of t
 import atexit
 import pickle
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ from torch import Tensor
 from phalanx.config import Config
 from phalanx.distributed import Monitor, connect, join_world, serialization, shutdown
 from phalanx.distributed.grid import AXES, BATCH, RankGrid
+from phalanx.distributed.script_barriers import precede_script_barriers
 from phalanx.distributed.synchronizer import Synchronizer
 from phalanx.errors import ConfigError, UsageError, warn
 from phalanx.record import exits, recorder
@@ -72,13 +76,29 @@ class LoopRanks:
         )
         shutdown.close_before_exit_waits(self.group)
         self.sync = Synchronizer(self.group, [])
-        self.open_engines = 0
+        self._serving: ExitStack | None = None
         atexit.register(self._serve_until_all_exit)
+
+    def move_records(self, run_dir: Path) -> None:
+        """Moves the record there, unless somebody has chosen its place."""
+        self._monitor.move(run_dir)
 
     def warn(self, message: str) -> None:
         """Warns once for the job, of something that all ranks know."""
         if self.is_main:
             warn(message)
+
+    def serve_in_barriers(self) -> None:
+        """From now on, a rank also serves the engines in the script's own barriers and at the script's end."""
+        if self.size > 1 and not self._serving:
+            self._serving = ExitStack()
+            barrier = partial(self.wait_for_all, "dist.barrier()")
+            precede_script_barriers(barrier, self._serve_until_all_exit, self._serving)
+
+    def wait_for_all(self, call: str) -> None:
+        """A barrier, before which other ranks may still generate on their own."""
+        while self.sync.follow(call, ["model.generate()"])[0] != call:
+            pass
 
     def all_gather(self, value: Any, call: str) -> list[Any]:
         """Returns each rank's value, with its tensors on the CPU. A rank in `stand_by` has None."""
@@ -116,10 +136,11 @@ class LoopRanks:
 
     def _serve_until_all_exit(self) -> None:
         """Scripts often end with work that rank 0 does alone, and that may need the others' shards."""
-        if self.open_engines and self.size > 1 and not exits.is_failing():
-            with recorder.busy():
-                while self.sync.follow(end := "the end of the script", ["model.generate()"])[0] != end:
-                    pass
+        serving, self._serving = self._serving, None
+        if serving:
+            with serving, recorder.busy():
+                if not exits.is_failing():
+                    self.wait_for_all("the end of the script")
 
 
 _made: list[LoopRanks] = []

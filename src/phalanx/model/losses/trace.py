@@ -34,7 +34,7 @@ _POOLED = 16  # sums over the samples, such as one for each class
 _RATIOS = 32  # such sums, divided by others
 
 _UNCHANGED = "float double half bfloat16 long int to type type_as cpu cuda clone contiguous view reshape squeeze"
-_UNCHANGED += " unsqueeze flatten nan_to_num sum mean __getitem__"
+_UNCHANGED += " unsqueeze flatten nan_to_num as_tensor sum mean __getitem__"
 _OPERATIONS = {
     **dict.fromkeys(["add", "radd", "iadd"], "add"),
     **dict.fromkeys(["sub", "subtract", "isub"], "sub"),

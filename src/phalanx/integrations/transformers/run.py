@@ -1,0 +1,135 @@
+"""What a trainer has on the engine: its models, the batch under way, and the loss that is being traced."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from weakref import proxy
+
+import torch
+from accelerate.utils import convert_to_fp32
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from phalanx.config import Config
+from phalanx.errors import ConfigError, UsageError
+from phalanx.integrations.loader import Share, SharedLoader
+from phalanx.integrations.loss_shares import SharedLoss
+from phalanx.integrations.ranks import DataLayout, LoopRanks
+from phalanx.integrations.transformers.hosted_model import HostedModel
+from phalanx.integrations.transformers.loaders import PreparedLoader, as_accelerate_prepares
+from phalanx.integrations.transformers.settings import TrainerSettings
+from phalanx.model.huggingface import base_of, is_hugging_face
+
+
+class TrainerRun:
+    def __init__(self, trainer: Any, settings: TrainerSettings, ranks: LoopRanks, *, has_own_loss: bool) -> None:
+        """It holds the trainer weakly, since the models' engines outlive it."""
+        self.trainer, self.settings, self.ranks = proxy(trainer), settings, ranks
+        self.layout, self.has_own_loss = DataLayout.of(settings.given, ranks), has_own_loss
+        self.batches_per_step = self.layout.size  # of the per-device size, in a global micro-batch of training
+        self.share: Share | None = None  # of the batch under way
+        self.training_shares: deque[Share] = deque()  # Trainer fetches a step's batches before it runs the first
+        self.trace: SharedLoss | None = None
+        self.is_in_loss = False
+        self.backpropagated: list[Tensor] | None = None  # inside a training step: this rank's shares of the loss
+        self.evaluation_loss: Tensor | None = None  # of a whole batch, until the loop has gathered it
+        self.grad_norm = torch.tensor(torch.nan)
+        self._new_host = partial(HostedModel, ranks=ranks, around_forward=self._around_forward)
+        self._policy: HostedModel | None = None
+
+    @property
+    def policy(self) -> HostedModel:
+        """Holds `trainer.model`, which `model_init` replaces for each run."""
+        if self._policy is None or self._policy.model is not self.trainer.model:
+            if self._policy:
+                self._policy.close()
+            self._policy = self._new_host(self.trainer.model, owner=self.trainer.accelerator)
+        return self._policy
+
+    def config_for(self, model: nn.Module) -> Config:
+        return self.settings.engine_config(self.trainer.args, model, reads_head=self.has_own_loss)
+
+    def host_frozen(self, model: nn.Module) -> None:
+        """Puts a reference, reward or teacher model on an engine of its own."""
+        config = self.config_for(model).model_copy(update={"activation_checkpointing": False})
+        if config.pipeline.size > 1:
+            raise ConfigError("pipeline.size: a trainer with a second model cannot use a pipeline; use zero.stage 3")
+        self._new_host(model, owner=self.trainer.accelerator).open(config)
+
+    # Data
+
+    def prepare_loader(self, source: DataLoader[Any], settings: Any, *, trains: bool = False) -> PreparedLoader:
+        batches = self.batches_per_step if trains else self.layout.size
+        source = as_accelerate_prepares(source, settings, self.layout.rank)
+        shared = SharedLoader(source, self.ranks, self.layout, batches=1 if settings.split_batches else batches)
+        loader = PreparedLoader(shared, self.trainer.args.device, self._queue if trains else self._begin_batch)
+        if not trains:
+            loader.around_epoch = self._able_to_run_forward
+        return loader
+
+    def _queue(self, share: Share | None) -> None:
+        if share and self.policy.is_training:
+            self.training_shares.append(share)
+
+    def _begin_batch(self, share: Share | None) -> None:
+        self.share = share
+
+    @contextmanager
+    def _able_to_run_forward(self) -> Iterator[None]:
+        """Before any training, the model is on an engine only for one loop over the data."""
+        policy = self.policy
+        if policy.engine is None:
+            policy.open(self.config_for(policy.model))
+        yield
+        if policy.optimizer is None:
+            policy.close()
+
+    # The loss
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        if self.layout.size == 1 or self.share is None:
+            yield
+            return
+        allows_coupling = not self.settings.given.sync_batch_norm
+        self.trace = SharedLoss(self.share, self.ranks, self.layout, allows_coupling=allows_coupling)
+        try:
+            with self.trace:
+                yield
+        finally:
+            self.trace = None
+
+    def backward(self, loss: Tensor) -> None:
+        if self.backpropagated is None or self.policy.engine is None:
+            raise UsageError("accelerator.backward() was called outside the trainer's training_step")
+        share = self.trace.share_of(loss) if self.trace else loss
+        with self.trace.paused() if self.trace else nullcontext():
+            scaled = share * self.layout.size  # the engine and Trainer's logs both average over the ranks
+            self.policy.engine.backward(scaled)
+            self.backpropagated.append(scaled.detach())
+
+    def take_evaluation_losses(self, repeated: Any) -> Tensor | None:
+        """Recognizes the loop's copies of a batch's loss, and returns as many as one process would have made."""
+        loss, size = self.evaluation_loss, self.trainer.args.eval_batch_size
+        if loss is None or not (isinstance(repeated, Tensor) and repeated.shape == (size,)):
+            return None
+        self.evaluation_loss = None
+        is_loss = repeated.dtype == loss.dtype and repeated.isclose(loss, rtol=0, atol=0, equal_nan=True).all()
+        batches = 1 if self.trainer.accelerator.split_batches else self.layout.size
+        return repeated.repeat(batches) if is_loss else None
+
+    def _around_forward(self, host: HostedModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        trace = None if self.trace is None or self.trace.is_paused else self.trace
+        scope: Any = nullcontext()
+        if trace and is_hugging_face(base_of(host.model), "GenerationMixin"):
+            scope = trace.paused() if kwargs.get("labels") is None else trace.in_language_model()
+        with scope:
+            output = forward(*args, **kwargs)
+        assert host.engine
+        if host.engine.precision != "fp32":  # as accelerate's mixed precision does
+            output = convert_to_fp32(output)
+        if trace:
+            trace.note_output(output, kwargs)
+        return output

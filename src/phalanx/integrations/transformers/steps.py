@@ -1,0 +1,103 @@
+"""Surrounds a trainer's own `training_step` and `prediction_step`, so that the ranks' results add up to one process's.
+
+A rank whose share of a short batch is empty runs neither. It stands by, and serves the others' collectives.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from phalanx.errors import UsageError
+from phalanx.integrations.loss_shares import Constant
+from phalanx.integrations.transformers.run import TrainerRun
+from phalanx.model.batch import map_leaves, tensors_of
+
+Method = Callable[..., Any]
+Prediction = tuple[Tensor | None, Any, Any]  # the loss, the logits and the labels
+_TRAINED, _PREDICTED = "the end of training_step()", "the end of prediction_step()"
+
+
+def training_step(run: TrainerRun, step: Method, model: nn.Module, inputs: Any, *others: Any, **options: Any) -> Tensor:
+    trainer, engine, share = run.trainer, run.policy.engine, run.share
+    assert engine and share
+    if not share.own:
+        model.train()
+        engine.backward(nothing := torch.zeros((), device=engine.device))
+        run.ranks.stand_by(_TRAINED)
+        return nothing
+    trainer.current_gradient_accumulation_steps = Constant(trainer.current_gradient_accumulation_steps)
+    run.backpropagated = shares = []
+    try:
+        with run.tracing():
+            if run.trace:
+                run.trace.global_count = next(iter(others), options.get("num_items_in_batch"))
+                run.trace.mark_as_samples(tensors_of(inputs))
+            loss = step(model, inputs, *others, **options)
+    finally:
+        run.backpropagated = None
+    if not shares:
+        raise UsageError("training_step() must call self.accelerator.backward(loss), as the engine holds the gradients")
+    if not all(share.sizes):
+        run.ranks.sync.synchronize(_TRAINED)
+    return loss if run.layout.size == 1 else torch.stack(shares).sum()
+
+
+def prediction_step(run: TrainerRun, step: Method, model: nn.Module, inputs: Any, *others: Any, **options: Any) -> Any:
+    """Returns the whole batch's loss, with this rank's logits and labels."""
+    if run.layout.size == 1 or run.share is None:
+        prediction = step(model, inputs, *others, **options)
+        run.evaluation_loss = prediction[0]
+        return prediction
+    if not run.share.own:
+        return finish_prediction(run, None)
+    with run.tracing():
+        assert run.trace
+        run.trace.mark_as_samples(tensors_of(inputs))
+        loss, logits, labels = step(model, inputs, *others, **options)
+        loss = None if loss is None else run.trace.share_of(loss if loss.numel() == 1 else loss.mean())
+    return finish_prediction(run, (loss, logits, labels))
+
+
+def finish_prediction(run: TrainerRun, own: Prediction | None) -> Prediction:
+    """Adds up the ranks' shares of the loss. A rank without samples gets blanks, which its gathers leave out."""
+    assert run.share
+    device = run.trainer.args.device
+    if own is None:
+        shares = run.ranks.stand_by(_PREDICTED)
+    else:
+        shares = run.ranks.sync.synchronize(_PREDICTED, None if own[0] is None else float(own[0]))
+    outputs = own[1:] if own else None
+    if not all(run.share.sizes):
+        blanks = run.ranks.broadcast(map_leaves(_blank, outputs), "the form of a prediction")
+        outputs = outputs or map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, blanks)
+    assert outputs
+    losses = run.layout.of_shares(shares)
+    run.evaluation_loss = torch.tensor(sum(losses), device=device) if losses else None
+    return run.evaluation_loss, *outputs
+
+
+def prepare_inputs(run: TrainerRun, prepare: Method, *args: Any, **kwargs: Any) -> Any:
+    """Keeps the trace out of what a trainer does to a batch before its loss, such as generating completions."""
+    if run.trace is None:
+        return prepare(*args, **kwargs)
+    with run.trace.paused():
+        inputs = prepare(*args, **kwargs)
+        run.trace.mark_as_samples(tensors_of(dict(inputs) if isinstance(inputs, Mapping) else inputs))
+    return inputs
+
+
+def compute_loss(run: TrainerRun, compute: Method, *args: Any, **kwargs: Any) -> Any:
+    was_in_loss, run.is_in_loss = run.is_in_loss, True
+    try:
+        return compute(*args, **kwargs)
+    finally:
+        run.is_in_loss = was_in_loss
+
+
+def _blank(leaf: Any) -> Any:
+    """Returns zeros for one sample."""
+    if not isinstance(leaf, Tensor):
+        return None
+    return torch.zeros((1, *leaf.shape[1:]) if leaf.dim() else (), dtype=leaf.dtype)
