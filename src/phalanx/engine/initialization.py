@@ -8,7 +8,7 @@ weights that `model.apply(init)` gives in one process.
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ from phalanx.runtime.torch_private import DisableTorchFunctionSubclass, swap_ten
 _UNSET = 0xFF  # in every byte, it is NaN in every floating type
 
 
+@runtime_checkable
 class Weights(Protocol):
     """Values in files, for the model's own parameters and buffers."""
 
