@@ -24,7 +24,7 @@ def plan_codecs(
     """
     codecs = {parameter: codec for parameter, codec in stored.items() if not parameter.requires_grad}
     if quantize == "nf4":
-        for parameter, is_transposed in _matrices(model):
+        for parameter, is_transposed in quantizable_matrices(model):
             if not parameter.requires_grad and (parameter not in codecs or codecs[parameter].kind == "fp8"):
                 shape = tuple(parameter.shape)
                 codecs[parameter] = BlockCodec("nf4", shape, _NF4_BLOCK, nested=True, transposed=is_transposed)
@@ -38,7 +38,7 @@ def plan_codecs(
     return {parameter: codecs[parameter] for parameter in model.parameters() if parameter in codecs}
 
 
-def _matrices(model: nn.Module) -> Iterator[tuple[nn.Parameter, bool]]:
+def quantizable_matrices(model: nn.Module) -> Iterator[tuple[nn.Parameter, bool]]:
     """Yields each weight that NF4 suits, and whether it is stored as [inputs, outputs]."""
     modules = {module: name for name, module in _base_modules(base_of(model), "")}
     holders = Counter(parameter for module in modules for parameter in module.parameters(recurse=False))
