@@ -143,14 +143,14 @@ class QuantizedWeights:
         self._note(parameter, packed)
         return packed
 
-    def give_back(self, holders: Holders) -> dict[nn.Parameter, Tensor]:
+    def give_back(self, holders: Holders, *, widens_all: bool) -> dict[nn.Parameter, Tensor]:
         """Returns each weight's original, or else its widened values, and packs the `lent` ones again. Collective.
 
-        A weight that came on the meta device gets nothing, since the widened model may not fit.
+        Without `widens_all`, a weight that came on the meta device gets nothing, since the widened model may not fit.
         """
         mesh, registry, values = self._mesh, self._registry, {}
         for parameter, codec in self._codecs.items():
-            if parameter in registry.came_on_meta:
+            if parameter in registry.came_on_meta and not widens_all:
                 continue
             packed = codec.blank(HOST) if mesh.idle else self.gather(parameter, holders[parameter][0])
             if parameter in self.lent:

@@ -286,7 +286,7 @@ class ShardedModel:
         self._mesh.host.broadcast(whole, 0, what="broadcast of weights to idle ranks").wait()
         return whole
 
-    def close(self, *, gather: bool) -> None:
+    def close(self, *, gather: bool, widens_all: bool = False) -> None:
         """Gives the parameters back. With `gather`, which is collective, they get the whole master weights."""
         values = None
         try:
@@ -296,7 +296,7 @@ class ShardedModel:
                 self.prepare_read()
                 wide = ((p, dtype) for p, (_, dtype) in self.registry.origins.items() if p not in self.registry.codecs)
                 values = {parameter: self.whole(parameter, dtype) for parameter, dtype in wide}
-                values |= self.quantized.give_back(self.holders)
+                values |= self.quantized.give_back(self.holders, widens_all=widens_all)
             else:
                 self.quantized.give_back_own()
         finally:

@@ -67,7 +67,8 @@ class Widener:
             operands = left.detach().clone(), right.detach().clone()  # under ZeRO-3 they are views of a whole unit
 
             def add_again() -> Tensor:
-                return torch.baddbmm(self.widen(weight), *operands, **factors)
+                with torch.autocast(operands[0].device.type, enabled=False):
+                    return torch.baddbmm(self.widen(weight), *operands, **factors)
 
             if total.dtype == left.dtype == right.dtype == self._dtypes[weight]:  # or else autocast has had a part
                 self._recipes[total.untyped_storage()] = partial(self._made, weight, add_again, add_again), 0
