@@ -16,12 +16,12 @@ import torch.distributed as dist
 from capacity import batch, llama, on_meta, report, start
 from race import print_ratio, take_turns
 from ranks import on_ranks, resident_mib, restart_peak
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
 import phalanx
 from phalanx.optim.muon_adamw import hidden_matrices
 
-STEPS, ROWS, LENGTH, HELD_OUT = 200, 2, 32, 64
+STEPS, WARMUP, ROWS, LENGTH, HELD_OUT = 200, 20, 2, 32, 64
 BITSANDBYTES = "bitsandbytes"
 
 
@@ -30,20 +30,24 @@ def fine_tune(name: str, form: str, tokens: torch.Tensor) -> tuple[list[float], 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()  # without dropout
     before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     batches = [{"input_ids": rows, "labels": rows} for rows in tokens[HELD_OUT:].split(ROWS)[:STEPS]]
-    settings: dict[str, Any] = {"lr": 5e-5, "weight_decay": 0.01}
+    settings: dict[str, Any] = {"lr": 2e-5, "weight_decay": 0.01}
     if form == BITSANDBYTES:
         import bitsandbytes
 
         losses, optimizer = [], bitsandbytes.optim.AdamW8bit(model.parameters(), **settings)
+        scheduler = get_linear_schedule_with_warmup(optimizer, WARMUP, STEPS)
         for inputs in batches:
             (loss := model(**inputs).loss).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
+            scheduler.step()
             model.zero_grad()
             losses.append(loss.item())
     else:
         config = {"device": "cpu", "precision": "fp32", "optimizer_state": form, "clip_grad_norm": 1.0}
-        with phalanx.Engine(model, torch.optim.AdamW(model.parameters(), **settings), config) as engine:
+        optimizer = torch.optim.AdamW(model.parameters(), **settings)
+        scheduler = get_linear_schedule_with_warmup(optimizer, WARMUP, STEPS)
+        with phalanx.Engine(model, optimizer, config, scheduler=scheduler) as engine:
             losses = [engine.train_step(inputs).loss for inputs in batches]
     with torch.no_grad():
         held_out = statistics.mean(model(rows, labels=rows).loss.item() for rows in tokens[:HELD_OUT].split(8))
@@ -51,7 +55,10 @@ def fine_tune(name: str, form: str, tokens: torch.Tensor) -> tuple[list[float], 
 
 
 def loss(options: argparse.Namespace) -> None:
-    """Fine-tunes on Python's language reference, which comes with the interpreter."""
+    """Fine-tunes on Python's language reference, which comes with the interpreter.
+
+    The learning rate warms up and decays to zero. At a constant one, the final loss is mostly chance.
+    """
     ids = torch.tensor(AutoTokenizer.from_pretrained(options.model)("\n".join(topics.values()))["input_ids"])
     rows = ids[: len(ids) // LENGTH * LENGTH].view(-1, LENGTH)
     tokens = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(options.seed))]
@@ -70,21 +77,29 @@ def loss(options: argparse.Namespace) -> None:
             report(f"optimizer_state: {form}", figure, gaps[form] <= gaps[BITSANDBYTES], "as close as AdamW8bit")
 
 
-def peak_rank(form: str, layers: int) -> tuple[float, int]:
-    """The peak of a whole step in bf16 on a few tokens, once the optimizer state exists."""
-    engine = start(llama(1024, layers), optimizer_state=form, grad_dtype="compute")
-    for _ in range(3):
-        restart_peak()
-        engine.train_step(batch(1, 4))
-    return resident_mib("VmHWM") * 2**20, engine.model.num_parameters()
+def step_peak(form: str, layers: int) -> tuple[float, int]:
+    """Returns the peak bytes of a whole step in bf16 on a few tokens, once the optimizer state exists."""
+    restart_peak()
+    before = resident_mib()
+    with start(llama(512, layers), optimizer_state=form, grad_dtype="compute") as engine:
+        for _ in range(3):
+            restart_peak()
+            engine.train_step(batch(1, 4))
+        return (resident_mib("VmHWM") - before) * 2**20, engine.model.num_parameters()
+
+
+def bytes_rank() -> None:
+    """Takes the difference between two depths, which leaves out the buffers of fixed size."""
+    step_peak("int8", 1)  # loads the libraries' code
+    for form, target in (("int8", 10.2), ("bf16", 12.2), ("fp32", 16.2)):
+        (low, few), (high, many) = (step_peak(form, layers) for layers in (4, 68))
+        each = (high - low) / (many - few)
+        figure = f"{each:.2f} bytes a parameter ({high / many:.2f} with buffers, at {many / 1e6:.0f}M)"
+        report(f"full training, optimizer_state: {form}", figure, each <= target, f"{target}")
 
 
 def state_bytes(_: argparse.Namespace) -> None:
-    """Takes the difference between two depths, which leaves out the libraries and the buffers of fixed size."""
-    for form, target in (("int8", 10.2), ("bf16", 12.2), ("fp32", 16.2)):
-        (low, few), (high, many) = (on_ranks(1, peak_rank, form, layers)[0] for layers in (2, 18))
-        each = (high - low) / (many - few)
-        report(f"full training, optimizer_state: {form}", f"{each:.2f} bytes a parameter", each <= target, f"{target}")
+    on_ranks(1, bytes_rank)
 
 
 class EveryRanksMuon(torch.optim.Muon):

@@ -112,7 +112,7 @@ def recording_gradients(model):
 def check_muon(case, layouts, make, make_plain=None, device="cpu"):
     """Gives torch's optimizers the engine's gradients, since bf16 would magnify a difference in their last bits."""
     for layout in layouts:
-        plain, model = case.model().to(device), case.model()
+        model = case.model()
         layout = {**layout, "config": {"device": device, "clip_grad_norm": 0.5, **layout["config"]}}
         with (
             recording_gradients(model) as steps,
@@ -122,10 +122,11 @@ def check_muon(case, layouts, make, make_plain=None, device="cpu"):
             for batch in case.batches([5, 1, 4]):
                 engine.train_step(*share(batch, engine))
             weights = engine.full_state_dict()
+        plain = case.model().to(engine.device)
         optimizers, matrices = (make_plain or make)(plain), 0
         for grads in steps:
             for name, parameter in plain.named_parameters():
-                parameter.grad = grads[name].to(device)
+                parameter.grad = grads[name].to(engine.device)
                 for number, piece in enumerate(getattr(parameter, "pieces", ())):
                     piece.grad = parameter.grad[number]
             for optimizer in optimizers:
