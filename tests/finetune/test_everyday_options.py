@@ -244,6 +244,7 @@ def test_a_resumed_job_notices_changes_to_these_keys(tmp_path):
         ("eval.prompts=2", "eval.prompts: .* set data.validation"),
         ("special_tokens=[' <a>']", "white space"),
         ("special_tokens={pad_token: a}", "should be a list"),
+        ("model_revision=1.10", "put it in quotes"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(override, message):

@@ -113,6 +113,13 @@ class JobConfig(Settings):
     def with_length(self, length: int) -> Self:
         return self.model_copy(update={"data": self.data.model_copy(update={"max_length": length})})
 
+    @field_validator("model_revision", mode="before")
+    @classmethod
+    def _refuse_a_number(cls, revision: Any) -> Any:
+        if isinstance(revision, int | float):
+            raise ValueError(f"YAML has read it as the number {revision}; put it in quotes")
+        return revision
+
     @field_validator("special_tokens", mode="before")
     @classmethod
     def _refuse_roles(cls, tokens: Any) -> Any:

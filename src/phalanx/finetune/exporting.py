@@ -54,9 +54,12 @@ def export_checkpoint(run: Path, folder: Path, options: ExportOptions, group: Jo
     try:
         if os.path.lexists(folder) and any(not name.startswith(".export-") for name in os.listdir(folder)):
             raise ConfigError(f"--to: {folder} is not empty; choose a new folder")
-        checkpoint, history = _choose(run, options.step, group)
-    except OSError as error:
-        raise ConfigError(f"{error.filename}: {error.strerror}") from None
+        _export(*_choose(run, options.step, group), folder, options, group)
+    except OSError as error:  # a job that still runs may also have removed the checkpoint
+        raise ConfigError(f"the model cannot be exported: {error}") from None
+
+
+def _export(checkpoint: Checkpoint, history: History, folder: Path, options: ExportOptions, group: JobGroup) -> None:
     group.log(f"exporting step {history.step} from {checkpoint.path}")
     inputs = _open_inputs(history, options, group)
     _, model = build_model(inputs)

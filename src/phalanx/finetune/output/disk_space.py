@@ -76,12 +76,13 @@ def _peak(checkpoints: Path, saves: int, keep: int, checkpoint: int, model: int)
 
 def checkpoint_bytes(run: PreparedJob, ranks: int) -> int:
     model, copies = run.engine.model, 1 + run.job.optimizer.moments  # with the master weights
+    trained = 4 + run.job.optimizer.moments * (4 if run.job.engine.optimizer_state == "fp32" else 2)
     total = sum(buffer.nbytes for buffer in model.buffers()) + ranks * _SMALL_BYTES
     internals = EngineInternals(run.engine)
     width, left_out = internals.frozen_itemsize, internals.base_parameters
     total += len(left_out) * 2 * _TENSOR_BYTES  # their descriptions
     for parameter in (parameter for parameter in model.parameters() if parameter not in left_out):
-        itemsize = 4 * copies if parameter.requires_grad else max(parameter.itemsize, width)
+        itemsize = trained if parameter.requires_grad else max(parameter.itemsize, width)
         total += round(run.numel(parameter) * itemsize) + copies * (ranks + 1) * _TENSOR_BYTES
     return total
 
