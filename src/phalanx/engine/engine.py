@@ -332,7 +332,7 @@ class Engine:
                 if discard:
                     parts.zero.discard()
                 else:
-                    parts.zero.close(gather=gather)
+                    parts.zero.close(gather=gather, widens_all=bool(gathers))
                 if are_in_step:
                     self._mesh.shut_down()
                 del parts  # a traceback would keep the buckets
