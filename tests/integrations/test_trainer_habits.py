@@ -100,6 +100,7 @@ def with_many_arguments(build):
     build.arguments |= {"gradient_checkpointing": True, "label_smoothing_factor": 0.1, "dataloader_drop_last": True}
     build.arguments |= {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0}}
     build.arguments |= {"greater_is_better": True, "eval_on_start": True, "dataloader_num_workers": 1}
+    build.arguments["dataloader_multiprocessing_context"] = "fork"
     trainer = language_model(build)
     trainer.train()
     return trainer

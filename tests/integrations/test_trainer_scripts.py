@@ -39,7 +39,7 @@ from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
 assert huggingface_hub.constants.HF_HOME.endswith("/home")
-args = SFTConfig(sys.argv[2], deepspeed=sys.argv[3], bf16=False, max_steps=2, learning_rate=0.1, save_strategy="no")
+args = SFTConfig(sys.argv[2], deepspeed=sys.argv[3], bf16=False, max_steps=4, learning_rate=0.1, save_strategy="no")
 data = Dataset.from_list([{"text": "the red stone"}] * 40)
 trainer = SFTTrainer(sys.argv[1], args, train_dataset=data, peft_config=LoraConfig(r=2, target_modules="all-linear"))
 trainer.train()
