@@ -13,7 +13,7 @@ from finetune import tiny
 from phalanx.diagnose.doctor import examine
 
 pytestmark = pytest.mark.slow
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples" / "trainer"
 # Runs the example, with a rank that is killed in its sixth step if there is no checkpoint to start from.
 KILLED = """
 import os, runpy, signal, sys
@@ -51,7 +51,7 @@ if trainer.is_world_process_zero():
 
 def run(script, *arguments):
     command = [sys.executable, "-m", "phalanx", "run", "--nproc", "2", "--engine", EXAMPLES / "zero3_offload.json"]
-    environment = os.environ | {"EXAMPLE": str(EXAMPLES / "gpt2_trainer.py"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | {"EXAMPLE": str(EXAMPLES / "gpt2.py"), "HF_HUB_DISABLE_TELEMETRY": "1"}
     return subprocess.run([*command, script, *arguments], capture_output=True, text=True, timeout=160, env=environment)
 
 

@@ -61,7 +61,9 @@ def assert_trained(base, trained):
 
 def test_the_tests_here_cover_the_readmes_blocks():
     assert list(FILES) == ["job.yaml", "train.py"]
-    assert list(FILES.values()) == code_blocks(README, "yaml", "python")
+    one_line, *whole_files = code_blocks(README, "yaml", "python")
+    assert list(FILES.values()) == whole_files
+    assert all(line.partition("  #")[0] in files(GUIDE / "trainer.md")["sft.py"] for line in one_line.splitlines())
     assert [" ".join(command.split()[:2]) for command in COMMANDS] == [
         *("make demo", "make test"),
         *(f"phalanx {name}" for name in ("plan", "train", "report", "doctor", "run")),
@@ -137,6 +139,7 @@ def test_every_example_job_is_valid(job):
 def test_no_example_escapes_the_tests_above():
     others = {path for path in EXAMPLES.glob("**/*.*") if path.suffix not in (".yaml", ".pyc")}
     tested_by_name = {EXAMPLES / name for name in ("demo/demo.py", "demo/questions.jsonl", "slurm/train.sbatch")}
+    tested_by_name |= {EXAMPLES / "trainer/gpt2.py", EXAMPLES / "trainer/zero3_offload.json"}  # in tests/integrations
     assert others - set(EXAMPLES.glob("*.py")) == tested_by_name
 
 
@@ -171,6 +174,14 @@ def test_the_guides_script_learns_and_a_second_run_resumes_at_its_end(tmp_path):
     trained = (tmp_path / "trained" / "model.safetensors").read_bytes()
     assert run_ranks(1, run_script, tmp_path, "train.py") == [""]
     assert (tmp_path / "trained" / "model.safetensors").read_bytes() == trained
+
+
+def test_the_guides_trainer_script_saves_a_trained_model(tmp_path):
+    tiny.save(tmp_path / MODEL, max_position_embeddings=512)
+    shutil.copy(EXAMPLES / "demo" / "questions.jsonl", tmp_path / "train.jsonl")
+    write_files(GUIDE / "trainer.md", tmp_path)
+    run_ranks(1, run_script, tmp_path, "sft.py", env={"HF_HUB_DISABLE_TELEMETRY": "1", "RANK": "0", "WORLD_SIZE": "1"})
+    assert_trained(tmp_path / MODEL, tmp_path / "runs/sft/model")
 
 
 def run_until_sigterm(folder, step):

@@ -2,7 +2,7 @@
 
 Run it under ZeRO-3 with offload, kill it at any moment, and run it again:
 
-    phalanx run --nproc 2 --engine examples/zero3_offload.json examples/gpt2_trainer.py runs/gpt2
+    phalanx run --nproc 2 --engine examples/trainer/zero3_offload.json examples/trainer/gpt2.py runs/gpt2
 """
 
 import argparse
