@@ -39,7 +39,7 @@ AXOLOTL = {
     "warmup_steps": (10, "did you mean 'schedule.warmup_steps'?"),
     "bf16": ("auto", "use engine.precision"),
     "fp16": ("", "use engine.precision"),
-    "load_in_4bit": ("true", "cannot be quantized"),
+    "load_in_4bit": ("true", "use engine.quantize"),
     "flash_attention": ("true", "no such setting"),
     "wandb_project": ("", "no such setting"),
 }
