@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import signal
 import sys
 from contextlib import nullcontext, redirect_stderr, redirect_stdout
@@ -77,6 +78,26 @@ def test_every_layout_equals_the_samples_alone(tmp_path, kind):
     torch.testing.assert_close(tiny_vision.document(after, chat), tiny_vision.document(before, chat))
 
 
+@pytest.mark.parametrize("kind", ["llava", *(pytest.param(kind, marks=FULL) for kind in ("qwen3_vl", "gemma3"))])
+def test_images_come_and_go_between_steps_and_ranks(tmp_path, kind):
+    chats = [tiny_vision.conversations()[number] for number in (4, 5, 0, 6, 7, 4, 5, 1, 6, 7, 2, 3)]
+    optimizer = {"lr": tiny_vision.LR, "momentum": 0.5, "weight_decay": 0.1}
+    keys = {"vision": EVERYTHING, "batch_size": 2, "max_steps": 6, "optimizer": {"name": "sgd", **optimizer}}
+    job = tiny_vision.write_job(tmp_path, kind, chats, data={"packed": False}, **keys)
+    layouts = {"sharded": [], "pipeline": LAYOUTS["pipeline"]}
+    run_layouts(tmp_path, job, layouts)
+    model, processor = tiny_vision.load(tmp_path / "base"), tiny_vision.load_processor(tmp_path / "base")
+    sgd, steps = torch.optim.SGD(model.parameters(), **optimizer), []
+    for start in range(0, len(chats), 2):
+        sgd.zero_grad()
+        loss = plain.mean_loss(model, [tiny_vision.document(processor, chat) for chat in chats[start : start + 2]])
+        loss.backward()
+        steps += [loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), torch.inf).item()]
+        sgd.step()
+    for name in layouts:
+        assert_equals(tmp_path / name, model, steps)
+
+
 @pytest.mark.parametrize("kind", families("qwen3_5"))
 def test_the_tower_and_the_projector_are_each_frozen(tmp_path, kind):
     cases = {
@@ -102,6 +123,20 @@ def test_text_alone_trains_the_language_model_and_keeps_the_rest(tmp_path, kind)
     run_layouts(tmp_path, job, {name: LAYOUTS[name] for name in ("packed", "pipeline")})
     for name in ("packed", "pipeline"):
         assert_equals(tmp_path / name, *tiny_vision.train(tmp_path / "base", is_language, chats))
+
+
+@FULL
+def test_dpo_takes_a_wrapper_for_text_and_refuses_images(tmp_path):
+    job = tiny_vision.write_job(tmp_path, "llava")
+    pairs = [{"prompt": tiny.conversation(ask), "chosen": good, "rejected": "a"} for ask, good in tiny.exchanges(4)]
+    text, pictured = (
+        tiny.write_lines(tmp_path / f"{len(more)}.jsonl", [pair | more for pair in pairs])
+        for more in ({}, {"images": ["0.png"]})
+    )
+    [(trained, refused)] = run_ranks(1, rank_runs, [job, f"data.path={text}"], [job, f"data.path={pictured}"])
+    first, second = (line["loss"] for line in tiny.read_metrics(tmp_path / "out"))
+    assert (trained[0], first) == (0, pytest.approx(math.log(2))) and second < first
+    assert (refused[0], "only task sft on a model with a vision tower takes images" in refused[2]) == (2, True)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -171,7 +206,8 @@ def test_the_processors_settings_apply_and_are_exported(tmp_path):
 
 @SLOW
 def test_the_other_commands_take_a_job_with_images(tmp_path):
-    keys = {"data": {"validation_file": str(tmp_path / "pictures.jsonl")}, "eval": {"prompts": 2, "max_new_tokens": 3}}
+    held_out = tiny.write_lines(tmp_path / "held.jsonl", [{"messages": chat} for chat in tiny_vision.conversations()])
+    keys = {"data": {"validation_file": held_out}, "eval": {"prompts": 2, "max_new_tokens": 3}}
     finish(2, [job := tiny_vision.write_job(tmp_path, "qwen3_5", **keys)])
     commands = (
         ["plan", job, "--devices", "4", "--gpu", "h100"],

@@ -1,6 +1,7 @@
 """Small vision-language models with their processors, generated images, and what plain transformers makes of them."""
 
 import json
+import re
 import sys
 from importlib import import_module
 
@@ -11,10 +12,12 @@ from finetune import jobs, plain, tiny
 from PIL import Image
 
 from phalanx.finetune.vision import processor as processing
+from phalanx.parallel.zero import units
 from support.ranks import run_ranks
 
 LR = 0.02  # a larger step leads Gemma 4 to where fp32 and fp64 differ by 5e-5 in plain transformers
 SIZES = [(16, 16), (24, 16), (16, 32), (32, 24)]
+_HARMLESS = r"warning: (tensor.plan splits only|the model used its parameters in a new order).*\n"
 _TEXT = {
     **{"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8, "initializer_range": 0.2},
     **{"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 3, "pad_token_id": 1},
@@ -167,6 +170,7 @@ def allow_pixtral():
 
 def rank_runs(*arguments):
     allow_pixtral()
+    units.UNIT_ELEMENTS = 1000  # or the whole model would be one unit, which hides a wrong order of collectives
     return jobs.rank_runs(*arguments)
 
 
@@ -174,7 +178,7 @@ def finish(ranks, *arguments, run=run_ranks):
     """Runs the jobs, and returns what each printed."""
     first, *_ = run(ranks, rank_runs, *arguments)
     for job, (code, _, err) in zip(arguments, first, strict=True):
-        assert code == 0 and (not err or err.startswith("warning: tensor.plan splits only")), (job, err)
+        assert code == 0 and (not err or re.fullmatch(_HARMLESS, err)), (job, err)
     return [out for _, out, _ in first]
 
 
