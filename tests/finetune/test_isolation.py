@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from phalanx.finetune.data.packing import pack
+from phalanx.finetune.model import isolation_probe
 from phalanx.finetune.model.isolation_probe import choose_isolation
 from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss
@@ -96,6 +97,18 @@ def test_llama_4s_temperature_is_found_at_the_jobs_length(fused):
     assert isolation == Isolation([], ["model.layers.0.self_attn", "model.layers.1.self_attn"], [])
     assert_packing_changes_nothing(model, isolation, fused=fused)
     assert chosen(model, 64, in_blocks=False) is None
+
+
+@pytest.mark.parametrize("family", ["glm4", "gpt_oss", "llama4", "nemotron_h"])
+def test_the_probe_gives_a_long_sequence_to_the_feed_forward_layers_in_slices(family, monkeypatch):
+    model, tokens = todays_models.build(family), []
+    expected = chosen(model, 100)
+    monkeypatch.setattr(isolation_probe, "_SLICE", 16)
+    for name, module in model.named_modules():
+        if name.endswith((".down_proj", "mlp.router")):
+            module.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[:-1].numel()))
+    assert chosen(model, 100) == expected is not None
+    assert max(tokens) == 16
 
 
 def test_long_rope_goes_by_each_documents_own_length():

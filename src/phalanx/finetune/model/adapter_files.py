@@ -100,13 +100,13 @@ class AdapterFiles:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns of each frozen tensor that is on the meta device
-                unexpected = peft.set_peft_model_state_dict(model, state).unexpected_keys
+                loaded: Any = peft.set_peft_model_state_dict(model, state)
         except KeyError as error:
             raise ConfigError(f"{does_not_fit}: it has no values for {error}") from None
         except RuntimeError as error:  # its second line is the first mismatch
             cause = " ".join(str(error).splitlines()[:2][-1].split())
             raise ConfigError(f"{does_not_fit}: {cause}") from None
-        if lost := [key for key in unexpected if not _has_no_effect(key, state)]:
+        if lost := [key for key in loaded.unexpected_keys if not _has_no_effect(key, state)]:
             raise ConfigError(f"{does_not_fit}, which has no place for {some(lost)}")
         if unset := [name for name, parameter in trained.items() if not parameter.isfinite().all()]:
             raise ConfigError(f"{does_not_fit}: it has no finite values for {some(unset)}")

@@ -6,7 +6,7 @@ a block of each kind.
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import pairwise
 from typing import Any
@@ -29,6 +29,7 @@ from phalanx.model.packing import (
     run_varlen,
     takes_position_ids,
 )
+from phalanx.model.patching import Order, wrap_method
 from phalanx.record import recorder
 from phalanx.runtime.device import upload
 from phalanx.runtime.torch_private import tree_leaves
@@ -36,6 +37,8 @@ from phalanx.runtime.torch_private import tree_leaves
 _SHORT = 7  # the tokens that are compared at a document's end; odd, since layers pool keys in groups of 4 or more
 _FILLER = 509  # the length of the documents that only take up room
 _WORDS = 61  # different tokens, from the middle of the vocabulary. As in real text, they repeat.
+_SLICE = 4096  # the most tokens that a feed-forward layer gets at once, since its activations in fp32 are wide
+_FEED_FORWARD = ("mlp", "feed_forward", "block_sparse_moe", "mixer")  # their usual names, where they take no cache
 Outputs = list[Tensor]  # for each watched layer, [tokens, features]
 
 
@@ -92,6 +95,8 @@ class _Experiment:
         layers = {*mixers.attention, *mixers.stateful}
         self._last = blocks[-1]
         self._watched = [*dict.fromkeys(part for block in blocks for part in block.modules() if part in layers)]
+        children = (pair for block in blocks for pair in block.named_children())
+        self._feed_forward = [child for name, child in children if name in _FEED_FORWARD and child not in layers]
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
         self._short = max(min(_SHORT, length // 3), 1)
         # A document may fill its sequence and still share a batch, so the short ones come on top if the model allows.
@@ -149,11 +154,23 @@ class _Experiment:
         with ExitStack() as undo, suppress(_SeenEnough):
             for layer in (*self._watched, self._last):
                 undo.enter_context(layer.register_forward_hook(keep))
+            for layer in self._feed_forward if len(ids) > _SLICE else ():
+                wrap_method(layer, "forward", _in_slices, undo, Order.ENTRY)
             # The engine then chooses the attention that it trains with, which needs no mask of length x length.
             undo.callback(setattr, self._model, "training", self._model.training)
             self._model.training = True
             self._model(**{key: upload(value, self._device) for key, value in inputs.items()}, use_cache=False)
         return outputs
+
+
+def _in_slices(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a layer that treats each token by itself. Of further results, such as a router's, it returns the last."""
+    if kwargs or len(args) != 1 or not isinstance(args[0], Tensor) or args[0].dim() != 3:
+        return forward(*args, **kwargs)
+    results = [forward(part) for part in args[0].split(_SLICE, dim=1)]
+    if isinstance(results[0], Tensor):
+        return torch.cat(results, dim=-2)
+    return torch.cat([result[0] for result in results], dim=-2), *results[-1][1:]
 
 
 def _fill(total: int, longest: int, short: int) -> list[int]:

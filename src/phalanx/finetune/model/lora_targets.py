@@ -157,7 +157,7 @@ def _modules_to_save(model: nn.Module, lora: LoraConfig) -> list[str]:
 def _saves_a_tied_layer(model: Any, modules_to_save: Sequence[str]) -> bool:
     """A head with a bias does not count, since peft's tied copy would drop that. It then trains apart."""
     tables = embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if head is not getattr(model, "lm_head", False) or embedding.weight is not head.weight or head.bias is not None:
+    if not hasattr(model, "lm_head") or embedding.weight is not head.weight or head.bias is not None:
         return False
     return any(_is_named(name, modules_to_save) for name, module in model.named_modules() if module in tables)
 

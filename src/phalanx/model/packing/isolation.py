@@ -33,7 +33,7 @@ class Isolation(NamedTuple):
 def isolate_documents(model: nn.Module, isolation: Isolation, undo: ExitStack) -> None:
     """Resets these layers wherever the `position_ids` restart, in calls of `model` with no mask and no cache."""
     runs: dict[nn.Module, Run] = {}
-    ways = run_varlen, run_by_document, partial(run_by_document, may_pad=False)
+    ways: list[Run] = [run_varlen, run_by_document, partial(run_by_document, may_pad=False)]
     for names, run in zip(isolation, ways, strict=True):
         runs |= dict.fromkeys(map(model.get_submodule, names), run)
     if not runs:

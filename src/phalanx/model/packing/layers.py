@@ -6,7 +6,6 @@ No family is known by name. A layer that mixes tokens must remember them in orde
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from torch import nn
@@ -42,13 +41,13 @@ def find_mixers(model: Any) -> TokenMixers:
 
 def may_be_padded(attention: nn.Module) -> bool:
     """False if it keeps its best keys, as Doge's does: among equal scores, `topk` chooses by the length of the row."""
-    return "topk" not in names_used_by(type(attention))
+    return "topk" not in names_used_by(attention)
 
 
 def _mixers_in(block: nn.Module) -> Iterator[nn.Module]:
     for child in block.children():
         is_block = is_hugging_face(child, "GradientCheckpointingLayer") or type(child).__name__.endswith("DecoderLayer")
-        if _takes_cache(type(child)) and not is_block:
+        if _takes_cache(child) and not is_block:
             yield child
         else:
             yield from _mixers_in(child)
@@ -58,15 +57,14 @@ def _is_plain_attention(mixer: nn.Module) -> bool:
     """Whether all that mixes tokens in it is one softmax attention."""
     if any(isinstance(part, nn.Conv1d) for part in mixer.modules()):
         return False
-    inner = [part for part in mixer.modules() if part is not mixer and _takes_cache(type(part))]
-    if _ATTENTION_CALLS & names_used_by(type(mixer)):
+    inner = [part for part in mixer.modules() if part is not mixer and _takes_cache(part)]
+    if _ATTENTION_CALLS & names_used_by(mixer):
         return not inner
     return len(inner) == 1 and _is_plain_attention(inner[0])  # a wrapper around the attention, as in GPT-Neo
 
 
-@cache
-def _takes_cache(kind: Any) -> bool:
-    return not _CACHE_ARGUMENTS.isdisjoint(inspect.signature(kind.forward).parameters)
+def _takes_cache(module: nn.Module) -> bool:
+    return not _CACHE_ARGUMENTS.isdisjoint(inspect.signature(type(module).forward).parameters)
 
 
 def _follows_the_length(module: nn.Module) -> bool:

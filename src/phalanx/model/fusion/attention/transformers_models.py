@@ -52,10 +52,9 @@ def find_layers(model: nn.Module) -> dict[Any, OriginalAttention]:
     return found
 
 
-@cache
-def names_used_by(kind: type) -> frozenset[str]:
+def names_used_by(module: nn.Module) -> frozenset[str]:
     """Returns the globals and attributes that the code of a module's class names."""
-    return frozenset(name for method in _methods(kind) for name in method.__code__.co_names)
+    return frozenset(name for method in _methods(type(module)) for name in method.__code__.co_names)
 
 
 def _original_attention(layer: type, name: str) -> OriginalAttention | None:
