@@ -41,7 +41,7 @@ def probe_head(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> L
             raise ConfigError(f"model: {name} reads later tokens, so it is not a causal language model")
         measured = _measure_transform(model, ids, own.logits.shape)
         for transform in (measured, None) if measured else (None,):
-            loss_fn = CausalLMLoss(model, LossOptions(transform=transform))
+            loss_fn: Any = CausalLMLoss(model, LossOptions(transform=transform))
             with loss_fn.installed():
                 total, count = loss_fn(model(input_ids=ids, use_cache=False), target)
             if torch.allclose(total / count, own.loss.float(), rtol=1e-5, atol=1e-6):
