@@ -98,7 +98,7 @@ def test_images_come_and_go_between_steps_and_ranks(tmp_path, kind):
         assert_equals(tmp_path / name, model, steps)
 
 
-@pytest.mark.parametrize("kind", families("qwen3_5"))
+@pytest.mark.parametrize("kind", families(slow=["qwen3_5"]))
 def test_the_tower_and_the_projector_are_each_frozen(tmp_path, kind):
     cases = {
         "default": ([], lambda name: not is_in_tower(name)),
