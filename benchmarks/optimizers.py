@@ -129,7 +129,7 @@ def muon_rank(width: int, layers: int, rounds: int) -> None:
 
 
 def muon(options: argparse.Namespace) -> None:
-    on_ranks(2, muon_rank, options.width, 4, 5)
+    on_ranks(2, muon_rank, options.width, 2, 5)
 
 
 def main() -> None:
