@@ -1,6 +1,6 @@
 """`phalanx train` on a hybrid with packing against the same job without, on two CPU ranks in bf16.
 
-Usage: python benchmarks/hybrids.py [--family qwen3_5_text|nemotron_h|lfm2] [--rounds N] [--precision fp32] [FILE]
+Usage: python benchmarks/hybrids.py [--family NAME] [--width N] [--rounds N] [--precision fp32] [FILE]
 
 The model has the family's proportions at a small width, and starts at random. The chats are generated, with the long
 tail of lengths that instruction data has, or are read from a file. Unpacked, the job runs with the same `batch_size`,
@@ -24,24 +24,23 @@ from ranks import on_ranks
 from steps import set_up
 
 TARGET = 2.0
-BATCH_SIZE, LENGTH, VOCABULARY = 8, 512, 2048
-_SIZES = {"vocab_size": VOCABULARY, "hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 1}
-_SIZES |= {"intermediate_size": 896, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
-FAMILIES: dict[str, dict[str, Any]] = {
-    "qwen3_5_text": {
-        "num_hidden_layers": 4,  # three of DeltaNet, and one of attention
-        "head_dim": 128,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-    },
-    "nemotron_h": {
-        "layers_block_type": ["linear_attention", "mlp"] * 3 + ["full_attention", "mlp"],
-        "head_dim": 64,
-        "mamba_num_heads": 8,
-        "n_groups": 1,
-    },
-    "lfm2": {"num_hidden_layers": 4, "layer_types": ["conv", "conv", "conv", "full_attention"]},
-}
+BATCH_SIZE, LENGTH = 8, 512
+FAMILIES = ("qwen3_5_text", "nemotron_h", "lfm2")
+
+
+def sizes_of(family: str, width: int) -> dict[str, Any]:
+    """Returns the settings of a model with three stateful layers and one of attention."""
+    head = min(width, 128)
+    sizes: dict[str, Any] = {"vocab_size": 8 * width, "hidden_size": width, "intermediate_size": 7 * width // 2}
+    sizes |= {"num_attention_heads": width // head, "num_key_value_heads": 1, "head_dim": head}
+    sizes |= {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
+    if family == "qwen3_5_text":
+        sizes |= {"num_hidden_layers": 4, "linear_key_head_dim": head, "linear_value_head_dim": head}
+        return sizes | {"linear_num_key_heads": width // head, "linear_num_value_heads": 2 * width // head}
+    if family == "nemotron_h":
+        sizes |= {"mamba_num_heads": width // 32, "n_groups": 1}
+        return sizes | {"layers_block_type": ["linear_attention", "mlp"] * 3 + ["full_attention", "mlp"]}
+    return sizes | {"num_hidden_layers": 4, "layer_types": ["conv", "conv", "conv", "full_attention"]}
 
 
 def write_chats(folder: Path, file: str | None) -> None:
@@ -58,19 +57,19 @@ def write_chats(folder: Path, file: str | None) -> None:
     (folder / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def write_model(folder: Path, family: str, text: str) -> None:
+def write_model(folder: Path, family: str, width: int, text: str) -> None:
     import tokenizers
     import transformers
 
     core = tokenizers.ByteLevelBPETokenizer()
-    core.train_from_iterator([text], VOCABULARY, 1, show_progress=False, special_tokens=["<end>"])
+    core.train_from_iterator([text], 8 * width, 1, show_progress=False, special_tokens=["<end>"])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, eos_token="<end>")
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
         "{% if add_generation_prompt %}assistant\n{% endif %}"
     )
     tokenizer.save_pretrained(folder)
-    transformers.AutoConfig.for_model(family, **_SIZES, **FAMILIES[family]).save_pretrained(folder)
+    transformers.AutoConfig.for_model(family, **sizes_of(family, width)).save_pretrained(folder)
 
 
 def measure(path: str, rounds: int) -> dict[str, list[float]]:
@@ -114,15 +113,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", nargs="?")
     parser.add_argument("--family", choices=FAMILIES, default="qwen3_5_text")
+    parser.add_argument("--width", type=int, default=256, help="64 suits a CPU without bf16 instructions")
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     options = parser.parse_args()
-    set_up(in_bf16=False)  # the model is small enough for torch's emulation
+    set_up(in_bf16=False)  # a narrow model is small enough for torch's emulation
     with tempfile.TemporaryDirectory() as scratch:
         data, model, path = (Path(scratch, name) for name in ("data", "model", "job.yaml"))
         data.mkdir()
         write_chats(data, options.file)
-        write_model(model, options.family, min(data.iterdir()).read_text())
+        write_model(model, options.family, options.width, min(data.iterdir()).read_text())
         job = {"model": str(model), "from_scratch": True, "data": {"path": str(data), "max_length": LENGTH}}
         job |= {"batch_size": BATCH_SIZE, "engine": {"precision": options.precision, "device": "cpu"}}
         path.write_text(json.dumps(job))
