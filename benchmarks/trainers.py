@@ -32,8 +32,12 @@ _DEEPSPEED = dict.fromkeys(
 )
 PEERS: dict[str, dict[str, Any]] = {
     "DDP": {"use_cpu": True, "ddp_find_unused_parameters": False},
+    "DDP in fp32": {"use_cpu": True, "ddp_find_unused_parameters": False, "bf16": False},  # for CPUs without bf16
     "FSDP2": {"use_cpu": True, "fsdp": True, "fsdp_config": {"version": 2}},
-    "DeepSpeed": {"deepspeed": _DEEPSPEED | {"zero_optimization": {"stage": 1}, "bf16": {"enabled": "auto"}}},
+    "DeepSpeed": {
+        "use_cpu": True,
+        "deepspeed": _DEEPSPEED | {"zero_optimization": {"stage": 1}, "bf16": {"enabled": "auto"}},
+    },
 }
 
 
@@ -67,7 +71,7 @@ def script(name: str, layers: int | None, folder: str, pipe: Connection) -> None
         for _ in range(400)
     ]
     common = {"per_device_train_batch_size": 2, "bf16": True, "gradient_checkpointing": False, "logging_steps": 1}
-    args = SFTConfig(folder, save_strategy="no", **common, **PEERS.get(name, {"use_cpu": True}))
+    args = SFTConfig(folder, save_strategy="no", **common | PEERS.get(name, {"use_cpu": True}))
     imports = resident_mib()
     model = AutoModelForCausalLM.from_pretrained(
         MODEL, dtype="float32", **{"num_hidden_layers": layers} if layers else {}
@@ -105,7 +109,9 @@ class Contender:
             stack.callback(process.kill)
             self._pipes.append(ours)
         wrapper = self._answers()[0]
-        expected = {"DDP": "DistributedDataParallel", "FSDP2": "FSDP", "DeepSpeed": "DeepSpeed"}.get(name, "")
+        expected = {"DDP": "DistributedDataParallel", "FSDP2": "FSDP", "DeepSpeed": "DeepSpeed"}.get(
+            name.split()[0], ""
+        )
         if not wrapper.startswith(expected):
             raise RuntimeError(f"accelerate did not apply it on the CPU, and trains a {wrapper}")
 

@@ -1,5 +1,6 @@
 """Trainers as scripts build them, each on a tiny saved model, and their results in stock Trainer and on the engine."""
 
+import importlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from finetune import tiny
 from peft import LoraConfig
 from torch.nn import functional
 
+import simulated_cuda
 from support.ranks import run_ranks
 
 SAMPLES, HELD_OUT = 19, 7  # in global batches of 6, the last holds one sample
@@ -223,6 +225,8 @@ def start(models, output, config, on_gpu=False, **changes):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     transformers.set_seed(1)
+    if on_gpu and simulated_cuda.is_active():  # it cannot run TRL's Triton kernels, so TRL takes its torch operations
+        importlib.import_module("trl.kernels.chunked_logprob")._use_triton = lambda _: False
     if config is None:
         for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE"):
             os.environ.pop(name, None)

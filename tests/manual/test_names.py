@@ -25,7 +25,8 @@ DataLoader DistributedSampler ForCausalLM FullModelHFCheckpointer GradScaler Imp
 Lamb LossWrapper MixedPrecisionPolicy Muon MultiUseParameterConfig OneCycle PagedAdamW PeftModel Pipe PipelineDriver1F1B
 PipelineDriverFillDrain PipelineModule PipelineStage Schedule1F1B ScheduleDualPipeV ScheduleGPipe
 ScheduleInterleaved1F1B ScheduleInterleavedZeroBubble ScheduleLoopedBFS ScheduleZBVZeroBubble SplitPoint SyntaxError
-TensorChunkSpec Text TorchFunctionMode WarmupCosineLR WarmupDecayLR WarmupLR
+TensorChunkSpec Text TorchFunctionMode WarmupCosineLR WarmupDecayLR WarmupLR EarlyStopping ModelCheckpoint OnDevice
+Trainer SFTTrainer TrainingArguments IterableDataset
 """
 # The same for dotted keys.
 FOREIGN_KEYS = {"optimizer.type", "optimizer.fused", "optimizer.step", "schedule.step", "zero.Init", "log.txt"}

@@ -20,6 +20,7 @@ from phalanx.integrations.ranks import DataLayout, LoopRanks
 from phalanx.integrations.transformers.hosted_model import HostedModel
 from phalanx.integrations.transformers.loaders import PreparedLoader, as_accelerate_prepares
 from phalanx.integrations.transformers.settings import TrainerSettings
+from phalanx.integrations.transformers.trl_head import faster_fused_head
 from phalanx.model.huggingface import base_of, is_hugging_face
 
 
@@ -125,9 +126,9 @@ class TrainerRun:
         scope: Any = nullcontext()
         if trace and is_hugging_face(base_of(host.model), "GenerationMixin"):
             scope = trace.paused() if kwargs.get("labels") is None else trace.in_language_model()
-        with scope:
-            output = forward(*args, **kwargs)
         assert host.engine
+        with scope, faster_fused_head(kwargs if host.engine.config.fuse_layers else {}):
+            output = forward(*args, **kwargs)
         if host.engine.precision != "fp32":  # as accelerate's mixed precision does
             output = convert_to_fp32(output)
         if trace:
