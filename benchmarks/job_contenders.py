@@ -40,17 +40,17 @@ class JobWorkload(Workload):
 WORKLOADS = {"job": JobWorkload("HuggingFaceTB/SmolLM2-135M-Instruct", length=512, rows=1, rounds=8, lr=1e-5, heat=3)}
 
 
-def write_batches(folder: Path, steps: int) -> str:
+def write_batches(folder: Path, steps: int, ranks: int = RANKS) -> str:
     """Saves the batches that the job takes, and describes what they hold."""
     inputs = read_inputs(job := read_job(str(folder / "job.yaml"), []), JobGroup())
     rows = pack(inputs.corpus.train, inputs.length, keep_order=False)
-    meshes: Any = [SimpleNamespace(data_size=RANKS, share=rank) for rank in range(RANKS)]
+    meshes: Any = [SimpleNamespace(data_size=ranks, share=rank) for rank in range(ranks)]
     loaders = [Loader(rows, job.batch_size, True, job.seed, mesh, {"collate_fn": list}) for mesh in meshes]
     batches, taken, trained = [], [], 0
     for shares in islice(zip(*loaders, strict=True), steps):
         collated = [collate(share, packed=True) for share in shares]
         count = sum(int((target["labels"] != IGNORED).sum()) for _, target in collated)
-        batches.append([(given, (target["labels"], count / RANKS)) for given, target in collated])
+        batches.append([(given, (target["labels"], count / ranks)) for given, target in collated])
         taken, trained = [*taken, *chain(*shares)], trained + count
     torch.save(batches, folder / "batches.pt")
     documents, tokens = sum(map(len, taken)), sum(map(len, chain(*taken)))
@@ -62,7 +62,7 @@ def ours(_: Any, __: Workload, *, transport: str) -> Step:
     """The job's own preparation and loop. Only its files and its guard are left out."""
     job, group = read_job(f"{os.environ[FOLDER]}/job.yaml", [f"engine.transport={transport}"]), JobGroup()
     run = prepare(read_inputs(job, group), group)
-    assert run.engine.transport == transport
+    assert run.engine.transport == (transport if group.size > 1 else "solo")
 
     def losses() -> Any:
         with run.loss_fn.installed():

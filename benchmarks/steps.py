@@ -63,10 +63,12 @@ def contenders() -> tuple[dict[str, Any], dict[str, Any]]:
     import contenders
     import job_contenders
     import pipeline_contenders
+    import qlora_contenders
     import tensor_contenders
 
     others = job_contenders.CONTENDERS | pipeline_contenders.CONTENDERS | tensor_contenders.CONTENDERS
-    return contenders.CONTENDERS | others, contenders.WORKLOADS | job_contenders.WORKLOADS
+    workloads = contenders.WORKLOADS | job_contenders.WORKLOADS | qlora_contenders.WORKLOADS
+    return contenders.CONTENDERS | others | qlora_contenders.CONTENDERS, workloads
 
 
 def serve(engine: str, setting: str, workload_name: str, rank: int, folder: str, pipe: Connection) -> None:
@@ -81,6 +83,8 @@ def serve(engine: str, setting: str, workload_name: str, rank: int, folder: str,
 
     if engine.startswith("DeepSpeed"):
         import deepspeed  # noqa: F401
+    if workload_name == "qlora":
+        import bitsandbytes  # noqa: F401
 
     engines, workloads = contenders()
     build, workload = engines[engine][setting], workloads[workload_name]
