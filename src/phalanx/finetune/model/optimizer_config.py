@@ -7,16 +7,28 @@ from pydantic import Field, field_validator, model_validator
 from phalanx.config.engine import Fraction, PositiveFloat
 from phalanx.config.sections import Section
 
+_ONLY_FOR = {
+    **dict.fromkeys(("betas", "eps"), ("adamw", "adam", "muon", "lamb")),
+    "momentum": ("sgd", "muon"),
+    **dict.fromkeys(("muon_lr", "adjust_lr_fn"), ("muon",)),
+    **dict.fromkeys(("bias_correction", "min_coeff", "max_coeff"), ("lamb",)),
+}
+
 
 class OptimizerConfig(Section):
     """A key left out takes the default of torch's class."""
 
-    name: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
+    name: Literal["adamw", "adam", "sgd", "muon", "lamb", "adafactor"] = "adamw"
     lr: PositiveFloat = 2e-5
     weight_decay: Annotated[float, Field(strict=True, ge=0)] | None = None
     betas: tuple[Fraction, ...] | None = None
     eps: PositiveFloat | None = None
     momentum: Fraction | None = None
+    muon_lr: PositiveFloat | None = None
+    adjust_lr_fn: Literal["match_rms_adamw", "original"] | None = None
+    bias_correction: bool | None = None
+    min_coeff: Annotated[float, Field(strict=True, ge=0)] | None = None
+    max_coeff: PositiveFloat | None = None
     decay_norms_and_biases: bool = True
 
     @field_validator("betas")
@@ -29,11 +41,13 @@ class OptimizerConfig(Section):
     @property
     def moments(self) -> int:
         """The number of values in the optimizer state of each trained weight. Muon's hidden matrices have only one."""
-        return int(bool(self.momentum)) if self.name == "sgd" else 2
+        return {"sgd": int(bool(self.momentum)), "adafactor": 0}.get(self.name, 2)
 
     @model_validator(mode="after")
     def _refuse_other_optimizers_keys(self) -> Self:
-        for key in {"sgd": ("betas", "eps"), "muon": ()}.get(self.name, ("momentum",)):
-            if getattr(self, key) is not None:
+        for key, names in _ONLY_FOR.items():
+            if getattr(self, key) is not None and self.name not in names:
                 raise ValueError(f"{self.name} has no {key}; remove the key")
+        if (0.01 if self.min_coeff is None else self.min_coeff) > (self.max_coeff or 10):
+            raise ValueError("min_coeff should not be above max_coeff; their defaults are 0.01 and 10")
         return self

@@ -7,13 +7,15 @@ from torch import nn
 
 from phalanx.errors import ConfigError
 from phalanx.finetune.model.optimizer_config import OptimizerConfig
+from phalanx.optim.lamb import Lamb
 from phalanx.optim.muon_adamw import MuonWithAdamW, hidden_matrices
 
 _CLASSES: dict[str, Any] = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_CLASSES |= {"lamb": Lamb, "adafactor": torch.optim.Adafactor}
 
 
 def build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Optimizer:
-    options = config.model_dump(exclude={"name", "decay_norms_and_biases"}, exclude_none=True)
+    options = config.model_dump(exclude={"name", "decay_norms_and_biases", "muon_lr"}, exclude_none=True)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     spared = set() if config.decay_norms_and_biases else _norms_and_biases(model)
     if config.name != "muon":
@@ -21,7 +23,8 @@ def build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Op
     if not (hidden := hidden_matrices(model) - spared):
         raise ConfigError("optimizer.name: muon finds no hidden matrix among the trained weights; use adamw")
     for_muon = {key: value for key, value in options.items() if key not in ("betas", "eps")}
-    for_adamw = {key: value for key, value in options.items() if key != "momentum"}
+    for_muon["lr"] = config.muon_lr or config.lr
+    for_adamw = {key: value for key, value in options.items() if key not in ("momentum", "adjust_lr_fn")}
     groups = [{"params": [parameter for parameter in trained if parameter in hidden], "use_muon": True, **for_muon}]
     groups += _by_decay([parameter for parameter in trained if parameter not in hidden], spared, for_adamw)
     return MuonWithAdamW(groups, config.lr)
