@@ -9,6 +9,7 @@ from torch import optim
 
 import phalanx
 from phalanx.optim.groups import Method, Optimizers
+from phalanx.optim.lamb import Lamb
 from support.models import CASES
 from support.parity import (
     History,
@@ -144,6 +145,16 @@ class TunesItsRate(optim.SGD):
 
 class Averaging(optim.SGD):
     train = eval = lambda self: None
+
+
+@pytest.mark.parametrize("bounds", [(0.01, 10), (0.01, 0.3), (0.01, 0.02), (1e-4, 1e-3), (50, 100)])
+def test_a_trust_ratio_gets_whole_tensors_whatever_its_bounds(bounds):
+    assert method_for(partial(Lamb, min_coeff=bounds[0], max_coeff=bounds[1])) is Method.AT_OWNERS
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"])
+def test_torchs_elementwise_optimizers_need_no_owners(name):
+    assert method_for(getattr(optim, name)) is Method.ON_SHARDS
 
 
 def test_an_optimizer_that_factors_only_large_tensors_gets_whole_ones():

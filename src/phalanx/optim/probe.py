@@ -11,6 +11,7 @@ from phalanx.optim.own_step import OwnStep, StepTensor, plain_attributes
 
 _STEPS = 8  # some optimizers, like RAdam, change their rule after the first few
 _SHAPES = ((144, 130), (6,), (6, 3, 2, 2))  # some factor or quantise only tensors from 128 x 128 up
+_SIZES = ((1e-4, 1), (2e-3, 1), (4e-2, 1), (20, 1), (1, 1e4))  # factors on a tensor's weights and on its gradients
 
 
 @torch.random.fork_rng(devices=[])  # an optimizer may draw
@@ -24,6 +25,9 @@ def is_elementwise(optimizer: Optimizer, group: dict[str, Any]) -> bool:
         * torch.logspace(-1, 1, shape[0]).view(-1, *[1] * (len(shape) - 1))
         for shape in _SHAPES
     ]
+    # A bounded ratio of norms, as in LAMB, is a constant wherever whole and parts all lie beyond one bound.
+    for weights, grads in _SIZES:
+        tensors.append(torch.cat([tensors[2][:1] * weights, tensors[2][1:] * grads]))
     try:
         whole, notes = _train(optimizer, group, tensors)
         first, first_notes = _train(optimizer, group, [tensor[:, :2] for tensor in tensors])
