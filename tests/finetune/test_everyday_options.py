@@ -1,5 +1,6 @@
 """New special tokens, samples, the best checkpoint, the export's type, a revision, and what is spared weight decay."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -9,8 +10,9 @@ import pytest
 import torch
 import transformers
 from cli.test_train_command import COMMIT, hub
-from finetune import plain, tiny
+from finetune import plain, tiny, tiny_vision
 from finetune.jobs import before_call, finish, rank_runs, run, saved_steps
+from finetune.test_export_command import contents, export
 from finetune.test_hub import runs_against
 from safetensors.torch import load_file
 
@@ -105,6 +107,8 @@ def test_an_adapter_trains_new_tokens_and_peft_opens_it(tmp_path, changes, targe
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out/model")
     losses = [plain.mean_loss(model, list(documents(tokenizer, pairs))).item() for model in (start, adapted)]
     assert losses == pytest.approx([line["loss"] for line in tiny.read_metrics(tmp_path / "merged")], rel=1e-5)
+    stored = load_file(tmp_path / "out/model/adapter_model.safetensors")
+    assert "embed" in targets or not [key for key in stored if key.endswith("base_layer.weight")]
     merged, new = plain.load(tmp_path / "merged/model"), tokenizer.convert_tokens_to_ids(TOKENS)
     moved = (merged.lm_head.weight != start.lm_head.weight).any(dim=1)
     assert moved.nonzero().flatten().tolist() == new
@@ -144,6 +148,25 @@ def test_samples_are_those_of_generate_on_every_layout_and_change_no_step(tmp_pa
     assert "\x1b" not in outs[0] and r"blue \x1b[31mstone\n[bold]<|close|>" in outs[0]
     losses = [[line["loss"] for line in tiny.read_metrics(tmp_path / name)] for name in ("zero3", "out")]
     assert losses[0] == losses[1] and not (tmp_path / "out/samples.jsonl").exists()
+
+
+@FULL
+def test_a_sample_from_the_validation_set_sees_its_image(tmp_path):
+    chat = next(each for each in tiny_vision.conversations() if "image" in json.dumps(each[0]))
+    keys = {"eval": {"prompts": 1, "max_new_tokens": 4}, "data": {"validation": 1}, "special_tokens": TOKENS}
+    job = tiny_vision.write_job(tmp_path, "qwen3_vl", [chat] * 3, **keys)
+    finish(2, [job], [job, "engine.pipeline.size=2", f"output_dir={tmp_path}/piped"])
+    with contextlib.chdir(tmp_path):
+        inputs = tiny_vision.document(processor := tiny_vision.load_processor(tmp_path / "out/model"), chat)
+    start = int((inputs.pop("labels")[0] != -100).nonzero()[0])
+    inputs = {
+        key: value[:, :start] if value.shape == inputs["input_ids"].shape else value for key, value in inputs.items()
+    }
+    tokens = tiny_vision.load(tmp_path / "out/model").generate(**inputs, max_new_tokens=4, do_sample=False)
+    expected = processor.tokenizer.decode(tokens[0, start:])
+    assert [read_samples(tmp_path / name)[-1]["completion"] for name in ("out", "piped")] == [expected] * 2
+    export([tmp_path / "out", "--to", tmp_path / "to"])
+    assert contents(tmp_path / "to") == contents(tmp_path / "out/model")
 
 
 @pytest.mark.slow

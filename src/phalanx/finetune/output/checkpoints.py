@@ -24,7 +24,7 @@ class Checkpoints:
 
     def __init__(self, run: PreparedJob, history: History, guard: Guard, output: OutputFolder, group: JobGroup) -> None:
         self._run, self._history, self._guard, self._output, self._group = run, history, guard, output, group
-        self._saved_step = history.step
+        self._saved_step, self._saved_best = history.step, history.best_step()
         self._in_flight: int | None = None  # the step of a save that has not been waited for
         self._spared_by_it: list[int] = []  # the steps that were to be spared when it began
         self._held: list[int] | None = None  # their steps, as of the last pruning
@@ -41,6 +41,7 @@ class Checkpoints:
         self._group.run_on_main("preparing a checkpoint", self._output.sync_logs)
         wait = wait or free_memory() < 2 * self._node_bytes
         self._run.engine.save(self._output.checkpoints, self._history.model_dump(mode="json"), wait=wait)
+        self._saved_best = self._history.best_step()
         self._in_flight, self._spared_by_it = self._history.step, self._spared(self._history.step)
         self.prune()
 
@@ -53,7 +54,7 @@ class Checkpoints:
         """Saves the final step, so that a failed export can be repeated, unless that takes the model's space."""
         self.settle()
         self.prune()
-        if self._history.step == self._saved_step:
+        if self._history.step == self._saved_step and self._history.best_step() == self._saved_best:
             return
         lacks_room = partial(lacks_room_for_last, self._run, self._group.size, self._output.checkpoints)
         if self._group.broadcast_result("measuring output_dir", lacks_room):

@@ -103,8 +103,7 @@ def _model_bytes(run: PreparedJob) -> int:
     if run.job.lora and not run.job.lora.merge:  # peft keeps both tables with an adapter on either
         tables = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
         trained = {parameter for parameter in kept if parameter.requires_grad}
-        has_tables = (trained & tables and not run.inputs.lora_tokens) or run.inputs.source.new_tokens
-        kept = trained | tables if has_tables else trained
+        kept = trained | tables if trained & tables and not run.inputs.lora_tokens else trained
         copied = sum(4 * run.numel(parameter) for parameter in kept) if run.carried else 0  # under a second name
     copied += sum(
         path.stat().st_size for path in run.inputs.base.companions if path.name != "tokenizer.json" and path.exists()
