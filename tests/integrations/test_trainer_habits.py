@@ -131,6 +131,27 @@ def test_habits_of_scripts_equal_one_process(models, tmp_path):
         assert_same_outcome(ours, stock[name], name)
 
 
+def train_in_16_bits(models, output):
+    losses = {}
+    for precision in ("fp32", "bf16", "fp16"):
+        config = ZERO_3 | {"precision": precision, "loss_scale": {"initial": 2.0**20, "hysteresis": 1}}
+        trainer = sft(start(models, output, config, bf16=precision == "bf16", num_train_epochs=4))
+        trainer.train()
+        losses[precision] = [
+            (e["loss"], e["learning_rate"], e["grad_norm"]) for e in outcome(trainer).logs if "loss" in e
+        ]
+    return losses
+
+
+@pytest.mark.slow
+def test_mixed_precision_follows_fp32_and_an_overflow_stops_the_schedule(models, tmp_path):
+    logs = {name: torch.tensor(rows) for name, rows in run_ranks(2, train_in_16_bits, models, tmp_path)[0].items()}
+    torch.testing.assert_close(logs["bf16"][:, 0], logs["fp32"][:, 0], rtol=0.02, atol=0)
+    _, rates, norms = logs["fp16"].T
+    assert not norms[0].isfinite() and norms[-1].isfinite()
+    assert torch.equal(rates.diff() < 0, norms[:-1].isfinite())
+
+
 def count_samples_seen(models, output):
     trainer, seen = classifier(start(models, output, ZERO_3)), Counter()
     trainer.model.register_forward_pre_hook(

@@ -71,7 +71,7 @@ class TrainerRun:
         return loader
 
     def _queue(self, share: Share | None) -> None:
-        if share and self.policy.is_training:
+        if share:
             self.training_shares.append(share)
 
     def _begin_batch(self, share: Share | None) -> None:

@@ -16,6 +16,7 @@ _TRAINER = {
     "_get_train_sampler": "",
     "_get_eval_sampler": "",
     "get_total_train_batch_size": "args",
+    "get_batch_samples": "epoch_iterator num_batches",
     "_get_num_items_in_batch": "batch_samples device",
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
     "training_step": "model inputs num_items_in_batch",

@@ -32,13 +32,14 @@ from phalanx.runtime.job_signals import UNFINISHED, print_to_stderr
 __all__ = ["EngineTrainer", "StockTrainer"]
 
 Method = Callable[..., Any]
+_LOSS_METHODS = ("training_step", "compute_loss")
 # The methods that are surrounded on each instance, since any subclass may override them without calling `super()`.
 _SURROUNDED = (
-    "training_step",
+    *_LOSS_METHODS,
     "prediction_step",
-    "compute_loss",
     "_prepare_inputs",
     "_prepare_dataset",
+    "get_batch_samples",
     "get_train_dataloader",
     "get_eval_dataloader",
     "get_test_dataloader",
@@ -76,7 +77,7 @@ class EngineTrainer(SavingTrainer):
         super().create_accelerator_and_postprocess()
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
             raise ConfigError("accelerate is configured for DeepSpeed or FSDP; start the script with `phalanx run`")
-        has_own_loss = any(getattr(type(self), name) is not getattr(StockTrainer, name) for name in _SURROUNDED[:3:2])
+        has_own_loss = any(getattr(type(self), name) is not getattr(StockTrainer, name) for name in _LOSS_METHODS)
         self._run = TrainerRun(self, settings, ranks, has_own_loss=has_own_loss)
         self._pipeline = PipelineSteps(self._run) if settings.given.pipeline.size > 1 else None
         EngineAccelerator.adopt(self.accelerator, self._run)
@@ -138,6 +139,12 @@ class EngineTrainer(SavingTrainer):
             )
         return self.accelerator.prepare(loader)
 
+    def _around_get_batch_samples(self, get: Method, *args: Any, **kwargs: Any) -> Any:
+        """Forgets the batches that a callback has looked at, or that a step left over."""
+        self._run.share = None
+        self._run.training_shares.clear()
+        return get(*args, **kwargs)
+
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader.skipping(num_batches)
 
@@ -177,7 +184,7 @@ class EngineTrainer(SavingTrainer):
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """Counts the labels of the global batches, which all ranks' losses are divided by."""
         run, args = self._run, self.args
-        shares: Any = [run.share] if run.share else list(run.training_shares)[-len(batch_samples) :]
+        shares: Any = [run.share] if run.share else run.training_shares
         if len(shares) == len(batch_samples):
             batch_samples = [batch for batch, share in zip(batch_samples, shares, strict=True) if share.own]
         averages, args.average_tokens_across_devices = args.average_tokens_across_devices, False
