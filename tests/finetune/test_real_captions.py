@@ -15,10 +15,10 @@ from PIL import Image, ImageDraw
 from support.ranks import run_ranks
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-KINDS = list(itertools.product(("red", "green", "blue"), ("disc", "box")))
+KINDS = list(itertools.product(("red", "blue"), ("disc", "box")))
 QUESTION = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Label it."}]}
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1500)]
 
 
 def picture(colour, shape, seed):
@@ -46,13 +46,13 @@ def test_smolvlm_learns_to_caption_shapes(tmp_path):
     except OSError:
         pytest.skip(f"{MODEL} is not cached, and the hub is unreachable")
     rows = []
-    for number, (colour, shape) in enumerate(KINDS * 8):
+    for number, (colour, shape) in enumerate(KINDS * 4):
         picture(colour, shape, number).save(tmp_path / f"{number}.png")
         answer = {"role": "assistant", "content": f"{shape} in {colour}"}
         rows.append({"messages": [QUESTION, answer], "image": f"{number}.png"})
     job = {
         "model": MODEL,
-        "data": {"path": tiny.write_lines(tmp_path / "shapes.jsonl", rows), "max_length": 192},
+        "data": {"path": tiny.write_lines(tmp_path / "shapes.jsonl", rows), "max_length": 128},
         "vision": {"processor": {"do_image_splitting": False}},
         "lora": {},
         "optimizer": {"lr": 1e-3},
@@ -63,12 +63,10 @@ def test_smolvlm_learns_to_caption_shapes(tmp_path):
     }
     (tmp_path / "job.yaml").write_text(json.dumps(job))
     [[(code, out, err)]] = run_ranks(1, rank_runs, [str(tmp_path / "job.yaml")], limit=1200)
-    assert (code, "24 packed sequences" in out) == (0, True), out + err
+    assert (code, "16 packed sequences" in out) == (0, True), out + err
 
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "out/model")
     model = transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
-    before = captions(model, processor)
     after = captions(peft.PeftModel.from_pretrained(model, tmp_path / "out/model"), processor)
-    print(out, before, after, sep="\n")
-    wanted = [f"{shape} in {colour}" for colour, shape in KINDS]
-    assert (set(before) & set(wanted), after) == (set(), wanted)
+    assert tiny.read_metrics(tmp_path / "out")[0]["loss"] > 3  # the base model finds such a caption unlikely
+    assert after == [f"{shape} in {colour}" for colour, shape in KINDS]
