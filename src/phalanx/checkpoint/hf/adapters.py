@@ -52,7 +52,7 @@ class AdapterExport:
         changed = base & {*trained, *_running_statistics(bare), *(origin.lacking if origin else ())}
         self.files: dict[str, dict[str, LazyTensor]] = {}
         for name in list(model.peft_config) if wrapped else _active_adapters(model):
-            picked = self._pick(name)
+            picked = self._pick(name, has_origin=origin is not None)
             tensors = {key: lazy(originals[tensor] if tensor.is_meta else tensor) for key, tensor in picked.items()}
             left_out = changed - {originals.get(tensor) for tensor in picked.values()}
             for key, entry in entries.items():
@@ -77,13 +77,17 @@ class AdapterExport:
         for file, tensors in self.files.items() if self._renamed else ():
             self._name_targets_in_full((folder / file).with_name("adapter_config.json"), tensors)
 
-    def _pick(self, name: str) -> dict[str, Tensor]:
+    def _pick(self, name: str, *, has_origin: bool) -> dict[str, Tensor]:
         from peft import get_peft_model_state_dict
 
         self._light.peft_config[name] = config = copy.deepcopy(self._light.peft_config[name])
         base_name = config.base_model_name_or_path
         config.base_model_name_or_path = _local(base_name, config.revision)
-        picked: dict[str, Tensor] = get_peft_model_state_dict(self._light, self._values, name)
+        # peft would add both embeddings of a grown vocabulary, whose rows are the files' or trainable tokens.
+        has_new_rows = has_origin and getattr(config, "trainable_token_indices", None)
+        picked: dict[str, Tensor] = get_peft_model_state_dict(
+            self._light, self._values, name, save_embedding_layers=False if has_new_rows else "auto"
+        )
         config.base_model_name_or_path = base_name
         return picked
 
