@@ -179,7 +179,7 @@ def test_adam_without_its_w_and_a_fixed_loss_scale():
         ({"fp16": {"enabled": "no"}}, "fp16.enabled should be"),
         ({"train_micro_batch_size_per_gpu": 3}, "train_batch_size is 8, but .* is 6"),
         ({"train_batch_size": "auto"}, "is needed"),
-        ({"optimizer": {"type": "Lamb"}}, "optimizer.type: Lamb"),
+        ({"optimizer": {"type": "OneBitLamb"}}, "optimizer.type: OneBitLamb"),
         ({"optimizer": {"params": {"lr": 1}}}, "needs optimizer.type"),
         ({"optimizer": {"type": "Adam", "params": {"bias_correction": False}}}, "bias_correction"),
         ({"optimizer": {"type": "Adam", "params": {"max_grad_norm": 1}}}, "max_grad_norm"),

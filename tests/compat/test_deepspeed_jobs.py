@@ -20,6 +20,7 @@ from phalanx.compat.deepspeed import optimizers
 from phalanx.compat.keys import leaves, nested
 from phalanx.config import Config
 from phalanx.errors import ConfigError
+from phalanx.finetune.model.optimizers import build_optimizer
 from phalanx.finetune.schedule import lr_factor
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "deepspeed"
@@ -168,16 +169,42 @@ def test_conflicts_are_named_on_both_sides():
     assert "optimizer.eps" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("kind", "params", "expected"),
+    [
+        ("Lamb", {"bias_correction": False, "max_coeff": 0.3}, {"bias_correction": False, "max_coeff": 0.3}),
+        ("Adafactor", {}, {"name": "adafactor", "lr": 0.01}),
+        ("Muon", {}, {"lr": 3e-4, "muon_lr": 0.02, "adjust_lr_fn": "original", "betas": (0.9, 0.95), "eps": 1e-10}),
+        ("Muon", {"lr": 0.1}, {"lr": 0.1, "muon_lr": None, "weight_decay": 0}),
+        ("Muon", {"lr": 0.1, "adam_lr": 0.01}, {"lr": 0.01, "muon_lr": 0.1}),
+    ],
+)
+def test_other_optimizers_keep_deepspeeds_defaults(kind, params, expected):
+    job = assert_round_trip({TOTAL: 8, "optimizer": {"type": kind, "params": params}})
+    assert {key: getattr(job.optimizer, key) for key in expected} == expected
+    model = torch.nn.Linear(2, 2)
+    optimizer = build_optimizer(job.optimizer, model)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert optimizer.param_groups[0]["lr"] == (job.optimizer.muon_lr or job.optimizer.lr)
+
+
+def test_narrow_optimizer_states():
+    bf16 = {"enabled": True, "bf16_optimizer_states": True, "bf16_master_weights_and_grads": True}
+    for values in ({"bf16": bf16}, {"optimizer": {"type": "Adam", "params": {"fp32_optimizer_states": False}}}):
+        assert assert_round_trip({TOTAL: 8, **values}).engine.optimizer_state == "bf16"
+
+
 def test_refusals_come_all_at_once():
     values = {
         TOTAL: 5,
         MICRO: 1,
         ACCUMULATION: 1,
-        "optimizer": {"type": "Lamb", "params": {"max_coeff": 1}},
+        "optimizer": {"type": "OneBitLamb", "params": {"max_coeff": 1}},
         "moe": {"a": 1},
     }
     with pytest.raises(
-        ConfigError, match=f"^ds.json: .*{TOTAL} is 5.*'Lamb' is not.*'OneCycle' is not.* support moe.a: 1$"
+        ConfigError, match=f"^ds.json: .*{TOTAL} is 5.*'OneBitLamb' is not.*'OneCycle' is not.* support moe.a: 1$"
     ):
         opened(values | {"scheduler": {"type": "OneCycle"}})
     with pytest.raises(ConfigError, match=r"write `engine: ds\.json`"):
@@ -290,7 +317,7 @@ def test_a_file_with_few_keys_is_still_deepspeeds(values):
 def test_public_files():
     for path in SAMPLES.glob("*.json"):
         if "lamb" in path.name:
-            with pytest.raises(ConfigError, match=r"'Lamb'.*sparse_attention"):
+            with pytest.raises(ConfigError, match=r"json: Phalanx does not know or does not support sparse_attention$"):
                 opened(path.read_text())
         else:
             stage = json.loads(path.read_text()).get("zero_optimization", {}).get("stage", 0)

@@ -15,9 +15,11 @@ from phalanx.compat.deepspeed import comm as dist
 from phalanx.compat.deepspeed.accelerator import get_accelerator
 from phalanx.compat.deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from phalanx.compat.deepspeed.ops.lamb import FusedLamb
+from phalanx.compat.deepspeed.optimizers import make_optimizer
 from phalanx.compat.deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from phalanx.compat.deepspeed.utils import RepeatingLoader, safe_get_full_fp32_param, safe_set_full_fp32_param
 from phalanx.compat.deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from phalanx.compat.deepspeed_config import TypeAndParams
 from phalanx.model import spilling
 from support.parity import assert_close
 from support.ranks import run_ranks
@@ -140,6 +142,19 @@ def test_lamb_follows_its_formula_on_shards():
     train(model, None, step)
     assert isinstance(FusedLamb(model.parameters()), torch.optim.Optimizer)
     assert_close(run_ranks(2, _train_with_lamb, 3), [dict(model.state_dict())] * 2)
+
+
+def test_muon_divides_each_group_by_deepspeeds_rule():
+    model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(4, 2), "layer": torch.nn.Linear(2, 3)})
+    groups = [{"params": [model.embed.weight, model.layer.weight]}, {"params": [model.layer.bias], "weight_decay": 0}]
+    choice = TypeAndParams("Muon", {"lr": 0.1, "adam_lr": 0.01, "weight_decay": 0.5})
+    found = make_optimizer(choice, groups, model).param_groups
+    assert [(*group["params"][0].shape, group["use_muon"], group["lr"], group["weight_decay"]) for group in found] == [
+        (3, 2, True, 0.1, 0.5),
+        (4, 2, False, 0.01, 0.5),
+        (3, False, 0.01, 0),
+    ]
+    assert found[0]["adjust_lr_fn"] == "original"
 
 
 def test_what_has_no_stand_in_names_the_way_forward():

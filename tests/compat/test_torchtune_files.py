@@ -64,7 +64,7 @@ def test_what_a_file_leaves_out_is_torchtunes_default():
     data = job.data
     assert (data.packed, data.shuffle, data.drop_last, data.train_on_prompt) == (False, True, True, True)
     assert data.max_length == "longest"
-    assert job.lora.model_dump() == {
+    assert job.lora.model_dump(exclude={"target_parameters", "modules_to_save", "adapter"}) == {
         "rank": 8,
         "alpha": 16,
         "targets": ["q_proj", "o_proj"],
@@ -129,20 +129,65 @@ def test_other_data_sets_and_validation():
     val = "dataset_val={_component_: torchtune.datasets.alpaca_dataset, source: json, data_files: ./rows.jsonl}"
     job = job_of(val, "dataset_val.split='train[9:]'", "dataset.split='train[:9]'", "run_val_every_n_steps=5")
     assert (job.data.split, job.data.validation, job.eval.every) == ("train[:9]", "train[9:]", 5)
+    other = val, "dataset_val.data_files=other.jsonl", "run_val_every_n_steps=5"
+    assert job_of(*other).data.validation_file == "other.jsonl"
     with pytest.raises(ConfigError, match="dataset_val should differ from dataset only"):
-        job_of(val, "dataset_val.data_files=other.jsonl", "run_val_every_n_steps=5")
+        job_of(*other, "dataset_val.column_map.output=answer")
     with pytest.raises(ConfigError, match="dataset_val: a list of several"):
         job_of("dataset_val=[{split: a},{split: b}]", "run_val_every_n_steps=5")
     assert "run_val_every_n_steps" in open_job("tune.yaml", ["run_val_every_n_steps=5"]).remarks[-1]
 
 
+def test_a_list_of_datasets_becomes_sources():
+    chat = "{_component_: torchtune.datasets.chat_dataset, source: json, data_files: a.json}"
+    alpaca = "{_component_: torchtune.datasets.alpaca_dataset, split: 'train[:9]', train_on_input: %s}"
+    data = job_of("~dataset", f"dataset=[{chat}, {alpaca % False}]").data
+    assert [(each.path, each.format, each.split, each.alpaca_prompt) for each in data.each_source] == [
+        ("a.json", "messages", "train", False),
+        ("tatsu-lab/alpaca", "alpaca", "train[:9]", True),
+    ]
+    assert (data.packed, data.train_on_prompt) == (False, False)
+    with pytest.raises(ConfigError, match="train_on_input should be the same"):
+        job_of("~dataset", f"dataset=[{chat}, {alpaca % True}]")
+
+
+def test_qlora_and_the_other_optimizers():
+    qlora = [LORA[0].replace("lora_", "qlora_"), LORA[1]]
+    assert job_of(*qlora) == job_of(*LORA, "model.quantize_base=True") == job_of(*LORA, "engine.quantize=nf4")
+    job = job_of("optimizer=bitsandbytes.optim.PagedAdam8bit")
+    assert (job.optimizer.weight_decay, job.engine.optimizer_state, job.engine.zero.offload_optimizer) == (
+        0,
+        "int8",
+        "cpu",
+    )
+    assert job_of("optimizer=torchao.optim.AdamW8bit") == job_of("engine.optimizer_state=int8")
+    muon = job_of("optimizer=torch.optim.Muon", "~optimizer.eps").optimizer
+    assert (muon.name, muon.adjust_lr_fn) == ("muon", "original")
+    adafactor = job_of("optimizer.name=adafactor", "~optimizer.eps", "~optimizer.lr").optimizer
+    assert (adafactor.name, adafactor.lr) == ("adafactor", 0.01)
+
+
+def test_dpo():
+    loss, pairs = "loss=torchtune.rlhf.loss.DPOLoss", "dataset=torchtune.datasets.preference_dataset"
+    job = job_of(loss, pairs, "loss.beta=0.05", "loss.label_smoothing=0", "ref_checkpointer.checkpoint_dir=./base")
+    assert (job.task, job.dpo.beta, job.data.format, job.data.packed) == ("dpo", 0.05, "preference", False)
+    for overrides, words in [
+        ([loss], "do not agree"),
+        ([pairs], "do not agree"),
+        ([loss, pairs, "ref_checkpointer.checkpoint_dir=other"], "the reference is the model"),
+        ([loss, pairs, "loss.label_smoothing=0.1"], "label_smoothing"),
+    ]:
+        with pytest.raises(ConfigError, match=words):
+            job_of(*overrides)
+
+
 def test_refusals_come_all_at_once_and_no_component_is_imported(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text("raise SystemExit")
     monkeypatch.syspath_prepend(tmp_path)
-    refused = ["loss=mine.Loss", "optimizer=bitsandbytes.optim.AdamW8bit", "model.use_dora=True", "kd_ratio=0.5"]
+    refused = ["loss=mine.Loss", "optimizer=bitsandbytes.optim.Lion8bit", "model.use_dora=True", "kd_ratio=0.5"]
     with pytest.raises(ConfigError) as caught:
         job_of(*LORA, *refused, "max_steps_per_epoch=3", "checkpointer.checkpoint_files=[hf_model_0001_2.pt]")
-    names = ("mine.Loss", "AdamW8bit", "use_dora", "kd_ratio", "max_steps_per_epoch", "checkpoint_files")
+    names = ("mine.Loss", "Lion8bit", "use_dora", "kd_ratio", "max_steps_per_epoch", "checkpoint_files")
     assert all(name in str(caught.value) for name in names) and "\n" not in str(caught.value)
 
 
@@ -182,9 +227,8 @@ def test_a_whole_lora_recipe():
 
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the shared samples")
 def test_public_files():
-    with pytest.raises(ConfigError, match="PagedAdamW8bit"):
-        job_of(path=str(SAMPLES / "llama3_2_1B_full_single_device.yaml"))
-    found = [job_of("optimizer=torch.optim.AdamW", path=str(path), ranks=16) for path in sorted(SAMPLES.glob("*.yaml"))]
+    assert job_of(path=str(SAMPLES / "llama3_2_1B_full_single_device.yaml")).engine.optimizer_state == "int8"
+    found = [job_of(path=str(path), ranks=16) for path in sorted(SAMPLES.glob("*.yaml"))]
     assert [job.batch_size for job in found] == [32, 64, 8, 8]
 
 

@@ -208,10 +208,11 @@ def check_batch(keys: KeyReader, total: int | None, micro: int, steps: int, rank
 
 
 def _optimizer_state(keys: KeyReader) -> str | None:
+    is_wide = keys.take("optimizer.params.fp32_optimizer_states", bool, True)
     is_narrow = keys.take("bf16.bf16_optimizer_states", bool)
     if is_narrow and keys.take("bf16.bf16_master_weights_and_grads", bool):  # DeepSpeed allows no other pair
         keys.remarks.append("the optimizer's states are bf16, but its master weights stay fp32")
-    return "bf16" if is_narrow or keys.given.get("optimizer.params.fp32_optimizer_states") is False else None
+    return "bf16" if is_narrow or not is_wide else None
 
 
 def _zero(keys: KeyReader) -> dict[str, Any]:

@@ -8,7 +8,16 @@ from phalanx.compat.keys import KeyReader, leaves, without_nulls
 from phalanx.errors import counted
 
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_LR = "optimizer.lr"
+_LR, _MUON_LR = "optimizer.lr", "optimizer.muon_lr"
+_OF_ADAM = {"betas": list, "eps": float}
+_OPTIMIZER_KEYS: dict[str, dict[str, type]] = {  # besides the rate and the decay
+    **dict.fromkeys(("adam", "adamw"), _OF_ADAM),
+    "sgd": {"momentum": float},
+    "muon": {**_OF_ADAM, "momentum": float},
+    "lamb": {**_OF_ADAM, "bias_correction": bool, "min_coeff": float, "max_coeff": float},
+    "adafactor": {},
+}
+_MUON_DEFAULTS = {"betas": [0.9, 0.95], "eps": 1e-10}
 _ENGINE_DEFAULTS = {"gradient_clipping": 1.0, "zero_optimization.stage": 3}  # a job's defaults
 
 
@@ -92,23 +101,37 @@ class JobKeys:
             self.values["engine.micro_batch_size"] = micro
 
     def _optimizer(self) -> None:
-        keys, names = self._keys, {name: name for name in ("adam", "adamw", "sgd")}
-        if not (name := _chosen(keys, "optimizer", names, "Adam, AdamW and SGD")):
+        keys, names = self._keys, {name: name for name in _OPTIMIZER_KEYS}
+        if not (name := _chosen(keys, "optimizer", names, "Adam, AdamW, SGD, Muon, Lamb and Adafactor")):
             return
-        is_adam = name != "sgd"
+        is_adam = name in ("adam", "adamw")
         if is_adam and keys.take("optimizer.params.adam_w_mode", bool, True) and name == "adam":
             name = "adamw"
             keys.remarks.append("optimizer.type Adam is AdamW, as in DeepSpeed, unless adam_w_mode is false")
         self._state("optimizer.name", name, "optimizer.type")
         is_torch_adam = is_adam and keys.take("optimizer.params.torch_adam", bool)
-        self._take(_LR, "optimizer.params.lr", float, 1e-3)
+        self._take(_LR, "optimizer.params.lr", float, {"muon": 3e-4, "adafactor": 1e-2}.get(name, 1e-3))
         self._take("optimizer.weight_decay", "optimizer.params.weight_decay", float, None if is_torch_adam else 0.0)
-        for key, kind in [("betas", list), ("eps", float)] if is_adam else [("momentum", float)]:
-            self._take(f"optimizer.{key}", f"optimizer.params.{key}", kind)
-        for key, usual in {"bias_correction": 1, "fp32_optimizer_states": 1, "amsgrad": 0, "nesterov": 0}.items():
-            if keys.take(f"optimizer.params.{key}", bool, usual) != usual:
+        for key, kind in _OPTIMIZER_KEYS[name].items():
+            default = _MUON_DEFAULTS.get(key) if name == "muon" else None
+            self._take(f"optimizer.{key}", f"optimizer.params.{key}", kind, default)
+        if name == "muon":
+            self._muon_rates()
+        for key, usual in {"bias_correction": 1, "amsgrad": 0, "nesterov": 0}.items():
+            if key not in _OPTIMIZER_KEYS[name] and keys.take(f"optimizer.params.{key}", bool, usual) != usual:
                 keys.refuse(f"optimizer.params.{key}")
-        keys.ignore(*(f"optimizer.params.{key}" for key in ("fused", "foreach", "set_grad_none")))
+        keys.ignore(*(f"optimizer.params.{key}" for key in ("fused", "foreach", "set_grad_none", "ns_method")))
+
+    def _muon_rates(self) -> None:
+        """Without a rate for each half, both take `lr`. Without that too, each has its own default."""
+        keys = self._keys
+        shared = keys.given.get("optimizer.params.lr")
+        self._take(_LR, "optimizer.params.adam_lr", float)
+        is_left_to_job = "optimizer.params.lr" in self._autos or (shared is None and _LR in self._job)
+        default = None if is_left_to_job else shared or 0.02
+        self._take(_MUON_LR, "optimizer.params.muon_lr", float, None if default == self.values.get(_LR) else default)
+        self.values["optimizer.adjust_lr_fn"] = "original"
+        keys.ignore("optimizer.params.torch_adam")
 
     def _scheduler(self) -> None:
         keys, params = self._keys, "scheduler.params."
@@ -135,6 +158,9 @@ class JobKeys:
             return
         before = self.values.get(_LR) if _LR in self.origins else None
         peak = self._take(_LR, f"{params}warmup_max_lr", float, 1e-3 if name == "linear" else None)
+        if (name == "linear" or keys.given.get(f"{params}warmup_max_lr")) and self.values.pop(_MUON_LR, None):
+            self.origins.pop(_MUON_LR, None)
+            keys.remarks.append("warmup_max_lr is the rate of Muon's matrices too, as in DeepSpeed")
         if before not in (None, peak):
             keys.remarks.append(f"warmup_max_lr {peak} takes the place of optimizer.params.lr, as in DeepSpeed")
             self.origins[_LR] = f"{params}warmup_max_lr {peak}"

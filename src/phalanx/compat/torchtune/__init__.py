@@ -1,4 +1,4 @@
-"""Translates torchtune's full and LoRA fine-tuning files to a job. What `_component_` names is never imported."""
+"""Translates torchtune's full, LoRA, QLoRA and DPO files to a job. What `_component_` names is never imported."""
 
 import json
 import re
@@ -8,12 +8,14 @@ from typing import Any
 from phalanx.compat.keys import KeyReader, nested, without_nulls
 from phalanx.compat.torchtune.data import data_keys
 from phalanx.compat.torchtune.model import COMPONENT, model_keys
+from phalanx.compat.torchtune.optimizer import optimizer_keys
 from phalanx.compat.torchtune.overrides import Overrides
 from phalanx.config.sections import parse_settings
 from phalanx.errors import ConfigError, counted
 
 _UNNEEDED = """
 optimizer_in_bwd optimizer.fused optimizer.foreach optimizer.offload_gradients optimizer.is_paged loss.num_output_chunks
+optimizer.bf16_stochastic_round optimizer.min_8bit_size optimizer.block_size
 loss.mask_ignored_tokens metric_logger log_every_n_steps log_peak_memory_stats log_level profiler custom_sharded_layers
 tensor_parallel_plan memory_efficient_fsdp_wrap low_cpu_ram ac_option enable_async_checkpointing batch_size_val
 activation_offloading_use_streams cudnn_deterministic_mode enable_loss_parallel disable_loss_parallel compile
@@ -21,6 +23,7 @@ fsdp_reshard_after_forward context_parallel_rotate_method save_last_epoch_only e
 """.split()  # noqa: SIM905
 _HARMLESS: dict[str, list[Any]] = {
     **{f"optimizer.{key}": [0] for key in ("amsgrad", "nesterov", "dampening", "maximize")},
+    "optimizer.percentile_clipping": [100],
     "loss.ignore_index": [-100],
     "loss.label_smoothing": [0],
     "lr_scheduler.num_cycles": [0.5],
@@ -31,12 +34,7 @@ _HARMLESS: dict[str, list[Any]] = {
 _LOSSES = ["torch.nn.CrossEntropyLoss"] + [
     f"torchtune.modules.loss.{name}" for name in ("CEWithChunkedOutputLoss", "LinearCrossEntropyLoss")
 ]
-_OPTIMIZERS = {  # the job's name for each, and whether its state is offloaded to the CPU
-    **{f"torch.optim.{name}": (name.lower(), False) for name in ("AdamW", "Adam", "SGD")},
-    **{f"bitsandbytes.optim.{name}": ("adamw", False) for name in ("AdamW", "AdamW32bit")},
-    **{f"bitsandbytes.optim.{name}": ("adamw", True) for name in ("PagedAdamW", "PagedAdamW32bit")},
-    **{f"torchao.{at}.CPUOffloadOptimizer": ("adamw", True) for at in ("optim", "prototype.low_bit_optim")},
-}
+_DPO_LOSSES = [f"torchtune.{at}.DPOLoss" for at in ("rlhf.loss", "modules.rlhf.loss", "modules.loss")]
 _SCHEDULES = {
     f"torchtune.{at}.get_cosine_schedule_with_warmup": "cosine"
     for at in ("training.lr_schedulers", "training", "modules")
@@ -64,10 +62,13 @@ def translate(
     for name in ("dataset", "dataset_val"):
         if isinstance(values.get(name), list) and len(values[name]) == 1:
             [values[name]] = values[name]
+    count = len(values["dataset"]) if isinstance(values["dataset"], list) else 0
+    if count:
+        values["dataset"] = dict(enumerate(values["dataset"]))
     keys = KeyReader(values)
-    job = model_keys(keys, overrides.named) | data_keys(keys, overrides.named) | _training(keys)
-    job |= _layout(keys, ranks)
-    keys.choose(f"loss.{COMPONENT}", dict.fromkeys(_LOSSES), advice="a job's loss is next-token cross-entropy")
+    job = model_keys(keys, overrides.named) | data_keys(keys, overrides.named, count) | optimizer_keys(keys)
+    job |= _training(keys) | _layout(keys, ranks, job["engine.optimizer_state"])
+    job |= _task(keys, {job.get("data.format"), *(each.get("format") for each in job.get("data.sources", ()))})
     job = without_nulls(job) | {"engine.clip_grad_norm": _clipping(keys)}
     used = re.findall(r"\$\{((\w+)[\w.]*)}", " ".join([text, *overrides.theirs]))  # they count where they are used
     variables = [name for name, section in used if name in keys.given and f"{section}.{COMPONENT}" not in keys.given]
@@ -78,12 +79,20 @@ def translate(
     return nested(job), keys.remarks
 
 
+def _task(keys: KeyReader, formats: set[str | None]) -> dict[str, Any]:
+    losses = dict.fromkeys(_LOSSES, False) | dict.fromkeys(_DPO_LOSSES, True)
+    is_dpo = keys.choose(f"loss.{COMPONENT}", losses, False, "a job's loss is next-token cross-entropy, or DPO's")
+    if any((format == "preference") != is_dpo for format in formats if format):
+        keys.complain("loss and dataset do not agree: preference pairs go with DPOLoss, and no other data does")
+    if not is_dpo:
+        return {}
+    for path, value in keys.take_section("ref_checkpointer").items():
+        if path.startswith("checkpoint_") and value != keys.given.get(f"checkpointer.{path}"):
+            keys.refuse(f"ref_checkpointer.{path}", "the reference is the model that the job starts from")
+    return {"task": "dpo", "dpo.beta": keys.take("loss.beta", float, 0.1)}
+
+
 def _training(keys: KeyReader) -> dict[str, Any]:
-    advice = "a job has AdamW, Adam and SGD, with fp32 state; try optimizer=torch.optim.AdamW"
-    name, is_offloaded = keys.choose(f"optimizer.{COMPONENT}", _OPTIMIZERS, ("adamw", False), advice)
-    if is_offloaded:
-        keys.remarks.append(f"{keys.given[f'optimizer.{COMPONENT}']} is AdamW with its state in host memory")
-    options = {"momentum": float} if name == "sgd" else {"betas": list, "eps": float}
     epochs, max_steps = keys.take("epochs", int, 1), keys.take("max_steps_per_epoch", int)
     if max_steps is not None and epochs > 1:
         keys.refuse("max_steps_per_epoch", "with several epochs; set it to null, and use max_steps=N for the whole job")
@@ -98,22 +107,15 @@ def _training(keys: KeyReader) -> dict[str, Any]:
         "epochs": epochs,
         "max_steps": max_steps,
         "seed": seed,
-        "optimizer.name": name,
-        "optimizer.lr": keys.take("optimizer.lr", float, 1e-3),
-        **{
-            f"optimizer.{key}": keys.take(f"optimizer.{key}", kind)
-            for key, kind in {"weight_decay": float, **options}.items()
-        },
         "schedule.name": schedule or "constant",
         "schedule.warmup_steps": keys.take("lr_scheduler.num_warmup_steps", int, 0) if schedule else 0,
         "schedule.warmup_type": schedule and "from_zero",
         "checkpoint.every": keys.take("save_every_n_steps", int),
         "log.to": loggers,
-        "engine.zero.offload_optimizer": "cpu" if is_offloaded else None,
     }
 
 
-def _layout(keys: KeyReader, ranks: int | None) -> dict[str, Any]:
+def _layout(keys: KeyReader, ranks: int | None, optimizer_state: str | None) -> dict[str, Any]:
     tensor_size, replicas = (
         keys.take(f"{name}_dim", int, 1) or 1 for name in ("tensor_parallel", "data_parallel_replicate")
     )
@@ -135,9 +137,11 @@ def _layout(keys: KeyReader, ranks: int | None) -> dict[str, Any]:
         f"gradient_accumulation_steps {steps} x {counted(data_ranks, 'data rank')}"
     )
     if (precision := keys.choose("dtype", {"bf16": "bf16", "fp32": "fp32"}, "fp32")) == "bf16":
+        wide = "master weights" if optimizer_state else "master weights and the optimizer's state"
         keys.remarks.append(
-            "dtype bf16 is for the computation only: master weights and the optimizer's state are fp32, where "
-            "torchtune's are bf16, so small updates are not rounded away, and they take more memory"
+            f"dtype bf16 is for the computation only: {wide} are fp32, where torchtune's are bf16, so small updates "
+            "are not rounded away, and they take more memory"
+            + ("" if optimizer_state else "; engine.optimizer_state=bf16 halves Adam's state")
         )
     if re.fullmatch(r"cuda:\d+", str(keys.given.get("device"))):
         device = keys.take("device", str)

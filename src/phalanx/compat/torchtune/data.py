@@ -16,6 +16,7 @@ class _Builder(NamedTuple):
 
 
 _PAIR = "prompt_completion"
+_STACK_EXCHANGE = "lvwerra/stack-exchange-paired"
 _BUILDERS = {
     "alpaca_dataset": _Builder("alpaca", "tatsu-lab/alpaca"),
     "alpaca_cleaned_dataset": _Builder("alpaca", "yahma/alpaca-cleaned"),
@@ -27,28 +28,30 @@ _BUILDERS = {
     "text_completion_dataset": _Builder("text"),
     "wikitext_dataset": _Builder("text", "EleutherAI/wikitext_document_level", {"text": "page"}, "wikitext-103-v1"),
     "cnn_dailymail_articles_dataset": _Builder("text", "ccdv/cnn_dailymail", {"text": "article"}, "3.0.0"),
+    "preference_dataset": _Builder("preference"),
+    "hh_rlhf_helpful_dataset": _Builder("preference", "RLHFlow/HH-RLHF-Helpful-standard"),
+    "stack_exchange_paired_dataset": _Builder(
+        "preference", _STACK_EXCHANGE, {"prompt": "question", "chosen": "response_j", "rejected": "response_k"}
+    ),
 }
 _COLUMNS = {  # by format: the keys of column_map, and the job's names for them
     "alpaca": {name: name for name in ("instruction", "input", "output")},
     _PAIR: {"input": "prompt", "output": "completion"},
     "sharegpt": {"conversations": "conversations"},
+    "preference": {name: name for name in ("prompt", "chosen", "rejected")},
 }
 _FILE_KINDS = ("json", "csv", "parquet", "text")
 _LOADING_KEYS = ("trust_remote_code", "cache_dir", "num_proc", "keep_in_memory")
 _TOKENIZER_KEYS = ("path", "merges_*", "vocab_path", "max_num_tiles", "tokenizer*_json_path", "generation_config_path")
 
 
-def data_keys(keys: KeyReader, overridden: Collection[str]) -> dict[str, Any]:
-    data = _dataset(keys, "dataset", "data.path" in overridden)
+def data_keys(keys: KeyReader, overridden: Collection[str], count: int) -> dict[str, Any]:
+    """`count` is the length of a list in `dataset`, whose entries are then numbered sections, or 0."""
+    data = _sources(keys, count) if count else _dataset(keys, "dataset", "data.path" in overridden)
     has_validation = keys.given.get(f"dataset_val.{COMPONENT}") or keys.given.get("dataset_val")
     every = keys.take("run_val_every_n_steps", int) if has_validation else None
     if every:
-        held_out = _dataset(keys, "dataset_val", "data.path" in overridden)
-        if any(held_out.get(key) != data.get(key) for key in {*data, *held_out} - {"split", "packed"}):
-            keys.complain(
-                "dataset_val should differ from dataset only in its split; run_val_every_n_steps=null ignores it"
-            )
-        data["validation"] = held_out.get("split") or "train"
+        data |= _validation(keys, data, "data.path" in overridden)
     else:
         keys.ignore("dataset_val", "run_val_every_n_steps")
     if "data.path" in overridden:
@@ -60,9 +63,31 @@ def data_keys(keys: KeyReader, overridden: Collection[str]) -> dict[str, Any]:
     data |= {"max_length": length or "longest", "shuffle": keys.take("shuffle", bool, True), "drop_last": True}
     _tokenizer(keys)
     keys.remarks.append("an epoch's last batch is dropped if it is short, as in torchtune")
-    return {f"data.{key}": value for key, value in data.items()} | {
-        "eval.every": every if "validation" in data else None
-    }
+    return {f"data.{key}": value for key, value in data.items()} | {"eval.every": every or None}
+
+
+def _sources(keys: KeyReader, count: int) -> dict[str, Any]:
+    sources = [without_nulls(_dataset(keys, f"dataset.{number}", False)) for number in range(count)]
+    data: dict[str, Any] = {"sources": sources}
+    for ours, theirs in (("packed", "packed"), ("train_on_prompt", "train_on_input")):
+        values = {source.pop(ours) for source in sources if ours in source}
+        if len(values) > 1:
+            keys.complain(f"dataset: {theirs} should be the same in all datasets of the list")
+        data[ours] = next(iter(values), None)
+    return data
+
+
+def _validation(keys: KeyReader, data: Mapping[str, Any], has_path: bool) -> dict[str, Any]:
+    held_out = _dataset(keys, "dataset_val", has_path)
+    split = held_out.get("split") or "train"
+    differing = {key for key in {*data, *held_out} - {"split", "packed"} if held_out.get(key) != data.get(key)}
+    if differing == {"path"} and split == "train" and keys.given.get("dataset_val.source") in _FILE_KINDS:
+        return {"validation_file": held_out["path"]}
+    if differing:
+        keys.complain(
+            "dataset_val should differ from dataset only in its split or file; run_val_every_n_steps=null ignores it"
+        )
+    return {"validation": split}
 
 
 def _tokenizer(keys: KeyReader) -> None:
@@ -83,7 +108,7 @@ def _dataset(keys: KeyReader, section: str, has_path: bool) -> dict[str, Any]:
 
     if isinstance(keys.given.get(section), list):
         keys.take(section, list)
-        keys.complain(f"{section}: a list of several data sets is not supported; join them in one folder or file")
+        keys.complain(f"{section}: a list of several datasets is not supported here; join them in one folder or file")
         return {}
     builders = {f"torchtune.datasets.{name}": builder for name, builder in _BUILDERS.items()}
     if not (builder := keys.choose(f"{section}.{COMPONENT}", builders, advice=f"a job reads {', '.join(_BUILDERS)}")):
@@ -104,6 +129,15 @@ def _dataset(keys: KeyReader, section: str, has_path: bool) -> dict[str, Any]:
             keys.refuse(f"{section}.add_eos")
         keys.remarks.append("a text beyond the length is split, and all of it is trained")
         keys.ignore(f"{section}.split_across_pack")
+    elif format == "preference":
+        if take("train_on_input", bool):
+            keys.refuse(f"{section}.train_on_input", "only the answers count, and a shared prompt would cancel out")
+        if data["path"] == _STACK_EXCHANGE and not has_path:
+            keys.complain(
+                f"{section}: torchtune reads only the folder data/rl of {_STACK_EXCHANGE}; download it, and name it "
+                "with data.path=FOLDER"
+            )
+        data["system"] = take("new_system_prompt", str)
     else:
         trains_all = take("train_on_input", bool)
         masks = {"train_on_all": True, "train_on_assistant": False}

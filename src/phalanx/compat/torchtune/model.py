@@ -24,9 +24,10 @@ def model_keys(keys: KeyReader, overridden: Collection[str]) -> dict[str, Any]:
     if not builder or re.search("vision|reward|classifier", builder[0]):
         keys.refuse(path, "a job trains a causal language model of transformers, on text")
         keys.take_section("model")
-    elif builder["adapter"] == "qlora_":
-        keys.refuse(path, f"weights cannot be quantized; try model={builder[0].replace('qlora_', 'lora_')}")
     lora = _lora(keys, builder["family"], overridden) if builder and builder["adapter"] else {}
+    if builder and lora and keys.take("model.quantize_base", bool, builder["adapter"] == "qlora_"):
+        lora["engine.quantize"] = "nf4"
+        keys.remarks.append("the base is in bitsandbytes' NF4, which rounds a little otherwise than torchao's")
     keys.ignore("save_adapter_weights_only")
     return _checkpointer(keys, overridden) | lora
 
@@ -74,9 +75,8 @@ def _lora(keys: KeyReader, family: str, overridden: Collection[str]) -> dict[str
             f"model.lora_attn_modules and model.apply_lora_to_mlp name layers that transformers' {family} has fused; "
             "lora.targets=all-linear adapts the fused ones"
         )
-    for key in ("model.use_dora", "model.quantize_base"):
-        if keys.take(key, bool):
-            keys.refuse(key)
+    if keys.take("model.use_dora", bool):
+        keys.refuse("model.use_dora")
     return {
         "lora.rank": keys.take("model.lora_rank", int, 8),
         "lora.alpha": keys.take("model.lora_alpha", float, 16),

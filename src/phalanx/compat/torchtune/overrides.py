@@ -7,7 +7,10 @@ from typing import Any
 from phalanx.compat.torchtune.model import COMPONENT
 from phalanx.errors import ConfigError
 
-_OURS = ("data", "engine", "lora", "schedule", "checkpoint", "guard", "eval", "log", "max_steps", "from_scratch")
+_OURS = (
+    *("data", "engine", "lora", "dpo", "schedule", "checkpoint", "guard", "eval", "export", "log"),
+    *("max_steps", "from_scratch", "model_revision", "special_tokens"),
+)
 _COMPONENTS = (
     "model",
     "dataset",
@@ -17,6 +20,7 @@ _COMPONENTS = (
     "loss",
     "tokenizer",
     "checkpointer",
+    "ref_checkpointer",
     "metric_logger",
 )
 _PINS = {
