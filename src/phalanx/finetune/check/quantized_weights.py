@@ -47,7 +47,7 @@ def _widened(layer: Any) -> nn.Module:
     weight = functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
     is_linear = layer.source_cls is nn.Linear  # or else GPT-2's Conv1D
     with torch.device("meta"):
-        plain = nn.Linear(*reversed(weight.shape)) if is_linear else layer.source_cls(*weight.shape)
+        plain = nn.Linear(layer.in_features, layer.out_features) if is_linear else layer.source_cls(*weight.shape)
     plain.weight = nn.Parameter(weight if is_linear else weight.T.contiguous())
     plain.bias = None if layer.bias is None else nn.Parameter(layer.bias.data.float())
     return plain

@@ -43,7 +43,8 @@ class QuantizedWeights:
         self, units: Sequence[list[Bucket]], members: Sequence[Sequence[nn.Parameter]], stores: Stores, stage: int
     ) -> None:
         """Adds a bucket to each unit that has quantized members. Below stage 3, frozen weights are not sharded."""
-        groups, places = self._mesh.bucket_groups(sharded=stage == 3), {}
+        groups = self._mesh.bucket_groups(sharded=stage == 3)
+        places: dict[nn.Parameter, tuple[Bucket, int]] = {}
         for unit, parameters in zip(units, members, strict=True):
             sizes = {p: self._registry.local_codec(p).nbytes for p in parameters if p in self._codecs}
             if placed := [(p, Placement((self._names[p],), (size,), groups.shards.size)) for p, size in sizes.items()]:
