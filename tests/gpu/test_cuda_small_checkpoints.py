@@ -33,7 +33,7 @@ def test_a_job_resumes_from_a_background_save_with_the_fingerprints_of_the_cpu(t
     [(code, _, err)], *_ = on_gpus(link, rank_runs, [job, f"output_dir={again}"])
     assert code == 0, err
     assert results(again) == (results(out)[0][1:], results(out)[1])
-    assert (again / "samples.jsonl").read_text() == (out / "samples.jsonl").read_text()
+    assert (again / "samples.jsonl").read_text().splitlines() == (out / "samples.jsonl").read_text().splitlines()[1:]
     with safe_open(tmp_path / "base/model.safetensors", "pt") as file:
         head = file.get_tensor("lm_head.weight")
     fingerprints = json.loads((first / "index.json").read_text())["base"]["fingerprints"]
