@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-import transformers
-from finetune import tiny
-from finetune.test_dpo import assert_layouts_equal_a_plain_loop
+from finetune import preferences, tiny, todays_models
+from finetune.jobs import finish
+from finetune.test_check import passes
 from torch import Tensor
 
 from phalanx.finetune.data.tokens import Example
@@ -12,7 +12,6 @@ from phalanx.finetune.tasks.dpo.config import DPOConfig
 from phalanx.finetune.tasks.dpo.sharing import can_share_prompts
 from phalanx.finetune.tasks.dpo.task import DPOTask
 from phalanx.finetune.tasks.interface import LossOptions
-from support import families
 
 pytestmark = pytest.mark.timeout(240)
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
@@ -53,14 +52,17 @@ def test_sharing_is_used_only_where_it_changes_nothing():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss", "deepseek_v3", "lfm2"])
-def test_hybrids_and_mixtures_of_experts_equal_a_plain_loop(tmp_path, family, monkeypatch):
-    def model(*_, **__):
-        torch.manual_seed(0)
-        built = transformers.AutoModelForCausalLM.from_config(families.tiny_config(family))
-        built.generation_config.eos_token_id = [1, 3]
-        return built
+@pytest.mark.parametrize("family", todays_models.FAMILIES)
+def test_todays_families_give_the_gradients_of_plain_pytorch(tmp_path, family):
+    job = preferences.write_job(tmp_path, 6, model=todays_models.save(tmp_path / family, family), batch_size=2)
+    assert "warning" not in passes(1, job, "engine.activation_checkpointing=true")
 
-    monkeypatch.setattr(tiny, "model", model)
-    layouts = [["engine.activation_checkpointing=true"], ["engine.pipeline.size=2"]]
-    assert_layouts_equal_a_plain_loop(tmp_path, 2, layouts)
+
+@pytest.mark.full
+def test_a_hybrid_with_a_vision_tower_is_the_same_in_a_pipeline_and_writes_samples(tmp_path):
+    keys = {"lora": {"rank": 2, "alpha": 2}, "eval": {"prompts": ["the river"], "max_new_tokens": 3}, "epochs": 2}
+    job = preferences.write_job(tmp_path, 8, model=todays_models.save(tmp_path / "hybrid", "qwen3_5_moe"), **keys)
+    finish(2, [job], [job, "engine.pipeline.size=2", "eval.prompts=[]", f"output_dir={tmp_path}/piped"])
+    whole, piped = (tiny.read_metrics(tmp_path / name) for name in ("out", "piped"))
+    preferences.assert_same_steps(piped, whole)
+    assert (tmp_path / "out/samples.jsonl").read_text() and whole[-1]["rewards/margins"] > 0

@@ -27,6 +27,8 @@ def test_the_loss_the_rewards_and_the_gradients_are_those_of_trl(tmp_path, lora)
         pytest.param("nccl", {}, marks=pytest.mark.gpu_core),
         ("nccl", {"tensor": {"size": 2}}),
         ("nccl", {"pipeline": {"size": 2, "split": ["model.layers.1"]}}),
+        ("alone", {"compile": True}),
+        ("alone", {"activation_checkpointing": True}),
         ("alone", {"precision": "fp16", "loss_scale": {"initial": 128}}),
     ],
 )

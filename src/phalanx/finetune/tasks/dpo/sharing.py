@@ -9,8 +9,10 @@ are the same too.
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -32,9 +34,11 @@ _ROUNDING = 32  # of the number of distinct tokens, since matmul libraries plan 
 
 @dataclass(frozen=True, eq=False)
 class _DistinctTokens:
+    """It holds no tensors, since a pipeline would wait for the GPU to compare those among a block's arguments."""
+
     shape: tuple[int, int]  # the batch's sequences and their width
-    indices: Tensor  # into the flattened batch
-    inverse: Tensor  # each token's place among the distinct ones
+    indices: np.ndarray  # into the flattened batch
+    inverse: np.ndarray  # each token's place among the distinct ones
 
 
 def share_prompts(model: nn.Module, undo: ExitStack) -> bool:
@@ -83,7 +87,7 @@ class _Sharing:
 
     def read(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         offsets = kwargs.pop(OFFSETS, None)
-        tokens = None if offsets is None else _find_distinct(to_cpu(mirrored(offsets)), kwargs["input_ids"].device)
+        tokens = None if offsets is None else _find_distinct(to_cpu(mirrored(offsets)))
         return self.take(forward, *args, **kwargs, **{_KEYWORD: tokens})
 
     def give(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -100,19 +104,24 @@ class _Sharing:
         tokens = self._tokens
         if tokens is None or kwargs or len(args) != 1 or args[0].shape[:-1] != tokens.shape:
             return forward(*args, **kwargs)
-        output = forward(args[0].flatten(0, 1).index_select(0, tokens.indices)[None])
+        indices, inverse = _on_device(tokens, args[0].device)
+        output = forward(args[0].flatten(0, 1).index_select(0, indices)[None])
         hidden, *rest = output if isinstance(output, tuple) else (output,)
-        hidden = hidden.flatten(0, -2).index_select(0, tokens.inverse).unflatten(0, tokens.shape)
+        hidden = hidden.flatten(0, -2).index_select(0, inverse).unflatten(0, tokens.shape)
         return (hidden, *rest) if isinstance(output, tuple) else hidden
 
 
-def _find_distinct(offsets: Tensor, device: torch.device) -> _DistinctTokens | None:
-    shape, values = (offsets.shape[:-1].numel(), offsets.shape[-1]), offsets.flatten().tolist()
+def _find_distinct(offsets: Tensor) -> _DistinctTokens | None:
+    back = np.array(offsets.flatten().tolist(), np.int64)
+    if not back.any():
+        return None
+    indices = np.flatnonzero(back == 0)
+    inverse = ((back == 0).cumsum() - 1)[np.arange(len(back)) - back]
+    shape = offsets.shape[:-1].numel(), offsets.shape[-1]
+    return _DistinctTokens(shape, np.pad(indices, (0, -len(indices) % _ROUNDING)), inverse)
+
+
+@lru_cache(maxsize=16)  # for the micro-batches that a pipeline has in flight
+def _on_device(tokens: _DistinctTokens, device: torch.device) -> tuple[Tensor, Tensor]:
     with DisableTorchFunction():  # each pipeline stage makes its own, so there is nothing to replay
-        back = torch.tensor(values, dtype=torch.long)
-        if not back.any():
-            return None
-        indices = (back == 0).nonzero()[:, 0]
-        inverse = ((back == 0).cumsum(0) - 1)[torch.arange(len(back)) - back]
-        indices = nn.functional.pad(indices, (0, -len(indices) % _ROUNDING))
-        return _DistinctTokens(shape, upload(indices, device), upload(inverse, device))
+        return upload(torch.from_numpy(tokens.indices), device), upload(torch.from_numpy(tokens.inverse), device)
