@@ -248,6 +248,7 @@ def test_a_mix_resumes_exactly_on_other_ranks_and_exports_its_template(tmp_path,
     assert not (tmp_path / "out/model/chat_template.json").exists()
 
 
+@pytest.mark.slow
 def test_a_revision_is_asked_of_the_hub_and_no_other_stands_in_for_it_offline(tmp_path):
     (rows := tmp_path / "hub/datasets/tiny/rows").mkdir(parents=True)
     (rows / "README.md").write_text("Rows.")
@@ -265,10 +266,11 @@ def test_a_revision_is_asked_of_the_hub_and_no_other_stands_in_for_it_offline(tm
         load(path=str(rows), revision="v1")
 
 
+@pytest.mark.slow
 def test_check_plan_and_report_take_a_mix(tmp_path, mixed_job):
     assert "the check passed" in run(mixed_job, "--check", first=[treat_data_as_large]).out
     assert not (tmp_path / "out/tokens").exists()
     finish(1, [mixed_job, "max_steps=2"])
-    for command in (["plan", mixed_job], ["report", f"{tmp_path}/out"]):
+    for command in (["plan", mixed_job, "--devices", "2xa100-80gb"], ["report", f"{tmp_path}/out"]):
         result = CliRunner().invoke(app, command)
         assert result.exit_code == 0, result.output

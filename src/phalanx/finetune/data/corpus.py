@@ -124,7 +124,8 @@ def held_out(data: DataConfig, totals: list[int], seed: int) -> np.ndarray:
             raise DataError(f"{data.name}: {named} holds no sample to evaluate")
         held[totals[0] :] = True
         return held
-    count = max(1, round(data.validation * samples)) if 0 < data.validation < 1 else int(data.validation)
+    wanted = float(data.validation)
+    count = max(1, round(wanted * samples)) if 0 < wanted < 1 else int(wanted)
     if count >= samples:
         raise DataError(
             f"{data.name}: data.validation {data.validation} leaves none of {counted(samples, 'sample')} to train on"

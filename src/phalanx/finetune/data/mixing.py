@@ -107,7 +107,7 @@ def _describe(mixed: list[Samples], orders: list[np.ndarray], sizes: list[int]) 
     lines = [f"an epoch of the mix has {counted(sum(tokens), 'token')}"]
     for samples, count, size in zip(mixed, tokens, sizes, strict=True):
         name, passes = samples.reader.data.name, count / size
-        lines.append(f"  {count / sum(tokens):.1%} from {name}, which is {passes:.3g} times its {size:,}")
+        lines.append(f"  {count / sum(tokens):.1%} from {name}, which has {size:,} ({passes:.2f} passes)")
     lines += [
         f"warning: an epoch repeats {samples.reader.data.name} {count / size:.3g} times, which may overfit it; lower "
         "its weight, or set data.stopping_strategy=first_exhausted"

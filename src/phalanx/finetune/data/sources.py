@@ -26,9 +26,11 @@ def open_sources(data: DataConfig, load: Callable[[DataConfig, str], Any]) -> li
     if not data.sources:
         return [_open(data, load, with_validation_file=True)]
     heaviest = max(source.weight or 0 for source in data.sources)
-    weights = [source.weight / heaviest for source in data.sources if source.weight]
-    shares = [weight / sum(weights) for weight in weights] or [None] * len(data.sources)
-    sources = [_open(own, load, share=share) for own, share in zip(data.each_source, shares, strict=True)]
+    weights = [source.weight and source.weight / heaviest for source in data.sources]  # so that the sum is finite
+    total = sum(filter(None, weights))
+    sources = [
+        _open(own, load, share=weight and weight / total) for own, weight in zip(data.each_source, weights, strict=True)
+    ]
     if data.validation_file:
         own = data.model_copy(update={"path": data.validation_file, "sources": None, "split": "train"})
         sources.append(Source(own, [read_validation_rows(own)], lambda: validation_files(own), is_validation=True))
