@@ -271,6 +271,6 @@ def test_check_plan_and_report_take_a_mix(tmp_path, mixed_job):
     assert "the check passed" in run(mixed_job, "--check", first=[treat_data_as_large]).out
     assert not (tmp_path / "out/tokens").exists()
     finish(1, [mixed_job, "max_steps=2"])
-    for command in (["plan", mixed_job, "--devices", "2xa100-80gb"], ["report", f"{tmp_path}/out"]):
+    for command in (["plan", mixed_job, "--devices", "2", "--memory", "1GB"], ["report", f"{tmp_path}/out"]):
         result = CliRunner().invoke(app, command)
         assert result.exit_code == 0, result.output
