@@ -21,7 +21,7 @@ from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.model.fusion import DocumentMask, fuse_layers
 from phalanx.model.packing import Documents, Isolation, isolate_documents, run_by_document
 
-NOTHING = Isolation([], [], [])
+NOTHING = Isolation([], [], [], [])
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 LLAMA_4 = {"head_dim": 8, "intermediate_size_mlp": 16, "num_local_experts": 2, "no_rope_layers": [1, 0]}
 
@@ -94,7 +94,7 @@ def test_llama_4s_temperature_is_found_at_the_jobs_length(fused):
     model = tiny.model("llama4_text", **LLAMA_4, floor_scale=40, attention_chunk_size=16)
     assert chosen(model, 24) == NOTHING
     isolation = chosen(model, 64, longest=20)
-    assert isolation == Isolation([], ["model.layers.0.self_attn", "model.layers.1.self_attn"], [])
+    assert isolation == NOTHING._replace(padded=["model.layers.0.self_attn", "model.layers.1.self_attn"])
     assert_packing_changes_nothing(model, isolation, fused=fused)
     assert chosen(model, 64, in_blocks=False) is None
 
@@ -114,7 +114,7 @@ def test_the_probe_gives_a_long_sequence_to_the_feed_forward_layers_in_slices(fa
 def test_long_rope_goes_by_each_documents_own_length():
     model = tiny.model("phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=40)
     assert chosen(model, 40) == chosen(model, 64, longest=40) == NOTHING
-    assert chosen(model, 41) == chosen(model, 64) == Isolation([], [], ["model.rotary_emb"])
+    assert chosen(model, 41) == chosen(model, 64) == NOTHING._replace(exact=["model.rotary_emb"])
     assert_packing_changes_nothing(model, chosen(model, 64))
 
 
@@ -134,7 +134,22 @@ def test_doges_window_is_kept_for_each_document():
 def test_a_convolution_is_isolated_although_its_weights_hide_the_leak():
     model = tiny.model("lfm2", layer_types=["conv", "full_attention"], block_multiple_of=8)
     torch.nn.init.zeros_(model.model.layers[0].conv.conv.weight)
-    assert chosen(model, 64) == Isolation([], ["model.layers.0.conv"], [])
+    assert chosen(model, 64) == NOTHING._replace(inside=["model.layers.0.conv"])
+    mamba = todays_models.build("mamba")  # whose convolution is known, and whose scan is not
+    for block in mamba.backbone.layers:
+        torch.nn.init.zeros_(block.mixer.x_proj.weight)
+    assert chosen(mamba, 64) == NOTHING._replace(padded=["backbone.layers.0.mixer", "backbone.layers.1.mixer"])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h", "lfm2"])
+def test_projections_stay_packed_around_a_known_convolution_and_scan(family):
+    model_type, settings, _ = todays_models.FAMILIES[family]
+    is_text = family != "qwen3_5"
+    model = todays_models.build(family) if is_text else tiny.model(f"{model_type}_text", **settings)
+    isolation = chosen(model, 64)
+    assert isolation.inside and isolation._replace(inside=[]) == NOTHING
+    assert_packing_changes_nothing(model, isolation)
+    assert_packing_changes_nothing(model, NOTHING._replace(padded=isolation.inside))
 
 
 def test_a_model_whose_documents_cannot_be_kept_apart_is_not_packed():
@@ -144,7 +159,7 @@ def test_a_model_whose_documents_cannot_be_kept_apart_is_not_packed():
 def test_installed_kernels_get_the_boundaries_in_one_call(monkeypatch):
     """The kernels need a GPU, so these take their place, with the same arguments."""
     model, calls = delta_net(), []
-    assert chosen(model, 64) == Isolation([], ["model.layers.0.linear_attn"], [])
+    assert chosen(model, 64) == NOTHING._replace(inside=["model.layers.0.linear_attn"])
     convolve, delta_rule = modeling_qwen3_5.causal_conv1d_fn, modeling_qwen3_5.torch_chunk_gated_delta_rule
 
     def causal_conv1d_fn(hidden, weight, bias, activation, seq_idx=None, **_):
@@ -166,7 +181,7 @@ def test_installed_kernels_get_the_boundaries_in_one_call(monkeypatch):
     assert chosen(model, 64).varlen == []  # one of the two is not enough
     monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", chunk_gated_delta_rule)
     isolation = chosen(model, 64)
-    assert isolation == Isolation(["model.layers.0.linear_attn"], [], [])
+    assert isolation == NOTHING._replace(varlen=["model.layers.0.linear_attn"])
     calls.clear()
     assert_packing_changes_nothing(model, isolation, lengths=(9, 40, 30, 19))
     assert calls == [list(accumulate([0, 9, 40, 30, 19]))]

@@ -15,7 +15,7 @@ from transformers.models.llama import modeling_llama
 import phalanx
 from phalanx.model.fusion import fuse_layers
 from phalanx.model.fusion.dispatch import has_kernels
-from phalanx.model.fusion.overrides import with_global
+from phalanx.model.fusion.overrides import with_globals
 from support.models import llama
 from support.parity import assert_close, sgd
 
@@ -111,9 +111,9 @@ def test_a_function_with_another_global_keeps_its_decorators_and_defaults():
     def function(x=1, *, y=10):
         return x + y + len(SIZES)
 
-    assert with_global(doubled(doubled(function)), "SIZES", "ab")() == 4 * 13
+    assert with_globals(doubled(doubled(function)), {"SIZES": "ab"})() == 4 * 13
     assert function() == 11 + len(SIZES) != 13
-    assert with_global(cache(function), "SIZES", "ab") is None
+    assert with_globals(cache(function), {"SIZES": "ab"}) is None
 
 
 @needs_kernels

@@ -11,7 +11,7 @@ from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from transformers.integrations import moe
 
-from phalanx.model.fusion.overrides import with_global
+from phalanx.model.fusion.overrides import with_globals
 
 _ALIGNMENT = 8  # a grouped matmul needs rows of a multiple of 16 bytes
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
@@ -62,7 +62,7 @@ def _wrappers_in(layer: Any) -> dict[str, Any]:
 
 @cache
 def _grouped_forward() -> Any:
-    return with_global(moe.grouped_mm_experts_forward, "_grouped_linear", _grouped_linear)
+    return with_globals(moe.grouped_mm_experts_forward, {"_grouped_linear": _grouped_linear})
 
 
 def _grouped_linear(tokens: Tensor, weight: Any, offsets: Tensor, **options: Any) -> Tensor:

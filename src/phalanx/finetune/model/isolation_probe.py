@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import pairwise
+from types import MethodType
 from typing import Any
 
 import torch
@@ -22,17 +23,20 @@ from phalanx.model.packing import (
     Documents,
     Isolation,
     TokenMixers,
+    calls_state_functions,
     find_mixers,
     isolate_documents,
     may_be_padded,
+    may_take_boundaries,
     run_by_document,
     run_varlen,
+    run_with_packed_projections,
     takes_position_ids,
 )
 from phalanx.model.patching import Order, wrap_method
 from phalanx.record import recorder
 from phalanx.runtime.device import upload
-from phalanx.runtime.torch_private import tree_leaves
+from phalanx.runtime.torch_private import tree_leaves, tree_map_only
 
 _SHORT = 7  # the tokens that are compared at a document's end; odd, since layers pool keys in groups of 4 or more
 _FILLER = 509  # the length of the documents that only take up room
@@ -53,12 +57,12 @@ def choose_isolation(
         return None
     mixers = find_mixers(model)
     if not mixers.blocks:
-        return Isolation([], [], [])
+        return Isolation([], [], [], [])
     if mixers.stateful and not in_blocks:
         return None
     with probing(model, read_fp32):
         experiment = _Experiment(model, mixers, length, longest)
-        for isolation in _candidates(model, mixers, experiment.varlen_classes(), in_blocks):
+        for isolation in _candidates(model, mixers, experiment.fastest_ways(), in_blocks):
             with ExitStack() as undo:
                 isolate_documents(model, isolation, undo)
                 if experiment.is_isolated():
@@ -66,19 +70,21 @@ def choose_isolation(
     return None
 
 
-def _candidates(model: Any, mixers: TokenMixers, varlen_classes: set[type], in_blocks: bool) -> Iterator[Isolation]:
+def _candidates(model: Any, mixers: TokenMixers, ways: dict[type, Any], in_blocks: bool) -> Iterator[Isolation]:
     """Stateful layers are always isolated, since one whose weights hide the leak today may show it after training."""
     names = {module: name for name, module in model.named_modules()}
-    varlen = [names[layer] for layer in mixers.stateful if type(layer) in varlen_classes]
-    padded = [names[layer] for layer in mixers.stateful if type(layer) not in varlen_classes]
+    varlen, inside, padded = (
+        [names[layer] for layer in mixers.stateful if ways[type(layer)] is way]
+        for way in (run_varlen, run_with_packed_projections, run_by_document)
+    )
     rotary = [names[layer] for layer in mixers.rotary]
-    yield Isolation(varlen, padded, [])
+    yield Isolation(varlen, padded, [], inside)
     if rotary:
-        yield Isolation(varlen, padded, rotary)
+        yield Isolation(varlen, padded, rotary, inside)
     if mixers.attention and in_blocks:
         paddable = [names[layer] for layer in mixers.attention if may_be_padded(layer)]
         others = [names[layer] for layer in mixers.attention if not may_be_padded(layer)]
-        yield Isolation(varlen, padded + paddable, rotary + others)
+        yield Isolation(varlen, padded + paddable, rotary + others, inside)
 
 
 class _SeenEnough(BaseException):
@@ -118,8 +124,8 @@ class _Experiment:
         pairs = zip(tree_leaves(packed), tree_leaves(self._alone), strict=True)
         return all(close(alone, found) for found, alone in pairs)
 
-    def varlen_classes(self) -> set[type]:
-        """Returns the classes of stateful layers whose installed kernels keep documents apart."""
+    def fastest_ways(self) -> dict[type, Any]:
+        """Returns, for each class of stateful layer, the fastest way to run it that keeps documents apart."""
         firsts = {type(layer): layer for layer in reversed(self._stateful)}
         calls: dict[nn.Module, Any] = {}
 
@@ -132,7 +138,13 @@ class _Experiment:
             if firsts:
                 self._run([2 * self._short], [])
         documents = Documents(1, 2 * self._short, (0, self._short, 2 * self._short))
-        return {type(layer) for layer, call in calls.items() if _has_varlen_kernels(layer, documents, *call)}
+        ways: dict[type, Any] = dict.fromkeys(firsts, run_by_document)
+        for layer, call in calls.items():
+            faster: list[Any] = [run_varlen] if may_take_boundaries(layer) else []
+            faster += [run_with_packed_projections] if calls_state_functions(layer) else []
+            working = (way for way in faster if _stops_the_leak(way, layer, documents, *call))
+            ways[type(layer)] = next(working, run_by_document)
+        return ways
 
     def _run(self, lengths: Sequence[int], ends: Sequence[int]) -> list[Outputs]:
         """Runs one sequence of these documents. Returns the outputs for the last few tokens before each of `ends`."""
@@ -193,21 +205,29 @@ def _kind_of(block: nn.Module) -> frozenset[Any]:
     return frozenset({(name, type(part)) for name, part in parts} | switches)
 
 
-def _has_varlen_kernels(layer: nn.Module, documents: Documents, args: Any, kwargs: Any) -> bool:
-    """Whether the boundaries stop a leak in training and in evaluation, for which a layer may have other kernels."""
+def _stops_the_leak(way: Callable[..., Any], layer: nn.Module, documents: Documents, args: Any, kwargs: Any) -> bool:
+    """Tries a way to run a layer in training and in evaluation, for which the layer may have other kernels."""
     parameters = inspect.signature(layer.forward).parameters.values()
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     has_mask = any(tensor.shape[:2] != (documents.batch, documents.length) for tensor in tensors)
     if has_mask or not any(each.kind is each.VAR_KEYWORD for each in parameters):
         return False
 
-    def hidden(output: Any) -> Tensor:
-        return (output[0] if isinstance(output, tuple) else output).flatten(2)
+    # NaN shows a leak however small the weights are. Kernels may mask by multiplying, so they get large values.
+    second, factor = documents.bounds[1], 10.0 if way is run_varlen else torch.nan
 
+    def disturbed(tensor: Tensor) -> Tensor:
+        first = tensor[:, :second]
+        return torch.cat([first * factor, tensor[:, second:]], dim=1) if tensor.is_floating_point() else tensor
+
+    def hidden(output: Any) -> Tensor:
+        return (output[0] if isinstance(output, tuple) else output)[:, second:].flatten(2)
+
+    args, kwargs = tree_map_only(Tensor, disturbed, (args, kwargs))
     try:
         for layer.training in (True, False):
             expected = hidden(run_by_document(documents, layer, args, kwargs))
-            found = hidden(run_varlen(documents, layer, args, kwargs))
+            found = hidden(way(documents, MethodType(type(layer).forward, layer), args, kwargs))
             if not close(expected, found) or close(expected, hidden(layer(*args, **kwargs))):
                 return False
     except Error:

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from phalanx.model.fusion.attention import AttentionBackend, DocumentMask, causal_attention
 from phalanx.model.fusion.dispatch import has_kernels, trial_values
 from phalanx.model.fusion.matmul import has_bf16_matmul, linear, traced_linear
-from phalanx.model.fusion.overrides import with_global
+from phalanx.model.fusion.overrides import with_globals
 from phalanx.model.fusion.rotary import plain_rotate, rotate
 from phalanx.model.fusion.rowwise import plain_rms_norm, plain_swiglu, rms_norm, swiglu
 from phalanx.model.huggingface import is_hugging_face
@@ -157,7 +157,7 @@ def _fuse_rotary(function: Callable[..., Any]) -> Callable[..., Any] | None:
 
 @cache
 def _copy_with_kernel(function: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any] | None:
-    return with_global(function, _ROTARY, partial(_rotate_both, own))
+    return with_globals(function, {_ROTARY: partial(_rotate_both, own)})
 
 
 def _rotate_both(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

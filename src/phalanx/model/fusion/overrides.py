@@ -1,24 +1,24 @@
-"""Runs a function with one of its global names bound to another value, and leaves its module as it is."""
+"""Runs a function with some of its global names bound to other values, and leaves its module as it is."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CellType, FunctionType
 from typing import Any
 
 
-def with_global(function: Any, name: str, value: Any) -> Callable[..., Any] | None:
-    """Returns a copy of `function` that sees `value` under `name`, or None if its decorators cannot be copied.
+def with_globals(function: Any, values: Mapping[str, Any]) -> Callable[..., Any] | None:
+    """Returns a copy of `function` that sees these globals, or None if its decorators cannot be copied.
 
     The copy reads all other globals from the original's module at each call, so it follows later changes to them.
     """
     module_globals = inspect.unwrap(function).__globals__
-    own_globals = module_globals | {name: value}
+    own_globals = {**module_globals, **values}
     copy = _copy_with_globals(function, own_globals)
     if copy is None:
         return None
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        own_globals.update(module_globals | {name: value})
+        own_globals.update({**module_globals, **values})
         return copy(*args, **kwargs)
 
     return call

@@ -16,6 +16,7 @@ from phalanx.model.blocks import find_blocks
 from phalanx.model.fusion.attention.host_mirror import mirrored, to_cpu
 from phalanx.model.huggingface import passes_cache
 from phalanx.model.packing.regrouping import Documents, run_by_document, run_varlen
+from phalanx.model.packing.state_functions import run_with_packed_projections
 from phalanx.model.patching import Order, wrap_method
 
 _KEYWORD = "packed_documents"
@@ -28,12 +29,18 @@ class Isolation(NamedTuple):
     varlen: list[str]  # their kernels take `seq_idx` or `cu_seqlens`
     padded: list[str]  # documents of similar length make a batch
     exact: list[str]  # only documents of equal length do
+    inside: list[str]  # only their convolution and their scan see the boundaries
 
 
 def isolate_documents(model: nn.Module, isolation: Isolation, undo: ExitStack) -> None:
     """Resets these layers wherever the `position_ids` restart, in calls of `model` with no mask and no cache."""
     runs: dict[nn.Module, Run] = {}
-    ways: list[Run] = [run_varlen, run_by_document, partial(run_by_document, may_pad=False)]
+    ways: list[Run] = [
+        run_varlen,
+        run_by_document,
+        partial(run_by_document, may_pad=False),
+        run_with_packed_projections,
+    ]
     for names, run in zip(isolation, ways, strict=True):
         runs |= dict.fromkeys(map(model.get_submodule, names), run)
     if not runs:

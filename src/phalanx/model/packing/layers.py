@@ -44,6 +44,11 @@ def may_be_padded(attention: nn.Module) -> bool:
     return "topk" not in names_used_by(attention)
 
 
+def may_take_boundaries(layer: nn.Module) -> bool:
+    """False for Mamba-1, whose convolution kernel takes them, and whose scan drops them without an error."""
+    return not any("selective_scan" in name or name == "mamba_scan_forward" for name in names_used_by(layer))
+
+
 def _mixers_in(block: nn.Module) -> Iterator[nn.Module]:
     for child in block.children():
         is_block = is_hugging_face(child, "GradientCheckpointingLayer") or type(child).__name__.endswith("DecoderLayer")

@@ -85,6 +85,13 @@ def run_varlen(
     return tree_map_only(Tensor, lambda tensor: reshaped(tensor, (1, total), shape), result)
 
 
+@lru_cache(maxsize=8)
+def spaced_places(documents: Documents, gap: int, device: torch.device) -> Tensor:
+    """Returns each token's index in one sequence that has `gap` empty places between the documents."""
+    lengths = np.diff(documents.bounds)
+    return _tensor(np.arange(documents.bounds[-1]) + gap * np.arange(len(lengths)).repeat(lengths), device)
+
+
 def _first_tensor(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
     return next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
 
