@@ -35,6 +35,7 @@ from support.ranks import run_ranks
 pytest.importorskip("bitsandbytes")
 
 STAGE_3, TENSOR, PIPELINE = {"zero": {"stage": 3}}, {"tensor": {"size": 2}}, {"pipeline": {"size": 2}}
+SLOW, FULL, ODD = pytest.mark.slow, pytest.mark.full, ("ragged", "gpt2")
 RECOMPUTED = {"activation_checkpointing": True}
 
 
@@ -57,15 +58,13 @@ def test_four_ranks(tmp_path, family):
         TENSOR | STAGE_3 | RECOMPUTED,
         TENSOR | PIPELINE,
         {"pipeline": {"size": 2, "schedule": "zero_bubble"}} | STAGE_3 | RECOMPUTED,
-        {"data_size": 3} | STAGE_3,
     ]
     if family != "mixtral":
-        layouts.append({"tensor": {"size": 2, "sequence_parallel": True}})
+        layouts.insert(0, {"tensor": {"size": 2, "sequence_parallel": True}})
     run_ranks(4, check_layouts, folder, history_of_plain(peer(folder)), layouts, transport="strict", limit=400)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["ragged", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", [pytest.param("mixtral", marks=SLOW), *(pytest.param(f, marks=FULL) for f in ODD)])
 def test_other_shapes_of_weights(tmp_path, family):
     folder = saved(tmp_path, family)
     run_ranks(2, check_layouts, folder, history_of_plain(peer(folder)), [STAGE_3 | RECOMPUTED, TENSOR])
@@ -77,8 +76,8 @@ def test_compiled_blocks(tmp_path):
     run_ranks(1, check_layouts, folder, history_of_plain(peer(folder)), [{"compile": True}], limit=170)
 
 
-def rank_holds_a_loaded_model(folder, expected, output):
-    for number, layout in enumerate([{}, STAGE_3, TENSOR, PIPELINE]):
+def rank_holds_a_loaded_model(folder, expected, output, layouts):
+    for number, layout in enumerate(layouts):
         for model, config in ((with_adapter(loaded(folder)), NF4), (with_adapter(in_four_bits(folder)), {})):
             classes = [type(each) for each in (*model.modules(), *model.parameters())]
             before = {name: value.clone() for name, value in model.state_dict().items()}
@@ -90,17 +89,36 @@ def rank_holds_a_loaded_model(folder, expected, output):
             assert_close(adapter_of(model.state_dict()), expected.state)
 
 
-@pytest.mark.parametrize("family", ["llama", pytest.param("gpt2", marks=pytest.mark.full)])
-def test_a_loaded_model_comes_back_as_it_was_and_merges_into_its_original_weights(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "layouts"),
+    [
+        ("llama", [STAGE_3]),
+        pytest.param("llama", [{}, TENSOR, PIPELINE], marks=pytest.mark.full),
+        pytest.param("gpt2", [{}, STAGE_3, TENSOR, PIPELINE], marks=pytest.mark.full),
+    ],
+)
+def test_a_loaded_model_comes_back_as_it_was_and_merges_into_its_original_weights(tmp_path, family, layouts):
     folder = saved(tmp_path / "base", family)
     expected = history_of_plain(peer(folder))
-    run_ranks(2, rank_holds_a_loaded_model, folder, expected, tmp_path / "merged")
+    run_ranks(2, rank_holds_a_loaded_model, folder, expected, tmp_path / "merged", layouts)
     plain = with_adapter(loaded(folder))
     plain.load_state_dict(expected.state, strict=False)
     merged = plain.merge_and_unload().state_dict()
     for export in (tmp_path / "merged").iterdir():
         assert "quantization_config" not in (export / "config.json").read_text()
         assert_close(loaded(export).state_dict(), merged, export.name)
+
+
+def rank_may_idle(folder, expected, output):
+    layouts = [{"data_size": 2} | STAGE_3]
+    check_layouts(folder, expected, layouts)
+    rank_holds_a_loaded_model(folder, expected, output, layouts)
+
+
+@pytest.mark.slow
+def test_an_idle_rank(tmp_path):
+    folder = saved(tmp_path / "base")
+    run_ranks(3, rank_may_idle, folder, history_of_plain(peer(folder)), tmp_path / "merged")
 
 
 def alone(function, *arguments):

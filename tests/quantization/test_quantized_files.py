@@ -31,7 +31,7 @@ from support.ranks import run_ranks
 pytest.importorskip("bitsandbytes")
 
 LAYOUTS = [{"zero": {"stage": 3}, "activation_checkpointing": True}, {"tensor": {"size": 2}}]
-SLOW = pytest.mark.slow
+MARKS = {"mxfp4": (), "nf4": pytest.mark.slow, "fp8 of experts": pytest.mark.slow}
 
 
 def rewrite(folder, tensors, quantization):
@@ -107,7 +107,7 @@ def as_conv1d(model, like):
     return {name: value.T if name in transposed & linear else value for name, value in model.state_dict().items()}
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name == "mxfp4" else SLOW) for name in FORMATS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.full)) for name in FORMATS])
 def test_a_format_trains_like_its_widened_values(tmp_path, name):
     write, family, options, most_bytes = FORMATS[name]
     folder, widened = write(tmp_path, family, **options)

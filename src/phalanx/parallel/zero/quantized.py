@@ -71,7 +71,7 @@ class QuantizedWeights:
 
     def load(self, sources: Mapping[nn.Parameter, Callable[[], Tensor]]) -> None:
         """Fills weights from what returns their packed forms. The data ranks take turns to make them. Collective."""
-        mesh, size = self._mesh, self._mesh.data.size
+        mesh, size = self._mesh, self._mesh.data_size  # which an idle rank knows too
         ours = [parameter for parameter in sources if parameter in self.places]
         made: list[Tensor] = []
 
