@@ -79,7 +79,7 @@ class EngineHolder:
             self._forget_engine()
             engine.__exit__(type(error), error, None)
         elif self._is_large:
-            self._ranks.loop.open_engines += id(self.module) not in self._sharded
+            self._ranks.loop.serve_in_barriers()
             self._sharded[id(self.module)] = self
             LoopInternals(engine).stop_watching_signals()
         else:
@@ -125,7 +125,7 @@ class EngineHolder:
 
     def _forget_engine(self) -> None:
         self.engine = None
-        self._ranks.loop.open_engines -= self._sharded.pop(id(self.module), None) is not None
+        self._sharded.pop(id(self.module), None)
 
     def _initializer(self) -> Init:
         """Returns the `init` for what is on the meta device. What a checkpoint will set needs no random numbers."""
