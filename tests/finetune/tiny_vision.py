@@ -15,7 +15,7 @@ from phalanx.finetune.vision import processor as processing
 from phalanx.parallel.zero import units
 from support.ranks import run_ranks
 
-LR = 0.02  # a larger step leads Gemma 4 to where fp32 and fp64 differ by 5e-5 in plain transformers
+LR = 0.02
 SIZES = [(16, 16), (24, 16), (16, 32), (32, 24)]
 _HARMLESS = r"warning: (tensor.plan splits only|the model used its parameters in a new order).*\n"
 _TEXT = {
@@ -73,7 +73,8 @@ FAMILIES = {
         "images": ("Gemma4ImageProcessor", {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 70}),
         "text": _WINDOWED
         | {"use_bidirectional_attention": "vision", "global_head_dim": 8}
-        | {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 400},
+        # With 4, its norms make even plain transformers differ by 1e-4 between fp32 and fp64.
+        | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 400},
         "vision": _VISION
         | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
         | {"position_embedding_size": 64, "use_clipped_linears": True, "standardize": True},
