@@ -8,7 +8,7 @@ import inspect
 from collections import UserDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -21,6 +21,9 @@ from phalanx.finetune.tasks.interface import LossOptions, ReadFp32
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.model.huggingface import inside_token_wrapper
 from phalanx.model.packing import takes_position_ids
+from phalanx.model.patching import Order, wrap_method
+
+_SLICE = 2**24  # elements
 
 
 def probe_head(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> LogitTransform | None:
@@ -41,15 +44,22 @@ def probe_head(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> L
             raise ConfigError(f"model: {name} reads later tokens, so it is not a causal language model")
         measured = _measure_transform(model, ids, own.logits.shape)
         for transform in (measured, None) if measured else (None,):
-            loss_fn: Any = CausalLMLoss(model, LossOptions(transform=transform))
-            with loss_fn.installed():
-                total, count = loss_fn(model(input_ids=ids, use_cache=False), target)
+            total, count = _our_loss(model, ids, target, transform)
             if torch.allclose(total / count, own.loss.float(), rtol=1e-5, atol=1e-6):
                 return transform
     raise ConfigError(
         f"model: the loss of {name} is {own.loss:.6f} where next-token cross-entropy gives {total / count:.6f}, "
         "and phalanx train computes no other; train it with phalanx.Engine"
     )
+
+
+def _our_loss(model: Any, ids: Tensor, target: dict[str, Tensor], transform: LogitTransform | None) -> Any:
+    loss_fn, head, hidden = CausalLMLoss(model, LossOptions(transform=transform)), model.get_output_embeddings(), []
+    with loss_fn.installed(), head.register_forward_pre_hook(lambda _, args: hidden.extend(args)):
+        output = model(input_ids=ids, use_cache=False)
+    if transform and hidden and is_read_in_slices(head):  # the chunked head would take its whole weight in fp32
+        output.logits, loss_fn = transform.apply_(head.forward(hidden[-1])), CausalLMLoss(model, LossOptions())
+    return loss_fn(output, target)
 
 
 def isolates_documents(model: Any, length: int, read_fp32: ReadFp32 = Tensor.float) -> bool:
@@ -125,13 +135,32 @@ class _Fp32Parameters(UserDict[str, Any]):
         self.data[name] = self._own.get(name, value)
 
 
+def is_read_in_slices(module: nn.Module) -> bool:
+    """Whether a layer is a large embedding or head. Its weight in fp32 would outweigh a quantized model's blocks."""
+    if type(module) is nn.Embedding:
+        return module.max_norm is None and module.num_embeddings * module.embedding_dim > _SLICE
+    is_tall = type(module) is nn.Linear and module.out_features > 8 * module.in_features
+    return is_tall and module.in_features * module.out_features > _SLICE  # type: ignore[operator]
+
+
+def _in_slices(module: Any, weight: Any, _: Any, inputs: Tensor) -> Tensor:
+    if type(module) is nn.Embedding:
+        return nn.functional.embedding(inputs, weight).float()
+    parts = weight.split(max(_SLICE // module.in_features, 1))
+    logits = torch.cat([nn.functional.linear(inputs, part.float()) for part in parts], -1)
+    return logits if module.bias is None else logits + module.bias
+
+
 @contextmanager
 def probing(model: nn.Module, read_fp32: ReadFp32) -> Iterator[None]:
     """Puts the model in eval mode without gradients, and gives it whole weights in fp32."""
+    is_local = read_fp32 is Tensor.float
     read_fp32 = lru_cache(maxsize=2)(read_fp32)  # a loop over experts reads the same two
     with ExitStack() as undo, torch.no_grad():
         undo.callback(model.train, model.training)
         for module in model.eval().modules():
+            if is_local and is_read_in_slices(module):
+                wrap_method(module, "forward", partial(_in_slices, module, module.weight), undo, Order.KERNEL)
             undo.callback(setattr, module, "_parameters", module._parameters)
             vars(module)["_parameters"] = _Fp32Parameters(module._parameters, read_fp32)
         yield
