@@ -119,6 +119,15 @@ def test_random_pins_are_kept_or_refused(tmp_path):
     assert planned > 15
 
 
+@pytest.mark.parametrize(("memory", "expected"), [("24GB", "engine.optimizer_state"), ("9GB", "QLoRA")])
+def test_it_suggests_a_smaller_state_where_that_is_enough(tmp_path, plan, memory, expected):
+    sizes = {"num_hidden_layers": 9 if memory == "24GB" else 24, "vocab_size": 320}
+    path = write_job(tmp_path, sizes=EIGHT_B | sizes, batch_size=1)
+    flags = path, "--devices", 1, "--memory", memory, "--host-memory", "1GB"
+    [remedy] = [each for each in json.loads(plan(*flags, "--json")[1])["would_fit"] if expected in each]
+    assert plan(*flags, *(word for word in remedy.split() if "=" in word))[0] == 0
+
+
 def test_when_nothing_fits_each_remedy_that_it_names_does(tmp_path, plan):
     path, flags = write_job(tmp_path, sizes=EIGHT_B | {"num_hidden_layers": 8}), ["--host-memory", "8GB"]
     code, out, err = plan(path, "--devices", 1, "--memory", "16GB", *flags, "--json")

@@ -7,12 +7,13 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from planner.planning import Planner, write_job
+from planner.planning import EIGHT_B, Planner, write_job
 from torch.profiler import ProfilerActivity, profile
 
 from phalanx import Engine
 from phalanx.finetune.config import read_job
 from phalanx.finetune.model.lora import with_adapter
+from phalanx.finetune.model.optimizers import build_optimizer
 from phalanx.finetune.planner.candidate import Layout
 from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import LossOptions
@@ -77,6 +78,43 @@ def test_model_state_and_buffers_are_what_the_engine_allocates(tmp_path, sizes, 
             assert state.parameters == held["parameters"], layout
             assert state.optimizer == pytest.approx(held["optimizer"], rel=1e-3), layout  # moments have no padding
             assert state.gradients + state.buffers == pytest.approx(held["the rest"], rel=0.1), layout
+
+
+def state_after_a_step(path, jobs):
+    found = []
+    for overrides, layout in jobs:
+        job = read_job(path, overrides)
+        _, model = build(job)
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data.fill_(0.01)
+        with Engine(model, build_optimizer(job.optimizer, model), layout.applied_to(job.engine)) as engine:
+            ids, zero = torch.ones(2, 4, dtype=torch.long), engine._open_parts().zero
+            engine.train_step({"input_ids": ids, "labels": ids})
+            buckets = [bucket for unit in zero._units for bucket in unit]
+            states = [each for bucket in buckets for shard in bucket.shards for each in shard.state.values()]
+            buffers = [part for each in states for part in (vars(each).values() if hasattr(each, "scales") else [each])]
+            moments = sum(each.tensor.nbytes for each in buffers if hasattr(each, "tensor"))
+            found.append((sum(bucket.values.tensor.nbytes for bucket in buckets), moments))
+    return found
+
+
+@pytest.mark.slow
+def test_quantized_weights_and_small_optimizer_states_are_what_the_engine_allocates(tmp_path):
+    path = write_job(tmp_path, batch_size=4, engine={"precision": "bf16", "device": "cpu"})
+    qlora = ["lora.rank=4", "engine.quantize=nf4"]
+    jobs = [(qlora, Layout(stage=0)), (qlora, Layout(stage=3)), (qlora, Layout(stage=0, tensor=2))]
+    keys = ("engine.optimizer_state=int8", "engine.optimizer_state=bf16", "optimizer.name=muon")
+    jobs += [([key], Layout(stage=1)) for key in keys]
+    for (overrides, layout), held in zip(jobs, run_ranks(2, state_after_a_step, path, jobs)[0], strict=True):
+        [state] = Planner(path, *overrides, devices=2, gpu="cpu").estimator.states(layout, 2, 1)
+        assert (state.parameters, state.moments) == (held[0], pytest.approx(held[1], rel=0.03)), (overrides, layout)
+
+
+def test_quantized_files_and_checkpoints_are_planned_from_the_config_alone(tmp_path):
+    files = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+    stored = Planner(write_job(tmp_path, sizes=EIGHT_B | files, lora={})).meta_model
+    assert sum(codec.nbytes for codec in stored.codecs.values()) == pytest.approx(6.98e9 * (0.5 + 4 / 64), rel=0.01)
+    assert stored.checkpoint_bytes == 12 * sum(p.numel() for p in stored.dtypes if p.requires_grad)
 
 
 def real_peak(job, batch_size, recomputes):

@@ -68,7 +68,8 @@ def plan(
     remedies = [] if found else list(find_remedies(estimator, cluster, pins, lambda n: open_job(job, given, n).job))
     if as_json:
         layouts = [formatting.as_json(each, engine, changes) for each, changes in zip(found, pasted, strict=True)]
-        print(json.dumps({"layouts": layouts, "estimated": True, "would_fit": remedies}, indent=2))
+        whole = {"layouts": layouts, "estimated": True, "would_fit": remedies}
+        print(json.dumps({**whole, "checkpoint_bytes": meta_model.checkpoint_bytes}, indent=2))
     else:
         print(formatting.heading(meta_model, cluster))
         if found:

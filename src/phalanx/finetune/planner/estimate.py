@@ -1,7 +1,7 @@
 """Estimates one layout's memory, traffic and step time on a cluster, from its model state and a simulated step."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from heapq import nlargest
 
 import torch
@@ -9,8 +9,10 @@ import torch
 from phalanx.finetune.planner.candidate import Layout
 from phalanx.finetune.planner.hardware import DISK_BANDWIDTH, HOST_BANDWIDTH, Cluster, DeviceSpec
 from phalanx.finetune.planner.meta_model import MetaModel
+from phalanx.finetune.planner.meter import flop_rate
 from phalanx.finetune.planner.simulation import StepSimulator
 from phalanx.finetune.planner.state import RankState, RankUnits, find_state, find_units
+from phalanx.finetune.tasks.sft.probes import is_read_in_slices
 from phalanx.model.batch import split_batch
 from phalanx.parallel.pipeline.runtime import MICRO_BATCHES_PER_RANK
 from phalanx.record import recorder
@@ -52,7 +54,11 @@ class Estimator:
     def __init__(self, meta_model: MetaModel, device: DeviceSpec) -> None:
         self.meta_model, self._device, self._simulator = meta_model, device, StepSimulator(meta_model, device)
         self._units, self._states = cache(self._find_units), cache(self._find_states)
-        self._widest = sum(nlargest(2, (4 * parameter.numel() for parameter in meta_model.dtypes)))
+        sliced = {module.weight for module in meta_model.model.modules() if is_read_in_slices(module)}
+        self._probed = {  # by whether the rank reads the weights where they are
+            is_local: sum(nlargest(2, (4 * p.numel() for p in meta_model.dtypes if not (is_local and p in sliced))))
+            for is_local in (False, True)
+        }
 
     def local_batch_size(self, layout: Layout, ranks: int) -> int:
         """Returns the most sequences that a data rank has in a step."""
@@ -89,10 +95,11 @@ class Estimator:
         activations = step.busiest if offloads else step.peak
         working = step.seconds * (share / (size * count) if pipeline_size == 1 else 1)  # the last one may be short
         saved = step.saved if offloads else 0
-        memory = max(map(self._memory, states, activations), key=lambda kinds: sum(kinds.values()))
+        memory_of = partial(_memory, self._probed[layout.tensor == pipeline_size == 1])
+        memory = max(map(memory_of, states, activations), key=lambda kinds: sum(kinds.values()))
         if on_gpu and count == pipeline_size == 1 and not offloads:  # a GPU frees the last step's gradients
             held, made = max(step.snapshots, key=lambda each: each[0] + each[1] * states[0].gradients)
-            memory = self._memory(states[0], held, made)
+            memory = memory_of(states[0], held, made)
         memory["runtime"] = 0 if on_gpu else self._cpu_overhead(step.largest, pipeline_size, cluster.ranks)
         return Estimate(
             layout,
@@ -120,22 +127,6 @@ class Estimator:
         holes = -(-len(self.meta_model.blocks) // pipeline_size) + _EXTRA_HOLES
         return RUNTIME + kernels + holes * (largest if ranks > 1 else min(largest, _MMAP_THRESHOLD))
 
-    def _memory(self, state: RankState, activations: int, made: float = 1) -> dict[str, int]:
-        """Returns a rank's peak by kind, when the share `made` of its gradients exists.
-
-        An update may need more, and so may the start of a job, whose probes cast two whole parameters at a time to
-        fp32. That excess counts as buffers.
-        """
-        gradients = int(state.gradients * made)
-        elsewhere = max(state.gradients + state.updating, self._widest - state.moments) - gradients - activations
-        return {
-            "parameters": state.parameters,
-            "gradients": gradients,
-            "optimizer": state.optimizer,
-            "activations": activations,
-            "buffers": state.buffers + max(elsewhere, 0),
-        }
-
     def _seconds(
         self, state: RankState, layout: Layout, cluster: Cluster, working: float, count: int, saved: int
     ) -> float:
@@ -153,7 +144,9 @@ class Estimator:
         sending += state.to_ties / cluster.rate(layout.pipeline, data * tensor_size)
         on_host = device.is_gpu and layout.offload_optimizer != "none"
         updating = _UPDATE_BYTES * state.trained / (HOST_BANDWIDTH / cluster.per_node if on_host else device.bandwidth)
-        return working + sending + updating + (count * state.collected + state.copied) / device.bandwidth
+        updating += state.orthogonalising / flop_rate(device, torch.bfloat16)
+        moved = count * (state.collected + (2 + layout.recomputes) * state.widened) + state.copied
+        return working + sending + updating + moved / device.bandwidth
 
     def _find_states(self, layout: Layout, micro_batches: int) -> list[RankState]:
         by_rank = self._units(layout.tensor, layout.pipeline, layout.schedule, layout.recomputes)
@@ -167,6 +160,23 @@ class Estimator:
             find_units(self.meta_model, tensor, *each)
             for each in self.meta_model.units(pipeline_size, schedule, recomputes)
         ]
+
+
+def _memory(probed: int, state: RankState, activations: int, made: float = 1) -> dict[str, int]:
+    """Returns a rank's peak by kind, when the share `made` of its gradients exists.
+
+    An update may need more, and so may the start of a job, whose probes cast two whole parameters at a time to
+    fp32 (`probed`). That excess counts as buffers.
+    """
+    gradients = int(state.gradients * made)
+    elsewhere = max(state.gradients + state.updating, probed - state.moments) - gradients - activations
+    return {
+        "parameters": state.parameters,
+        "gradients": gradients,
+        "optimizer": state.optimizer,
+        "activations": activations,
+        "buffers": state.buffers + max(elsewhere, 0),
+    }
 
 
 @cache

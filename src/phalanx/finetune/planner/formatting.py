@@ -34,6 +34,8 @@ def heading(meta_model: MetaModel, cluster: Cluster) -> str:
     weights = sum(p.numel() for p in meta_model.dtypes)
     trained = sum(p.numel() for p in meta_model.dtypes if p.requires_grad)
     trainable = f", of which {trained:,} train" if trained < weights else ""
+    if quantized := sum(p.numel() for p in meta_model.codecs):
+        trainable += f" and {quantized:,} are quantized"
     nodes = f", {cluster.per_node} a node"
     if cluster.host_memory:
         nodes += f" with {in_units(cluster.host_memory)}"
@@ -42,7 +44,8 @@ def heading(meta_model: MetaModel, cluster: Cluster) -> str:
         f"{job.batch_size} sequences of {meta_model.source.task.documents * meta_model.length} tokens a step, "
         f"in {meta_model.precision}\n"
         f"{cluster.ranks} x {in_units(cluster.memory)} ({in_units(cluster.usable)} usable){nodes}, "
-        f"at the speeds of {device.name}"
+        f"at the speeds of {device.name}\n"
+        f"A checkpoint takes {in_units(meta_model.checkpoint_bytes)}."
     )
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -16,10 +16,14 @@ from phalanx.finetune.hub import hub_answers
 from phalanx.finetune.model.lora import with_adapter
 from phalanx.finetune.model.pretrained import ModelSource, open_source, why_untrainable
 from phalanx.finetune.tasks.registry import task_for
+from phalanx.finetune.vision.parts import require_whole_sequences
 from phalanx.finetune.vision.sources import for_plan
 from phalanx.model.blocks import find_blocks
 from phalanx.model.precision import DTYPES, compute_dtypes
+from phalanx.model.quantization import BlockCodec
+from phalanx.model.quantization.selection import quantizable_matrices
 from phalanx.model.recompute import recomputers
+from phalanx.optim.muon_adamw import hidden_matrices
 from phalanx.parallel.pipeline.runtime import plan_pipeline
 from phalanx.parallel.pipeline.runtime.plan import PipelinePlan
 from phalanx.parallel.tensor import TensorPlan, plan_tensor
@@ -46,6 +50,25 @@ def open_config(job: JobConfig) -> ModelSource:
     return find_config(job) or open_source(job.model, True, task_for(job), job.model_revision)
 
 
+def _plan_codecs(model: nn.Module, config: Any, quantize: str) -> dict[nn.Parameter, BlockCodec]:
+    """Returns the form of each quantized weight. For quantized files it goes by what such files usually hold."""
+    stored = getattr(config, "quantization_config", None) or {}
+    method, codecs = stored and stored.get("quant_method", "bitsandbytes"), {}
+    for parameter, is_transposed in quantizable_matrices(model):
+        codec = partial(BlockCodec, shape=tuple(parameter.shape), transposed=is_transposed)
+        if parameter.requires_grad:
+            continue
+        if method == "mxfp4" and parameter.dim() == 3:
+            codecs[parameter] = codec("mxfp4", block=32, transposed=True)
+        elif method == "bitsandbytes" and parameter.dim() == 2:
+            codecs[parameter] = codec("nf4", block=64, nested=bool(stored.get("bnb_4bit_use_double_quant")))
+        elif quantize == "nf4":
+            codecs[parameter] = codec("nf4", block=64, nested=True)
+        elif method == "fp8":
+            codecs[parameter] = codec("fp8", block=128)
+    return codecs
+
+
 class MetaModel:
     def __init__(self, job: JobConfig, source: ModelSource, *, has_bf16: bool) -> None:
         source = for_plan(source, job)
@@ -55,6 +78,7 @@ class MetaModel:
         self.base: Any = source.empty_model()
         self.model: nn.Module = with_adapter(self.base, job.lora, source.task) if job.lora else self.base
         self.dtypes = compute_dtypes(self.model, DTYPES[self.precision])
+        self.codecs = _plan_codecs(self.model, source.config, job.engine.quantize)
         # Each raises what the engine would.
         self.tensor, self.pipeline = cache(self._plan_tensor), cache(self._plan_pipeline)
         self.units = cache(self._plan_units)
@@ -84,6 +108,23 @@ class MetaModel:
         total = sum(p.numel() for p in self.dtypes if p.requires_grad)
         return [1, *[size / total for size in accumulate(sizes)][::-1]]
 
+    @cached_property
+    def updated_whole(self) -> set[nn.Parameter]:
+        """The weights that the optimizer brings whole to one rank."""
+        if self.job.optimizer.name == "muon":
+            return hidden_matrices(self.model)
+        return {p for p in self.dtypes if p.requires_grad and self.job.optimizer.name in ("lamb", "adafactor")}
+
+    @cached_property
+    def checkpoint_bytes(self) -> int:
+        """A checkpoint leaves out the frozen weights that the base model's files have."""
+        job, is_muon = self.job, self.job.optimizer.name == "muon"
+        parameters = [p for p in self.dtypes if p.requires_grad]
+        moment = 4 if job.engine.optimizer_state == "fp32" else 2
+        trained = [(p.numel(), job.optimizer.moments - (is_muon and p in self.updated_whole)) for p in parameters]
+        frozen = sum(p.numel() * dtype.itemsize for p, dtype in self.dtypes.items() if not p.requires_grad)
+        return sum(numel * (4 + moment * moments) for numel, moments in trained) + frozen * job.from_scratch
+
     def parameters_of(self, blocks: Collection[nn.Module]) -> list[nn.Parameter]:
         """Returns the parameters of these blocks, and all that are outside any block."""
         others = {p for block, found in self.members.items() if block not in blocks for p in found}
@@ -91,6 +132,8 @@ class MetaModel:
         return [parameter for parameter in self.dtypes if parameter not in others]
 
     def _plan_tensor(self, size: int, sequence_parallel: bool) -> TensorPlan:
+        if sequence_parallel and self.source.has_images:
+            require_whole_sequences(self.base)
         config = self.job.engine.tensor.model_copy(update={"size": size, "sequence_parallel": sequence_parallel})
         return plan_tensor(self.model, config) if size > 1 else TensorPlan(1)
 

@@ -15,6 +15,7 @@ from phalanx.finetune.planner.search import Search
 
 _MOST_DEVICES = 4096
 _SHORTEST = 64  # tokens
+_STATE_FORMS = ("fp32", "bf16", "int8")
 
 
 def find_remedies(
@@ -51,10 +52,12 @@ def find_remedies(
         yield f"{rounded_up(found.host * cluster.per_node)} of memory a node, for offload"
     if shorter := _first(lambda n: fitting(length=n), length, 0.5, _SHORTEST):
         yield f"data.max_length={shorter}"
-    if not (job.lora or job.from_scratch):
-        with suppress(ConfigError):
-            if fitting(estimator=estimator_for(job.model_copy(update={"lora": LoraConfig()}))):
-                yield "LoRA, with lora.rank=16"
+    for alternatives in _leaner_jobs(job):
+        for words, other in alternatives:
+            with suppress(ConfigError):
+                if fitting(estimator=estimator_for(other)):
+                    yield words
+                    break
     if not job.engine.zero.offload_dir:
         engine = job.engine.model_copy(update={"zero": job.engine.zero.model_copy(update={"offload_dir": "FOLDER"})})
         if found := fitting(estimator=estimator_for(job.model_copy(update={"engine": engine}))):
@@ -63,6 +66,25 @@ def find_remedies(
     if pins and fitting(pins={}):
         named = ", ".join(f"engine.{key}" for key, field in zip(KEYS, Layout._fields, strict=True) if field in pins)
         yield f"leaving {named} to the plan"
+
+
+def _leaner_jobs(job: JobConfig) -> Iterator[list[tuple[str, JobConfig]]]:
+    """Yields each way to hold less model state, as a list of alternatives from the mildest."""
+
+    def changed(base: JobConfig, **keys: str) -> JobConfig:
+        return base.model_copy(update={"engine": base.engine.model_copy(update=keys)})
+
+    if job.optimizer.name in ("adam", "adamw"):
+        forms = _STATE_FORMS[_STATE_FORMS.index(job.engine.optimizer_state) + 1 :]
+        yield [(f"engine.optimizer_state={form}", changed(job, optimizer_state=form)) for form in forms]
+    if job.lora and job.engine.quantize == "none":
+        yield [("QLoRA, with engine.quantize=nf4", changed(job, quantize="nf4"))]
+    elif not (job.lora or job.from_scratch):
+        adapted = job.model_copy(update={"lora": LoraConfig()})
+        yield [
+            ("LoRA, with lora.rank=16", adapted),
+            ("QLoRA, with lora.rank=16 engine.quantize=nf4", changed(adapted, quantize="nf4")),
+        ]
 
 
 def _first(fits: Callable[[int], object], start: int, factor: float, limit: int) -> int | None:

@@ -1,5 +1,6 @@
 """Counts what a rank holds besides activations, and what it sends, with the engine's own buckets and buffer pool."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,14 +15,18 @@ from phalanx.distributed.layout import Placement
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.planner.candidate import Layout
 from phalanx.finetune.planner.meta_model import MetaModel
+from phalanx.optim.owners import ROUND_ELEMENTS
 from phalanx.parallel.tensor import TensorPlan
 from phalanx.parallel.zero.bucket import Bucket
 from phalanx.parallel.zero.schedule import GATHER, REDUCE, RESIDENT_UNITS, Op, guess_trace, with_prefetch
 from phalanx.parallel.zero.units import UnitPlan
 from phalanx.runtime.buffers import BufferPool
+from phalanx.runtime.moments import BLOCK
 from phalanx.runtime.storage import MemoryStore
 
 META = torch.device("meta")
+_MOMENT_BYTES = {"fp32": 4, "bf16": 2, "int8": 1 + 2 / BLOCK}
+_WHOLE_UPDATE_BYTES = 16  # for each element that is whole: the weight, the gradient and two temporaries
 
 
 class _BucketKind(NamedTuple):
@@ -31,6 +36,7 @@ class _BucketKind(NamedTuple):
     trains: bool
     shapes: tuple[tuple[int, ...], ...]
     copies: int  # ranks of the pipeline that hold them
+    whole_share: float  # of their elements, that the optimizer brings whole to one rank
 
 
 class _BucketSize(NamedTuple):
@@ -61,6 +67,9 @@ class RankUnits:
 
     kinds: tuple[tuple[_BucketKind, ...], ...]
     forward: tuple[Op, ...]
+    widened: int  # bytes of all quantized weights in the compute type
+    widened_at_once: int
+    updated_whole: tuple[tuple[int, ...], ...]  # shapes
 
 
 @dataclass
@@ -83,6 +92,8 @@ class RankState:
     collected: int = 0  # read and written to collect one micro-batch's gradients
     copied: int = 0  # and for the rank's own part of the collectives
     trained: int = 0  # elements that the rank updates
+    widened: int = 0  # written to widen the quantized weights for one pass
+    orthogonalising: int = 0  # the rank's FLOP in Muon's update
     collectives: int = 0
 
     @property
@@ -93,16 +104,28 @@ class RankState:
 def find_units(
     meta_model: MetaModel, tensor: TensorPlan, plan: UnitPlan, copied: Mapping[nn.Parameter, int]
 ) -> RankUnits:
-    units = []
-    for parameters in [*plan.units, *([p] for p in copied)]:
-        shapes: dict[tuple[torch.dtype, bool], list[tuple[int, ...]]] = {}
+    units, codecs, whole = [], meta_model.codecs, meta_model.updated_whole
+    held = [*plan.units, *([p] for p in copied)]
+    widened: dict[nn.Parameter, int] = {}
+    for parameters in held:
+        shapes: dict[tuple[torch.dtype, bool], dict[nn.Parameter, tuple[int, ...]]] = {}
         for p in parameters:
-            shape = tensor.splits[p].shape_of(0) if p in tensor.splits else tuple(p.shape)
-            shapes.setdefault((meta_model.dtypes[p], p.requires_grad), []).append(shape)
-        units.append(
-            tuple(_BucketKind(*key, tuple(found), copied.get(parameters[0], 1)) for key, found in shapes.items())
-        )
-    return RankUnits(tuple(units), tuple(plan.forward))
+            split, dtype = tensor.splits.get(p), meta_model.dtypes[p]
+            shape = split.shape_of(0) if split else tuple(p.shape)
+            if codec := codecs.get(p):
+                widened[p] = math.prod(shape) * dtype.itemsize
+                shape, dtype = ((codec.window(split.dim, split.runs(0)) if split else codec).nbytes,), torch.uint8
+            shapes.setdefault((dtype, p.requires_grad), {})[p] = shape
+        buckets = []
+        for key, found in shapes.items():
+            share = sum(p.numel() for p in found if p in whole) / max(sum(p.numel() for p in found), 1)
+            buckets.append(_BucketKind(*key, tuple(found.values()), copied.get(parameters[0], 1), share))
+        units.append(tuple(buckets))
+    # One matrix is wide at a time, but all of a layer's experts are.
+    experts = (sum(widened.get(p, 0) for p in found if p.dim() == 3) for found in meta_model.members.values())
+    at_once = max([0, *widened.values(), *experts])
+    updated = tuple(tuple(p.shape) for parameters in held for p in parameters if p in whole)
+    return RankUnits(tuple(units), tuple(plan.forward), sum(widened.values()), at_once, updated)
 
 
 def find_state(units: RankUnits, layout: Layout, job: JobConfig, micro_batches: int, *, on_gpu: bool) -> RankState:
@@ -112,7 +135,6 @@ def find_state(units: RankUnits, layout: Layout, job: JobConfig, micro_batches: 
     for_optimizer, for_parameters = places[layout.offload_optimizer], places[layout.offload_params]
     wide = job.engine.sums_in_fp32(data, accumulating=micro_batches > 1)
     holds = in_pipeline or (layout.stage < 2 and micro_batches > 1)  # whole gradients, through the step
-    moments = job.optimizer.moments
     trace = [] if in_pipeline else guess_trace(units.forward, _trainable(units), gathers=layout.stage == 3)
     op_counts, pooled = Counter(trace), []
     rounds = 1 if holds else micro_batches  # of collectives in a step
@@ -149,8 +171,9 @@ def find_state(units: RankUnits, layout: Layout, job: JobConfig, micro_batches: 
                 continue
             grad = 4 if wide else itemsize
             whole, summed = size.full * grad, size.shard * grad
-            keep(size.master + moments * 4 * size.shard, "optimizer", for_optimizer)
-            state.moments += moments * 4 * size.shard * (not for_optimizer)
+            moments = _moment_bytes(job, bucket, size, data)
+            keep(size.master + moments, "optimizer", for_optimizer)
+            state.moments += moments * (not for_optimizer)
             state.gradients += whole * holds
             if for_optimizer or not holds:
                 keep(summed, "gradients", for_optimizer, pinned=True)
@@ -165,7 +188,7 @@ def find_state(units: RankUnits, layout: Layout, job: JobConfig, micro_batches: 
             elif stage in (1, 2) and itemsize < 4:
                 shards.append(size.shard * itemsize)
             move((2 * rounds - 1) * summed + size.shard * itemsize, for_optimizer)
-            state.to_disk += 8 * (1 + moments) * size.shard * (for_optimizer == "disk")
+            state.to_disk += 2 * (4 * size.shard + moments) * (for_optimizer == "disk")
             state.to_shards += rounds * (whole - summed) if stage else _all_reduce(whole, data)
             state.to_replicas += _all_reduce(summed, layout.replicas) if stage else 0
             state.to_ties += _all_reduce(summed, bucket.copies)
@@ -177,7 +200,28 @@ def find_state(units: RankUnits, layout: Layout, job: JobConfig, micro_batches: 
         state.buffers += sum(weights) * in_pipeline
         pooled.append(_UnitBuffers(tuple(weights), tuple(gradients), tuple(shards), gathering, reducing, spreading))
     state.buffers += (_most_in_use if on_gpu else _pool_size)(tuple(with_prefetch(trace)), tuple(pooled))
+    state.buffers, state.widened = state.buffers + units.widened_at_once, units.widened
+    _add_whole_updates(state, units.updated_whole, data * layout.tensor, is_muon=job.optimizer.name == "muon")
     return state
+
+
+def _moment_bytes(job: JobConfig, bucket: _BucketKind, size: _BucketSize, data: int) -> int:
+    if job.optimizer.name == "muon":
+        return int((8 - 4 * bucket.whole_share) * size.shard)
+    elements = size.full // data if bucket.whole_share else size.shard  # only a tensor's owner has its state
+    return int(job.optimizer.moments * _MOMENT_BYTES[job.engine.optimizer_state] * elements)
+
+
+def _add_whole_updates(state: RankState, shapes: Sequence[tuple[int, ...]], ranks: int, *, is_muon: bool) -> None:
+    """Adds the cost of bringing each of these weights whole to one of the stage's ranks, and back."""
+    sizes = [math.prod(shape) for shape in shapes]
+    state.updating += _WHOLE_UPDATE_BYTES * max([*sizes, min(sum(sizes), ROUND_ELEMENTS)])
+    state.to_shards += (4 if is_muon else 12) * sum(sizes) * (ranks - 1) // ranks**2
+    if is_muon:  # five iterations of three matmuls
+        sides = ((size, *sorted(shape[-2:])) for size, shape in zip(sizes, shapes, strict=True))
+        state.orthogonalising = (
+            sum(size * short * (20 * long + 10 * short) // long for size, short, long in sides) // ranks
+        )
 
 
 def _all_reduce(size: int, ranks: int) -> int:
