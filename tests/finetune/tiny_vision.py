@@ -17,7 +17,7 @@ from support.ranks import run_ranks
 
 LR = 0.02
 SIZES = [(16, 16), (24, 16), (16, 32), (32, 24)]
-_HARMLESS = r"warning: (tensor.plan splits only|the model used its parameters in a new order).*\n"
+_HARMLESS = r"(warning: (tensor.plan splits only|the model used its parameters in a new order).*\n)*"
 _TEXT = {
     **{"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8, "initializer_range": 0.2},
     **{"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 3, "pad_token_id": 1},
@@ -179,7 +179,7 @@ def finish(ranks, *arguments, run=run_ranks):
     """Runs the jobs, and returns what each printed."""
     first, *_ = run(ranks, rank_runs, *arguments)
     for job, (code, _, err) in zip(arguments, first, strict=True):
-        assert code == 0 and (not err or re.fullmatch(_HARMLESS, err)), (job, err)
+        assert code == 0 and re.fullmatch(_HARMLESS, err), (job, err)
     return [out for _, out, _ in first]
 
 
