@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jobs import WORDS
-from ranks import resident_mib, restart_peak
+from ranks import emulate_bf16_in_fp32, resident_mib, restart_peak
 from steps import set_up
 
 MODEL, MAX_LENGTH, PAIRS_A_STEP, LR, TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct", 768, 4, 1e-6, 1.7
@@ -108,6 +108,7 @@ def theirs(setting: str, model: str, data: Path, precision: str, folder: Path) -
     import transformers
     import trl
 
+    emulate_bf16_in_fp32()
     spans: list[float] = []
 
     class Timer(transformers.TrainerCallback):

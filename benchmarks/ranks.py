@@ -4,10 +4,19 @@ import ctypes
 import gc
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+
+def emulate_bf16_in_fp32() -> None:
+    """Where the CPU has no bf16, gives torch a matmul as fast as ours, so that no ratio rests on its slow one."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support.bf16 import emulate_bf16_matmul
+
+    emulate_bf16_matmul()
 
 
 def on_ranks(size: int, function: Callable[..., Any], *args: Any) -> list[Any]:

@@ -21,7 +21,7 @@ from typing import Any
 
 from jobs import WORDS
 from race import print_ratio, take_turns
-from ranks import resident_mib, restart_peak
+from ranks import emulate_bf16_in_fp32, resident_mib, restart_peak
 from steps import ENVIRONMENT, LOSS_TOLERANCE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -85,6 +85,8 @@ def rank_main(rank: int, port: int, name: str, layers: int | None, folder: str, 
         os.dup2(os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    if name != OURS:
+        emulate_bf16_in_fp32()
     script(name, layers, folder, pipe)
 
 

@@ -69,7 +69,7 @@ def _type(schema: Mapping[str, Any]) -> str:
         return " or ".join(map(_type, schema["anyOf"]))
     if "enum" in schema or "const" in schema:
         return ", ".join(f"`{choice}`" for choice in schema.get("enum") or [schema["const"]])
-    if "$ref" in schema:
+    if "$ref" in schema or schema.get("additionalProperties") is True:
         return "{keys}"
     if schema["type"] == "array":
         return f"[{_type(schema['items'])}, ...]"

@@ -12,6 +12,8 @@ import typer
 
 import phalanx
 import phalanx.compat.deepspeed
+import phalanx.integrations.lightning
+import phalanx.integrations.transformers
 import phalanx.ps
 from phalanx.cli import app
 from phalanx.finetune.config import JobConfig
@@ -49,7 +51,8 @@ def names_of(module):
     for name in sorted(module.__all__):
         value, path = getattr(module, name), f"{module.__name__}.{name}"
         if inspect.ismodule(value):
-            yield from (f"{path}.{each}" for each in sorted(module.__all__) if each in vars(value))
+            shared = (each for each in module.__all__ if each in vars(value))
+            yield from (f"{path}.{each}" for each in sorted(getattr(value, "__all__", shared)))
         elif not inspect.isclass(value):
             yield path + signature(value)
         elif issubclass(value, Exception):
@@ -80,6 +83,7 @@ def flags():
 
 def surface():
     modules = (phalanx, phalanx.ps, phalanx.compat.deepspeed)
+    modules += (phalanx.integrations.transformers, phalanx.integrations.lightning)
     return "\n\n".join("\n".join(lines) for lines in (*map(names_of, modules), keys(), flags())) + "\n"
 
 

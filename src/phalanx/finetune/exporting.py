@@ -79,7 +79,7 @@ def _export(checkpoint: Checkpoint, history: History, folder: Path, options: Exp
         model.state_dict(keep_vars=True),
         merge=bool(inputs.job.lora and inputs.job.lora.merge),
         trained=trained,
-        origin=files and files.origin,
+        origin=files.origin if files else None,
         dtype=export_type(inputs.job),
     )
     with failing_as(UsageError, "the model cannot be exported"):

@@ -37,7 +37,7 @@ class StopPolicy:
         self._deadline.note_step()
         is_due = run.job.checkpoint.is_due(history.step, time.monotonic() - self._saved_at)
         cause = self._stop_cause()
-        is_due = (self._group.exchange(is_due, "the clock")[0] and history.updates) or is_best
+        is_due = (self._group.exchange(is_due, "the clock")[0] and history.updates > 0) or is_best
         if cause or (is_due and history.step < run.steps):
             self._save(wait=bool(cause) or not self._deadline.allows_background())
             self._saved_at = time.monotonic()

@@ -104,7 +104,7 @@ class SharedLoss(LossTrace):
             for each, _ in reports:
                 totals.update(each)
             if all(len(each) <= 1 for each, _ in reports):  # a single mean is the same one wherever it is computed
-                totals = Counter(dict.fromkeys(counts, sum(totals.values())))  # type: ignore[arg-type]
+                totals = Counter(dict.fromkeys(counts, sum(totals.values())))
             share = loss.new_zeros((), dtype=torch.float32)
             for addend in addends:
                 if addend.kind is Kind.SUM:

@@ -169,7 +169,7 @@ def _decode(data: Tensor) -> Any:
     def build(description: tuple[Any, ...]) -> Tensor:
         dtype, shape, values = description
         tensor = torch.empty(shape, dtype=dtype)
-        memoryview(as_bytes(tensor).numpy())[:] = values
+        as_bytes(tensor).numpy().data[:] = values
         return tensor
 
     return serialization.loads(data.numpy().tobytes(), build)

@@ -23,7 +23,7 @@ from phalanx.model.batch import leaves_of, map_leaves
 from phalanx.runtime.torch_private import DisableTorchFunction
 
 
-class EngineAccelerator(Accelerator):  # type: ignore[misc]
+class EngineAccelerator(Accelerator):
     run: TrainerRun
 
     @classmethod

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from phalanx.errors import UsageError
 
 
-class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
+class EngineOptimizer(AcceleratedOptimizer):
     """Shows the script's optimizer, and takes its steps through the engine."""
 
     def __init__(self, optimizer: Optimizer) -> None:

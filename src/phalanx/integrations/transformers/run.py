@@ -27,7 +27,8 @@ from phalanx.model.huggingface import base_of, is_hugging_face
 class TrainerRun:
     def __init__(self, trainer: Any, settings: TrainerSettings, ranks: LoopRanks, *, has_own_loss: bool) -> None:
         """It holds the trainer weakly, since the models' engines outlive it."""
-        self.trainer, self.settings, self.ranks = proxy(trainer), settings, ranks
+        self.trainer: Any = proxy(trainer)
+        self.settings, self.ranks = settings, ranks
         self.layout, self.has_own_loss = DataLayout.of(settings.given, ranks), has_own_loss
         self.batches_per_step = self.layout.size  # of the per-device size, in a global micro-batch of training
         self.share: Share | None = None  # of the batch under way

@@ -28,7 +28,8 @@ def training_step(run: TrainerRun, step: Method, model: nn.Module, inputs: Any, 
         run.ranks.stand_by(_TRAINED)
         return nothing
     trainer.current_gradient_accumulation_steps = Constant(trainer.current_gradient_accumulation_steps)
-    run.backpropagated = shares = []
+    shares: list[Tensor] = []
+    run.backpropagated = shares
     try:
         with run.tracing():
             if run.trace:

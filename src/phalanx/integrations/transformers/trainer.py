@@ -116,7 +116,8 @@ class EngineTrainer(SavingTrainer):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         translated = self.engine_settings.deepspeed(self.args, num_training_steps)
         if translated and translated.scheduler and self.lr_scheduler is None:
-            self.lr_scheduler = make_scheduler(translated.scheduler, optimizer or self.optimizer)
+            stepped: Any = optimizer or self.optimizer
+            self.lr_scheduler = make_scheduler(translated.scheduler, stepped)
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
 

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from phalanx.model.fusion.attention import AttentionBackend, DocumentMask, causal_attention
 from phalanx.model.fusion.dispatch import has_kernels, trial_values
-from phalanx.model.fusion.matmul import has_bf16_matmul, linear, traced_linear
+from phalanx.model.fusion.matmul import is_faster_than_torchs, linear, traced_linear
 from phalanx.model.fusion.overrides import with_globals
 from phalanx.model.fusion.rotary import plain_rotate, rotate
 from phalanx.model.fusion.rowwise import plain_rms_norm, plain_swiglu, rms_norm, swiglu
@@ -37,7 +37,7 @@ def fuse_layers(model: nn.Module, undo: ExitStack, *, on_gpu: bool, linear_layer
     if any(module._compiled_call_impl or type(module).__name__ == "OptimizedModule" for module in model.modules()):
         return None
     has_layer_kernels = on_gpu or has_kernels()
-    linear_layers &= not on_gpu and has_bf16_matmul()
+    linear_layers &= not on_gpu and is_faster_than_torchs()
     fusion = Fusion(AttentionBackend(model))
 
     def wrap(module: nn.Module, fused: Callable[..., Any], *first: Any, in_graph: Any = untraced) -> None:

@@ -1,5 +1,9 @@
-"""The native bf16 matmul, and a linear layer that uses it."""
+"""Our bf16 matmul for the CPU, and a linear layer that uses it.
 
+It is native where the CPU multiplies bf16. Elsewhere it goes through fp32, since torch's own is then many times slower.
+"""
+
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,13 +14,20 @@ from torch.overrides import wrap_torch_function
 from phalanx.model.fusion.dispatch import are_plain, has_kernels, lacks_amx_build
 from phalanx.model.linear import linear_backward
 from phalanx.runtime import native
+from phalanx.runtime.device import HOST, has_fast_bf16
 from phalanx.runtime.torch_private import dispatch_stack_depth, is_any_autocast_enabled
 
 _MIN_ELEMENTS = 256 * 256  # output elements per thread; with fewer, packing costs more than it gains
+_MIN_WIDENED_WORK = 2**20  # multiplications
+_TILE = 1024
 
 
 def has_bf16_matmul() -> bool:
     return has_kernels() and native.extension.multiplies() and not lacks_amx_build()
+
+
+def is_faster_than_torchs() -> bool:
+    return has_bf16_matmul() or not has_fast_bf16(HOST)
 
 
 def matmul_bf16(
@@ -77,7 +88,7 @@ _matmul.register_autograd(_matmul_backward, setup_context=_save_operands)
 
 def _kernel_takes(first: Tensor, *others: Tensor | None) -> bool:
     given = (each for each in others if each is not None)
-    return first.is_cpu and first.dtype == torch.bfloat16 and are_plain(first, *given) and has_bf16_matmul()
+    return first.is_cpu and first.dtype == torch.bfloat16 and are_plain(first, *given) and is_faster_than_torchs()
 
 
 def _torch_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -86,14 +97,29 @@ def _torch_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: 
 
 def _kernel_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     (rows, inner), columns, threads = left.shape, right.shape[1], torch.get_num_threads()
-    if rows * columns < _MIN_ELEMENTS * threads or dispatch_stack_depth():  # as under FlopCounterMode
+    is_native = has_bf16_matmul()
+    is_small = rows * columns < _MIN_ELEMENTS * threads if is_native else rows * columns * inner < _MIN_WIDENED_WORK
+    if is_small or dispatch_stack_depth():  # as under FlopCounterMode
         return _torch_matmul(left, right, bias, out)
     out = left.new_empty(rows, columns) if out is None else out
     assert out.shape == (rows, columns) and out.is_contiguous()
+    if not is_native:
+        return _widened_matmul(left, right, bias, out)
     left, right = (each if 1 in each.stride() else each.contiguous() for each in (left, right))
     bias = None if bias is None else bias.contiguous()
     operands = (left.data_ptr(), *left.stride(), rows), (right.data_ptr(), *right.stride()[::-1], columns)
     native.extension.multiply(*operands, native.typed_address(bias)[0], out.data_ptr(), inner, threads)
+    return out
+
+
+def _widened_matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    """Accumulates in fp32 and rounds once. It widens a tile at a time, since an operand may be a whole head."""
+    for row, column in product(range(0, len(out), _TILE), range(0, out.shape[1], _TILE)):
+        rows, columns = slice(row, row + _TILE), slice(column, column + _TILE)
+        total = torch.zeros_like(out[rows, columns], dtype=torch.float32)
+        for lefts, rights in zip(left[rows].split(_TILE, 1), right[:, columns].split(_TILE), strict=True):
+            total.addmm_(lefts.float(), rights.float())
+        out[rows, columns] = total if bias is None else total.add_(bias[columns])
     return out
 
 
