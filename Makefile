@@ -103,6 +103,12 @@ bench: .venv/peers-installed
 	$(BIN)/python benchmarks/parts.py
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/jobs.py
+	$(BIN)/python benchmarks/trainers.py
+	$(BIN)/python benchmarks/hybrids.py
+	$(BIN)/python benchmarks/dpo.py
+	$(BIN)/python benchmarks/qlora.py
+	$(BIN)/python benchmarks/qlora.py --bytes
+	$(BIN)/python benchmarks/optimizers.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/pipelines.py
 	$(BIN)/python benchmarks/tensors.py

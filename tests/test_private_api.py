@@ -28,7 +28,7 @@ ATTRIBUTES = {
         _keys_to_ignore_on_save _keys_to_ignore_on_load_missing _keys_to_ignore_on_load_unexpected _weight_conversions
         _is_hf_initialized""",
     "checkpointed block": "_gradient_checkpointing_func",
-    "config": "_attn_implementation _attn_implementation_internal",
+    "config": "_attn_implementation _attn_implementation_internal _experts_implementation",
     "generation config": "_from_model_config",
     "torch.ops:aten": """_flash_attention_forward _flash_attention_backward _local_scalar_dense _unsafe_view
         _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward""",
@@ -97,7 +97,8 @@ def test_an_object_still_has(samples, kind, name):
 
 
 def test_every_private_use_is_in_its_home_or_on_the_list():
-    files = sorted(set(SOURCE.rglob("*.py")) - {HOME})
+    integrations = set((SOURCE / "integrations").rglob("*.py"))  # they check their libraries whenever they are used
+    files = sorted(set(SOURCE.rglob("*.py")) - {HOME} - integrations)
     listed = {name for names in ATTRIBUTES.values() for name in names.split()}
     ours = set()
     for node in (node for path in files for node in nodes_of(path)):

@@ -84,7 +84,7 @@ def test_an_edit_of_the_optimizer_state_is_refused():
     run_ranks(2, edit_the_state)
 
 
-def test_a_script_that_also_steps_the_engines_scheduler_is_told(recwarn):
+def test_a_script_that_also_steps_the_engines_scheduler_is_refused(recwarn):
     model, batch = MLP.model(), MLP.batches([6])[0]
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer := adamw(model.parameters()), 1)
     with phalanx.Engine(model, optimizer, {"device": "cpu"}, loss_fn=MLP.loss_fn, scheduler=scheduler) as engine:
@@ -92,5 +92,16 @@ def test_a_script_that_also_steps_the_engines_scheduler_is_told(recwarn):
         engine.train_step(*batch)
         assert not recwarn
         scheduler.step()
-        with pytest.warns(UserWarning, match="the engine also steps"):
+        with pytest.raises(phalanx.UsageError, match="the engine also steps"):
             engine.train_step(*batch)
+        assert engine.steps == 2
+
+
+def test_discarded_gradients_of_a_nonlinear_hook_do_not_refuse_the_next_step():
+    model, (x, y) = MLP.model(), MLP.batches([6])[0]
+    with phalanx.Engine(model, adamw(model.parameters()), {"device": "cpu"}, loss_fn=MLP.loss_fn) as engine:
+        hook = next(model.parameters()).register_hook(lambda grad: grad.clamp(-1e-3, 1e-3))
+        engine.backward(engine(x).square().mean())
+        engine.zero_grad()
+        hook.remove()
+        assert not engine.train_step(micro_batches=[(x[:3], y[:3]), (x[3:], y[3:])]).skipped

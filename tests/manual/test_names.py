@@ -26,10 +26,13 @@ Lamb LossWrapper MixedPrecisionPolicy Muon MultiUseParameterConfig OneCycle Page
 PipelineDriverFillDrain PipelineModule PipelineStage Schedule1F1B ScheduleDualPipeV ScheduleGPipe
 ScheduleInterleaved1F1B ScheduleInterleavedZeroBubble ScheduleLoopedBFS ScheduleZBVZeroBubble SplitPoint SyntaxError
 TensorChunkSpec Text TorchFunctionMode WarmupCosineLR WarmupDecayLR WarmupLR EarlyStopping ModelCheckpoint OnDevice
-Trainer SFTTrainer TrainingArguments IterableDataset
+Adafactor AutoModelForImageTextToText Conv1D DPOTrainer Linear4bit PixtralProcessor Trainer SFTTrainer
+TrainingArguments IterableDataset
 """
 # The same for dotted keys.
 FOREIGN_KEYS = {"optimizer.type", "optimizer.fused", "optimizer.step", "schedule.step", "zero.Init", "log.txt"}
+FOREIGN_KEYS |= {"zero.GatheredParameters", "zero.ZeroParamStatus", "zero.register_external_parameter", "optimizer.pt"}
+FOREIGN_KEYS |= {"data.columns.images"}  # an entry of a mapping
 
 
 @cache
@@ -126,7 +129,7 @@ QUOTED = [
     "A GPU ran out of memory.",
     "Use a smaller micro-batch or shorter sequences, use activation checkpointing, or ",
     "Every figure is an estimate, for one rank and one step.",
-    " tokens a step, in ",
+    " tokens a step, ",
     "the layout gives the loss and the gradients of plain PyTorch",
     "is the first parameter, from the input onwards, with which the loss differs",
     "failed with exit code ",

@@ -122,6 +122,10 @@ class EngineInternals:
 
     # Steps
 
+    def allow_extra_scheduler_steps(self) -> None:
+        """Only warns if the script steps the engine's scheduler too, since DeepSpeed's results include those steps."""
+        self._parts.optimizer_step.optimizers.allows_extra_scheduler_steps = True
+
     def skip_step(self) -> None:
         """Counts a step that was left out, since the count numbers checkpoints and warnings."""
         self._parts.optimizer_step.steps += 1

@@ -19,6 +19,10 @@ from phalanx.runtime.torch_private import tree_map_only
 
 _SHARED_SETTINGS = ("lr", "betas", "eps", "momentum", "weight_decay")
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable")  # the last three belong to the machine
+_STEPPED_TWICE = (
+    "the script steps a scheduler that the engine also steps after every update; remove that call, or do not give the "
+    "scheduler to the engine"
+)
 
 Names = Mapping[nn.Parameter, tuple[str, ...]]
 
@@ -49,6 +53,7 @@ class Optimizers:
         self._probed: dict[tuple[Optimizer, int], Method] = {}  # by the group's number
         self.before_load: Callable[[], None] = lambda: None
         self._scheduled: dict[int, int] = {}  # where the last update left each scheduler
+        self.allows_extra_scheduler_steps = False
         self._guards: dict[Any, StateGuard] = {}
         for each in self.all:
             _check_optimizer(each)
@@ -109,14 +114,16 @@ class Optimizers:
 
     def step_schedulers(self) -> None:
         for number, scheduler in enumerate(self.schedulers):
-            if number in self._scheduled and getattr(scheduler, "last_epoch", None) == self._scheduled[number] + 1:
-                warn(
-                    "the script steps a scheduler that the engine also steps after every update; remove that call, or "
-                    "do not give the scheduler to the engine"
-                )
             scheduler.step()
             if isinstance(position := getattr(scheduler, "last_epoch", None), int):
                 self._scheduled[number] = position
+
+    def _check_schedulers(self) -> None:
+        for number, position in self._scheduled.items():
+            if self.schedulers[number].last_epoch == position + 1:
+                if not self.allows_extra_scheduler_steps:
+                    raise UsageError(_STEPPED_TWICE)
+                warn(_STEPPED_TWICE)
 
     def guard(self, optimizer: Any, holds_state: Callable[[], bool]) -> None:
         optimizer.state = self._guards[optimizer] = StateGuard(optimizer.state, holds_state)
@@ -128,6 +135,7 @@ class Optimizers:
 
     def check_groups(self) -> None:
         """Validates the parameter groups. A script may add one at any time, so this runs before every step."""
+        self._check_schedulers()
         for guarded, guard in self._guards.items():
             if guarded.state is not guard:
                 guarded.state = guard
