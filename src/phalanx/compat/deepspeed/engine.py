@@ -29,6 +29,7 @@ class DeepSpeedEngine(nn.Module):
     ) -> None:
         super().__init__()
         self.module, self.engine, self.optimizer, self.lr_scheduler = engine.model, engine, optimizer, scheduler
+        EngineInternals(engine).allow_extra_scheduler_steps()
         self.device, self.global_rank, self.dp_world_size = engine.device, engine.rank, engine.data_size
         self.local_rank, self.world_size = world.local_rank, world.size
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
