@@ -28,7 +28,7 @@ def make_optimizer(choice: TypeAndParams, parameters: Iterable[Any], model: nn.M
             options.setdefault("weight_decay", 0.0)
         if not options.pop("bias_correction", True):
             raise ConfigError("Phalanx does not support optimizer.params.bias_correction: false")
-    known = {key.lower(): kind for key, kind in vars(torch.optim).items() if isinstance(kind, type)}
+    known: dict[str, Any] = {key.lower(): kind for key, kind in vars(torch.optim).items() if isinstance(kind, type)}
     known |= {"lamb": Lamb, "muon": partial(_muon_with_adam, model)}
     return _construct("optimizer", choice, known.get(name), parameters, options)
 

@@ -103,13 +103,14 @@ class Feeder:
             raise UsageError(
                 f"the checkpoint was trained on {len(self._positions)} loaders, and this run has {len(self._training)}"
             )
-        goes_on = epoch_loop.restarting and progress.current.processed > 0 and not progress.is_last_batch
+        current: Any = progress.current
+        goes_on = epoch_loop.restarting and current.processed > 0 and not progress.is_last_batch
         if goes_on != self._within_epoch:
             raise moved("the way in which it resumes an epoch")
         if goes_on:
             done = self._training[0].batches_done(self._positions[0]) if len(self._training) == 1 else None
-            untrained -= progress.current.ready - progress.current.processed  # a batch that an error cut short
-            progress.increment_by(-untrained if done is None else done - progress.current.processed)
+            untrained -= current.ready - current.processed  # a batch that an error cut short
+            progress.increment_by(-untrained if done is None else done - current.processed)
 
     def _validation_loaders(self) -> int:
         return len(self._trainer.num_val_batches) if self._trainer.training and self._trainer.enable_validation else 0

@@ -61,7 +61,7 @@ class Logs:
         """Returns the addends of a logged value. One that is no sum or mean over samples counts as a constant."""
         value = call["value"]
         if isinstance(value, Metric):
-            step_value = value._forward_cache
+            step_value: Any = value._forward_cache
             return [Addend(Kind.FIXED, step_value)] if _is_scalar_tensor(step_value) else []
         if trace is not None and isinstance(value, Tensor):
             call["problem"] = first_problem(trace.addends(value))
@@ -95,7 +95,11 @@ class Logs:
                     value._forward_cache = torch.tensor(step_value, device=self._module.device)
             elif len(calls) > 1 and first["problem"] and first["options"]["reduce_fx"] == "mean":
                 self._warn_of_average(first["options"]["name"], first["problem"])
-            options = {"sync_dist": True, "sync_dist_group": ALREADY_REDUCED, "batch_size": sum(sizes) or 1}
+            options: dict[str, Any] = {
+                "sync_dist": True,
+                "sync_dist_group": ALREADY_REDUCED,
+                "batch_size": sum(sizes) or 1,
+            }
             self._module.log(value=value, **first["options"], **options)
 
     def _warn_of_average(self, name: str, problem: str) -> None:

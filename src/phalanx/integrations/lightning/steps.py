@@ -59,8 +59,8 @@ class Steps:
                 self._share, self._backward_ranks = loss if loss is None else mean_of(loss), 1
                 total = self._zero() if self._share is None else self._share.detach()
             else:
-                output, loss, reports = self._run_split("training_step", args)
-                total = self._weigh(loss, reports, is_last=is_last)
+                output, own, reports = self._run_split("training_step", args)
+                total = self._weigh(own, reports, is_last=is_last)
         if output is None and self._ranks.world.size == 1:
             return None
         return {**output, "loss": total} if isinstance(output, Mapping) else total

@@ -31,7 +31,7 @@ def pass_on_stop(trainer: Trainer, engine: Engine) -> None:
 
 def save_for_requeue(trainer: Trainer) -> None:
     """Saves under Lightning's name for a preempted job, which `ckpt_path="hpc"` finds, and under Slurm `fit` itself."""
-    if trainer.checkpoint_callbacks and not trainer.fast_dev_run:
+    if trainer.checkpoint_callbacks and not trainer.fast_dev_run:  # type: ignore[attr-defined]
         path = trainer.strategy.broadcast(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
         trainer.save_checkpoint(path, weights_only=False)
         trainer.print(f"A signal has stopped the training; resume it with ckpt_path={path!r}")

@@ -131,7 +131,7 @@ class PhalanxStrategy(ParallelStrategy):
                 self.cluster_environment = LightningEnvironment()
             self.cluster_environment.set_global_rank(self.node_rank * devices + self.local_rank)
             self.cluster_environment.set_world_size(self.num_nodes * devices)
-        rank_zero_only.rank = self.global_rank
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     def _configure_launcher(self) -> None:
         assert self.parallel_devices and self.cluster_environment
@@ -172,7 +172,7 @@ class PhalanxStrategy(ParallelStrategy):
     # Setting up and tearing down
 
     @property
-    def precision_plugin(self) -> EnginePrecision:  # type: ignore[override]
+    def precision_plugin(self) -> EnginePrecision:
         assert isinstance(self._precision_plugin, EnginePrecision)
         return self._precision_plugin
 
@@ -274,7 +274,7 @@ class PhalanxStrategy(ParallelStrategy):
         if batch_idx == 0:
             self._steps.begin_epoch("train")
 
-    def training_step(self, *args: Any) -> Any:  # type: ignore[override]
+    def training_step(self, *args: Any) -> Any:
         trainer = self._module.trainer
         is_first = trainer.fit_loop.batch_idx % trainer.accumulate_grad_batches == 0
         output = self._steps.train(args, is_first=is_first, is_last=not trainer.fit_loop._should_accumulate())
@@ -323,13 +323,13 @@ class PhalanxStrategy(ParallelStrategy):
         assert self._ranks
         gather_predictions(self._module.trainer, self._ranks, self._steps.predicted)
 
-    def validation_step(self, *args: Any) -> Any:  # type: ignore[override]
+    def validation_step(self, *args: Any) -> Any:
         return self._evaluate("validation_step", args)
 
-    def test_step(self, *args: Any) -> Any:  # type: ignore[override]
+    def test_step(self, *args: Any) -> Any:
         return self._evaluate("test_step", args)
 
-    def predict_step(self, *args: Any) -> Any:  # type: ignore[override]
+    def predict_step(self, *args: Any) -> Any:
         return self._evaluate("predict_step", args)
 
     def _begin_evaluation(self, stage: str) -> None:

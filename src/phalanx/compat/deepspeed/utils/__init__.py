@@ -56,7 +56,7 @@ class RepeatingLoader:
 def safe_get_full_fp32_param(param: nn.Parameter) -> Tensor | None:
     """Returns the whole master weights, or None for a parameter that no engine holds. Collective."""
     owner = engine_of(param)
-    return owner and owner.lender.master(param, "safe_get_full_fp32_param()").to(param.device).float()
+    return owner.lender.master(param, "safe_get_full_fp32_param()").to(param.device).float() if owner else None
 
 
 def safe_set_full_fp32_param(param: nn.Parameter, value: Tensor) -> None:
