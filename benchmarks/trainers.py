@@ -32,7 +32,6 @@ _DEEPSPEED = dict.fromkeys(
 )
 PEERS: dict[str, dict[str, Any]] = {
     "DDP": {"use_cpu": True, "ddp_find_unused_parameters": False},
-    "DDP in fp32": {"use_cpu": True, "ddp_find_unused_parameters": False, "bf16": False},  # for CPUs without bf16
     "FSDP2": {"use_cpu": True, "fsdp": True, "fsdp_config": {"version": 2}},
     "DeepSpeed": {
         "use_cpu": True,
