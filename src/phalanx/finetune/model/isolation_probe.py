@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from phalanx.errors import Error
 from phalanx.finetune.tasks.interface import ReadFp32
-from phalanx.finetune.tasks.sft.probes import close, probing
+from phalanx.finetune.tasks.sft.probes import close, is_read_in_slices, probing
 from phalanx.model.huggingface import inside_token_wrapper
 from phalanx.model.packing import (
     Documents,
@@ -110,7 +110,9 @@ class _Experiment:
         if limit > 0:
             total, longest = min(total, max(limit, length)), min(longest, limit)
         self._lengths = _fill(total, longest, self._short)
-        table = inside_token_wrapper(model.get_input_embeddings()).weight
+        embedding = inside_token_wrapper(model.get_input_embeddings())
+        # Reading `weight` would make a large table whole in fp32.
+        table = next(embedding.parameters()) if is_read_in_slices(embedding) else embedding.weight
         self._vocabulary, self._device = table.shape[0], table.device
         self._alone = [self._run([size], [size])[0] for size in (self._lengths[1], self._short)]
 

@@ -120,8 +120,17 @@ def close(one: Tensor, other: Tensor) -> bool:
 class _Fp32Parameters(UserDict[str, Any]):
     """Replaces a module's `_parameters`, and returns each parameter whole and in fp32."""
 
-    def __init__(self, parameters: dict[str, Any], read_fp32: ReadFp32) -> None:
+    def __init__(self, parameters: dict[str, Any], read_fp32: ReadFp32, *, in_slices: bool) -> None:
         self.data, self._own, self._read_fp32 = dict(parameters), parameters, read_fp32
+        self._in_slices = in_slices
+
+    def items(self) -> Any:
+        """Serves `parameters()`, from which a model takes its device and type. A sliced weight has only those."""
+        if not self._in_slices:
+            return super().items()
+        weight = self.data["weight"]
+        outline = nn.Parameter(torch.full((), torch.nan, device=weight.device).expand(weight.shape), False)
+        return [(name, outline if name == "weight" else self[name]) for name in self]
 
     def __getitem__(self, name: str) -> Tensor | None:
         parameter = self.data[name]
@@ -159,8 +168,8 @@ def probing(model: nn.Module, read_fp32: ReadFp32) -> Iterator[None]:
     with ExitStack() as undo, torch.no_grad():
         undo.callback(model.train, model.training)
         for module in model.eval().modules():
-            if is_local and is_read_in_slices(module):
+            if in_slices := is_local and is_read_in_slices(module):
                 wrap_method(module, "forward", partial(_in_slices, module, module.weight), undo, Order.KERNEL)
             undo.callback(setattr, module, "_parameters", module._parameters)
-            vars(module)["_parameters"] = _Fp32Parameters(module._parameters, read_fp32)
+            vars(module)["_parameters"] = _Fp32Parameters(module._parameters, read_fp32, in_slices=in_slices)
         yield
