@@ -18,6 +18,7 @@ from phalanx.finetune.data.config import DataConfig
 from phalanx.finetune.data.examples import ExampleReader
 from phalanx.finetune.data.messages import Turn
 from phalanx.finetune.data.tokens import Encoder
+from phalanx.finetune.tasks.dpo.pairs import PairReader
 
 # As Qwen3's: the answers before the last question lose their reasoning.
 DROPS = (
@@ -267,3 +268,65 @@ def test_one_text_keeps_the_last_reasoning_and_refuses_to_lose_another():
     assert text[start:].startswith("R\n</think>\n\nA") and text.count("R\n") == 1
     with pytest.raises(DataError, match="leaves out the reasoning of message 2"):
         encoder.draft([question, last, question, last], [])
+
+
+def harmony(channel, content, **more):
+    return {"role": "assistant", "channel": channel, "content": [{"type": "text", "text": content}], **more}
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3"])
+def test_harmony_messages_are_the_answers_that_they_make_up(name):
+    tokenizer, (first, _, second, _) = real_tokenizer(name), chat(2)
+    call = harmony("commentary", '{"at": "stone"}', recipient="functions.look", content_type="json")
+    result = {"role": "tool", "name": "functions.look", "channel": "commentary", "content": "red"}
+    messages = [first, harmony("analysis", "C0."), call, result, harmony("analysis", "R0."), harmony("final", "A0.")]
+    messages += [second, harmony("analysis", "R1."), harmony("analysis", "R2."), harmony("final", "A1.")]
+    usual = [*tool_loop(1), second, answer("A1.", "R1.\n\nR2.")]
+    found, wanted = (read(tokenizer, {"messages": each, "tools": TOOLS}) for each in (messages, usual))
+    assert contexts_and_answers(tokenizer, found) == contexts_and_answers(tokenizer, wanted)
+
+
+@pytest.mark.parametrize(
+    ("messages", "complaint"),
+    [
+        ([harmony("analysis", "R.")], "message 2 is in the analysis channel, and no answer"),
+        ([harmony("analysis", "R."), *chat(1)], "message 2 is in the analysis channel, and no answer"),
+        ([harmony("analysis", "R.", weight=0), harmony("final", "A.")], "only one of them is marked"),
+        ([harmony("analysis", "1 + 1", recipient="python")], "'python' is a built-in tool"),
+    ],
+)
+def test_harmony_messages_that_make_up_no_answer_are_refused(messages, complaint):
+    with pytest.raises(DataError, match=f"line 1: .*{complaint}"):
+        read(tiny.tokenizer(KEEPS), {"messages": [chat(1)[0], *messages]})
+
+
+@pytest.mark.parametrize(("channel", "ignore"), [("email", []), ("analysis", ["markers"])])
+def test_a_channel_may_mean_something_else(channel, ignore):
+    tokenizer = tiny.tokenizer(KEEPS)
+    [piece] = read(tokenizer, {"messages": [chat(1)[0], harmony(channel, "A.")]}, ignore=ignore)
+    assert trained_runs(tokenizer, piece) == ["A.<|close|>"]
+
+
+@pytest.mark.parametrize("kind", [ExampleReader, PairReader])
+def test_a_sample_has_its_own_template_variables(kind):
+    tokenizer, (question, reply) = real_tokenizer("gptoss"), chat(1)
+    row = {"prompt": [question], "completion": [reply]}
+    row = row if kind is ExampleReader else {"prompt": [question], "chosen": [reply], "rejected": "B."}
+    cells = [{"reasoning_effort": "high"}, None, '{"reasoning_effort": "medium"}', {"reasoning_effort": None}]
+    rows = [("a, line 1", row | {"chat_template_kwargs": cell}) for cell in cells]
+
+    def efforts(**keys):
+        variables = {"reasoning_effort": "low", "model_identity": "Stone."}
+        reader = kind(DataConfig(path="a", chat_template_kwargs=variables, **keys), tokenizer, 10**6)
+        texts = [tokenizer.decode(sample.pieces[0].ids) for sample in reader.fit(iter(rows))]
+        assert all("Stone." in text for text in texts)
+        return [set(re.findall(r"Reasoning: (\w+)", text)) for text in texts], "not used" in reader.remarks("")[0]
+
+    assert efforts() == ([{"high"}, {"low"}, {"medium"}, {"low"}], False)
+    assert efforts(ignore=["markers"]) == ([{"low"}] * 4, True)
+
+
+@pytest.mark.parametrize(("cell", "complaint"), [("{'a': True}", "a JSON object"), ({"tools": []}, "cannot be set")])
+def test_a_samples_odd_template_variables_are_refused(cell, complaint):
+    with pytest.raises(DataError, match=f"line 1: 'chat_template_kwargs'.*{complaint}"):
+        read(tiny.tokenizer(KEEPS), {"messages": chat(1), "chat_template_kwargs": cell})

@@ -48,6 +48,11 @@ class Columns:
                 raise DataError(f"this job trains on text alone, and does not support '{name}'{takers}")
         return {ours: cells.get(theirs) for ours, theirs in self._sources.items()}
 
+    def take(self, cells: Mapping[str, Any], name: str) -> Any:
+        """Returns a cell that is read beside the format's, unless `data.columns` has given it another meaning."""
+        self._also_read.add(name)
+        return cells.get(name) if self._is_free(name) else None
+
     def free(self, cells: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the cells of the columns that the format does not read."""
         return {name: value for name, value in cells.items() if self._is_free(name)}

@@ -76,6 +76,12 @@ def _check_columns(columns: dict[str, str]) -> dict[str, str]:
     return columns
 
 
+def check_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    if taken := sorted(_NOT_VARIABLES & variables.keys()):
+        raise ValueError(f"'{taken[0]}' cannot be set; give only the template's own variables")
+    return variables
+
+
 def _check_split(split: Any, info: ValidationInfo) -> Any:
     if isinstance(split, str) and not SPLIT.fullmatch(split):
         numbers = "a count, a fraction below 1 or " if info.field_name == "validation" else ""
@@ -151,6 +157,7 @@ class DataConfig(Section):
         return [*(source.name for source in self.each_source), *filter(None, [self.validation_file])]
 
     _check_splits = field_validator("split", "validation")(_check_split)
+    _check_variables = field_validator("chat_template_kwargs")(check_variables)
 
     @field_validator("sources", mode="before")
     @classmethod
@@ -177,13 +184,6 @@ class DataConfig(Section):
         if value and info.data.get("sources"):
             raise ValueError("it belongs to one dataset; give it in that entry of data.sources")
         return value
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _check_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
-        if taken := sorted(_NOT_VARIABLES & variables.keys()):
-            raise ValueError(f"'{taken[0]}' cannot be set; give only the template's own variables")
-        return variables
 
     @field_validator("validation_file")
     @classmethod

@@ -17,6 +17,7 @@ from phalanx.finetune.data.markers import SampleMarkers, refuse_preferences
 from phalanx.finetune.data.messages import REASONING_FIELDS
 from phalanx.finetune.data.pretokenized import read_documents
 from phalanx.finetune.data.readers import ReadNotice, Rows
+from phalanx.finetune.data.template import VARIABLES, read_variables
 from phalanx.finetune.data.tokens import Encoder, Example, RenderedText
 from phalanx.finetune.data.tools import read_tools
 from phalanx.finetune.data.workers import map_in_order
@@ -80,6 +81,8 @@ class ExampleReader:
         cells = self._columns.read(row)
         if obeys_markers and self._markers.excludes(self._columns.free(named), place):
             return None
+        if obeys_markers and self.encoder.has_template and self.format not in _UNTEMPLATED:
+            cells[VARIABLES] = read_variables(self._columns.take(named, VARIABLES))
         return {"documents": read_documents(cells, self._vocabulary)} if self.format == "input_ids" else cells
 
     def draft(self, cells: Cells) -> Draft:
@@ -88,7 +91,7 @@ class ExampleReader:
         return self.draft_document(as_document(cells, self.format, self.data), cells)
 
     def draft_document(self, document: Document, cells: Cells) -> Draft:
-        texts = self.encoder.drafts(document, read_tools(cells.get("tools")))
+        texts = self.encoder.with_variables(cells.get(VARIABLES)).drafts(document, read_tools(cells.get("tools")))
         turns = [] if isinstance(document, str) else document
         is_empty = any(turn.role == "user" and not turn.content.strip() for turn in turns)
         remarks = ("kept with an empty prompt",) if is_empty else ()

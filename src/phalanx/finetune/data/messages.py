@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from phalanx.errors import DataError
+from phalanx.finetune.data import channels
 from phalanx.finetune.data.columns import with_normalized_names
 from phalanx.finetune.data.json_values import Number, brief, decoded
 from phalanx.finetune.data.limits import MAX_CALLS, MAX_MESSAGES
@@ -58,10 +59,17 @@ def with_results_matched(turns: list[Turn]) -> list[Turn]:
 
 def read_turns(value: Any, column: str, obeys_markers: bool) -> list[Turn]:
     turns: list[Turn] = []
+    analysis: tuple[Turn, str] | None = None  # a message of reasoning alone and its name, until its answer comes
     for number, message in enumerate(as_list(value, column), 1):
-        turn = _turn(message, f"message {number}")
+        turn = _turn(message, name := f"message {number}")
         if obeys_markers:
-            turn = _as_marked(turn, with_normalized_names(message), f"message {number}")
+            fields = with_normalized_names(message)
+            turn = channels.as_addressed(_as_marked(turn, fields, name), fields, name)
+            if analysis:
+                turn, analysis = channels.continued(turn, *analysis), None
+            if turn.role == "assistant" and not turn.calls and channels.channel_of(fields) == "analysis":
+                analysis = turn, name
+                continue
         if turn.role == "call":  # ShareGPT gives each call a message; they belong to the answer that is under way
             if turns and turns[-1].role == "assistant" and turns[-1].trained == turn.trained and not turn.reasoning:
                 before = turns.pop()
@@ -71,7 +79,7 @@ def read_turns(value: Any, column: str, obeys_markers: bool) -> list[Turn]:
         if len(turn.calls) > MAX_CALLS:
             raise DataError(f"message {number} has more tool calls than the limit of {MAX_CALLS:,}; split it")
         turns.append(turn)
-    return turns
+    return [*turns, channels.continued(None, *analysis)] if analysis else turns
 
 
 def _as_marked(turn: Turn, fields: dict[str, Any], name: str) -> Turn:

@@ -14,10 +14,13 @@ from jinja2 import TemplateSyntaxError
 
 from phalanx.config.sections import read_text
 from phalanx.errors import ConfigError, DataError
+from phalanx.finetune.data.config import check_variables
+from phalanx.finetune.data.json_values import brief, decoded
 from phalanx.finetune.data.messages import IMAGE, Turn
 from phalanx.finetune.data.reasoning import PLAIN, Form, Style, find_style, with_last_reasoning
-from phalanx.finetune.data.tools import Call
+from phalanx.finetune.data.tools import Call, as_json
 
+VARIABLES = "chat_template_kwargs"  # the column of a sample's own variables, as TRL names it
 Tools = Sequence[dict[str, Any]]
 _Shape = tuple[tuple[str, bool, int], ...]  # each turn's role, whether it has text, and its number of calls
 # Some templates write today's date. Tokens that depend on the clock would differ between nodes, and on resuming.
@@ -56,6 +59,18 @@ def use_own_template(tokenizer: Any, given: str | None) -> None:
         raise ConfigError(f"data.chat_template: line {error.lineno}: {error.message}") from None
     except Exception:  # it may want another conversation; the samples will show
         return
+
+
+def read_variables(cell: Any) -> dict[str, Any]:
+    """Reads a sample's own variables. A null is no value, since a table gives every row the keys of all rows."""
+    if cell is None or (isinstance(cell, str) and cell.strip() in ("", "null")):
+        return {}
+    if not isinstance(given := decoded(cell), dict):
+        raise DataError(f"'{VARIABLES}' should be a JSON object, not {brief(cell)}")
+    try:
+        return check_variables({name: value for name, value in as_json(given).items() if value is not None})
+    except ValueError as error:
+        raise DataError(f"'{VARIABLES}': {error}") from None
 
 
 class Template:

@@ -3,10 +3,12 @@
 A text is tokenized whole, as it is at inference.
 """
 
+import copy
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -21,6 +23,7 @@ from phalanx.finetune.data.reasoning import THINK, has_reasoning, has_tags, with
 from phalanx.finetune.data.template import Template, Tools
 from phalanx.finetune.data.tokenizing import Tokens, tokenize
 
+_VARIANTS = 64  # sets of variables for which what is known of the template is kept
 _TEMPLATED = "taken as already templated, because the prompt begins with a special token"
 
 
@@ -78,8 +81,7 @@ class Encoder:
         choices = "|".join(map(re.escape, sorted({*specials, tokenizer.eos_token}, key=len, reverse=True)))
         self._special = re.compile(rf"(?:(?<!\s)\s+)?(?:{choices})")  # the look-behind keeps a search linear
         self._rules = Rules(self._special, tokenizer.eos_token, train_on_prompt, accepts_omissions, split_turns)
-        self._variables = variables or {}
-        self._plain = Conversations(Template(tokenizer, self._variables), self._rules)
+        self._use_variables(variables or {})
         # Only the start token is taken from the tokenizer's additions; some add an end token, which has its own rule.
         start = tokenizer.bos_token_id
         self._adds_start = start is not None and tokenizer("a")["input_ids"][:1] == [start]
@@ -88,6 +90,10 @@ class Encoder:
     def of_data(cls, tokenizer: Any, format: str, data: DataConfig) -> "Encoder":
         accepts, variables = "omissions" in data.ignore, data.chat_template_kwargs
         return cls(tokenizer, format, data.train_on_prompt, accepts, split_turns=data.split_turns, variables=variables)
+
+    def with_variables(self, variables: Mapping[str, Any] | None) -> "Encoder":
+        """Returns the encoder for a sample that has template variables of its own, which override the job's."""
+        return self._variants(json.dumps(variables)) if variables else self
 
     def drafts(self, document: Document, tools: Tools) -> list[RenderedText]:
         """Returns the texts that together train each answer once, in the context that it has when it is served."""
@@ -117,6 +123,17 @@ class Encoder:
             if draft.add_start and len(ids) and ids[0] != (first := self.tokenizer.bos_token_id):
                 ids, trained = np.insert(ids, 0, first), np.insert(trained, 0, False)
             yield Example(ids, trained).piece(0, len(ids))
+
+    def _use_variables(self, variables: Mapping[str, Any]) -> None:
+        self._variables = variables
+        self._plain = Conversations(Template(self.tokenizer, variables), self._rules)
+        self._variants = lru_cache(_VARIANTS)(self._variant)
+        vars(self).pop("_thinking", None)
+
+    def _variant(self, variables: str) -> "Encoder":
+        variant = copy.copy(self)
+        variant._use_variables({**self._variables, **json.loads(variables)})
+        return variant
 
     @cached_property
     def _thinking(self) -> Conversations:

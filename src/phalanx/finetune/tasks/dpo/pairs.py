@@ -13,6 +13,7 @@ from phalanx.finetune.data.examples import Cells, Draft, ExampleReader
 from phalanx.finetune.data.formats import as_document, decode_messages
 from phalanx.finetune.data.messages import Turn, as_text, read_turns, with_results_matched
 from phalanx.finetune.data.sources import first_row
+from phalanx.finetune.data.template import VARIABLES
 from phalanx.finetune.data.tokens import Encoder, Example
 from phalanx.finetune.data.tools import read_tools
 
@@ -98,7 +99,8 @@ class PairReader(ExampleReader):
         if not prompt.turns:
             raise DataError(_NO_PROMPT)
         context, tools = [replace(turn, trained=False) for turn in prompt.turns], read_tools(cells.get("tools"))
-        texts = self.encoder.draft_alike([with_results_matched(context + turns) for turns in answers], tools)
+        encoder = self.encoder.with_variables(cells.get(VARIABLES))
+        texts = encoder.draft_alike([with_results_matched(context + turns) for turns in answers], tools)
         unused = {name for name in (*_PROMPTS, "history") if name not in prompt.columns and _is_given(cells.get(name))}
         fields = (turn.unused for turns in (context, *answers) for turn in turns)
         is_empty = any(turn.role == "user" and not turn.content.strip() for turn in context)
