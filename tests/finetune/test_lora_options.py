@@ -6,6 +6,7 @@ import json
 import peft
 import pytest
 import torch
+import transformers
 from finetune import jobs, plain, tiny, todays_models
 from finetune.test_todays_families import (
     KEYS,
@@ -22,6 +23,7 @@ from transformers.models.bamba import modeling_bamba
 from phalanx import ConfigError
 from phalanx.checkpoint.hf.pretrained import Pretrained
 from phalanx.finetune.model.adapter_files import open_adapter as open_adapter_files
+from phalanx.finetune.model.adapter_tokenizer import add_adapters_tokens
 from phalanx.finetune.model.expert_adapters import keep_experts_low_rank
 from phalanx.finetune.model.lora import _add_dropout, with_adapter, with_plain_adapter
 from phalanx.finetune.model.lora_config import LoraConfig
@@ -242,3 +244,27 @@ def test_a_file_that_was_cut_short_is_named(saved):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ConfigError, match=r"adapter_model\.safetensors cannot be read"):
         load_on_meta(saved)
+
+
+def test_a_job_goes_on_with_the_adapters_tokens_and_template(tmp_path):
+    template = tiny.CHATML.replace("<|close|>", "<|end|>")
+    keys = {"max_steps": 1, "batch_size": 2, "engine": {"precision": "fp32"}, "optimizer": {"lr": 0.05}}
+    job = tiny.write_job(tmp_path, 4, **keys)
+    (tmp_path / "own.jinja").write_text(template)
+    own, adapter = f"data.chat_template={tmp_path / 'own.jinja'}", f"lora.adapter={tmp_path / 'out/model'}"
+    runs = {
+        "repeated": [own, "special_tokens=['<|end|>','stone river']"],
+        "inherited": ["special_tokens=['stone river']"],
+    }
+    first = [job, own, "lora={}", "special_tokens=['<|end|>']"]
+    jobs.run_ranks(1, jobs.rank_runs, first, *([job, adapter, f"output_dir={tmp_path / n}", *runs[n]] for n in runs))
+    repeated, inherited = (load_file(tmp_path / name / "model/adapter_model.safetensors") for name in runs)
+    torch.testing.assert_close(inherited, repeated, rtol=0, atol=0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "inherited/model")
+    assert tokenizer.chat_template == template
+    assert tokenizer("<|end|>stone river")["input_ids"] == [len(tiny.tokenizer()), len(tiny.tokenizer()) + 1]
+
+    other = tiny.tokenizer()
+    other.add_tokens(["<|other|>"])
+    with pytest.raises(ConfigError, match=r"has '<\|end\|>' as token \d+, which it cannot be"):
+        add_adapters_tokens(other, open_adapter_files(str(tmp_path / "out/model")))

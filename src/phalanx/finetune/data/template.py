@@ -29,8 +29,10 @@ _JINJA = re.compile(r"\{[{%]")
 _CLOCK = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 
 
-class _OwnTemplate(str):
-    """The source of `data.chat_template`, which messages name by that key."""
+class OwnTemplate(str):
+    """The source of a template that replaces the model's."""
+
+    name = "data.chat_template"  # for messages
 
 
 def use_own_template(tokenizer: Any, given: str | None) -> None:
@@ -52,13 +54,17 @@ def use_own_template(tokenizer: Any, given: str | None) -> None:
                 f"data.chat_template: {given} holds no Jinja template, nor JSON with one as 'chat_template'"
             )
     # The export's file is read back with "\n" for each line end, and Jinja reads them so too.
-    tokenizer.chat_template = _OwnTemplate(re.sub(r"\r\n?", "\n", source))
+    tokenizer.chat_template = OwnTemplate(re.sub(r"\r\n?", "\n", source))
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
     except TemplateSyntaxError as error:
         raise ConfigError(f"data.chat_template: line {error.lineno}: {error.message}") from None
     except Exception:  # it may want another conversation; the samples will show
         return
+
+
+def has_own_template(tokenizer: Any) -> bool:
+    return isinstance(tokenizer.chat_template, OwnTemplate)
 
 
 def read_variables(cell: Any) -> dict[str, Any]:
@@ -76,8 +82,8 @@ def read_variables(cell: Any) -> dict[str, Any]:
 class Template:
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any], *, is_served: bool = False) -> None:
         self._tokenizer, self._variables, self._is_served = tokenizer, variables, is_served
-        is_own = isinstance(tokenizer.chat_template, _OwnTemplate)
-        self.name = "data.chat_template" if is_own else f"the chat template of {tokenizer.name_or_path}"
+        is_own = has_own_template(tokenizer)
+        self.name = tokenizer.chat_template.name if is_own else f"the chat template of {tokenizer.name_or_path}"
         self._left_out = lru_cache(1024)(self._find_left_out)
 
     def as_served(self) -> "Template":

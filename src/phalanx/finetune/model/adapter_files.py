@@ -30,6 +30,7 @@ from phalanx.finetune.model.lora_config import LoraConfig
 from phalanx.model.huggingface import is_hugging_face
 from phalanx.record import recorder
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _CONFIG_FILE = "adapter_config.json"
 _WEIGHT_FILES = (ADAPTER_FILE, "adapter_model.bin")
 _PREFIX = "base_model.model."
@@ -178,6 +179,9 @@ def _download(name: str, may_refresh: bool) -> Path:
         try:
             with recorder.busy(), retrying_rate_limits():
                 revision = Path(hf_hub_download(name, _CONFIG_FILE)).parent.name
+                for file in TOKENIZER_FILES:
+                    with suppress(EntryNotFoundError):
+                        hf_hub_download(name, file, revision=revision)
                 for file in _WEIGHT_FILES:
                     with suppress(EntryNotFoundError):
                         return Path(hf_hub_download(name, file, revision=revision)).parent

@@ -16,6 +16,7 @@ from phalanx.checkpoint.hf.pretrained import Pretrained
 from phalanx.checkpoint.hf.rate_limit import retrying_rate_limits
 from phalanx.errors import ConfigError, UsageError, failing_as, some
 from phalanx.finetune.config import JobConfig
+from phalanx.finetune.data.template import has_own_template
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.model.pretrained import ModelSource
 from phalanx.record import recorder
@@ -79,7 +80,7 @@ def _companions(job: JobConfig, source: ModelSource) -> list[Path]:
     files = [path for path in sorted(source.folder.iterdir()) if path.is_file() and _is_companion(path.name)]
     if job.from_scratch:  # a model card or a license is that of the weights
         files = [path for path in files if path.suffix in (".json", ".jinja")]
-    if job.data.chat_template:  # a processor would prefer the base model's file to the tokenizer's new one
+    if has_own_template(source.tokenizer):  # a processor would prefer the base model's file to the tokenizer's new one
         files = [path for path in files if path.stem != "chat_template"]
     return [path for path in files if os.path.realpath(path) not in data and os.access(path, os.R_OK)]
 

@@ -7,6 +7,8 @@ from typing import Any
 from phalanx.errors import ConfigError, failing_as
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.data.template import use_own_template
+from phalanx.finetune.model.adapter_files import AdapterFiles, open_adapter
+from phalanx.finetune.model.adapter_tokenizer import add_adapters_tokens, use_adapters_template
 from phalanx.finetune.model.pretrained import ModelSource, open_source
 from phalanx.finetune.tasks.interface import Task
 
@@ -15,14 +17,19 @@ def open_model(job: JobConfig, may_download: bool, task: Task) -> ModelSource:
     source = open_source(job.model, may_download, task, revision=job.model_revision)
     if job.model_revision and not source.revision:
         raise ConfigError(f"model_revision: {job.model} is a folder, which has no revisions; remove the key")
+    adapter = open_adapter(job.lora.adapter, may_download) if job.lora and job.lora.adapter else None
+    if adapter:
+        use_adapters_template(source.tokenizer, adapter)
     use_own_template(source.tokenizer, job.data.chat_template)
-    return _with_special_tokens(source, job.special_tokens) if job.special_tokens else source
+    return _with_special_tokens(source, adapter, job.special_tokens) if job.special_tokens or adapter else source
 
 
-def _with_special_tokens(source: ModelSource, tokens: list[str]) -> ModelSource:
-    """Adds the tokens, and grows the config's vocabulary if the embeddings have no spare rows for them."""
+def _with_special_tokens(source: ModelSource, adapter: AdapterFiles | None, own: list[str]) -> ModelSource:
+    """Adds the adapter's tokens and the job's, and grows the config's vocabulary if it has no spare rows for them."""
     tokenizer, before, model = source.tokenizer, copy.deepcopy(source.tokenizer), source.empty_model()
-    tokenizer.add_special_tokens({"extra_special_tokens": tokens}, replace_extra_special_tokens=False)
+    if not (tokens := [*(add_adapters_tokens(tokenizer, adapter) if adapter else ()), *own]):
+        return source
+    tokenizer.add_special_tokens({"extra_special_tokens": own}, replace_extra_special_tokens=False)
     rows = len(model.get_input_embeddings().weight)  # type: ignore[arg-type]
     known = {token for token in before.get_vocab().values() if token < rows}
     highest = max(tokenizer.convert_tokens_to_ids(tokens))

@@ -213,7 +213,7 @@ def _from_the_same_token(*documents: Example) -> list[Example]:
     """Starts both answers at the earlier one's first token, since only one may have merged with the prompt's end."""
     starts = [int(document.trained.argmax()) for document in documents]
     first, aligned = min(starts), []
-    if not np.array_equal(*(document.ids[:first] for document in documents)):
+    if not np.array_equal(documents[0].ids[:first], documents[1].ids[:first]):
         return list(documents)
     for document, start in zip(documents, starts, strict=True):
         trained = document.trained.copy()
