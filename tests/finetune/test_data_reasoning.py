@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from finetune import tiny
+from finetune import jobs, tiny
 from finetune.test_answer_masks import trained_runs
 from finetune.test_data_files import answers, corpus, write
 
@@ -330,3 +330,13 @@ def test_a_sample_has_its_own_template_variables(kind):
 def test_a_samples_odd_template_variables_are_refused(cell, complaint):
     with pytest.raises(DataError, match=f"line 1: 'chat_template_kwargs'.*{complaint}"):
         read(tiny.tokenizer(KEEPS), {"messages": chat(1), "chat_template_kwargs": cell})
+
+
+def test_sample_prompts_are_in_thinking_mode_if_the_data_has_reasoning(tmp_path):
+    base = tiny.save(tmp_path / "base", template="{{ 'think ' if enable_thinking }}" + KEEPS)
+    job = tiny.write_job(tmp_path, model=base, max_steps=1, eval={"prompts": ["red"], "max_new_tokens": 1})
+    traces = tiny.write_lines(tmp_path / "traces.jsonl", [{"messages": chat(1)}])
+    jobs.finish(1, [job], [job, f"data.path={traces}", f"output_dir={tmp_path / 'thinks'}"])
+    plain, thinking = ((tmp_path / name / "samples.jsonl").read_text() for name in ("out", "thinks"))
+    prompt = r'<|open|>user\nred<|close|>\n<|open|>assistant\n"'
+    assert f'"{prompt}' in plain and f'"think {prompt}' in thinking

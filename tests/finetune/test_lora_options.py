@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from finetune import jobs, plain, tiny, todays_models
+from finetune.test_export_command import export
 from finetune.test_todays_families import (
     KEYS,
     ROWS,
@@ -27,6 +28,7 @@ from phalanx.finetune.model.adapter_tokenizer import add_adapters_tokens
 from phalanx.finetune.model.expert_adapters import keep_experts_low_rank
 from phalanx.finetune.model.lora import _add_dropout, with_adapter, with_plain_adapter
 from phalanx.finetune.model.lora_config import LoraConfig
+from phalanx.finetune.model.pretrained import open_source
 from phalanx.finetune.tasks.sft.task import SFTTask
 
 IDS = torch.arange(10, 34).view(2, 12)
@@ -246,12 +248,13 @@ def test_a_file_that_was_cut_short_is_named(saved):
         load_on_meta(saved)
 
 
-def test_a_job_goes_on_with_the_adapters_tokens_and_template(tmp_path):
+def test_a_job_goes_on_with_the_adapters_tokens_and_template(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     template = tiny.CHATML.replace("<|close|>", "<|end|>")
     keys = {"max_steps": 1, "batch_size": 2, "engine": {"precision": "fp32"}, "optimizer": {"lr": 0.05}}
     job = tiny.write_job(tmp_path, 4, **keys)
     (tmp_path / "own.jinja").write_text(template)
-    own, adapter = f"data.chat_template={tmp_path / 'own.jinja'}", f"lora.adapter={tmp_path / 'out/model'}"
+    own, adapter = f"data.chat_template={tmp_path / 'own.jinja'}", "lora.adapter=out/model"
     runs = {
         "repeated": [own, "special_tokens=['<|end|>','stone river']"],
         "inherited": ["special_tokens=['stone river']"],
@@ -264,7 +267,13 @@ def test_a_job_goes_on_with_the_adapters_tokens_and_template(tmp_path):
     assert tokenizer.chat_template == template
     assert tokenizer("<|end|>stone river")["input_ids"] == [len(tiny.tokenizer()), len(tiny.tokenizer()) + 1]
 
+    export([tmp_path / "inherited", "--to", tmp_path / "again"])  # from where the adapter's path leads nowhere
+    torch.testing.assert_close(load_file(tmp_path / "again/adapter_model.safetensors"), inherited, rtol=0, atol=0)
+
     other = tiny.tokenizer()
     other.add_tokens(["<|other|>"])
     with pytest.raises(ConfigError, match=r"has '<\|end\|>' as token \d+, which it cannot be"):
         add_adapters_tokens(other, open_adapter_files(str(tmp_path / "out/model")))
+    for folder in ("out", "out/model"):
+        with pytest.raises(ConfigError, match=r"set model to its base model, and lora\.adapter=.*out/model$"):
+            open_source(str(tmp_path / folder), False, SFTTask())

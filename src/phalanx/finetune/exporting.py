@@ -150,7 +150,7 @@ def _open_inputs(history: History, options: ExportOptions, group: JobGroup) -> M
 
 
 def _job_of(history: History, options: ExportOptions) -> JobConfig:
-    """Returns the job's settings, with the very base model that it had, wherever the command is run."""
+    """Returns the job's settings, with the very base model and adapter that it had, wherever the command is run."""
     job = JobConfig.from_mapping(history.resolved | {"output_dir": "."})
     model = options.model or (history.base if history.base and os.path.isdir(history.base) else job.model)
     changes: dict[str, Any] = {
@@ -162,8 +162,11 @@ def _job_of(history: History, options: ExportOptions) -> JobConfig:
         changes["export"] = job.export.model_copy(update={"dtype": options.dtype})
     if options.merge and not job.lora:
         raise ConfigError("--merge is for a job with LoRA, and this one trained the whole model")
-    if options.merge is not None and job.lora:
-        changes["lora"] = job.lora.model_copy(update={"merge": options.merge})
+    if job.lora:
+        lora: dict[str, Any] = {} if options.merge is None else {"merge": options.merge}
+        if history.adapter_folder and os.path.isdir(history.adapter_folder):
+            lora["adapter"] = history.adapter_folder
+        changes["lora"] = job.lora.model_copy(update=lora)
     return job.model_copy(update=changes)
 
 

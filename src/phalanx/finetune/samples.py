@@ -42,6 +42,8 @@ def _encode(prompt: str, inputs: JobInputs) -> Example:
     data = inputs.job.data.model_copy(update={"train_on_prompt": False})
     format = "alpaca" if format == "alpaca" else "prompt_completion"
     row = {"instruction": prompt, "output": "a"} if format == "alpaca" else {"prompt": prompt, "completion": "a"}
+    if inputs.corpus.contents.has_reasoning:  # which turns the template's thinking mode on
+        row["reasoning"] = "a"
     encoder = Encoder.of_data(tokenizer, format, data)
     try:
         [example] = encoder.tokenize([encoder.draft(as_document(row, format, data), [])])

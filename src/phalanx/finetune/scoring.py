@@ -38,7 +38,7 @@ _IDLE_KEYS = {
     *("model", "dpo", "batch_size", "epochs", "max_steps", "optimizer", "schedule"),
     *("checkpoint", "guard", "eval", "export", "log", "engine", "data"),
 }
-_IDLE_HISTORY = {"given", "resolved", "ranks", "base", "revision"}
+_IDLE_HISTORY = {"given", "resolved", "ranks", "base", "revision", "adapter_folder"}
 
 
 def prepare_scores(run: PreparedJob, output: OutputFolder, group: JobGroup) -> None:

@@ -27,6 +27,7 @@ class CorpusSummary(NamedTuple):
     longest_place: str
     train: tuple[int, int]  # where its index is
     validation: tuple[int, int]
+    has_reasoning: bool
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ def summarize(
         longest_place=escaped(longest.longest_place.removeprefix(f"{data.name}, ")),
         train=store.add_index(train),
         validation=store.add_index(validation),
+        has_reasoning=any(samples.reader.has_reasoning for samples in read),
     )
 
 

@@ -17,6 +17,7 @@ from phalanx.finetune.data.markers import SampleMarkers, refuse_preferences
 from phalanx.finetune.data.messages import REASONING_FIELDS
 from phalanx.finetune.data.pretokenized import read_documents
 from phalanx.finetune.data.readers import ReadNotice, Rows
+from phalanx.finetune.data.reasoning import has_reasoning
 from phalanx.finetune.data.template import VARIABLES, read_variables
 from phalanx.finetune.data.tokens import Encoder, Example, RenderedText
 from phalanx.finetune.data.tools import read_tools
@@ -38,6 +39,7 @@ class Draft(NamedTuple):
     texts: list[RenderedText]
     remarks: tuple[str, ...] = ()  # warnings beside those of the texts, in words that follow "3 samples"
     unused: frozenset[str] = frozenset()  # the fields of its messages that were not read
+    has_reasoning: bool = False
 
 
 class FittedSample(NamedTuple):
@@ -67,6 +69,7 @@ class ExampleReader:
         self._unused: set[str] = set()
         self.longest, self.longest_place = 0, ""  # of the documents
         self.format, self.kept = "", 0
+        self.has_reasoning = False  # in any sample that is kept
 
     # The steps
 
@@ -95,7 +98,8 @@ class ExampleReader:
         turns = [] if isinstance(document, str) else document
         is_empty = any(turn.role == "user" and not turn.content.strip() for turn in turns)
         remarks = ("kept with an empty prompt",) if is_empty else ()
-        return Draft(texts, remarks, frozenset().union(*(turn.unused for turn in turns)))
+        unused = frozenset[str]().union(*(turn.unused for turn in turns))
+        return Draft(texts, remarks, unused, any(map(has_reasoning, turns)))
 
     def assemble(self, examples: list[Example], cells: Cells) -> tuple[list[Example], list[str]]:
         """Returns what is stored of a sample, and what happened to it. `examples` are the tokens of its texts."""
@@ -157,7 +161,7 @@ class ExampleReader:
     def fit(self, rows: Rows, workers: int = 1) -> Iterator[FittedSample]:
         """Yields the samples in their order, however many processes encode them."""
         for batch, encoded in map_in_order(self._encode, self._batches(rows), workers):
-            for (place, cells), (pieces, fates, unused) in zip(batch, encoded, strict=True):
+            for (place, cells), (pieces, fates, draft) in zip(batch, encoded, strict=True):
                 if isinstance(cells, ReadNotice):
                     self._note(place, cells.fate, cells.noun)
                     continue
@@ -166,7 +170,8 @@ class ExampleReader:
                     self.longest, self.longest_place = longest, place
                 for fate in fates:
                     self._note(place, fate)
-                self._unused |= unused
+                self._unused |= draft.unused
+                self.has_reasoning |= bool(pieces) and draft.has_reasoning
                 self.kept += bool(pieces)
                 yield FittedSample(place, pieces, fates)
 
@@ -225,8 +230,8 @@ class ExampleReader:
             raise
         yield batch, size
 
-    def _encode(self, batch: list[Pending]) -> list[tuple[list[Example], list[str], frozenset[str]]]:
-        """Returns the pieces, fates and unused fields of each sample."""
+    def _encode(self, batch: list[Pending]) -> list[tuple[list[Example], list[str], Draft]]:
+        """Returns the pieces and fates of each sample, and its draft without the texts."""
         drafts = []
         for place, cells in batch:
             with _at(place):
@@ -243,7 +248,7 @@ class ExampleReader:
             remarks = [*(remark for text in draft.texts for remark in text.remarks), *draft.remarks]
             if pieces or not draft.texts:  # without a text, the remarks say why the sample is dropped
                 fates += remarks
-            encoded.append((pieces, list(dict.fromkeys(fates)), draft.unused))
+            encoded.append((pieces, list(dict.fromkeys(fates)), draft._replace(texts=[])))
         return encoded
 
     def _note(self, place: str, fate: str, noun: str = "sample") -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 import zlib
 from collections.abc import Iterable
@@ -33,6 +34,7 @@ from phalanx.record import recorder
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _CONFIG_FILE = "adapter_config.json"
 _WEIGHT_FILES = (ADAPTER_FILE, "adapter_model.bin")
+_OF_A_TOWER = re.compile(r"visual|vision|projector|connector")
 _PREFIX = "base_model.model."
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # other initializations move the base model's weights
 # How the language model is named in its own class, and in the classes that have a vision tower too.
@@ -68,6 +70,7 @@ class AdapterFiles:
         with failing_as(ConfigError, f"lora.adapter: the config of {self.name} cannot be read"):
             config: Any = peft.LoraConfig.from_pretrained(str(self.folder))
         config.inference_mode, config.init_lora_weights, config.lora_dropout = False, True, 0.0
+        config.base_model_name_or_path = None  # peft fills it in, and warns if it was spelled differently
         modules = dict(model.named_modules())
         layers = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in self._tensors() if ".lora_" in key}
         renamed = {_own_name(layer, modules) for layer in layers}
@@ -75,6 +78,8 @@ class AdapterFiles:
             config.target_modules = {
                 name for name in renamed if isinstance(modules.get(name), nn.Linear | nn.Embedding)
             }
+        if isinstance(excluded := config.exclude_modules, set | list):  # peft warns if the model has none of them
+            config.exclude_modules = {end for end in excluded if any(name.endswith(end) for name in modules)} or None
         if config.modules_to_save:
             config.modules_to_save = list(dict.fromkeys(_own_name(name, modules) for name in config.modules_to_save))
         if isinstance(tokens := config.trainable_token_indices, list):
@@ -108,7 +113,9 @@ class AdapterFiles:
             cause = " ".join(str(error).splitlines()[:2][-1].split())
             raise ConfigError(f"{does_not_fit}: {cause}") from None
         if lost := [key for key in loaded.unexpected_keys if not _has_no_effect(key, state)]:
-            raise ConfigError(f"{does_not_fit}, which has no place for {some(lost)}")
+            advice = "; a job on text alone builds no vision tower, so merge an adapter that has trained one"
+            is_of_tower = any(map(_OF_A_TOWER.search, lost))
+            raise ConfigError(f"{does_not_fit}, which has no place for {some(lost)}{advice if is_of_tower else ''}")
         if unset := [name for name, parameter in trained.items() if not parameter.isfinite().all()]:
             raise ConfigError(f"{does_not_fit}: it has no finite values for {some(unset)}")
 

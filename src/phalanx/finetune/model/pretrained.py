@@ -90,7 +90,7 @@ def open_source(name: str, may_download: bool, task: Task, revision: str | None 
     folder = os.path.expanduser(name)  # pathlib would raise for an unknown user, or a folder that may not be read
     if is_folder := os.path.isdir(folder):
         if not os.path.isfile(os.path.join(folder, "config.json")):
-            raise ConfigError(f"model: the folder {name} has no config.json that can be read")
+            raise ConfigError(f"model: the folder {name} has no config.json that can be read{_advice(Path(name))}")
         name, online = folder, False
     elif os.path.exists(folder) or not is_repo_id(name):
         raise ConfigError(f"model: there is no folder {name}")
@@ -141,6 +141,15 @@ def why_untrainable(config: Any, task: Task) -> str | None:
     if quantization := getattr(config, "quantization_config", None):
         return why_unreadable(quantization)
     return None
+
+
+def _advice(folder: Path) -> str:
+    """Says what to do with a folder that an earlier job has written."""
+    for place in (folder, folder / "model"):
+        if os.path.isfile(os.path.expanduser(place / "adapter_config.json")):
+            return f"; to go on from the adapter in it, set model to its base model, and lora.adapter={place}"
+    is_run = os.path.isfile(os.path.expanduser(folder / "model/config.json"))
+    return f"; its model is in {folder / 'model'}" if is_run else ""
 
 
 def _options(online: bool, revision: str | None) -> dict[str, Any]:

@@ -67,6 +67,7 @@ class History(BaseModel):
     weights: int | None = None  # the checksum of that model's weights
     revision: str | None = None  # and its commit on the hub
     adapter: int | None = None  # the checksum of the adapter that the job goes on from
+    adapter_folder: str | None = None  # and its folder, however it was spelled
     lora_tokens: list[int] = []  # whose embeddings the adapter trains
     end_tokens: list[int] | None = None  # these four let `phalanx export` do without the data
     has_images: bool = False
@@ -142,6 +143,7 @@ def new_history(run: PreparedJob, ranks: int) -> History:
         weights=inputs.base.checksum,
         revision=inputs.source.revision,
         adapter=inputs.adapter.checksum if inputs.adapter else None,
+        adapter_folder=_folder(inputs.adapter.name) if inputs.adapter else None,
         lora_tokens=inputs.lora_tokens or [],
         end_tokens=inputs.tokens.ends,
         has_images=inputs.source.has_images,

@@ -38,7 +38,10 @@ def report_export(inputs: ModelInputs, folder: Path, group: JobGroup) -> None:
     """Says where the model is, and what opening an adapter takes."""
     is_adapter = inputs.job.lora and not inputs.job.lora.merge
     if is_adapter and inputs.source.new_tokens:
-        group.log("the adapter has new tokens; open it with AutoPeftModelForCausalLM, which makes room for them")
+        how = "open it with AutoPeftModelForCausalLM, which makes room for them"
+        if inputs.source.model_class is not inputs.source.task.model_class:  # that class would lack the vision tower
+            how = "if the base model has no rows for them, call resize_token_embeddings(len(tokenizer)) on it first"
+        group.log(f"the adapter has new tokens; {how}")
     if is_adapter and new_stop_tokens(inputs):
         group.log(
             f"peft does not read an adapter's {GENERATION}, which has the trained end token; give generate() "

@@ -12,6 +12,7 @@ from phalanx.finetune.data.config import PAIR_FORMATS, DataConfig, Format, norma
 from phalanx.finetune.data.examples import Cells, Draft, ExampleReader
 from phalanx.finetune.data.formats import as_document, decode_messages
 from phalanx.finetune.data.messages import Turn, as_text, read_turns, with_results_matched
+from phalanx.finetune.data.reasoning import has_reasoning
 from phalanx.finetune.data.sources import first_row
 from phalanx.finetune.data.template import VARIABLES
 from phalanx.finetune.data.tokens import Encoder, Example
@@ -104,7 +105,9 @@ class PairReader(ExampleReader):
         unused = {name for name in (*_PROMPTS, "history") if name not in prompt.columns and _is_given(cells.get(name))}
         fields = (turn.unused for turns in (context, *answers) for turn in turns)
         is_empty = any(turn.role == "user" and not turn.content.strip() for turn in context)
-        return Draft(texts, ("kept with an empty prompt",) if is_empty else (), frozenset(unused).union(*fields))
+        remarks = ("kept with an empty prompt",) if is_empty else ()
+        reasons = any(has_reasoning(turn) for turns in answers for turn in turns)
+        return Draft(texts, remarks, frozenset(unused).union(*fields), reasons)
 
     def assemble(self, examples: list[Example], cells: Cells) -> tuple[list[Example], list[str]]:
         if not examples:  # drafting has given the reason
