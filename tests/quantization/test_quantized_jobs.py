@@ -54,9 +54,11 @@ def test_the_check_finds_a_wrong_codec(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "lora"), [("llama", {"rank": 2}), ("gpt2", None)])
-def test_a_job_starts_from_four_bit_files(tmp_path, kind, lora):
-    in_four_bits(tiny.save(tmp_path / "wide", kind, hidden_size=64)).save_pretrained(tmp_path / "base")
+@pytest.mark.parametrize(
+    ("kind", "dtype", "lora"), [("llama", torch.bfloat16, {"rank": 2}), ("gpt2", torch.float32, None)]
+)
+def test_a_job_starts_from_four_bit_files(tmp_path, kind, dtype, lora):
+    in_four_bits(tiny.save(tmp_path / "wide", kind, hidden_size=64), dtype=dtype).save_pretrained(tmp_path / "base")
     tiny.tokenizer().save_pretrained(tmp_path / "base")
     keys = KEYS | {"lora": lora, "engine": {"precision": "fp32"}}
     job = tiny.write_job(tmp_path, model=str(tmp_path / "base"), **keys)

@@ -26,6 +26,7 @@ def load_widened(model_class: Any, folder: Any, config: Any, **options: Any) -> 
     if getattr(model, "is_loaded_in_4bit", False):
         model.is_loaded_in_4bit = False
         model.hf_quantizer.remove_quantization_config(model)
+        model.float()  # whatever `dtype` says, the other weights of 4-bit files come in the files' type
     return model, loading
 
 
