@@ -256,6 +256,8 @@ def _refusals(folder):
         run({"clip_grad_norm": 1}, folder, gradient_clip_val=2)
     with pytest.raises(phalanx.ConfigError, match="clips by norm"):
         run({}, folder, gradient_clip_val=2, gradient_clip_algorithm="value")
+    with pytest.raises(phalanx.ConfigError, match=r"WeightAveraging writes .* zero.stage 2"):
+        run(STAGE_3, folder, callbacks=[lightning.pytorch.callbacks.WeightAveraging()])
     with pytest.raises(phalanx.UsageError, match="automatic_optimization=False"):
         run({}, folder, Manual)
     with pytest.raises(phalanx.UsageError, match=r"applies sqrt.*return phalanx\.Loss"):

@@ -5,6 +5,7 @@ import os
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -39,6 +40,12 @@ def check_trainer(trainer: Trainer, config: Config) -> None:
         raise UsageError(f"the plugin {name} cannot write the engine's shards; remove it")
     if trainer.training:
         _check_training(module)
+        for callback in trainer.callbacks if config.zero.stage == 3 else ():  # type: ignore[attr-defined]
+            if isinstance(callback, StochasticWeightAveraging | WeightAveraging):  # else it fails when training ends
+                raise ConfigError(
+                    f"{type(callback).__name__} writes its average into the parameters, which needs zero.stage 2 or "
+                    "lower"
+                )
         if limit and config.clip_grad_norm not in (None, limit):
             raise ConfigError(
                 f"Trainer(gradient_clip_val={limit}) conflicts with clip_grad_norm: {config.clip_grad_norm}; set one"
