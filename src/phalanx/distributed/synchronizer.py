@@ -62,20 +62,24 @@ class Synchronizer:
         """Adds a condition that one rank may find and all must learn of at once, such as a stop signal."""
         self._barrier.flags[self._prefix + name] = is_set
 
+    def allow_alone(self, call: str) -> None:
+        """Lets some ranks make `call` without the others, which serve them and go on waiting in their own."""
+        self._barrier.optional.add(call)
+
     def is_raised(self, name: str) -> bool:
         """Whether the flag was set on any rank at the last barrier."""
         return self._prefix + name in self._barrier.raised
 
     def synchronize(self, call: str, value: Any = None) -> list[Any]:
         """Waits until all ranks are in `call`, and returns each one's JSON `value`."""
-        return self._barrier.wait(call, value, [])[1]
+        return self._barrier.wait(call, value, follows=False)[1]
 
-    def follow(self, call: str, others: Sequence[str] | None = None) -> tuple[str, list[Any]]:
-        """Like `synchronize` without a value, but it also joins the ranks that are in one of `others`, or in any call.
+    def follow(self, call: str) -> tuple[str, list[Any]]:
+        """Like `synchronize` without a value, but it also joins the ranks that are in any other call.
 
         Returns the call that they were in, and the values.
         """
-        return self._barrier.wait(call, None, others)
+        return self._barrier.wait(call, None, follows=True)
 
     def synchronize_after(self, call: str, work: Callable[[], Any]) -> list[Any]:
         """Runs local `work`, and synchronizes with its result. If it fails on one rank, all ranks raise."""
@@ -105,20 +109,28 @@ class _Barrier:
         self.participants: dict[str, Participant] = {}
         self.flags: dict[str, Callable[[], bool]] = {}
         self.raised: set[str] = set()
+        self.optional: set[str] = set()  # the calls that not all ranks need make
 
-    def wait(self, call: str, value: Any, follows: Sequence[str] | None) -> tuple[str, list[Any]]:
+    def wait(self, call: str, value: Any, *, follows: bool) -> tuple[str, list[Any]]:
+        while True:
+            common, values = self._meet(call, value, follows=follows)
+            if common == call or common not in self.optional:
+                return common, values
+
+    def _meet(self, call: str, value: Any, *, follows: bool) -> tuple[str, list[Any]]:
         for participant in self.participants.values():
             participant.drain()
         own = {"call": call, "value": value, "follows": follows}
+        what = ANY_CALL if follows or call in self.optional else call
         while True:
-            messages = self.world.exchange(own | self._state(), what=call if follows == [] else ANY_CALL)
+            messages = self.world.exchange(own | self._state(), what=what)
             if (request := _first_request(messages)) is None:
                 break
             self._serve(*request)
         for name, participant in self.participants.items():
             participant.agree([message["reports"][name] for message in messages])
         self.raised = {name for message in messages for name in message["flags"]}
-        call = _common_call(messages)
+        call = next((each["call"] for each in messages if each["call"] in self.optional), "") or _common_call(messages)
         require_same_operations(self.world, self._all_groups(), [message["issued"] for message in messages])
         return call, [message["value"] for message in messages]
 
@@ -146,10 +158,10 @@ class _Barrier:
 
 def _common_call(messages: Sequence[Mapping[str, Any]]) -> str:
     """Returns the call of the first rank that follows no other. Raises unless all ranks are in it or follow it."""
-    first = next((rank for rank, message in enumerate(messages) if message["follows"] == []), 0)
+    first = next((rank for rank, message in enumerate(messages) if not message["follows"]), 0)
     call = messages[first]["call"]
     for rank, message in enumerate(messages):
-        if message["follows"] is not None and call not in (message["call"], *message["follows"]):
+        if not message["follows"] and message["call"] != call:
             raise UsageError(
                 f"every rank must make the same engine calls in the same order, but rank {first} is at {call} "
                 f"while rank {rank} is at {message['call']}"

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from phalanx.checkpoint import whole_state
 from phalanx.checkpoint.hf.export_types import ExportType
 from phalanx.checkpoint.hf.origin import Origin
 from phalanx.checkpoint.loading import Checkpoint, newest_whole
@@ -57,6 +58,16 @@ class EngineInternals:
         with recorder.call(call, self._timeout):
             self._parts.new_parameters.admit()
             return self._parts.state.read_on_main(call, frozen=frozen)
+
+    def state_of(self, module: nn.Module) -> dict[str, Any]:
+        """Like `engine.full_state_dict`, for a submodule. It gathers only that one's weights. Collective."""
+        parts, call = self._parts, "state_dict()"
+        with recorder.call(call, self._timeout):
+            parts.state.begin_reading(call)
+            with parts.zero.registry.allowing_state_dicts():
+                entries = module.state_dict(keep_vars=True)
+            own = set(module.parameters())
+            return whole_state(entries, {p: parts.zero.whole(p) for p in parts.zero.names if p in own}, parts.mesh)
 
     def export(self, folder: Path, *, merge: bool, dtype: ExportType) -> None:
         """Like `engine.export`, in another type or in those of the files that the weights came from. Collective."""

@@ -6,9 +6,10 @@ Rank 0 draws the order, or reads the stream, so the global batches are those tha
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from phalanx.checkpoint import rng_state
 from phalanx.distributed.layout import even_run
 from phalanx.errors import UsageError
+from phalanx.integrations.padding import padded_like, wider_shares, widths_of
 from phalanx.integrations.ranks import DataLayout, LoopRanks
 from phalanx.record import recorder
 from phalanx.runtime.device import HOST
@@ -41,24 +43,31 @@ class Share:
         return sum(self.sizes)
 
 
+_Indices = Sequence[Any] | np.ndarray
+_Drawn = tuple[Share, _Indices]  # with the samples of its global batch
+
+
 class SharedLoader:
     """Yields this rank's `Share` of each global batch, with its samples. Every rank must loop over it.
 
     A rank without samples gets another batch in their place, which it must not train on or count.
     """
 
-    def __init__(self, source: DataLoader[Any], ranks: LoopRanks, layout: DataLayout, *, batches: int) -> None:
-        """A global batch is as large as `batches` of the source's."""
+    def __init__(
+        self, source: DataLoader[Any], ranks: LoopRanks, layout: DataLayout, *, batches: int, pads_alike: bool = False
+    ) -> None:
+        """A global batch is as large as `batches` of the source's. With `pads_alike`, its shares have its padding."""
         self.source, self._ranks, self._layout, self._batches = source, ranks, layout, batches
         self.epoch = 0
         self.order_state: dict[str, Any] | None = None  # lets a resumed run draw the current epoch's order again
         self._is_stream = isinstance(source.dataset, IterableDataset)
         self._batch_sampler = _global_batch_sampler(source, batches)
+        self._pads_alike = pads_alike and layout.size > 1 and not self._groups_batches
         self._shares = _ShareSampler()
         options = {name: getattr(source, name) for name in _OPTIONS.split()}
         options["worker_init_fn"] = partial(shield_worker, source.worker_init_fn)
         if self._is_stream:
-            collate = partial(_collate_shares, source.collate_fn, layout.size)
+            collate = partial(_collate_shares, source.collate_fn, layout.size, self._pads_alike)
             size = (source.batch_size or 1) * batches
             self._loader = DataLoader(source.dataset, size, collate_fn=collate, drop_last=source.drop_last, **options)
         else:
@@ -103,22 +112,38 @@ class SharedLoader:
             yield share, parts[share.rank if share.own else 0][1]
 
     def _from_indices(self, skipped: int) -> Iterator[tuple[Share, Any]]:
-        drawn: deque[Share] = deque()  # the workers fetch ahead
+        drawn: deque[_Drawn] = deque()  # the workers fetch ahead
         self._shares.indices = partial(self._own_indices, skipped, drawn)
         batch = None
         for fetched in self._loader:
-            while batch is not None and not drawn[0].own:
-                yield drawn.popleft(), batch
+            while batch is not None and not drawn[0][0].own:
+                yield self._padded(*drawn.popleft(), batch)
             batch = fetched
-            yield drawn.popleft(), batch
-        yield from ((share, batch) for share in drawn)
+            yield self._padded(*drawn.popleft(), batch)
+        yield from (self._padded(*each, batch) for each in drawn)
 
-    def _own_indices(self, skipped: int, drawn: deque[Share]) -> Iterator[list[Any]]:
+    def _padded(self, share: Share, indices: _Indices, batch: Any) -> tuple[Share, Any]:
+        """Pads a share as its global batch, which has these `indices`. Collective."""
+        if not self._pads_alike:
+            return share, batch
+        by_rank = self._ranks.sync.synchronize("the loader's next batch", widths_of(batch) if share.own else None)
+        wider = wider_shares([by_rank[leader] for leader in self._layout.leaders], share.rank) if share.own else []
+        if not wider:
+            return share, batch
+        starts = [0, *accumulate(share.sizes)]
+        chosen = [index for n in (share.rank, *wider) for index in _as_list(indices[starts[n] : starts[n + 1]])]
+        source = self.source
+        again = DataLoader(source.dataset, batch_sampler=[chosen], collate_fn=source.collate_fn)
+        with _keeping_rng():
+            return share, padded_like(batch, next(iter(again)), range(share.own), len(chosen))
+
+    def _own_indices(self, skipped: int, drawn: deque[_Drawn]) -> Iterator[list[Any]]:
         order = self._draw_order() if self._ranks.is_main else None
         indices, sizes = self._ranks.broadcast(order, "the loader's order")
         start, rank = int(sizes[:skipped].sum()), self._layout.rank
         for number, row in enumerate(sizes[skipped:].tolist()):
-            drawn.append(share := Share(row, rank))
+            share = Share(row, rank)
+            drawn.append((share, indices[start : start + share.total]))
             if share.own:
                 first = start + sum(row[:rank])
                 yield _as_list(indices[first : first + share.own])
@@ -126,7 +151,7 @@ class SharedLoader:
                 yield _as_list(indices[start : start + 1])
             start += share.total
 
-    def _draw_order(self) -> tuple[Sequence[Any] | np.ndarray, np.ndarray]:
+    def _draw_order(self) -> tuple[_Indices, np.ndarray]:
         """Returns an epoch's indices, and the number that each rank takes of each global batch."""
         now = rng_state.capture(HOST)
         is_resumed = self.order_state is not None and self.order_state["epoch"] == self.epoch
@@ -180,10 +205,28 @@ def _even_runs(items: list[Any], parts: int) -> list[list[Any]]:
     return [items[start : start + length] for start, length in (even_run(len(items), parts, n) for n in range(parts))]
 
 
-def _collate_shares(collate: Callable[[list[Any]], Any], parts: int, samples: list[Any]) -> list[tuple[int, Any]]:
-    batches = ((len(run), collate(run) if run else None) for run in _even_runs(samples, parts))
+@contextmanager
+def _keeping_rng() -> Iterator[None]:
+    state = rng_state.capture(HOST)
+    yield
+    rng_state.restore(HOST, state)
+
+
+def _collate_shares(
+    collate: Callable[[list[Any]], Any], parts: int, pads_alike: bool, samples: list[Any]
+) -> list[tuple[int, Any]]:
+    runs = _even_runs(samples, parts)
+    originals = [copy.copy(sample) for sample in samples] if pads_alike else []  # a collator may pop their keys
+    batches = [(len(run), collate(run) if run else None) for run in runs]
+    widths = [widths_of(batch) for size, batch in batches if size]
+    if pads_alike and any(each != widths[0] for each in widths):
+        whole, ends = collate(originals), accumulate(map(len, runs))
+        batches = [
+            (size, padded_like(batch, whole, range(end - size, end), len(samples)))
+            for (size, batch), end in zip(batches, ends, strict=True)
+        ]
     return [(size, dict(batch) if isinstance(batch, Mapping) else batch) for size, batch in batches]
 
 
-def _as_list(indices: Sequence[Any] | np.ndarray) -> list[Any]:
+def _as_list(indices: _Indices) -> list[Any]:
     return indices.tolist() if isinstance(indices, np.ndarray) else list(indices)

@@ -91,14 +91,14 @@ class SharedLoss(LossTrace):
             first, *others = self.addends(value)
             return float(first.count) if first.kind is Kind.MEAN and not others else None
 
-    def share_of(self, loss: Tensor) -> Tensor:
+    def share_of(self, loss: Tensor, *, is_only_logged: bool = False) -> Tensor:
         """Returns this rank's part of the global batch's loss. The ranks' parts add up to it."""
         with self.paused():
             addends, refusal = self._interpret(loss)
             means = [addend for addend in addends if addend.kind is Kind.MEAN]
             counts = {mean.key: float(mean.count) for mean in means}
             reports = self._layout.of_shares(self._ranks.sync.synchronize("the loss", [counts, refusal]))
-            if problem := next((problem for _, problem in reports if problem), None):
+            if not is_only_logged and (problem := next((problem for _, problem in reports if problem), None)):
                 raise UsageError(_REFUSAL.format(problem))
             totals: Counter[str] = Counter()
             for each, _ in reports:

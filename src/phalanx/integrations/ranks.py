@@ -76,6 +76,7 @@ class LoopRanks:
         )
         shutdown.close_before_exit_waits(self.group)
         self.sync = Synchronizer(self.group, [])
+        self.sync.allow_alone("model.generate()")
         self._serving: ExitStack | None = None
         atexit.register(self._serve_until_all_exit)
 
@@ -96,9 +97,7 @@ class LoopRanks:
             precede_script_barriers(barrier, self._serve_until_all_exit, self._serving)
 
     def wait_for_all(self, call: str) -> None:
-        """A barrier, before which other ranks may still generate on their own."""
-        while self.sync.follow(call, ["model.generate()"])[0] != call:
-            pass
+        self.sync.synchronize(call)
 
     def all_gather(self, value: Any, call: str) -> list[Any]:
         """Returns each rank's value, with its tensors on the CPU. A rank in `stand_by` has None."""

@@ -32,6 +32,12 @@ Method = Callable[..., Any]
 _OPENING = "putting a model on the engine"
 # Methods that need the model back whole, as a script uses them after training.
 _TAKE_BACK = ("merge_and_unload", "unload", "resize_token_embeddings")
+_WRITE_WEIGHTS = (
+    "load_state_dict",
+    "merge_adapter",
+    "unmerge_adapter",
+    "load_adapter",
+)  # so do these, if it is sharded
 _CONVERSIONS = ("to", "cpu", "cuda", "float", "half", "bfloat16")
 
 
@@ -136,13 +142,18 @@ class HostedModel:
         wrappers: dict[str, Method] = dict.fromkeys(_TAKE_BACK, self._take_back)
         wrappers |= {name: partial(self._convert, name) for name in _CONVERSIONS}
         wrappers["save_pretrained"] = self._save_pretrained
-        if not self.internals.holds_whole_weights:
-            wrappers["state_dict"] = self._state_dict
+        for path, part in () if self.internals.holds_whole_weights else _outside_layers(self.model):
+            self._wrap_methods(
+                part, {"state_dict": partial(self._state_dict, path), **dict.fromkeys(_WRITE_WEIGHTS, self._take_back)}
+            )
         if self.engine.config.pipeline.size == 1:
             wrappers["forward"] = self._forward
+        self._wrap_methods(self.model, wrappers)
+
+    def _wrap_methods(self, module: nn.Module, wrappers: dict[str, Method]) -> None:
         for name, wrapper in wrappers.items():
-            if hasattr(self.model, name):
-                wrap_method(self.model, name, wrapper, self._wrappers, Order.ENTRY, role="optional")
+            if hasattr(module, name):
+                wrap_method(module, name, wrapper, self._wrappers, Order.ENTRY, role="optional")
 
     @contextmanager
     def unwrapped(self) -> Iterator[Engine]:
@@ -157,8 +168,8 @@ class HostedModel:
     def _forward(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         return self.internals.run_forward(partial(self._around_forward, self, forward), *args, **kwargs)
 
-    def _state_dict(self, state_dict: Method, /, *args: Any, **kwargs: Any) -> Any:
-        return state_dict(*args, **kwargs) if args or kwargs else self._ask("read")
+    def _state_dict(self, path: str, state_dict: Method, /, *args: Any, **kwargs: Any) -> Any:
+        return state_dict(*args, **kwargs) if args or kwargs else self._ask("read", path)
 
     def _save_pretrained(self, save: Method, /, save_directory: str | PathLike[str], *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("state_dict") is not None:
@@ -191,7 +202,10 @@ class HostedModel:
         if action == "close":
             return self.close()
         with self.unwrapped() as engine:
-            return engine.export(*arguments) if action == "export" else engine.full_state_dict()
+            if action == "export":
+                return engine.export(*arguments)
+            part = self.model.get_submodule(*arguments)
+            return engine.full_state_dict() if part is self.model else self.internals.state_of(part)
 
     def serve(self, request: str) -> None:
         self._do(request)
@@ -204,6 +218,13 @@ class HostedModel:
 
     def agree(self, reports: Sequence[Any]) -> None:
         """It has nothing to agree on."""
+
+
+def _outside_layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yields the parts that scripts save or load, such as a backbone or a head. Each wrapper costs time in a step."""
+    yield path, module
+    for name, child in () if isinstance(module, nn.ModuleList) else module.named_children():
+        yield from _outside_layers(child, f"{path}.{name}".removeprefix("."))
 
 
 def _vocabulary_tables(model: nn.Module) -> set[nn.Parameter]:

@@ -50,6 +50,10 @@ class TrainerRun:
             self._policy = self._new_host(self.trainer.model, owner=self.trainer.accelerator)
         return self._policy
 
+    def is_from_library(self, method: str) -> bool:
+        """Whether the trainer has this method from transformers or TRL, and not from the script."""
+        return getattr(self.trainer.__class__, method).__module__.startswith(("transformers.", "trl."))
+
     def config_for(self, model: nn.Module) -> Config:
         return self.settings.engine_config(self.trainer.args, model, reads_head=self.has_own_loss)
 
@@ -65,11 +69,20 @@ class TrainerRun:
     def prepare_loader(self, source: DataLoader[Any], settings: Any, *, trains: bool = False) -> PreparedLoader:
         batches = self.batches_per_step if trains else self.layout.size
         source = as_accelerate_prepares(source, settings, self.layout.rank)
-        shared = SharedLoader(source, self.ranks, self.layout, batches=1 if settings.split_batches else batches)
+        batches = 1 if settings.split_batches else batches
+        shared = SharedLoader(source, self.ranks, self.layout, batches=batches, pads_alike=self._may_see_padding())
         loader = PreparedLoader(shared, self.trainer.args.device, self._queue if trains else self._begin_batch)
         if not trains:
             loader.around_epoch = self._able_to_run_forward
         return loader
+
+    def _may_see_padding(self) -> bool:
+        """A language model under a library's loss masks its padding, and is faster with less of it."""
+        trainer, model = self.trainer, base_of(self.trainer.model)
+        is_language_model = is_hugging_face(model, "GenerationMixin") and model.main_input_name == "input_ids"
+        is_known = all(map(self.is_from_library, ("training_step", "compute_loss"))) and not trainer.compute_loss_func
+        is_masked = is_known and (is_language_model or self.has_own_loss)  # then the loss is TRL's
+        return self.settings.given.sync_batch_norm and not is_masked
 
     def _queue(self, share: Share | None) -> None:
         if share:

@@ -25,6 +25,7 @@ _TRAINER = {
     "_clip_grad_norm": "model",
     "_get_grad_norm": "model",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial",
+    "_finalize_training": "",
     "prediction_step": "model inputs prediction_loss_only ignore_keys",
     "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",

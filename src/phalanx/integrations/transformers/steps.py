@@ -13,6 +13,7 @@ from phalanx.errors import UsageError
 from phalanx.integrations.loss_shares import Constant
 from phalanx.integrations.transformers.run import TrainerRun
 from phalanx.model.batch import map_leaves, tensors_of
+from phalanx.model.losses.addends import of_batch
 
 Method = Callable[..., Any]
 Prediction = tuple[Tensor | None, Any, Any]  # the loss, the logits and the labels
@@ -36,6 +37,9 @@ def training_step(run: TrainerRun, step: Method, model: nn.Module, inputs: Any, 
                 run.trace.global_count = next(iter(others), options.get("num_items_in_batch"))
                 run.trace.mark_as_samples(tensors_of(inputs))
             loss = step(model, inputs, *others, **options)
+            if run.trace and shares and not run.is_from_library("training_step"):  # it may return another loss
+                returned = run.trace.share_of(loss, is_only_logged=True).detach() * run.layout.size
+                shares = [returned] if of_batch(run.trace.addends(loss)) else shares
     finally:
         run.backpropagated = None
     if not shares:

@@ -280,6 +280,7 @@ class EngineTrainer(SavingTrainer):
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kw: Any
     ) -> None:
         """After a stop signal it saves, and exits so that the script does not go on as if training had finished."""
+        self._wait_for_callbacks()
         must_stop, self._must_stop = self._must_stop, False
         if must_stop:
             self.control.should_evaluate, self.control.should_save = False, True
@@ -290,6 +291,16 @@ class EngineTrainer(SavingTrainer):
                     f"stopped by a signal, and saved step {self.state.global_step}; resume from it to go on"
                 )
             raise SystemExit(UNFINISHED)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        """A callback's `on_train_end` may take the model off the engine, to merge it or to load its best weights."""
+        self._wait_for_callbacks()
+        self._run.policy.is_training = False
+        return super()._finalize_training(*args, **kwargs)
+
+    def _wait_for_callbacks(self) -> None:
+        """Serves a rank whose callback uses the model. In Trainer's own collectives, which follow, no rank could."""
+        self._run.ranks.wait_for_all("the end of the callbacks")
 
     # Evaluation
 

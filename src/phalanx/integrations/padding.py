@@ -1,0 +1,62 @@
+"""Gives a rank's share of a batch the padding that the whole batch would have.
+
+A collator pads to the longest sample that it is given, and many results depend on that: a softmax over positions, a
+model without an attention mask, a loss over all logits. Only the collator knows what to pad with, and on which side.
+So it collates the share again, beside the longer samples, and their rows are then dropped.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phalanx.model.batch import map_leaves, tensors_of
+
+Widths = list[list[int]]  # of each tensor of a batch, its sizes after the first
+
+
+def widths_of(batch: Any) -> Widths:
+    return [list(tensor.shape[1:]) for tensor in tensors_of(batch)]
+
+
+def wider_shares(by_share: Sequence[Widths | None], own: int) -> list[int]:
+    """Returns a widest share for each dimension in which another is wider than share `own`."""
+    form = [len(sizes) for sizes in by_share[own] or ()]
+    flat = {
+        share: [size for sizes in widths for size in sizes]
+        for share, widths in enumerate(by_share)
+        if widths is not None and [len(sizes) for sizes in widths] == form
+    }
+    shares = list(flat)
+    columns = zip(flat[own], zip(*flat.values(), strict=True), strict=True)
+    return sorted({shares[sizes.index(max(sizes))] for size, sizes in columns if size < max(sizes)})
+
+
+def padded_like(batch: Any, wider: Any, rows: range, total: int) -> Any:
+    """Returns the `rows` of `wider`, which has `total` samples, if they are `batch` with more padding. Else `batch`.
+
+    They are not if the collator packs, sorts or draws random numbers.
+    """
+    own, theirs = tensors_of(batch), tensors_of(wider)
+    if len(own) != len(theirs) or widths_of(batch) == widths_of(wider):
+        return batch
+    padded = []
+    for tensor, wide in zip(own, theirs, strict=True):
+        if tensor.shape[1:] == wide.shape[1:]:
+            padded.append(tensor)
+            continue
+        part = wide[rows.start : rows.stop] if wide.shape[:1] == (total,) else None
+        if part is None or not _only_adds_padding(part, tensor):
+            return batch
+        padded.append(part.clone())
+    replacements = iter(padded)
+    return map_leaves(lambda leaf: next(replacements) if isinstance(leaf, Tensor) else leaf, batch)
+
+
+def _only_adds_padding(wide: Tensor, narrow: Tensor) -> bool:
+    if wide.dim() != narrow.dim() or len(wide) != len(narrow):
+        return False
+    at_start = tuple(slice(size) for size in narrow.shape)
+    at_end = tuple(slice(-size, None) for size in narrow.shape)
+    return torch.equal(wide[at_start], narrow) or torch.equal(wide[at_end], narrow)
