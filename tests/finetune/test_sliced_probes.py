@@ -31,4 +31,7 @@ def test_the_head_is_never_whole_in_fp32(kind, stage, cap):
     ):
         assert probes.probe_head(model, 16).cap == cap
         assert probes.takes_positions(model, 16)
+        with probes.probing(model, torch.Tensor.float):
+            assert model.dtype == torch.float32
+            assert max(each.untyped_storage().nbytes() for each in model.lm_head.parameters()) == 4
     assert 900 < max(sizes) <= 1000
