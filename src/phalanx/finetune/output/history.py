@@ -154,7 +154,7 @@ def new_history(run: PreparedJob, ranks: int) -> History:
 
 def changes_on_resuming(then: History, run: PreparedJob) -> list[str]:
     """Returns the changes that apply from the next step, or to the export if no step is left. Refuses others."""
-    changes = _changes(then, then.resolved, run.job)
+    changes = _changes(then, then.resolved, run.job, run.inputs)
     holds = f"output_dir: {run.job.output_dir} holds a job at step {then.step}"
     if cause := _obstacle(then, run.inputs, _blocking_resume(changes)):
         raise ConfigError(f"{holds}, which cannot go on because {cause}; undo that, or choose another output_dir")
@@ -167,7 +167,7 @@ def changes_on_resuming(then: History, run: PreparedJob) -> list[str]:
             "or choose another output_dir"
         )
     if run.steps == then.step:
-        asked = {change.key for change in _changes(then, then.given, run.inputs.job)}  # not what `auto` has moved
+        asked = {change.key for change in _asked(then, run.inputs)}  # not what `auto` has moved
         if idle := [c for c in _affecting_the_model(changes) if c.key in asked and not c.is_in(_CHOOSE_THE_EXPORT)]:
             raise ConfigError(
                 f"{holds}, with no step left to train, but {', '.join(map(str, idle))}; undo that, raise epochs or "
@@ -178,14 +178,14 @@ def changes_on_resuming(then: History, run: PreparedJob) -> list[str]:
 
 def changes_updates(then: History, run: PreparedJob) -> bool:
     """Returns whether the same batches would now give other updates, for another reason than the job's length."""
-    asked = _affecting_the_model(_changes(then, then.given, run.inputs.job))
+    asked = _affecting_the_model(_asked(then, run.inputs))
     return any(not change.is_in(_CHOOSE_THE_EXPORT) for change in asked)
 
 
 def changes_since_finishing(then: History, inputs: JobInputs) -> list[str]:
     """Returns the changes that would give the same model, and refuses others. Spelling out a default is none."""
-    unresolved = {change.key for change in _changes(then, then.resolved, inputs.job)}
-    changes = [change for change in _changes(then, then.given, inputs.job) if change.key in unresolved]
+    unresolved = {change.key for change in _changes(then, then.resolved, inputs.job, inputs)}
+    changes = [change for change in _asked(then, inputs) if change.key in unresolved]
     refused = _affecting_the_model(changes)
     if cause := _obstacle(then, inputs, refused):
         advice = "choose another output_dir"
@@ -232,8 +232,14 @@ def _settings(job: JobConfig) -> dict[str, Any]:
     return job.model_dump(mode="json", exclude={"output_dir"})  # the folder may be moved
 
 
-def _changes(then: History, settings: Mapping[str, Any], job: JobConfig) -> list[_Change]:
-    changes = map(_Change._make, differences(settings, _settings(job)))
+def _asked(then: History, inputs: JobInputs) -> list[_Change]:
+    return _changes(then, then.given, inputs.job, inputs)
+
+
+def _changes(then: History, settings: Mapping[str, Any], job: JobConfig, inputs: JobInputs) -> list[_Change]:
+    changes = [_Change._make(each) for each in differences(settings, _settings(job))]
+    if then.weights is not None and not base_obstacle(then, inputs):  # the same base model, wherever it is now
+        changes = [change for change in changes if change.key != "model"]
     return [change for change in changes if not _is_respelling(change, then)]
 
 
