@@ -128,7 +128,7 @@ def test_a_changed_weight_decay_takes_effect(unbroken, tmp_path):
 def test_other_changes_are_refused_and_touch_nothing(unbroken, tmp_path):
     job, finished = unbroken
     out = shutil.copytree(finished, tmp_path / "out", ignore=shutil.ignore_patterns("model"))
-    base, data = finished.with_name("base"), finished.with_name("chats.jsonl")
+    data = finished.with_name("chats.jsonl")
     (tmp_path / "edited.jsonl").write_text(data.read_text().replace("river", "stone", 1))
     cases = {
         "batch_size=2": "because batch_size was 3 and is now 2",
@@ -136,7 +136,7 @@ def test_other_changes_are_refused_and_touch_nothing(unbroken, tmp_path):
         "data.validation=6": "data.validation was 7 and is now 6",
         "data.packed=true": "data.packed was false and is now true",
         f"data.path={tmp_path}/edited.jsonl": "the data has changed",
-        f"model={shutil.copytree(base, tmp_path / 'other')}": "model was",
+        f"model={tiny.save(tmp_path / 'other', 'gpt2')}": "model was",
         "from_scratch=true": "from_scratch was false",
         "optimizer.name=sgd": 'optimizer.name was "adamw" and is now "sgd"',
         "lora.rank=2": "lora was null",
@@ -195,6 +195,18 @@ def test_a_job_that_is_cut_short_exports_with_another_warm_up_and_other_spelling
     out = run(job, *same, "max_steps=2", "epochs=null", "lora.merge=true", ranks=1, first=here).out
     changed = {line.split()[1] for line in out.splitlines() if line.startswith("changed: ")}
     assert changed == {"epochs", "max_steps", "schedule.warmup_steps", "lora.merge"}
+
+
+def test_an_adapter_goes_on_from_a_base_model_that_has_moved(tmp_path):
+    job, out = tiny.write_job(tmp_path, max_steps=3, lora={"rank": 2}, engine={"precision": "fp32"}), tmp_path / "out"
+    run_ranks(1, rank_runs, [job, f"output_dir={tmp_path / 'whole'}"], [job, "max_steps=2"])
+    shutil.rmtree(out / "model")
+    moved = f"model={shutil.move(tmp_path / 'base', tmp_path / 'moved')}"
+    [outcomes] = run_ranks(1, rank_runs, [job, moved], [job, moved])
+    assert [code for code, _, _ in outcomes] == [0, 0], outcomes
+    name = "model/adapter_model.safetensors"
+    assert (out / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+    assert json.loads((out / "model/adapter_config.json").read_text())["base_model_name_or_path"].endswith("moved")
 
 
 def test_damage_is_named_with_a_remedy(unbroken, tmp_path):
