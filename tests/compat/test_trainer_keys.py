@@ -31,7 +31,7 @@ TRL = {
 }
 AXOLOTL = {
     "base_model": ("org/model", "use model"),
-    "datasets": ("[{path: a.jsonl, type: alpaca}]", "use data.path (one file"),
+    "datasets": ("[{path: a.jsonl, type: alpaca}]", "data.sources is a list"),
     "sequence_len": (1024, "use data.max_length"),
     "micro_batch_size": (2, "did you mean 'engine.micro_batch_size'?"),
     "gradient_accumulation_steps": (4, "use batch_size"),
@@ -48,7 +48,7 @@ LLAMA_FACTORY = {
     "stage": ("sft", "no such setting (a job does supervised fine-tuning"),
     "finetuning_type": ("lora", "use lora"),
     "lora_rank": (8, "use lora.rank"),
-    "template": ("qwen", "chat template of the model's tokenizer"),
+    "template": ("qwen", "use data.chat_template (a Jinja template"),
     "cutoff_len": (1024, "use data.max_length"),
     "gradient_accumulation_steps": (4, "use batch_size"),
     "deepspeed": ("ds.json", "use engine"),

@@ -170,5 +170,6 @@ def test_every_section_of_a_checkpoint_has_the_defaults_of_the_keys_that_it_lack
 @pytest.mark.parametrize(("device", "ending"), [("cpu", ("native adamw", "torch adamw")), ("cuda", "fp32, adamw")])
 def test_the_headline_names_a_kernel_only_where_it_knows_it(job, device, ending):
     engine = SimpleNamespace(device=torch.device(device), precision="fp32", data_size=1)
-    run = SimpleNamespace(job=job(), engine=engine, steps=1, train=[[]])
+    task, inputs = SimpleNamespace(documents=1), SimpleNamespace(length=8)
+    run = SimpleNamespace(job=job(), engine=engine, steps=1, train=[[]], task=task, inputs=inputs)
     assert training._headline(run, SimpleNamespace(size=1)).endswith(ending)

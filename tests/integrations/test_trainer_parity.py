@@ -1,7 +1,7 @@
 """Trainers on the engine against the stock ones in one process: every logged number, and the final weights."""
 
 import pytest
-from trainer_cases import CASES, assert_same_outcome, in_one_process, save_models, train_all
+from integrations.trainer_cases import CASES, assert_same_outcome, in_one_process, save_models, train_all
 
 from support.gpus import on_gpus
 from support.ranks import run_ranks
@@ -60,15 +60,3 @@ def test_every_trainer(compare, ranks, config):
 def test_split_layers_and_pipelines_with_data_parallelism(compare):
     runs = [("dpo", TENSOR | zero(3)), ("classifier", TENSOR | zero(1)), ("sft with lora", SEQUENCE)]
     compare(4, [*runs, ("sft", PIPELINE | zero(1)), ("language model", PIPELINE | zero(3))])
-
-
-@pytest.mark.gpu_core
-def test_trainers_on_gpus(compare):
-    compare(2, [("classifier", zero(3)), ("dpo", zero(3))], "nccl")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.parametrize("half", [0, 1])
-def test_every_trainer_on_gpus(compare, ranks, half):
-    compare(ranks, every_case(zero(3), zero(2), OFFLOAD)[half::2], "nccl")

@@ -133,7 +133,8 @@ class Processor:
             images = type(images).from_dict(stored | copy.deepcopy(dict(self.settings)))
         settings, _ = transformers.ProcessorMixin.get_processor_dict(folder)
         name = settings.get("processor_class") or stored.get("processor_class")
-        name = name or transformers.PROCESSOR_MAPPING[type(self._config)].__name__
+        by_config: Any = transformers.PROCESSOR_MAPPING
+        name = name or by_config[type(self._config)].__name__
         own: Any = getattr(transformers, _SAME_FOR_IMAGES.get(name, name))
         accepting_none = type(own.__name__, (own,), {"check_argument_for_proper_class": lambda *_: None})
         # Some processors add tokens, and the job's tokenizer is exported.

@@ -52,7 +52,7 @@ class ImageSFTTask(SFTTask):
             if left > 0:
                 recorder.progress()
                 images.append(self.processor.process(self._files.reopen(stored)))
-                left -= int((images[-1].ids == token).sum())
+                left -= int(np.count_nonzero(images[-1].ids == token))
         if left:
             paths = ", ".join(stored.path or "bytes" for stored in unpack_images(example.attachment))
             raise DataError(f"a sample has another number of image tokens than its images ({paths}) give")

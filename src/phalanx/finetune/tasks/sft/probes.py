@@ -132,7 +132,7 @@ class _Fp32Parameters(UserDict[str, Any]):
         outline = nn.Parameter(torch.full((), torch.nan, device=weight.device).expand(weight.shape), False)
         return [(name, outline if name == "weight" else self[name]) for name in self]
 
-    def __getitem__(self, name: str) -> Tensor | None:
+    def __getitem__(self, name: str) -> nn.Parameter | None:
         parameter = self.data[name]
         if parameter is None or not parameter.is_floating_point():
             return parameter
