@@ -167,9 +167,18 @@ def test_every_section_of_a_checkpoint_has_the_defaults_of_the_keys_that_it_lack
     assert History(given=then, resolved=then, data=0, config=0, ranks=1).resolved == now
 
 
-@pytest.mark.parametrize(("device", "ending"), [("cpu", ("native adamw", "torch adamw")), ("cuda", "fp32, adamw")])
-def test_the_headline_names_a_kernel_only_where_it_knows_it(job, device, ending):
+def _headline(job, device):
     engine = SimpleNamespace(device=torch.device(device), precision="fp32", data_size=1)
     task, inputs = SimpleNamespace(documents=1), SimpleNamespace(length=8)
-    run = SimpleNamespace(job=job(), engine=engine, steps=1, train=[[]], task=task, inputs=inputs)
-    assert training._headline(run, SimpleNamespace(size=1)).endswith(ending)
+    run = SimpleNamespace(job=job, engine=engine, steps=1, train=[[]], task=task, inputs=inputs)
+    return training._headline(run, SimpleNamespace(size=1))
+
+
+@pytest.mark.parametrize(("device", "ending"), [("cpu", ("native adamw", "torch adamw")), ("cuda", "fp32, adamw")])
+def test_the_headline_names_a_kernel_only_where_it_knows_it(job, device, ending):
+    assert _headline(job(), device).endswith(ending)
+
+
+def test_the_headline_names_what_saves_memory(job):
+    small = job("lora={}", "engine.quantize=nf4", "engine.optimizer_state=int8")
+    assert _headline(small, "cuda").endswith("fp32, frozen weights in nf4, int8 optimizer state, adamw")

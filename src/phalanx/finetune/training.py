@@ -167,6 +167,10 @@ def _headline(run: PreparedJob, group: JobGroup) -> str:
         f"ZeRO-{job.engine.zero.stage}",
         engine.precision,
     ]
+    if job.engine.quantize != "none":
+        layout.append(f"frozen weights in {job.engine.quantize}")
+    if job.engine.optimizer_state != "fp32":
+        layout.append(f"{job.engine.optimizer_state} optimizer state")
     replicas = "ranks"
     if job.engine.tensor.size > 1:
         layout.append(f"tensor groups of {job.engine.tensor.size}")

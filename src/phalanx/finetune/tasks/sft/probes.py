@@ -148,8 +148,9 @@ def is_read_in_slices(module: nn.Module) -> bool:
     """Whether a layer is a large embedding or head. Its weight in fp32 would outweigh a quantized model's blocks."""
     if type(module) is nn.Embedding:
         return module.max_norm is None and module.num_embeddings * module.embedding_dim > _SLICE
-    is_tall = type(module) is nn.Linear and module.out_features > 8 * module.in_features
-    return is_tall and module.in_features * module.out_features > _SLICE  # type: ignore[operator]
+    if type(module) is nn.Linear:
+        return module.out_features > 8 * module.in_features and module.in_features * module.out_features > _SLICE
+    return False
 
 
 def _in_slices(module: Any, weight: Any, _: Any, inputs: Tensor) -> Tensor:
