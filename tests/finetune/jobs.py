@@ -126,16 +126,16 @@ def run(*arguments, code=0, **options):
 def before_call(method, nth, action, rank=None):
     """Calls `action`, or raises it if it is a signal, before the engine's nth call of `method` on one rank or all.
 
-    A save that is in flight ends first, so that it is certain which checkpoints there are.
+    At each call a save that is in flight ends first, so that it is certain which checkpoints there are.
     """
     owner = EngineInternals if method == "export" else Engine
     usual, calls = getattr(owner, method), iter(range(1, sys.maxsize))
 
     def counting(*arguments, **keywords):
+        for thread in threading.enumerate():
+            if thread.name == SAVING_THREAD:
+                thread.join()
         if next(calls) == nth and rank in (None, dist.get_rank()):
-            for thread in threading.enumerate():
-                if thread.name == SAVING_THREAD:
-                    thread.join()
             if isinstance(action, signal.Signals):
                 signal.raise_signal(action)
             else:
