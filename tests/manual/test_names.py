@@ -20,14 +20,14 @@ DEVELOPER_PAGES = [REFERENCE / name for name in ("architecture.md", "extending.m
 SOURCE_FOLDERS = ("src", "tests", "docs", "examples", "benchmarks", "native", "tools")
 # What the manual mentions that looks like a class of ours, and is not.
 FOREIGN_NAMES = """
-Adam AdamW AutoModelForCausalLM AveragedModel CPUOffloadOptimizer CPUOffloadPolicy ChildFailedError CustomReducer
-DataLoader DistributedSampler ForCausalLM FullModelHFCheckpointer GradScaler ImportError KeyboardInterrupt LRRangeTest
-Lamb LossWrapper MixedPrecisionPolicy Muon MultiUseParameterConfig OneCycle PagedAdamW PeftModel Pipe PipelineDriver1F1B
-PipelineDriverFillDrain PipelineModule PipelineStage Schedule1F1B ScheduleDualPipeV ScheduleGPipe
-ScheduleInterleaved1F1B ScheduleInterleavedZeroBubble ScheduleLoopedBFS ScheduleZBVZeroBubble SplitPoint SyntaxError
-TensorChunkSpec Text TorchFunctionMode WarmupCosineLR WarmupDecayLR WarmupLR EarlyStopping ModelCheckpoint OnDevice
-Adafactor AutoModelForImageTextToText Conv1D DPOTrainer Linear4bit PixtralProcessor Trainer SFTTrainer
-TrainingArguments IterableDataset
+Adafactor Adam AdamW AutoModelForCausalLM AutoModelForImageTextToText AveragedModel CPUOffloadOptimizer CPUOffloadPolicy
+ChildFailedError Conv1D CustomReducer DPOTrainer DataLoader DistributedSampler EarlyStopping ForCausalLM
+FullModelHFCheckpointer GradScaler ImportError IterableDataset KeyboardInterrupt LRRangeTest Lamb Linear4bit LossWrapper
+MixedPrecisionPolicy ModelCheckpoint MultiUseParameterConfig Muon OnDevice OneCycle PagedAdamW PeftModel Pipe
+PipelineDriver1F1B PipelineDriverFillDrain PipelineModule PipelineStage PixtralProcessor SFTTrainer Schedule1F1B
+ScheduleDualPipeV ScheduleGPipe ScheduleInterleaved1F1B ScheduleInterleavedZeroBubble ScheduleLoopedBFS
+ScheduleZBVZeroBubble SplitPoint StochasticWeightAveraging SyntaxError TensorChunkSpec Text TorchFunctionMode Trainer
+TrainingArguments WarmupCosineLR WarmupDecayLR WarmupLR WeightAveraging
 """
 # The same for dotted keys.
 FOREIGN_KEYS = {"optimizer.type", "optimizer.fused", "optimizer.step", "schedule.step", "zero.Init", "log.txt"}
