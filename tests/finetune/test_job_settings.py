@@ -168,9 +168,10 @@ def test_every_section_of_a_checkpoint_has_the_defaults_of_the_keys_that_it_lack
 
 
 def _headline(job, device):
-    engine = SimpleNamespace(device=torch.device(device), precision="fp32", data_size=1)
+    engine = SimpleNamespace(device=torch.device(device), precision="fp32", data_size=1, model=torch.nn.Module())
     task, inputs = SimpleNamespace(documents=1), SimpleNamespace(length=8)
     run = SimpleNamespace(job=job, engine=engine, steps=1, train=[[]], task=task, inputs=inputs)
+    run.optimizer, run.numel = SimpleNamespace(param_groups=[]), torch.numel
     return training._headline(run, SimpleNamespace(size=1))
 
 
@@ -181,4 +182,4 @@ def test_the_headline_names_a_kernel_only_where_it_knows_it(job, device, ending)
 
 def test_the_headline_names_what_saves_memory(job):
     small = job("lora={}", "engine.quantize=nf4", "engine.optimizer_state=int8")
-    assert _headline(small, "cuda").endswith("fp32, frozen weights in nf4, int8 optimizer state, adamw")
+    assert "fp32, frozen weights in nf4, int8 optimizer state, adamw\n" in _headline(small, "cuda")
