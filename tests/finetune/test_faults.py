@@ -14,8 +14,8 @@ from finetune.jobs import Running, before_call, run
 
 from phalanx.diagnose.doctor import examine
 from phalanx.engine import Engine
-from phalanx.finetune import job_group, preparation
-from phalanx.finetune.data import hub_data
+from phalanx.finetune import job_group
+from phalanx.finetune.data import hub_data, sources
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.model.pretrained import ModelSource
 from phalanx.finetune.output import folder
@@ -79,9 +79,10 @@ def fetch_data_slowly(path):
             return usual(group, what, load)
 
     JobGroup.download_once = download_once
-    preparation.names_hub_data = lambda _: True
+    sources.names_hub_data = lambda _: True
     hub_data.hub_answers = lambda *_: False
-    datasets.load_dataset = lambda *_, **__: [json.loads(line) for line in path.read_text().splitlines()]
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    datasets.load_dataset = lambda *_, **__: datasets.Dataset.from_list(rows)
     delay(datasets, "load_dataset", 8)
 
 
