@@ -129,9 +129,9 @@ def seq2seq(build):
     )
 
 
-def vision(build, name="vit"):
+def vision(build, name="vit", side=16):
     def row(number, *_):
-        pixels = torch.randn(3, 16, 16, generator=torch.Generator().manual_seed(number))
+        pixels = torch.randn(3, side, side, generator=torch.Generator().manual_seed(number))
         return {"pixel_values": pixels.tolist(), "label": number % 3}
 
     model = transformers.AutoModelForImageClassification.from_pretrained(build.models / name)
@@ -178,7 +178,7 @@ CASES = {
     "own loss": own_loss,
     "seq2seq": seq2seq,
     "vit": vision,
-    "resnet": lambda build: vision(build, "resnet"),
+    "resnet": lambda build: vision(build, "resnet", 32),  # over fewer pixels, BatchNorm magnifies fp32's rounding
     "sft": sft,
     "dpo": dpo,
     "kto": kto,
