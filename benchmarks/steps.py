@@ -11,7 +11,7 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from operator import truediv
@@ -100,6 +100,17 @@ def serve(engine: str, setting: str, workload_name: str, rank: int, folder: str,
         pipe.send((step(*workload.batch(pipe.recv(), rank)), resident_mib("VmHWM") - imports))
 
 
+def start_rank(stack: ExitStack, main: Callable[..., None], *arguments: Any) -> Connection:
+    """Runs `main(*arguments, pipe)` in a new process until `stack` closes, and returns our end of the pipe."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=main, args=(*arguments, theirs))
+    process.start()
+    theirs.close()
+    stack.callback(process.join)
+    stack.callback(process.kill)
+    return ours
+
+
 class Job:
     """A contender's ranks."""
 
@@ -107,16 +118,8 @@ class Job:
         self.losses: list[float] = []
         self.peak_mib = 0.0
         self._folder = stack.enter_context(tempfile.TemporaryDirectory())
-        self._pipes = []
-        for rank in range(contenders()[1][workload].ranks):
-            ours, theirs = multiprocessing.Pipe()
-            arguments = engine, setting, workload, rank, self._folder, theirs
-            process = multiprocessing.get_context("spawn").Process(target=serve, args=arguments)
-            process.start()
-            theirs.close()
-            stack.callback(process.join)
-            stack.callback(process.kill)
-            self._pipes.append(ours)
+        ranks = range(contenders()[1][workload].ranks)
+        self._pipes = [start_rank(stack, serve, engine, setting, workload, rank, self._folder) for rank in ranks]
         self._answers()
 
     def __call__(self) -> None:

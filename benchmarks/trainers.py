@@ -7,7 +7,6 @@ callback while another takes its step. A peer that cannot train on this machine 
 """
 
 import argparse
-import multiprocessing
 import os
 import random
 import socket
@@ -22,7 +21,7 @@ from typing import Any
 from jobs import WORDS
 from race import print_ratio, take_turns
 from ranks import emulate_bf16_in_fp32, resident_mib, restart_peak
-from steps import ENVIRONMENT, LOSS_TOLERANCE
+from steps import ENVIRONMENT, LOSS_TOLERANCE, start_rank
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS, TARGET, WARMUP = "Phalanx", 1.4, 1
@@ -96,19 +95,11 @@ class Contender:
 
         self.losses: list[float] = []
         self.tokens, self.peak_mib = 0.0, 0.0
-        self._folder, self._pipes = stack.enter_context(tempfile.TemporaryDirectory()), []
+        self._folder = stack.enter_context(tempfile.TemporaryDirectory())
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self._store = serve_store("127.0.0.1", port, name, 600)
-        for rank in range(2):
-            ours, theirs = multiprocessing.Pipe()
-            arguments = rank, port, name, layers, self._folder, theirs
-            process = multiprocessing.get_context("spawn").Process(target=rank_main, args=arguments)
-            process.start()
-            theirs.close()
-            stack.callback(process.join)
-            stack.callback(process.kill)
-            self._pipes.append(ours)
+        self._pipes = [start_rank(stack, rank_main, rank, port, name, layers, self._folder) for rank in range(2)]
         wrapper = self._answers()[0]
         expected = {"DDP": "DistributedDataParallel", "FSDP2": "FSDP", "DeepSpeed": "DeepSpeed"}.get(
             name.split()[0], ""
