@@ -39,6 +39,7 @@ Folder = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 class ZeroConfig(Section):
     stage: Annotated[int, Field(strict=True, ge=0, le=3)] = 0
     replicas: PositiveInt = 1
+    reshard: Literal["auto"] | bool = "auto"
     offload_optimizer: Literal["none", "cpu", "disk"] = "none"
     offload_params: Literal["none", "cpu", "disk"] = "none"
     offload_dir: Folder | None = Field(default=None, validate_default=True)
@@ -78,6 +79,14 @@ class TensorConfig(Section):
         return plan
 
 
+class ExpertConfig(Section):
+    size: PositiveInt = 1
+
+
+class ContextConfig(Section):
+    size: PositiveInt = 1
+
+
 class PipelineConfig(Section):
     size: PositiveInt = 1
     schedule: Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"] = "auto"
@@ -103,6 +112,8 @@ class Config(Settings):
 
     zero: ZeroConfig = ZeroConfig()
     tensor: TensorConfig = TensorConfig()
+    expert: ExpertConfig = ExpertConfig()
+    context: ContextConfig = ContextConfig()
     pipeline: PipelineConfig = PipelineConfig()
     data_size: Literal["auto"] | PositiveInt = "auto"
     precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"

@@ -12,8 +12,10 @@ import numpy as np
 from phalanx.config import Config
 from phalanx.errors import ConfigError
 
-PIPELINE, REPLICA, SHARD, TENSOR = AXES = ("pipeline", "replica", "shard", "tensor")  # from the outermost
-BATCH = (REPLICA, SHARD)  # the axes along which ranks get different samples
+AXES = ("pipeline", "replica", "shard", "expert", "context", "tensor")  # from the outermost
+PIPELINE, REPLICA, SHARD, EXPERT, CONTEXT, TENSOR = AXES
+BATCH = (REPLICA, SHARD, EXPERT)  # the axes along which ranks get different samples
+COPIES = (*BATCH, CONTEXT)  # those along which they compute with the same weights, apart from experts
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,12 @@ class RankGrid:
     @staticmethod
     def of(config: Config, ranks: int) -> "RankGrid":
         """Lays out a job of this many ranks, or refuses a config that does not fit it."""
-        tensor, pipeline = config.tensor.size, config.pipeline.size
-        data = max(ranks // (tensor * pipeline), 1) if config.data_size == "auto" else config.data_size
-        if data * tensor * pipeline > ranks:
-            keys = {"data_size": data, "pipeline.size": pipeline, "tensor.size": tensor}
+        shared = {PIPELINE: config.pipeline.size, CONTEXT: config.context.size, TENSOR: config.tensor.size}
+        per_share, expert = math.prod(shared.values()), config.expert.size
+        data = max(ranks // per_share, expert) if config.data_size == "auto" else config.data_size
+        if data * per_share > ranks:
+            keys = {"expert.size" if config.data_size == "auto" else "data_size": data}
+            keys |= {f"{axis}.size": size for axis, size in shared.items()}
             (key, size), *others = ((key, size) for key, size in keys.items() if size > 1)
             times = "".join(f" times {key} {size}" for key, size in others)
             raise ConfigError(f"{key}: {size}{times} is more than the {ranks} ranks of this job")
@@ -35,7 +39,13 @@ class RankGrid:
                 f"zero.replicas: {config.zero.replicas} does not divide the {data} data ranks; try {divisors(data)}"
             )
         replicas = config.zero.replicas if config.zero.stage else 1
-        return RankGrid({PIPELINE: pipeline, REPLICA: replicas, SHARD: data // replicas, TENSOR: tensor})
+        if (each := data // replicas) % expert:
+            of_replica = " of a replica" if replicas > 1 else ""
+            raise ConfigError(
+                f"expert.size: {expert} does not divide the {each} data ranks{of_replica}; try {divisors(each)}"
+            )
+        sizes = {**shared, REPLICA: replicas, SHARD: each // expert, EXPERT: expert}
+        return RankGrid({axis: sizes[axis] for axis in AXES})
 
     def size(self, *axes: str) -> int:
         return math.prod(self.sizes[axis] for axis in axes)

@@ -10,7 +10,19 @@ from phalanx.config import Config
 from phalanx.distributed import shutdown
 from phalanx.distributed.connection import connect
 from phalanx.distributed.consistency import require_same_start
-from phalanx.distributed.grid import AXES, BATCH, PIPELINE, REPLICA, SHARD, TENSOR, RankGrid, divisors
+from phalanx.distributed.grid import (
+    AXES,
+    BATCH,
+    CONTEXT,
+    COPIES,
+    EXPERT,
+    PIPELINE,
+    REPLICA,
+    SHARD,
+    TENSOR,
+    RankGrid,
+    divisors,
+)
 from phalanx.distributed.group import Group
 from phalanx.distributed.monitor import Monitor
 from phalanx.distributed.synchronizer import Synchronizer
@@ -39,6 +51,7 @@ class Mesh:
         self.rank, self.device = self._world.rank, pick_device(config.device, self._world.local_rank)
         self.data_size, self.working = self.grid.size(*BATCH), self.grid.size(*AXES)  # the rest are idle
         self.tensor_size, self.pipeline_size = self.grid.size(TENSOR), self.grid.size(PIPELINE)
+        self.expert_size, self.context_size = self.grid.size(EXPERT), self.grid.size(CONTEXT)
         self.idle, self.has_idle_ranks = self.rank >= self.working, self._world.size > self.working
         self._connected: list[Group] = []
         with ExitStack() as self._on_failure:
@@ -53,7 +66,8 @@ class Mesh:
         self.sync = Synchronizer(self.host, self._groups)
         hold_seed(self.seed)
         if self.has_idle_ranks:
-            others = "".join(f" and {axis}.size {n}" for axis in (PIPELINE, TENSOR) if (n := self.grid.size(axis)) > 1)
+            sizes = {axis: self.grid.size(axis) for axis in (PIPELINE, CONTEXT, TENSOR)}
+            others = "".join(f" and {axis}.size {size}" for axis, size in sizes.items() if size > 1)
             idle = self._world.size - self.working
             self.warn(f"data_size is {self.data_size}{others}, so {idle} of the {self._world.size} ranks are idle")
 
@@ -65,10 +79,13 @@ class Mesh:
     @property
     def transport(self) -> str:
         """The name of the transport that the user is told of."""
-        return next((g for g in (self.pipeline, self.tensor) if g.size > 1), self.data).transport_name
+        return next((g for g in (self.pipeline, self.tensor) if g.size > 1), self.copies).transport_name
 
-    def bucket_groups(self, *, sharded: bool) -> BucketGroups:
-        return self._sharded if sharded else BucketGroups(self.alone, self.data)
+    def bucket_groups(self, *, sharded: bool, experts: bool = False) -> BucketGroups:
+        """With `experts`, the groups of a bucket whose parameters are split over the expert axis."""
+        if sharded:
+            return BucketGroups(self._expert_shards if experts else self._shards, self._replicas)
+        return BucketGroups(self.alone, self.expert_copies if experts else self.copies)
 
     def leader_of(self, rank: int) -> int:
         """Returns the first rank that has the same samples."""
@@ -115,10 +132,20 @@ class Mesh:
         grid = self.grid
         self.data = self._connect("data", grid.groups(*BATCH))
         self.alone = self._connect("alone", [[self.rank]])
-        self._sharded = BucketGroups(self.data, self.alone)
-        if grid.size(REPLICA) > 1:
-            shards = self._connect("shards", grid.groups(SHARD))
-            self._sharded = BucketGroups(shards, self._connect("replicas", grid.groups(REPLICA)))
+        known = {self._spanned(BATCH): self.data, (): self.alone}
+
+        def along(name: str, *axes: str) -> Group:
+            """Axes that join the same ranks share one group."""
+            if (key := self._spanned(axes)) not in known:
+                known[key] = self._connect(name, grid.groups(*axes))
+            return known[key]
+
+        self.copies = along("copies", *COPIES)
+        self._shards, self._replicas = along("shards", SHARD, EXPERT, CONTEXT), along("replicas", REPLICA)
+        self.expert_copies = along("expert copies", REPLICA, SHARD, CONTEXT)
+        self._expert_shards = along("expert shards", SHARD, CONTEXT)
+        self.expert = self._connect("expert", grid.groups(EXPERT)) if self.expert_size > 1 else self.alone
+        self.context = self._connect("context", grid.groups(CONTEXT)) if self.context_size > 1 else self.alone
         self.tensor = self.tensor_host = self.pipeline = self.headers = self.alone
         if self.tensor_size > 1:
             self._require_one_node_each(grid.groups(TENSOR))
@@ -133,6 +160,9 @@ class Mesh:
         for tie in ties:
             if len(tie) < self.pipeline_size:
                 self.ties[tie] = self._connect("ties", [[ranks[place] for place in tie] for ranks in pipelines])
+
+    def _spanned(self, axes: Sequence[str]) -> tuple[str, ...]:
+        return tuple(axis for axis in axes if self.grid.size(axis) > 1)
 
     def _connect(self, name: str, sets: Sequence[Sequence[int]], *, on_cpu: bool = False, roomy: bool = False) -> Group:
         """Connects each set of ranks, and returns this rank's group. A rank in none of the sets is alone."""
