@@ -189,7 +189,10 @@ at::Tensor host_alias(const at::Tensor& tensor) {
 
 void note_read(const Launch& launch, const at::Tensor& tensor) { note_access(launch, tensor, false); }
 
-void note_write(const Launch& launch, const at::Tensor& tensor) { note_access(launch, tensor, true); }
+void note_write(const Launch& launch, const at::Tensor& tensor) {
+  launch.bytes_written += tensor.numel() * tensor.itemsize();
+  note_access(launch, tensor, true);
+}
 
 void record_stream(const c10::DataPtr& memory, StreamIndex stream) {
   Lock lock;

@@ -78,6 +78,7 @@ PYBIND11_MODULE(_simulated_cuda, module) {
   module.def("synchronize", torch::wrap_pybind_function([] { wait_on_host(clock_of_gpu(current_gpu())); }));
   module.def("host_wait_count", host_wait_count);
   module.def("queued_kernel_count", queued_kernel_count);
+  module.def("take_kernel_counts", take_kernel_counts);
   module.def("set_patience", set_patience);
   module.def("set_sync_debug_mode", set_sync_debug_mode);
   module.def("sync_debug_mode", sync_debug_mode);

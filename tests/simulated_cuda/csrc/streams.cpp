@@ -44,6 +44,7 @@ struct Timeline {
   Clock finished;  // what has really run
   Clock host;      // what the host has waited for
   int64_t host_waits = 0, queued_kernels = 0;
+  KernelCounts kernel_counts;
   std::chrono::duration<double> patience{0.25};
   std::string error;
   bool is_stopped = false;
@@ -242,7 +243,18 @@ Launch::Launch(std::string name, StreamIndex stream) : name(std::move(name)), st
   clock.advance(stream, tick);
 }
 
+KernelCounts take_kernel_counts() {
+  Lock lock;
+  return std::exchange(timeline.kernel_counts, {});
+}
+
 Launch::~Launch() {
+  {
+    Lock lock;
+    auto& [launches, bytes] = timeline.kernel_counts[name];
+    launches++;
+    bytes += bytes_written;
+  }
   if (is_queued_) return;
   if (Lock lock; timeline.finished.covers(after)) {
     mark_finished(stream, tick);

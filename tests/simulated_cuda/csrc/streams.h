@@ -13,6 +13,7 @@
 
 #include <chrono>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -66,6 +67,9 @@ int sync_debug_mode();
 // How long a launch waits for a late NCCL operation before it is queued. Waiting keeps memory small.
 void set_patience(std::chrono::duration<double> patience);
 int64_t queued_kernel_count();
+// For each kernel's name, its launches and the bytes that they wrote, since the last call.
+using KernelCounts = std::map<std::string, std::pair<int64_t, int64_t>>;
+KernelCounts take_kernel_counts();
 // Counts all that was launched on the stream as finished, as ncclCommAbort does.
 void abandon(StreamIndex stream);
 // Starts no more queued kernels, which must not call into a Python that is exiting.
@@ -94,6 +98,7 @@ class Launch {
   const StreamIndex stream;
   int64_t tick;
   Clock after;  // all that precedes it
+  mutable int64_t bytes_written = 0;
 
  private:
   bool is_queued_ = false;
