@@ -1,6 +1,7 @@
 """Saves and loads an engine's state: what a checkpoint holds, and in which order it comes back."""
 
 import json
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -163,7 +164,7 @@ class Checkpointer:
         self._collectives.restore(checkpoint.shared("tapes"))
         own = checkpoint.own(mesh.rank) if 0 < mesh.rank < checkpoint.ranks else first
         same_ranks = checkpoint.shared("data_size") == mesh.data_size
-        alike = checkpoint.own(mesh.data.rank * _tensor_size(checkpoint)) if same_ranks else first
+        alike = checkpoint.own(mesh.data.rank * _ranks_per_share(checkpoint)) if same_ranks else first
         self._zero.registry.model.load_state_dict({**first, **alike}["buffers"], strict=False)
         if same_ranks and len(own["expected"]) == len(self._zero.reducer.expected):
             self._zero.reducer.expected = own["expected"]
@@ -175,7 +176,7 @@ class Checkpointer:
         mesh, rank = self._mesh, self._mesh.rank
         kept_place = same_ranks and rank < checkpoint.ranks and checkpoint.own(rank).get("share", rank) == mesh.share
         if not (kept_place or mesh.idle) and streams[rank] == streams[mesh.leader_of(rank)]:  # they draw the same data
-            rank = mesh.share * _tensor_size(checkpoint)
+            rank = mesh.share * _ranks_per_share(checkpoint)
         if rank < checkpoint.ranks or streams[mesh.rank] == streams[0]:
             rng_state.restore(self._mesh.device, checkpoint.own(rank if rank < checkpoint.ranks else 0)["random"])
 
@@ -186,6 +187,7 @@ class Checkpointer:
             "tapes": self._collectives.state(),  # the collective schedules, under format 1's key
             "data_size": self._mesh.data_size,
             "tensor_size": self._mesh.tensor_size,
+            "context_size": self._mesh.context_size,
         }
 
     def _check(self, parameters: Mapping[str, Any], buffers: Mapping[str, Any], optimizers: Any) -> None:
@@ -204,8 +206,10 @@ class Checkpointer:
         return {name: entry for name, entry in entries.items() if not isinstance(entry, nn.Parameter)}
 
 
-def _tensor_size(checkpoint: Checkpoint) -> int:
-    return checkpoint.shared("tensor_size") if "tensor_size" in checkpoint.index["state"] else 1
+def _ranks_per_share(checkpoint: Checkpoint) -> int:
+    """Returns how many neighbouring ranks of the saved job had the same samples."""
+    keys = (key for key in ("tensor_size", "context_size") if key in checkpoint.index["state"])
+    return math.prod(map(checkpoint.shared, keys))
 
 
 def _shapes(buffers: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:

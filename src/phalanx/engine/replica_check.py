@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from phalanx.distributed.grid import BATCH, COPIES
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
 from phalanx.parallel.zero import ShardedModel
@@ -32,7 +33,7 @@ _REMEDIES = {
 class ReplicaCheck:
     def __init__(self, zero: ShardedModel, mesh: Mesh, *, per_rank_buffers: bool) -> None:
         self._zero, self._mesh = zero, mesh
-        self._is_on = mesh.data_size > 1 and not mesh.idle
+        self._is_on = mesh.copies.size > 1
         self._buffers = {
             "buffer " + f"{prefix}.{name}".lstrip("."): (module, name)
             for prefix, module in zero.registry.model.named_modules()
@@ -65,6 +66,7 @@ class ReplicaCheck:
         mesh = self._mesh
         passes = [report["passes"] for report in mesh.of_data_ranks(reports, 0)]
         leaders = [rank for rank, count in enumerate(passes) if count == max(passes)]
+        first = leaders[0] * mesh.context_size  # among the copies
         lagging = {name for report in reports for name in report["written"]} if len(leaders) < len(passes) else set()
         if not (names := sorted(lagging.union(*(report["due"] for report in reports)))):
             return
@@ -73,8 +75,7 @@ class ReplicaCheck:
             "a comparison of the ranks' models", {n: _summary(t) for n, t in tensors.items()}
         )
         for rank, found in enumerate(by_rank[: mesh.working]):
-            data_rank = rank // mesh.tensor_size % mesh.data_size
-            leader = rank + (leaders[0] - data_rank) * mesh.tensor_size
+            data_rank, leader = mesh.grid.index(rank, *BATCH), mesh.grid.peer(rank, COPIES, first)
             for name, (shape, *sums) in found.items():
                 their_shape, *theirs = by_rank[leader].get(name, [None])
                 kind, is_behind = name.partition(" ")[0], name in lagging and data_rank not in leaders
@@ -86,7 +87,7 @@ class ReplicaCheck:
                     )
         for name in (name for name in tensors if name in lagging and tensors[name].layout == torch.strided):
             values = tensors[name].detach().contiguous().clone()
-            mesh.data.broadcast(values, leaders[0], what=f"broadcast of {name}").wait()
+            mesh.copies.broadcast(values, first, what=f"broadcast of {name}").wait()
             overwrite(tensors[name], values)
 
     def _name(self, parameter: nn.Parameter) -> str:

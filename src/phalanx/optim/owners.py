@@ -68,7 +68,7 @@ class Route:
 class Owners:
     def __init__(self, model: ShardedWeights) -> None:
         self.model, self.device = model, model.mesh.device
-        self._size = model.mesh.data.size * model.mesh.tensor.size
+        self._size = model.mesh.copies.size * model.mesh.tensor.size
 
     def assign(self, costs: Mapping[Shard, int], loads: Counter[int]) -> dict[Shard, int]:
         """Gives each tensor, the dearest first, to the rank with the least load so far, and adds to `loads`."""

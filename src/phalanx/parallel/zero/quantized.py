@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from phalanx.distributed import LocalWork, run_or_raise
+from phalanx.distributed.grid import COPIES
 from phalanx.distributed.layout import Holders, Placement, parameter_names
 from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.shared_errors import BUILDING
@@ -70,8 +71,8 @@ class QuantizedWeights:
     # Writing
 
     def load(self, sources: Mapping[nn.Parameter, Callable[[], Tensor]]) -> None:
-        """Fills weights from what returns their packed forms. The data ranks take turns to make them. Collective."""
-        mesh, size = self._mesh, self._mesh.data_size  # which an idle rank knows too
+        """Fills weights from what returns their packed forms. The ranks take turns to make them. Collective."""
+        mesh, size = self._mesh, self._mesh.grid.size(*COPIES)  # which an idle rank knows too
         ours = [parameter for parameter in sources if parameter in self.places]
         made: list[Tensor] = []
 
@@ -82,10 +83,10 @@ class QuantizedWeights:
 
         for start in range(0, max(mesh.host.exchange(len(ours), what=BUILDING)), size):
             turns = ours[start : start + size]
-            run_or_raise(mesh.host, BUILDING, make(turns[mesh.data.rank]) if mesh.data.rank < len(turns) else None)
+            run_or_raise(mesh.host, BUILDING, make(turns[mesh.copies.rank]) if mesh.copies.rank < len(turns) else None)
             for maker, parameter in enumerate(turns):
-                packed = made.pop() if maker == mesh.data.rank else self._codecs[parameter].blank(mesh.device)
-                mesh.data.broadcast(packed, maker, what=f"broadcast of {self._names[parameter]}").wait()
+                packed = made.pop() if maker == mesh.copies.rank else self._codecs[parameter].blank(mesh.device)
+                mesh.copies.broadcast(packed, maker, what=f"broadcast of {self._names[parameter]}").wait()
                 self.keep(parameter, packed)
 
     def encode(self, parameter: nn.Parameter, read: Reader) -> Tensor:
@@ -105,7 +106,7 @@ class QuantizedWeights:
 
     def keep_values(self, parameter: nn.Parameter, whole: Tensor) -> None:
         packed = self.encode(parameter, whole.__getitem__)
-        if self._mesh.data.rank == self._mesh.tensor.rank == 0:
+        if self._mesh.copies.rank == self._mesh.tensor.rank == 0:
             self._note(parameter, packed)
         self.keep(parameter, packed)
 

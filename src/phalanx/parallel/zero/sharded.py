@@ -213,12 +213,12 @@ class ShardedModel:
         mesh, what = self._mesh, f"broadcast of {self.names[parameter][0]}"
         if mesh.rank == 0:
             mesh.pipeline.transfer([(whole, rank) for rank in self.holders[parameter] if rank], [], what=what).wait()
-        elif mesh.data.rank == mesh.tensor.rank == 0:
+        elif mesh.copies.rank == mesh.tensor.rank == 0:
             mesh.pipeline.transfer([], [(whole, 0)], what=what).wait()
         if parameter not in self.absent:
-            if mesh.data.rank == 0:
+            if mesh.copies.rank == 0:
                 mesh.tensor.broadcast(whole, 0, what=what).wait()
-            mesh.data.broadcast(whole, 0, what=what).wait()
+            mesh.copies.broadcast(whole, 0, what=what).wait()
         return parameter not in self.absent
 
     def keep_part(self, parameter: nn.Parameter, whole: Tensor) -> None:
@@ -344,7 +344,7 @@ class ShardedModel:
         whole = bucket.whole(index, dtype)
         if parameter in self._keepers and dtype != bucket.dtype:
             what = f"broadcast of {self.names[parameter][0]}"
-            self._mesh.data.broadcast(whole, self._keepers[parameter], what=what).wait()
+            bucket.replicas.broadcast(whole, self._keepers[parameter], what=what).wait()
         return whole
 
     def _blank(self, parameter: nn.Parameter, dtype: torch.dtype | None, device: torch.device) -> Tensor:
@@ -374,7 +374,7 @@ class ShardedModel:
         self._places = {p: (bucket, index) for bucket in self._buckets for index, p in enumerate(bucket.parameters)}
         self.shards = [shard for bucket in self._buckets for shard in bucket.shards]
         self.trainable_shards = [bucket.shards for bucket in self._buckets if bucket.trains]
-        self._keepers: dict[nn.Parameter, int] = {}  # the one data rank that has a frozen parameter's exact values
+        self._keepers: dict[nn.Parameter, int] = {}  # the one replica that has a frozen parameter's exact values
         turns = count()
         for bucket in self._buckets:
             copies = bucket.replicas
