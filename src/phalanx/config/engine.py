@@ -134,6 +134,16 @@ class Config(Settings):
     timeout: PositiveFloat = 600
     run_dir: Folder | None = None
 
+    @property
+    def splits_model(self) -> bool:
+        """Whether ranks run different parts of the model: stages, parts of layers, or experts."""
+        return self.pipeline.size * self.tensor.size * self.expert.size > 1
+
+    @property
+    def shares_forward(self) -> bool:
+        """Whether one data rank's forward pass needs the others, for their shards or their experts."""
+        return self.zero.stage == 3 or self.expert.size > 1
+
     def sums_in_fp32(self, data_size: int, *, accumulating: bool) -> bool:
         """Whether gradients are accumulated and reduced in fp32, and not in the compute type."""
         if self.grad_dtype == "auto":

@@ -88,7 +88,7 @@ class EngineInternals:
     def holds_whole_weights(self) -> bool:
         """Whether each rank's parameters have their values, so that `state_dict` works."""
         config, is_quantized = self._engine.config, bool(self._parts.zero.registry.codecs)
-        return config.zero.stage < 3 and config.tensor.size == config.pipeline.size == 1 and not is_quantized
+        return config.zero.stage < 3 and not config.splits_model and not is_quantized
 
     def close(self, restored: Collection[nn.Parameter] | None = None) -> dict[nn.Parameter, Tensor]:
         """Closes the engine. Collective.

@@ -23,7 +23,7 @@ class TrainerConfig:
     def shards_weights(self) -> bool:
         """Whether the whole model may not fit on a rank's device."""
         config = self.given
-        is_split = config.zero.stage == 3 or config.tensor.size * config.pipeline.size > 1
+        is_split = config.zero.stage == 3 or config.splits_model
         return is_split or config.quantize != "none" or config.zero.offload_optimizer != "none"
 
 

@@ -58,7 +58,7 @@ class EngineHolder:
         if self.engine is None:
             module, config = self.module, self._config
             is_meta = any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
-            in_parts = config.zero.stage == 3 or config.tensor.size > 1
+            in_parts = config.zero.stage == 3 or config.splits_model
             is_large = is_meta or any(map(is_spilled, module.parameters()))
             self._is_large = in_parts and any(self._ranks.exchange("the size of the model", is_large))
             self._attach(Engine(module, optimizer, config, init=self._initializer() if is_meta else None))

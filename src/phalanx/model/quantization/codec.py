@@ -102,7 +102,7 @@ class BlockCodec:
         if not kept:
             values = values[:, : self._grid[1]].reshape(self.stored_shape)
         elif axis == 0:
-            values = values[:, : self._grid[1]]
+            values = values[:, : self._grid[1]].unflatten(0, (-1, *self.stored_shape[1:-1]))
         else:
             starts = [sum(count for _, count in kept[:index]) * self.block for index in range(len(kept))]
             inside = [(at + start % self.block, length) for at, (start, length) in zip(starts, self.runs, strict=True)]
@@ -160,6 +160,9 @@ class BlockCodec:
     @cached_property
     def _kept(self) -> tuple[int, tuple[Run, ...]]:
         """An axis of the grid, and the runs of rows or blocks that are stored. With no runs, all of them are."""
+        if self.runs and self.has_rows and len(self.shape) == 3 and self.dim == 0:  # some of a layer's experts
+            rows = self.stored_shape[1]
+            return 0, tuple((start * rows, length * rows) for start, length in self.runs)
         if not (self.runs and self.has_rows and len(self.shape) == 2):
             return 0, ()
         if self.dim == self.transposed:
