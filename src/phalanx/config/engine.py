@@ -123,8 +123,9 @@ class Config(Settings):
     loss_scale: LossScaleConfig = LossScaleConfig()
     micro_batch_size: PositiveInt | None = None
     clip_grad_norm: PositiveFloat | None = None
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | Literal["keep_attention", "keep_matmuls"] = False
     activation_offload: bool = False
+    mlp_tile_size: Literal["auto"] | PositiveInt | None = "auto"
     sync_batch_norm: bool = True
     per_rank_buffers: bool = False
     compile: bool = False

@@ -18,6 +18,7 @@ from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.overrides import _get_current_function_mode, _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._mode_utils import no_dispatch as no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -30,6 +31,8 @@ ConvBase = _ConvNd
 current_function_mode = _get_current_function_mode
 function_mode_stack = _get_current_function_mode_stack
 pop_mode_temporarily = _pop_mode_temporarily
+current_dispatch_mode = _get_current_dispatch_mode
+disable_dispatch_modes = _disable_current_modes
 dispatch_stack_depth = torch._C._len_torch_dispatch_stack
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 make_subclass = torch.Tensor._make_subclass

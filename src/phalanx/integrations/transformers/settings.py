@@ -103,7 +103,8 @@ class TrainerSettings(TrainerConfig):
         }
         if reads_head and config.tensor.size > 1:
             changes["tensor"] = _with_whole_vocabulary(config)
-        if args.activation_checkpointing:  # the model recomputes by itself, where the layout lets it
+        if args.activation_checkpointing and not config.activation_checkpointing:
+            # The model recomputes by itself, where the layout lets it.
             changes["activation_checkpointing"] = needs_own_recomputation(config)
         return config.model_copy(update=changes)
 
