@@ -7,7 +7,7 @@ The compiler fuses norms, activations and rotary embeddings itself, and keeps ou
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -48,6 +48,7 @@ class Compiler:
     def __init__(self, modules: Iterable[nn.Module], undo: ExitStack) -> None:
         self.needs_calls: Callable[[nn.Module], bool] = lambda _: False  # whether a pipeline must see inside it
         self.needs_casts: Callable[[nn.Module, Any], bool] = lambda *_: False  # for arguments wider than its weights
+        self.hidden: Collection[nn.Parameter] = ()  # those that only a wrapper outside the graph reads
         self._compile = cache(torch.compile)
         self._modules = list(dict.fromkeys(modules))
         for module in self._modules:
@@ -73,6 +74,7 @@ class Compiler:
             views = cache(lambda parameter: _Unview.apply(parameter.view_as(parameter)))  # ZeRO-3 all-gathers here
             for inner in module.modules():
                 parameters = {key: p for key, p in inner._parameters.items() if isinstance(p, nn.Parameter)}
+                parameters = {key: p for key, p in parameters.items() if p not in self.hidden}
                 undo.callback(inner._parameters.update, parameters)
                 inner._parameters.update({key: views(parameter) for key, parameter in parameters.items()})
                 if inner is not module and "forward" in vars(inner):
