@@ -35,6 +35,7 @@ class Order(IntEnum):
     AROUND_COMPILE = auto()  # prepares the arguments of a compiled call
     GRADIENT = auto()  # a split backward, or a sparse gradient
     TENSOR_PARALLEL = auto()  # the outermost that still runs inside a compiled block
+    TILE = auto()  # calls what lies inside it once for each tile
     RECOMPUTE = auto()
     KV_CACHE = auto()
     PIPELINE = auto()  # runs the call, or replays its result
