@@ -129,6 +129,7 @@ def install(uuids):
         _cuda_get_sync_debug_mode=device.sync_debug_mode,
         _cuda_memoryStats=memory_stats,
         _cuda_resetPeakMemoryStats=device.reset_peak,
+        _cuda_getMemoryFraction=lambda index: 1.0,
         _cuda_emptyCache=lambda: None,
     )
     vars(torch.cuda).update(

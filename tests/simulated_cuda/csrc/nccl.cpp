@@ -157,6 +157,14 @@ NcclBackend::WorkPtr NcclBackend::allgather_into_tensor_coalesced(Tensors& outpu
   return last;
 }
 
+NcclBackend::WorkPtr NcclBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                                  const c10d::ReduceScatterOptions& options) {
+  WorkPtr last;
+  for (size_t index = 0; index < inputs.size(); index++)
+    last = _reduce_scatter_base(outputs.at(index), inputs[index], options);
+  return last;
+}
+
 NcclBackend::WorkPtr NcclBackend::barrier(const c10d::BarrierOptions& options) {
   c10::DeviceIndex gpu = options.device_ids.empty() ? gpu_.value_or(current_gpu()) : options.device_ids[0];
   Tensors token{at::zeros({1}, c10::Device(c10::kCUDA, gpu))};
