@@ -69,6 +69,14 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward adds to this leaf's `.grad`, which `autograd.grad` does not."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # the leaf is an input of `autograd.grad`
+        return False
+
+
 def is_forward_ad_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
