@@ -11,12 +11,12 @@ from functools import partial
 from phalanx.engine import EngineInternals
 from phalanx.errors import ClusterError
 from phalanx.finetune.guard.detector import Guard
-from phalanx.finetune.host_memory import free_memory
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.output.disk_space import checkpoint_bytes, lacks_room_for_last
 from phalanx.finetune.output.folder import OutputFolder
 from phalanx.finetune.output.history import History
 from phalanx.finetune.preparation import PreparedJob
+from phalanx.runtime.host_memory import free_memory
 
 
 class Checkpoints:
