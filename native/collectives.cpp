@@ -139,4 +139,50 @@ void Segment::broadcast(char* data, const Elements& elements, int source) {
     });
 }
 
+// A buffer begins with a table: how many bytes this rank sends to each, and the most that it sends to a peer. The first
+// round's tables tell all ranks how many rounds there are, and each receiver whether it expects what will come.
+void Segment::all_to_all(const std::vector<Message>& sends, const std::vector<Message>& receives) {
+    check_usable();
+    const Elements& own = sends.at(rank_).elements;
+    const Label label(Kind::all_to_all, own.type, 0);
+    const size_t table = ((size_ + 1) * sizeof(uint64_t) / line + 1) * line;
+    const size_t part = (slot_bytes_ - table) / (size_ - 1) / line * line;
+    auto place = [&](int from, int to) { return table + (to - (to > from)) * part; };
+    auto bytes_of = [&](const Message& message) { return message.elements.count * own.width; };
+    auto window = [&](const Message& message, size_t start) {
+        return std::min(part, std::max(bytes_of(message), start) - start);
+    };
+    auto check_sender = [&](int peer, uint64_t bytes) {
+        if (bytes == bytes_of(receives.at(peer))) return;
+        mismatch(peer, label.describe() + " to receive " + std::to_string(receives[peer].elements.count),
+                 "to send it " + std::to_string(bytes / own.width));
+    };
+
+    check_sender(rank_, bytes_of(sends[rank_]));
+    copy(receives[rank_].data, sends[rank_].data, bytes_of(sends[rank_]));
+    uint64_t longest = 0;
+    auto* sizes = reinterpret_cast<uint64_t*>(outgoing());
+    for (int peer = 0; peer < size_; ++peer)
+        if (peer != rank_) longest = std::max(longest, sizes[peer] = bytes_of(sends.at(peer)));
+    sizes[size_] = longest;
+
+    size_t start = 0;
+    do {
+        for (int peer = 0; peer < size_; ++peer)
+            if (size_t bytes = window(sends[peer], start); bytes && peer != rank_)
+                copy(outgoing() + place(rank_, peer), sends[peer].data + start, bytes);
+        meet(label);
+        for (int peer = 0; peer < size_; ++peer) {
+            if (peer == rank_) continue;
+            if (start == 0) {
+                const auto* theirs = reinterpret_cast<const uint64_t*>(incoming(peer));
+                check_sender(peer, theirs[rank_]);
+                longest = std::max(longest, theirs[size_]);
+            }
+            if (size_t bytes = window(receives[peer], start))
+                copy(receives[peer].data + start, incoming(peer) + place(peer, rank_), bytes);
+        }
+    } while ((start += part) < longest);
+}
+
 }  // namespace phalanx

@@ -147,6 +147,9 @@ void bind_segment(nb::module_& module) {
         .def("broadcast", [](Segment& self, const Tensor& tensor, int source) {
             self.broadcast(data(tensor), elements(tensor), source);
         }, WithoutGil())
+        .def("all_to_all", [](Segment& self, const Batch& sends, const Batch& receives) {
+            self.all_to_all(messages(sends), messages(receives));
+        }, WithoutGil())
         .def("transfer", [](Segment& self, const Batch& sends, const Batch& receives) {
             self.transfer(messages(sends), messages(receives));
         }, WithoutGil())

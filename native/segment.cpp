@@ -52,6 +52,7 @@ bool Label::operator==(const Label& other) const { return std::memcmp(this, &oth
 
 std::string Label::describe() const {
     static const char* const kinds[] = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "transfer"};
+    if (kind == Kind::all_to_all) return std::string("all_to_all of ") + type;  // each pair of ranks has its own count
     std::string text = std::string(kinds[int(kind)]) + " of " + std::to_string(count) + " " + type;
     return kind == Kind::broadcast ? text + " from member " + std::to_string(source) : text;
 }

@@ -17,7 +17,7 @@
 
 namespace phalanx {
 
-enum class Kind : uint32_t { all_reduce, all_gather, reduce_scatter, broadcast, transfer };
+enum class Kind : uint32_t { all_reduce, all_gather, reduce_scatter, broadcast, transfer, all_to_all };
 
 // What ranks must agree on about an operation.
 struct Label {
@@ -61,6 +61,8 @@ public:
     void reduce_scatter(char* shard, const char* full, const Elements& elements, Type type,
                         const std::vector<size_t>& pieces, bool accumulate);
     void broadcast(char* data, const Elements& elements, int source);
+    // Both lists have a message for each member, in rank order.
+    void all_to_all(const std::vector<Message>& sends, const std::vector<Message>& receives);
     void transfer(const std::vector<Message>& sends, const std::vector<Message>& receives);
     void close();
 

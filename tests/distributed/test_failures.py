@@ -5,6 +5,7 @@ import signal
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -117,6 +118,19 @@ def test_mismatched_operations_name_both_ranks(kind):
         cause = message.split("mismatch: ")[1]
         assert "rank 0" in cause and "rank 1" in cause
     assert "rank 1 issued all_reduce of 5 torch.float32, and rank 0 all_reduce of 4 torch.float32" in second["size"]
+
+
+def expect_other_rows():
+    group = open_group("shm")
+    rows = [2, 3] if group.rank == 0 else [2, 2]  # rank 1 sends it two
+    KEPT.append(group)
+    exchange = partial(group.all_to_all, torch.ones(sum(rows)), torch.ones(4), rows, [2, 2], what="x")
+    return failure_of(lambda: [exchange(), exchange()])
+
+
+def test_an_all_to_all_names_the_sender_of_other_rows_than_expected():
+    message = run_ranks(2, expect_other_rows)[0]
+    assert "rank 0 issued all_to_all of torch.float32 to receive 3, and rank 1 to send it 2" in message
 
 
 def interrupt_a_wait():

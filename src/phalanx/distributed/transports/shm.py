@@ -96,6 +96,11 @@ class ShmTransport(Transport):
         self._segment.transfer(*([(_describe(tensor), peer) for tensor, peer in side] for side in (sends, receives)))
         return DONE
 
+    def all_to_all(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor]) -> Work:
+        sends, receives = ([(_describe(part), peer) for peer, part in enumerate(side)] for side in (outgoing, incoming))
+        self._segment.all_to_all(sends, receives)
+        return DONE
+
     def close(self) -> None:
         if self._segment is not None:
             self._segment.close()

@@ -93,6 +93,13 @@ class TwoLevelTransport(Transport):
             self._node.transfer(*near).wait()
         return work
 
+    def all_to_all(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor]) -> Work:
+        near = [peer for peer in range(self.size) if self._grid.place(peer)[0] == self._lane.rank]
+        far = [peer for peer in range(self.size) if peer not in near]
+        work = self._everyone.transfer(*([(side[peer], peer) for peer in far] for side in (outgoing, incoming)))
+        self._node.all_to_all([incoming[peer] for peer in near], [outgoing[peer] for peer in near]).wait()
+        return work
+
     def close(self) -> None:
         for transport in (self._node, self._lane, self._everyone):
             transport.close()
