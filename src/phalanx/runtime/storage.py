@@ -118,6 +118,11 @@ class BufferStore(ABC):
         ):
             _end_oldest(moving)
 
+    def end_outgoing(self) -> None:
+        """Lets go of what was put. On a GPU the current stream waits for the copies, and the host does not."""
+        while self._outgoing:
+            _end_oldest(self._outgoing)
+
     def settle(self) -> None:
         for moving in (self._incoming, self._outgoing):
             while moving:
