@@ -10,9 +10,9 @@ from finetune.jobs import before_call, finish, rank_runs, results, run
 from planner.planning import EIGHT_B, Planner, write_job
 
 from phalanx.finetune.config import read_job
-from phalanx.finetune.host_memory import memory_limit
 from phalanx.finetune.planner import auto_layout
 from phalanx.finetune.planner.candidate import Layout
+from phalanx.runtime.host_memory import memory_limit
 from support.ranks import run_ranks
 
 FULL = pytest.mark.full

@@ -19,7 +19,6 @@ from phalanx.config import Config
 from phalanx.distributed.world import node_identity
 from phalanx.errors import ConfigError, Error, UsageError
 from phalanx.finetune.config import JobConfig
-from phalanx.finetune.host_memory import free_memory, memory_limit
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.output.folder import OutputFolder
 from phalanx.finetune.output.previous_run import earlier_history
@@ -32,6 +31,7 @@ from phalanx.finetune.planner.meta_model import MetaModel, find_config
 from phalanx.finetune.planner.remedies import find_remedies
 from phalanx.finetune.planner.search import Search
 from phalanx.runtime.device import has_fast_bf16, pick_device
+from phalanx.runtime.host_memory import free_memory, memory_limit
 
 
 class _RankResources(NamedTuple):
