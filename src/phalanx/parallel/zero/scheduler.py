@@ -89,6 +89,10 @@ class CollectiveScheduler:
         ops = self._round
         return next((ops[at][1] for at in range(self._cursor, len(ops)) if ops[at][0] == kind), None)
 
+    def is_to_come(self, op: Op) -> bool:
+        """Whether the rest of the current round has this op."""
+        return op in self._round[self._cursor :]
+
     def advance(self, op: Op) -> bool:
         """Issues ops up to and including this one, if it is still to come in the current round."""
         try:
