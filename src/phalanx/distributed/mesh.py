@@ -144,7 +144,13 @@ class Mesh:
         self._shards, self._replicas = along("shards", SHARD, EXPERT, CONTEXT), along("replicas", REPLICA)
         self.expert_copies = along("expert copies", REPLICA, SHARD, CONTEXT)
         self._expert_shards = along("expert shards", SHARD, CONTEXT)
-        self.expert = self._connect("expert", grid.groups(EXPERT)) if self.expert_size > 1 else self.alone
+        self.expert = self.expert_host = self.expert_parts = self.alone
+        if self.expert_size > 1:
+            self.expert = self.expert_parts = self._connect("expert", grid.groups(EXPERT))
+            self.expert_host = self._connect("expert on the host", grid.groups(EXPERT), on_cpu=True)
+            if self.tensor_size > 1:  # they hold one copy of a layer's experts between them
+                self.expert_parts = self._connect("expert parts", grid.groups(EXPERT, TENSOR))
+            self.expert.in_lockstep = self.expert_host.in_lockstep = self.expert_parts.in_lockstep = True
         self.context = self._connect("context", grid.groups(CONTEXT)) if self.context_size > 1 else self.alone
         self.tensor = self.tensor_host = self.pipeline = self.headers = self.alone
         if self.tensor_size > 1:
