@@ -18,7 +18,8 @@ from phalanx.runtime.device import HOST
 from phalanx.runtime.storage import BufferStore, DiskStore, FlatBuffer, MemoryBuffer, MemoryStore, PendingFetch
 
 SMALLEST_BYTES = 1 << 16  # a smaller tensor stays
-_AHEAD = 2  # backward fetches this many tensors before it needs them
+_AHEAD = 2  # backward fetches this many tensors before it needs them, or only one that is large
+LARGE_BYTES = 1 << 23
 
 
 class SavedTensor:
@@ -34,9 +35,10 @@ class SavedTensor:
 
 
 class _Offloaded(SavedTensor):
-    def __init__(self, tensor: Tensor, buffer: FlatBuffer, earlier: "_Offloaded | None") -> None:
+    def __init__(self, tensor: Tensor, buffer: FlatBuffer, store: BufferStore, earlier: "_Offloaded | None") -> None:
         super().__init__(tensor)
-        self._buffer, self._strides = buffer, tensor.stride()
+        self._buffer, self._store, self._strides = buffer, store, tensor.stride()
+        self._is_large = tensor.nbytes >= LARGE_BYTES
         self._earlier = weakref.ref(earlier) if earlier else lambda: None
         self._arrival: PendingFetch | None = None
         buffer.put(self._alias.as_strided([buffer.numel], [1]))
@@ -44,11 +46,13 @@ class _Offloaded(SavedTensor):
 
     def open(self) -> Tensor:
         device = super().open().device
+        if self._is_large:  # the store still holds the source of its last copy
+            self._store.end_outgoing()
         ahead: _Offloaded | None = self
         for _ in range(1 + _AHEAD):
             if ahead:
                 ahead._arrival = ahead._arrival or ahead._buffer.fetch(device)
-                ahead = ahead._earlier()
+                ahead = None if ahead._is_large and ahead is not self else ahead._earlier()
         assert self._arrival
         values = self._arrival()
         self._arrival = lambda: values
@@ -90,9 +94,8 @@ class ActivationOffloader:
             self._pinned.trim()
             self._store.trim()
         if not isinstance(self._store, DiskStore):
-            return _Offloaded(
-                tensor, MemoryBuffer(self._pinned.take(tensor.numel(), tensor.dtype), self._store), earlier
-            )
+            pinned = MemoryBuffer(self._pinned.take(tensor.numel(), tensor.dtype), self._store)
+            return _Offloaded(tensor, pinned, self._store, earlier)
         if not self._live:
             self._store.rewind()
             self._free.clear()
@@ -101,7 +104,7 @@ class ActivationOffloader:
         size = -(-tensor.numel() // grain) * grain, tensor.dtype
         free = self._free[size]
         place = free.pop() if free else self._store.allocate(*size)
-        moved = _Offloaded(tensor, place.part(0, tensor.numel()), earlier)
+        moved = _Offloaded(tensor, place.part(0, tensor.numel()), self._store, earlier)
         weakref.finalize(moved, free.append, place)
         return moved
 
