@@ -17,6 +17,7 @@ from phalanx.model.precision import DTYPES, cast_layer_inputs
 from phalanx.model.recompute import recompute_blocks
 from phalanx.parallel.pipeline.runtime import PipelineRuntime
 from phalanx.parallel.tensor import TensorParallelModel
+from phalanx.parallel.tiled_mlps import tile_mlps
 from phalanx.parallel.zero import ShardedModel
 
 
@@ -39,11 +40,12 @@ class ModelWrappers:
         if self.fusion:
             self.fusion.attention.attach_to(self._compiled, undo, Order.AROUND_COMPILE)
         tensor.attach(model, undo)
+        tile_mlps(plan.tiled, config, tensor, undo, on_gpu=mesh.device.type == "cuda", warn=mesh.warn)
         if plan.pipeline or plan.recomputed or self._compiled:
             refuse_implicit_caches(model, undo)
         if not plan.pipeline:
             if plan.recomputed:
-                recompute_blocks(model, undo)
+                recompute_blocks(model, undo, config.activation_checkpointing)
             if plan.recomputed or self._compiled:
                 train_without_caches(model, undo)
             keep_wrapped(model, undo)

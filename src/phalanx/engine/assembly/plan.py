@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from phalanx.config import Config
 from phalanx.engine.initialization import check_sources
+from phalanx.errors import ConfigError
+from phalanx.model.blocks import find_blocks
 from phalanx.model.recompute import recomputers
 from phalanx.optim.groups import Optimizers
 from phalanx.parallel.pipeline.runtime import MICRO_BATCHES_PER_RANK, plan_pipeline
@@ -27,6 +29,13 @@ class EnginePlan:
     pipeline: PipelinePlan | None
     recomputed: Mapping[nn.Module, Callable[..., Any]]
     facts: Mapping[str, str]  # which must be the same on all ranks
+
+    @property
+    def tiled(self) -> list[nn.Module]:
+        """The blocks whose MLPs may run in tiles. A pipeline looks into any block that it does not recompute whole."""
+        if self.pipeline:
+            return [block for block in self.recomputed if block not in self.pipeline.split.spanning]
+        return find_blocks(self.model) or [self.model]
 
     @property
     def micro_batches(self) -> tuple[int | None, int]:
@@ -48,7 +57,9 @@ def plan_engine(
     in_parts = is_split or config.zero.stage > 0 or config.zero.offload_optimizer == "disk"
     parameters = list(model.parameters())
     optimizers = Optimizers(optimizer, scheduler, parameters, in_parts=in_parts, moments=config.optimizer_state)
-    recomputed = recomputers(model) if config.activation_checkpointing else {}
+    recomputed = recomputers(model, config.activation_checkpointing) if config.activation_checkpointing else {}
+    if isinstance(config.mlp_tile_size, int) and config.pipeline.size > 1 and not recomputed:
+        raise ConfigError("mlp_tile_size: under a pipeline, MLPs run in tiles only with activation_checkpointing")
     tensor = plan_tensor(model, config.tensor) if config.tensor.size > 1 else TensorPlan(1)
     pipeline = plan_pipeline(model, config.pipeline, recomputed) if config.pipeline.size > 1 else None
     facts |= pipeline.facts if pipeline else {}
