@@ -3,7 +3,7 @@
 A parameter is sharded along one dimension into equal chunks, of which the last may be short or empty. A shard is
 therefore one slice of it, which can be stored and resharded for any other number of ranks.
 
-Tensor parallelism comes first: it gives each rank of its group some runs of one dimension, and ZeRO shards those.
+Tensor or expert parallelism comes first: it gives each rank some runs of one dimension, and ZeRO shards those.
 """
 
 import math
@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from phalanx.distributed.group import Group
+from phalanx.distributed.mesh import Mesh
 from phalanx.runtime.storage import FlatBuffer
 
 _UNEVEN = 1.05  # a largest part this many times the mean is worth cutting another dimension
@@ -35,13 +37,22 @@ def even_run(length: int, parts: int, part: int) -> Run:
 
 @dataclass(frozen=True)
 class TensorSplit:
-    """A parameter under tensor parallelism. Each rank has a run of each section, as of a fused query, key and value."""
+    """A parameter under tensor or expert parallelism.
+
+    Each rank has a run of each section, as of a fused query, key and value.
+    """
 
     shape: tuple[int, ...]  # of the whole
     dim: int
     sections: tuple[int, ...]
     parts: int
     part: int = 0
+    unit: int = 1  # so many neighbouring indices stay together
+    of_experts: bool = False
+
+    def group(self, mesh: Mesh) -> Group:
+        """Returns the ranks that hold the parts."""
+        return mesh.expert_parts if self.of_experts else mesh.tensor
 
     @property
     def length(self) -> int:
@@ -49,8 +60,8 @@ class TensorSplit:
 
     def runs(self, part: int) -> list[Run]:
         starts = accumulate(self.sections, initial=0)
-        within = (even_run(section, self.parts, part) for section in self.sections)
-        return [(start + at, length) for start, (at, length) in zip(starts, within, strict=False)]
+        within = (even_run(section // self.unit, self.parts, part) for section in self.sections)
+        return [(start + at * self.unit, n * self.unit) for start, (at, n) in zip(starts, within, strict=False)]
 
     def shape_of(self, part: int) -> tuple[int, ...]:
         return *self.shape[: self.dim], sum(length for _, length in self.runs(part)), *self.shape[self.dim + 1 :]
@@ -76,7 +87,7 @@ class TensorSplit:
 @dataclass(frozen=True)
 class Placement:
     names: tuple[str, ...]  # several when tied
-    shape: tuple[int, ...]  # under tensor parallelism, of this rank's runs
+    shape: tuple[int, ...]  # if it is split, of this rank's runs
     parts: int
     split: TensorSplit | None = None
 

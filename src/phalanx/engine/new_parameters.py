@@ -41,5 +41,5 @@ class NewParameters:
                 "parameters were unfrozen or added while the engine held gradients; change the model between steps, "
                 "or call engine.zero_grad()"
             )
-        is_split = mesh.pipeline_size > 1 or mesh.tensor_size > 1
+        is_split = mesh.pipeline_size > 1 or mesh.tensor_size > 1 or mesh.expert_size > 1
         return check_additions(zero.registry, zero.stage, is_split=is_split)

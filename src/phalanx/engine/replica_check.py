@@ -2,6 +2,7 @@
 
 A comparison makes the host wait for the GPU. So a tensor is compared in the first, second, fourth and so on of the
 consecutive steps that write it. A write to a buffer's `.data` leaves no mark, so buffers are also checked regularly.
+Split experts are left out: they differ between ranks, and their own `forward` is never run.
 """
 
 import math
@@ -50,7 +51,8 @@ class ReplicaCheck:
             return {"written": [], "due": [], "passes": passes}
         before, self._stamps = self._stamps, self._take_stamps()
         written = {name for name, stamp in self._stamps.items() if before.get(name, stamp) != stamp}
-        written |= {self._name(parameter) for parameter in self._zero.registry.edited()}
+        registry = self._zero.registry
+        written |= {self._name(parameter) for parameter in registry.edited() if not registry.is_of_experts(parameter)}
         self._streaks = Counter({name: self._streaks[name] + 1 for name in written})
         due = {name for name, streak in self._streaks.items() if streak.bit_count() == 1 or streak % _TURN == 0}
         if step.bit_count() == 1 or step % _TURN == 0:
@@ -100,7 +102,8 @@ class ReplicaCheck:
 
     def _take_stamps(self) -> dict[str, tuple[int, int]]:
         """Stamps the buffers and frozen parameters. A stamp changes when its tensor is written or replaced."""
-        frozen = ((self._name(p), p) for p in self._zero.registry.resident if not p.requires_grad)
+        registry = self._zero.registry
+        frozen = ((self._name(p), p) for p in registry.resident if not (p.requires_grad or registry.is_of_experts(p)))
         tensors = (*frozen, *((name, getattr(*place)) for name, place in self._buffers.items()))
         return {name: (id(t), t._version) for name, t in tensors if t is not None and not t.is_inference()}
 

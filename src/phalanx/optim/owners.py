@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Protocol
 
 import torch
@@ -49,7 +50,12 @@ class Route:
     owner: int
     is_tied: bool  # whether other pipeline stages hold it too
     copies: list[tuple[Group, int]]  # each group in which it is copied, with the rank that speaks for it
-    cuts: tuple[_Cut | None, _Cut | None]  # by ZeRO, and by tensor parallelism
+    cuts: tuple[_Cut | None, _Cut | None]  # by ZeRO, and by tensor or expert parallelism
+
+    @property
+    def of_experts(self) -> bool:
+        """Whether it travels in the groups of experts."""
+        return bool(self.shard.placement.split and self.shard.placement.split.of_experts)
 
     @property
     def sends(self) -> bool:
@@ -81,8 +87,9 @@ class Owners:
     def route(self, shard: Shard, owner: int, *, is_stack: bool = False) -> Route:
         """A tensor that `is_stack` of separate matrices stays cut along its first dimension."""
         mesh, placement, split = self.model.mesh, shard.placement, shard.placement.split
-        shards, replicas = mesh.bucket_groups(sharded=placement.parts > 1)
-        rest, tensor_rank = divmod(owner, mesh.tensor.size)
+        shards, replicas = mesh.bucket_groups(sharded=placement.parts > 1, experts=bool(split and split.of_experts))
+        parts = split.group(mesh) if split else mesh.tensor
+        rest, tensor_rank = divmod(owner, parts.size)
         shard_rank, replica = divmod(rest, replicas.size)
         ties = mesh.ties.get(self.model.holders[shard.parameter])
         copies = [(ties or mesh.alone, 0), (replicas, replica), (mesh.alone if split else mesh.tensor, tensor_rank)]
@@ -94,7 +101,7 @@ class Owners:
         if split and not (is_stack and split.dim == 0):
             lengths = [split.shape_of(part)[split.dim] for part in range(split.parts)]
             shapes = [(*held[: split.dim], length, *held[split.dim + 1 :]) for length in lengths]
-            by_tensor = _Cut(mesh.tensor, tensor_rank, shapes, split.join, lambda t, p: replace(split, part=p).cut(t))
+            by_tensor = _Cut(parts, tensor_rank, shapes, split.join, lambda t, p: replace(split, part=p).cut(t))
         copies = [(group, source) for group, source in copies if group.size > 1]
         return Route(shard, owner, ties is not None, copies, (by_zero, by_tensor))
 
@@ -119,9 +126,9 @@ class Owners:
 
     def gather(self, pieces: dict[Route, Tensor]) -> dict[Route, Tensor]:
         """Turns the shards of the routes that this rank `sends` into the whole tensors that it owns. Collective."""
-        for level in range(2):
+        for level, of_experts in product(range(2), (False, True)):
             by_name = sorted(pieces, key=lambda route: route.shard.placement.names[0])
-            cuts = {route: cut for route in by_name if (cut := route.cuts[level])}
+            cuts = {route: cut for route in by_name if route.of_experts == of_experts and (cut := route.cuts[level])}
             if not cuts:
                 continue
             group = next(iter(cuts.values())).group
@@ -138,8 +145,9 @@ class Owners:
         self, routes: Sequence[Route], wholes: dict[Route, Tensor], dtype: torch.dtype
     ) -> Iterator[tuple[Shard, Tensor]]:
         """Yields this rank's shard of every route's result, and empties `wholes`. Collective."""
-        for level in reversed(range(2)):
-            cuts = {route: cut for route in routes if route.reaches(level) and (cut := route.cuts[level])}
+        for level, of_experts in product(reversed(range(2)), (False, True)):
+            alike = (route for route in routes if route.of_experts == of_experts)
+            cuts = {route: cut for route in alike if route.reaches(level) and (cut := route.cuts[level])}
             if not cuts:
                 continue
             group = next(iter(cuts.values())).group

@@ -1,7 +1,7 @@
 """Runs a script's gradient hooks, which see a scaled part of the step's gradient, before its reduction.
 
-A linear hook gives the result of one process on such parts, and any other hook is found out. Under tensor parallelism
-a hook is shown the gradient of the whole parameter.
+A linear hook gives the result of one process on such parts, and any other hook is found out. The hook of a split
+parameter is shown the gradient of the whole.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -40,6 +40,13 @@ class GradientHooks:
             for _, hooks, key, hook in replaced:
                 if key in hooks:
                     hooks[key] = hook
+
+    def apply(self, parameter: nn.Parameter, names: tuple[str, ...], join: Join, grad: Tensor) -> Tensor:
+        """Runs a parameter's hooks on a gradient that does not come through autograd."""
+        with self.wrapped({parameter: names}, join), DisableTorchFunctionSubclass():
+            for hook in list((parameter._backward_hooks or {}).values()):
+                grad = grad if (result := hook(grad)) is None else result
+        return grad
 
     def _checked(self, hook: Hook, key: int, name: str, grad: Tensor | None) -> Tensor | None:
         if grad is None:

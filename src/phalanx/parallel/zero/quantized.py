@@ -1,6 +1,6 @@
 """Fills and reads the buckets of quantized weights.
 
-Such a bucket holds bytes: the packed form of each weight, or of this rank's window on it under tensor parallelism.
+Such a bucket holds bytes: the packed form of each weight, or of this rank's window on it if it is split.
 ZeRO-3 shards, offloads and all-gathers those bytes like any other frozen values. They are in no checkpoint, which names
 them by their checksums.
 """
@@ -44,10 +44,11 @@ class QuantizedWeights:
         self, units: Sequence[list[Bucket]], members: Sequence[Sequence[nn.Parameter]], stores: Stores, stage: int
     ) -> None:
         """Adds a bucket to each unit that has quantized members. Below stage 3, frozen weights are not sharded."""
-        groups = self._mesh.bucket_groups(sharded=stage == 3)
         places: dict[nn.Parameter, tuple[Bucket, int]] = {}
         for unit, parameters in zip(units, members, strict=True):
             sizes = {p: self._registry.local_codec(p).nbytes for p in parameters if p in self._codecs}
+            experts = any(map(self._registry.is_of_experts, sizes))
+            groups = self._mesh.bucket_groups(sharded=stage == 3, experts=experts)
             if placed := [(p, Placement((self._names[p],), (size,), groups.shards.size)) for p, size in sizes.items()]:
                 unit.append(bucket := Bucket(placed, torch.uint8, groups, stores, stage=3 if stage == 3 else 0))
                 places |= {parameter: (bucket, index) for index, parameter in enumerate(sizes)}
@@ -198,6 +199,6 @@ class QuantizedWeights:
         for part in range(split.parts):
             window = codec.window(split.dim, split.runs(part))
             packed = ours if part == split.part else window.blank(mesh.device)
-            mesh.tensor.broadcast(packed, part, what=what).wait()
+            split.group(mesh).broadcast(packed, part, what=what).wait()
             window.paste(packed, whole)
         return whole

@@ -35,9 +35,11 @@ class ParamRegistry:
         dtypes: Mapping[nn.Parameter, torch.dtype],
         splits: Mapping[nn.Parameter, TensorSplit] | None = None,
         codecs: Mapping[nn.Parameter, BlockCodec] | None = None,
+        experts: Sequence[nn.Module] = (),
     ) -> None:
         """Records the parameters, and changes nothing before `take`. `dtypes` are their compute types."""
         self.codecs = codecs or {}  # of the quantized ones
+        self.experts = experts  # the layers whose experts are split among the ranks
         self.model, self._device, self.dtypes = model, device, dtypes
         self.splits, self.shapes = splits or {}, {p: p.shape for p in model.parameters()}  # the shapes are whole
         self.came_on_meta = {parameter for parameter in model.parameters() if parameter.is_meta}
@@ -51,6 +53,7 @@ class ParamRegistry:
         self._hooks: list[Any] = []
         self._held_class: type = nn.Parameter
         self._quantized_class: type = nn.Parameter
+        self._expert_class: type = nn.Parameter  # at stage 3
         self._absent: Collection[nn.Parameter] = ()
         self._refuser = _StateDictRefuser()
         self._trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
@@ -65,6 +68,10 @@ class ParamRegistry:
     def ever_trained(self) -> set[nn.Parameter]:
         """The parameters that train or once did."""
         return self._trainable | {parameter for parameter in self.origins if parameter.requires_grad}
+
+    def is_of_experts(self, parameter: nn.Parameter) -> bool:
+        """Whether each rank of an expert group has another part of it."""
+        return parameter in self.splits and self.splits[parameter].of_experts
 
     def local_shape(self, parameter: nn.Parameter) -> tuple[int, ...]:
         split = self.splits.get(parameter)
@@ -136,11 +143,14 @@ class ParamRegistry:
         else:
             methods |= {"read": gatherer.read, "check_unchanged": gatherer.after_read}
             self._held_class = type("Parameter", (ShardedParameter,), methods)
+            self._expert_class = type("Parameter", (ShardedParameter,), methods | {"read": _refuse_expert_read})
+        served = {parameter for module in self.experts for parameter in module.parameters() if gatherer}
         if gatherer or self._absent or self.splits or self.codecs:
             owners = [module for module in self.model.modules() if next(module.parameters(False), None) is not None]
             self._hooks = [module.register_state_dict_pre_hook(self._refuser) for module in owners]
         for parameter in self.origins:
             held = self._quantized_class if widener and parameter in self.codecs else self._held_class
+            held = self._expert_class if parameter in served else held
             parameter.__class__ = RemoteParameter if parameter in self._absent else held
         self.inspect(holds_gradients=False)
         self.mark_changed()
@@ -258,7 +268,7 @@ class ParamRegistry:
         for parameter in self._guards:
             parameter.grad = None
         # A class is freed only by the collector, and its methods hold the buckets.
-        for held in (self._held_class, self._quantized_class):
+        for held in (self._held_class, self._quantized_class, self._expert_class):
             for method in vars(held).keys() & {"master_copy", "linear", "add_product"}:
                 delattr(held, method)
             if issubclass(held, ShardedParameter):
@@ -273,9 +283,9 @@ class _StateDictRefuser:
     def __call__(self, *_: Any) -> None:
         if self.is_on:
             raise UsageError(
-                "under ZeRO-3, a pipeline, tensor parallelism or quantization no rank holds the whole weights, so "
-                "state_dict() and save_pretrained() cannot work; call engine.full_state_dict() or engine.export() "
-                "on every rank"
+                "under ZeRO-3, a pipeline, tensor or expert parallelism or quantization no rank holds the whole "
+                "weights, so state_dict() and save_pretrained() cannot work; call engine.full_state_dict() or "
+                "engine.export() on every rank"
             )
 
     def __deepcopy__(self, _: Any) -> "_StateDictRefuser":
@@ -306,6 +316,13 @@ def _refuse_read(parameter: nn.Parameter) -> NoReturn:
     raise UsageError(
         "this model has no weights: its engine has closed, and does not gather them from the ranks after an error or "
         "for a model that came on the meta device; use engine.export() or engine.full_state_dict() before closing"
+    )
+
+
+def _refuse_expert_read(parameter: nn.Parameter) -> NoReturn:
+    raise UsageError(
+        f"under ZeRO-3 with expert.size, the experts' parameter of shape {tuple(parameter.shape)} has values only "
+        "inside its layer; use engine.full_state_dict()"
     )
 
 

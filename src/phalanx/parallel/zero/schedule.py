@@ -11,6 +11,7 @@ Op = tuple[str, int]  # a kind, and the unit or module that it serves
 
 GATHER, REDUCE = "gather", "reduce"
 NORM, NORM_GRAD = "norm", "norm_grad"  # a synchronised BatchNorm's statistics, and their gradient
+EXPERTS = "experts"  # a layer's experts serve whoever asks: in forward, in a recomputation or in backward
 MASTER = "master"  # in no schedule: a rank asks for one parameter's master weights
 TRAIN, EVAL = "train", "eval"  # the two modes: forward with backward, and forward alone
 
@@ -22,6 +23,8 @@ def guess_trace(forward: Sequence[Op], trainable: Collection[int] | None, *, gat
     uses = list(forward)
     for kind, index in reversed(forward) if trainable else ():
         uses.append((NORM_GRAD if kind == NORM else kind, index))
+        if kind == EXPERTS:  # it may be recomputed first
+            uses.append((kind, index))
         if kind == GATHER and index in (trainable or ()):
             uses.append((REDUCE, index))
     trace: list[Op] = []

@@ -31,6 +31,7 @@ class CollectiveScheduler:
         self._agreed: list[str] = []  # rounds that need no request
         self._running: str | None = None  # the mode of the round that is under way
         self._cursor = 0
+        self._is_issuing = False  # what happens inside an op, such as a served gradient's arrival, moves nothing
         self._pass_mode, self._pass_rounds = EVAL, 0
         self._trace: list[Op] | None = None  # reads outside a pass teach nothing about the next one
         mesh.sync.register(_NAME, self)
@@ -77,7 +78,7 @@ class CollectiveScheduler:
 
     def note(self, op: Op) -> None:
         """Adds an op that this rank needed to the trace of its pass."""
-        if self._trace is not None:
+        if self._trace is not None and not self._is_issuing:
             self._trace.append(op)
 
     def peek(self) -> Op | None:
@@ -93,8 +94,14 @@ class CollectiveScheduler:
         """Whether the rest of the current round has this op."""
         return op in self._round[self._cursor :]
 
+    def is_last_in_training(self, op: Op) -> bool:
+        """Whether this round trains, and will not come to the op again."""
+        return self._running == TRAIN and not self.is_to_come(op)
+
     def advance(self, op: Op) -> bool:
         """Issues ops up to and including this one, if it is still to come in the current round."""
+        if self._is_issuing:
+            return False
         try:
             position = self._round.index(op, self._cursor)
         except ValueError:
@@ -176,8 +183,11 @@ class CollectiveScheduler:
 
     def _issue_until(self, end: int) -> None:
         for kind, index in self._round[self._cursor : end]:
-            self._cursor += 1
-            self.issuers[kind](index)
+            self._cursor, self._is_issuing = self._cursor + 1, True
+            try:
+                self.issuers[kind](index)
+            finally:
+                self._is_issuing = False
 
     def _run_agreed(self) -> None:
         self.finish_round()

@@ -26,6 +26,7 @@ from phalanx.parallel.zero.reducer import Reducer
 from phalanx.parallel.zero.registry import ParamRegistry
 from phalanx.parallel.zero.schedule import EVAL, MASTER, TRAIN, guess_trace
 from phalanx.parallel.zero.scheduler import CollectiveScheduler
+from phalanx.parallel.zero.served import ServedUnits
 from phalanx.parallel.zero.units import plan_units
 from phalanx.parallel.zero.widener import Widener
 from phalanx.runtime.device import HOST
@@ -65,9 +66,13 @@ class ShardedModel:
         self._refresh()
         self.quantized.finish_write()
         self.registry.take([bucket for unit in self._units for bucket in unit], self.absent)
-        parts = self._units, self._mesh, self._stores, self._collectives
-        self.reducer = Reducer(*parts)
-        self._gatherer = Gatherer(*parts, self.registry.codecs) if self.stage == 3 else None
+        parts = self._mesh, self._stores, self._collectives
+        served = {layer: (u, self._units[u]) for u, layer in self._expert_layers.items()}
+        # Before the reducer, whose hooks would take a gradient that these refuse.
+        self.served = ServedUnits(served, self.registry, *parts, run_hooks=self._run_hooks, add=self._add_served)
+        self.reducer = Reducer(self._units, *parts)
+        dense = [[] if u in self._expert_layers else unit for u, unit in enumerate(self._units)]
+        self._gatherer = Gatherer(dense, *parts, self.registry.codecs) if self.stage == 3 else None
         self._widener = self.quantized.open_widener(self._gatherer)
         self.registry.guard(self._gatherer, self._widener, self._master_copy)
         self._numbers = {parameter: number for number, parameter in enumerate(self.names)}
@@ -82,7 +87,7 @@ class ShardedModel:
         self.prepare_read()
         self.prepare_write()
         before, wide, packed = copy.copy(self), self.reducer.sums_in_fp32, self.quantized.places
-        self.reducer.close()
+        self._unhook()
         with self.registry.admitting(dtypes):
             self._build_buckets()
             for parameter in self.names:
@@ -138,19 +143,29 @@ class ShardedModel:
     @contextmanager
     def collecting(self, *, reduce: bool) -> Iterator[None]:
         self.reducer.hook(self.registry.displaced())
-        hooks = self.hooks.wrapped(self.names, self._joined)
+        hooks = self.hooks.wrapped({p: names for p, names in self.names.items() if p not in self.served}, self._joined)
         # A recomputed forward saves tensors too.
-        with hooks, self.scoped(), self.reducer.collecting(send=reduce), self._saving(None):
+        with hooks, self.scoped(), self.reducer.collecting(send=reduce), self._saving(None), self.served.collecting():
             yield
+
+    def _run_hooks(self, parameter: nn.Parameter, grad: Tensor) -> Tensor:
+        return self.hooks.apply(parameter, self.names[parameter], self._joined, grad)
+
+    def _add_served(self, parameter: nn.Parameter, grad: Tensor) -> None:
+        """Takes a gradient of experts, which other ranks may cause while this one is in no backward pass."""
+        with nullcontext() if self.served.takes_gradients else self.reducer.collecting(send=False):
+            self.reducer.add(parameter, grad)
 
     def gather_all(self) -> None:
         """All-gathers every unit for a pipeline's step, until `release_gathered`. Collective."""
         if self._gatherer:
             self._gatherer.gather_all()
+            self.served.gather_all()
 
     def release_gathered(self) -> None:
         """Ends any pass, and frees the gathered weights."""
         self._collectives.end_pass()
+        self.served.release()
         self._release()
 
     def backward(self, loss: Tensor, *, reduce: bool) -> None:
@@ -300,13 +315,17 @@ class ShardedModel:
             else:
                 self.quantized.give_back_own()
         finally:
-            self.reducer.close()
+            self._unhook()
             self.registry.give_back(values)
 
     def discard(self) -> None:
         """Closes without giving the parameters values, for a model that nobody will use again."""
-        self.reducer.close()
+        self._unhook()
         self.registry.give_up()
+
+    def _unhook(self) -> None:
+        self.reducer.close()
+        self.served.close()
 
     def _master_copy(self, parameter: nn.Parameter, *, for_new_module: bool) -> Tensor:
         """Returns the whole master weights, in at least fp32 if the engine trains. One rank alone may ask."""
@@ -315,8 +334,8 @@ class ShardedModel:
             raise UsageError("a model under a pipeline cannot be copied or averaged; use engine.full_state_dict()")
         if for_new_module and parameter in registry.splits:
             raise UsageError(
-                f"{name} cannot be copied, since tensor parallelism has split its layer; copy the model, or make its "
-                "AveragedModel, before building the engine"
+                f"{name} cannot be copied, since tensor or expert parallelism has split its layer; copy the model, or "
+                "make its AveragedModel, before building the engine"
             )
         dtype = registry.master_dtype(parameter)
         with torch.inference_mode(False), torch.no_grad():
@@ -339,7 +358,7 @@ class ShardedModel:
                 self._gather_on_device(parameters[number])
 
     def _local_whole(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
-        """All-gathers the master weights on the device; under tensor parallelism, this rank's part. Collective."""
+        """All-gathers the master weights on the device; of a split one, this rank's part. Collective."""
         bucket, index = self._places[parameter]
         whole = bucket.whole(index, dtype)
         if parameter in self._keepers and dtype != bucket.dtype:
@@ -352,11 +371,11 @@ class ShardedModel:
         return torch.empty(self.registry.shapes[parameter], dtype=dtype, device=device)
 
     def _joined(self, parameter: nn.Parameter, ours: Tensor) -> Tensor:
-        """All-gathers a split parameter's values, or its gradient, within the tensor group."""
+        """All-gathers a split parameter's values, or its gradient, from the ranks that hold its parts."""
         split, what = self.registry.splits[parameter], f"gather of {self.names[parameter][0]}"
         parts = [ours if part == split.part else ours.new_empty(split.shape_of(part)) for part in range(split.parts)]
         for source, part in enumerate(parts):
-            self._mesh.tensor.broadcast(part, source, what=what).wait()
+            split.group(self._mesh).broadcast(part, source, what=what).wait()
         return split.join(parts)
 
     def _build_buckets(self) -> None:
@@ -366,8 +385,13 @@ class ShardedModel:
         place = -1 if mesh.idle and mesh.pipeline_size > 1 else mesh.pipeline.rank
         self.absent = {parameter for parameter in self.names if place not in holders[parameter]}
         copied = [p for p in self.names if len(holders[p]) > 1 and p not in self.absent]  # each is a unit of its own
-        self._plan = plan_units(registry.model, self._norms, {*self.absent, *copied})
+        self._plan = plan_units(registry.model, self._norms, {*self.absent, *copied}, registry.experts)
         units = [] if mesh.idle else [*self._plan.units, *([parameter] for parameter in copied)]
+        self._expert_layers: dict[int, int] = {}  # by unit
+        for layer, module in enumerate(registry.experts):
+            if own := [parameter for parameter in module.parameters() if not (mesh.idle or parameter in self.absent)]:
+                self._expert_layers[len(units)] = layer
+                units.append(own)
         self._units = [self._build_unit(parameters) for parameters in units]
         self._buckets = [bucket for unit in self._units for bucket in unit]  # of all but the quantized weights
         self.quantized.add_buckets(self._units, units, self._stores, self.stage)
@@ -390,16 +414,17 @@ class ShardedModel:
             bucket.copies = mesh.ties.get(holders[bucket.parameters[0]])
 
     def _build_unit(self, parameters: list[nn.Parameter]) -> list[Bucket]:
-        kinds: dict[tuple[torch.dtype, bool], list[nn.Parameter]] = {}
+        kinds: dict[tuple[torch.dtype, bool, bool], list[nn.Parameter]] = {}
         for parameter in (parameter for parameter in parameters if parameter not in self.registry.codecs):
-            kinds.setdefault((self.registry.dtypes[parameter], parameter.requires_grad), []).append(parameter)
+            kind = self.registry.dtypes[parameter], parameter.requires_grad, self.registry.is_of_experts(parameter)
+            kinds.setdefault(kind, []).append(parameter)
         buckets = []
-        for (dtype, trains), kind in kinds.items():
+        for (dtype, trains, experts), alike in kinds.items():
             # Below stage 3, frozen weights have nothing to shard.
             stage = self.stage if trains or self.stage == 3 else 0
-            groups = self._mesh.bucket_groups(sharded=stage > 0)
+            groups = self._mesh.bucket_groups(sharded=stage > 0, experts=experts)
             shape, splits = self.registry.local_shape, self.registry.splits
-            members = [(p, Placement(self.names[p], shape(p), groups.shards.size, splits.get(p))) for p in kind]
+            members = [(p, Placement(self.names[p], shape(p), groups.shards.size, splits.get(p))) for p in alike]
             buckets.append(Bucket(members, dtype, groups, self._stores, stage=stage))
         return buckets
 
