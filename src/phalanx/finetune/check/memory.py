@@ -6,8 +6,8 @@ import torch
 
 from phalanx.config import Config
 from phalanx.distributed.world import node_identity
-from phalanx.finetune.host_memory import free_memory
 from phalanx.finetune.job_group import JobGroup
+from phalanx.runtime.host_memory import free_memory
 
 _ON_EACH_RANK = 2  # the weights before and after a step
 _IN_PLAIN = 2  # weights and gradients
