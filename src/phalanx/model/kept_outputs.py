@@ -33,7 +33,8 @@ _ATTENTION = frozenset(
         "aten::_scaled_dot_product_flash_attention_for_cpu",
     ]
 )
-_MATMULS = frozenset(["phalanx::matmul", "aten::mm", "aten::addmm", "aten::_grouped_mm", "aten::_scaled_mm"])
+# Those of experts are left out: they have a row for each of a token's experts.
+_MATMULS = frozenset(["phalanx::matmul", "aten::mm", "aten::addmm", "aten::_scaled_mm"])
 KEPT_OPERATIONS: dict[object, frozenset[str]] = {"keep_attention": _ATTENTION, "keep_matmuls": _ATTENTION | _MATMULS}
 
 _is_suspended = ContextVar("is_suspended", default=False)

@@ -27,7 +27,7 @@ def tile_size(config: Config, *, on_gpu: bool, experts: bool = False) -> int | N
     """Returns the tokens of a tile, or None for no tiles. `auto` tiles only where matmuls are recomputed anyway."""
     if config.mlp_tile_size != "auto":
         return config.mlp_tile_size
-    if config.activation_checkpointing in (False, "keep_matmuls"):
+    if not config.activation_checkpointing or (config.activation_checkpointing == "keep_matmuls" and not experts):
         return None
     return (GPU_TILE if on_gpu else CPU_TILE) * (_EXPERTS_FACTOR if experts else 1)
 
@@ -89,7 +89,7 @@ class _Tiled(torch.autograd.Function):
             for number, cut in enumerate(tiling.cutters()):
                 tile = tiling.function(number, *map(cut, tensors[: tiling.inputs]))
                 if output is None:
-                    output = tile.new_empty(*tile.shape[:-2], sum(tiling.sizes), tile.shape[-1])
+                    output = tile.new_empty(*tile.shape[:-2], tensors[0].shape[-2], tile.shape[-1])
                 cut(output).copy_(tile)
                 del tile
         assert output is not None

@@ -35,16 +35,15 @@ def tile_mlps(
     *,
     on_gpu: bool,
     warn: Callable[[str], object],
+    run: Call = run_in_tiles,
 ) -> None:
     """Wraps the layers in these blocks. Under expert parallelism, the exchange tiles the experts itself."""
     dense, sparse = (tile_size(config, on_gpu=on_gpu, experts=experts) for experts in (False, True))
-    if dense is None or sparse is None:
-        return
-    found = (layer for block in blocks for layer in _layers_in(block))
-    layers = dict.fromkeys(layer for layer in found if config.expert.size == 1 or not _experts_in(layer))
-    tiler = _Tiler(layers, tensor, warn)
-    for layer in layers:
-        tokens = sparse if _experts_in(layer) else dense
+    sparse = sparse if config.expert.size == 1 else None
+    found = (layer for block in (blocks if dense or sparse else ()) for layer in _layers_in(block))
+    layers = {layer: tokens for layer in found if (tokens := sparse if _experts_in(layer) else dense)}
+    tiler = _Tiler(layers, tensor, warn, run)
+    for layer, tokens in layers.items():
         wrapper = partial(tiler.call, layer, tokens)
         in_graph = partial(_in_graph, wrapper, tokens)
         wrap_method(layer, "forward", wrapper, undo, Order.TILE, role="optional", in_graph=in_graph)
@@ -92,8 +91,10 @@ def _in_graph(wrapper: Call, size: int, forward: Call) -> Call:
 
 
 class _Tiler:
-    def __init__(self, layers: Iterable[nn.Module], tensor: TensorParallelModel, warn: Callable[[str], object]) -> None:
-        self._tensor, self._warn = tensor, warn
+    def __init__(
+        self, layers: Iterable[nn.Module], tensor: TensorParallelModel, warn: Callable[[str], object], run: Call
+    ) -> None:
+        self._tensor, self._warn, self._run_in_tiles = tensor, warn, run
         splits = tensor.plan.splits
         held = ((m, key, p) for layer in layers for m in layer.modules() for key, p in m._parameters.items())
         self._shapes = {(module, key): splits[p].shape for module, key, p in held if p is not None and p in splits}
@@ -120,9 +121,9 @@ class _Tiler:
         sizes = [*[size] * full_tiles, length - size * full_tiles]
         if whole is not None:
             wholes = [*[size * ranks] * full_tiles, whole - size * ranks * full_tiles]
-            return run_in_tiles(layer, lambda number, tile: self._run(forward, wholes[number], tile), args, sizes)
+            return self._run_in_tiles(layer, lambda number, tile: self._run(forward, wholes[number], tile), args, sizes)
         flat = [each.reshape(*[1] * (each.dim() - 2), length, -1) for each in args]
-        output = run_in_tiles(layer, lambda _, *tiles: self._run(forward, None, *tiles), flat, sizes)
+        output = self._run_in_tiles(layer, lambda _, *tiles: self._run(forward, None, *tiles), flat, sizes)
         return output.view(*x.shape[:-1], -1)
 
     def _run(self, forward: Call, whole: int | None, *tiles: Tensor) -> Tensor:

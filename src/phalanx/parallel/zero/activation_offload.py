@@ -18,7 +18,7 @@ from phalanx.runtime.device import HOST
 from phalanx.runtime.storage import BufferStore, DiskStore, FlatBuffer, MemoryBuffer, MemoryStore, PendingFetch
 
 SMALLEST_BYTES = 1 << 16  # a smaller tensor stays
-_AHEAD = 2  # backward fetches this many tensors before it needs them, or only one that is large
+AHEAD = 2  # backward fetches this many tensors before it needs them, or only one that is large
 LARGE_BYTES = 1 << 23
 
 
@@ -49,7 +49,7 @@ class _Offloaded(SavedTensor):
         if self._is_large:  # the store still holds the source of its last copy
             self._store.end_outgoing()
         ahead: _Offloaded | None = self
-        for _ in range(1 + _AHEAD):
+        for _ in range(1 + AHEAD):
             if ahead:
                 ahead._arrival = ahead._arrival or ahead._buffer.fetch(device)
                 ahead = None if ahead._is_large and ahead is not self else ahead._earlier()
