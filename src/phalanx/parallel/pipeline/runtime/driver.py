@@ -116,10 +116,29 @@ class PipelineRuntime:
         return self._context.states.save()
 
     def terms(
-        self, call: str, whole: GlobalBatch, batches: Sequence[MicroBatch], seed: Any, factor: float | None = None
+        self,
+        call: str,
+        whole: GlobalBatch,
+        batches: Sequence[MicroBatch],
+        seed: Any,
+        factor: float | None = None,
+        *,
+        wrap: Callable[[_BatchWork], _BatchWork] = lambda work: work,
     ) -> list[Term]:
         """Returns each micro-batch's loss on the last stage's rank. With a `factor`, backpropagates the scaled loss."""
-        return self._run(call, batches, seed, partial(self._objective.term, whole), factor)
+        return self._run(call, batches, seed, wrap(partial(self._objective.term, whole)), factor)
+
+    def rehearse(self, call: str, batches: Sequence[MicroBatch], seed: Any, work: _BatchWork) -> list[Any]:
+        """Runs only the forward passes of the `terms` that follow, with their random numbers and side effects undone.
+
+        Returns the results of `work` on the last stage's rank.
+        """
+        evaluations, restore_state = self._evaluations, self.keep_state()
+        try:
+            return self._run(call, batches, seed, work, None, has_grad=torch.is_grad_enabled())
+        finally:
+            self._evaluations = evaluations
+            restore_state()
 
     def outputs(self, call: str, batches: Sequence[MicroBatch], seed: Any) -> list[Any]:
         """Returns the model's output for each micro-batch, on all ranks of the pipeline."""
@@ -134,9 +153,16 @@ class PipelineRuntime:
         return self._context.p2p.broadcast(outputs, self.plan.ranks[-1], call) if batches else []
 
     def _run(
-        self, call: str, batches: Sequence[MicroBatch], seed: Any, work: _BatchWork, factor: float | None
+        self,
+        call: str,
+        batches: Sequence[MicroBatch],
+        seed: Any,
+        work: _BatchWork,
+        factor: float | None,
+        *,
+        has_grad: bool = False,
     ) -> list[Any]:
-        context, trains = self._context, factor is not None
+        context, trains = self._context, has_grad or factor is not None
         if not trains:
             self._evaluations += 1
 
@@ -154,7 +180,7 @@ class PipelineRuntime:
             if batches:
                 undo.callback(context.states.activate)
                 undo.callback(setattr, context.split_backward, "active", False)
-                context.split_backward.active = trains
+                context.split_backward.active = factor is not None
                 transmitted = undo.enter_context(TransmittedParams(self._zero, context.p2p, context.rank))
                 results, failure = self._trace_and_run(call, batches, task, transmitted)
         self._raise_on_all(call, failure)
