@@ -1,6 +1,7 @@
 """Runs an engine call through the pipeline: traces what is new, runs the verified program, and reports failures.
 
-A run that needs a value which tracing had not found is discarded, and repeated after that micro-batch is traced.
+A run that needs a value which tracing had not found is discarded, and repeated after that micro-batch is traced. The
+pipelines of an expert group hold each other's gradients, so they run, stop and repeat together.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -19,6 +20,7 @@ from phalanx.model.batch import MicroBatch, map_leaves
 from phalanx.model.fusion import use_sparse_gradients
 from phalanx.model.losses import GlobalBatch, Term
 from phalanx.model.objective import Objective
+from phalanx.parallel.expert import ExpertParallelModel, Progress
 from phalanx.parallel.pipeline.replay.dataflow import Dataflow, StageTrace
 from phalanx.parallel.pipeline.replay.pickling import tensors_in
 from phalanx.parallel.pipeline.replay.split_backward import SplitBackward, splittable_layers
@@ -68,6 +70,7 @@ class PipelineRuntime:
         *,
         recomputers: Mapping[nn.Module, Callable[..., Any]],
         compiled: Collection[nn.Module],
+        experts: ExpertParallelModel,
     ) -> None:
         self.plan, self._mesh, self._zero, self._objective = plan, mesh, zero, objective
         model, partition, rank = zero.registry.model, plan.split, mesh.pipeline.rank
@@ -100,9 +103,10 @@ class PipelineRuntime:
             states=StageStates(variables, self.dataflow, StageGraph(plan.ranks).stages_of(rank)),
             split_backward=split_backward,
             zero=zero,
+            experts=experts,
             p2p=P2P(mesh),
             rank=rank,
-            in_tensor_group=mesh.tensor.size > 1,
+            in_tensor_group=mesh.tensor.size > 1 or mesh.expert.size > 1,
         )
         self._compile = lru_cache(maxsize=16)(partial(_compile, plan))
         self._traced: set[int] = set()  # signatures of calls
@@ -177,7 +181,7 @@ class PipelineRuntime:
         with torch.inference_mode(False), torch.set_grad_enabled(trains), ExitStack() as undo:
             undo.callback(self._zero.release_gathered)
             self._zero.gather_all()
-            if batches:
+            if batches or self._mesh.expert.size > 1:
                 undo.callback(context.states.activate)
                 undo.callback(setattr, context.split_backward, "active", False)
                 context.split_backward.active = factor is not None
@@ -194,41 +198,52 @@ class PipelineRuntime:
         signatures = self._signatures(call, batches)
         untraced = [index for signature, index in signatures.items() if signature not in self._traced]
         to_trace = sorted({index for each in self._mesh.headers.exchange(untraced, what=call) for index in each})
+        succeeded, failure = True, None
         for index in to_trace:
-            succeeded, failure = self._trace(task, index, transmitted)
-            if not succeeded:
-                return [], failure
-        self._traced |= signatures.keys()
+            if succeeded:
+                succeeded, failure = self._trace(task, index, transmitted)
+        if succeeded:
+            self._traced |= signatures.keys()
 
         rng_retries = _RNG_RETRIES
         checks_buffers = self.refuses_buffer_writes and task.factor is not None and len(batches) > 1
         model, stages = self._zero.registry.model, StageGraph(self.plan.ranks).stages_of(self._context.rank)
         while True:
+            self._context.experts.serve(Progress.END_OF_RUN)  # others may still be tracing
+            own = [succeeded, len(batches), sorted(self.dataflow.skips)]
+            are_ready, counts, skips = zip(*self._mesh.expert_host.exchange(own, what=call), strict=True)
+            if not (all(are_ready) and any(counts)):
+                return [], failure
+            graph = StageGraph(
+                self.plan.ranks, frozenset((source, target) for each in skips for source, target in each)
+            )
             self._transmit(transmitted)
             restore_state, known = self._context.states.save(), self.dataflow.size
             writes = (
                 BufferWrites(model, self.dataflow.writers, stages, is_new=bool(to_trace)) if checks_buffers else None
             )
-            runner = self._run_schedule(len(batches), task)
+            runner = self._run_schedule(graph, max(counts), len(batches), task)
             reports, refusal = self._exchange_outcomes(call, runner)
             if writes and self.dataflow.writers and not (reports or refusal):
                 changed = [name for each in self._mesh.headers.exchange(writes.changed(), what=call) for name in each]
                 refusal = StageFailure(buffer_write_error(changed[0], len(batches)), 0, None) if changed else None
-            if not (reports or refusal):
+            own = [bool(reports or refusal), bool(refusal) or not all(report.needs_tracing for report in reports)]
+            have_failed, are_final = zip(*self._mesh.expert_host.exchange(own, what=call), strict=True)
+            if not any(have_failed):
                 if task.factor is not None:
                     transmitted.return_gradients()
                 return [result for _, result in sorted(runner.results.items())], None
             restore_state()
-            if refusal or not all(report.needs_tracing for report in reports):
+            if any(are_final):
                 return [], runner.failure or refusal
             transmitted.discard_gradients()
             self._zero.reducer.clear()
+            if not reports:
+                continue
             succeeded, failure = self._trace(task, min(report.micro_batch for report in reports), transmitted)
-            if not succeeded:
-                return [], failure
-            if self.dataflow.size == known:  # another run would fail in the same way, unless a thread caused it
+            if succeeded and self.dataflow.size == known:  # another run would fail alike, unless a thread caused it
                 if not (rng_retries and any(report.uses_global_rng for report in reports)):
-                    return [], runner.failure
+                    succeeded, failure = False, runner.failure
                 rng_retries -= 1
 
     def _signatures(self, call: str, batches: Sequence[MicroBatch]) -> dict[int, int]:
@@ -267,13 +282,12 @@ class PipelineRuntime:
         transmitted.send_values((name, self.plan.ranks[stage]) for name, stage in self.dataflow.transmitted)
         return self._zero.absent - transmitted.received
 
-    def _run_schedule(self, micro_batches: int, task: MicroBatchWork) -> ScheduleRunner:
-        graph = StageGraph(self.plan.ranks, self.dataflow.skips)
-        schedule, programs = self._compile(graph, micro_batches, task.factor is not None)
+    def _run_schedule(self, graph: StageGraph, most: int, micro_batches: int, task: MicroBatchWork) -> ScheduleRunner:
+        schedule, programs = self._compile(graph, most, task.factor is not None)
         self.schedule = schedule or self.schedule
         recorder.note("schedule", self.schedule)
         runner = ScheduleRunner(self._context, graph, task)
-        runner.run(programs[self._context.rank])
+        runner.run(programs[self._context.rank], micro_batches)
         return runner
 
     def _exchange_outcomes(self, call: str, runner: ScheduleRunner) -> tuple[list[_FailureReport], StageFailure | None]:

@@ -15,6 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from phalanx.distributed import forbid_collectives
 from phalanx.errors import ElsewhereError, Error, UsageError
+from phalanx.parallel.expert import ExpertParallelModel, Progress
 from phalanx.parallel.pipeline.replay.dataflow import Dataflow, StageTrace
 from phalanx.parallel.pipeline.replay.rng import global_rngs_seeded
 from phalanx.parallel.pipeline.replay.split_backward import SplitBackward, WeightGradient
@@ -27,6 +28,7 @@ from phalanx.parallel.pipeline.schedule import (
     Backward,
     Compute,
     Forward,
+    Instruction,
     Message,
     Program,
     StageGraph,
@@ -59,6 +61,7 @@ class StageContext:
     states: StageStates
     split_backward: SplitBackward
     zero: ShardedModel
+    experts: ExpertParallelModel
     p2p: P2P
     rank: int  # in the pipeline
     in_tensor_group: bool
@@ -116,8 +119,16 @@ class ScheduleRunner:
         self.failure: StageFailure | None = None
         self.traces = {stage: StageTrace(stage) for stage in graph.stages_of(context.rank)}  # what tracing had missed
 
-    def run(self, program: Program) -> None:
-        interpret(program, self)
+    def run(self, program: Program, micro_batches: int) -> None:
+        """Runs the part of the program that concerns the first `micro_batches`.
+
+        The pipelines of an expert group have one program, and end each of its computations together. So they act as
+        one pipeline, and what was proved of the program holds for them.
+        """
+        for instruction in program:
+            interpret(_within(instruction, micro_batches), self)
+            if isinstance(instruction, Compute):
+                self._context.experts.serve(Progress.END_OF_OP)
         self._context.p2p.wait_all()
 
     def compute(self, instruction: Compute) -> None:
@@ -222,3 +233,12 @@ class ScheduleRunner:
         for source in self._graph.sources(stage):
             gradients = {name: grad for name, grad in in_flight.gradients.items() if in_flight.writers[name] == source}
             self._post(Message(index, stage, source), gradients)
+
+
+def _within(instruction: Instruction, micro_batches: int) -> Program:
+    """Returns what is left of an instruction without the later micro-batches."""
+    if isinstance(instruction, Transfer):
+        both = instruction.send, instruction.receive
+        send, receive = (each if each and each.micro_batch < micro_batches else None for each in both)
+        return (Transfer(instruction.peer, send, receive),) if send or receive else ()
+    return () if isinstance(instruction, Compute) and instruction.micro_batch >= micro_batches else (instruction,)

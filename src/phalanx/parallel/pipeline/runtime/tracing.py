@@ -8,6 +8,7 @@ from torch import Tensor
 
 from phalanx.distributed import Group
 from phalanx.errors import UsageError
+from phalanx.parallel.expert import Progress
 from phalanx.parallel.pipeline.replay.dataflow import StageTrace
 from phalanx.parallel.pipeline.replay.tracing import TracingRun
 from phalanx.parallel.pipeline.runtime.plan import PipelinePlan
@@ -65,6 +66,7 @@ def _run_stages(
                 if not context.can_continue_after(error):
                     raise
                 failure, message = failure or StageFailure(error, index, stage), None
+        context.experts.serve(Progress.END_OF_OP)
         if not is_last and graph.ranks[stage + 1] != context.rank:
             p2p.transfer(graph.ranks[stage + 1], packed, what, receives=False)
     p2p.wait_all()
