@@ -77,6 +77,11 @@ def will_accumulate(node: Any) -> bool:
         return False
 
 
+def is_in_custom_function() -> bool:
+    """Whether the `forward` of a custom autograd function is running. Unlike `no_grad`, it turns forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_forward_ad_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
