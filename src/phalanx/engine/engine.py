@@ -38,6 +38,7 @@ from phalanx.model.modes import eval_mode
 from phalanx.model.patching import restore_wrappers
 from phalanx.model.precision import DTYPES
 from phalanx.model.results import EvalResult, StepResult
+from phalanx.parallel.expert import ExpertParallelModel
 from phalanx.parallel.pipeline.runtime import layout_lines, share_stage_buffers
 from phalanx.parallel.tensor import TensorParallelModel
 from phalanx.parallel.zero import CollectiveScheduler
@@ -95,24 +96,25 @@ class Engine:
 
             # Shards
             self._tensor = tensor = TensorParallelModel(plan.tensor, mesh)
+            self._experts = experts = ExpertParallelModel(plan.expert, mesh, collectives)
             source = None if isinstance(weights, Weights) else weights
             files: Any = weights if source is None else open_weights(model, source, mesh)
-            zero, stores = shard(plan, mesh, collectives, norms, tensor, undo, files=files, four_bit=four_bit)
+            zero, stores = shard(plan, mesh, collectives, norms, tensor, experts, undo, files=files, four_bit=four_bit)
             initialize_weights(zero, mesh, files, init)
 
             # Nothing is refused below this line, so a refusal leaves the model as it was.
-            wrappers = ModelWrappers(plan, mesh, norms, tensor, undo)
+            wrappers = ModelWrappers(plan, mesh, norms, tensor, experts, undo)
             zero.scopes.append(wrappers.mixed_types.scope)
             activate_shards(plan, mesh, zero, undo)
 
             # The step
-            loaders = Loaders(mesh, mesh.sync.synchronize, gathers=config.zero.stage == 3)
+            loaders = Loaders(mesh, mesh.sync.synchronize, gathers=config.shares_forward)
             saver = Saver(mesh.saves, mesh.host)
             updater = open_updater(plan, zero, stores, undo)
             optimizer_step = OptimizerStep(config, mesh, zero, updater, loaders, saver.detach)
             objective = build_objective(plan, mesh, tensor, loss_fn)
             pipeline = wrappers.open_pipeline(zero, objective, undo)
-            reduce_each = config.zero.stage >= 2 or bool(norms.joined)
+            reduce_each = config.zero.stage >= 2 or bool(norms.joined) or config.expert.size > 1
             executor = Executor(
                 config, mesh, collectives, zero, objective, optimizer_step, pipeline, reduce_each=reduce_each
             )
@@ -172,7 +174,7 @@ class Engine:
         ranks_a_stage = self.data_size * self.config.tensor.size
         pipeline_runtime = self._parts.pipeline_runtime if self._parts else None
         stages = layout_lines(self.model, pipeline_runtime, ranks_a_stage) if pipeline_runtime else ()
-        return "\n  ".join([head, *self._tensor.plan.describe(), *stages])
+        return "\n  ".join([head, *self._tensor.plan.describe(), *self._experts.plan.describe(), *stages])
 
     # Data
 
@@ -316,7 +318,7 @@ class Engine:
                         self._mesh.sync.synchronize("engine.close()")
                     if self._mesh.sync.is_raised("drew"):
                         advance_global_rng()
-                    in_parts = self.config.zero.stage == 3 or self._mesh.working > self.data_size
+                    in_parts = self.config.shares_forward or self._mesh.working > self.data_size
                     may_not_fit = parts.zero.registry.from_meta and in_parts
                     gather = not may_not_fit if gathers is None else gathers
                     share_stage_buffers(parts.pipeline_runtime, self._mesh, parts.zero.registry)

@@ -318,7 +318,7 @@ class Executor:
         return batches, self._mesh.of_data_ranks(reports, 0)
 
     def _agree_on_evaluation(self, micro_batches: int) -> None:
-        self._collectives.expect_rounds(EVAL, micro_batches if self._config.zero.stage == 3 else 0)
+        self._collectives.expect_rounds(EVAL, micro_batches if self._config.shares_forward else 0)
 
     def _backward(self, step: StepState, term: Term, *, reduce: bool) -> None:
         step.backwards += 1

@@ -15,6 +15,8 @@ from phalanx.model.objective import Objective
 from phalanx.model.patching import Order, keep_wrapped
 from phalanx.model.precision import DTYPES, cast_layer_inputs
 from phalanx.model.recompute import recompute_blocks
+from phalanx.model.tiles import tile_size
+from phalanx.parallel.expert import ExpertParallelModel
 from phalanx.parallel.pipeline.runtime import PipelineRuntime
 from phalanx.parallel.tensor import TensorParallelModel
 from phalanx.parallel.tiled_mlps import tile_mlps
@@ -23,11 +25,17 @@ from phalanx.parallel.zero import ShardedModel
 
 class ModelWrappers:
     def __init__(
-        self, plan: EnginePlan, mesh: Mesh, norms: BatchNorms, tensor: TensorParallelModel, undo: ExitStack
+        self,
+        plan: EnginePlan,
+        mesh: Mesh,
+        norms: BatchNorms,
+        tensor: TensorParallelModel,
+        experts: ExpertParallelModel,
+        undo: ExitStack,
     ) -> None:
         """Adds all wrappers but a pipeline's, which need the sharded model, and wait for `open_pipeline`."""
         model, config, dtype = plan.model, plan.config, DTYPES[mesh.precision]
-        self._plan, self._mesh, self.tensor = plan, mesh, tensor
+        self._plan, self._mesh, self.tensor, self.experts = plan, mesh, tensor, experts
         self.mixed_types = MixedTypes(dtype, cast_layer_inputs(model, dtype, undo))
         norms.attach(undo)
         self.fusion: Fusion | None = None
@@ -41,6 +49,8 @@ class ModelWrappers:
             self.fusion.attention.attach_to(self._compiled, undo, Order.AROUND_COMPILE)
         tensor.attach(model, undo)
         tile_mlps(plan.tiled, config, tensor, undo, on_gpu=mesh.device.type == "cuda", warn=mesh.warn)
+        experts.attach(undo, tile=tile_size(config, on_gpu=mesh.device.type == "cuda", experts=True))
+        self._compiler.hidden = {parameter for layer in plan.expert.layers for parameter in layer.parameters}
         if plan.pipeline or plan.recomputed or self._compiled:
             refuse_implicit_caches(model, undo)
         if not plan.pipeline:
@@ -55,7 +65,14 @@ class ModelWrappers:
         if not plan.pipeline:
             return None
         pipeline = PipelineRuntime(
-            plan.pipeline, self._mesh, zero, objective, undo, recomputers=plan.recomputed, compiled=self._compiled
+            plan.pipeline,
+            self._mesh,
+            zero,
+            objective,
+            undo,
+            recomputers=plan.recomputed,
+            compiled=self._compiled,
+            experts=self.experts,
         )
         self._compiler.needs_calls = pipeline.needs_calls
         keep_wrapped(plan.model, undo)
@@ -64,7 +81,7 @@ class ModelWrappers:
     @contextmanager
     def as_plain_code(self) -> Iterator[None]:
         """Runs the layers as they were written, for a caller that gives them whole weights."""
-        with self.tensor.suspended(), self._compiler.suspended():
+        with self.tensor.suspended(), self.experts.suspended(), self._compiler.suspended():
             yield
 
     def validating(self) -> AbstractContextManager[None]:

@@ -13,6 +13,7 @@ from phalanx.errors import ConfigError
 from phalanx.model.blocks import find_blocks
 from phalanx.model.recompute import recomputers
 from phalanx.optim.groups import Optimizers
+from phalanx.parallel.expert import ExpertPlan, plan_experts
 from phalanx.parallel.pipeline.runtime import MICRO_BATCHES_PER_RANK, plan_pipeline
 from phalanx.parallel.pipeline.runtime.plan import PipelinePlan
 from phalanx.parallel.tensor import TensorPlan, plan_tensor
@@ -26,6 +27,7 @@ class EnginePlan:
     optimizers: Optimizers
     trains: bool
     tensor: TensorPlan
+    expert: ExpertPlan
     pipeline: PipelinePlan | None
     recomputed: Mapping[nn.Module, Callable[..., Any]]
     facts: Mapping[str, str]  # which must be the same on all ranks
@@ -53,8 +55,7 @@ def plan_engine(
 ) -> EnginePlan:
     facts = check_model(model, config.zero.stage)
     facts |= check_sources(model, weights=weights is not None, init=init is not None)
-    is_split = config.tensor.size > 1 or config.pipeline.size > 1
-    in_parts = is_split or config.zero.stage > 0 or config.zero.offload_optimizer == "disk"
+    in_parts = config.splits_model or config.zero.stage > 0 or config.zero.offload_optimizer == "disk"
     parameters = list(model.parameters())
     optimizers = Optimizers(optimizer, scheduler, parameters, in_parts=in_parts, moments=config.optimizer_state)
     recomputed = recomputers(model, config.activation_checkpointing) if config.activation_checkpointing else {}
@@ -63,4 +64,7 @@ def plan_engine(
     tensor = plan_tensor(model, config.tensor) if config.tensor.size > 1 else TensorPlan(1)
     pipeline = plan_pipeline(model, config.pipeline, recomputed) if config.pipeline.size > 1 else None
     facts |= pipeline.facts if pipeline else {}
-    return EnginePlan(model, config, optimizers, bool(optimizer), tensor, pipeline, recomputed, facts)
+    expert = plan_experts(model, config.expert.size, config.tensor.size)
+    if pipeline:
+        expert.require_whole_in_stages(pipeline.holders)
+    return EnginePlan(model, config, optimizers, bool(optimizer), tensor, expert, pipeline, recomputed, facts)

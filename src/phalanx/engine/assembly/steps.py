@@ -22,6 +22,7 @@ from phalanx.model.patching import Order, wrap_method
 from phalanx.model.precision import DTYPES, compute_dtypes
 from phalanx.model.quantization import plan_codecs
 from phalanx.optim.updater import Updater
+from phalanx.parallel.expert import ExpertParallelModel
 from phalanx.parallel.tensor import TensorParallelModel
 from phalanx.parallel.zero import CollectiveScheduler, ParamRegistry, ShardedModel, open_offloader
 from phalanx.record import recorder
@@ -42,6 +43,7 @@ def shard(
     collectives: CollectiveScheduler,
     norms: BatchNorms,
     split: TensorParallelModel,
+    experts: ExpertParallelModel,
     undo: ExitStack,
     *,
     files: Weights | None = None,
@@ -54,7 +56,8 @@ def shard(
         parameter.requires_grad_(False)
     quantized = {**(files.codecs if files else {}), **(four_bit.codecs if four_bit else {})}
     codecs = plan_codecs(model, plan.config.quantize, quantized)
-    registry = ParamRegistry(model, mesh.device, compute_dtypes(model, DTYPES[mesh.precision]), split.splits, codecs)
+    dtypes, splits = compute_dtypes(model, DTYPES[mesh.precision]), split.splits | experts.splits
+    registry = ParamRegistry(model, mesh.device, dtypes, splits, codecs, plan.expert.modules)
     holders = plan.pipeline.holders if plan.pipeline else None
     with all_or_none(mesh.host, BUILDING):  # one node's disk may be full
         tiers = settings.offload_optimizer, settings.offload_params, settings.offload_dir
@@ -64,6 +67,7 @@ def shard(
         zero.quantized.lent = four_bit.packed if four_bit else {}
         if plan.config.activation_offload:
             zero.offloader = open_offloader(mesh, settings.offload_dir, zero.resident_weights, undo)
+    experts.use(zero, undo)
     return zero, stores
 
 
@@ -72,7 +76,7 @@ def activate_shards(plan: EnginePlan, mesh: Mesh, zero: ShardedModel, undo: Exit
     model = plan.model
     zero.start()
     share_buffers(model, mesh)
-    if plan.config.zero.stage == 3 and not plan.pipeline and hasattr(model, "generate"):
+    if plan.config.shares_forward and not plan.pipeline and hasattr(model, "generate"):
         wrap_method(model, "generate", partial(_generate, mesh, zero), undo, Order.ENTRY)
 
 
