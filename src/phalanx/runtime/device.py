@@ -87,6 +87,18 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return uploaded
 
 
+def start_download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Returns a function that gives a GPU tensor's values on the CPU, without waiting for work that is queued later."""
+    on_host = tensor.to(HOST, non_blocking=True)
+    event = torch.cuda.current_stream(tensor.device).record_event()
+
+    def arrival() -> Tensor:
+        event.synchronize()
+        return on_host
+
+    return arrival
+
+
 def host_copy_of(tensor: Tensor) -> Tensor | None:
     """The values of an integer tensor, if the host has them without waiting. They must not be written."""
     if tensor.is_cpu:

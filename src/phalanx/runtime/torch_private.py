@@ -15,6 +15,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as 
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.overrides import _get_current_function_mode, _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._mode_utils import no_dispatch as no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -31,6 +32,8 @@ ConvBase = _ConvNd
 current_function_mode = _get_current_function_mode
 function_mode_stack = _get_current_function_mode_stack
 pop_mode_temporarily = _pop_mode_temporarily
+pop_function_mode: Any = torch._C._pop_torch_function_stack
+push_function_mode = torch._C._push_on_torch_function_stack
 current_dispatch_mode = _get_current_dispatch_mode
 disable_dispatch_modes = _disable_current_modes
 dispatch_stack_depth = torch._C._len_torch_dispatch_stack
@@ -59,6 +62,8 @@ foreach_norm = torch._foreach_norm
 fused_adam_ = torch._fused_adam_
 fused_adamw_ = torch._fused_adamw_
 grouped_mm = torch._grouped_mm
+
+global_optimizer_pre_hooks = _global_optimizer_pre_hooks
 
 # The two parts of `torch.optim.Muon` that depend on a whole matrix
 newton_schulz = _zeropower_via_newtonschulz
