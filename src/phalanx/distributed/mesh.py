@@ -98,6 +98,11 @@ class Mesh:
             rank = self.grid.peer(rank, (PIPELINE,), pipeline_rank)
         return [by_rank[self.grid.peer(rank, BATCH, index)] for index in range(self.data_size)]
 
+    def of_copies(self, by_rank: Sequence[Any]) -> Sequence[Any]:
+        """Picks the values of the ranks in `copies`."""
+        rank = 0 if self.idle else self.rank
+        return [by_rank[self.grid.peer(rank, COPIES, index)] for index in range(self.grid.size(*COPIES))]
+
     def warn(self, message: str) -> None:
         """Warns once for the job, of something that all ranks know."""
         if self.rank == 0:
@@ -151,13 +156,17 @@ class Mesh:
             if self.tensor_size > 1:  # they hold one copy of a layer's experts between them
                 self.expert_parts = self._connect("expert parts", grid.groups(EXPERT, TENSOR))
             self.expert.in_lockstep = self.expert_host.in_lockstep = self.expert_parts.in_lockstep = True
-        self.context = self._connect("context", grid.groups(CONTEXT)) if self.context_size > 1 else self.alone
-        self.tensor = self.tensor_host = self.pipeline = self.headers = self.alone
+        self.context = self.tensor = self.tensor_host = self.pipeline = self.headers = self.alone
         if self.tensor_size > 1:
             self._require_one_node_each(grid.groups(TENSOR))
             self.tensor = self._connect("tensor", grid.groups(TENSOR))
             self.tensor_host = self._connect("tensor on the host", grid.groups(TENSOR), on_cpu=True)
             self.tensor.in_lockstep = self.tensor_host.in_lockstep = True
+        self.same_inputs = self.tensor_host  # on the CPU: the ranks that run each call of the model together
+        if self.context_size > 1:
+            self.context = self._connect("context", grid.groups(CONTEXT))
+            self.same_inputs = self._connect("context on the host", grid.groups(CONTEXT, TENSOR), on_cpu=True)
+            self.context.in_lockstep = True
         pipelines = grid.groups(PIPELINE)
         if self.pipeline_size > 1:
             self.pipeline = self._connect("pipeline", pipelines, roomy=True)

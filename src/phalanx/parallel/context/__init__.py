@@ -7,5 +7,21 @@ ranks hold is the sum of theirs. ZeRO takes that sum for the parameters.
 
 from phalanx.parallel.context.collectives import all_gather, all_reduce, all_to_all
 from phalanx.parallel.context.cut import Cut
+from phalanx.parallel.context.model import ContextParallelModel
+from phalanx.parallel.context.plan import ContextPlan, plan_context
+from phalanx.parallel.context.rows import OwnRows
+from phalanx.parallel.context.tensors import CutTensor, make_whole, own_rows
 
-__all__ = ["Cut", "all_gather", "all_reduce", "all_to_all"]
+__all__ = [
+    "ContextParallelModel",
+    "ContextPlan",
+    "Cut",
+    "CutTensor",
+    "OwnRows",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "make_whole",
+    "own_rows",
+    "plan_context",
+]

@@ -1,13 +1,17 @@
 """How the sequences of one batch are shared among the ranks of a context group."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from phalanx.distributed import Group
 from phalanx.distributed.layout import even_run
 from phalanx.parallel.context.collectives import all_gather, all_to_all
+from phalanx.runtime.device import seeded
+from phalanx.runtime.torch_private import DisableTorchFunction
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,3 +67,15 @@ class Cut:
             whole.movedim(dims, (0, -2)), self.group, lengths, [lengths[self.group.rank]] * size, self.label
         )
         return rows.unflatten(0, (size, -1)).movedim(0, -3).flatten(-3, -2).movedim((0, -2), dims)
+
+
+def own_random_numbers(group: Group, device: torch.device, *, when: bool) -> AbstractContextManager[None]:
+    """Gives a rank its own generator for its own tokens.
+
+    It is seeded from the one that the ranks share, which thereby stays in step, and a recomputation draws the same.
+    """
+    if not when:
+        return nullcontext()
+    with DisableTorchFunction():
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
+    return seeded(device, hash((seed, group.rank)))

@@ -5,8 +5,8 @@ The hidden states' gradient can be scaled afterwards, but the weight's is a sum 
 pairs do, and only a pair that is longer than a chunk has some of its logits computed twice, if the head is trained.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from phalanx.finetune.tasks.head import Chunking, HeadInputs, add_matmul
+from phalanx.parallel.context import OwnRows
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,21 @@ class Pairs:
         return torch.stack([slope, -slope], 1).flatten()[self.answer_of]
 
 
-def pair_head_loss(head: HeadInputs, labels: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
-    """Returns the loss, summed over the pairs, and each answer's log-probability, which has no gradient."""
-    return _PairHeadLoss.apply(*head, labels, pairs, torch.is_grad_enabled())
+def pair_head_loss(
+    head: HeadInputs, labels: Tensor, pairs: Pairs, rows: OwnRows | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the loss, summed over the pairs, and each answer's log-probability, which has no gradient.
+
+    Under context parallelism, the head has only the positions of `rows`, and may have a part of any pair.
+    """
+    size, trains = head.chunking.size, torch.is_grad_enabled()
+    if rows is None or rows.group is None:
+        return _PairHeadLoss.apply(*head, labels, pairs, list(chunks_of(pairs.lengths, size)), Tensor.detach, trains)
+    own = replace(pairs, answer_of=rows.own(pairs.answer_of))
+    runs = [*chunks_of([len(rows.values), 0], size)] or [[slice(0, 0)]]  # all ranks must get the head's gradient
+    loss, log_probs = _PairHeadLoss.apply(*head, rows.own(labels), own, runs, rows.sum, trains)
+    # Each rank has the whole loss, but the gradient through its own positions, which needs all ranks' shares.
+    return loss.detach() + rows.sum(loss - loss.detach()), log_probs
 
 
 def chunks_of(lengths: Sequence[int], size: int) -> Iterator[list[slice]]:
@@ -76,6 +89,8 @@ class _PairHeadLoss(torch.autograd.Function):
         chunking: Chunking,
         labels: Tensor,
         pairs: Pairs,
+        runs: Sequence[list[slice]],
+        sum_over_ranks: Callable[[Tensor], Tensor],
         training: bool,
     ) -> tuple[Tensor, Tensor]:
         needs_hidden_grad, needs_weight_grad, needs_bias_grad = (training and n for n in ctx.needs_input_grad[:3])
@@ -89,12 +104,13 @@ class _PairHeadLoss(torch.autograd.Function):
         log_probs = torch.zeros_like(pairs.reference)
         hidden_grad = hidden.new_empty(hidden.shape) if needs_hidden_grad else None
         weight_grad, bias_grad = None, None
-        for chunks in chunks_of(pairs.lengths, chunking.size):
+        for chunks in runs:
             for chunk in chunks:
                 losses, grad = cross_entropy(chunk)
                 log_probs += pairs.log_probs(losses, chunk)
                 if hidden_grad is not None:
                     matmul(grad, weight, None, hidden_grad[chunk])
+            log_probs = sum_over_ranks(log_probs)
             if not (needs_weight_grad or needs_bias_grad):
                 continue
             slopes = pairs.slopes(log_probs)[:, None]
@@ -116,4 +132,4 @@ class _PairHeadLoss(torch.autograd.Function):
         saved, factors = ctx.grads, ((ctx.slopes * grads[0])[:, None], grads[0], grads[0])
         del ctx.grads  # they are scaled in place, so a second backward must fail
         scaled = (None if grad is None else grad.mul_(factor) for grad, factor in zip(saved, factors, strict=True))
-        return *scaled, None, None, None, None
+        return *scaled, *(None,) * 6

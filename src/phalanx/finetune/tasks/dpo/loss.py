@@ -51,8 +51,8 @@ class DPOLoss(CausalLMLoss):
             reference = target["reference"].flatten()[upload(answers, device)]
         pairs = Pairs(lengths.tolist(), upload(torch.repeat_interleave(lengths), device), reference, self._beta)
 
-        if head := self._take_head(positions):
-            total, log_probs = pair_head_loss(head_inputs(**head), labels, pairs)
+        if (rows := self._take_hidden(positions)) is not None:
+            total, log_probs = pair_head_loss(head_inputs(rows.values, **self._head_options()), labels, pairs, rows)
         else:
             logits = output.logits.flatten(0, -2)[positions].float()
             log_probs = pairs.log_probs(cross_entropy(logits, labels, reduction="none"))

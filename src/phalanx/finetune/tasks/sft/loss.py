@@ -19,6 +19,7 @@ from phalanx.model.fusion import use_sparse_gradients
 from phalanx.model.huggingface import inside_token_wrapper
 from phalanx.model.patching import Order, wrap_method
 from phalanx.model.results import Loss
+from phalanx.parallel.context import OwnRows, own_rows
 from phalanx.runtime.device import host_copy_of, upload
 
 
@@ -43,21 +44,24 @@ class CausalLMLoss:
     def __call__(self, output: Any, target: Mapping[str, Tensor]) -> tuple[Tensor, int] | Loss:
         positions = labelled_positions(target["labels"])
         labels, count = target["labels"].flatten()[positions], len(positions)
-        if head := self._take_head(positions):
-            total = head_loss(labels=labels, **head)
+        if (rows := self._take_hidden(positions)) is not None:
+            total = rows.sum(head_loss(rows.values, labels=rows.own(labels), **self._head_options()))
         else:
             total = cross_entropy(output.logits.flatten(0, -2)[positions].float(), labels, reduction="sum")
         return self._with_router_loss(total, count, output, target), count
 
-    def _take_head(self, positions: Tensor) -> dict[str, Any] | None:
-        """Returns the arguments of `head_inputs` for these positions, or None if the model has computed its logits."""
-        options = self._options
-        if not options.transform:
+    def _take_hidden(self, positions: Tensor) -> OwnRows | None:
+        """Returns this rank's share of the head's input at these positions, or None if the model has its logits."""
+        if not self._options.transform:
             return None
         hidden, self._hidden = self._hidden, None
         assert hidden is not None
+        return own_rows(hidden.flatten(0, -2).index_select(0, positions)).balanced()
+
+    def _head_options(self) -> dict[str, Any]:
+        """Returns the other arguments of `head_inputs`."""
+        options = self._options
         return {
-            "hidden": hidden.flatten(0, -2).index_select(0, positions),
             "weight": self._head.weight,
             "bias": inside_token_wrapper(self._head).bias,
             "transform": options.transform,

@@ -3,12 +3,22 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from phalanx.runtime.device import seeded
+
+
+class Formula(NamedTuple):
+    """What an attention call computes, apart from its mask. See `operator.attention`."""
+
+    scale: float
+    soft_cap: float | None = None
+    sinks: Tensor | None = None
+    dropout: float = 0.0
+    is_eager: bool = False  # whether the model spells it out, and so gives a query that sees no key the mean value
 
 
 @dataclass(frozen=True)

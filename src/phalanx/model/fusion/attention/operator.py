@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
 from phalanx.model.fusion.attention.documents import DocumentMask
-from phalanx.model.fusion.attention.interface import AttentionInputs, AttentionOutputs, log_sum_dtype
+from phalanx.model.fusion.attention.interface import AttentionInputs, AttentionOutputs, Formula, log_sum_dtype
 from phalanx.model.fusion.attention.kernels import choose_kernel, native_is_faster
 from phalanx.model.fusion.dispatch import are_plain, empty_heads
 from phalanx.runtime.native import KERNEL_TYPES
@@ -32,12 +32,12 @@ def attention(
     if not mask.is_intact:
         return plain_attention(query, key, value, mask.dense(), scale, soft_cap, sinks, dropout)
     is_only_causal = mask.is_only_causal and soft_cap is None and sinks is None
-    can_fuse = _can_fuse(query, key, value)
-    if is_only_causal and not (can_fuse and _beats_torch(query, key, dropout)):
+    fuses = can_fuse(query, key, value)
+    if is_only_causal and not (fuses and _beats_torch(query, key, dropout)):
         return functional.scaled_dot_product_attention(
             query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=key.shape[1] != query.shape[1]
         )
-    if not can_fuse:
+    if not fuses:
         return plain_attention(query, key, value, mask.dense(), scale, soft_cap, sinks, dropout)
     width = value.shape[-1]
     seed = torch.randint(2**62, (), device="cpu") if dropout else None
@@ -55,22 +55,35 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kw
     return attention(query, key, value, *args, **kwargs)
 
 
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, formula: Formula) -> Tensor:
+    """Attends under a mask of any kind. Without one, every query sees all keys."""
+    scale, soft_cap, sinks, dropout, is_eager = formula
+    if isinstance(mask, DocumentMask):
+        return attention(query, key, value, mask, scale, soft_cap, sinks, dropout)
+    if is_eager:
+        return plain_attention(query, key, value, mask, scale, soft_cap, sinks, dropout)
+    # torch's kernels for a GPU take either a mask or grouped heads.
+    key, value = (_repeat_heads(each, query.shape[1]) for each in (key, value))
+    return functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+
+
 def plain_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     scale: float,
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
     """Computes attention by its formula, which holds all scores at once."""
-    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    key, value = (_repeat_heads(each, query.shape[1]) for each in (key, value))
     scores = query @ key.mT * scale
     if soft_cap is not None:
         scores = (scores / soft_cap).tanh() * soft_cap
-    scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     weights = scores.softmax(-1)
     if sinks is not None:
@@ -78,7 +91,11 @@ def plain_attention(
     return functional.dropout(weights, dropout).to(value.dtype) @ value
 
 
-def _can_fuse(query: Tensor, key: Tensor, value: Tensor) -> bool:
+def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], 1)
+
+
+def can_fuse(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether a kernel may run. A script that turns FlashAttention off, on the CPU too, may differentiate twice."""
     if query.dtype not in KERNEL_TYPES or not query.dtype == key.dtype == value.dtype:
         return False

@@ -14,14 +14,15 @@ from torch import Tensor, nn
 
 from phalanx.model.fusion.attention.documents import DocumentMask
 from phalanx.model.fusion.attention.host_mirror import mirrored, unmirrored
+from phalanx.model.fusion.attention.interface import Formula
 from phalanx.model.fusion.attention.operator import attention, causal_attention
 from phalanx.model.fusion.attention.transformers_masks import MaskPattern, read_pattern
 from phalanx.model.fusion.attention.transformers_models import OriginalAttention, find_layers
 from phalanx.model.huggingface import is_hugging_face, passes_cache
 from phalanx.model.patching import Order, untraced, wrap_method
 
-_PREFIX = "phalanx_"
-_SETTING = "_attn_implementation_internal"  # the public property would also set it in a config's sub-configs
+PREFIX = "phalanx_"
+SETTING = "_attn_implementation_internal"  # the public property would also set it in a config's sub-configs
 _ORIGINALS: dict[str, dict[type, OriginalAttention]] = {
     "sdpa": {},
     "eager": {},
@@ -90,22 +91,22 @@ def _traceable(argument: Any) -> Any:
 @contextmanager
 def _selected(configs: list[tuple[Any, str]]) -> Iterator[None]:
     """Selects our implementation in the configs, unless an outer call has, or the script has selected another."""
-    changed = [(vars(config), own) for config, own in configs if vars(config).get(_SETTING) == own]
+    changed = [(vars(config), own) for config, own in configs if vars(config).get(SETTING) == own]
     for settings, own in changed:
-        settings[_SETTING] = _PREFIX + own
+        settings[SETTING] = PREFIX + own
     try:
         yield
     finally:
         for settings, own in changed:
-            settings[_SETTING] = own
+            settings[SETTING] = own
 
 
 @cache
 def _register(name: str) -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register(_PREFIX + name, partial(_attend, name))
-    AttentionMaskInterface.register(_PREFIX + name, partial(_make_mask, name, AttentionMaskInterface()))
+    AttentionInterface.register(PREFIX + name, partial(_attend, name))
+    AttentionMaskInterface.register(PREFIX + name, partial(_make_mask, name, AttentionMaskInterface()))
 
 
 def _make_mask(name: str, own_masks: Any, /, **request: Any) -> Tensor | None:
@@ -128,21 +129,29 @@ def _attend(
     name: str, layer: Any, query: Tensor, key: Tensor, value: Tensor, /, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     own, mask = _ORIGINALS[name][type(layer)], attention_mask
-    scale: Any = options.get("scaling")
-    if scale is None and name == "sdpa":
-        scale = query.shape[-1] ** -0.5
-    is_plain = isinstance(scale, int | float) and scale > 0 and all(options.get(o) is None for o in own.other_options)
-    if not (own.is_known and is_plain and isinstance(mask, DocumentMask) and _shapes_fit(query, key, value, mask)):
+    formula = read_formula(own, name, layer, query.shape[-1], options)
+    if not (formula and isinstance(mask, DocumentMask) and _shapes_fit(query, key, value, mask)):
         if isinstance(mask, DocumentMask):
             is_causal = name == "sdpa" and options.get("is_causal", getattr(layer, "is_causal", False))
             needs_no_mask = is_causal and mask.is_only_causal and mask.is_intact
             mask = None if needs_no_mask and _shapes_fit(query, key, value, mask) else mask.dense()
         return own.function(layer, query, key, value, mask, **options)
+    function = attention if torch.compiler.is_compiling() else causal_attention
+    return function(query, key, value, mask, *formula[:4]).transpose(1, 2).contiguous(), None
+
+
+def read_formula(own: OriginalAttention, name: str, layer: Any, width: int, options: Any) -> Formula | None:
+    """Returns what a call of the implementation `name` computes, or None if it may be more than we know."""
+    scale = options.get("scaling")
+    if scale is None and name == "sdpa":
+        scale = width**-0.5
+    is_plain = isinstance(scale, int | float) and scale > 0 and all(options.get(o) is None for o in own.other_options)
+    if not (own.is_known and is_plain):
+        return None
     soft_cap = options.get("softcap") if own.has_soft_cap else None
     sinks = getattr(layer, "sinks", None) if own.has_sinks else None
     dropout = options.get("dropout", 0.0) if name == "sdpa" or layer.training else 0.0
-    function = attention if torch.compiler.is_compiling() else causal_attention
-    return function(query, key, value, mask, scale, soft_cap, sinks, float(dropout)).transpose(1, 2).contiguous(), None
+    return Formula(scale, soft_cap, sinks, float(dropout), name == "eager")
 
 
 def _shapes_fit(query: Tensor, key: Tensor, value: Tensor, mask: DocumentMask) -> bool:

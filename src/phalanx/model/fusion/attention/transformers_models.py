@@ -36,7 +36,7 @@ def find_layers(model: nn.Module) -> dict[Any, OriginalAttention]:
     """Finds the layers to serve. Those that share a config share an implementation, so it is all of them or none."""
     found: dict[Any, OriginalAttention] = {}
     modules: list[Any] = list(model.modules())
-    layers = [module for module in modules if _calls_the_interface(module.__class__) and hasattr(module, "config")]
+    layers = [module for module in modules if calls_the_interface(module.__class__) and hasattr(module, "config")]
     owners = [module for module in modules if is_hugging_face(module, "PreTrainedModel")]
     for config in {id(owner.config): owner.config for owner in owners}.values():
         name, sharing = config._attn_implementation, [layer for layer in layers if layer.config is config]
@@ -44,9 +44,9 @@ def find_layers(model: nn.Module) -> dict[Any, OriginalAttention]:
             continue
         # Given another name, such code may hand its work to a kernel that it expects there.
         parts: set[Any] = {type(part) for layer in sharing for part in layer.modules()}
-        if any("forward" in vars(layer) for layer in sharing) or any(_asks_for(name, part) for part in parts):
+        if any("forward" in vars(layer) for layer in sharing) or any(asks_for(name, part) for part in parts):
             continue
-        own = {layer: _original_attention(type(layer), name) for layer in sharing}
+        own = {layer: original_attention(type(layer), name) for layer in sharing}
         if None not in own.values() and any(each and each.is_known for each in own.values()):
             found |= own
     return found
@@ -57,7 +57,7 @@ def names_used_by(module: nn.Module) -> frozenset[str]:
     return frozenset(name for method in _methods(type(module)) for name in method.__code__.co_names)
 
 
-def _original_attention(layer: type, name: str) -> OriginalAttention | None:
+def original_attention(layer: type, name: str) -> OriginalAttention | None:
     from transformers import AttentionInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -112,13 +112,13 @@ def _methods(kind: type) -> list[Any]:
 
 
 @cache
-def _calls_the_interface(kind: type) -> bool:
+def calls_the_interface(kind: type) -> bool:
     is_model = any(cls.__name__ == "PreTrainedModel" for cls in kind.__mro__)  # which only validates its name there
     return not is_model and any(_INTERFACE in method.__code__.co_names for method in _methods(kind))
 
 
 @cache
-def _asks_for(implementation: str, kind: type) -> bool:
+def asks_for(implementation: str, kind: type) -> bool:
     codes: list[CodeType] = [method.__code__ for method in _methods(kind)]
     return any(
         "_attn_implementation" in code.co_names and repr(implementation) in repr(code.co_consts) for code in codes

@@ -1,0 +1,97 @@
+"""Gives a block or a layer this rank's tokens of its arguments, or all of them."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+from phalanx.errors import warn
+from phalanx.model.batch import map_leaves
+from phalanx.model.fusion.attention.host_mirror import unmirrored
+from phalanx.parallel.context.cut import Cut
+
+Call = Callable[..., Any]
+# Arguments with these in their names are about pairs of tokens, or about another sequence.
+_WHOLE_ARGUMENTS = ("mask", "bias", "alibi", "encoder", "cross", "memory", "cu_seq")
+
+
+def main_input(forward: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Call]:
+    """Returns a call's hidden states, and the call as a function of them and of any further keywords."""
+    if args or not kwargs:
+        return args[0] if args else None, lambda x, **more: forward(x, *args[1:], **kwargs, **more)
+    key = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+    return kwargs[key], lambda x, **more: forward(**{**kwargs, key: x}, **more)
+
+
+def cut_arguments(
+    cut: Cut, block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Cuts what a block gets for each token beside its hidden states, such as positions and rotary angles."""
+    hidden = main_input(block, args, kwargs)[0]
+
+    def own(value: Any) -> Any:
+        dim = _token_dim(value.shape, value.is_floating_point(), cut) if isinstance(value, Tensor) else None
+        return value if dim is None else cut.own_argument(unmirrored(value), dim)
+
+    def argument(name: str, value: Any) -> Any:
+        is_state = isinstance(value, Mapping) and "position" not in name  # which blocks fill for later ones
+        if value is hidden or is_state or any(word in name for word in _WHOLE_ARGUMENTS):
+            return value
+        return map_leaves(own, value)
+
+    names = (*_argument_names(type(block).forward), *[""] * len(args))
+    return tuple(map(argument, names, args)), {name: argument(name, value) for name, value in kwargs.items()}
+
+
+def run_whole(cut: Cut, layer: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a layer on whole sequences, on every rank, and keeps this rank's tokens. It suits any layer."""
+    warn_of_whole_sequences(cut, layer)
+    hidden = main_input(layer, args, kwargs)[0]
+    gathered = {id(hidden): cut.gather(hidden)}
+
+    def whole(value: Any) -> Any:
+        return gathered.get(id(value), cut.whole_argument(value))
+
+    def argument(name: str, value: Any) -> Any:
+        if name == "residual" and id(value) not in gathered:
+            gathered[id(value)] = cut.gather(value)
+        return value if isinstance(value, Mapping) and "position" not in name else map_leaves(whole, value)
+
+    names = (*_argument_names(type(layer).forward), *[""] * len(args))
+    output = forward(*map(argument, names, args), **{name: argument(name, value) for name, value in kwargs.items()})
+    if isinstance(output, Tensor):
+        return cut.own(output).contiguous()
+    return cut.own(output[0]).contiguous(), *output[1:]
+
+
+def warn_of_whole_sequences(cut: Cut, layer: nn.Module) -> None:
+    if cut.group.rank == 0:
+        _warn_once(type(layer).__name__)
+
+
+@cache
+def _warn_once(kind: str) -> None:
+    warn(
+        f"context.size: {kind} mixes tokens in a way of its own, so every rank runs it on whole sequences. The result "
+        "is the same, but that layer needs as much memory and time as on one rank"
+    )
+
+
+def _token_dim(shape: Sequence[int], is_float: bool, cut: Cut) -> int | None:
+    """Returns the dimension along which a tensor has a value for each token, if it has one."""
+    sequences = ((cut.batch, cut.length), (1, cut.length))
+    if len(shape) == 3 and not is_float and tuple(shape[1:]) in sequences:  # positions on several axes
+        return 2
+    if tuple(shape[:2]) in sequences:
+        return 1
+    if tuple(shape[1:3]) in sequences:
+        return 2
+    return 0 if 0 < len(shape) < 3 and shape[0] == cut.length else None
+
+
+@cache
+def _argument_names(forward: Call) -> list[str]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
