@@ -95,8 +95,7 @@ def test_offload_replicas_and_adam(tmp_path):
 
 # The tensor sizes, among 2, 3 and 4, that divide a model's heads. Phi-3 and OLMo 2 all-gather their heads.
 FITTING_SIZES = {
-    **dict.fromkeys(["llama", "lora", "gpt2", "gpt2 with lora", "bert", "vit", "gpt_neox"], (2, 4)),
-    **dict.fromkeys(["tied", "qwen3", "gemma2", "mixtral"], (2,)),  # they have two key-value heads
+    **dict.fromkeys(CASES, (2, 4)),
     **dict.fromkeys(["phi3", "olmo2"], (2, 3, 4)),
 }
 NEEDS_THE_WHOLE_SEQUENCE = {"phi3": r"self_attn\.\w+_proj", "olmo2": r"self_attn\.\w+_proj", "mixtral": r"mlp\.gate"}
@@ -105,7 +104,7 @@ NEEDS_THE_WHOLE_SEQUENCE = {"phi3": r"self_attn\.\w+_proj", "olmo2": r"self_attn
 def expected_refusal(name, size, sequence):
     """Returns a pattern for the message with which a layout must be refused, or None if it must train."""
     if size not in FITTING_SIZES[name]:
-        return rf"^tensor\.size: {size} does not divide the \d+ (attention|key-value) heads; try 2"
+        return rf"^tensor\.size: {size} does not divide the 4 attention heads; try 2, 4"
     if sequence and name in NEEDS_THE_WHOLE_SEQUENCE:
         return rf"^tensor\.sequence_parallel: model\.layers\.0\.{NEEDS_THE_WHOLE_SEQUENCE[name]} needs the whole"
     return None

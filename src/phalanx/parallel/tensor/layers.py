@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from phalanx.distributed.layout import even_run
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
 from phalanx.model.batch import MicroBatch, checksum
@@ -53,11 +54,11 @@ class TensorParallelModel:
         self._splits = {layer: plan.splits[base_layer(layer).weight] for layer in plan.layers}  # type: ignore[index]
         self.splits = {} if mesh.idle else {p: replace(s, part=mesh.tensor.rank) for p, s in plan.splits.items()}
         self._replicated = {
-            m: [k for k, p in m.named_parameters(recurse=False) if p not in plan.splits] for m in plan.summed
+            m: [key for key in keys if m._parameters[key] not in plan.splits] for m, keys in plan.summed.items()
         }
         self._active, self._keeps_logits = not mesh.idle, False
         self._inputs: list[_SharedInput | None] = []  # one for each parent whose call is under way
-        self._sequence_length: int | None = None  # set inside a sequence-parallel block
+        self.sequence_length: int | None = None  # set inside a sequence-parallel block
         self._local_rng: ExitStack | None = None
         self._names: dict[nn.Module, str] = {}
 
@@ -76,6 +77,8 @@ class TensorParallelModel:
         )
         wrappers += [(dropout, self._dropout) for dropout in dropouts]
         wrappers += [(layer, kinds[style.partition("_")[0]]) for layer, style in plan.layers.items()]
+        wrappers += [(layer, self._with_shared_rng) for layer in plan.unsplit_adapters]
+        wrappers += [(layer, self._latent_projection) for layer in plan.rotary_widths]
         wrappers += [(parent, self._parent) for parent in plan.parents]
         wrappers += [(block, self._block) for block in plan.blocks]
         self._names = {module: name or "the model" for name, module in model.named_modules()} if wrappers else {}
@@ -133,12 +136,12 @@ class TensorParallelModel:
         else:  # a shard does not tell the full length, and the previous block may be on another pipeline stage
             with DisableTorchFunction():
                 length = sum(self._mesh.tensor_host.exchange(hidden.shape[_SEQUENCE_DIM], what="the sequence's length"))
-        self._sequence_length = length
+        self.sequence_length = length
         try:  # shards of unequal length draw unequally many numbers, which must not desynchronize the ranks' rng
             with seeded(self._mesh.device, _draw_seed()) if block.training else nullcontext():
                 output = call(hidden)
         finally:
-            self._sequence_length = None
+            self.sequence_length = None
         if not has_hooks and block is not blocks[-1]:
             return output
         full = gather_from_tp(output if isinstance(output, Tensor) else output[0], group, _SEQUENCE_DIM, length)
@@ -149,9 +152,9 @@ class TensorParallelModel:
         x, call = _first_input(forward, args, kwargs)
         if kwargs.get("output_attentions"):
             raise UsageError("output_attentions: under tensor parallelism a rank has only some of the heads")
-        if self._sequence_length is not None:
-            x = gather_from_sp(x, self._group, _SEQUENCE_DIM, self._sequence_length)
-        shares = self._sequence_length is None and isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+        if self.sequence_length is not None:
+            x = gather_from_sp(x, self._group, _SEQUENCE_DIM, self.sequence_length)
+        shares = self.sequence_length is None and isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
         self._inputs.append(_SharedInput(x, x._version, copy_to_tp(x, self._group)) if shares else None)
         try:
             return call(x)
@@ -161,7 +164,7 @@ class TensorParallelModel:
 
     def _column_parallel(self, layer: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Tensor:
         x, call = _first_input(forward, args, kwargs)
-        if self._sequence_length is None:
+        if self.sequence_length is None:
             shared = self._inputs[-1] if self._inputs else None
             if shared and shared.original is x and shared.version == x._version:
                 x = shared.copied
@@ -171,9 +174,26 @@ class TensorParallelModel:
         output = call(x)
         if self.plan.layers[layer] == "colwise_gather_output":
             return gather_from_tp(output, self._group, -1, self._splits[layer].length)
+        if layer in self.plan.shared_heads:
+            output = self._with_whole_heads(layer, output)
         if self._inputs:  # the parent restores the rng, even when a recomputation stops early
             self._fork_rng(layer)
         return output
+
+    def _with_whole_heads(self, layer: nn.Module, output: Tensor) -> Tensor:
+        """Replaces this rank's shards of the keys and values with the heads that its queries attend to."""
+        (heads, shared), split, group = self.plan.shared_heads[layer], self._splits[layer], self._group
+        lengths = [length for _, length in split.runs(group.rank)]
+        sections = list(output.split(lengths, -1)) if lengths[1:] else [output]
+        for index in shared:
+            whole = gather_from_sp(sections[index], group, -1, split.sections[index])
+            sections[index] = heads.select(whole, -1, group.rank)
+        return torch.cat(sections, -1) if lengths[1:] else sections[0]
+
+    def _latent_projection(self, layer: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Runs latent attention's down-projection, whose rotary key goes straight to each rank's own heads."""
+        output, width = forward(*args, **kwargs), self.plan.rotary_widths[layer]
+        return torch.cat([output[..., :-width], copy_to_tp(output[..., -width:], self._group)], -1)
 
     def _row_parallel(self, layer: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Tensor:
         x, call = _first_input(forward, args, kwargs)
@@ -190,7 +210,7 @@ class TensorParallelModel:
             output = call(x)
         finally:
             self._restore_rng()
-        if self._sequence_length is None:
+        if self.sequence_length is None:
             return reduce_from_tp(output, self._group)
         return reduce_scatter_to_sp(output, self._group, _SEQUENCE_DIM)
 
@@ -224,6 +244,15 @@ class TensorParallelModel:
             if was_shared:
                 self._restore_rng()
 
+    def _with_shared_rng(self, layer: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs a layer that is not split, and so must drop the same inputs on all ranks."""
+        was_local = self._local_rng is not None
+        self._restore_rng()
+        output = forward(*args, **kwargs)
+        if was_local:
+            self._fork_rng(layer)
+        return output
+
     def _reduce_parameter_grads(self, module: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
         """All-reduces the gradients of replicated parameters that each rank applies to its own activations."""
         table: dict[str, Any] = module._parameters
@@ -234,11 +263,18 @@ class TensorParallelModel:
                 for key, parameter in replicated.items()
                 if parameter.requires_grad
             }
+            table |= {key: self._own_rows(module, key) for key in replicated if (module, key) in self.plan.sliced}
             if module in self.plan.biased and self._group.rank:
                 table["bias"] = table["bias"] * 0  # the all-reduce adds it once, and all ranks keep the same graph
             return forward(*args, **kwargs)
         finally:
             table |= replicated
+
+    def _own_rows(self, module: Any, key: str) -> Tensor:
+        whole, heads, group = module._parameters[key], self.plan.sliced[module, key], self._group
+        if heads:
+            return heads.select(whole, 0, group.rank)
+        return whole.narrow(0, *even_run(len(whole), group.size, group.rank))
 
     def _generate(self, generate: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Runs `generate` with one seed on all ranks, since they must sample the same tokens."""
@@ -263,8 +299,8 @@ class TensorParallelModel:
             self._local_rng = None
 
     def _set_head_counts(self, *, locally: bool) -> None:
-        for (module, key), count in self.plan.counts.items():
-            setattr(module, key, count // self.plan.size if locally else count)
+        for (module, key), (whole, local) in self.plan.counts.items():
+            setattr(module, key, local if locally else whole)
         for layer, split in self._splits.items():
             base = base_layer(layer)
             if is_hugging_face(base, "Conv1D"):  # it shapes its output by this number

@@ -14,19 +14,15 @@ from phalanx.distributed.layout import TensorSplit
 from phalanx.errors import ConfigError
 from phalanx.model.blocks import find_blocks
 from phalanx.model.huggingface import is_hugging_face
-from phalanx.parallel.tensor.styles import base_layer, find_styles, is_matrix
-
-_HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size")
-_HEAD_COUNTS = (
-    "n_head",
-    "n_heads",
-    "num_heads",
-    "num_attention_heads",
-    "n_kv_heads",
-    "num_kv_heads",
-    "num_key_value_heads",
+from phalanx.parallel.tensor.heads import (
+    Heads,
+    count_heads,
+    head_width,
+    is_key_or_value,
+    key_value_sections,
+    local_attributes,
 )
-_ALL_HEADS = ("split_size", "all_head_size")
+from phalanx.parallel.tensor.styles import base_layer, find_styles, is_matrix
 
 
 @dataclass
@@ -35,9 +31,14 @@ class TensorPlan:
     layers: dict[nn.Module, str] = field(default_factory=dict)  # with their styles, without the ratios
     parents: dict[nn.Module, None] = field(default_factory=dict)  # the parents of column-parallel layers
     splits: dict[nn.Parameter, TensorSplit] = field(default_factory=dict)  # as rank 0 has them
-    summed: dict[nn.Module, None] = field(default_factory=dict)  # their replicated parameters' gradients are summed
+    summed: dict[nn.Module, list[str]] = field(default_factory=dict)  # parameters whose gradients are all-reduced
     biased: dict[nn.Module, None] = field(default_factory=dict)  # those of them whose output is all-reduced
-    counts: dict[tuple[nn.Module, str], int] = field(default_factory=dict)  # head counts before the split
+    # Summed parameters of which a rank uses only its own rows, or else the rows of its key-value heads.
+    sliced: dict[tuple[nn.Module, str], Heads | None] = field(default_factory=dict)
+    shared_heads: dict[nn.Module, tuple[Heads, tuple[int, ...]]] = field(default_factory=dict)  # with their sections
+    rotary_widths: dict[nn.Module, int] = field(default_factory=dict)  # of latent attention's down-projections
+    unsplit_adapters: list[nn.Module] = field(default_factory=list)  # those beside column-parallel layers
+    counts: dict[tuple[nn.Module, str], tuple[int, int]] = field(default_factory=dict)  # whole, and on one rank
     blocks: list[nn.Module] = field(default_factory=list)  # those with sequence parallelism
     remarks: list[str] = field(default_factory=list)
 
@@ -66,11 +67,18 @@ class _Planner:
         self.plan = plan = TensorPlan(config.size, remarks=styles.remarks)
         self._divisible: dict[tuple[int, str], None] = {}  # counts that the size must divide, and of what
         self._split_in: set[nn.Module] = set()
+        self._sections: dict[nn.Module, tuple[int, ...]] = {}
         for layer, style in styles.by_module.items():
             self._add(layer, *style.replace("packed_colwise", "colwise:1,1").split(":"))
+        for module, key in styles.sliced:
+            plan.summed[module] = list(dict.fromkeys([*plan.summed.get(module, ()), key]))
+            plan.sliced[module, key] = None
         for parent in plan.parents:
-            if styles.counts_heads and any(plan.layers.get(child) == "colwise" for child in parent.children()):
-                self._record_head_attributes(parent)
+            self._divide_heads(parent, counts_too=styles.counts_heads)
+            others = (m for child in parent.children() if child not in plan.layers for m in child.modules())
+            plan.unsplit_adapters += [
+                m for m in others if is_hugging_face(m, "BaseTunerLayer") and m not in plan.layers | plan.summed
+            ]
         if not plan.splits:
             raise ConfigError(f"tensor.plan: no layer of {type(model).__name__} can be split; give a plan")
         self._require_fit()
@@ -85,31 +93,39 @@ class _Planner:
         plan, base = self.plan, base_layer(layer)
         if style.startswith("replicate"):
             if style != "replicate":
-                plan.summed |= dict.fromkeys(layer.modules())
+                self._sum(*layer.modules())
+            return
+        if style == "mla_kv_a_proj":
+            if not (width := getattr(self._parents[layer], "qk_rope_head_dim", None)):
+                self._refuse(layer, f"cannot be {style}, since the module around it has no qk_rope_head_dim")
+            plan.rotary_widths[layer] = width
             return
         plan.layers[layer] = style
         if style == "embedding_rowwise":
             if not isinstance(layer, nn.Embedding) or layer.scale_grad_by_freq:
                 self._refuse(layer, f"is no plain embedding, so it cannot be {style}")
             self._split(layer, "weight", 0)
+            self._sum(*(m for m in layer.modules() if any(p is not layer.weight for p in m.parameters(recurse=False))))
             return
         if not is_matrix(base):
             self._refuse(layer, f"is no plain linear layer, so it cannot be {style}")
         is_colwise, ratios = not style.startswith("rowwise"), [int(ratio) for ratio in proportions.split(",")]
         output_dim = 0 if isinstance(base, nn.Linear) else 1  # transformers' Conv1D stores its weight transposed
-        sections = self._split(base, "weight", output_dim if is_colwise else 1 - output_dim, ratios)
-        if style in ("colwise", "rowwise"):
-            self._record_head_counts(layer, sections)
+        self._sections[layer] = self._split(base, "weight", output_dim if is_colwise else 1 - output_dim, ratios)
         if is_colwise and style != "head":
             plan.parents[self._parents[layer]] = None
         for down, up in self._adapters(layer):
             self._split(up if is_colwise else down, "weight", int(not is_colwise), ratios)
-            plan.summed[down if is_colwise else up] = None
+            self._sum(down if is_colwise else up)
         for linear in (base, *(up for _, up in self._adapters(layer))):
             if linear.bias is not None and is_colwise:
                 self._split(linear, "bias", 0, ratios)
             elif linear.bias is not None:
-                plan.summed[linear] = plan.biased[linear] = None
+                self._sum(linear)
+                plan.biased[linear] = None
+
+    def _sum(self, *modules: nn.Module) -> None:
+        self.plan.summed |= {m: [key for key, _ in m.named_parameters(recurse=False)] for m in modules}
 
     def _adapters(self, layer: Any) -> Iterator[tuple[nn.Module, nn.Module]]:
         if is_hugging_face(layer, "BaseTunerLayer"):
@@ -130,19 +146,35 @@ class _Planner:
         self._split_in.add(module)
         return sections
 
-    def _record_head_counts(self, layer: nn.Module, sections: tuple[int, ...]) -> None:
-        attributes = vars(self._parents[layer])
-        width = next((attributes[key] for key in _HEAD_WIDTHS if type(attributes.get(key)) is int), 0)
-        is_key_or_value = self._names[layer].rpartition(".")[2].startswith(("k_", "v_", "wk", "wv"))
-        for section in (section for section in sections if width and section % width == 0):
-            self._divisible[section // width, "key-value heads" if is_key_or_value else "attention heads"] = None
+    def _divide_heads(self, parent: nn.Module, *, counts_too: bool) -> None:
+        plan = self.plan
+        layers = {name: child for name, child in parent.named_children() if plan.layers.get(child) == "colwise"}
+        if not layers:
+            return
+        inputs = next((self._sections[c][0] for c in parent.children() if plan.layers.get(c) == "rowwise"), 0)
+        heads = count_heads(parent, {name: self._sections[layer] for name, layer in layers.items()}, inputs, plan.size)
+        if heads:
+            self._divisible[heads.query, "attention heads"] = None
+        if type(blocks := vars(parent).get("mp_num")) is int:  # CodeGen interleaves its query, key and value in these
+            self._divisible[blocks, "blocks of the fused projection"] = None
+        if heads and heads.key_value < heads.query:
+            self._share_heads(parent, layers, heads)
+        for key, local in local_attributes(parent, heads, plan.size, counts_too=counts_too).items():
+            plan.counts[parent, key] = getattr(parent, key), local
 
-    def _record_head_attributes(self, parent: nn.Module) -> None:
-        for key in (*_HEAD_COUNTS, *_ALL_HEADS):
-            if type(count := vars(parent).get(key)) is int:
-                self.plan.counts[parent, key] = count
-                if key in _HEAD_COUNTS:
-                    self._divisible[count, "attention heads"] = None
+    def _share_heads(self, parent: nn.Module, layers: dict[str, nn.Module], heads: Heads) -> None:
+        """Plans grouped-query attention. Its key-value heads need not divide, if we know which outputs they are."""
+        plan = self.plan
+        found = {layer: key_value_sections(name, self._sections[layer]) for name, layer in layers.items()}
+        # A layer that reuses an earlier one's keys and values has only queries.
+        has_only_queries = [self._sections[layer] for layer in found] == [(heads.query * (head_width(parent) or 0),)]
+        if not (any(found.values()) or has_only_queries):
+            self._divisible[heads.key_value, "key-value heads"] = None
+        elif heads.are_shared:
+            plan.shared_heads |= {layer: (heads, sections) for layer, sections in found.items() if sections}
+            for name, module in [("", parent), *parent.named_children()]:
+                keys = (key for key in module._parameters if is_key_or_value(name or key))
+                plan.sliced |= {(module, key): heads for key in keys if (module, key) in plan.sliced}
 
     def _require_fit(self) -> None:
         size, common = self.plan.size, math.gcd(*(count for count, _ in self._divisible))
@@ -173,7 +205,7 @@ class _Planner:
                     "block must be colwise or rowwise, inside a module such as the attention"
                 )
             if replicated:
-                plan.summed[module] = None
+                self._sum(module)
 
     def _require_one_list_of_split_blocks(self, model: nn.Module, blocks: list[nn.Module]) -> None:
         lists = list(dict.fromkeys(self._parents[block] for block in self.plan.blocks))

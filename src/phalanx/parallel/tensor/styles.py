@@ -13,6 +13,7 @@ from torch import nn
 from phalanx.config.engine import TENSOR_STYLE
 from phalanx.errors import ConfigError
 from phalanx.model.huggingface import base_of, is_hugging_face
+from phalanx.parallel.tensor.heads import head_width
 
 _BUILT_IN = {
     "gpt2": {
@@ -35,15 +36,30 @@ _BUILT_IN = {
         "output.dense": "rowwise",
     },
 }
-_FUSED_MLP = {
-    "mlp.gate_up_proj": "packed_colwise",
-    "mlp.down_proj": "rowwise",
-}  # Phi-3's own plan all-gathers between them
+_ATTENTION = {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {"self_attn.o_proj": "rowwise"}
+_MLP = {"gate_proj": "colwise", "up_proj": "colwise", "down_proj": "rowwise"}
+_FUSED_MLP = {"mlp.gate_up_proj": "packed_colwise", "mlp.down_proj": "rowwise"}
+# These families' own plans split only the embedding, or all-gather inside the MLP.
+_ADDED = {
+    **dict.fromkeys(("phi3", "glm", "glm4"), _FUSED_MLP),
+    **dict.fromkeys(("falcon_h1", "hunyuan_v1_dense"), _ATTENTION | _MLP),
+    "gpt_oss": _ATTENTION | {"self_attn.sinks": "colwise"},
+    "diffllama": _MLP,  # its attention subtracts one half of the heads from the other
+}
+# transformers' styles, where ours have another name. Routed experts are for expert parallelism to divide.
+_TRANSLATED = {
+    "unit_colwise": "colwise",
+    "unit_rowwise": "rowwise",
+    "colwise_rep": "colwise_gather_output",
+    "rowwise_rep": "rowwise_split_input",
+    **dict.fromkeys(("local_params", "embedding_colwise", "moe_tp_experts"), "replicate"),
+}
 
 
 @dataclass
 class Styles:
     by_module: dict[nn.Module, str] = field(default_factory=dict)
+    sliced: list[tuple[nn.Module, str]] = field(default_factory=list)  # parameters with a row for each head
     remarks: list[str] = field(default_factory=list)
     counts_heads: bool = True  # whether attributes that count a module's heads must become local
 
@@ -56,8 +72,16 @@ def find_styles(model: Any, plan: str | Mapping[str, str], *, splits_vocabulary:
         styles.by_module = {module: style for module, style in styles.by_module.items() if style not in left_whole}
         return styles
     modules, styles = dict(base_of(model).named_modules()), Styles()
+    parameters = _places(modules)
     for pattern, style in plan.items():
-        if not (found := _matches(pattern, modules)):
+        if not (found := _matches(pattern, modules)) and (rows := _matches(pattern, parameters)):
+            if style != "colwise" or not all(_has_rows(*parameters[name]) for name in rows):
+                raise ConfigError(
+                    f"tensor.plan: {rows[0]} is a parameter; only one with a row for each head or feature can have a "
+                    "style, which is colwise, and a layer's style goes on the layer"
+                )
+            styles.sliced += [parameters[name] for name in rows]
+        elif not found:
             close = get_close_matches(pattern.rpartition(".")[2], {name.rpartition(".")[2] for name in modules}, 1)
             hint = f"; did you mean {close[0]}?" if close else ""
             raise ConfigError(f"tensor.plan: no module matches {pattern!r}{hint}")
@@ -80,6 +104,15 @@ def _matches(pattern: str, names: Mapping[str, Any]) -> list[str]:
     return [name for name, end in ends if len(end) == len(wanted) and all(map(fnmatchcase, end, wanted))]
 
 
+def _places(modules: Mapping[str, nn.Module]) -> dict[str, tuple[nn.Module, str]]:
+    """Returns each parameter's module and key, by its name."""
+    return {f"{n}.{key}": (m, key) for n, m in modules.items() for key, _ in m.named_parameters(recurse=False)}
+
+
+def _has_rows(module: nn.Module, key: str) -> bool:
+    return getattr(module, key).dim() in (1, 2) and not (is_matrix(module) or isinstance(module, nn.Embedding))
+
+
 def _automatic_styles(model: Any, modules: dict[str, nn.Module]) -> Styles:
     model_type = model.config.model_type if is_hugging_face(model, "PreTrainedModel") else None
     plan = dict(_BUILT_IN.get(model_type or "") or getattr(model, "tp_plan", None) or {})
@@ -88,14 +121,17 @@ def _automatic_styles(model: Any, modules: dict[str, nn.Module]) -> Styles:
             f"tensor.plan: {type(model).__name__} has no plan of its own; give one, as docs/reference/tensor.md shows"
         )
     styles = Styles(counts_heads=model_type is None or model_type in _BUILT_IN)
-    if model_type == "phi3":
-        plan |= _FUSED_MLP
+    plan = {pattern: _TRANSLATED.get(style, style) for pattern, style in plan.items()} | _ADDED.get(
+        model_type or "", {}
+    )
     by_name = {name: style for pattern, style in plan.items() for name in _matches(pattern, modules)}
     # An embedding with peft's trainable tokens stays replicated, which does not affect its sibling layers.
     by_name = {n: style for n, style in by_name.items() if not is_hugging_face(modules[n], "TrainableTokensWrapper")}
     unsplittable = {name: style for name, style in by_name.items() if not _is_usable(modules[name], style)}
-    parameters = dict(model.named_parameters())
-    unsplittable |= {name: style for pattern, style in plan.items() for name in _matches(pattern, parameters)}
+    parameters = _places(modules)
+    on_parameters = {name: style for pattern, style in plan.items() for name in _matches(pattern, parameters)}
+    sliced = [name for name, style in on_parameters.items() if style == "colwise" and _has_rows(*parameters[name])]
+    unsplittable |= {name: style for name, style in on_parameters.items() if name not in sliced}
     # A rowwise layer's output is replicated. If it is not its module's last, that output would meet sharded heads.
     row_wise = [name for name, style in by_name.items() if style == "rowwise"]
     parents = Counter(name.rpartition(".")[0] for name in row_wise)
@@ -107,13 +143,34 @@ def _automatic_styles(model: Any, modules: dict[str, nn.Module]) -> Styles:
     styles.by_module = {
         modules[n]: s for n, s in by_name.items() if n not in unsplittable and not n.startswith(left_whole)
     }
+    styles.sliced = [parameters[name] for name in sliced if not name.startswith(left_whole)]
     if model_type is not None:
         _style_vocabulary(model, styles.by_module)
+        for parent in modules.values():
+            _style_overlooked(parent, styles)
     return styles
 
 
+def _style_overlooked(parent: nn.Module, styles: Styles) -> None:
+    """Styles what many of transformers' plans leave out: a learned activation, and the norms of the heads."""
+    children, width = dict(parent.named_children()), head_width(parent)
+    matrices = {styles.by_module.get(child) for child in children.values() if is_matrix(base_layer(child))}
+    if matrices not in ({"colwise", "rowwise"}, {"packed_colwise", "rowwise"}):
+        return
+    for name, child in children.items():
+        places = _places(dict(child.named_modules())).values()
+        shapes = {getattr(*place).shape for place in places}
+        if child in styles.by_module or len(shapes) != 1:
+            continue
+        (shape,) = shapes
+        if shape == (width,) or (name.startswith("act") and shape.numel() == 1):
+            styles.by_module[child] = "replicated_with_grad_allreduce"
+        elif shape[1:] == (width,):
+            styles.sliced += places
+
+
 def _is_usable(module: nn.Module, style: str) -> bool:
-    if not TENSOR_STYLE.fullmatch(style):
+    if style != "mla_kv_a_proj" and not TENSOR_STYLE.fullmatch(style):
         return False
     return style.startswith(("replicate", "embedding")) or is_matrix(base_layer(module))
 
