@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from phalanx.engine import EngineInternals
 from phalanx.finetune.data.batches import Batches
 from phalanx.finetune.job_group import JobGroup
+from phalanx.finetune.logs.expert_load import ExpertLoad
 from phalanx.finetune.output.history import History
 from phalanx.finetune.preparation import PreparedJob
 from phalanx.finetune.samples import Sampler
@@ -35,21 +37,26 @@ def take_steps(
     job, peaks = run.job, [param_group["lr"] for param_group in run.optimizer.param_groups]
     if history.unvalidated:
         yield _validate(run, history, history.unvalidated, should_stop, sampler)
-    while history.step < run.steps:
-        started, loss_scale, step = time.perf_counter(), run.engine.loss_scale, history.step + 1
-        for param_group, peak in zip(run.optimizer.param_groups, peaks, strict=True):
-            param_group["lr"] = peak * lr_factor(job.schedule, run.steps, history.updates)
-        is_left_out = history.guard.leaves_out(step)
-        result, tokens = _leave_out(run) if is_left_out else _train(run, *batches.of(step))
-        history.step = step
-        if not result.skipped:
-            history.updates += 1
-        metrics = _step_metrics(run, step, result, loss_scale) | _throughput(run, tokens, started, group)
-        if is_left_out:
-            metrics["left_out"] = True
-        if (run.validation or sampler) and (step % (job.eval.every or run.steps_per_epoch) == 0 or step == run.steps):
-            metrics = _validate(run, history, metrics, should_stop, sampler)
-        yield metrics
+    with closing(ExpertLoad(run.engine.model, run.engine.device)) as load:
+        while history.step < run.steps:
+            started, loss_scale, step = time.perf_counter(), run.engine.loss_scale, history.step + 1
+            for param_group, peak in zip(run.optimizer.param_groups, peaks, strict=True):
+                param_group["lr"] = peak * lr_factor(job.schedule, run.steps, history.updates)
+            is_left_out = history.guard.leaves_out(step)
+            load.clear()
+            result, tokens = _leave_out(run) if is_left_out else _train(run, *batches.of(step))
+            history.step = step
+            if not result.skipped:
+                history.updates += 1
+            metrics = _step_metrics(run, step, result, loss_scale) | _throughput(run, tokens, started, group)
+            metrics |= load.metrics(group.communicator)
+            if is_left_out:
+                metrics["left_out"] = True
+            if (run.validation or sampler) and (
+                step % (job.eval.every or run.steps_per_epoch) == 0 or step == run.steps
+            ):
+                metrics = _validate(run, history, metrics, should_stop, sampler)
+            yield metrics
 
 
 def _train(run: PreparedJob, inputs: Any, target: Any) -> tuple[StepResult, _TokenCounts]:

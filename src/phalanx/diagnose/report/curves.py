@@ -1,4 +1,4 @@
-"""Builds the charts over steps: loss, gradient norm, DPO's rewards, learning rate, throughput and memory."""
+"""Builds the charts over steps: loss, gradient norm, DPO's rewards, expert load, learning rate, throughput and memory."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from phalanx.diagnose.report.series import MOST_POINTS, Column, Columns, known, 
 
 _FEW_POINTS, _NOISY_POINTS, _TREND_POINTS = 40, 400, 100
 _MOST_MARKS, _MOST_BANDS = 500, 50
-_WITH_LEGEND = ("loss", "accuracy", "margin", "rewards")
+_WITH_LEGEND = ("loss", "accuracy", "margin", "rewards", "expert_load")
 _SPIKE = 30  # times the median, above which a linear axis would flatten the rest
 
 
@@ -20,6 +20,7 @@ def curves(run: RunData) -> list[Chart]:
         _curve(run, "loss", "Loss", "", metrics["loss"], BLUE, has_trend=True),
         _curve(run, "grad_norm", "Gradient norm", "before clipping", metrics["grad_norm"], PURPLE, has_trend=True),
         *_preference_curves(run),
+        _load_curve(run),
         _curve(run, "lr", "Learning rate", "", metrics["lr"], ORANGE),
         _curve(run, "throughput", "Throughput", f"{unit}, over all ranks", speed, GREEN, has_trend=True),
         _curve(run, "memory", "Memory", f"GiB, {memory}", metrics["peak_memory_bytes"] / 2**30, SLATE),
@@ -62,6 +63,16 @@ def _preference_curves(run: RunData) -> list[Chart]:
             rewards.data.append(_line(side, metrics["step"], values, colour))
         rewards.data.extend(_validation_line(metrics, f"rewards/{side}", f"{side}, validation", colour, dash="dot"))
     return charts
+
+
+def _load_curve(run: RunData) -> Chart:
+    """Returns the chart of a mixture of experts. That of another model is empty."""
+    metrics, note = run.metrics, "an expert's tokens over its layer's mean"
+    chart = _curve(run, "expert_load", "Expert load", note, np.full_like(metrics["step"], np.nan), BLUE)
+    for name, column, colour in (("busiest", "expert_load_max", ORANGE), ("idlest", "expert_load_min", BLUE)):
+        if len(known(metrics[column])):
+            chart.data.append(_line(name, metrics["step"], metrics[column], colour))
+    return chart
 
 
 def _validation_line(metrics: Columns, column: str, name: str, colour: str, **style: str) -> list[PlotlyDict]:

@@ -14,6 +14,7 @@ _REWARDS = ("chosen", "rejected", "margins", "accuracies")  # of a DPO job
 NAMES = (
     *("step", "loss", "validation_loss", "grad_norm", "lr", "loss_scale"),
     *("tokens", "seconds", "tflops", "peak_memory_bytes", "skipped", "left_out"),
+    *("expert_load_max", "expert_load_min"),
     *(f"{part}rewards/{name}" for part in ("", "validation_") for name in _REWARDS),
 )
 MOST_POINTS = 3000  # of a curve

@@ -33,7 +33,8 @@ def progress(steps: int, console: Console, done: int = 0) -> Iterator[Callable[[
         step, seconds = metrics["step"], sum(each["seconds"] for each in recent)
         speed = sum(each["tokens"] for each in recent) / seconds
         left = timedelta(seconds=round((steps - step) * seconds / len(recent)))
-        status = f"{_scores(metrics)}  {speed:,.0f} tokens/s  {left} left"
+        load = f"  busiest expert {metrics['expert_load_max']:.1f}x" if "expert_load_max" in metrics else ""
+        status = f"{_scores(metrics)}{load}  {speed:,.0f} tokens/s  {left} left"
         bar.update(task, completed=step, description=status, refresh=True)
         if bar.disable and (step == steps or time.monotonic() - logged >= LOG_SECONDS):
             logged = time.monotonic()

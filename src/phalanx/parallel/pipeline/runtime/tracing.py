@@ -1,6 +1,7 @@
 """Traces one micro-batch through all stages, to find what they must send each other."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from dataclasses import asdict
 from typing import Any
 
@@ -14,6 +15,8 @@ from phalanx.parallel.pipeline.replay.tracing import TracingRun
 from phalanx.parallel.pipeline.runtime.plan import PipelinePlan
 from phalanx.parallel.pipeline.runtime.runner import MicroBatchWork, StageContext, StageFailure
 from phalanx.parallel.pipeline.schedule import StageGraph
+
+is_tracing: ContextVar[bool] = ContextVar("is tracing", default=False)
 
 
 def trace_micro_batch(
@@ -32,7 +35,11 @@ def trace_micro_batch(
     """
     context.staged.variables.refresh()
     while True:
-        own, failure = _run_stages(context, graph, task, index, transmit())
+        token = is_tracing.set(True)
+        try:
+            own, failure = _run_stages(context, graph, task, index, transmit())
+        finally:
+            is_tracing.reset(token)
         reports = headers.exchange([[asdict(trace) for trace in own], bool(failure)], what="a survey's findings")
         traces = sorted((StageTrace(**trace) for each, _ in reports for trace in each), key=lambda trace: trace.stage)
         if not context.dataflow.add_requirements(traces):
