@@ -205,3 +205,35 @@ def two_ranks():
 
 def test_coupled_samples_over_ranks_and_pipeline_stages():
     run_ranks(2, two_ranks)
+
+
+class TokenLoss(nn.Module):
+    """Returns its own loss, from inputs that a probe cannot scale."""
+
+    def __init__(self, reduce):
+        super().__init__()
+        self.table, self.reduce = nn.Embedding(9, 3), reduce
+
+    def forward(self, tokens):
+        return self.reduce((self.table(tokens) * torch.arange(tokens.shape[1])[:, None]).sum(1))
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda y: y.square().mean().sqrt(),
+        lambda y: y.square().sum(1).topk(1).values.mean(),
+        lambda y: (y - y.mean()).square().mean(),
+        lambda y: torch.special.entr(y.softmax(1).mean(0)).mean(),
+    ],
+    ids=["root", "hardest", "centred", "entropy"],
+)
+def test_a_model_of_tokens_whose_own_loss_couples_samples_is_refused_in_its_first_step(reduce, size):
+    torch.manual_seed(0)
+    model = TokenLoss(reduce)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with phalanx.Engine(model, optimizer, {"micro_batch_size": size}) as engine:
+        with pytest.raises(phalanx.UsageError, match="cannot be put together"):
+            engine.train_step(torch.randint(9, (6, 5)))
+        assert engine.steps == 0

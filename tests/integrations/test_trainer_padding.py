@@ -1,6 +1,5 @@
 """Results that depend on how far a batch is padded."""
 
-import pytest
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
@@ -61,12 +60,14 @@ def test_each_dimension_has_its_own_widest_share():
     assert [wider_shares(widths, share) for share in (0, 2, 3)] == [[2, 3], [3], [2]]
 
 
-@pytest.mark.parametrize(
-    "collate",
-    [lambda rows: pad_sequence(sorted(rows, key=len, reverse=True), True), lambda rows: torch.cat(rows)[None]],
-    ids=["sorts", "packs"],
-)
-def test_a_collator_that_moves_samples_keeps_its_own_batch(collate):
-    rows = [torch.tensor([1, 2]), torch.tensor([3, 4, 5])]
-    own = collate(rows[:1])
-    assert padded_like(own, collate(rows), range(1), 2) is own
+def test_samples_are_found_where_a_collator_has_sorted_them():
+    def collate(rows):
+        return pad_sequence([torch.tensor(row) for row in sorted(rows, key=len, reverse=True)], batch_first=True)
+
+    rows = [[1], [2, 3], [4, 5, 6]]
+    assert padded_like(collate(rows[:2]), collate(rows), range(2), 3).tolist() == [[2, 3, 0], [1, 0, 0]]
+
+
+def test_a_packed_share_is_kept():
+    own = torch.tensor([[1, 2]])
+    assert padded_like(own, torch.tensor([[1, 2, 3, 4, 5]]), range(1), 2) is own

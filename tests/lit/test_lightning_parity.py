@@ -73,6 +73,20 @@ class Losses(Classifier):
         return super().loss(logits, y) + 0.3 * logits.square().mean() + 0.01 * penalty
 
 
+class MomentumTarget(Classifier):
+    """Its step moves a frozen parameter, which a probe must not move again, and logs functions of its loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.target = torch.nn.Parameter(torch.zeros(3), requires_grad=False)
+
+    def training_step(self, batch, batch_idx):
+        self.target.data = self.target.data * 0.8 + 0.2
+        loss = (self(batch[0]) - self.target).square().mean()
+        self.log_dict({"loss": loss, "perplexity": loss.exp(), "psnr": -10 * loss.log10()}, on_epoch=True)
+        return loss
+
+
 def _train_losses(config, folder):
     kinds = ("halved sum", "sum over length", "several terms")
     return [run(config, folder, partial(Losses, kind), max_epochs=1, **ACCUMULATING) for kind in kinds]
@@ -80,6 +94,10 @@ def _train_losses(config, folder):
 
 def test_sums_and_several_terms_equal_one_process(tmp_path):
     check(3, _train_losses, [STAGE_3], tmp_path)
+
+
+def test_a_step_writes_its_parameters_once_and_logs_a_perplexity(tmp_path):
+    check(2, run, [AT_STAGES[2]], tmp_path, make=MomentumTarget, max_epochs=1)
 
 
 class Branching(Classifier):
@@ -234,8 +252,13 @@ class Coupled(Classifier):
 
     def training_step(self, batch, batch_idx):
         loss = self(batch[0]).square().mean().sqrt()
-        self.log("loss", loss, on_step=True, on_epoch=True)
+        self.log("loss", loss.tanh(), on_step=True, on_epoch=True)
         return phalanx.Loss(loss * len(batch[0]), len(batch[0])) if self.as_pair else loss
+
+
+class Neighbours(Classifier):
+    def loss(self, logits, y):
+        return (logits - logits.roll(1, 0)).square().mean()
 
 
 class Manual(Classifier):
@@ -262,6 +285,8 @@ def _refusals(folder):
         run({}, folder, Manual)
     with pytest.raises(phalanx.UsageError, match=r"applies sqrt.*return phalanx\.Loss"):
         run({}, folder, Coupled)
+    with pytest.raises(phalanx.UsageError, match="is not the sum or the mean"):
+        run({}, folder, Neighbours)
     with (
         pytest.warns(UserWarning, match="'loss' is a mean over the ranks")
         if not torch.distributed.get_rank()

@@ -34,24 +34,38 @@ def wider_shares(by_share: Sequence[Widths | None], own: int) -> list[int]:
 
 
 def padded_like(batch: Any, wider: Any, rows: range, total: int) -> Any:
-    """Returns the `rows` of `wider`, which has `total` samples, if they are `batch` with more padding. Else `batch`.
+    """Returns `batch` with the padding of `wider`, whose `total` samples include its own, as the given `rows`.
 
-    They are not if the collator packs, sorts or draws random numbers.
+    A collator that sorts has moved them. If it packs or draws random numbers they are not found, and `batch` is kept.
     """
     own, theirs = tensors_of(batch), tensors_of(wider)
     if len(own) != len(theirs) or widths_of(batch) == widths_of(wider):
         return batch
-    padded = []
-    for tensor, wide in zip(own, theirs, strict=True):
-        if tensor.shape[1:] == wide.shape[1:]:
-            padded.append(tensor)
-            continue
-        part = wide[rows.start : rows.stop] if wide.shape[:1] == (total,) else None
-        if part is None or not _only_adds_padding(part, tensor):
-            return batch
-        padded.append(part.clone())
-    replacements = iter(padded)
-    return map_leaves(lambda leaf: next(replacements) if isinstance(leaf, Tensor) else leaf, batch)
+    pairs = [(tensor, wide) for tensor, wide in zip(own, theirs, strict=True) if tensor.shape[1:] != wide.shape[1:]]
+    if any(tensor.shape[:1] != (len(rows),) or wide.shape[:1] != (total,) for tensor, wide in pairs):
+        return batch
+    found = list(rows)
+    if not all(_only_adds_padding(wide[found], tensor) for tensor, wide in pairs):
+        found = _find_rows(own, theirs, len(rows), total)
+    padded = {id(tensor): wide[found] for tensor, wide in pairs if found}
+    return map_leaves(lambda leaf: padded.get(id(leaf), leaf), batch) if found else batch
+
+
+def _find_rows(own: list[Tensor], theirs: list[Tensor], samples: int, total: int) -> list[int]:
+    """Returns where each sample lies in the wider batch, or nothing if one is missing or has two different matches."""
+    both = zip(own, theirs, strict=True)
+    pairs = [(tensor, wide) for tensor, wide in both if tensor.shape[:1] == (samples,) and wide.shape[:1] == (total,)]
+    found = []
+    for sample in range(samples):
+        matches = [
+            row
+            for row in range(total)
+            if all(_only_adds_padding(wide[row, None], tensor[sample, None]) for tensor, wide in pairs)
+        ]
+        if not matches or any(not torch.equal(wide[row], wide[matches[0]]) for row in matches for _, wide in pairs):
+            return []
+        found.append(matches[0])
+    return found
 
 
 def _only_adds_padding(wide: Tensor, narrow: Tensor) -> bool:

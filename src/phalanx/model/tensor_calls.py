@@ -1,5 +1,6 @@
 """Tells apart the calls that torch hands to a `__torch_function__`."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,21 @@ def name_of(function: Any) -> str:
     """Returns a function's name. A property's getter and setter have the property's name."""
     name = "autograd.grad" if function is autograd.grad else getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+def is_called_by_engine() -> bool:
+    """Whether the call that a `__torch_function__` is handling comes from Phalanx, and not from the script's code."""
+    frame: Any = sys._getframe(1)
+    is_engine = False
+    while frame and (package := _package_of(frame)) in ("torch", "phalanx"):
+        # What lies inside the outermost handler only passes the call on, as does a parameter's own `data`.
+        is_engine = frame.f_code.co_name not in ("__torch_function__", "data") and (is_engine or package == "phalanx")
+        frame = frame.f_back
+    return is_engine
+
+
+def _package_of(frame: Any) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
 
 
 def tensors_among(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -5,6 +5,7 @@ Lightning's means over an epoch and its callbacks see the same numbers everywher
 """
 
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from torchmetrics import Metric
 from phalanx.errors import warn
 from phalanx.integrations.lightning.scalars import Part, combine, is_constant
 from phalanx.model.losses import Addend, Kind, LossTrace, guess
+from phalanx.model.losses.addends import total
 from phalanx.model.losses.interpretation import first_problem
 
 ALREADY_REDUCED = "phalanx"  # as `sync_dist_group`, for a value that the strategy must not reduce again
@@ -64,10 +66,11 @@ class Logs:
             step_value: Any = value._forward_cache
             return [Addend(Kind.FIXED, step_value)] if _is_scalar_tensor(step_value) else []
         if trace is not None and isinstance(value, Tensor):
+            value = _argument_of(call, trace)
             call["problem"] = first_problem(trace.addends(value))
             if not call["problem"]:
                 return guess(value, trace, samples).apply(value, trace, samples)
-        return [Addend(Kind.FIXED, value)]
+        return [Addend(Kind.FIXED, call["value"])]
 
     def report(self, calls: Sequence[dict[str, Any]], parts: Sequence[Part], samples: int) -> dict[str, Any]:
         """Describes this rank's calls as JSON, by name and by the number of earlier calls with that name."""
@@ -79,6 +82,7 @@ class Logs:
                 "size": samples if call.get("batch_size") is None else int(call["batch_size"]),
                 "metric": call.get("metric"),
                 "problem": call.get("problem"),
+                "function": call.get("function"),
                 "part": part,
             }
         return report
@@ -89,6 +93,9 @@ class Logs:
             calls = [report[key] for report in reports if key in report]
             first, sizes = calls[0], [call["size"] for call in calls]
             value: Any = _reduced([call["part"] for call in calls], sizes, first["options"]["reduce_fx"])
+            if first["function"]:
+                name, factor = first["function"]
+                value = factor * float(getattr(torch, name)(torch.tensor(value, dtype=torch.float64)))
             if first["metric"]:
                 step_value, value = value, self._module.get_submodule(first["metric"])
                 if first["part"]:
@@ -109,6 +116,19 @@ class Logs:
                 f"{problem}; log a torchmetrics.Metric for an exact value"
             )
         self._inexact.add(name)
+
+
+def _argument_of(call: dict[str, Any], trace: LossTrace) -> Tensor:
+    """Returns the logged value; or for one such as `loss.exp()`, the loss, and notes the function in `call`."""
+    addend, *others = trace.addends(call["value"])
+    if others or addend.function_of is None or first_problem(addends := addend.function_of[1]):
+        return call["value"]
+    name, argument = addend.function_of[0], torch.as_tensor(total(addends)).detach()
+    if not (result := float(getattr(torch, name)(argument))) or not math.isfinite(result):
+        return call["value"]
+    call["function"] = name, float(torch.as_tensor(addend.value).detach()) / result
+    trace.declare(argument, addends)
+    return argument
 
 
 def _reduced(parts: Sequence[Part], sizes: Sequence[int], reduction: str) -> float:

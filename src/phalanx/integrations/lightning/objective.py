@@ -76,6 +76,10 @@ class StepObjective(Objective):
         finally:
             self._step = own
 
+    def _trusts_trace(self, run: ProbeRun) -> bool:
+        """A step is the script's own code, like a `loss_fn`, and no trace shows every way to couple samples."""
+        return run.trace.communicates
+
     def output(self, inputs: Any, model: Callable[..., Any] | None = None) -> Any:
         """Lightning has placed the batch, and a step takes it whole."""
         return (model or self._step)(inputs)

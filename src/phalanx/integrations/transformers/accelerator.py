@@ -5,6 +5,7 @@ It counts data-parallel ranks only. Its gathers take tensors of unequal lengths,
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,10 +91,13 @@ class EngineAccelerator(Accelerator):
     # Collectives
 
     def wait_for_everyone(self) -> None:
-        self.run.ranks.wait_for_all("accelerator.wait_for_everyone()")
+        self.run.probes.collective(partial(self.run.ranks.wait_for_all, "accelerator.wait_for_everyone()"))
 
     def gather(self, tensor: Any) -> Any:
         """Concatenates the ranks' tensors. A scalar mean over a rank's samples becomes the mean over all of them."""
+        return self.run.probes.collective(partial(self._gather, tensor))
+
+    def _gather(self, tensor: Any) -> Any:
         if (losses := self.run.take_evaluation_losses(tensor)) is not None:
             return losses
         trace = self.run.trace
@@ -108,7 +112,8 @@ class EngineAccelerator(Accelerator):
         if (losses := self.run.take_evaluation_losses(input_data)) is not None:
             return losses[: self.run.share.total if self.run.share else None]
         if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in leaves_of(input_data)):
-            return [item for items in self._of_shares(input_data, "accelerator.gather_for_metrics()") for item in items]
+            gather = partial(self._of_shares, input_data, "accelerator.gather_for_metrics()")
+            return [item for items in self.run.probes.collective(gather) for item in items]
         return self.gather(input_data)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
@@ -118,9 +123,12 @@ class EngineAccelerator(Accelerator):
             return (total / len(by_rank) if reduction == "mean" else total) * (1 if scale == 1 else scale)
 
         with DisableTorchFunction():
-            return map_leaves(combine, tensor, *self._of_shares(_plain(tensor), "accelerator.reduce()"))
+            by_rank = self.run.probes.collective(partial(self._of_shares, _plain(tensor), "accelerator.reduce()"))
+            return map_leaves(combine, tensor, *by_rank)
 
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
+        if self.run.probes.trace:
+            return tensor
         tensors: list[Tensor] = []
         recursively_apply(tensors.append, tensor)
         own = [each.shape[dim] if -each.dim() <= dim < each.dim() else 0 for each in tensors]

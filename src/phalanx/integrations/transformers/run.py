@@ -15,10 +15,11 @@ from torch.utils.data import DataLoader
 from phalanx.config import Config
 from phalanx.errors import ConfigError, UsageError
 from phalanx.integrations.loader import Share, SharedLoader
-from phalanx.integrations.loss_shares import SharedLoss
+from phalanx.integrations.loss_shares import SharedLoss, in_language_model, note_output
 from phalanx.integrations.ranks import DataLayout, LoopRanks
 from phalanx.integrations.transformers.hosted_model import HostedModel
 from phalanx.integrations.transformers.loaders import PreparedLoader, as_accelerate_prepares
+from phalanx.integrations.transformers.probes import LossProbes
 from phalanx.integrations.transformers.settings import TrainerSettings
 from phalanx.integrations.transformers.trl_head import faster_fused_head
 from phalanx.model.huggingface import base_of, is_hugging_face
@@ -34,7 +35,9 @@ class TrainerRun:
         self.share: Share | None = None  # of the batch under way
         self.training_shares: deque[Share] = deque()  # Trainer fetches a step's batches before it runs the first
         self.trace: SharedLoss | None = None
+        self.probes = LossProbes(self.trainer)
         self.is_in_loss = False
+        self.before_backward: Callable[[Tensor], None] | None = None
         self.backpropagated: list[Tensor] | None = None  # inside a training step: this rank's shares of the loss
         self.evaluation_loss: Tensor | None = None  # of a whole batch, until the loop has gathered it
         self.grad_norm = torch.tensor(torch.nan)
@@ -49,10 +52,6 @@ class TrainerRun:
                 self._policy.close()
             self._policy = self._new_host(self.trainer.model, owner=self.trainer.accelerator)
         return self._policy
-
-    def is_from_library(self, method: str) -> bool:
-        """Whether the trainer has this method from transformers or TRL, and not from the script."""
-        return getattr(self.trainer.__class__, method).__module__.startswith(("transformers.", "trl."))
 
     def config_for(self, model: nn.Module) -> Config:
         return self.settings.engine_config(self.trainer.args, model, reads_head=self.has_own_loss)
@@ -80,7 +79,8 @@ class TrainerRun:
         """A language model under a library's loss masks its padding, and is faster with less of it."""
         trainer, model = self.trainer, base_of(self.trainer.model)
         is_language_model = is_hugging_face(model, "GenerationMixin") and model.main_input_name == "input_ids"
-        is_known = all(map(self.is_from_library, ("training_step", "compute_loss"))) and not trainer.compute_loss_func
+        methods = ("training_step", "compute_loss")
+        is_known = all(map(self.probes.is_from_library, methods)) and not trainer.compute_loss_func
         is_masked = is_known and (is_language_model or self.has_own_loss)  # then the loss is TRL's
         return self.settings.given.sync_batch_norm and not is_masked
 
@@ -119,6 +119,10 @@ class TrainerRun:
     def backward(self, loss: Tensor) -> None:
         if self.backpropagated is None or self.policy.engine is None:
             raise UsageError("accelerator.backward() was called outside the trainer's training_step")
+        if self.before_backward:
+            self.before_backward(loss)
+        if self.probes.trace:
+            return
         share = self.trace.share_of(loss) if self.trace else loss
         with self.trace.paused() if self.trace else nullcontext():
             scaled = share * self.layout.size  # the engine and Trainer's logs both average over the ranks
@@ -136,15 +140,15 @@ class TrainerRun:
         return repeated.repeat(batches) if is_loss else None
 
     def _around_forward(self, host: HostedModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        trace = None if self.trace is None or self.trace.is_paused else self.trace
+        trace = next((each for each in (self.probes.trace, self.trace) if each and not each.is_paused), None)
         scope: Any = nullcontext()
         if trace and is_hugging_face(base_of(host.model), "GenerationMixin"):
-            scope = trace.paused() if kwargs.get("labels") is None else trace.in_language_model()
+            scope = trace.paused() if kwargs.get("labels") is None else in_language_model(trace)
         assert host.engine
         with scope, faster_fused_head(kwargs if host.engine.config.fuse_layers else {}):
             output = forward(*args, **kwargs)
         if host.engine.precision != "fp32":  # as accelerate's mixed precision does
             output = convert_to_fp32(output)
         if trace:
-            trace.note_output(output, kwargs)
+            note_output(trace, output, kwargs)
         return output

@@ -20,6 +20,10 @@ Prediction = tuple[Tensor | None, Any, Any]  # the loss, the logits and the labe
 _TRAINED, _PREDICTED = "the end of training_step()", "the end of prediction_step()"
 
 
+class _BackwardReached(BaseException):
+    """Ends a probe of `training_step`, and carries the loss that it would backpropagate."""
+
+
 def training_step(run: TrainerRun, step: Method, model: nn.Module, inputs: Any, *others: Any, **options: Any) -> Tensor:
     trainer, engine, share = run.trainer, run.policy.engine, run.share
     assert engine and share
@@ -31,13 +35,18 @@ def training_step(run: TrainerRun, step: Method, model: nn.Module, inputs: Any, 
     trainer.current_gradient_accumulation_steps = Constant(trainer.current_gradient_accumulation_steps)
     shares: list[Tensor] = []
     run.backpropagated = shares
+
+    def call(inputs: Any) -> Tensor:
+        return step(model, inputs, *others, **options)
+
     try:
         with run.tracing():
-            if run.trace:
+            if run.trace is None:
+                loss = call(inputs)
+            else:
                 run.trace.global_count = next(iter(others), options.get("num_items_in_batch"))
-                run.trace.mark_as_samples(tensors_of(inputs))
-            loss = step(model, inputs, *others, **options)
-            if run.trace and shares and not run.is_from_library("training_step"):  # it may return another loss
+                loss = _traced_training_step(run, call, inputs)
+            if run.trace and shares and not run.probes.is_from_library("training_step"):  # it may return another loss
                 returned = run.trace.share_of(loss, is_only_logged=True).detach() * run.layout.size
                 shares = [returned] if of_batch(run.trace.addends(loss)) else shares
     finally:
@@ -49,6 +58,39 @@ def training_step(run: TrainerRun, step: Method, model: nn.Module, inputs: Any, 
     return loss if run.layout.size == 1 else torch.stack(shares).sum()
 
 
+def _traced_training_step(run: TrainerRun, step: Callable[[Any], Tensor], inputs: Any) -> Tensor:
+    """Runs the step, and finds how the ranks' losses add up for each loss that it backpropagates."""
+    trace, passes, passes_in_probe = run.trace, 0, 0
+    assert trace
+
+    def up_to_backward(inputs: Any) -> Tensor:
+        nonlocal passes_in_probe
+        passes_in_probe = 0
+        try:
+            step(inputs)
+        except _BackwardReached as reached:
+            return reached.args[0]
+        raise UsageError("the probe took another way through the step")
+
+    def before_backward(loss: Tensor) -> None:
+        nonlocal passes, passes_in_probe
+        if not run.probes.trace:
+            passes += 1
+            settle(loss)
+            return
+        passes_in_probe += 1
+        if passes_in_probe == passes:
+            raise _BackwardReached(loss)
+
+    trace.mark_as_samples(tensors_of(inputs))
+    with run.probes.watching(trace, "training_step", up_to_backward, inputs) as settle:
+        run.before_backward = before_backward
+        try:
+            return trace.run(step, inputs)
+        finally:
+            run.before_backward = None
+
+
 def prediction_step(run: TrainerRun, step: Method, model: nn.Module, inputs: Any, *others: Any, **options: Any) -> Any:
     """Returns the whole batch's loss, with this rank's logits and labels."""
     if run.layout.size == 1 or run.share is None:
@@ -57,11 +99,16 @@ def prediction_step(run: TrainerRun, step: Method, model: nn.Module, inputs: Any
         return prediction
     if not run.share.own:
         return finish_prediction(run, None)
+
+    def call(inputs: Any) -> Prediction:
+        loss, logits, labels = step(model, inputs, *others, **options)
+        return loss if loss is None or loss.numel() == 1 else loss.mean(), logits, labels
+
     with run.tracing():
         assert run.trace
         run.trace.mark_as_samples(tensors_of(inputs))
-        loss, logits, labels = step(model, inputs, *others, **options)
-        loss = None if loss is None else run.trace.share_of(loss if loss.numel() == 1 else loss.mean())
+        loss, logits, labels = _run_and_settle(run, "prediction_step", call, inputs)
+        loss = None if loss is None else run.trace.share_of(loss)
     return finish_prediction(run, (loss, logits, labels))
 
 
@@ -85,20 +132,38 @@ def finish_prediction(run: TrainerRun, own: Prediction | None) -> Prediction:
 
 def prepare_inputs(run: TrainerRun, prepare: Method, *args: Any, **kwargs: Any) -> Any:
     """Keeps the trace out of what a trainer does to a batch before its loss, such as generating completions."""
-    if run.trace is None:
+    if (trace := run.probes.trace or run.trace) is None:
         return prepare(*args, **kwargs)
-    with run.trace.paused():
+    with trace.paused():
         inputs = prepare(*args, **kwargs)
-        run.trace.mark_as_samples(tensors_of(dict(inputs) if isinstance(inputs, Mapping) else inputs))
+        trace.mark_as_samples(tensors_of(dict(inputs) if isinstance(inputs, Mapping) else inputs))
     return inputs
 
 
-def compute_loss(run: TrainerRun, compute: Method, *args: Any, **kwargs: Any) -> Any:
+def compute_loss(run: TrainerRun, compute: Method, model: nn.Module, inputs: Any, *others: Any, **options: Any) -> Any:
+    def call(inputs: Any) -> Any:
+        return compute(model, inputs, *others, **options)
+
     was_in_loss, run.is_in_loss = run.is_in_loss, True
     try:
-        return compute(*args, **kwargs)
+        if run.trace is None or run.trace.is_paused or run.probes.is_watching:
+            return call(inputs)
+        return _run_and_settle(run, "compute_loss", call, inputs)
     finally:
         run.is_in_loss = was_in_loss
+
+
+def _run_and_settle(run: TrainerRun, method: str, call: Callable[[Any], Any], inputs: Any) -> Any:
+    """Runs a method that returns a loss, alone or first in a tuple, and finds how the ranks' losses add up."""
+    assert run.trace
+    with run.probes.watching(run.trace, method, lambda inputs: _first(call(inputs)), inputs) as settle:
+        result = run.trace.run(call, inputs)
+        settle(_first(result))
+    return result
+
+
+def _first(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple | list) else result
 
 
 def _blank(leaf: Any) -> Any:

@@ -39,6 +39,7 @@ _SURROUNDED = (
     "prediction_step",
     "_prepare_inputs",
     "_prepare_dataset",
+    "log",
     "get_batch_samples",
     "get_train_dataloader",
     "get_eval_dataloader",
@@ -260,6 +261,10 @@ class EngineTrainer(SavingTrainer):
 
     def _around_compute_loss(self, compute: Method, *args: Any, **kwargs: Any) -> Any:
         return steps.compute_loss(self._run, compute, *args, **kwargs)
+
+    def _around_log(self, log: Method, *args: Any, **kwargs: Any) -> None:
+        if not self._run.probes.trace:
+            log(*args, **kwargs)
 
     def _around_prepare_inputs(self, prepare: Method, *args: Any, **kwargs: Any) -> Any:
         return steps.prepare_inputs(self._run, prepare, *args, **kwargs)

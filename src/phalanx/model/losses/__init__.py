@@ -1,7 +1,7 @@
 """Finds out how the loss of a whole batch follows from the losses of its micro-batches."""
 
 from phalanx.model.losses.addends import Addend, Addends, Kind
-from phalanx.model.losses.interpretation import Interpretation, guess
+from phalanx.model.losses.interpretation import Interpretation, guess, is_plain_mean
 from phalanx.model.losses.probe import ProbeRun, Samples
 from phalanx.model.losses.prober import LossProber
 from phalanx.model.losses.trace import LossTrace, is_torch_loss
@@ -19,6 +19,7 @@ __all__ = [
     "Samples",
     "Term",
     "guess",
+    "is_plain_mean",
     "is_torch_loss",
     "scalar",
     "weigh",

@@ -34,6 +34,7 @@ class Addend:
     divisors: tuple[float, ...] = ()  # those that it was divided by; a length looks like any other number
     problem: str | None = None
     inverse_of: "Addends | None" = None
+    function_of: "tuple[str, Addends] | None" = None  # it is a multiple of this torch function of these
 
 
 Addends = Sequence[Addend]

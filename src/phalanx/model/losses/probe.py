@@ -24,6 +24,7 @@ from phalanx.runtime.rng import generator_states
 _MAX_ELEMENTS = 2**25  # in the samples that are probed; two more copies of an LLM's logits would not fit
 _COUPLED = "is not the sum or the mean of what it gives on parts of a batch"
 _FEEDBACK = "depends on a sum or a mean over samples that it reads as a Python number or compares with a threshold"
+_POOLS = "computes with a sum or a mean over the samples"
 _DISTORTION = 1024.0
 
 
@@ -60,11 +61,24 @@ class Samples(NamedTuple):
 
         return Samples(map_leaves(take, self.scalable), map_leaves(take, self.fixed), stop - start)
 
-    def altered(self, change: Callable[[Tensor], Tensor]) -> "Samples":
-        def alter(leaf: Any) -> Any:
-            return change(leaf) if _has_samples(leaf) and leaf.is_floating_point() else leaf
+    @property
+    def can_be_scaled(self) -> bool:
+        return any(_has_samples(tensor) and tensor.is_floating_point() for tensor in tensors_of(self.scalable))
 
-        return self._replace(scalable=map_leaves(alter, self.scalable))
+    def scaled(self) -> "Samples":
+        def scale(leaf: Any) -> Any:
+            return leaf * 0.5 if _has_samples(leaf) and leaf.is_floating_point() else leaf
+
+        return self._replace(scalable=map_leaves(scale, self.scalable))
+
+    def rolled(self) -> "Samples":
+        """Returns samples that predict another class. Where there are only integers, their tokens are rotated."""
+
+        def roll(leaf: Any) -> Any:
+            return leaf.roll(1, -1) if _has_samples(leaf) and (leaf.is_floating_point() or rolls_tokens) else leaf
+
+        rolls_tokens = not self.can_be_scaled
+        return self._replace(scalable=map_leaves(roll, self.scalable))
 
     def after(self, *earlier: "Samples") -> "Samples":
         """Returns a copy of the earlier samples followed by these. What has no samples is taken from these."""
@@ -98,6 +112,8 @@ def probe_loss(
     used = batch.size if fitting >= batch.size else fitting - fitting % 2
     if not used or any(type(tensor) is not Tensor for tensor in batch.tensors):  # such as logits split over ranks
         return _probe_shapes(compute, real, batch) or fallback
+    if real.trace.largest_tensor > max(batch.elements, _MAX_ELEMENTS):  # the probe runs a model that makes such tensors
+        used, earlier = min(used, 2), ()
     batch = batch.part(0, used)
     pooled = _experiment(compute, real, batch, earlier, device) if earlier else None
     return pooled or _experiment(compute, real, batch, (), device) or fallback
@@ -119,7 +135,7 @@ def _experiment(
 ) -> Interpretation | None:
     """Returns the first interpretation that fits all experiments, or a refusal. None if the loss does not run."""
     run, parts = partial(_run, compute), [*earlier, batch]
-    scaled = [part.altered(lambda tensor: tensor * 0.5) for part in parts]
+    scaled = [part.scaled() for part in parts]
     states = generator_states(device), random.getstate()
     first, again = run(*parts), run(*parts)
     is_random = states != (generator_states(device), random.getstate())
@@ -138,8 +154,11 @@ def _experiment(
     experiments: list[_Experiment] = [(first, second, both), _halves(compute, real, batch, own)]
     if earlier:
         experiments.append((run(*earlier, batch.part(0, 0)), own, first))  # all with the scalars of `batch`
-    elif batch.size == 1:  # a second sample that predicts another class
-        rolled = batch.altered(lambda tensor: tensor.roll(1, -1))
+    elif batch.size == 1:
+        # One sample of tokens gives samples that differ too little to overrule the trace of two.
+        if not batch.can_be_scaled and (refusal := _traced_coupling(both)):
+            return Interpretation(refusal=refusal)
+        rolled = batch.rolled()
         experiments.append((first, run(rolled), run(batch, rolled)))
     complete = [((left, right), whole) for left, right, whole in experiments if left and right and whole]
     for interpretation in _candidates(traced, problem, first, both):
@@ -147,6 +166,10 @@ def _experiment(
             feeds_back = _feeds_statistic_back(compute, real, parts, first, both)
             return Interpretation(refusal=_FEEDBACK) if feeds_back else interpretation
     return Interpretation(refusal=problem or _COUPLED)
+
+
+def _traced_coupling(run: ProbeRun) -> str | None:
+    return guess(*run).refusal or (_POOLS if run.trace.transforms_pooled else None)
 
 
 def _halves(compute: Compute, real: ProbeRun, batch: Samples, whole: ProbeRun | None) -> _Experiment:

@@ -4,11 +4,13 @@ It sees what autograd's graph lacks: counts that need no gradient, and evaluatio
 the host does not wait for the GPU.
 """
 
+import math
 import sys
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 from itertools import islice
@@ -23,7 +25,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function
 from phalanx.model.losses import addends as algebra
 from phalanx.model.losses.addends import RATIOS, Addend, Addends, Kind, as_count, needs_gradient, nonzero, of_batch
 from phalanx.model.losses.reductions import CLASS_LOSSES, LOSSES, reduction_of
-from phalanx.model.tensor_calls import METADATA, name_of, tensors_among
+from phalanx.model.tensor_calls import METADATA, is_called_by_engine, name_of, tensors_among
 
 # Bit flags for what a tensor's values come from.
 _BATCH = 1  # the samples
@@ -32,6 +34,7 @@ _PAIRED = 4  # pairs of samples
 _SINGLE = 8  # single samples, or scalars that were reduced before
 _POOLED = 16  # sums over the samples, such as one for each class
 _RATIOS = 32  # such sums, divided by others
+_ORDERED = 64  # the order of the samples' values
 
 _UNCHANGED = "float double half bfloat16 long int to type type_as cpu cuda clone contiguous view reshape squeeze"
 _UNCHANGED += " unsqueeze flatten nan_to_num as_tensor sum mean __getitem__"
@@ -46,6 +49,8 @@ _OPERATIONS = {
     **{name: name for name in ("rsub", "neg", "reciprocal", "detach", "where")},
 }
 _MATMULS = frozenset(["matmul", "__matmul__", "mm", "cdist", "einsum", "linear"])
+_FUNCTIONS = frozenset(["exp", "exp2", "sqrt", "log", "log2", "log10"])  # as in a perplexity, an RMSE or a PSNR
+_ORDERINGS = frozenset(["sort", "argsort", "topk"])
 _LENGTHS = frozenset(["__len__", "shape", "size", "numel", "nelement"])
 _READS = frozenset(["item", "__int__", "__float__"])
 _WAITS = _READS | {"__bool__", "tolist", "numpy", "unique", "bincount"}  # on a GPU, the host waits for these
@@ -89,13 +94,32 @@ class LossTrace(TorchFunctionMode):
         self.has_read_batch_size = False  # or any size that may be that
         self.saw_compiled_code = False
         self.has_16_bit_results = False
+        self.largest_tensor = 0  # the elements of the largest input or output
         self.reduces_single_samples = False  # or scalars that were reduced before
+        self.transforms_pooled = False  # whether it computes with a sum over the samples, such as one for each class
+        self.may_use_statistic = False  # or perhaps with another statistic, as in `x - x.mean()`
+        self.communicates = self.is_paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused, self.is_paused = self.is_paused, True
+        try:
+            yield
+        finally:
+            self.is_paused = was_paused
+
+    def run(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Calls `function`. The keys of its addends do not depend on who calls this."""
+        return function(*args)
 
     def mark_as_samples(self, tensors: Iterable[Tensor]) -> None:
         """Records that these tensors hold the batch's samples."""
+        had_read = self.has_read_batch_size
         for tensor in tensors:
             if tensor.dim() and not isinstance(tensor, nn.Parameter) and self._find(tensor) is None:
                 self._infos[id(tensor)] = _TensorInfo(weakref.ref(tensor), _BATCH)
+            self.largest_tensor = max(self.largest_tensor, math.prod(tensor.shape))
+        self.has_read_batch_size = had_read
 
     def declare(self, tensor: Tensor, addends: Addends) -> None:
         self._infos[id(tensor)] = _TensorInfo(weakref.ref(tensor), _BATCH if of_batch(addends) else 0, addends)
@@ -120,6 +144,8 @@ class LossTrace(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.is_paused:
+            return function(*args, **kwargs)
         if torch.compiler.is_compiling():  # the compiler can follow none of the rest
             result, self.saw_compiled_code = function(*args, **kwargs), True
             if function is functional.cross_entropy or function is functional.nll_loss:
@@ -130,6 +156,9 @@ class LossTrace(TorchFunctionMode):
             if name in _LENGTHS and (name != "size" or kwargs.get("dim", (*args, 0)[1]) == 0):
                 self._note_length(args[0])
             return function(*args, **kwargs)
+        if str(getattr(function, "__module__", "")).startswith("torch.distributed"):
+            self.communicates |= not is_called_by_engine()
+            self.is_incomplete |= self.follows_tensors
         if name in _WAITS:
             self._note_read(name, args)
         if name in _DECISIONS:
@@ -148,7 +177,6 @@ class LossTrace(TorchFunctionMode):
         if name in _READS:
             self.numbers_read.add(result)
         elif self.follows_tensors:
-            self.is_incomplete |= str(getattr(function, "__module__", "")).startswith("torch.distributed")
             self._follow(name, args[0] if name == "__setitem__" else result, args, kwargs, divided)
         return result
 
@@ -189,6 +217,10 @@ class LossTrace(TorchFunctionMode):
         info = self._find(tensor)
         return info is not None and info.addends is not None
 
+    def _is_statistic(self, value: Any) -> bool:
+        info = self._find(value) if isinstance(value, Tensor) and value.is_floating_point() else None
+        return info is not None and bool(of_batch(info.addends or ()))
+
     def _origin(self, args: Sequence[Any], kwargs: Any) -> tuple[int, Tensor | None]:
         """Returns the origin flags of a call's arguments, and the count that one of them was divided by."""
         origin, count = 0, None
@@ -208,8 +240,11 @@ class LossTrace(TorchFunctionMode):
     def _follow(self, name: str, result: Any, args: Sequence[Any], kwargs: Any, divided: Tensor | None) -> None:
         origin, count = self._origin(args, kwargs)
         if origin:
+            self.transforms_pooled |= bool(origin & _POOLED)
             if not origin & _SINGLE:
                 origin |= self._pooling(name, args, kwargs)
+            elif divided is None:
+                self.may_use_statistic |= any(map(self._is_statistic, args))
             origin |= self._selection(name, result, args)
             if name in ("diag", "diagonal"):
                 origin &= ~_PAIRED
@@ -254,11 +289,15 @@ class LossTrace(TorchFunctionMode):
     def _pooling(self, name: str, args: Sequence[Any], kwargs: Any) -> int:
         if _OPERATIONS.get(name.strip("_")) == "div" and len(args) == 2:
             return _RATIOS if all(self._origin([each], {})[0] & _POOLED for each in args) else 0
+        if name in _ORDERINGS and args and args[0].dim() == 1 and args[0].is_floating_point():
+            return _ORDERED
         if name not in ("sum", "mean") or not args or args[0].shape[:1] != (self._samples,):
             return 0
         dims = args[1] if args[1:] else kwargs.get("dim", kwargs.get("axis"))
         may_be_time = args[0].shape[1:2] == (self._samples,)  # with the samples along the second dimension
-        return _POOLED if not may_be_time and 0 in (dims if isinstance(dims, Sequence) else [dims]) else 0
+        pools = 0 in (dims if isinstance(dims, Sequence) else [dims])
+        self.may_use_statistic |= pools and may_be_time
+        return _POOLED if pools and not may_be_time else 0
 
     # Scalars
 
@@ -296,9 +335,14 @@ class LossTrace(TorchFunctionMode):
         if origin & _RATIOS:
             self.declare(result, [Addend(Kind.UNKNOWN, _copy(result), self._key(), problem=RATIOS)])
             return result
-        if reduced is None or origin & _PAIRED:
-            problem = f"applies {name.strip('_')} to all samples" if reduced is None else "compares samples in pairs"
-            self.declare(result, [Addend(Kind.UNKNOWN, _copy(result), self._key(), problem=problem)])
+        if reduced is None or origin & (_PAIRED | _ORDERED):
+            problem = "compares samples in pairs" if origin & _PAIRED else "ranks the samples of a batch"
+            if reduced is None:
+                problem = f"applies {name.strip('_')} to all samples"
+            addend = Addend(Kind.UNKNOWN, _copy(result), self._key(), problem=problem)
+            if name in _FUNCTIONS and source and source.addends:
+                addend = replace(addend, function_of=(name, source.addends))
+            self.declare(result, [addend])
             return result
         kind, count = reduced
         if kind is Kind.MEAN and (isinstance(count, Tensor) or not count):  # the mean of nothing is NaN
@@ -350,6 +394,8 @@ class LossTrace(TorchFunctionMode):
         frame: Any = sys._getframe(1)
         calls = []
         while frame and (module := frame.f_globals.get("__name__", "")) != "phalanx.model.objective":
+            if frame.f_code is LossTrace.run.__code__:
+                break
             if not module.startswith(("torch.", "phalanx.")):
                 calls.append((frame.f_code.co_name, _position(frame.f_code, frame.f_lasti)))
             frame = frame.f_back
