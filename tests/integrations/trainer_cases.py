@@ -1,6 +1,7 @@
 """Trainers as scripts build them, each on a tiny saved model, and their results in stock Trainer and on the engine."""
 
 import importlib
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -215,7 +216,9 @@ def arguments(output, shares=1, on_gpu=False, **changes):
 
 
 def shares_of(config):
-    return dist.get_world_size() // config.get("tensor", {}).get("size", 1) // config.get("pipeline", {}).get("size", 1)
+    return dist.get_world_size() // math.prod(
+        config.get(k, {}).get("size", 1) for k in ("tensor", "context", "pipeline")
+    )
 
 
 def start(models, output, config, on_gpu=False, **changes):

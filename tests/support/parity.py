@@ -78,7 +78,7 @@ def start_engine(model, optimizer=None, *, stage=0, transport="strict", unit=1, 
         mock.patch.object(units, "UNIT_ELEMENTS", unit or units.UNIT_ELEMENTS),
     ):
         engine = phalanx.Engine(model, optimizer, config, **arguments)
-    working_ranks = engine.data_size * engine.config.pipeline.size * engine.config.tensor.size
+    working_ranks = engine._mesh.working
     assert engine.transport == (transport if working_ranks > 1 and not engine.idle else "solo")
     return engine
 

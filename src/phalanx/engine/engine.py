@@ -104,7 +104,7 @@ class Engine:
 
             # Nothing is refused below this line, so a refusal leaves the model as it was.
             wrappers = ModelWrappers(plan, mesh, norms, tensor, experts, undo)
-            zero.scopes.append(wrappers.mixed_types.scope)
+            zero.scopes += [wrappers.mixed_types.scope, wrappers.context.cutting]
             activate_shards(plan, mesh, zero, undo)
 
             # The step
@@ -171,7 +171,7 @@ class Engine:
             f"Engine({type(self.model).__name__}, ZeRO-{self.config.zero.stage} on {self.data_size} ranks, "
             f"{self.precision} on {self.device}, transport {self.transport})"
         )
-        ranks_a_stage = self.data_size * self.config.tensor.size
+        ranks_a_stage = self.data_size * self.config.context.size * self.config.tensor.size
         pipeline_runtime = self._parts.pipeline_runtime if self._parts else None
         stages = layout_lines(self.model, pipeline_runtime, ranks_a_stage) if pipeline_runtime else ()
         return "\n  ".join([head, *self._tensor.plan.describe(), *self._experts.plan.describe(), *stages])
@@ -318,7 +318,7 @@ class Engine:
                         self._mesh.sync.synchronize("engine.close()")
                     if self._mesh.sync.is_raised("drew"):
                         advance_global_rng()
-                    in_parts = self.config.shares_forward or self._mesh.working > self.data_size
+                    in_parts = self.config.shares_forward or self.config.splits_model
                     may_not_fit = parts.zero.registry.from_meta and in_parts
                     gather = not may_not_fit if gathers is None else gathers
                     share_stage_buffers(parts.pipeline_runtime, self._mesh, parts.zero.registry)

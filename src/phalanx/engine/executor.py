@@ -21,6 +21,7 @@ from phalanx.model.batch import MicroBatch, checksum, concat_outputs, versions_o
 from phalanx.model.losses import GlobalBatch, Term
 from phalanx.model.objective import Objective
 from phalanx.model.results import EvalResult, Loss, StepResult
+from phalanx.parallel.context import make_whole
 from phalanx.parallel.pipeline.runtime import PipelineRuntime
 from phalanx.parallel.pipeline.schedule import (
     Backward,
@@ -114,7 +115,7 @@ class Executor:
         )
         for batch in batches[len(outputs) :]:
             with self.forward_pass():
-                outputs.append(self._objective.output(batch.inputs))
+                outputs.append(make_whole(self._objective.output(batch.inputs)))
         self._mesh.sync.synchronize("the end of engine.predict()")
         return concat_outputs(outputs, [batch.samples for batch in batches]) if batches else None
 
@@ -124,7 +125,7 @@ class Executor:
         alone.
         """
         mesh, trains = self._mesh, torch.is_grad_enabled()
-        reseed = (trains and mesh.host.size > 1) or mesh.tensor.size > 1  # whose ranks must always drop the same
+        reseed = (trains and mesh.host.size > 1) or mesh.same_inputs.size > 1  # which must always drop the same
         self._forwards, self._evaluations = self._forwards + trains, self._evaluations + (not trains)
         seed = hash(
             (self._seed, mesh.leader_of(mesh.rank), self.steps, self._forwards if trains else -self._evaluations)
@@ -143,12 +144,13 @@ class Executor:
             self._collectives.end_pass()
 
     def require_same_inputs(self, inputs: Any) -> None:
-        """Checks that the ranks of a tensor group pass the same inputs in a manual loop."""
-        group = self._mesh.tensor_host
+        """Checks that the ranks of a tensor or context group pass the same inputs in a manual loop."""
+        group = self._mesh.same_inputs
         if group.size > 1 and first_different(
             group.exchange(checksum([MicroBatch(inputs, None, 0)]), what="engine(...)")
         ):
-            raise UsageError(f"engine(...): the ranks of a tensor group {_OTHER_DATA}")
+            kind = "context" if self._mesh.context_size > 1 else "tensor"
+            raise UsageError(f"engine(...): the ranks of a {kind} group {_OTHER_DATA}")
 
     def backward(self, loss: Tensor, count: Tensor | float | None) -> None:
         step = self._manual
@@ -236,7 +238,7 @@ class Executor:
         self._zero.reducer.clear()
         self._optimizer_step.most_micro_batches = most = max(report["batches"] for report in reports)
         self._collectives.expect_rounds(TRAIN, most if self._reduce_each else min(most, 1))
-        self._zero.reducer.sums_in_fp32 = self._config.sums_in_fp32(self._mesh.data_size, accumulating=most > 1)
+        self._zero.reducer.sums_in_fp32 = self._config.sums_in_fp32(self._mesh.copies.size, accumulating=most > 1)
         counts = [report["count"] for report in reports]
         exact = step.global_batch.weight or (0 if None in counts else sum(counts))
         step.divisor = exact or self._optimizer_step.last_total or step.global_batch.samples
@@ -281,7 +283,7 @@ class Executor:
     def _run_pipeline(self, step: StepState, batches: list[MicroBatch], *, trains: bool) -> None:
         """Runs a pipeline's program up to its `Reduce`."""
         assert self._pipeline_runtime
-        factor = self._optimizer_step.loss_scale.value / step.divisor if trains else None
+        factor = self._optimizer_step.loss_scale.value / (step.divisor * self._mesh.context_size) if trains else None
         for term in self._pipeline_runtime.terms(
             step.call, step.global_batch, batches, (self._seed, self.steps), factor
         ):
@@ -309,11 +311,11 @@ class Executor:
         self._zero.require_no_partial_write()
         for rank in range(mesh.working):
             if reports[rank] != reports[leader := mesh.leader_of(rank)]:
-                role = (
-                    "hold parts of the same layers"
-                    if rank - leader < mesh.tensor_size
-                    else "run stages of one pipeline"
-                )
+                role = "run stages of one pipeline"
+                if rank - leader < mesh.tensor_size:
+                    role = "hold parts of the same layers"
+                elif rank - leader < mesh.tensor_size * mesh.context_size:
+                    role = "share each sequence"
                 raise UsageError(f"{call}: ranks {leader} and {rank} {role}, but {_OTHER_DATA}")
         return batches, self._mesh.of_data_ranks(reports, 0)
 
@@ -322,7 +324,8 @@ class Executor:
 
     def _backward(self, step: StepState, term: Term, *, reduce: bool) -> None:
         step.backwards += 1
-        self._zero.backward(term.sum / (step.divisor / self._optimizer_step.loss_scale.value), reduce=reduce)
+        divisor = step.divisor * self._mesh.context_size  # each rank of a context group has the whole loss
+        self._zero.backward(term.sum / (divisor / self._optimizer_step.loss_scale.value), reduce=reduce)
 
     def _total_evaluation(self, step: StepState) -> StepTotals:
         return step.accumulator.total(
@@ -341,7 +344,7 @@ class Executor:
         self._zero.reducer.clear()
         self._zero.hooks.nonlinear = None
         # A manual loop may follow.
-        self._zero.reducer.sums_in_fp32 = self._config.sums_in_fp32(self._mesh.data_size, accumulating=True)
+        self._zero.reducer.sums_in_fp32 = self._config.sums_in_fp32(self._mesh.copies.size, accumulating=True)
         self._manual, self._unfinished = self._new_step("engine.step()", manual=True), False
 
     def _require_no_leftovers(self) -> None:

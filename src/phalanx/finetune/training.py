@@ -175,6 +175,9 @@ def _headline(run: PreparedJob, group: JobGroup) -> str:
     if job.engine.tensor.size > 1:
         layout.append(f"tensor groups of {job.engine.tensor.size}")
         replicas = "tensor groups"
+    if job.engine.context.size > 1:
+        layout.append(f"sequences cut over {job.engine.context.size} ranks")
+        replicas = "context groups"
     if job.engine.pipeline.size > 1:
         layout.append(f"pipeline of {job.engine.pipeline.size}")
         replicas = "pipelines"

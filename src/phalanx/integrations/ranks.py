@@ -32,7 +32,7 @@ _GATHER = "a gather in "
 
 @dataclass(frozen=True)
 class DataLayout:
-    """Which ranks get which share of a batch. The ranks of a tensor-parallel group or a pipeline get the same."""
+    """Which ranks get which share of a batch. Those of a tensor group, a context group or a pipeline get the same."""
 
     rank: int  # this process's data-parallel rank
     leaders: Sequence[int]  # the first rank of each share
@@ -42,8 +42,8 @@ class DataLayout:
         grid = RankGrid.of(config, ranks.size)
         if idle := ranks.size - grid.size(*AXES):
             raise ConfigError(
-                f"data_size, tensor.size and pipeline.size leave {idle} of the {ranks.size} ranks idle, and a trainer "
-                f"needs them all; start {grid.size(*AXES)} ranks"
+                f"data_size, tensor.size, context.size and pipeline.size leave {idle} of the {ranks.size} ranks idle, "
+                f"and a trainer needs them all; start {grid.size(*AXES)} ranks"
             )
         leaders = [grid.peer(0, BATCH, share) for share in range(grid.size(*BATCH))]
         return DataLayout(grid.index(ranks.rank, *BATCH), leaders)

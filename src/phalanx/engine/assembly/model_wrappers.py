@@ -16,6 +16,7 @@ from phalanx.model.patching import Order, keep_wrapped
 from phalanx.model.precision import DTYPES, cast_layer_inputs
 from phalanx.model.recompute import recompute_blocks
 from phalanx.model.tiles import tile_size
+from phalanx.parallel.context import ContextParallelModel
 from phalanx.parallel.expert import ExpertParallelModel
 from phalanx.parallel.pipeline.runtime import PipelineRuntime
 from phalanx.parallel.tensor import TensorParallelModel
@@ -47,11 +48,13 @@ class ModelWrappers:
         self._compiler.needs_casts = self.mixed_types.is_needed_in
         if self.fusion:
             self.fusion.attention.attach_to(self._compiled, undo, Order.AROUND_COMPILE)
+        self.context = ContextParallelModel(plan.context, mesh.context, mesh.device)
+        self.context.attach(model, undo, plan.pipeline.split.stages[-1].modules if plan.pipeline else [model])
         tensor.attach(model, undo)
         tile_mlps(plan.tiled, config, tensor, undo, on_gpu=mesh.device.type == "cuda", warn=mesh.warn)
         experts.attach(undo, tile=tile_size(config, on_gpu=mesh.device.type == "cuda", experts=True))
         self._compiler.hidden = {parameter for layer in plan.expert.layers for parameter in layer.parameters}
-        if plan.pipeline or plan.recomputed or self._compiled:
+        if plan.pipeline or plan.recomputed or self._compiled or plan.context.blocks:
             refuse_implicit_caches(model, undo)
         if not plan.pipeline:
             if plan.recomputed:
@@ -81,7 +84,7 @@ class ModelWrappers:
     @contextmanager
     def as_plain_code(self) -> Iterator[None]:
         """Runs the layers as they were written, for a caller that gives them whole weights."""
-        with self.tensor.suspended(), self.experts.suspended(), self._compiler.suspended():
+        with self.tensor.suspended(), self.experts.suspended(), self.context.suspended(), self._compiler.suspended():
             yield
 
     def validating(self) -> AbstractContextManager[None]:

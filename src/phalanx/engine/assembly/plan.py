@@ -13,6 +13,7 @@ from phalanx.errors import ConfigError
 from phalanx.model.blocks import find_blocks
 from phalanx.model.recompute import recomputers
 from phalanx.optim.groups import Optimizers
+from phalanx.parallel.context import ContextPlan, plan_context
 from phalanx.parallel.expert import ExpertPlan, plan_experts
 from phalanx.parallel.pipeline.runtime import MICRO_BATCHES_PER_RANK, plan_pipeline
 from phalanx.parallel.pipeline.runtime.plan import PipelinePlan
@@ -31,6 +32,7 @@ class EnginePlan:
     pipeline: PipelinePlan | None
     recomputed: Mapping[nn.Module, Callable[..., Any]]
     facts: Mapping[str, str]  # which must be the same on all ranks
+    context: ContextPlan
 
     @property
     def tiled(self) -> list[nn.Module]:
@@ -67,4 +69,5 @@ def plan_engine(
     expert = plan_experts(model, config.expert.size, config.tensor.size)
     if pipeline:
         expert.require_whole_in_stages(pipeline.holders)
-    return EnginePlan(model, config, optimizers, bool(optimizer), tensor, expert, pipeline, recomputed, facts)
+    context = plan_context(model) if config.context.size > 1 else ContextPlan()
+    return EnginePlan(model, config, optimizers, bool(optimizer), tensor, expert, pipeline, recomputed, facts, context)

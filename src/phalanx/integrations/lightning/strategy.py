@@ -84,11 +84,11 @@ class PhalanxStrategy(ParallelStrategy):
 
     @property
     def data_rank(self) -> int:
-        return self.global_rank // self._config.tensor.size
+        return self.global_rank // (self._config.context.size * self._config.tensor.size)
 
     @property
     def data_size(self) -> int:
-        return self.world_size // self._config.tensor.size
+        return self.world_size // (self._config.context.size * self._config.tensor.size)
 
     # The ranks
 

@@ -145,7 +145,7 @@ class TrainerRun:
         if trace and is_hugging_face(base_of(host.model), "GenerationMixin"):
             scope = trace.paused() if kwargs.get("labels") is None else in_language_model(trace)
         assert host.engine
-        with scope, faster_fused_head(kwargs if host.engine.config.fuse_layers else {}):
+        with scope, faster_fused_head(kwargs, fuses=host.engine.config.fuse_layers):
             output = forward(*args, **kwargs)
         if host.engine.precision != "fp32":  # as accelerate's mixed precision does
             output = convert_to_fp32(output)

@@ -22,7 +22,7 @@ ConfigSource = Config | Mapping[str, Any] | str | PathLike[str] | None
 _REFUSED = {
     "deepspeed": "give that file to with_engine, in the place of its config",
     "fsdp": "set zero.stage in the engine's config",
-    "parallelism_config": "set tensor.size in the engine's config",
+    "parallelism_config": "set tensor.size or context.size in the engine's config",
     "auto_find_batch_size": "one rank cannot start again alone; set per_device_train_batch_size",
     "save_on_each_node": "each rank writes its own shards, so output_dir must be shared by the nodes",
 }

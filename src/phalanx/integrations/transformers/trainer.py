@@ -87,8 +87,8 @@ class EngineTrainer(SavingTrainer):
         )
         if hasattr(args, "generation_batch_size") and self._run.layout.size < ranks.size:
             raise ConfigError(
-                f"{type(self).__name__} divides its prompts among all ranks, so it cannot use tensor.size or "
-                "pipeline.size; use zero.stage 3"
+                f"{type(self).__name__} divides its prompts among all ranks, so it cannot use tensor.size, "
+                "context.size or pipeline.size; use zero.stage 3"
             )
         if translated := settings.deepspeed(args):
             for remark in (remark for remark in translated.remarks if not remark.startswith('"auto"')):

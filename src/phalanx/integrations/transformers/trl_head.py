@@ -16,6 +16,7 @@ from torch import Tensor
 
 from phalanx.finetune.tasks.head import LogitTransform, add_matmul
 from phalanx.model.fusion import matmul_bf16
+from phalanx.parallel.context import own_rows
 from phalanx.runtime.torch_private import DisableTorchFunction
 
 _MODULE, _FUNCTION = "trl.trainer.utils", "_ChunkedLogProbFunction"
@@ -26,16 +27,16 @@ _CHUNK_LOGITS = 2**24
 
 
 @contextmanager
-def faster_fused_head(inputs: Mapping[str, Any]) -> Iterator[None]:
-    """Surrounds a model's call with these keyword arguments."""
+def faster_fused_head(inputs: Mapping[str, Any], *, fuses: bool = True) -> Iterator[None]:
+    """Surrounds a model's call with these keyword arguments. `fuses` allows our version."""
     module, labels = sys.modules.get(_MODULE), inputs.get("shift_labels")
     if labels is None and inputs.get("labels") is not None and inputs.get("fused_lm_head"):
         labels = inputs["labels"][:, 1:]
     theirs: Any = getattr(module, _FUNCTION, None)
-    if not (inputs.get("fused_lm_head") and labels is not None and labels.is_cpu and _is_known(theirs)):
+    if not (inputs.get("fused_lm_head") and labels is not None and _is_known(theirs)):
         yield
         return
-    setattr(module, _FUNCTION, SimpleNamespace(apply=partial(_apply, theirs, labels)))
+    setattr(module, _FUNCTION, SimpleNamespace(apply=partial(_on_own_rows, theirs, labels, fuses and labels.is_cpu)))
     try:
         yield
     finally:
@@ -47,10 +48,21 @@ def _is_known(function: Any) -> bool:
     return forward is not None and list(inspect.signature(forward).parameters) == _PARAMETERS.split()
 
 
+def _on_own_rows(theirs: Any, labels: Tensor, is_ours: bool, *arguments: Any) -> tuple[Tensor | None, ...]:
+    """Shares the positions among the ranks of a context group."""
+    hidden, weight, bias, targets, *options, support_ids, score_ids, vocab_size = arguments
+    rows = own_rows(hidden).balanced()
+    own_targets, *own_ids = (None if each is None else rows.own(each) for each in (targets, support_ids, score_ids))
+    own = rows.values, weight, bias, own_targets, *options, *own_ids, vocab_size
+    is_ours &= labels.numel() == len(targets)
+    found = _apply(theirs, rows.own(labels.flatten()), *own) if is_ours else theirs.apply(*own)
+    return tuple(None if each is None else rows.gather(each) for each in found)
+
+
 def _apply(theirs: Any, labels: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
     hidden, weight, bias, targets, temperature, _, cap, scale, outputs, *unusual = arguments
     is_usual = all(each is None for each in unusual) and set(outputs) <= set(_STATISTICS)
-    if not is_usual or labels.numel() != len(targets) or hidden.dtype != weight.dtype:
+    if not is_usual or hidden.dtype != weight.dtype:
         return theirs.apply(*arguments)
     weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)  # ZeRO-3 all-gathers them here
     with DisableTorchFunction():
