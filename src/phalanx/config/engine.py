@@ -25,7 +25,7 @@ NonNegativeInt = Annotated[int, Field(strict=True, ge=0)]
 Fraction = Annotated[float, Field(strict=True, ge=0, lt=1)]
 Sharing = Literal["replicate", "transmit"]
 _STYLES = """colwise rowwise packed_colwise colwise_gather_output rowwise_split_input embedding_rowwise head
-replicated_with_grad_allreduce replicate""".split()  # noqa: SIM905
+replicated_with_grad_allreduce mla_kv_a_proj replicate""".split()  # noqa: SIM905
 TENSOR_STYLE = re.compile("|".join([*_STYLES, r"colwise:[1-9]\d*(,[1-9]\d*)+"]))
 
 
