@@ -1,6 +1,7 @@
-"""Our bf16 matmul for the CPU, and a linear layer that uses it.
+"""Our bf16 matmul for the CPU, and a linear layer that uses it and writes its weight's gradient to a sink.
 
-It is native where the CPU multiplies bf16. Elsewhere it goes through fp32, since torch's own is then many times slower.
+The matmul is native where the CPU multiplies bf16. Elsewhere it goes through fp32, since torch's own is then many times
+slower.
 """
 
 from itertools import product
@@ -11,7 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
+from phalanx.model import gradient_sinks
 from phalanx.model.fusion.dispatch import are_plain, has_kernels, lacks_amx_build
+from phalanx.model.kept_outputs import is_keeping_outputs
 from phalanx.model.linear import linear_backward
 from phalanx.runtime import native
 from phalanx.runtime.device import HOST, has_fast_bf16
@@ -40,6 +43,32 @@ def matmul_bf16(
     return _torch_matmul(left, right, bias, out)
 
 
+def matmul_into(total: Tensor, left: Tensor, right: Tensor, *, adds: bool, fuses: bool = True) -> bool:
+    """Writes or adds `left @ right` to a contiguous `total` of the same type, or of fp32.
+
+    Returns False, and does nothing, where that would need a temporary.
+    """
+    if fuses and _kernel_takes(left, right) and not _is_left_to_torch(left, right):
+        if not has_bf16_matmul():
+            _widened_matmul(left, right, None, total, adds=adds)
+        elif total.dtype == left.dtype and not adds:
+            _kernel_matmul(left, right, out=total)
+        else:
+            return False
+    elif total.dtype == left.dtype:
+        torch.addmm(total, left, right, beta=int(adds), out=total)
+    elif total.is_cuda and total.dtype == torch.float32 and left.itemsize == 2 and has_fast_bf16(total.device):
+        torch.addmm(total, left, right, torch.float32, beta=int(adds), out=total)
+    else:
+        return False
+    return True
+
+
+def has_large_gradient(weight: Tensor) -> bool:
+    """Whether a linear layer gains by writing this weight's gradient to its sink, on any device and in any type."""
+    return weight.requires_grad and weight.numel() >= gradient_sinks.MIN_ELEMENTS
+
+
 @wrap_torch_function(lambda x, weight, bias: (x, weight, bias))
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if (
@@ -49,7 +78,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         and x.numel() + weight.numel() >= _MIN_ELEMENTS
     ):
         views = weight.view_as(weight), None if bias is None else bias.view_as(bias)  # ZeRO-3 all-gathers them here
-        if _kernel_takes(x, *views) and (bias is None or bias.shape == weight.shape[:1]):
+        given = (x, views[0]) if views[1] is None else (x, *views)
+        is_direct = torch.is_grad_enabled() and has_large_gradient(views[0]) and are_plain(*given)
+        if (is_direct or _kernel_takes(*given)) and (bias is None or bias.shape == weight.shape[:1]):
             return _Linear.apply(x, *views)
     return functional.linear(x, weight, bias)
 
@@ -95,15 +126,24 @@ def _torch_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: 
     return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
 
 
+def _is_left_to_torch(left: Tensor, right: Tensor) -> bool:
+    outputs = len(left) * right.shape[1]
+    if dispatch_stack_depth():  # as under FlopCounterMode
+        return True
+    if has_bf16_matmul():
+        return outputs < _MIN_ELEMENTS * torch.get_num_threads()
+    return outputs * len(right) < _MIN_WIDENED_WORK
+
+
 def _kernel_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    if is_keeping_outputs():
+        return _matmul(left, right, bias) if out is None else out.copy_(_matmul(left, right, bias))
     (rows, inner), columns, threads = left.shape, right.shape[1], torch.get_num_threads()
-    is_native = has_bf16_matmul()
-    is_small = rows * columns < _MIN_ELEMENTS * threads if is_native else rows * columns * inner < _MIN_WIDENED_WORK
-    if is_small or dispatch_stack_depth():  # as under FlopCounterMode
+    if _is_left_to_torch(left, right):
         return _torch_matmul(left, right, bias, out)
     out = left.new_empty(rows, columns) if out is None else out
     assert out.shape == (rows, columns) and out.is_contiguous()
-    if not is_native:
+    if not has_bf16_matmul():
         return _widened_matmul(left, right, bias, out)
     left, right = (each if 1 in each.stride() else each.contiguous() for each in (left, right))
     bias = None if bias is None else bias.contiguous()
@@ -112,23 +152,30 @@ def _kernel_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out:
     return out
 
 
-def _widened_matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+def _widened_matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor, *, adds: bool = False) -> Tensor:
     """Accumulates in fp32 and rounds once. It widens a tile at a time, since an operand may be a whole head."""
     for row, column in product(range(0, len(out), _TILE), range(0, out.shape[1], _TILE)):
         rows, columns = slice(row, row + _TILE), slice(column, column + _TILE)
-        total = torch.zeros_like(out[rows, columns], dtype=torch.float32)
-        for lefts, rights in zip(left[rows].split(_TILE, 1), right[:, columns].split(_TILE), strict=True):
-            total.addmm_(lefts.float(), rights.float())
-        out[rows, columns] = total if bias is None else total.add_(bias[columns])
+        place = out[rows, columns]
+        is_in_place = adds or out.dtype == torch.float32
+        total = place.float() if is_in_place else torch.empty_like(place, dtype=torch.float32)
+        pairs = zip(left[rows].split(_TILE, 1), right[:, columns].split(_TILE), strict=True)
+        for number, (lefts, rights) in enumerate(pairs):
+            total.addmm_(lefts.float(), rights.float(), beta=int(adds or number > 0))
+        place.copy_(total if bias is None else total.add_(bias[columns]))
     return out
 
 
 class _Linear(torch.autograd.Function):
+    """`weight` is a view of the layer's whole weight, which nobody else has."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         needs_x_grad, needs_weight_grad, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight_grad else None, weight if needs_x_grad else None)
-        out = x.new_empty(*x.shape[:-1], weight.shape[0])  # not a view, so that the model may change it in place
+        if not _kernel_takes(x, weight, bias):
+            return functional.linear(x, weight, bias).detach()  # a view could not be changed in place
+        out = x.new_empty(*x.shape[:-1], weight.shape[0])  # no view either
         _kernel_matmul(x.flatten(0, -2), weight.T, bias, out.flatten(0, -2))
         return out
 
@@ -136,4 +183,14 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         matmul = _kernel_matmul if not torch.is_grad_enabled() and _kernel_takes(grads[0], x, weight) else _torch_matmul
-        return linear_backward(grads[0], x, weight, needs_bias_grad=ctx.needs_input_grad[2], matmul=matmul)
+        sink = None
+        if x is not None and are_plain(grads[0], x):
+            sink = gradient_sinks.find_sink(ctx.next_functions[1][0].next_functions[0])
+        return linear_backward(
+            grads[0],
+            x,
+            weight,
+            needs_bias_grad=ctx.needs_input_grad[2],
+            matmul=matmul,
+            weight_matmul=sink.add_matmul if sink else None,
+        )
