@@ -1,7 +1,8 @@
 """The `torch` transport, on Gloo and on NCCL.
 
-A backend lays whole shards end to end, so a bucket of several pieces passes through a staging buffer and is
-rearranged by one call. Invariant: nothing waits at issue, and a work holds no tensor once it was waited for.
+A backend lays whole shards end to end. So large pieces travel side by side as one batch, each straight to its place,
+and small ones pass through a staging buffer and are rearranged by one call.
+Invariant: nothing waits at issue, and a work holds no tensor once it was waited for.
 """
 
 import threading
@@ -23,7 +24,18 @@ from phalanx.runtime.device import current_stream
 
 # How long `close` lets a thread finish: one that returns from Gloo while Python exits aborts the process.
 CLOSING_SECONDS = 0.5
+_DIRECT_BYTES = 1 << 17  # for a mean piece below this, a message each costs more than the staging copy
+_PIECES_TAG = 7  # keeps Gloo's messages apart from those of `transfer`
 _Finish = Callable[[], object] | None
+
+
+def is_staged(pieces: Sequence[int], itemsize: int) -> bool:
+    """Whether a collective on these pieces needs a second full buffer."""
+    return len(pieces) > 1 and not _are_large(pieces, itemsize)
+
+
+def _are_large(pieces: Sequence[int], itemsize: int) -> bool:
+    return sum(pieces) * itemsize >= _DIRECT_BYTES * len(pieces)
 
 
 class _Pending:
@@ -80,6 +92,8 @@ class TorchTransport(Transport):
     def all_gather(self, full: Tensor, shard: Tensor, pieces: Sequence[int]) -> Work:
         if not shard.numel():
             return DONE
+        if self._moves_pieces(shard, pieces):
+            return self._pending(self._gather_pieces(*self._split(full, shard, pieces)), held=(full, shard))
         if len(pieces) == 1:
             return self._pending([self._gather(as_bytes(full), as_bytes(shard))], held=(full, shard))
         staged = self._pool.take(full.numel(), full.dtype)
@@ -92,6 +106,18 @@ class TorchTransport(Transport):
     @abstractmethod
     def _gather(self, rows: Tensor, shard: Tensor) -> Any:
         """Starts to lay every rank's `shard` end to end in `rows`."""
+
+    @abstractmethod
+    def _gather_pieces(self, blocks: list[Tensor], parts: list[Tensor]) -> list[Any]:
+        """Starts to fill each block's rows with every rank's part."""
+
+    def _moves_pieces(self, shard: Tensor, pieces: Sequence[int]) -> bool:
+        return len(pieces) > 1 and _are_large(pieces, shard.itemsize)
+
+    def _split(self, full: Tensor, shard: Tensor, pieces: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the blocks of `full` and the parts of `shard`, without the empty ones."""
+        lengths = [length for length in pieces if length]
+        return self._blocks(full, lengths), list(shard.data.split(lengths))
 
     def _pending(self, requests: list[Any], finish: _Finish = None, held: object = None) -> Work:
         return _Pending(self, requests, finish, held) if requests else DONE
@@ -122,6 +148,8 @@ class GlooTransport(TorchTransport):
         """All-to-all and a local sum, since Gloo's own reduce-scatter is a whole all-reduce."""
         if not shard.numel():
             return DONE
+        if self._moves_pieces(shard, pieces):
+            return self._reduce_pieces(shard, full, pieces, accumulate)
         outgoing = self._by_rank(full, pieces)
         incoming = self._pool.take(full.numel(), full.dtype) if len(pieces) == 1 else full.data
 
@@ -164,6 +192,43 @@ class GlooTransport(TorchTransport):
     def _gather(self, rows: Tensor, shard: Tensor) -> Any:
         return self.backend.allgather([list(rows.chunk(self.size))], [shard])
 
+    def _moves_pieces(self, shard: Tensor, pieces: Sequence[int]) -> bool:
+        """Even a single piece gains, since Gloo's own all-gather has a staging buffer."""
+        return shard.is_cpu and _are_large(pieces, shard.itemsize)
+
+    def _gather_pieces(self, blocks: list[Tensor], parts: list[Tensor]) -> list[Any]:
+        requests = self._exchange(blocks, [part.expand(self.size, -1) for part in parts])
+        for block, part in zip(blocks, parts, strict=True):
+            block[self.rank].copy_(part)
+        return requests
+
+    def _reduce_pieces(self, shard: Tensor, full: Tensor, pieces: Sequence[int], accumulate: bool) -> Work:
+        blocks, totals = self._split(full, shard, pieces)
+        others = self.size - 1  # of two ranks, each adds its own part from where that lies
+        rows = self._pool.take(shard.numel() * (1 if others == 1 else self.size), shard.dtype).view(-1, shard.numel())
+        landings = list(rows.expand(self.size, -1).split([len(total) for total in totals], 1))
+
+        def add_up() -> None:
+            for block, landed, total in zip(blocks, landings, totals, strict=True):
+                out = block[self.rank] if accumulate else total
+                if others == 1:
+                    torch.add(block[self.rank], landed[0], out=out)
+                else:
+                    landed[self.rank].copy_(block[self.rank])
+                    torch.sum(landed, 0, out=out)
+                if accumulate:
+                    total.add_(out)
+
+        return self._pending(self._exchange(landings, blocks), add_up)
+
+    def _exchange(self, incoming: list[Tensor], outgoing: list[Tensor]) -> list[Any]:
+        """Sends row r of each outgoing matrix to rank r, and fills row r of each incoming one from it."""
+        peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        sides = (self.backend.recv, incoming), (self.backend.send, outgoing)
+        return [
+            call([as_bytes(rows[peer])], peer, _PIECES_TAG) for call, side in sides for peer in peers for rows in side
+        ]
+
 
 class NcclTransport(TorchTransport):
     """Owns a process group. Waiting orders the current stream after the operation, and never stops the host."""
@@ -175,6 +240,10 @@ class NcclTransport(TorchTransport):
         # torch 2.13 deprecates the names that 2.11 has.
         self._all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         self._reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        self._all_gathers = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
+        self._reduce_scatters = (
+            getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
+        )
 
     def completion(self, work: Work) -> Callable[[], bool] | None:
         return work.is_done if isinstance(work, _Pending) else None
@@ -187,9 +256,14 @@ class NcclTransport(TorchTransport):
     def reduce_scatter(self, shard: Tensor, full: Tensor, pieces: Sequence[int], accumulate: bool) -> Work:
         if not shard.numel():
             return DONE
-        rows = self._by_rank(full, pieces)
-        total = rows.view(self.size, -1)[self.rank] if accumulate else shard.data  # NCCL's in-place form
-        request = self._reduce_scatter(total, rows, group=self._group, async_op=True)
+        if self._moves_pieces(shard, pieces):
+            rows, total = full, self._pool.take(shard.numel(), shard.dtype) if accumulate else shard.data
+            blocks, parts = self._split(full, total, pieces)
+            request = self._reduce_scatters(parts, [block.view(-1) for block in blocks])
+        else:
+            rows = self._by_rank(full, pieces)
+            total = rows.view(self.size, -1)[self.rank] if accumulate else shard.data  # NCCL's in-place form
+            request = self._reduce_scatter(total, rows, group=self._group, async_op=True)
         return self._pending([request], (lambda: shard.data.add_(total)) if accumulate else None, held=(rows, shard))
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
@@ -230,3 +304,6 @@ class NcclTransport(TorchTransport):
 
     def _gather(self, rows: Tensor, shard: Tensor) -> Any:
         return self._all_gather(rows, shard, group=self._group, async_op=True)
+
+    def _gather_pieces(self, blocks: list[Tensor], parts: list[Tensor]) -> list[Any]:
+        return [self._all_gathers(list(map(as_bytes, blocks)), list(map(as_bytes, parts)))]
