@@ -43,7 +43,7 @@ def _describe(tensor: Tensor, *details: str) -> str:
 
 
 def check_additions(registry: ParamRegistry, stage: int, *, is_split: bool) -> dict[str, str]:
-    """Like `check_model`, for what was unfrozen or added since. `is_split` means a pipeline or tensor parallelism."""
+    """Like `check_model`, for what was unfrozen or added since. `is_split` means that ranks run different parts."""
     model, newcomers = registry.model, registry.newcomers()
     for name in (name for name, parameter in newcomers.items() if parameter in registry.codecs):
         raise UsageError(
@@ -58,7 +58,7 @@ def check_additions(registry: ParamRegistry, stage: int, *, is_split: bool) -> d
             )
         elif is_split:
             complaint = (
-                "was added after the model was split into a pipeline or for tensor parallelism; "
+                "was added after the model was split into stages, parts of layers or experts; "
                 "add it frozen before building the engine, and unfreeze it when it should train"
             )
         elif isinstance(owner, BatchNormBase):
@@ -95,6 +95,8 @@ def _parameter_complaint(parameter: nn.Parameter) -> str | None:
         return "already belongs to an engine; a model is wrapped once, so close that engine first"
     if isinstance(parameter, nn.UninitializedParameter):
         return "is lazy and has no shape yet; run the model once before wrapping it"
+    if type(parameter).__name__ == "WeightWithDynamicFloat8CastTensor":
+        return "is made for FSDP's float8 all-gather; convert the model without torchao's enable_fsdp_float8_all_gather"
     if type(parameter) is not nn.Parameter or parameter.is_sparse:
         return f"is a {type(parameter).__name__} with a storage of its own; only plain dense parameters are supported"
     if parameter._post_accumulate_grad_hooks:
