@@ -66,7 +66,12 @@ class BufferPool:
 
 def is_shared(tensor: Tensor) -> bool:
     """Whether any other tensor views its memory."""
-    return storage_use_count(tensor.untyped_storage()._cdata) > 2
+    return count_views(tensor) > 1
+
+
+def count_views(tensor: Tensor) -> int:
+    """Counts the tensors that have its memory, itself included."""
+    return storage_use_count(tensor.untyped_storage()._cdata) - 1
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
