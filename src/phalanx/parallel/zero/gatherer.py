@@ -1,4 +1,4 @@
-"""ZeRO-3: all-gathers a unit when one of its parameters is read, and frees it soon after.
+"""ZeRO-3: all-gathers a unit when one of its parameters is read, and frees it soon after, unless it is kept.
 
 Autograd would keep every gathered weight alive until backward. It is handed a reference to the weight's place instead,
 and backward all-gathers the unit again when it unpacks that reference. Whatever escapes this (a view kept by the model,
@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from phalanx.distributed import Work
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
 from phalanx.parallel.zero.activation_offload import SavedTensor
 from phalanx.parallel.zero.bucket import Bucket
+from phalanx.parallel.zero.resharding import GatheredUnit, KeptUnits
 from phalanx.parallel.zero.schedule import GATHER, RESIDENT_UNITS
 from phalanx.parallel.zero.scheduler import CollectiveScheduler
 from phalanx.runtime.device import call_on, current_stream, keep_for_current_stream
@@ -34,6 +34,7 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, value: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
+        ctx.is_identity = True  # for `find_sink`
         return value.detach()
 
     @staticmethod
@@ -57,9 +58,11 @@ class Gatherer:
         mesh: Mesh,
         stores: Stores,
         collectives: CollectiveScheduler,
-        quantized: Collection[nn.Parameter] = (),
+        quantized: Collection[nn.Parameter],
+        kept: KeptUnits,
     ) -> None:
-        self._units, self._collectives = units, collectives
+        self._units, self._collectives, self._kept = units, collectives, kept
+        kept.follow(units)
         self._device, self._stores = mesh.device, stores
         self._staged: tuple[int, list[PendingFetch]] | None = None  # the next unit's shards, on their way from offload
         self._all_places = {
@@ -71,8 +74,9 @@ class Gatherer:
         self._places = {p: place for p, place in self._all_places.items() if p not in quantized}
         # The unit and bucket last put in each buffer. Not by address, which an activation may get once it is freed.
         self._holders: WeakKeyDictionary[UntypedStorage, tuple[int, int]] = WeakKeyDictionary()
-        self._resident: dict[int, list[tuple[Tensor, int]]] = {}  # buffers and their versions, oldest use first
-        self._incoming: tuple[int, list[tuple[Tensor, Work]]] | None = None
+        # Kept units pass through these two like the others, so that a pass has one trace whatever is kept.
+        self._resident: dict[int, GatheredUnit] = {}  # oldest use first
+        self._incoming: tuple[int, GatheredUnit] | None = None
         self._weights_version, self._in_pipeline = 0, mesh.pipeline_size > 1
         self._stream = current_stream(mesh.device)  # the last pass's
         collectives.issuers[GATHER] = self._issue
@@ -103,25 +107,27 @@ class Gatherer:
             self.check_unchanged()
 
     def check_unchanged(self) -> None:
-        for unit, buffers in self._resident.items():
-            for bucket, (full, version) in enumerate(buffers):
-                if full._version != version:
-                    del self._resident[unit]
-                    raise UsageError(
-                        f"a parameter among {self._units[unit][bucket].name} was changed in place, which ZeRO-3 "
-                        "would lose; use engine.load_state_dict()"
-                    )
+        for unit, gathered in self._resident.items():
+            if bucket := gathered.changed_bucket():
+                del self._resident[unit]
+                raise UsageError(
+                    f"a parameter among {bucket.name} was changed in place, which ZeRO-3 would lose; use "
+                    "engine.load_state_dict()"
+                )
 
     def release(self, *, weights_changed: bool = False) -> None:
         self._weights_version += weights_changed
         self._staged = None
         self._drop_incoming()
+        if weights_changed:
+            self._kept.drop()
         self.check_unchanged()
         self._resident.clear()
 
     def _buffer(self, unit: int, bucket: int) -> Tensor:
         call_on(self._stream, self._touch, unit)  # a model may read one unit on several streams
-        keep_for_current_stream(full := self._resident[unit][bucket][0], self._stream)
+        gathered = self._resident[unit]
+        keep_for_current_stream(full := gathered.buffers[bucket], gathered.stream)
         return full
 
     def _touch(self, unit: int) -> None:
@@ -142,40 +148,51 @@ class Gatherer:
         self._collectives.note((GATHER, unit))
         if self._incoming is None or self._incoming[0] != unit:
             self._collectives.reach((GATHER, unit))
-        arrivals = self._take_incoming()
+        gathered = self._take_incoming()
         if (upcoming := self._collectives.peek()) and upcoming[0] == GATHER:
             self._collectives.advance(upcoming)
-        self._complete(unit, arrivals)
+        self._complete(unit, gathered)
 
-    def _take_incoming(self) -> list[tuple[Tensor, Work]]:
+    def _take_incoming(self) -> GatheredUnit:
         assert self._incoming is not None
-        arrivals, self._incoming = self._incoming[1], None
-        return arrivals
+        gathered, self._incoming = self._incoming[1], None
+        return gathered
 
-    def _complete(self, unit: int, arrivals: Sequence[tuple[Tensor, Work]]) -> None:
-        for bucket, (full, work) in zip(self._units[unit], arrivals, strict=True):
-            work.wait()
-            bucket.layout.to_wholes(full)
-        self._resident[unit] = [(full, full._version) for full, _ in arrivals]
+    def _complete(self, unit: int, gathered: GatheredUnit) -> None:
+        gathered.complete()
+        self._resident[unit] = gathered
 
     def _issue(self, unit: int) -> None:
         self._drop_incoming()
-        arrivals = []
+        self._incoming = unit, self._kept.units.get(unit) or self._start(unit)
+
+    def _start(self, unit: int) -> GatheredUnit:
         shards = self._staged[1] if self._staged and self._staged[0] == unit else self._fetch(unit)
-        following = self._collectives.upcoming(GATHER)
-        self._staged = None if following is None else (following, self._fetch(following))
-        for b, bucket in enumerate(self._units[unit]):
-            full = self._stores.buffer(bucket.layout.full_numel, bucket.dtype)
+        following, keeps = self._collectives.upcoming(GATHER), unit >= self._kept.first
+        self._staged = None
+        if following is not None and following not in self._kept.units:
+            self._staged = following, self._fetch(following)
+        buckets, buffers, works = self._units[unit], [], []
+        for b, bucket in enumerate(buckets):
+            if keeps and not self._kept.keeps_all:  # the pool would hold it through a step that needs the memory
+                with torch.inference_mode(False):
+                    full = torch.empty(bucket.layout.full_numel, dtype=bucket.dtype, device=self._device)
+            else:
+                full = self._stores.buffer(bucket.layout.full_numel, bucket.dtype)
             self._holders[full.untyped_storage()] = unit, b
-            arrivals.append((full, bucket.all_gather(full, shards[b]())))
-        self._incoming = unit, arrivals
+            buffers.append(full)
+            works.append(bucket.all_gather(full, shards[b]()))
+        gathered = GatheredUnit(buckets, buffers, works, self._device)
+        if keeps:
+            self._kept.units[unit] = gathered
+        return gathered
 
     def _fetch(self, unit: int) -> list[PendingFetch]:
         return [bucket.values.fetch(self._device) for bucket in self._units[unit]]
 
     def _drop_incoming(self) -> None:
-        for _, work in self._incoming[1] if self._incoming else ():
-            work.wait()
+        if self._incoming:
+            self._incoming[1].wait()
         self._incoming = None
 
     def _pack(self, save_other: Callable[[Tensor], SavedTensor], tensor: Tensor) -> Any:

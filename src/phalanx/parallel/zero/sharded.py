@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from phalanx.distributed import Work
 from phalanx.distributed.layout import Holders, Placement, Shard, parameter_names
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError, warn
 from phalanx.parallel.zero.activation_offload import ActivationOffloader, SavedTensor
+from phalanx.parallel.zero.arriving import ArrivingWeights
 from phalanx.parallel.zero.bucket import Bucket
 from phalanx.parallel.zero.frozen import FrozenMaster
 from phalanx.parallel.zero.gatherer import Gatherer
@@ -24,6 +24,7 @@ from phalanx.parallel.zero.native_reads import explaining_native_errors
 from phalanx.parallel.zero.quantized import QuantizedWeights
 from phalanx.parallel.zero.reducer import Reducer
 from phalanx.parallel.zero.registry import ParamRegistry
+from phalanx.parallel.zero.resharding import KeptUnits, Reshard
 from phalanx.parallel.zero.schedule import EVAL, MASTER, TRAIN, guess_trace
 from phalanx.parallel.zero.scheduler import CollectiveScheduler
 from phalanx.parallel.zero.served import ServedUnits
@@ -47,12 +48,16 @@ class ShardedModel:
         stage: int,
         norms: Mapping[nn.Module, int],
         holders: Holders | None = None,
+        *,
+        reshard: Reshard = True,
     ) -> None:
         self.registry, self._mesh, self._collectives, self._stores = registry, mesh, collectives, stores
         self.stage = 0 if mesh.idle else stage
         self._norms, self._stages = norms, holders
         self.quantized = QuantizedWeights(registry, mesh)
         self._build_buckets()
+        self.kept = KeptUnits(mesh, reshard if stage == 3 else True)
+        self.arriving = ArrivingWeights()
         self._gatherer: Gatherer | None = None
         self._widener: Widener | None = None
         self.offloader: ActivationOffloader | None = None
@@ -70,11 +75,12 @@ class ShardedModel:
         served = {layer: (u, self._units[u]) for u, layer in self._expert_layers.items()}
         # Before the reducer, whose hooks would take a gradient that these refuse.
         self.served = ServedUnits(served, self.registry, *parts, run_hooks=self._run_hooks, add=self._add_served)
-        self.reducer = Reducer(self._units, *parts)
+        self.reducer = Reducer(self._units, *parts, reduces_once=self.kept.keeps_all)
         dense = [[] if u in self._expert_layers else unit for u, unit in enumerate(self._units)]
-        self._gatherer = Gatherer(dense, *parts, self.registry.codecs) if self.stage == 3 else None
+        self._gatherer = Gatherer(dense, *parts, self.registry.codecs, self.kept) if self.stage == 3 else None
         self._widener = self.quantized.open_widener(self._gatherer)
         self.registry.guard(self._gatherer, self._widener, self._master_copy)
+        self.arriving.follow(self._buckets)
         self._numbers = {parameter: number for number, parameter in enumerate(self.names)}
         self._collectives.issuers[MASTER] = partial(self._serve_master, list(self.names))
         trainable = {u for u, unit in enumerate(self._units) if any(bucket.trains for bucket in unit)}
@@ -193,7 +199,8 @@ class ShardedModel:
 
     def update_buckets(self) -> Iterator[list[Shard]]:
         """Yields each bucket's shards for the caller to update, and all-gathers it during the next update."""
-        yield from self._rounds()
+        yield from self._rounds(is_update=True)
+        self.kept.end_update()
         self._writing = False
         self.registry.mark_changed()
         self._stores.trim()
@@ -249,6 +256,7 @@ class ShardedModel:
         """Brings the compute copies up to date, after the master weights were set. Collective."""
         self._refresh()
         self.quantized.finish_write()
+        self.kept.drop()
         self._writing = False
         self.registry.mark_changed()
 
@@ -315,11 +323,14 @@ class ShardedModel:
             else:
                 self.quantized.give_back_own()
         finally:
+            if self.arriving.abandon():
+                warn(_TORN)
             self._unhook()
             self.registry.give_back(values)
 
     def discard(self) -> None:
         """Closes without giving the parameters values, for a model that nobody will use again."""
+        self.arriving.abandon()
         self._unhook()
         self.registry.give_up()
 
@@ -428,8 +439,7 @@ class ShardedModel:
             buckets.append(Bucket(members, dtype, groups, self._stores, stage=stage))
         return buckets
 
-    def _rounds(self) -> Iterator[list[Shard]]:
-        in_flight: tuple[Bucket, Work] | None = None
+    def _rounds(self, *, is_update: bool = False) -> Iterator[list[Shard]]:
         for bucket in (bucket for bucket in self._buckets if bucket.trains):
             gathers, device = bucket.stage in (1, 2), self._stores.device
             if not gathers:
@@ -444,9 +454,8 @@ class ShardedModel:
             for shard in bucket.shards:
                 shard.copy = None
             if gathers:
-                _complete(in_flight)
-                in_flight = bucket, bucket.all_gather_updated(source)
-        _complete(in_flight)
+                self.arriving.start(bucket, source, may_outlast=is_update)
+        self.arriving.end_write()
 
     def _refresh(self) -> None:
         for shards in self._rounds():
@@ -471,6 +480,7 @@ class ShardedModel:
         return saved_tensors_hooks(save, lambda saved: saved.open()) if offloader or self._widener else nullcontext()
 
     def _release(self, *, weights_changed: bool = False) -> None:
+        self.arriving.wait()
         if self._gatherer:
             self._gatherer.release(weights_changed=weights_changed)
         if self._widener:
@@ -481,10 +491,3 @@ def _with_edits(master: Tensor, parameter: nn.Parameter) -> Tensor:
     """The parameter's values, but with the master's bits in the elements that the script has left alone."""
     values = Tensor.detach(parameter)
     return torch.where(master.to(values.dtype) == values, master, values.to(master.dtype)).contiguous()
-
-
-def _complete(in_flight: tuple[Bucket, Work] | None) -> None:
-    if in_flight:
-        bucket, work = in_flight
-        work.wait()
-        bucket.layout.to_wholes(bucket.full)
