@@ -4,6 +4,7 @@ The native CPU kernels, which take the same arguments, stand in for them. With T
 Triton's interpreter, which is far slower.
 """
 
+import math
 import os
 import sys
 from functools import partial
@@ -50,16 +51,25 @@ def swiglu(gate, up, out, gate_grad, up_grad, numel):
     launch_layer_kernel("swiglu", (2,) if gate_grad is None else (3, 4), gate, up, out, gate_grad, up_grad, numel)
 
 
-def adam(part, settings, grad_scale):
+def adam(parts, settings, grad_scale):
     from phalanx.optim.fused import AdamSlice, native_update
+    from phalanx.runtime.device import upload
 
-    step, counter = part.step, part.counter
+    counts = [(part.step, part.counter) for part in parts]
 
-    def call(_, scales, *tensors):
-        native_update([AdamSlice(*tensors, step, scales, counter)], settings, grad_scale, 1)
+    def call(_, scale, table, *tensors):
+        for number, (step, counter) in enumerate(counts):
+            scales, *rest = tensors[6 * number : 6 * number + 6]
+            part = AdamSlice(*rest, step, scales, counter)
+            if not math.isnan(scale):
+                native_update([part], settings[number], float(scale), 1)
+            elif part.copy is not None:
+                part.copy.copy_(part.master)
 
-    tensors = part.scales, part.master, part.exp_avg, part.exp_avg_sq, part.grad, part.copy
-    launch_native("adam", call, tensors, (0, 1, 2, 3, 5))
+    table = upload(torch.zeros(len(parts), 18, dtype=torch.int64), parts[0].master.device)  # as the real one has
+    tensors = [each for p in parts for each in (p.scales, p.master, p.exp_avg, p.exp_avg_sq, p.grad, p.copy)]
+    written = {2 + place for place in range(len(tensors)) if place % 6 != 4}
+    launch_native("adam", call, (grad_scale, table, *tensors), written)
 
 
 STAND_INS = {

@@ -1,5 +1,6 @@
 """Adds up a step's losses, counts and metrics on the device, and reads them once."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,9 @@ class MetricAccumulator:
             self._counts[key] = self._counts.get(key, 0) + torch.stack([count, count * count / (term.count + 1e-100)])
 
     def total(self, reports: Collection[Mapping[str, Any]], squared_norm: Tensor | None) -> StepTotals:
+        return self.all_reduce(reports, squared_norm).read()
+
+    def all_reduce(self, reports: Collection[Mapping[str, Any]], squared_norm: Tensor | None) -> "PendingTotals":
         """Sums over the ranks. Collective; a rank without samples learns the metrics' names from the others."""
         for refusal in filter(None, (report["refusal"] for report in reports)):
             raise UsageError(refusal)
@@ -66,10 +70,49 @@ class MetricAccumulator:
             vector[:3] = vector[4:] = 0
         for group in (self._mesh.tensor, self._mesh.data, self._mesh.pipeline):
             group.all_reduce(vector, what="sum of the loss, count and norm").wait()
+        return PendingTotals(self._mesh, vector, names, keys, forms)
+
+
+@dataclass(frozen=True)
+class PendingTotals:
+    """A step's totals on the device, for which the host has not yet waited."""
+
+    mesh: Mesh
+    vector: Tensor  # loss, count, size of the sums, squared norm; then a pair for each metric and for each mean
+    names: list[str]
+    keys: list[str]
+    forms: list[str]
+
+    @property
+    def has_one_form(self) -> bool:
+        """Whether only the counts of its means can keep the step from its update."""
+        return len(self.forms) == 1 or {"mean", "means", "fixed"}.issuperset(self.forms)
+
+    def gradient_scale(self, divisor: float, loss_scale: float, max_norm: float | None) -> Tensor:
+        """Computes the update's factor on the device, if `has_one_form`. It is NaN unless the update is surely due."""
+        count, squared = self.vector[1], self.vector[3]
+        denominator = torch.ones_like(count) if self.forms == ["sum"] else count
+        scale = torch.div(divisor, denominator * loss_scale)
+        norm = squared.sqrt() * scale
+        is_due = (norm < math.inf) & (count > 0)
+        if self.keys and "pair" not in self.forms:  # as in `_true_counts`, with less room for rounding
+            sums = self.vector[4 + 2 * len(self.names) :].view(-1, 2)
+            totals, squares = (sums if {"means", "mixed"} & set(self.forms) else sums.sum(0)).unbind(-1)
+            is_due &= (squares * count <= totals * totals * (1 + 1e-12)).all()
+        if max_norm is not None:
+            scale = scale * torch.div(max_norm, norm + 1e-6).clamp(max=1.0)
+        return torch.where(is_due, scale, math.nan)
+
+    def read(self) -> StepTotals:
         with recorder.waiting():
-            vector = vector.cpu()
-        if self._mesh.has_idle_ranks:
-            self._mesh.host.broadcast(vector, 0, what="broadcast of the result to idle ranks").wait()
+            vector = self.vector.cpu()
+        return self.parse(vector)
+
+    def parse(self, vector: Tensor) -> StepTotals:
+        """Takes the vector's copy on the CPU. Collective."""
+        names, keys, forms = self.names, self.keys, self.forms
+        if self.mesh.has_idle_ranks:
+            self.mesh.host.broadcast(vector, 0, what="broadcast of the result to idle ranks").wait()
         loss, count, summed, squared = vector[:4].tolist()
         read = vector[4:].view(-1, 2).tolist()
         if "sum" in forms and ("pair" in forms or ("mean" in forms and "mixed" not in forms and summed > 0)):

@@ -3,6 +3,9 @@
 The step's gradient is that of total sum / total count, but the total is known only at the end. So the ranks
 agree on a divisor near it, backpropagate `sum * scale / divisor`, and correct by
 `divisor / (total * scale)` in the update. The scale is 1 except in fp16. A loss that is a sum has 1 for its total.
+
+On a GPU the host does not wait for the totals before the update, unless it has something to check first. The device
+computes the factor, or finds that no update is due, and the host reads the totals while Adam runs.
 """
 
 import math
@@ -10,11 +13,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from phalanx.config import Config
 from phalanx.data.loader import Loaders, require_same_epochs
 from phalanx.distributed.consistency import first_different
 from phalanx.distributed.mesh import Mesh
-from phalanx.engine.metrics import MetricAccumulator, StepTotals
+from phalanx.engine.metrics import MetricAccumulator, PendingTotals, StepTotals
 from phalanx.engine.replica_check import ReplicaCheck
 from phalanx.engine.tensor_check import require_replicated_equal
 from phalanx.errors import UsageError
@@ -24,6 +29,7 @@ from phalanx.optim.loss_scale import LossScale
 from phalanx.optim.updater import Updater
 from phalanx.parallel.zero import ShardedModel
 from phalanx.record import recorder
+from phalanx.runtime.device import start_download
 
 
 @dataclass
@@ -38,6 +44,7 @@ class StepState:
     micro_batches: int = 0  # this rank's, unless it is a manual loop
     backwards: int = 0
     counted: bool | None = None  # whether a manual loop passes counts
+    is_updated: bool = False  # whether the device has made the update, ahead of the host's bookkeeping
     terms: dict[int, Term] = field(default_factory=dict)  # micro-batches between forward and backward
 
 
@@ -64,7 +71,8 @@ class OptimizerStep:
     def manual_divisor(self, *, counted: bool) -> float:
         return (self.last_total or 1) if counted else self._mesh.data_size
 
-    def reduce(self, step: StepState) -> StepTotals:
+    def reduce(self, step: StepState) -> StepTotals | PendingTotals:
+        """Returns the totals once they are checked, or pending ones that need no check and are for `settle` to read."""
         reducer = self._zero.reducer
         reducer.send_remaining()
         report: list[Any] = [step.accumulator.report, reducer.unused_mask, step.counted, step.backwards]
@@ -72,8 +80,11 @@ class OptimizerStep:
         report.append(self._drift.report(self.steps + 1, step.micro_batches or step.backwards))
         report.append(self._zero.hooks.nonlinear)
         self._zero.hooks.nonlinear = None
+        report.append(False)
         reports = self._mesh.sync.synchronize(f"the end of {step.call}", report)
-        metric_reports, unused, counted, backwards, settings, epochs, copies, writes, hooks = zip(*reports, strict=True)
+        metric_reports, unused, counted, backwards, settings, epochs, copies, writes, hooks, on_device = zip(
+            *reports, strict=True
+        )
         self._zero.require_no_partial_write()
         require_same_epochs(epochs)
         if odd := first_different(settings[: self._mesh.working]):
@@ -85,9 +96,15 @@ class OptimizerStep:
             raise UsageError("some ranks passed `count` to engine.backward() and others did not")
         if step.manual:  # a rank without samples learns the kind of step only now
             step.divisor, self.most_micro_batches = self.manual_divisor(counted=True in counted), max(backwards)
-        totals = step.accumulator.total(
+        pending = step.accumulator.all_reduce(
             metric_reports, reducer.finish(self._mesh.of_data_ranks(unused), set().union(*copies))
         )
+        compares_replicated = self._mesh.tensor_size > 1 and (self._updates + 1).bit_count() == 1
+        compares_ranks = any(each["written"] or each["due"] for each in writes)
+        has_checks = compares_replicated or compares_ranks or any(hooks) or not any(unused) or not pending.has_one_form
+        if all(on_device) and not (has_checks or self._mesh.has_idle_ranks):
+            return pending
+        totals = pending.read()
         if totals.true_counts is not None:
             return totals
         self._drift.check(writes)
@@ -95,19 +112,35 @@ class OptimizerStep:
             self._require_whole_gradient(step, totals, hooked)
         if totals.count and not any(unused):
             raise UsageError("the loss depends on no trainable parameter; is it detached, or is everything frozen?")
-        if totals.count and math.isfinite(totals.squared_norm):
-            if self._mesh.tensor_size > 1 and (self._updates + 1).bit_count() == 1:  # a gradient may begin as zero
-                require_replicated_equal(self._mesh, self._zero.shards, step.accumulator.own_loss)
-            self._updates += 1
+        if compares_replicated and totals.count and math.isfinite(totals.squared_norm):  # a gradient may begin as zero
+            require_replicated_equal(self._mesh, self._zero.shards, step.accumulator.own_loss)
         return totals
+
+    def settle(self, step: StepState, totals: StepTotals | PendingTotals) -> StepTotals:
+        """Launches Adam behind pending totals, and then reads them. If no update was due, Adam has changed nothing."""
+        if isinstance(totals, StepTotals):
+            return totals
+        scale = totals.gradient_scale(step.divisor, self.loss_scale.value, self.max_norm)
+        arrival = start_download(torch.cat([totals.vector, scale[None]]))
+        self._prepare_update()
+        undo_counts = self._updater.launch(self._zero.update_buckets(), scale.float())
+        try:
+            with recorder.waiting():
+                vector = arrival()
+        except BaseException:
+            self._zero.prepare_write()  # the weights may be a step ahead of all else, so they count as torn
+            raise
+        step.is_updated = not math.isnan(vector[-1])
+        if not step.is_updated:
+            undo_counts()
+        return totals.parse(vector[:-1])
 
     def update(self, step: StepState, totals: StepTotals) -> StepResult:
         scale = step.divisor / (totals.denominator * self.loss_scale.value) if totals.count else 0.0
         norm = math.sqrt(totals.squared_norm) * scale if totals.count else 0.0
         skipped, lr = not (totals.count and math.isfinite(norm)), self.optimizers.lr
-        if not skipped:  # the write is marked before `steps` rises, so that an interrupted update is detected
-            self._before_update()
-            self._zero.prepare_write()
+        if not (skipped or step.is_updated):  # before `steps` rises, so that an interrupted update is detected
+            self._prepare_update()
         self.steps += 1
         self.last_total = totals.count or self.last_total
         if skipped:
@@ -118,11 +151,19 @@ class OptimizerStep:
         else:
             if self.max_norm is not None:
                 scale *= min(1.0, self.max_norm / (norm + 1e-6))
-            self._updater.update(self._zero.update_buckets(), scale)
+            if step.is_updated:
+                self._updater.conclude()
+            else:
+                self._updater.update(self._zero.update_buckets(), scale)
+            self._updates += 1
             self.loss_scale.note_update()
         return StepResult(
             loss=totals.loss, count=totals.count, grad_norm=norm, lr=lr, skipped=skipped, metrics=totals.metrics
         )
+
+    def _prepare_update(self) -> None:
+        self._before_update()
+        self._zero.prepare_write()
 
     def _require_whole_gradient(self, step: StepState, totals: StepTotals, hooked: str) -> None:
         """A nonlinear hook is right only if it saw what it would see in one process."""

@@ -18,7 +18,7 @@ WINDOW = 1 << 21  # elements
 _BESIDE_A_CARD = 8  # windows as one, since there the update has many threads, or the GPU itself, to fill
 
 
-@dataclass
+@dataclass(slots=True)
 class _Run:
     shard: Shard
     start: int
@@ -29,50 +29,54 @@ class AdamPass:
     """One update. `update` must be called for each of `rounds`, in order."""
 
     def __init__(
-        self, rounds: Sequence[Sequence[Shard]], settings: Mapping[Shard, AdamSettings], stores: Stores, scale: float
+        self,
+        rounds: Sequence[Sequence[Shard]],
+        settings: Mapping[Shard, AdamSettings],
+        stores: Stores,
+        scale: float | Tensor,
     ) -> None:
-        self._stores, self._scale, self._device = stores, scale, stores.update_device
-        travels = stores.optimizer is not stores.device or stores.parameters is not stores.device
-        self._limit = WINDOW * (1 if stores.device.place == HOST else _BESIDE_A_CARD) if travels else None
+        self._settings, self._stores, self._scale, self._device = settings, stores, scale, stores.update_device
+        self._travels = stores.optimizer is not stores.device or stores.parameters is not stores.device
+        self._limit = WINDOW * (1 if stores.device.place == HOST else _BESIDE_A_CARD) if self._travels else None
         if stores.optimizer is stores.parameters and isinstance(stores.optimizer, MemoryStore):
             self._limit = None  # all of it is where the update runs
-        self._by_round = [list(self._windows(shards, settings)) for shards in rounds]
-        self._to_fetch = (runs for windows in list(self._by_round) for _, runs in windows)
+        self._stateless = [shard for shard in settings if not shard.state]
+        self._by_round = [list(self._windows(shards)) for shards in rounds]
+        self._to_fetch = (runs for windows in list(self._by_round) for runs in windows)
         self._fetched = self._fetch_next()
 
     def update(self) -> None:
-        for settings, runs in self._by_round.pop(0):
+        for runs in self._by_round.pop(0):
             arrivals, self._fetched = self._fetched, self._fetch_next()
             copies = [run.shard.copy and run.shard.copy.part(run.start, run.buffers[0].numel) for run in runs]
             blanks = [copy.blank(self._device) if copy else None for copy in copies]
             slices = [_slice(*each) for each in zip(runs, arrivals, blanks, strict=True)]
-            adam_update(slices, settings, self._scale)
-            for run, done, copy in zip(runs, slices, copies, strict=True):
-                written = (done.master, done.exp_avg, done.exp_avg_sq, *([] if done.scales is None else [done.scales]))
-                for buffer, values in zip(run.buffers, written, strict=False):
-                    buffer.put(values)
-                if copy and done.copy is not None:
-                    copy.put(done.copy)
+            adam_update(slices, [self._settings[run.shard] for run in runs], self._scale)
+            if self._travels:
+                for run, done, copy in zip(runs, slices, copies, strict=True):
+                    _put_back(run, done, copy)
+
+    def undo_counts(self) -> None:
+        """Leaves the state as it was, after an update that the device has skipped."""
+        for shard in self._settings:
+            shard.state["step"] -= 1
+        for shard in self._stateless:
+            shard.state.clear()
 
     def _fetch_next(self) -> list[list[PendingFetch]]:
         return [[buffer.fetch(self._device) for buffer in run.buffers] for run in next(self._to_fetch, ())]
 
-    def _windows(
-        self, shards: Sequence[Shard], settings: Mapping[Shard, AdamSettings]
-    ) -> Iterator[tuple[AdamSettings, list[_Run]]]:
-        alike: dict[AdamSettings, list[_Run]] = {}
-        for shard in (shard for shard in shards if shard in settings):
-            alike.setdefault(settings[shard], []).extend(self._runs(shard))
-        for shared, runs in alike.items():
-            window: list[_Run] = []
-            filled = 0
-            for run in runs:
-                if self._limit and filled + run.buffers[0].numel > self._limit:
-                    yield shared, window
-                    window, filled = [], 0
-                window.append(run)
-                filled += run.buffers[0].numel
-            yield shared, window
+    def _windows(self, shards: Sequence[Shard]) -> Iterator[list[_Run]]:
+        window: list[_Run] = []
+        filled = 0
+        for run in (run for shard in shards if shard in self._settings for run in self._runs(shard)):
+            if self._limit and window and filled + run.buffers[0].numel > self._limit:
+                yield window
+                window, filled = [], 0
+            window.append(run)
+            filled += run.buffers[0].numel
+        if window:
+            yield window
 
     def _runs(self, shard: Shard) -> Iterator[_Run]:
         state, numel = shard.state, shard.master.numel
@@ -105,8 +109,16 @@ class AdamPass:
                 state[key].part(*span).put(buffer.part(*span).read(self._device))
 
 
+def _put_back(run: _Run, done: AdamSlice, copy: FlatBuffer | None) -> None:
+    written = (done.master, done.exp_avg, done.exp_avg_sq, *([] if done.scales is None else [done.scales]))
+    for buffer, values in zip(run.buffers, written, strict=False):
+        buffer.put(values)
+    if copy and done.copy is not None:
+        copy.put(done.copy)
+
+
 def _slice(run: _Run, arrivals: Sequence[PendingFetch], copy: Tensor | None) -> AdamSlice:
-    master, mean, square, *scales, grad = (arrival() for arrival in arrivals)
+    master, mean, square, *scales, grad = [arrival() for arrival in arrivals]
     part = AdamSlice(master, mean, square, grad, copy, run.shard.state["step"], scales[0] if scales else None)
     if mean.dtype != torch.float32:  # copies of a shard must round alike, so nothing here depends on the rank
         placement = run.shard.placement

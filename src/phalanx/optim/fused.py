@@ -1,12 +1,16 @@
 """Adam's update as one pass over memory: scale the gradient, move the moments and the master, write the copy.
 
-The native kernel serves the CPU, and one in Triton serves CUDA. Where either cannot be built, torch's update runs.
+The native kernel serves the CPU, and one in Triton serves CUDA, with one launch for all slices. Where either
+cannot be built, torch's update runs.
+
 Invariant: gradients are only read, and on CUDA nothing here waits for the device.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -28,7 +32,7 @@ class AdamSettings:
     decoupled: bool  # AdamW's decay; False is Adam's L2 term
 
 
-@dataclass
+@dataclass(slots=True)
 class AdamSlice:
     """Contiguous tensors of one length. The master is fp32, and the moments are fp32, bf16 or int8 with `scales`."""
 
@@ -60,28 +64,55 @@ class AdamSlice:
         )
 
 
-def adam_update(slices: Sequence[AdamSlice], settings: AdamSettings, grad_scale: float) -> None:
-    """Updates each slice from `grad * grad_scale`, and writes the new master to its `copy`."""
+Launch = Callable[[Sequence[AdamSlice], Sequence[AdamSettings], float | Tensor], None]
+
+
+def adam_update(
+    slices: Sequence[AdamSlice], settings: AdamSettings | Sequence[AdamSettings], grad_scale: float | Tensor
+) -> None:
+    """Updates each slice from `grad * grad_scale`, and writes the new master to its `copy`.
+
+    The settings are for all slices, or for each. Where the update `takes_scale_on_device`, `grad_scale` may be an fp32
+    scalar there. If that is NaN, only the copies are written.
+    """
     for part in slices:
         _check(part)
-    slices = [part for part in slices if part.master.numel()]
-    if not slices:
+    pairs = zip(slices, [settings] * len(slices) if isinstance(settings, AdamSettings) else settings, strict=True)
+    if not (filled := [(part, each) for part, each in pairs if part.master.numel()]):
         return
-    if native.serves(device := slices[0].master.device):
-        native_update(slices, settings, grad_scale, torch.get_num_threads())
-    elif device.type == "cuda" and (launch := _cuda_kernel(device, slices[0].exp_avg.dtype)):
+    device = filled[0][0].master.device
+    if device.type == "cuda" and (launch := _cuda_kernel(device, filled[0][0].exp_avg.dtype)):
         with torch.cuda.device(device):
-            for part in slices:
-                launch(part, settings, grad_scale)
-    else:
-        for batch in _batches(slices):
-            _torch_update_any(batch, settings, grad_scale)
+            for _, alike in groupby(filled, lambda pair: _types_of(pair[0])):
+                parts, their_settings = zip(*alike, strict=True)
+                launch(parts, their_settings, grad_scale)
+        return
+    by_settings: dict[AdamSettings, list[AdamSlice]] = {}
+    for part, each in filled:
+        by_settings.setdefault(each, []).append(part)
+    for shared, members in by_settings.items():
+        if native.serves(device):
+            native_update(members, shared, float(grad_scale), torch.get_num_threads())
+        else:
+            for batch in _batches(members):
+                _torch_update_any(batch, shared, float(grad_scale))
+
+
+def takes_scale_on_device(device: torch.device, form: str) -> bool:
+    """`form` is that of the moments, as in `optimizer_state`."""
+    return device.type == "cuda" and _cuda_kernel(device, moments.FLOAT_FORMS.get(form, torch.int8)) is not None
+
+
+def _types_of(part: AdamSlice) -> tuple[torch.dtype | None, ...]:
+    return part.exp_avg.dtype, part.grad.dtype, None if part.copy is None else part.copy.dtype
 
 
 def native_update(slices: Sequence[AdamSlice], settings: AdamSettings, grad_scale: float, threads: int) -> None:
     rows = [
         (
-            *(tensor.data_ptr() for tensor in (part.master, part.exp_avg, part.exp_avg_sq)),
+            part.master.data_ptr(),
+            part.exp_avg.data_ptr(),
+            part.exp_avg_sq.data_ptr(),
             *native.typed_address(part.grad),
             *native.typed_address(part.copy),
             part.master.numel(),
@@ -97,20 +128,20 @@ def native_update(slices: Sequence[AdamSlice], settings: AdamSettings, grad_scal
 
 
 @cache
-def _cuda_kernel(
-    device: torch.device, form: torch.dtype = torch.float32
-) -> Callable[[AdamSlice, AdamSettings, float], None] | None:
+def _cuda_kernel(device: torch.device, form: torch.dtype = torch.float32) -> Launch | None:
     """Returns the Triton kernel if it works on scratch values, so that a failure leaves no update half done."""
-    ours, torchs = _trial_slice(device, form), _trial_slice(device, form)
-    settings = AdamSettings(0.25, 0.5, 0.75, 1e-3, 0.125, True)  # with which the moments' arithmetic is exact
+    ours, torchs = ([_trial_slice(device, form) for _ in range(2)] for _ in range(2))
+    settings = [AdamSettings(lr, 0.5, 0.75, 1e-3, 0.125, True) for lr in (0.25, 0.5)]  # the moments come out exact
     try:
         from phalanx.optim.cuda_kernel import launch
 
         with torch.cuda.device(device):
-            launch(ours, settings, 0.5)
-        _torch_update_any([torchs], settings, 0.5)
-        for name in ("master", "exp_avg", "exp_avg_sq", "copy", "scales"):
-            torch.testing.assert_close(getattr(ours, name), getattr(torchs, name))
+            for scale in (math.nan, 0.5):
+                launch(ours, settings, torch.full((), scale, dtype=torch.float32, device=device))
+        for found, expected, each in zip(ours, torchs, settings, strict=True):
+            _torch_update_any([expected], each, 0.5)
+            for name in ("master", "exp_avg", "exp_avg_sq", "copy", "scales"):
+                torch.testing.assert_close(getattr(found, name), getattr(expected, name))
     except Exception as error:
         warn(f"Adam's Triton kernel fails here ({' '.join(str(error).split())[:200]}); using torch's slower update")
         return None

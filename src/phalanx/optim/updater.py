@@ -5,7 +5,7 @@ The optimizers stay live: their groups are read at every update. Their state liv
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from phalanx.distributed.layout import Placement, Shard
 from phalanx.distributed.whole_state import WHOLE_KEY, WholeState
 from phalanx.errors import UsageError
 from phalanx.optim.adam import AdamPass, adam_settings
-from phalanx.optim.fused import AdamSettings
+from phalanx.optim.fused import AdamSettings, takes_scale_on_device
 from phalanx.optim.groups import Method, Optimizers
 from phalanx.optim.muon import muon_update
 from phalanx.optim.own_step import OwnStep, StepTensor
@@ -26,6 +26,7 @@ from phalanx.optim.probe import first_state
 from phalanx.optim.state_guard import plain_state
 from phalanx.record import recorder
 from phalanx.runtime.storage import DiskStore, FlatBuffer, Stores
+from phalanx.runtime.torch_private import global_optimizer_pre_hooks
 
 
 class Updater:
@@ -85,8 +86,7 @@ class Updater:
             own: dict[Shard, int] = {}  # by its own `step`, with the group's number
             whole: dict[Shard, int] = {}
             for number, group in enumerate(optimizer.param_groups):
-                shards = [self._shards[parameter] for parameter in group["params"] if parameter in self._shards]
-                shards = [shard for shard in shards if shard.grad is not None]
+                shards = self._with_gradients(group)
                 filled = [shard for shard in shards if shard.master.numel]  # an empty one still joins collectives
                 match self.optimizers.method(optimizer, number):
                     case Method.ADAM:
@@ -99,12 +99,56 @@ class Updater:
                         whole |= dict.fromkeys(self._in_model_order(shards), number)
             self._run_steps(optimizer, own, whole, grad_scale)
         muon_update(muon, self._owners, self._stores, grad_scale)
+        self._run_adam(rounds, fused, grad_scale)
+        self._after_update()
+
+    def can_decide_on_device(self) -> bool:
+        """Whether `launch` can make the whole update, and no hook of the script's must see the weights before it."""
+        optimizers = self.optimizers
+        return (
+            not global_optimizer_pre_hooks
+            and all(
+                len(optimizer._optimizer_step_pre_hooks) == 1 and optimizers.method(optimizer, number) is Method.ADAM
+                for optimizer in optimizers.all
+                for number in range(len(optimizer.param_groups))
+            )
+            and takes_scale_on_device(self._stores.update_device, self._stores.moments)
+        )
+
+    @torch.no_grad()
+    def launch(self, rounds: Iterable[Sequence[Shard]], grad_scale: Tensor) -> Callable[[], None]:
+        """Runs Adam with a factor on the device. If that is NaN, it only fills the copies. Collective.
+
+        Once the host knows which it was, it calls `conclude`, or else the result, which takes back the step counts.
+        """
+        fused: dict[Shard, AdamSettings] = {}
+        for group in (group for optimizer in self.optimizers.all for group in optimizer.param_groups):
+            filled = (shard for shard in self._with_gradients(group) if shard.master.numel)
+            fused |= dict.fromkeys(filled, adam_settings(group))
+        return self._run_adam(rounds, fused, grad_scale).undo_counts
+
+    @torch.no_grad()
+    def conclude(self) -> None:
+        """Lets the optimizers' hooks and schedulers see the update that `launch` made."""
+        for optimizer in self.optimizers.all:
+            self._run_steps(optimizer, {}, {}, 1.0)
+        self._after_update()
+
+    def _with_gradients(self, group: Mapping[str, Any]) -> list[Shard]:
+        return [shard for shard in map(self._shards.get, group["params"]) if shard and shard.grad is not None]
+
+    def _run_adam(
+        self, rounds: Iterable[Sequence[Shard]], fused: Mapping[Shard, AdamSettings], grad_scale: float | Tensor
+    ) -> AdamPass:
         adam = AdamPass(self._rounds, fused, self._stores, grad_scale)
         for bucket in rounds:
             adam.update()
             for shard in bucket:
                 if shard not in fused:
                     shard.refresh_copy(self._stores.update_device)
+        return adam
+
+    def _after_update(self) -> None:
         for optimizer in self.optimizers.all:  # only now are the new weights in the model
             for hook in list(optimizer._optimizer_step_post_hooks.values()):
                 hook(optimizer, (optimizer,), {})
