@@ -66,9 +66,9 @@ class MetricAccumulator:
         norm, nothing = self._zero if squared_norm is None else squared_norm, self._zero.expand(2)
         pairs = [*(self._metrics.get(name, nothing) for name in names), *(self._counts.get(k, nothing) for k in keys)]
         vector = torch.cat([self._sums, norm[None], *pairs])
-        if self._mesh.tensor.rank:  # it has the first one's loss, and a share of its own in the norm
+        if self._mesh.same_inputs.rank:  # it has the first one's loss, and a share of its own in the norm
             vector[:3] = vector[4:] = 0
-        for group in (self._mesh.tensor, self._mesh.data, self._mesh.pipeline):
+        for group in (self._mesh.tensor, self._mesh.copies, self._mesh.pipeline):
             group.all_reduce(vector, what="sum of the loss, count and norm").wait()
         return PendingTotals(self._mesh, vector, names, keys, forms)
 

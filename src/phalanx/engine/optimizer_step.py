@@ -97,7 +97,7 @@ class OptimizerStep:
         if step.manual:  # a rank without samples learns the kind of step only now
             step.divisor, self.most_micro_batches = self.manual_divisor(counted=True in counted), max(backwards)
         pending = step.accumulator.all_reduce(
-            metric_reports, reducer.finish(self._mesh.of_data_ranks(unused), set().union(*copies))
+            metric_reports, reducer.finish(self._mesh.of_copies(unused), set().union(*copies))
         )
         compares_replicated = self._mesh.tensor_size > 1 and (self._updates + 1).bit_count() == 1
         compares_ranks = any(each["written"] or each["due"] for each in writes)
@@ -167,7 +167,7 @@ class OptimizerStep:
 
     def _require_whole_gradient(self, step: StepState, totals: StepTotals, hooked: str) -> None:
         """A nonlinear hook is right only if it saw what it would see in one process."""
-        is_split = self._mesh.data_size > 1 or (self.most_micro_batches > 1 and not step.manual)
+        is_split = self._mesh.copies.size > 1 or (self.most_micro_batches > 1 and not step.manual)
         if totals.count and (is_split or step.divisor != totals.denominator * self.loss_scale.value):
             raise UsageError(
                 f"the gradient hook on {hooked} is not linear, and it sees only a scaled part of the step's gradient; "
