@@ -6,9 +6,10 @@ boundaries as one more keyword, which is saved with its inputs and taken off aga
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -21,6 +22,7 @@ from phalanx.model.patching import Order, wrap_method
 
 _KEYWORD = "packed_documents"
 Run = Callable[..., Any]  # takes the documents, a layer's `forward`, its arguments and its keywords
+_isolated: WeakKeyDictionary[nn.Module, "_CurrentDocuments"] = WeakKeyDictionary()
 
 
 class Isolation(NamedTuple):
@@ -49,10 +51,22 @@ def isolate_documents(model: nn.Module, isolation: Isolation, undo: ExitStack) -
     wrap_method(model, "forward", current.read, undo, Order.ENTRY)
     for layer, run in runs.items():
         wrap_method(layer, "forward", partial(current.run, run), undo, Order.AROUND_COMPILE)
+        _isolated[layer] = current
+        undo.callback(_isolated.pop, layer, None)
     for block in find_blocks(model):
         if not runs.keys().isdisjoint(block.modules()):
             wrap_method(block, "forward", current.give, undo, Order.ENTRY)
             wrap_method(block, "forward", current.take, undo, Order.AROUND_COMPILE)
+
+
+def documents_of(layer: nn.Module) -> Documents | None:
+    """Returns the documents that an isolated layer keeps apart in the call that is running."""
+    return _isolated[layer].documents if layer in _isolated else None
+
+
+def without_isolation(layer: nn.Module) -> AbstractContextManager[None]:
+    """Surrounds a call of a layer whose caller keeps the documents apart itself."""
+    return _isolated[layer].set_to(None) if layer in _isolated else nullcontext()
 
 
 def takes_position_ids(model: nn.Module) -> bool:
@@ -65,33 +79,33 @@ class _CurrentDocuments:
     """The wrappers, and the documents of the call that is running."""
 
     def __init__(self) -> None:
-        self._documents: Documents | None = None
+        self.documents: Documents | None = None
 
     def read(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         positions = kwargs.get("position_ids")
         may_be_packed = positions is not None and kwargs.get("attention_mask") is None
-        with self._set_to(_find_documents(positions) if may_be_packed and not passes_cache(args, kwargs) else None):
+        with self.set_to(_find_documents(positions) if may_be_packed and not passes_cache(args, kwargs) else None):
             return forward(*args, **kwargs)
 
     def give(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return forward(*args, **kwargs, **{_KEYWORD: self._documents})
+        return forward(*args, **kwargs, **{_KEYWORD: self.documents})
 
     def take(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self._set_to(kwargs.pop(_KEYWORD)):
+        with self.set_to(kwargs.pop(_KEYWORD)):
             return forward(*args, **kwargs)
 
     def run(self, run: Run, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._documents is None:
+        if self.documents is None:
             return forward(*args, **kwargs)
-        return run(self._documents, forward, args, kwargs)
+        return run(self.documents, forward, args, kwargs)
 
     @contextmanager
-    def _set_to(self, documents: Documents | None) -> Iterator[None]:
-        outer, self._documents = self._documents, documents
+    def set_to(self, documents: Documents | None) -> Iterator[None]:
+        outer, self.documents = self.documents, documents
         try:
             yield
         finally:
-            self._documents = outer
+            self.documents = outer
 
 
 def _find_documents(positions: Any) -> Documents | None:

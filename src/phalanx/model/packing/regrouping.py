@@ -31,6 +31,12 @@ class Documents(NamedTuple):
     length: int
     bounds: tuple[int, ...]  # 0, and where each document ends when the sequences are concatenated
 
+    def between(self, start: int, stop: int) -> "Documents":
+        """Returns the documents of `batch[:, start:stop]`."""
+        rows, places = np.divmod(self.bounds, self.length)
+        bounds = rows * (stop - start) + places.clip(start, stop) - start
+        return Documents(self.batch, stop - start, tuple(np.unique(bounds).tolist()))
+
 
 class _Group(NamedTuple):
     """The documents that run in one call."""

@@ -11,8 +11,10 @@ from phalanx.model.blocks import find_blocks
 from phalanx.model.fusion.attention.interception import calls_sdpa, can_intercept
 from phalanx.model.huggingface import base_of, is_hugging_face
 from phalanx.model.packing import find_mixers
-from phalanx.parallel.context.attention import run_attention
+from phalanx.model.patching import has_own_forward
 from phalanx.parallel.context.layers import run_whole
+from phalanx.parallel.context.places import run_attention_in_place
+from phalanx.parallel.context.scans import has_known_scans, run_scans
 
 Runner = Callable[..., Any]  # takes the `Cut`, the layer, its `forward`, and the arguments
 
@@ -24,17 +26,35 @@ class ContextPlan:
 
 
 def plan_context(model: nn.Module) -> ContextPlan:
-    base, blocks, whole = base_of(model), find_blocks(model), []
-    is_attention: Callable[[nn.Module], bool] = calls_sdpa
-    if is_hugging_face(base, "PreTrainedModel"):
-        mixers = find_mixers(base)
-        blocks, is_attention = mixers.blocks, can_intercept
-        whole = [*mixers.stateful, *(m for m in mixers.attention if not any(map(can_intercept, m.modules())))]
+    """Any other layer is taken to work on each token by itself, which `ContextCheck` then has to confirm."""
+    base = base_of(model)
+    blocks = find_mixers(base).blocks if is_hugging_face(base, "PreTrainedModel") else find_blocks(model)
     if not blocks:
         raise ConfigError(
             f"context.size: {type(base).__name__} has no blocks in a ModuleList or Sequential, whose sequences could "
             "be cut; use activation_checkpointing or tensor.size"
         )
-    inside = {inner for layer in whole for inner in layer.modules()}
-    attention = (m for block in blocks for m in block.modules() if is_attention(m) and m not in inside)
-    return ContextPlan(blocks, {**dict.fromkeys(attention, run_attention), **dict.fromkeys(whole, run_whole)})
+    layers: dict[nn.Module, Runner] = {}
+    whole = _without_a_cheaper_way(model)
+    inside = {inner for layer in whole for inner in layer.modules() if inner is not layer}
+    for layer in (module for block in blocks for module in block.modules() if module not in inside):
+        if layer in whole:
+            layers[layer] = run_whole
+        elif _scans(layer):
+            layers[layer] = run_scans
+        elif can_intercept(layer) or (calls_sdpa(layer) and not is_hugging_face(base, "PreTrainedModel")):
+            layers[layer] = run_attention_in_place
+    return ContextPlan(blocks, layers)
+
+
+def _without_a_cheaper_way(model: nn.Module) -> set[nn.Module]:
+    """Returns the layers of transformers that are known to mix tokens, but not how."""
+    if not is_hugging_face(base := base_of(model), "PreTrainedModel"):
+        return set()
+    mixers = find_mixers(base)
+    attention = (layer for layer in mixers.attention if not any(map(can_intercept, layer.modules())))
+    return {*attention, *(layer for layer in mixers.stateful if not _scans(layer))}
+
+
+def _scans(layer: nn.Module) -> bool:
+    return has_known_scans(layer) and not has_own_forward(layer)
