@@ -49,11 +49,9 @@ def plan_context(model: nn.Module) -> ContextPlan:
 
 def _without_a_cheaper_way(model: nn.Module) -> set[nn.Module]:
     """Returns the layers of transformers that are known to mix tokens, but not how."""
-    if not is_hugging_face(base := base_of(model), "PreTrainedModel"):
-        return set()
-    mixers = find_mixers(base)
-    attention = (layer for layer in mixers.attention if not any(map(can_intercept, layer.modules())))
-    return {*attention, *(layer for layer in mixers.stateful if not _scans(layer))}
+    found = [find_mixers(module) for module in model.modules() if is_hugging_face(module, "PreTrainedModel")]
+    attention = (layer for each in found for layer in each.attention if not any(map(can_intercept, layer.modules())))
+    return {*attention, *(layer for each in found for layer in each.stateful if not _scans(layer))}
 
 
 def _scans(layer: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from phalanx.model.batch import leaves_of, map_leaves
-from phalanx.model.huggingface import base_of, is_hugging_face
+from phalanx.model.huggingface import is_hugging_face
 from phalanx.model.modes import eval_mode
 from phalanx.model.tensor_calls import name_of, tensors_among
 from phalanx.parallel.context.model import ContextParallelModel
@@ -79,7 +79,8 @@ class Run:
                 undo.enter_context(nn.Module.register_forward_hook(layer, self._after))
             with self._arithmetic, _PlaceWatch(self._context, self):
                 output = root(*args, **kwargs)
-        if not is_hugging_face(base_of(root), "PreTrainedModel"):  # whose code around the blocks keeps nothing of them
+        # Only a router's loss passes from transformers' blocks to its output unseen, and the engine sums that.
+        if not any(is_hugging_face(module, "PreTrainedModel") for module in root.modules()):
             for place, leaf in enumerate(leaves_of(output)):
                 self._keep((None, place), leaf, root, decides=True, is_required=True)
         for key, loss in _kept_losses(layers).items():
