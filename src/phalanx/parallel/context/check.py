@@ -5,7 +5,7 @@ each block's results are compared. It has stand-in weights, so only the context 
 tokens first, and again whenever a sequence is the longest so far, up to a limit that keeps it cheap.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import ClusterError, UsageError, first_line
-from phalanx.model.batch import place, tensors_of
+from phalanx.model.batch import MicroBatch, place, tensors_of
 from phalanx.model.huggingface import passes_cache
 from phalanx.model.patching import Order, untraced, wrap_method
 from phalanx.model.precision import DTYPES
@@ -57,7 +57,7 @@ class ContextCheck:
 
         The parameters must still have their whole shapes.
         """
-        self._context, self._mesh, self._around_trial = context, mesh, around_trial
+        self._model, self._context, self._mesh, self._around_trial = model, context, mesh, around_trial
         self._names = {module: name for name, module in model.named_modules()}
         self._shapes: dict[Tensor, torch.Size] = {parameter: parameter.shape for parameter in model.parameters()}
         widths = {size for shape in self._shapes.values() for size in shape}
@@ -75,14 +75,14 @@ class ContextCheck:
             if type(module).forward is not nn.Module.forward and not blocks.isdisjoint(module.modules()):
                 wrap_method(module, "forward", partial(self._enter, module), undo, Order.ENTRY, in_graph=untraced)
 
-    def is_due(self, module: nn.Module, inputs: Any) -> bool:
-        """Takes the inputs of a step's micro-batch."""
-        call = _as_call(inputs)
-        return bool(self._due(module, call)) or self._unproven(module, call) is not None
+    def is_due(self, batches: Sequence[MicroBatch]) -> bool:
+        calls = [(self._model, _as_call(batch.inputs)) for batch in batches]
+        return any(self._due(*call) or self._unproven(*call) is not None for call in calls)
 
-    def require_exact(self, module: nn.Module, inputs: Any) -> None:
-        """Takes the inputs of a step's micro-batch. Collective in the context group, if the check `is_due`."""
-        self._require_exact(module, _as_call(inputs))
+    def require_exact(self, batches: Sequence[MicroBatch]) -> None:
+        """Checks a step's micro-batches before it begins. Collective in the context group, if that `is_due`."""
+        for batch in batches:
+            self._require_exact(self._model, _as_call(batch.inputs))
 
     def _enter(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._depth and self._context.cuts and not is_in_backward() and not passes_cache(args, kwargs):
