@@ -194,9 +194,10 @@ def test_threads_work_after_a_fork():
 
 @pytest.mark.parametrize("is_right", [True, False])
 def test_a_gpu_kernel_is_used_only_if_its_trial_comes_out_right(is_right, monkeypatch, recwarn):
-    def launch(part, settings, grad_scale):
-        adam_update([part], settings, grad_scale)
-        part.copy.mul_(1 if is_right else 2)
+    def launch(parts, settings, grad_scale):
+        if not grad_scale.isnan():
+            adam_update(parts, settings, grad_scale)
+        parts[-1].copy.mul_(1 if is_right else 2)
 
     monkeypatch.setitem(sys.modules, "phalanx.optim.cuda_kernel", SimpleNamespace(launch=launch))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)

@@ -272,12 +272,13 @@ class Executor:
     def _finish_training(self, step: StepState) -> Any:
         """Reduces and updates. A step whose terms were weighted wrongly makes no update, and returns its totals."""
         recorder.note("do", describe(Reduce()))
-        totals = self._optimizer_step.reduce(step)
+        pending = self._optimizer_step.reduce(step)
         recorder.note("do", describe(Update()))
-        if totals.true_counts is not None:
-            return totals
-        self._may_repeat = totals.may_repeat
         with defer_ctrl_c():
+            totals = self._optimizer_step.settle(step, pending)
+            if totals.true_counts is not None:
+                return totals
+            self._may_repeat = totals.may_repeat
             return self._update(step, totals)
 
     def _run_pipeline(self, step: StepState, batches: list[MicroBatch], *, trains: bool) -> None:
