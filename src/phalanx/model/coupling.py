@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from phalanx.errors import UsageError
 from phalanx.model.batch import MicroBatch, map_leaves, tensors_of
+from phalanx.model.float8 import without_float8
 from phalanx.model.modes import eval_mode
 from phalanx.model.tensor_calls import name_of
 from phalanx.runtime.rng import generator_states
@@ -133,6 +134,7 @@ class CouplingCheck:
     ) -> None:
         """`forward` runs the model on inputs, and `around_run` undoes the side effects of that."""
         self._forward, self._device, self._around_run = forward, device, around_run
+        self._model = model
         self._norms = [module for module in model.modules() if isinstance(module, BatchNormBase)]
         self._is_done = any(norm.running_mean is None for norm in self._norms)  # these always use the batch
         self._earlier: list[Tensor] = []  # a single sample of integers, which waits for a second one
@@ -228,7 +230,7 @@ class CouplingCheck:
         inputs = map_leaves(
             lambda leaf: next(remaining).clone() if isinstance(leaf, Tensor) and leaf.dim() else leaf, batch.inputs
         )
-        with self._around_run(), ExitStack() as stack:
+        with self._around_run(), without_float8(self._model), ExitStack() as stack:
             for norm in self._norms:
                 stack.enter_context(eval_mode(norm))
             states = generator_states(self._device), random.getstate()
