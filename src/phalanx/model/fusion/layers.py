@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from phalanx.model.fusion.attention import AttentionBackend, DocumentMask, causal_attention
 from phalanx.model.fusion.dispatch import has_kernels, trial_values
-from phalanx.model.fusion.matmul import is_faster_than_torchs, linear, traced_linear
+from phalanx.model.fusion.matmul import has_large_gradient, is_faster_than_torchs, linear, traced_linear
 from phalanx.model.fusion.overrides import with_globals
 from phalanx.model.fusion.rotary import plain_rotate, rotate
 from phalanx.model.fusion.rowwise import plain_rms_norm, plain_swiglu, rms_norm, swiglu
@@ -32,8 +32,13 @@ _OWN_MODES = ("phalanx.", "torch.utils._device")
 _ROTARY = "apply_rotary_pos_emb"
 
 
-def fuse_layers(model: nn.Module, undo: ExitStack, *, on_gpu: bool, linear_layers: bool = False) -> "Fusion | None":
-    """Wraps the layers that have a kernel. It skips a replaced `forward`, and a model that the script compiled."""
+def fuse_layers(
+    model: nn.Module, undo: ExitStack, *, on_gpu: bool, linear_layers: bool = False, sinks: bool = False
+) -> "Fusion | None":
+    """Wraps the layers that have a kernel. It skips a replaced `forward`, and a model that the script compiled.
+
+    `linear_layers` get our bf16 matmul. With `sinks`, large ones write their weights' gradients straight to ZeRO.
+    """
     if any(module._compiled_call_impl or type(module).__name__ == "OptimizedModule" for module in model.modules()):
         return None
     has_layer_kernels = on_gpu or has_kernels()
@@ -48,8 +53,11 @@ def fuse_layers(model: nn.Module, undo: ExitStack, *, on_gpu: bool, linear_layer
         forward = inspect.getattr_static(type(module), "forward")
         kind = _kind(forward)
         if forward is nn.Linear.forward:
-            if linear_layers and type(module._parameters.get("weight")) is nn.Parameter:
+            weight = module._parameters.get("weight")
+            if linear_layers and type(weight) is nn.Parameter:
                 wrap(module, _linear, module, in_graph=lambda own: MethodType(traced_linear, own.__self__))
+            elif sinks and type(weight) is nn.Parameter and has_large_gradient(weight):
+                wrap(module, _linear, module)
         elif kind == "attention":
             if has_layer_kernels and (with_fused_rotary := _fuse_rotary(forward)):
                 wrap(module, with_fused_rotary)
