@@ -25,6 +25,7 @@ from phalanx.model.losses import (
     Samples,
     Term,
     guess,
+    is_plain_mean,
     is_torch_loss,
     scalar,
     weigh,
@@ -203,9 +204,7 @@ class Objective:
 
     def _probe_model(self, batch: MicroBatch, run: ProbeRun, step: int) -> Interpretation:
         """Probes a model's own loss. That runs the whole model again, so it is done only if the trace leaves doubt."""
-        addends, inputs = run.trace.addends(run.loss), batch.inputs
-        kinds = {addend.kind for addend in addends} - {Kind.FIXED}
-        is_plain = kinds == {Kind.MEAN} and not guess(*run).overall and not run.trace.statistics_read
+        inputs, is_plain = batch.inputs, self._trusts_trace(run)
         coupling = self._coupling if is_plain and self._coupling and self._coupling.unproven else None
         if is_plain and not coupling:
             return guess(*run)
@@ -225,6 +224,9 @@ class Objective:
             coupling.settle(is_coupled=found.refusal is not None)
             return guess(*run)
         return found
+
+    def _trusts_trace(self, run: ProbeRun) -> bool:
+        return is_plain_mean(*run)
 
     def _is_language_model(self) -> bool:
         return is_hugging_face(base_of(self._model), "GenerationMixin")
