@@ -16,9 +16,9 @@ from phalanx.finetune.data.examples import ExampleReader
 from phalanx.finetune.data.packing import Collated, PackedSequence, PackedSequences
 from phalanx.finetune.data.store import Examples
 from phalanx.finetune.data.tokens import Example
-from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.scores import ScoreTable
 from phalanx.model.results import Loss
+from phalanx.parallel.head import LogitTransform
 from phalanx.parallel.tensor import VocabShard
 
 ReadFp32 = Callable[[Any], Tensor]  # returns a parameter's whole value in fp32, however it is sharded

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from phalanx.finetune.tasks.head import Chunking, HeadInputs, add_matmul
 from phalanx.parallel.context import OwnRows
+from phalanx.parallel.head import Chunking, HeadInputs, add_matmul
 
 
 @dataclass(frozen=True)

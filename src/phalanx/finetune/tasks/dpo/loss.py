@@ -12,11 +12,11 @@ from torch.nn.functional import cross_entropy
 
 from phalanx.finetune.tasks.dpo.head import Pairs, pair_head_loss
 from phalanx.finetune.tasks.dpo.sharing import OFFSETS, share_prompts
-from phalanx.finetune.tasks.head import head_inputs
 from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss, labelled_positions
 from phalanx.model.patching import Order, wrap_method
 from phalanx.model.results import Loss
+from phalanx.parallel.head import head_inputs
 from phalanx.runtime.device import host_copy_of, upload
 
 CHOSEN_DRIFT = "logps/chosen_change_per_token"

@@ -1,6 +1,6 @@
 """Next-token cross-entropy, computed without materializing the logits.
 
-During training the head only records its input, and the loss applies it to the labelled positions (head.py).
+During training the head only records its input, and the loss applies it to the labelled positions (parallel/head.py).
 probes.py decides whether that gives the model's own loss; where it does not, the model keeps its head.
 """
 
@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from phalanx.finetune.data.packing import IGNORED
-from phalanx.finetune.tasks.head import head_loss
 from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft.router import RouterLoss
 from phalanx.model.fusion import use_sparse_gradients
@@ -20,6 +19,7 @@ from phalanx.model.huggingface import inside_token_wrapper
 from phalanx.model.patching import Order, wrap_method
 from phalanx.model.results import Loss
 from phalanx.parallel.context import OwnRows, own_rows
+from phalanx.parallel.head import head_loss
 from phalanx.runtime.device import host_copy_of, upload
 
 

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from phalanx.errors import ConfigError
 from phalanx.finetune.data.packing import IGNORED
-from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import LossOptions, ReadFp32
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.model.huggingface import inside_token_wrapper
 from phalanx.model.packing import takes_position_ids
 from phalanx.model.patching import Order, wrap_method
+from phalanx.parallel.head import LogitTransform
 
 _SLICE = 2**24  # elements
 

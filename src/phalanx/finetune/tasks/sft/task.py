@@ -19,11 +19,11 @@ from phalanx.finetune.data.packing import (
     pack,
 )
 from phalanx.finetune.data.store import Examples
-from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import LossOptions, ProbeResults, ReadFp32, Task
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.finetune.tasks.sft.probes import isolates_documents, probe_head, takes_positions
 from phalanx.finetune.tasks.sft.reference import CausalLMReferenceLoss
+from phalanx.parallel.head import LogitTransform
 
 
 class SFTTask(Task):
