@@ -75,16 +75,16 @@ class ContextParallelModel:
             self._is_active = outer
 
     @property
-    def _cuts(self) -> bool:
+    def cuts(self) -> bool:
         return self._is_active and (self._is_in_engine_call or torch.is_grad_enabled())
 
     def _without_cache(self, model: Any, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
-        with cache_off([model.config] if self._cuts else []):
+        with cache_off([model.config] if self.cuts else []):
             return forward(*args, **kwargs)
 
     def _around_block(self, block: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
         hidden, call = main_input(forward, args, kwargs)
-        if not (self._cuts or isinstance(hidden, CutTensor)):
+        if not (self.cuts or isinstance(hidden, CutTensor)):
             return forward(*args, **kwargs)
         origin = self._origins[block]
         if not isinstance(hidden, Tensor) or hidden.dim() != 3:
@@ -156,7 +156,7 @@ class ContextParallelModel:
         if isinstance(x, CutTensor) and x.is_current and not x.is_transposed:
             x = x.compact()
             local, rows = x.local, x.rows
-        elif may_cut and self._cuts and x.dim() == 2 + x.is_floating_point() and len(x) and x.shape[1] >= size:
+        elif may_cut and self.cuts and x.dim() == 2 + x.is_floating_point() and len(x) and x.shape[1] >= size:
             local = Cut(self._group, len(x), x.shape[1], origin.label).own(x)
             rows = rows_of_sequences(len(x), x.shape[1], size)
         else:
