@@ -27,8 +27,8 @@ def layers():
     return importlib.import_module("phalanx.model.fusion.cuda_kernels")
 
 
-def adam(*arguments):
-    importlib.import_module("phalanx.optim.cuda_kernel").launch(*arguments)
+def adam(part, settings, scale):
+    importlib.import_module("phalanx.optim.cuda_kernel").launch([part], [settings], scale)
 
 
 class Canaries:
