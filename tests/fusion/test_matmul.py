@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from phalanx.finetune.tasks.head import LogitTransform, head_loss
 from phalanx.model.fusion import fuse_layers, matmul, matmul_bf16
 from phalanx.model.fusion.matmul import has_bf16_matmul, linear
+from phalanx.parallel.head import LogitTransform, head_loss
 from phalanx.runtime import native
 from support.models import CASES, Case, llama
 from support.parity import engine_for, share

@@ -14,7 +14,7 @@ import phalanx
 from phalanx.config import as_config
 from phalanx.distributed import Group
 from phalanx.distributed.mesh import Mesh
-from phalanx.finetune.tasks import head
+from phalanx.parallel import head
 from phalanx.parallel.tensor import VocabParallelCrossEntropy, VocabShard, plan_tensor
 from support.models import VOCABULARY, Case
 from support.parity import assert_close, check_parity, engine_for
