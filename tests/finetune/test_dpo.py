@@ -16,9 +16,9 @@ from report import made_up
 from typer.testing import CliRunner
 
 from phalanx.cli import app
-from phalanx.finetune.tasks import head
 from phalanx.finetune.tasks.dpo import batches
 from phalanx.finetune.tasks.dpo.head import Pairs, chunks_of, pair_head_loss
+from phalanx.parallel import head
 
 pytestmark = pytest.mark.timeout(240)
 FULL = pytest.mark.full

@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from phalanx import ConfigError
 from phalanx.finetune.data.packing import IGNORED, collate, pack
 from phalanx.finetune.data.tokens import Example
-from phalanx.finetune.tasks import head
 from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss
 from phalanx.finetune.tasks.sft.probes import isolates_documents, probe_head
+from phalanx.parallel import head
 from phalanx.parallel.tensor import VocabShard
 from phalanx.parallel.tensor.logits import VocabParallelLogits
 

@@ -13,9 +13,9 @@ from finetune.test_check import rank_checks
 
 import phalanx
 from phalanx.finetune.check.reference import ReferenceModel
-from phalanx.finetune.tasks import head
 from phalanx.model.fusion import dispatch, swiglu
 from phalanx.optim import fused
+from phalanx.parallel import head
 from phalanx.runtime import device
 from support.gpus import on_gpus
 from support.models import CASES, Case, token_batch

@@ -116,7 +116,15 @@ class Engine:
             pipeline = wrappers.open_pipeline(zero, objective, undo)
             reduce_each = config.zero.stage >= 2 or bool(norms.joined) or config.expert.size > 1
             executor = Executor(
-                config, mesh, collectives, zero, objective, optimizer_step, pipeline, reduce_each=reduce_each
+                config,
+                mesh,
+                collectives,
+                zero,
+                objective,
+                optimizer_step,
+                pipeline,
+                head=wrappers.head,
+                reduce_each=reduce_each,
             )
             self._statistics = executor.statistics
 

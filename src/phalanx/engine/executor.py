@@ -22,6 +22,7 @@ from phalanx.model.losses import GlobalBatch, Term
 from phalanx.model.objective import Objective
 from phalanx.model.results import EvalResult, Loss, StepResult
 from phalanx.parallel.context import make_whole
+from phalanx.parallel.lazy_head import LazyHead
 from phalanx.parallel.pipeline.runtime import PipelineRuntime
 from phalanx.parallel.pipeline.schedule import (
     Backward,
@@ -72,11 +73,12 @@ class Executor:
         optimizer_step: OptimizerStep,
         pipeline_runtime: PipelineRuntime | None,
         *,
+        head: LazyHead,
         reduce_each: bool,
     ) -> None:
         self._config, self._mesh, self._collectives = config, mesh, collectives
         self._zero, self._objective, self._optimizer_step = zero, objective, optimizer_step
-        self._pipeline_runtime, self._reduce_each = pipeline_runtime, reduce_each
+        self._pipeline_runtime, self._head, self._reduce_each = pipeline_runtime, head, reduce_each
         self._seed, self._evaluations = mesh.seed, 0
         self._rewind = Rewind(zero.registry.model, objective.loss_fn, mesh.device)
         self._may_repeat, self._has_repeated = True, False  # whether the next step is likely to run twice; and any has
@@ -186,7 +188,8 @@ class Executor:
         if self._manual.backwards:
             raise UsageError("a checkpoint holds no gradients; call engine.step() or engine.zero_grad() first")
         discarded = {"discarded_forwards": self._discarded} if self._discarded else {}
-        return {"seed": self._seed, **discarded, **self._optimizer_step.state()}
+        whole_logits = {"whole_logits": True} if self._head.is_wasteful else {}  # which decides the last bits
+        return {"seed": self._seed, **discarded, **whole_logits, **self._optimizer_step.state()}
 
     @contextmanager
     def gradients_aside(self) -> Iterator[None]:
@@ -199,7 +202,7 @@ class Executor:
             step.backwards = backwards
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._seed = state["seed"]
+        self._seed, self._head.is_wasteful = state["seed"], state.get("whole_logits", False)
         self._forwards = self._discarded = state.get("discarded_forwards", 0)
         self._optimizer_step.restore(state)
         self._discard_gradients()
@@ -265,7 +268,7 @@ class Executor:
         if isinstance(instruction, Backward):
             self._backward(step, step.terms.pop(index), reduce=instruction.reduce)
         else:
-            with self.forward_pass():
+            with self.forward_pass(), self._head.deferring():
                 step.terms[index] = self._objective.term(step.global_batch, batches[index])
             step.accumulator.add(step.terms[index])
 

@@ -127,6 +127,10 @@ class EngineInternals:
             with parts.executor.separate_forward_pass():
                 return forward(*args, **kwargs)
 
+    def deferring_logits(self) -> AbstractContextManager[None]:
+        """Surrounds a model and its loss, which then need no whole logits."""
+        return self._parts.wrappers.head.deferring()
+
     def stop_watching_signals(self) -> None:
         """Lets a stop signal end the process again, once nothing reads `engine.should_stop` any more."""
         self._engine._stop.watched = False

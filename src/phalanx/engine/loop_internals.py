@@ -42,7 +42,7 @@ class LoopInternals(EngineInternals):
         parts = self._parts
         parts.wrappers.mixed_types.notice(inputs)
         scope = parts.executor.separate_forward_pass if parts.mesh.data_size > 1 else parts.executor.forward_pass
-        with scope(), parts.wrappers.validating() if validates else nullcontext():
+        with scope(), self.deferring_logits(), parts.wrappers.validating() if validates else nullcontext():
             yield
 
     def begin_evaluation(self, call: str) -> None:

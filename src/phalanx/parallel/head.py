@@ -104,12 +104,12 @@ def head_loss(
     **options: bool,
 ) -> Tensor:
     """Returns the summed cross-entropy against `labels` [positions], in fp32. See `head_inputs`."""
-    return _HeadLoss.apply(
+    return HeadLoss.apply(
         *head_inputs(hidden, weight, bias, transform, shard, **options), labels, torch.is_grad_enabled()
     )
 
 
-class _HeadLoss(torch.autograd.Function):
+class HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -18,6 +18,7 @@ from phalanx.model.recompute import recompute_blocks
 from phalanx.model.tiles import tile_size
 from phalanx.parallel.context import ContextParallelModel
 from phalanx.parallel.expert import ExpertParallelModel
+from phalanx.parallel.lazy_head import LazyHead
 from phalanx.parallel.pipeline.runtime import PipelineRuntime
 from phalanx.parallel.tensor import TensorParallelModel
 from phalanx.parallel.tiled_mlps import tile_mlps
@@ -43,6 +44,8 @@ class ModelWrappers:
         if config.fuse_layers:
             linear = mesh.precision == "bf16" and not plan.pipeline  # which splits their backward itself
             self.fusion = fuse_layers(model, undo, on_gpu=mesh.device.type == "cuda", linear_layers=linear)
+        # A pipeline's stages follow each tensor, so they need real ones.
+        self.head = LazyHead(model, undo, enabled=config.fuse_layers and not plan.pipeline, split=tensor.splits)
         self._compiled = [*(find_blocks(model) or [model]), *tensor.plan.between_layers] if config.compile else []
         self._compiler = Compiler(self._compiled, undo)
         self._compiler.needs_casts = self.mixed_types.is_needed_in

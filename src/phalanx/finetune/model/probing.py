@@ -11,9 +11,9 @@ from torch import nn
 from phalanx.engine import Engine, EngineInternals
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.model.isolation_probe import choose_isolation
-from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import ProbeResults, ReadFp32, Task
 from phalanx.model.packing import Isolation, isolate_documents
+from phalanx.parallel.head import LogitTransform
 
 
 def probe_model(

@@ -4,6 +4,7 @@ A rank whose share of a short batch is empty runs neither. It stands by, and ser
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -142,7 +143,9 @@ def prepare_inputs(run: TrainerRun, prepare: Method, *args: Any, **kwargs: Any) 
 
 def compute_loss(run: TrainerRun, compute: Method, model: nn.Module, inputs: Any, *others: Any, **options: Any) -> Any:
     def call(inputs: Any) -> Any:
-        return compute(model, inputs, *others, **options)
+        keeps_outputs = next(iter(others), options.get("return_outputs"))
+        with run.policy.internals.deferring_logits() if run.policy.engine and not keeps_outputs else nullcontext():
+            return compute(model, inputs, *others, **options)
 
     was_in_loss, run.is_in_loss = run.is_in_loss, True
     try:

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from phalanx.finetune.tasks.head import LogitTransform, add_matmul
 from phalanx.model.fusion import matmul_bf16
 from phalanx.parallel.context import own_rows
+from phalanx.parallel.head import LogitTransform, add_matmul
 from phalanx.runtime.torch_private import DisableTorchFunction
 
 _MODULE, _FUNCTION = "trl.trainer.utils", "_ChunkedLogProbFunction"

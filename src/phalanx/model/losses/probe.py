@@ -56,7 +56,8 @@ class Samples(NamedTuple):
         def take(leaf: Any) -> Any:
             if _has_samples(leaf):
                 each = len(leaf) // self.size
-                return leaf[start * each : stop * each]
+                rows = slice(start * each, stop * each)
+                return leaf.rows_for_probe(rows) if hasattr(leaf, "rows_for_probe") else leaf[rows]
             return leaf[start:stop] if self._is_column(leaf) else leaf
 
         return Samples(map_leaves(take, self.scalable), map_leaves(take, self.fixed), stop - start)
@@ -110,7 +111,8 @@ def probe_loss(
         return fallback
     fitting = _MAX_ELEMENTS * batch.size // max(batch.elements, 1)
     used = batch.size if fitting >= batch.size else fitting - fitting % 2
-    if not used or any(type(tensor) is not Tensor for tensor in batch.tensors):  # such as logits split over ranks
+    has_values = all(type(tensor) is Tensor or hasattr(tensor, "rows_for_probe") for tensor in batch.tensors)
+    if not used or not has_values:  # as logits that are split over ranks have not
         return _probe_shapes(compute, real, batch) or fallback
     if real.trace.largest_tensor > max(batch.elements, _MAX_ELEMENTS):  # the probe runs a model that makes such tensors
         used, earlier = min(used, 2), ()
