@@ -40,6 +40,7 @@ class ZeroConfig(Section):
     stage: Annotated[int, Field(strict=True, ge=0, le=3)] = 0
     replicas: PositiveInt = 1
     reshard: Literal["auto"] | bool = "auto"
+    overlap_param_gather: Literal["auto"] | bool = "auto"
     offload_optimizer: Literal["none", "cpu", "disk"] = "none"
     offload_params: Literal["none", "cpu", "disk"] = "none"
     offload_dir: Folder | None = Field(default=None, validate_default=True)
@@ -144,6 +145,15 @@ class Config(Settings):
     def shares_forward(self) -> bool:
         """Whether one data rank's forward pass needs the others, for their shards or their experts."""
         return self.zero.stage == 3 or self.expert.size > 1
+
+    @model_validator(mode="after")
+    def _check_resharding(self) -> Self:
+        if self.zero.reshard is True and self.zero.stage == 3 and self.pipeline.size > 1:
+            raise ValueError(
+                "zero.reshard cannot be true under a pipeline, where each stage holds its whole weights and gradients "
+                "through a step; leave it at auto, or use more stages"
+            )
+        return self
 
     def sums_in_fp32(self, data_size: int, *, accumulating: bool) -> bool:
         """Whether gradients are accumulated and reduced in fp32, and not in the compute type."""

@@ -17,7 +17,7 @@ from phalanx.engine.optimizer_step import OptimizerStep, StepState
 from phalanx.engine.rewind import Rewind
 from phalanx.engine.running_stats import RunningStats
 from phalanx.errors import UsageError
-from phalanx.model.batch import MicroBatch, checksum, concat_outputs, versions_of
+from phalanx.model.batch import MicroBatch, checksum, concat_outputs, tensors_of, versions_of
 from phalanx.model.losses import GlobalBatch, Term
 from phalanx.model.objective import Objective
 from phalanx.model.results import EvalResult, Loss, StepResult
@@ -240,7 +240,8 @@ class Executor:
     def _train(self, batches: list[MicroBatch], reports: Sequence[Any], step: StepState) -> StepResult | StepTotals:
         self._zero.reducer.clear()
         self._optimizer_step.most_micro_batches = most = max(report["batches"] for report in reports)
-        self._collectives.expect_rounds(TRAIN, most if self._reduce_each else min(most, 1))
+        self._zero.reducer.rounds = most if self._reduce_each else min(most, 1)
+        self._collectives.expect_rounds(TRAIN, self._zero.reducer.rounds)
         self._zero.reducer.sums_in_fp32 = self._config.sums_in_fp32(self._mesh.copies.size, accumulating=most > 1)
         counts = [report["count"] for report in reports]
         exact = step.global_batch.weight or (0 if None in counts else sum(counts))
@@ -303,6 +304,8 @@ class Executor:
             batches.extend([] if self._mesh.idle else cut())
             for batch in batches:
                 self._objective.check(batch)
+            if call == "engine.train_step()":
+                self._zero.kept.announce_step([tensors_of((batch.inputs, batch.target)) for batch in batches])
             counts = [self._objective.known_count(batch) for batch in batches]
             count = None if None in counts else sum(filter(None, counts))
             rows, data = (
@@ -348,6 +351,7 @@ class Executor:
         self._zero.reducer.clear()
         self._zero.hooks.nonlinear = None
         # A manual loop may follow.
+        self._zero.reducer.rounds = self._optimizer_step.most_micro_batches if self._reduce_each else 1
         self._zero.reducer.sums_in_fp32 = self._config.sums_in_fp32(self._mesh.copies.size, accumulating=True)
         self._manual, self._unfinished = self._new_step("engine.step()", manual=True), False
 

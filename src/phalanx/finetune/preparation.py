@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from phalanx.config import Config
 from phalanx.engine import Engine, EngineInternals
 from phalanx.errors import ConfigError, some
 from phalanx.finetune.closing import closing_on_error
@@ -135,7 +136,7 @@ def prepare(inputs: JobInputs, group: JobGroup) -> PreparedJob:
     engine = Engine(
         model,
         optimizer,
-        job.engine,
+        _overlapping(job.engine),
         loss_fn=lambda output, target: loss_fn(output, target),  # built below, since its options need the engine
         weights=None if job.from_scratch else inputs.source.weights,
         init=base._init_weights,
@@ -230,3 +231,9 @@ def _loss_options(engine: Engine, base: Any, probes: ProbeResults) -> LossOption
         sparse_embedding_grads=config.fuse_layers and not (on_gpu or is_pipelined),
         share_prompts=probes.shares_prompts and not (config.compile or config.tensor.sequence_parallel),
     )
+
+
+def _overlapping(config: Config) -> Config:
+    """Between its steps a job reads no weight with native code, so an update's all-gathers may outlast the step."""
+    zero = config.zero.model_copy(update={"overlap_param_gather": config.zero.overlap_param_gather is not False})
+    return config.model_copy(update={"zero": zero})

@@ -43,7 +43,8 @@ class ModelWrappers:
         self.fusion: Fusion | None = None
         if config.fuse_layers:
             linear = mesh.precision == "bf16" and not plan.pipeline  # which splits their backward itself
-            self.fusion = fuse_layers(model, undo, on_gpu=mesh.device.type == "cuda", linear_layers=linear)
+            on_gpu = mesh.device.type == "cuda"
+            self.fusion = fuse_layers(model, undo, on_gpu=on_gpu, linear_layers=linear, sinks=not plan.pipeline)
         # A pipeline's stages follow each tensor, so they need real ones.
         self.head = LazyHead(model, undo, enabled=config.fuse_layers and not plan.pipeline, split=tensor.splits)
         self._compiled = [*(find_blocks(model) or [model]), *tensor.plan.between_layers] if config.compile else []

@@ -17,6 +17,7 @@ from phalanx.engine.assembly.plan import EnginePlan
 from phalanx.engine.batch_norm import BatchNorms
 from phalanx.engine.initialization import Weights
 from phalanx.engine.rewind import Rewind
+from phalanx.model import float8
 from phalanx.model.objective import Objective
 from phalanx.model.patching import Order, wrap_method
 from phalanx.model.precision import DTYPES, compute_dtypes
@@ -63,7 +64,9 @@ def shard(
         tiers = settings.offload_optimizer, settings.offload_params, settings.offload_dir
         stores = Stores(mesh.device, *tiers, moments=plan.config.optimizer_state)
         undo.callback(stores.close)
-        zero = ShardedModel(registry, mesh, collectives, stores, settings.stage, norms.joined, holders)
+        offloads = plan.config.activation_offload or {*tiers[:2]} != {"none"}  # so memory is known to be short
+        reshard = True if settings.reshard == "auto" and offloads else settings.reshard
+        zero = ShardedModel(registry, mesh, collectives, stores, settings.stage, norms.joined, holders, reshard=reshard)
         zero.quantized.lent = four_bit.packed if four_bit else {}
         if plan.config.activation_offload:
             zero.offloader = open_offloader(mesh, settings.offload_dir, zero.resident_weights, undo)
@@ -76,6 +79,8 @@ def activate_shards(plan: EnginePlan, mesh: Mesh, zero: ShardedModel, undo: Exit
     model = plan.model
     zero.start()
     share_buffers(model, mesh)
+    if plan.config.zero.overlap_param_gather is True and zero.stage in (1, 2) and not plan.pipeline:
+        zero.arriving.overlap(model, undo)
     if plan.config.shares_forward and not plan.pipeline and hasattr(model, "generate"):
         wrap_method(model, "generate", partial(_generate, mesh, zero), undo, Order.ENTRY)
 
@@ -89,6 +94,9 @@ def build_objective(
 ) -> Objective:
     dtype, compiles = DTYPES[mesh.precision], plan.config.compile
     model, around_trial = plan.model, Rewind(plan.model, loss_fn, mesh.device).afterwards
+    is_split = mesh.working > 1 or plan.config.micro_batch_size is not None
+    if plan.trains and is_split and float8.scales_by_batch(model):
+        mesh.warn(float8.SPLIT_BATCH)
     return Objective(
         model,
         loss_fn,
