@@ -8,7 +8,7 @@ any stage it is reduced at its last op in a round of training.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
@@ -22,7 +22,13 @@ from phalanx.parallel.zero.schedule import EXPERTS, REDUCE
 from phalanx.parallel.zero.scheduler import CollectiveScheduler
 from phalanx.runtime.storage import Stores
 
-Gradient = Callable[[nn.Parameter, Tensor], Any]
+
+class Links(NamedTuple):
+    """What the rest of ZeRO does for the units."""
+
+    await_weights: Callable[[], None]  # the all-gathers of an update, at stages 1 and 2
+    run_hooks: Callable[[nn.Parameter, Tensor], Tensor]
+    add_gradient: Callable[[nn.Parameter, Tensor], None]
 
 
 class ServedUnits:
@@ -33,13 +39,13 @@ class ServedUnits:
         mesh: Mesh,
         stores: Stores,
         collectives: CollectiveScheduler,
+        links: Links,
         *,
-        run_hooks: Gradient,
-        add: Gradient,
+        keeps: bool,
     ) -> None:
-        """`units` has each layer's unit: its number, and its buckets. `add` gives a gradient to the reducer."""
+        """`units` has each layer's unit: its number, and its buckets. If it `keeps`, they stay gathered."""
         self._units, self._device, self._stores, self._collectives = units, mesh.device, stores, collectives
-        self._run_hooks, self._add = run_hooks, add
+        self._links, self._keeps = links, keeps
         self._places = {
             parameter: (layer, bucket, index)
             for layer, (_, buckets) in units.items()
@@ -64,13 +70,14 @@ class ServedUnits:
             work.wait()
             bucket.layout.to_wholes(self._gathered[bucket])
         if bucket.stage < 3 and parameter not in self._codecs:
+            self._links.await_weights()
             return Tensor.detach(parameter)  # which the script may have pointed at an average
         stored = bucket.layout.whole(self._gathered[bucket] if bucket.stage == 3 else bucket.full, index)
         return self._codecs[parameter].decode(stored, parameter.dtype) if parameter in self._codecs else stored
 
     def add_gradient(self, parameter: nn.Parameter, grad: Tensor) -> None:
         """Sums a layer's gradients in fp32 until `flush`, since a long sequence has one for each tile. Collective."""
-        grad = self._run_hooks(parameter, grad)
+        grad = self._links.run_hooks(parameter, grad)
         if self._sums and self._places[parameter][0] != self._places[next(iter(self._sums))][0]:
             self.flush()
         self._sums[parameter] = self._sums[parameter].float().add_(grad) if parameter in self._sums else grad
@@ -85,7 +92,7 @@ class ServedUnits:
 
     def flush(self) -> None:
         while self._sums:
-            self._add(*self._sums.popitem())
+            self._links.add_gradient(*self._sums.popitem())
 
     @contextmanager
     def during_op(self, layer: int) -> Iterator[None]:
@@ -105,7 +112,9 @@ class ServedUnits:
         for layer in self._units:
             self._gather(layer)
 
-    def release(self) -> None:
+    def release(self, *, weights_changed: bool = False) -> None:
+        if self._keeps and not weights_changed:
+            return
         while self._incoming:
             self._incoming.popitem()[1].wait()
         self._gathered.clear()
@@ -114,7 +123,7 @@ class ServedUnits:
         for _, handle in self._guards:
             handle.remove()
         self._guards.clear()
-        del self._run_hooks, self._add  # which hold the model that holds this
+        del self._links  # which hold the model that holds this
 
     def _gather(self, layer: int) -> None:
         for bucket in (each for each in self._units[layer][1] if each.stage == 3 and each not in self._gathered):

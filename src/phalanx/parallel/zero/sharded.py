@@ -27,7 +27,7 @@ from phalanx.parallel.zero.registry import ParamRegistry
 from phalanx.parallel.zero.resharding import KeptUnits, Reshard
 from phalanx.parallel.zero.schedule import EVAL, MASTER, TRAIN, guess_trace
 from phalanx.parallel.zero.scheduler import CollectiveScheduler
-from phalanx.parallel.zero.served import ServedUnits
+from phalanx.parallel.zero.served import Links, ServedUnits
 from phalanx.parallel.zero.units import plan_units
 from phalanx.parallel.zero.widener import Widener
 from phalanx.runtime.device import HOST
@@ -74,8 +74,11 @@ class ShardedModel:
         parts = self._mesh, self._stores, self._collectives
         served = {layer: (u, self._units[u]) for u, layer in self._expert_layers.items()}
         # Before the reducer, whose hooks would take a gradient that these refuse.
-        self.served = ServedUnits(served, self.registry, *parts, run_hooks=self._run_hooks, add=self._add_served)
-        self.reducer = Reducer(self._units, *parts, reduces_once=self.kept.keeps_all)
+        links = Links(self.arriving.wait, self._run_hooks, self._add_served)
+        self.served = ServedUnits(served, self.registry, *parts, links, keeps=self.kept.keeps_all)
+        # Experts need a round of the schedule for each micro-batch, but below stage 2 only the last has to reduce.
+        reduces_once = self.kept.keeps_all or (self.stage < 2 and bool(self.registry.experts))
+        self.reducer = Reducer(self._units, *parts, reduces_once=reduces_once)
         dense = [[] if u in self._expert_layers else unit for u, unit in enumerate(self._units)]
         self._gatherer = Gatherer(dense, *parts, self.registry.codecs, self.kept) if self.stage == 3 else None
         self._widener = self.quantized.open_widener(self._gatherer)
@@ -187,6 +190,7 @@ class ShardedModel:
 
     def prepare_write(self) -> None:
         self._release(weights_changed=True)
+        self.served.release(weights_changed=True)
         self.reducer.hook(self.registry.displaced())
         self.registry.reclaim()
         self.registry.adopt_edits(self._buckets)
