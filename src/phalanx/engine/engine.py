@@ -21,6 +21,7 @@ from phalanx.engine.assembly import (
     activate_shards,
     build_objective,
     connect,
+    open_context_check,
     open_updater,
     plan_engine,
     shard,
@@ -105,6 +106,7 @@ class Engine:
             # Nothing is refused below this line, so a refusal leaves the model as it was.
             wrappers = ModelWrappers(plan, mesh, norms, tensor, experts, undo)
             zero.scopes += [wrappers.mixed_types.scope, wrappers.context.cutting]
+            context_check = open_context_check(plan, mesh, wrappers, undo)
             activate_shards(plan, mesh, zero, undo)
 
             # The step
@@ -126,6 +128,7 @@ class Engine:
                 head=wrappers.head,
                 reduce_each=reduce_each,
             )
+            executor.context_check = context_check
             self._statistics = executor.statistics
 
             self._stop = stop = undo.enter_context(closing(StopRequest()))

@@ -22,6 +22,7 @@ from phalanx.model.losses import GlobalBatch, Term
 from phalanx.model.objective import Objective
 from phalanx.model.results import EvalResult, Loss, StepResult
 from phalanx.parallel.context import make_whole
+from phalanx.parallel.context.check import ContextCheck
 from phalanx.parallel.lazy_head import LazyHead
 from phalanx.parallel.pipeline.runtime import PipelineRuntime
 from phalanx.parallel.pipeline.schedule import (
@@ -83,6 +84,7 @@ class Executor:
         self._rewind = Rewind(zero.registry.model, objective.loss_fn, mesh.device)
         self._may_repeat, self._has_repeated = True, False  # whether the next step is likely to run twice; and any has
         self.statistics = RunningStats(zero.registry.model)
+        self.context_check: ContextCheck | None = None
         self._manual: StepState
         self._forwards = self._discarded = 0  # since the last update; and those of them before `zero_grad`
         self.has_drawn = pipeline_runtime is not None  # whether a forward pass may have drawn from the engine's seed
@@ -296,7 +298,7 @@ class Executor:
 
     def _begin(self, call: str, cut: SplitBatch) -> tuple[list[MicroBatch], Sequence[Any]]:
         batches: list[MicroBatch] = []
-        mesh = self._mesh
+        mesh, check = self._mesh, self.context_check
 
         def report() -> dict[str, Any]:
             self._zero.registry.inspect(holds_gradients=self._manual.backwards > 0)
@@ -312,7 +314,8 @@ class Executor:
                 sum(batch.samples for batch in batches),
                 checksum(batches) if mesh.working > mesh.data_size else 0,
             )
-            return {"batches": len(batches), "rows": rows, "count": count, "data": data}
+            unchecked = check is not None and check.is_due(batches)
+            return {"batches": len(batches), "rows": rows, "count": count, "data": data, "unchecked": unchecked}
 
         reports = self._mesh.sync.synchronize_after(call, report)
         self._zero.require_no_partial_write()
@@ -324,6 +327,8 @@ class Executor:
                 elif rank - leader < mesh.tensor_size * mesh.context_size:
                     role = "share each sequence"
                 raise UsageError(f"{call}: ranks {leader} and {rank} {role}, but {_OTHER_DATA}")
+        if any(each["unchecked"] for each in reports):  # an idle rank has no check, and waits for the verdict
+            mesh.sync.synchronize_after(call, lambda: check and check.require_exact(batches))
         return batches, self._mesh.of_data_ranks(reports, 0)
 
     def _agree_on_evaluation(self, micro_batches: int) -> None:

@@ -88,7 +88,13 @@ class ModelWrappers:
     @contextmanager
     def as_plain_code(self) -> Iterator[None]:
         """Runs the layers as they were written, for a caller that gives them whole weights."""
-        with self.tensor.suspended(), self.experts.suspended(), self.context.suspended(), self._compiler.suspended():
+        with self.with_whole_weights(), self.context.suspended():
+            yield
+
+    @contextmanager
+    def with_whole_weights(self) -> Iterator[None]:
+        """Like `as_plain_code`, but sequences are still cut."""
+        with self.tensor.suspended(), self.experts.suspended(), self._compiler.suspended():
             yield
 
     def validating(self) -> AbstractContextManager[None]:
