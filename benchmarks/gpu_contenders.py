@@ -13,9 +13,9 @@ from phalanx.config.sections import merged
 from phalanx.finetune.config import ENGINE_DEFAULTS, OptimizerConfig
 from phalanx.finetune.data.packing import PackedSequence, collate
 from phalanx.finetune.model.optimizers import build_optimizer
-from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft.task import SFTTask
+from phalanx.parallel.head import LogitTransform
 
 
 @dataclass(frozen=True)
