@@ -80,7 +80,7 @@ class OptimizerStep:
         report.append(self._drift.report(self.steps + 1, step.micro_batches or step.backwards))
         report.append(self._zero.hooks.nonlinear)
         self._zero.hooks.nonlinear = None
-        report.append(False)
+        report.append(self._updater.can_decide_on_device())
         reports = self._mesh.sync.synchronize(f"the end of {step.call}", report)
         metric_reports, unused, counted, backwards, settings, epochs, copies, writes, hooks, on_device = zip(
             *reports, strict=True
