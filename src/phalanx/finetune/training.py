@@ -172,6 +172,8 @@ def _headline(run: PreparedJob, group: JobGroup) -> str:
     if job.engine.optimizer_state != "fp32":
         layout.append(f"{job.engine.optimizer_state} optimizer state")
     replicas = "ranks"
+    if job.engine.expert.size > 1:
+        layout.append(f"experts split over {job.engine.expert.size * job.engine.tensor.size} ranks")
     if job.engine.tensor.size > 1:
         layout.append(f"tensor groups of {job.engine.tensor.size}")
         replicas = "tensor groups"
