@@ -112,7 +112,7 @@ def test_every_use_of_the_logits_equals_one_process():
 
 @pytest.mark.gpu
 def test_on_a_gpu():
-    on_gpus("nccl", check_all, [{"stage": 3, "config": {"micro_batch_size": 2}}], "cuda")
+    on_gpus("nccl", check_all, [{"stage": 3, "transport": "torch", "config": {"micro_batch_size": 2}}], "cuda")
 
 
 def test_logits_that_a_script_keeps_are_those_from_before_the_update():
@@ -142,3 +142,10 @@ def test_a_penalty_on_the_gradient_equals_one_process():
 
     with in_small_chunks()[0]:
         check_parity(Own(Penalized, lambda *args: (tokens(*args), None)), [{}], rows=(4, 3))
+
+
+@pytest.mark.slow
+def test_a_compiled_loss_equals_one_process():
+    with in_small_chunks()[0]:
+        compiled = torch.compile(next_token, backend="aot_eager")
+        check_parity(Case(Plain, tokens, lambda *args: compiled(*args)), [{}], rows=(4, 3))

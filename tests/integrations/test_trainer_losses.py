@@ -1,12 +1,24 @@
 """A script's own loss under a trainer gives one process's result, or is refused."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 from torch.nn import functional
-from trainer_cases import assert_same_outcome, classifier, in_one_process, outcome, save_models, shares_of, start
+from trainer_cases import (
+    assert_same_outcome,
+    classifier,
+    in_one_process,
+    language_model,
+    outcome,
+    save_models,
+    shares_of,
+    start,
+)
 
 import phalanx
+from phalanx.parallel import lazy_head
 from support.ranks import run_ranks
 
 ZERO_3 = {"zero": {"stage": 3}}
@@ -121,3 +133,19 @@ def test_sums_and_means_equal_one_process(models, tmp_path):
 
 def test_losses_that_couple_samples_are_refused(models, tmp_path):
     assert run_ranks(2, find_accepted, models, tmp_path)[0] == []
+
+
+def train_language_model(models, output, config):
+    with (
+        mock.patch.object(lazy_head, "LEAST_LOGITS", 0),
+        mock.patch.object(lazy_head, "head_inputs", wraps=lazy_head.head_inputs) as chunked,
+    ):
+        trainer = language_model(start(models, output, config, max_steps=2))
+        trainer.train()
+    assert chunked.called == (config is not None)
+    return outcome(trainer)
+
+
+def test_a_language_model_gets_the_chunked_head(models, tmp_path):
+    stock = in_one_process(train_language_model, models, tmp_path, None)
+    assert_same_outcome(run_ranks(2, train_language_model, models, tmp_path, ZERO_3)[0], stock)

@@ -17,6 +17,7 @@ from phalanx.runtime.torch_private import (
     DisableTorchFunctionSubclass,
     is_alias_of,
     make_wrapper_subclass,
+    never_compiled,
     tree_map_only,
 )
 
@@ -60,6 +61,7 @@ class DeferredLogits(Tensor):
         return logits
 
     @classmethod
+    @never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(function), kwargs or {}
         if name in METADATA:

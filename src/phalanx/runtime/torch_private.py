@@ -32,6 +32,7 @@ ConvBase = _ConvNd
 current_function_mode = _get_current_function_mode
 function_mode_stack = _get_current_function_mode_stack
 pop_mode_temporarily = _pop_mode_temporarily
+never_compiled = torch._disable_dynamo  # like `torch.compiler.disable`, but it imports the compiler only when called
 pop_function_mode: Any = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
 current_dispatch_mode = _get_current_dispatch_mode
