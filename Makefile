@@ -35,6 +35,7 @@ test-slow: .venv/installed
 	$(PYTEST) -m 'slow and not (gpu or full)'
 
 # DeepSpeed stays out of .venv, since transformers imports it whenever it saves a model, which would slow other tests.
+# So does torchao, which it imports with any model.
 DEEPSPEED := $(CURDIR)/build/deepspeed
 
 build/deepspeed/installed: .venv/installed
@@ -47,7 +48,7 @@ build/deepspeed/installed: .venv/installed
 test-external: WORKERS = $(shell echo $$(($(CORES) < 8 ? $(CORES) / 2 : 4)))
 test-external: build/deepspeed/installed
 	PATH="$(DEEPSPEED)/bin:$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$$(echo "$(DEEPSPEED)"/lib/*/site-packages)" \
-		$(PYTEST) -m 'deepspeed or inductor'
+		$(PYTEST) -m 'deepspeed or inductor or torchao'
 
 test-all: test-external
 	$(PYTEST) -m 'not (gpu or deepspeed or inductor)'
