@@ -41,7 +41,10 @@ class Cut:
 
     def own_argument(self, whole: Tensor, dim: int) -> Tensor:
         """Like `own`, and lets `whole_argument` undo it."""
-        part = self.own(whole, dim)
+        return self.note_argument(self.own(whole, dim), whole)
+
+    def note_argument(self, part: Tensor, whole: Tensor) -> Tensor:
+        """Returns `part`, for which `whole_argument` will know the whole."""
         self._wholes[id(part)] = part, whole
         return part
 

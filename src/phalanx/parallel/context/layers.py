@@ -5,14 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from phalanx.errors import warn
 from phalanx.model.batch import map_leaves
 from phalanx.model.fusion.attention.host_mirror import unmirrored
 from phalanx.parallel.context.cut import Cut
+from phalanx.parallel.context.rows import rows_of_sequences
+from phalanx.parallel.context.tensors import CutTensor, make_whole
 
 Call = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # Arguments with these in their names are about pairs of tokens, or about another sequence.
 _WHOLE_ARGUMENTS = ("mask", "bias", "alibi", "encoder", "cross", "memory", "cu_seq")
 
@@ -25,42 +29,55 @@ def main_input(forward: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return kwargs[key], lambda x, **more: forward(**{**kwargs, key: x}, **more)
 
 
-def cut_arguments(
-    cut: Cut, block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def own_tokens(cut: Cut, hidden: Tensor) -> Tensor:
+    """Returns this rank's part of [batch, length, width]."""
+    if isinstance(hidden, CutTensor):
+        is_plain = hidden.is_current and not hidden.is_transposed
+        if is_plain and hidden.rows.matches(rows_of_sequences(cut.batch, cut.length, cut.group.size)):
+            # Sequence parallelism hands a further part of the tokens from block to block.
+            return hidden.local if hidden.local.dim() == 3 else hidden.local.unflatten(0, (cut.batch, -1))
+        hidden = hidden.whole()
+    return cut.own(hidden).clone(memory_format=torch.contiguous_format)  # a view would keep the whole alive
+
+
+def gather_other_sequences(block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    """All-gathers what a block needs whole, such as an encoder's output, so that no recomputation has to."""
+    return _map_arguments(block, args, kwargs, lambda name, value: make_whole(value) if _is_whole(name) else value)
+
+
+def cut_arguments(cut: Cut, block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """Cuts what a block gets for each token beside its hidden states, such as positions and rotary angles."""
     hidden = main_input(block, args, kwargs)[0]
 
     def own(value: Any) -> Any:
+        if isinstance(value, CutTensor) and value.shape[:-1] == (cut.batch, cut.length):
+            return cut.note_argument(own_tokens(cut, value), value)
+        value = make_whole(value)
         dim = _token_dim(value.shape, value.is_floating_point(), cut) if isinstance(value, Tensor) else None
         return value if dim is None else cut.own_argument(unmirrored(value), dim)
 
     def argument(name: str, value: Any) -> Any:
-        is_state = isinstance(value, Mapping) and "position" not in name  # which blocks fill for later ones
-        if value is hidden or is_state or any(word in name for word in _WHOLE_ARGUMENTS):
-            return value
-        return map_leaves(own, value)
+        return value if value is hidden or _is_whole(name) or _is_state(name, value) else map_leaves(own, value)
 
-    names = (*_argument_names(type(block).forward), *[""] * len(args))
-    return tuple(map(argument, names, args)), {name: argument(name, value) for name, value in kwargs.items()}
+    return _map_arguments(block, args, kwargs, argument)
 
 
 def run_whole(cut: Cut, layer: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
     """Runs a layer on whole sequences, on every rank, and keeps this rank's tokens. It suits any layer."""
     warn_of_whole_sequences(cut, layer)
     hidden = main_input(layer, args, kwargs)[0]
-    gathered = {id(hidden): cut.gather(hidden)}
+    gathered = {id(hidden): cut.gather(hidden).contiguous()}
 
     def whole(value: Any) -> Any:
         return gathered.get(id(value), cut.whole_argument(value))
 
     def argument(name: str, value: Any) -> Any:
-        if name == "residual" and id(value) not in gathered:
-            gathered[id(value)] = cut.gather(value)
-        return value if isinstance(value, Mapping) and "position" not in name else map_leaves(whole, value)
+        if name == "residual" and isinstance(value, Tensor) and id(value) not in gathered:
+            gathered[id(value)] = cut.gather(value).contiguous()
+        return value if _is_state(name, value) else map_leaves(whole, value)
 
-    names = (*_argument_names(type(layer).forward), *[""] * len(args))
-    output = forward(*map(argument, names, args), **{name: argument(name, value) for name, value in kwargs.items()})
+    whole_args, whole_kwargs = _map_arguments(layer, args, kwargs, argument)
+    output = forward(*whole_args, **whole_kwargs)
     if isinstance(output, Tensor):
         return cut.own(output).contiguous()
     return cut.own(output[0]).contiguous(), *output[1:]
@@ -74,9 +91,24 @@ def warn_of_whole_sequences(cut: Cut, layer: nn.Module) -> None:
 @cache
 def _warn_once(kind: str) -> None:
     warn(
-        f"context.size: {kind} mixes tokens in a way of its own, so every rank runs it on whole sequences. The result "
-        "is the same, but that layer needs as much memory and time as on one rank"
+        f"context.size: {kind} cannot run on a part of the tokens, so every rank runs it on whole sequences. The "
+        "result is the same, but that layer needs as much memory and time as on one rank"
     )
+
+
+def _map_arguments(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], function: Call) -> Arguments:
+    """Applies a function to each argument's name and value."""
+    names = (*_argument_names(type(module).forward), *[""] * len(args))
+    return tuple(map(function, names, args)), {name: function(name, value) for name, value in kwargs.items()}
+
+
+def _is_whole(name: str) -> bool:
+    return any(word in name for word in _WHOLE_ARGUMENTS)
+
+
+def _is_state(name: str, value: Any) -> bool:
+    """Whether blocks fill it for later ones, so that it must not be copied."""
+    return isinstance(value, Mapping) and "position" not in name
 
 
 def _token_dim(shape: Sequence[int], is_float: bool, cut: Cut) -> int | None:

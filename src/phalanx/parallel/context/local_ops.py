@@ -35,7 +35,7 @@ def apply_locally(name: str, function: Any, args: Arguments, kwargs: Any) -> Any
     if name not in _OPERATIONS or not args or "out" in kwargs or kwargs.get("inplace"):
         return NotImplemented
     operation = _OPERATIONS[name]
-    if any(each.is_transposed for each in cut) and operation is not _classification_loss:
+    if any(each.is_transposed for each in cut) and operation not in (_classification_loss, _cast):
         return NotImplemented
     if operation not in (_elementwise, _cast) and (len(cut) > 1 or args[0] is not cut[0]):
         return NotImplemented
@@ -43,7 +43,7 @@ def apply_locally(name: str, function: Any, args: Arguments, kwargs: Any) -> Any
 
 
 def _with_local(x: CutTensor, local: Tensor) -> CutTensor:
-    return CutTensor.of(local, x.rows, x.origin)
+    return CutTensor.of(local, x.rows, x.origin, transposed=x.is_transposed)
 
 
 def _argument(args: Arguments, kwargs: Any, place: int, name: str, default: Any = None) -> Any:
@@ -138,7 +138,7 @@ def _cast(name: str, function: Any, args: Arguments, kwargs: Any) -> Any:
     local = function(*local_args, **local_kwargs)
     if not isinstance(x, CutTensor) or name.startswith("new_"):
         return local
-    if local is x.local:
+    if local is x.local and (name != "contiguous" or (x.rows.places.flags.c_contiguous and not x.is_transposed)):
         return x
     if local.device != x.device:
         return NotImplemented
@@ -184,10 +184,10 @@ def _layer(name: str, function: Any, args: Arguments, kwargs: Any) -> Any:
         return NotImplemented
     if name in ("linear", "matmul", "__matmul__") and not (rest and rest[0].dim() == 2):
         return NotImplemented
-    x = x.compact()
+    compact = x.compact()
     with own_random_numbers(x.origin.group, x.device, when=name == "dropout"):
-        local = function(x.local, *rest, **kwargs)
-    return x if local is x.local else _with_local(x, local)
+        local = function(compact.local, *rest, **kwargs)
+    return x if local is compact.local else _with_local(compact, local)
 
 
 def _along_rows(name: str, function: Any, args: Arguments, kwargs: Any) -> Any:

@@ -18,10 +18,10 @@ from phalanx.model.huggingface import base_of, is_hugging_face, passes_cache
 from phalanx.model.kv_cache import cache_off
 from phalanx.model.patching import Order, wrap_method
 from phalanx.parallel.context.cut import Cut, own_random_numbers
-from phalanx.parallel.context.layers import cut_arguments, main_input
+from phalanx.parallel.context.layers import cut_arguments, gather_other_sequences, main_input, own_tokens
 from phalanx.parallel.context.plan import ContextPlan, Runner
 from phalanx.parallel.context.rows import rows_of_sequences
-from phalanx.parallel.context.tensors import CutTensor, Origin
+from phalanx.parallel.context.tensors import CutTensor, Origin, make_whole
 from phalanx.runtime.torch_private import BatchNormBase, is_in_backward, is_in_custom_function
 
 Call = Callable[..., Any]
@@ -83,6 +83,7 @@ class ContextParallelModel:
             return forward(*args, **kwargs)
 
     def _around_block(self, block: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = gather_other_sequences(block, args, kwargs)
         hidden, call = main_input(forward, args, kwargs)
         if not (self.cuts or isinstance(hidden, CutTensor)):
             return forward(*args, **kwargs)
@@ -97,10 +98,10 @@ class ContextParallelModel:
             raise UsageError("context.size: a key-value cache would need whole sequences; pass use_cache=False")
         batch, length = hidden.shape[:2]
         if has_cache or not batch or length < self._group.size:  # every rank then computes all of it
-            return call(hidden.whole() if isinstance(hidden, CutTensor) else hidden)
+            return forward(*make_whole(args), **make_whole(kwargs))
         cut, rows = Cut(self._group, batch, length, origin.label), rows_of_sequences(batch, length, self._group.size)
         own = (batch, cut.lengths[self._group.rank])
-        output = call(_own_tokens(cut, hidden), **{_KEYWORD: length})
+        output = call(own_tokens(cut, hidden), **{_KEYWORD: length})
 
         def wrap(local: Tensor) -> Tensor:
             tensor = CutTensor.of(local, rows, origin)
@@ -163,16 +164,6 @@ class ContextParallelModel:
             return forward(x)
         with own_random_numbers(self._group, self._device, when=layer.training):
             return CutTensor.of(forward(local), rows, origin)
-
-
-def _own_tokens(cut: Cut, hidden: Tensor) -> Tensor:
-    if isinstance(hidden, CutTensor):
-        is_plain = hidden.is_current and not hidden.is_transposed
-        if is_plain and hidden.rows.matches(rows_of_sequences(cut.batch, cut.length, cut.group.size)):
-            # Sequence parallelism hands a further part of the tokens from block to block.
-            return hidden.local if hidden.local.dim() == 3 else hidden.local.unflatten(0, (cut.batch, -1))
-        hidden = hidden.whole()
-    return cut.own(hidden).clone(memory_format=torch.contiguous_format)  # a view would keep the whole alive
 
 
 def _embedding_and_head(model: nn.Module) -> set[nn.Module]:

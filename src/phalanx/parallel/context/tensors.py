@@ -81,6 +81,7 @@ class CutTensor(Tensor):
                 if self._viewed is None:
                     own = own_rows(self)
                     whole = own.gather(own.values).view(*self.rows.places.shape, self.local.shape[-1])
+                    whole = whole.mT.contiguous() if self.is_transposed else whole
                 else:
                     whole = self._take_view(self._viewed.whole())
             self._gathered, self._gathered_version = whole, 0 if whole.is_inference() else whole._version
@@ -105,6 +106,8 @@ class CutTensor(Tensor):
         if stays_cut and (result := apply_locally(name, function, args, kwargs)) is not NotImplemented:
             return result
         whole_args, whole_kwargs = tree_map_only(cls, cls.whole, (tuple(args), kwargs))
+        if name in ("register_hook", "retain_grad"):  # later uses must go through the whole, as after a write
+            args[0]._base_tensor()._gathered_version = -1
         return function(*whole_args, **whole_kwargs)
 
     @classmethod
