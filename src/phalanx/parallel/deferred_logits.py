@@ -149,6 +149,8 @@ class _Wrap(torch.autograd.Function):
 def _moves_only_positions(name: str, dims: int, rest: Sequence[Any], kwargs: Any) -> bool:
     if name == "flatten":
         return kwargs.get("end_dim", rest[1] if rest[1:] else -1) % dims != dims - 1
+    if name in ("index_select", "narrow") and rest:
+        return rest[0] % dims != dims - 1
     if name != "__getitem__":
         return False
     index = rest[0] if isinstance(rest[0], tuple) else (rest[0],)
