@@ -53,7 +53,7 @@ def probe_model(
 @contextmanager
 def _serving_weights(engine: Engine, group: JobGroup) -> Iterator[ReadFp32]:
     """Lets rank 0 read every parameter inside the block. The other ranks serve it as they leave the block."""
-    if not engine.config.splits_model:
+    if not engine.config.splits_model and engine.config.context.size == 1:  # whose ranks must predict alike
         try:
             yield torch.Tensor.float
         finally:  # the others serve while they wait in an engine call, and its forward frees what was all-gathered
