@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -55,12 +55,13 @@ class TensorPlan:
             yield f"{weights:,} weights are split over {self.size} tensor ranks: {styles}{sequence}"
 
 
-def plan_tensor(model: nn.Module, config: TensorConfig) -> TensorPlan:
-    return _Planner(model, config).plan
+def plan_tensor(model: nn.Module, config: TensorConfig, experts: Collection[nn.Parameter] = ()) -> TensorPlan:
+    """`experts` are the parameters that expert parallelism spreads over the tensor group too."""
+    return _Planner(model, config, experts).plan
 
 
 class _Planner:
-    def __init__(self, model: nn.Module, config: TensorConfig) -> None:
+    def __init__(self, model: nn.Module, config: TensorConfig, experts: Collection[nn.Parameter]) -> None:
         self._names = {module: name for name, module in model.named_modules()}
         self._parents = {child: module for module in self._names for child in module.children()}
         styles = find_styles(model, config.plan, splits_vocabulary=config.split_vocabulary)
@@ -83,7 +84,7 @@ class _Planner:
             raise ConfigError(f"tensor.plan: no layer of {type(model).__name__} can be split; give a plan")
         self._require_fit()
         self._require_ties_split_alike()
-        fraction = sum(p.numel() for p in plan.splits) / sum(p.numel() for p in model.parameters())
+        fraction = sum(p.numel() for p in {*plan.splits, *experts}) / sum(p.numel() for p in model.parameters())
         if fraction < 0.5:
             plan.remarks.append(f"tensor.plan splits only {fraction:.0%} of the weights, and every rank holds the rest")
         if config.sequence_parallel:
