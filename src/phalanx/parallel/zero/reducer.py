@@ -213,8 +213,8 @@ class Reducer:
             name = receiver.gradients.bucket.layout.placements[receiver.index].names[0]
             raise UsageError(
                 f"{name} got a gradient outside its engine's backward; "
-                "call engine.backward(loss) in place of loss.backward(), and if this is another engine's loss, freeze "
-                "the model for that pass"
+                "call engine.backward(loss) in place of loss.backward(), or under Trainer "
+                "self.accelerator.backward(loss), and if this is another engine's loss, freeze the model for that pass"
             )
         if grads[0] is not None or receiver.awaits_node:
             receiver.awaits_node = False
