@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from ranks import emulate_bf16_in_fp32
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
 
 import phalanx
+from phalanx.runtime.device import HOST, has_fast_bf16
 
 Step = Callable[[Tensor, Tensor], float]
 RANKS = 2
+KERNELS = torch.library.Library("aten", "IMPL")
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,25 @@ def token_loss(output: Any, target: Any) -> Tensor:
     if isinstance(target, Tensor):
         return nn.functional.cross_entropy(logits, target.flatten())
     return nn.functional.cross_entropy(logits, target[0].flatten(), reduction="sum") / target[1]
+
+
+def widen_bf16() -> None:
+    """Where the CPU has no bf16, runs torch's matmuls and attention through fp32, as Phalanx runs its own."""
+    if has_fast_bf16(HOST):
+        return
+    emulate_bf16_in_fp32()
+    sdpa = AttentionInterface()["sdpa"]
+
+    def addmm(bias: Tensor, left: Tensor, right: Tensor, *, out: Tensor, **factors: float) -> Tensor:
+        return out.copy_(torch.addmm(bias.float(), left.float(), right.float(), **factors))
+
+    def attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast("cpu", enabled=False):
+            output, weights = sdpa(module, query.float(), key.float(), value.float(), *args, **kwargs)
+        return output.to(value.dtype), weights
+
+    KERNELS.impl("addmm.out", addmm, "CPU")  # as which the compiler runs a matmul and its residual
+    AttentionInterface.register("sdpa", attention)
 
 
 def torch_loop(model: nn.Module, optimizer: torch.optim.Optimizer | None, *, autocast: bool = False) -> Step:
@@ -115,6 +137,46 @@ def fsdp(model: Any, workload: Workload, *, blocks_a_group: int, reshard: bool =
         fully_shard(blocks[start : start + blocks_a_group], reshard_after_forward=reshard, **options)
     fully_shard(model, reshard_after_forward=False, **options)  # backward needs the head at once
     return torch_loop(model, torch.optim.AdamW(model.parameters(), fused=True, **workload.adamw))
+
+
+def _head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(nn.functional.linear(hidden, weight).float(), labels, reduction="sum")
+
+
+class ChunkedLoss(nn.Module):
+    """A causal language model with its head and loss compiled, and run on a few tokens at a time."""
+
+    def __init__(self, model: Any, chunks: int) -> None:
+        super().__init__()
+        self.body, self.head, self._chunks = model.model, model.lm_head, chunks
+        self._loss = torch.compile(_head_loss)
+
+    def forward(self, tokens: Any, target: Any) -> Tensor:
+        hidden = (self.body(tokens) if isinstance(tokens, Tensor) else self.body(**tokens)).last_hidden_state
+        labels, count = (target, target.numel()) if isinstance(target, Tensor) else target
+        pairs = zip(hidden.flatten(0, 1).chunk(self._chunks), labels.flatten().chunk(self._chunks), strict=True)
+        return sum(self._loss(states, self.head.weight, some) for states, some in pairs) / count
+
+
+def compiled_fsdp(model: Any, workload: Workload, *, chunks: int, reshard: bool = False) -> Step:
+    """FSDP2 as torchtitan runs it, with each block compiled."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    options = {"mesh": dist.init_device_mesh("cpu", (RANKS,)), "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
+    for block in model.model.layers:
+        block.compile()
+        fully_shard(block, reshard_after_forward=reshard, **options)
+    whole: Any = fully_shard(ChunkedLoss(model, chunks), reshard_after_forward=False, **options)
+    optimizer = torch.optim.AdamW(whole.parameters(), fused=True, **workload.adamw)
+
+    def step(tokens: Tensor, target: Tensor) -> float:
+        loss = whole(tokens, target)
+        loss.backward()
+        optimizer.step()
+        whole.zero_grad()
+        return loss.item()
+
+    return step
 
 
 def deepspeed_zero(model: nn.Module, workload: Workload, *, torch_adam: bool, **zero: Any) -> Step:
@@ -179,6 +241,11 @@ CONTENDERS: dict[str, dict[str, Callable[[nn.Module, Workload], Step]]] = {
     "FSDP2": {
         "a block a group": partial(fsdp, blocks_a_group=1),
         "two blocks a group": partial(fsdp, blocks_a_group=2),
+    },
+    "compiled FSDP2": {
+        "loss in 2 chunks": partial(compiled_fsdp, chunks=2),
+        "loss in 1 chunk": partial(compiled_fsdp, chunks=1),
+        "loss in 4 chunks, resharding": partial(compiled_fsdp, chunks=4, reshard=True),
     },
     "DeepSpeed": {
         "defaults": partial(deepspeed_zero, torch_adam=False),

@@ -1,6 +1,6 @@
 """A whole training step against DDP, FSDP2 and DeepSpeed, on two CPU ranks in bf16.
 
-Usage: python benchmarks/steps.py [RACE...]
+Usage: python benchmarks/steps.py [RACE...] [--ours SETTING...] [--peer SETTING...] [--rounds N]
 
 Each contender has processes of its own, so that its memory is its own, and sleeps while another steps.
 """
@@ -23,6 +23,7 @@ from ranks import resident_mib, restart_peak
 
 # Each race: our engine, the peer, the workload, the speed that our settings must reach, and the share of its memory.
 RACES: dict[str, tuple[Any, ...]] = {
+    "compiled": ("ZeRO-3", "compiled FSDP2", "llama", {"on shm": 1.8, "on Gloo": 1.5}),
     "fsdp": ("ZeRO-3", "FSDP2", "llama", {"on shm": 1.5, "on Gloo": 1.1}),
     "deepspeed": ("ZeRO-3", "DeepSpeed", "llama", {"on shm": 1.3}),
     "offload": ("ZeRO-3 with CPU offload", "DeepSpeed with CPU offload", "llama", {"on shm": 1.3}),
@@ -40,6 +41,7 @@ RACES: dict[str, tuple[Any, ...]] = {
     },
 }
 WARMUP = 2
+IN_BF16 = "PHALANX_BENCHMARK_BF16"  # the variable that tells the contenders' processes so
 LOSS_TOLERANCE = 0.01  # relative; the engines round to bf16 in different places
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -85,6 +87,12 @@ def serve(engine: str, setting: str, workload_name: str, rank: int, folder: str,
         import deepspeed  # noqa: F401
     if workload_name == "qlora":
         import bitsandbytes  # noqa: F401
+    if engine.startswith("compiled"):
+        import torch._inductor.compile_fx
+    if os.environ.get(IN_BF16) and "fp32" not in engine:
+        from contenders import widen_bf16
+
+        widen_bf16()
 
     engines, workloads = contenders()
     build, workload = engines[engine][setting], workloads[workload_name]
@@ -97,7 +105,10 @@ def serve(engine: str, setting: str, workload_name: str, rank: int, folder: str,
     restart_peak()
     pipe.send(None)
     while True:
-        pipe.send((step(*workload.batch(pipe.recv(), rank)), resident_mib("VmHWM") - imports))
+        number = pipe.recv()
+        if number == 1 and engine.startswith("compiled"):  # compiling has a peak of its own
+            restart_peak()
+        pipe.send((step(*workload.batch(number, rank)), resident_mib("VmHWM") - imports))
 
 
 def start_rank(stack: ExitStack, main: Callable[..., None], *arguments: Any) -> Connection:
@@ -158,15 +169,18 @@ def race(
     targets: Mapping[str, float],
     memory: float | None = 1,
     only: Sequence[str] = (),
+    *,
+    ours: Sequence[str] = (),
+    rounds: int | None = None,
 ) -> str:
     """Finds the peer's fastest setting, and races all of ours against it afresh: the best of many was partly lucky."""
     engines, workloads = contenders()
-    ours, settings, work = list(engines[name]), list(only or engines[peer]), workloads[workload]
+    ours, settings, work = list(ours or engines[name]), list(only or engines[peer]), workloads[workload]
     print(f"\n{workload}: the speed of Phalanx {name} against", flush=True)
     heats = {each: duel(name, ours[:1], peer, each, workload, work.heat) for each in settings if len(settings) > 1}
     leads = {each: statistics.median(map(truediv, times[peer], times[ours[0]])) for each, (times, _) in heats.items()}
     fastest = min(leads, key=leads.__getitem__, default=settings[0])
-    final = duel(name, ours, peer, fastest, workload, work.rounds)
+    final = duel(name, ours, peer, fastest, workload, rounds or work.rounds)
     leanest = min(result.peaks[peer] for result in (final, *heats.values()))
     for each in ours:
         print_ratio(f"{each}, against its fastest", final.times, each, peer, targets.get(each))
@@ -177,22 +191,25 @@ def race(
 
 
 def set_up(*, in_bf16: bool = True) -> None:
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(ENVIRONMENT | {IN_BF16: "1" if in_bf16 else ""})
     from phalanx.runtime.device import HOST, has_fast_bf16
 
     if in_bf16 and not has_fast_bf16(HOST):
-        sys.exit("this CPU has no bf16 instructions, so a race would time torch's emulation of them, for hours")
+        print("This CPU has no bf16 instructions, so all contenders run their matmuls and attention through fp32.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("races", nargs="*", help=f"any of {', '.join(RACES)}; all by default")
-    chosen = parser.parse_args().races or RACES
-    if unknown := set(chosen) - set(RACES):
+    parser.add_argument("--ours", nargs="+", default=(), help="only these of our settings")
+    parser.add_argument("--peer", nargs="+", default=(), help="only these of the peer's settings")
+    parser.add_argument("--rounds", type=int)
+    given = parser.parse_args()
+    if unknown := set(given.races) - set(RACES):
         parser.error(f"there is no race called {', '.join(unknown)}")
     set_up()
-    for each in chosen:
-        race(*RACES[each])
+    for each in given.races or RACES:
+        race(*RACES[each], only=given.peer, ours=given.ours, rounds=given.rounds)
 
 
 if __name__ == "__main__":
