@@ -275,27 +275,6 @@ def test_a_key_that_cannot_be_split_into_micro_batches_is_named():
         engine.train_step(inputs)
 
 
-def mixture_of_experts():
-    from transformers import MixtralConfig, MixtralForCausalLM
-
-    sizes = dict(vocab_size=VOCABULARY, hidden_size=16, intermediate_size=12, num_hidden_layers=2, num_local_experts=2)
-    routing = dict(num_experts_per_tok=1, output_router_logits=True, router_aux_loss_coef=0.5)
-    config = MixtralConfig(num_attention_heads=2, num_key_value_heads=1, **sizes, **routing)
-    case = Case(lambda: MixtralForCausalLM(config), None)
-    counts, model, expected = [3, 30, 11], case.model(), History()
-    loss = sum(case.loss(model, *labelled([count])) * count for count in counts) / sum(counts)
-    loss.backward()
-    plain_update(model, sgd(model.parameters()), expected, loss)
-    for recompute in (False, True):
-        with engine_for(case, stage=3, config={"activation_checkpointing": recompute}) as engine:
-            result = engine.train_step(*labelled([counts[engine.rank]]))
-            assert_same_history(history_of(engine, [result]), expected)
-
-
-def test_an_auxiliary_loss_is_weighted_by_its_micro_batchs_tokens():
-    run_ranks(3, mixture_of_experts)
-
-
 def one_bad_sample():
     case = CASES["mlp"]
     batches = case.batches([4, 4])

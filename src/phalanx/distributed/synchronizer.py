@@ -51,6 +51,7 @@ class Synchronizer:
         self._barrier.groups[prefix] = own.groups[""]
         self._barrier.participants |= {prefix + name: each for name, each in own.participants.items()}
         self._barrier.flags |= {prefix + name: each for name, each in own.flags.items()}
+        self._barrier.optional |= {prefix + name: each for name, each in own.optional.items()}
 
     def register(self, name: str, participant: Participant) -> None:
         self._barrier.participants[self._prefix + name] = participant
@@ -64,7 +65,17 @@ class Synchronizer:
 
     def allow_alone(self, call: str) -> None:
         """Lets some ranks make `call` without the others, which serve them and go on waiting in their own."""
-        self._barrier.optional.add(call)
+        self._barrier.optional[call] = lambda _: None
+
+    def offer(self, call: str, serve: Callable[[list[Any]], None]) -> None:
+        """Like `allow_alone`, for `attend`. All ranks then run `serve` on the values, with None for those who wait.
+
+        Of several such calls at once, the one that was offered first is served, and the others go on waiting.
+        """
+        self._barrier.optional[self._prefix + call] = serve
+
+    def attend(self, call: str, value: Any) -> None:
+        self.synchronize(self._prefix + call, value)
 
     def is_raised(self, name: str) -> bool:
         """Whether the flag was set on any rank at the last barrier."""
@@ -97,7 +108,7 @@ class Synchronizer:
     def close(self) -> None:
         """Drops the references to the engine's parts. The last barrier's flags can still be read."""
         table: dict[str, Any]
-        for table in (self._barrier.participants, self._barrier.flags, self._barrier.groups):
+        for table in (self._barrier.participants, self._barrier.flags, self._barrier.groups, self._barrier.optional):
             for name in [name for name in table if name.startswith(self._prefix)]:
                 del table[name]
 
@@ -109,7 +120,7 @@ class _Barrier:
         self.participants: dict[str, Participant] = {}
         self.flags: dict[str, Callable[[], bool]] = {}
         self.raised: set[str] = set()
-        self.optional: set[str] = set()  # the calls that not all ranks need make
+        self.optional: dict[str, Callable[[list[Any]], None]] = {}  # the calls that not all ranks need make
 
     def wait(self, call: str, value: Any, *, follows: bool) -> tuple[str, list[Any]]:
         while True:
@@ -130,8 +141,11 @@ class _Barrier:
         for name, participant in self.participants.items():
             participant.agree([message["reports"][name] for message in messages])
         self.raised = {name for message in messages for name in message["flags"]}
-        call = next((each["call"] for each in messages if each["call"] in self.optional), "") or _common_call(messages)
+        calls = {message["call"] for message in messages}
+        call = next((each for each in self.optional if each in calls), "") or _common_call(messages)
         require_same_operations(self.world, self._all_groups(), [message["issued"] for message in messages])
+        if call in self.optional:
+            self.optional[call]([message["value"] if message["call"] == call else None for message in messages])
         return call, [message["value"] for message in messages]
 
     def request(self, name: str, request: str) -> None:

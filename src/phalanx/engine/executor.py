@@ -15,6 +15,7 @@ from phalanx.distributed.mesh import Mesh
 from phalanx.engine.metrics import MetricAccumulator, StepTotals
 from phalanx.engine.optimizer_step import OptimizerStep, StepState
 from phalanx.engine.rewind import Rewind
+from phalanx.engine.router_balance import RouterBalance, Sums
 from phalanx.engine.running_stats import RunningStats
 from phalanx.errors import UsageError
 from phalanx.model.batch import MicroBatch, checksum, concat_outputs, tensors_of, versions_of
@@ -82,6 +83,7 @@ class Executor:
         self._pipeline_runtime, self._head, self._reduce_each = pipeline_runtime, head, reduce_each
         self._seed, self._evaluations = mesh.seed, 0
         self._rewind = Rewind(zero.registry.model, objective.loss_fn, mesh.device)
+        self._routers = RouterBalance(zero.registry.model, mesh, collectives)
         self._may_repeat, self._has_repeated = True, False  # whether the next step is likely to run twice; and any has
         self.statistics = RunningStats(zero.registry.model)
         self.context_check: ContextCheck | None = None
@@ -136,7 +138,8 @@ class Executor:
         )
         with seeded(self._mesh.device, seed) if reseed else nullcontext(), self._zero.forward_pass():
             before = generator_states(mesh.device) if reseed and not self.has_drawn else None
-            yield
+            with self._routers.forward_pass():
+                yield
             self.has_drawn |= before is not None and before != generator_states(mesh.device)
 
     @contextmanager
@@ -221,6 +224,7 @@ class Executor:
         elif call == "engine.train_step()":
             undo.append(self.statistics.restore)
         versions, forwards = versions_of(batches), (self._forwards, self._evaluations)
+        run = partial(self._with_router_loss, run, batches, reports)
         result = run(step)
         if not isinstance(result, StepTotals) or result.true_counts is None:
             return result
@@ -239,11 +243,33 @@ class Executor:
         whole = replace(step.global_batch, counts=result.true_counts, weight=result.count)
         return run(replace(self._new_step(call), global_batch=whole))
 
+    def _with_router_loss(
+        self, run: Callable[[StepState], Any], batches: list[MicroBatch], reports: Sequence[Any], step: StepState
+    ) -> Any:
+        def count_all() -> list[Sums]:
+            count = partial(self._routers.count, partial(self._objective.term, step.global_batch))
+            restore, forwards, found = self._rewind.keep_all(), (self._forwards, self._evaluations), []
+            self._agree_on_evaluation(max(report["batches"] for report in reports))
+            if self._pipeline_runtime:
+                call = f"the count of routed tokens in {step.call}"
+                found = self._pipeline_runtime.rehearse(call, batches, (self._seed, self.steps), count)
+            for batch in () if self._pipeline_runtime else batches:
+                with self.forward_pass():
+                    found.append(count(batch))
+            self._forwards, self._evaluations = forwards
+            restore()
+            return found
+
+        with self._routers.step(reports, count_all, trains=step.call == "engine.train_step()"):
+            return run(step)
+
     def _train(self, batches: list[MicroBatch], reports: Sequence[Any], step: StepState) -> StepResult | StepTotals:
         self._zero.reducer.clear()
         self._optimizer_step.most_micro_batches = most = max(report["batches"] for report in reports)
         self._zero.reducer.rounds = most if self._reduce_each else min(most, 1)
         self._collectives.expect_rounds(TRAIN, self._zero.reducer.rounds)
+        if self._routers.joins:  # the forward pass is then a round of its own, and the backward pass asks for one
+            self._agree_on_evaluation(most)
         self._zero.reducer.sums_in_fp32 = self._config.sums_in_fp32(self._mesh.copies.size, accumulating=most > 1)
         counts = [report["count"] for report in reports]
         exact = step.global_batch.weight or (0 if None in counts else sum(counts))
@@ -292,7 +318,7 @@ class Executor:
         assert self._pipeline_runtime
         factor = self._optimizer_step.loss_scale.value / (step.divisor * self._mesh.context_size) if trains else None
         for term in self._pipeline_runtime.terms(
-            step.call, step.global_batch, batches, (self._seed, self.steps), factor
+            step.call, step.global_batch, batches, (self._seed, self.steps), factor, wrap=self._routers.in_stages
         ):
             step.accumulator.add(term)
 
@@ -315,7 +341,9 @@ class Executor:
                 checksum(batches) if mesh.working > mesh.data_size else 0,
             )
             unchecked = check is not None and check.is_due(batches)
-            return {"batches": len(batches), "rows": rows, "count": count, "data": data, "unchecked": unchecked}
+            routes = self._routers.expects(batches, trains=call == "engine.train_step()")
+            sizes = {"batches": len(batches), "rows": rows, "count": count}
+            return {**sizes, "data": data, "unchecked": unchecked, "routes": routes}
 
         reports = self._mesh.sync.synchronize_after(call, report)
         self._zero.require_no_partial_write()
@@ -337,7 +365,8 @@ class Executor:
     def _backward(self, step: StepState, term: Term, *, reduce: bool) -> None:
         step.backwards += 1
         divisor = step.divisor * self._mesh.context_size  # each rank of a context group has the whole loss
-        self._zero.backward(term.sum / (divisor / self._optimizer_step.loss_scale.value), reduce=reduce)
+        loss = self._routers.with_gradient(term.sum)
+        self._zero.backward(loss / (divisor / self._optimizer_step.loss_scale.value), reduce=reduce)
 
     def _total_evaluation(self, step: StepState) -> StepTotals:
         return step.accumulator.total(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from phalanx.model.read_only import ReadOnlyParameters
+from phalanx.model.router_loss import in_trial
 from phalanx.parallel.pipeline.replay.snapshot import Snapshot, leaves, snapshot_variables
 from phalanx.parallel.pipeline.replay.tensor_values import TensorValues
 from phalanx.parallel.pipeline.replay.variables import Variables
@@ -58,9 +59,10 @@ class Rewind:
 
     @contextmanager
     def afterwards(self) -> Iterator[None]:
-        restore = self.keep_all()
+        restore, token = self.keep_all(), in_trial.set(True)
         try:
             with ReadOnlyParameters():
                 yield
         finally:
+            in_trial.reset(token)
             restore()

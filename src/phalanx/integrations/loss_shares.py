@@ -18,7 +18,7 @@ from phalanx.integrations.ranks import DataLayout, LoopRanks
 from phalanx.model.batch import tensors_of
 from phalanx.model.losses import Addend, Interpretation, Kind, LossTrace, ProbeRun, guess
 from phalanx.model.losses.interpretation import call_site, first_problem
-from phalanx.model.objective import router_losses
+from phalanx.model.router_loss import router_losses
 
 _REFUSAL = (
     "the loss cannot be put together from the ranks' shares of a batch, since it {}. To compute it on each rank's "
@@ -46,17 +46,13 @@ def note_output(trace: LossTrace, output: Any, inputs: Mapping[str, Any]) -> Non
         trace.mark_as_samples(tensors_of(output))
         if not isinstance(output, Mapping):
             return
-        of_routers = set()
-        for value in router_losses(output):
-            of_routers |= {addend.key for addend in trace.addends(value)}
+        for value in router_losses(output, of_whole=True):
             trace.declare(value, [Addend(Kind.FIXED, value.reshape(()).float())])
         if not (isinstance(loss := output.get("loss"), Tensor) and loss.numel() == 1):
             return
         addends = []
         for addend in trace.addends(loss):
-            if addend.key in of_routers - {"unknown"}:
-                addend = Addend(Kind.FIXED, addend.value)
-            elif addend.key == "unknown" and inputs.get("num_items_in_batch") is not None:
+            if addend.key == "unknown" and inputs.get("num_items_in_batch") is not None:
                 addend = replace(addend, kind=Kind.SUM)
             addends.append(addend)
         trace.declare(loss, addends)

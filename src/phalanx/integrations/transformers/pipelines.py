@@ -11,6 +11,7 @@ from phalanx.integrations.transformers.steps import Prediction, finish_predictio
 from phalanx.model.batch import split_batch, without_samples
 from phalanx.model.huggingface import base_of, is_hugging_face
 from phalanx.model.results import StepResult
+from phalanx.model.router_loss import SWITCH, RouterFunctions
 
 # The trainers whose methods add nothing to the loss that the model returns.
 _KNOWN = ("transformers.trainer", "transformers.trainer_seq2seq", "trl.trainer.sft_trainer")
@@ -18,23 +19,25 @@ _STEPS = ("training_step", "compute_loss", "prediction_step", "_prepare_inputs")
 
 
 def require_models_own_loss(trainer: Any) -> None:
-    args = trainer.args
+    args, model = trainer.args, base_of(trainer.model)
     overridden = [name for name in _STEPS if getattr(type(trainer), name).__module__ not in _KNOWN]
     obstacles = {
         f"{type(trainer).__name__} has its own {' and '.join(overridden)}": overridden,
         "compute_loss_func is given": trainer.compute_loss_func,
         "label_smoothing_factor is set": args.label_smoothing_factor,
         "loss_type is not nll": getattr(args, "loss_type", "nll") != "nll",
-        "the trainer adds a router's loss": getattr(trainer, "aux_loss_enabled", False),
+        "router_aux_loss_coef differs from the model's": _adds_router_loss(trainer)
+        and trainer.router_aux_loss_coef != getattr(model.config.get_text_config(), "router_aux_loss_coef", None),
         "predict_with_generate is set": getattr(args, "predict_with_generate", False),
     }
     if obstacle := next((text for text, applies in obstacles.items() if applies), None):
         raise ConfigError(
             f"pipeline.size: a pipeline runs only the model's own loss, but {obstacle}; use zero.stage 3 or tensor.size"
         )
-    model = base_of(trainer.model)
     is_decoder = is_hugging_face(model, "GenerationMixin") and not model.config.is_encoder_decoder
-    if args.gradient_accumulation_steps > 1 and not (is_decoder and trainer.model_accepts_loss_kwargs):
+    has_router_loss = _adds_router_loss(trainer) or RouterFunctions(model).are_switched_on  # one for each batch
+    is_plain_sum = is_decoder and trainer.model_accepts_loss_kwargs and not has_router_loss
+    if args.gradient_accumulation_steps > 1 and not is_plain_sum:
         raise ConfigError(
             "pipeline.size: with gradient_accumulation_steps, Trainer averages this model's micro-batches in a way "
             "that a pipeline cannot; set it to 1, multiply per_device_train_batch_size by it, and set micro_batch_size"
@@ -90,9 +93,16 @@ class PipelineSteps:
         inputs = dict(inputs)
         if num_items_in_batch is not None:
             inputs["num_items_in_batch"] = num_items_in_batch
+        if _adds_router_loss(self._run.trainer):
+            inputs[SWITCH] = True
         if "position_ids" in inputs and "attention_mask" not in inputs:  # packed documents must not share a cache
             inputs["use_cache"] = False
         return inputs
+
+
+def _adds_router_loss(trainer: Any) -> bool:
+    """Whether a trainer of TRL asks the model for one."""
+    return getattr(trainer, "aux_loss_enabled", False)
 
 
 def _only(values: tuple[Any, ...]) -> Any:
