@@ -116,10 +116,10 @@ def test_loras_dropout_is_turned_off_too(tmp_path):
 
 
 @FULL
-@pytest.mark.parametrize("layout", ["engine.micro_batch_size=2", PIPED])
-def test_a_routers_loss_is_compared_on_the_same_micro_batches(tmp_path, layout):
+@pytest.mark.parametrize("layout", ["engine.zero.stage=3", "engine.micro_batch_size=1", PIPED])
+def test_a_routers_loss_is_that_of_the_whole_batch(tmp_path, layout):
     out = passes(2, job_of(tmp_path, "mixtral", ROUTED), layout)
-    assert "the router's loss couples sequences" in out and "router_jitter_noise" in out
+    assert "router_jitter_noise" in out
 
 
 @FULL
