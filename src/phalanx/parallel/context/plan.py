@@ -38,7 +38,7 @@ def plan_context(model: nn.Module) -> ContextPlan:
     whole = _without_a_cheaper_way(model)
     inside = {inner for layer in whole for inner in layer.modules() if inner is not layer}
     for layer in (module for block in blocks for module in block.modules() if module not in inside):
-        if layer in whole:
+        if layer in whole or _chooses_among_layers(layer):
             layers[layer] = run_whole
         elif _scans(layer):
             layers[layer] = run_scans
@@ -52,6 +52,12 @@ def _without_a_cheaper_way(model: nn.Module) -> set[nn.Module]:
     found = [find_mixers(module) for module in model.modules() if is_hugging_face(module, "PreTrainedModel")]
     attention = (layer for each in found for layer in each.attention if not any(map(can_intercept, layer.modules())))
     return {*attention, *(layer for each in found for layer in each.stateful if not _scans(layer))}
+
+
+def _chooses_among_layers(layer: nn.Module) -> bool:
+    """Whether it has a module for each expert. Ranks that used different ones would reduce at different times."""
+    experts = dict(layer.named_children()).get("experts")
+    return isinstance(experts, nn.ModuleList | nn.ModuleDict) and not any(map(calls_sdpa, layer.modules()))
 
 
 def _scans(layer: nn.Module) -> bool:
