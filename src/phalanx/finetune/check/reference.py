@@ -11,15 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from phalanx.checkpoint.hf.new_tokens import vocabulary_tables
-from phalanx.engine import EngineInternals
 from phalanx.finetune.check.measurement import CheckBatch, State
 from phalanx.finetune.check.quantized_weights import is_nf4_of, load_widened
+from phalanx.finetune.check.router_reference import RouterReference
 from phalanx.finetune.check.trial import without_dropout
 from phalanx.finetune.model.lora import with_plain_adapter
 from phalanx.finetune.preparation import PreparedJob
-from phalanx.finetune.tasks.interface import ReferenceTerm
 from phalanx.finetune.vision.parts import freeze
-from phalanx.model.batch import split_batch
 
 
 class ExactCrossEntropy(TorchFunctionMode):
@@ -94,23 +92,15 @@ class ReferenceModel:
         return self._run_batch_on(self._device, batch)
 
     def _run_batch_on(self, device: torch.device, batch: CheckBatch) -> float:
-        terms = [term for term in self._terms(batch) if term.weight]
-        total, loss = sum(term.weight for term in terms), 0.0
+        samples = (sample for share in batch.shares for sequence in share for sample in sequence)
+        terms, loss = [self.loss_fn.term_of_sample(sample) for sample in samples], 0.0
         try:
             self.model.to(device)
-            for inputs, weight in terms:
-                share = self.loss_fn({key: value.to(device) for key, value in inputs.items()}) * (weight / total)
+            inputs = [{key: value.to(device) for key, value in term.inputs.items()} for term in terms]
+            for share in RouterReference(self.model, self.loss_fn).shares(inputs, [term.weight for term in terms]):
                 if share.requires_grad:
                     share.backward()
                 loss += share.item()
         finally:
             self.model.cpu()
         return loss
-
-    def _terms(self, batch: CheckBatch) -> list[ReferenceTerm]:
-        if not self.loss_fn.couples_sequences:
-            samples = (sample for share in batch.shares for sequence in share for sample in sequence)
-            return [self.loss_fn.term_of_sample(sample) for sample in samples]
-        sizes = EngineInternals(self._run.engine).micro_batch_sizes
-        micro_batches = (each for share in batch.shares for each in split_batch(*self._run.collate(share), *sizes))
-        return [self.loss_fn.term_of_micro_batch((each.inputs, each.target)) for each in micro_batches]

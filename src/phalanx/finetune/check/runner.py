@@ -77,8 +77,6 @@ def _judge(
             raise ConfigError(f"step {step} cannot be checked: in plain PyTorch its loss or gradient is not finite")
         return loss, gaps, comparison.first_difference(measured, loss, gaps)
 
-    if step == 1 and reference.loss_fn.couples_sequences:
-        group.log("the router's loss couples sequences, so plain PyTorch runs the layout's own packed micro-batches")
     reference.load(measured.weights)
     loss, gaps, difference = compare()
     if difference:
