@@ -13,6 +13,7 @@ from phalanx.errors import ConfigError
 from phalanx.finetune.check.memory import MemoryBudget
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.model.pretrained import ModelSource
+from phalanx.parallel.expert import plan_experts
 from phalanx.parallel.pipeline.schedule import SCHEDULES
 
 _MIN_BLOCKS = 2  # blocks, so that one hands over to another
@@ -42,6 +43,7 @@ def fit_depth(source: ModelSource, job: JobConfig, budget: MemoryBudget) -> Trun
     numbered = re.compile(rf"(?<![^.]){stem}\.(\d+)(?![^.])")
     pipeline = _renumbered(job.engine.pipeline, numbered, len(blocks))
     needed = max(_MIN_BLOCKS, _for_stages(pipeline), _for_names(job, pipeline, numbered))
+    needed = max(needed, _for_experts(model, job, numbered))
     firsts = _first_of_each_kind(source.config.get_text_config(), blocks)
     # `auto` may give a rank two stages. That and rare kinds of block are kept only if there is room.
     wanted = max(needed, firsts[-1] + 1)
@@ -102,6 +104,12 @@ def _for_names(job: JobConfig, pipeline: PipelineConfig, numbered: re.Pattern[st
     settings = (pipeline.split, pipeline.shared_params, job.engine.tensor.plan, job.lora.targets if job.lora else ())
     names = [name for setting in settings if not isinstance(setting, str) for name in setting]
     return max(_numbers(names, numbered), default=0) + 1
+
+
+def _for_experts(model: nn.Module, job: JobConfig, numbered: re.Pattern[str]) -> int:
+    """Returns the blocks needed to reach the first whose experts are split. Many models begin with dense ones."""
+    layers = plan_experts(model, job.engine.expert.size, job.engine.tensor.size).layers
+    return min(_numbers([layer.name for layer in layers], numbered), default=0) + 1
 
 
 def _numbers(names: Sequence[str], numbered: re.Pattern[str]) -> list[int]:

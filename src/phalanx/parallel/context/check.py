@@ -27,6 +27,7 @@ from phalanx.parallel.context.stand_ins import repeatable, stand_in_weights
 from phalanx.parallel.context.tensors import make_whole
 from phalanx.parallel.context.trial import Run, Trial
 from phalanx.parallel.context.trial_inputs import Inputs, is_text_call
+from phalanx.runtime.device import seeded
 from phalanx.runtime.torch_private import is_in_backward
 
 Scope = Callable[[], AbstractContextManager[Any]]
@@ -66,7 +67,7 @@ class ContextCheck:
         self._short = mesh.context.size * next(n for n in primes if n not in widths)
         self._limit = max(min(_MOST_TOKENS, _MOST_ELEMENTS // max(widths, default=1)), self._short)
         self._passed: dict[Any, _Passed] = {}
-        self._depth = 0
+        self._depth, self._seeds = 0, count()
 
     def attach(self, undo: ExitStack) -> None:
         """Checks the calls that a script or another library's loop makes, at the outermost module around the blocks."""
@@ -118,7 +119,7 @@ class ContextCheck:
         while due := self._due(module, inputs):
             self._depth += 1
             try:
-                with repeatable(module, self._mesh.device), self._around_trial():
+                with repeatable(module, self._mesh.device):
                     self._check(module, inputs, due[0])
             finally:
                 self._depth -= 1
@@ -152,14 +153,11 @@ class ContextCheck:
     def _pass(self, trial: Trial) -> Run:
         """Returns a run on cut sequences that gives the results of whole ones, or refuses the model."""
         for seed in range(_ATTEMPTS):
-            with stand_in_weights(trial.module, self._shapes, self._mesh.device, trial.dtype, seed):
-                whole = self._run_whole(trial, seed)
-                cut = self._run_cut(trial, seed)
-                if (wrong := self._first_wrong(whole, cut)) is None:
-                    return cut
-                may_draw = trial.module.training and not trial.evaluates and not seed
-                draws = may_draw and self._first_wrong(whole, self._run_whole(trial, seed)) is not None
-            if draws:  # random numbers, in a way that only eval mode turns off
+            whole, cut = self._run_whole(trial, seed), self._run_cut(trial, seed)
+            if (wrong := self._first_wrong(whole, cut)) is None:
+                return cut
+            may_draw = trial.module.training and not trial.evaluates and not seed  # in a way that we do not know
+            if may_draw and self._first_wrong(whole, self._run_whole(trial, seed)) is not None:
                 return self._pass(replace(trial, evaluates=True))
         raise UsageError(
             f"context.size: {self._describe(wrong)} mixes tokens, or depends on their places or their number, in a way "
@@ -170,7 +168,7 @@ class ContextCheck:
         run = Run(self._context, trial)
         try:
             with self._context.suspended():
-                run.call(seed)
+                self._call(run, trial, seed)
         except (ClusterError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -187,7 +185,7 @@ class ContextCheck:
         run = Run(self._context, trial)
         try:
             with self._context.cutting():
-                run.call(seed)
+                self._call(run, trial, seed)
         except (ClusterError, UsageError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -197,6 +195,15 @@ class ContextCheck:
                 f"{type(error).__name__}: {first_line(error).rstrip('.')}; {_ADVICE}"
             ) from error
         return run
+
+    def _call(self, run: Run, trial: Trial, seed: int) -> None:
+        device = self._mesh.device
+        with (
+            self._around_trial(),
+            stand_in_weights(trial.module, self._shapes, device, trial.dtype, seed),
+            seeded(device, next(self._seeds)),  # two runs then show whether the model draws random numbers
+        ):
+            run.call(seed)
 
     def _first_wrong(self, whole: Run, other: Run) -> nn.Module | None:
         """Collective, so that all ranks of the group come to one verdict."""

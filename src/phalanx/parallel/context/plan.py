@@ -56,8 +56,11 @@ def _without_a_cheaper_way(model: nn.Module) -> set[nn.Module]:
 
 def _chooses_among_layers(layer: nn.Module) -> bool:
     """Whether it has a module for each expert. Ranks that used different ones would reduce at different times."""
-    experts = dict(layer.named_children()).get("experts")
-    return isinstance(experts, nn.ModuleList | nn.ModuleDict) and not any(map(calls_sdpa, layer.modules()))
+    children = dict(layer.named_children())
+    lists = [name for name, child in children.items() if isinstance(child, nn.ModuleList | nn.ModuleDict)]
+    has_router = not children.keys().isdisjoint({"gate", "router"})
+    has_experts = any(has_router or "expert" in name for name in lists)
+    return has_experts and not any(calls_sdpa(part) or can_intercept(part) for part in layer.modules())
 
 
 def _scans(layer: nn.Module) -> bool:

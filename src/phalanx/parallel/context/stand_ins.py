@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from phalanx.model.huggingface import is_hugging_face
+from phalanx.model.kv_cache import cache_off
 from phalanx.model.tensor_calls import name_of
 from phalanx.runtime.torch_private import BatchNormBase, function_mode_stack, pop_mode_temporarily
 
@@ -85,7 +87,7 @@ class _WeightMaker:
 
 @contextmanager
 def repeatable(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Turns off gradients, dropout, autocast, TF32, BatchNorm's statistics, and the modes of the call around it."""
+    """Turns off gradients, dropout, caches, autocast, TF32, batch statistics and the caller's function modes."""
     with ExitStack() as undo:
 
         def change(owner: Any, name: str, value: Any) -> None:
@@ -100,6 +102,8 @@ def repeatable(model: nn.Module, device: torch.device) -> Iterator[None]:
             for name, value in list(vars(module).items()):
                 if type(value) is float and _PROBABILITY.search(name):
                     change(module, name, 0.0)
+            if is_hugging_face(module, "PreTrainedModel"):
+                undo.enter_context(cache_off([module.config]))
             if isinstance(module, nn.Dropout):
                 change(module, "p", 0.0)
             if isinstance(module, BatchNormBase):  # it has its own way to see all ranks' tokens
