@@ -106,7 +106,8 @@ bench: .venv/peers-installed
 	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/trainers.py
 	$(BIN)/python benchmarks/hybrids.py
-	$(BIN)/python benchmarks/dpo.py
+	$(BIN)/python benchmarks/epochs.py sft
+	$(BIN)/python benchmarks/epochs.py dpo
 	$(BIN)/python benchmarks/qlora.py
 	$(BIN)/python benchmarks/qlora.py --bytes
 	$(BIN)/python benchmarks/optimizers.py

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from contenders import RANKS, RESHARDING, SMALL_BUCKETS, Step, Workload, deepspeed_zero, fsdp
+from contenders import RANKS, RESHARDING, SMALL_BUCKETS, Step, Workload, compiled_fsdp, deepspeed_zero, fsdp
 from torch import nn
 
 from phalanx.data.loader import Loader
@@ -77,6 +77,8 @@ _DEEPSPEED = partial(deepspeed_zero, **SMALL_BUCKETS)
 CONTENDERS: dict[str, dict[str, Callable[[nn.Module, Workload], Step]]] = {
     "phalanx train": {"on shm": partial(ours, transport="shm"), "on Gloo": partial(ours, transport="torch")},
     "FSDP2 or DeepSpeed": {
+        "FSDP2, compiled, loss in 2 chunks": partial(compiled_fsdp, chunks=2),
+        "FSDP2, compiled, loss in 4 chunks, resharding": partial(compiled_fsdp, chunks=4, reshard=True),
         "FSDP2, resharding": partial(fsdp, blocks_a_group=1),
         "FSDP2, not resharding": partial(fsdp, blocks_a_group=1, reshard=False),
         "DeepSpeed ZeRO-1": partial(_DEEPSPEED, stage=1, torch_adam=True),

@@ -1,6 +1,6 @@
 """`phalanx train` on SmolLM2-135M against FSDP2 and DeepSpeed, on two CPU ranks in bf16.
 
-Usage: python benchmarks/jobs.py [chat] [text] [FILE...]
+Usage: python benchmarks/jobs.py [chat] [text] [FILE...] [--peer SETTING...] [--rounds N]
 
 `chat` is generated questions and answers, several to a row. `text` fills each row with one document that is trained
 throughout, which leaves nothing to skip. A file is repeated until it has enough rows.
@@ -40,14 +40,16 @@ def write_data(data: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", nargs="*", default=["chat", "text"])
-    chosen = parser.parse_args().data
+    parser.add_argument("--peer", nargs="+", default=[], help="only these of the peers' settings")
+    parser.add_argument("--rounds", type=int)
+    given = parser.parse_args()
     set_up()
     os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = "64"  # the launcher's for a job, here for the peers too
     from job_contenders import FOLDER, WORKLOADS, write_batches
 
     workload = WORKLOADS["job"]
-    only: list[str] = []  # the first data decides which setting of the peers races on the rest
-    for data in chosen:
+    only: list[str] = given.peer  # the first data decides which setting of the peers races on the rest
+    for data in given.data:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ[FOLDER], rows = scratch, Path(scratch, "data")
             rows.mkdir()
@@ -62,7 +64,8 @@ def main() -> None:
             }
             Path(scratch, "job.yaml").write_text(json.dumps(job))
             print(f"\n{data}: {write_batches(Path(scratch), STEPS)}")
-            only = [race("phalanx train", "FSDP2 or DeepSpeed", "job", {"on shm": 1.7}, 0.75, only)]
+            targets = {"on shm": 1.6 if data == "text" else 1.8}
+            only = [race("phalanx train", "FSDP2 or DeepSpeed", "job", targets, 0.7, only, rounds=given.rounds)]
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from typing import Any
 
 from jobs import WORDS
 from race import print_ratio, take_turns
-from ranks import emulate_bf16_in_fp32, resident_mib, restart_peak
+from ranks import resident_mib, restart_peak
 from steps import ENVIRONMENT, LOSS_TOLERANCE, start_rank
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,7 +84,9 @@ def rank_main(rank: int, port: int, name: str, layers: int | None, folder: str, 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     if name != OURS:
-        emulate_bf16_in_fp32()
+        from contenders import widen_bf16
+
+        widen_bf16()
     script(name, layers, folder, pipe)
 
 
