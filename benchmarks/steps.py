@@ -87,7 +87,8 @@ def serve(engine: str, setting: str, workload_name: str, rank: int, folder: str,
         import deepspeed  # noqa: F401
     if workload_name == "qlora":
         import bitsandbytes  # noqa: F401
-    if engine.startswith("compiled"):
+    compiles = "compiled" in f"{engine} {setting}"
+    if compiles:
         import torch._inductor.compile_fx
     if os.environ.get(IN_BF16) and "fp32" not in engine:
         from contenders import widen_bf16
@@ -106,7 +107,7 @@ def serve(engine: str, setting: str, workload_name: str, rank: int, folder: str,
     pipe.send(None)
     while True:
         number = pipe.recv()
-        if number == 1 and engine.startswith("compiled"):  # compiling has a peak of its own
+        if number == 1 and compiles:  # compiling has a peak of its own
             restart_peak()
         pipe.send((step(*workload.batch(number, rank)), resident_mib("VmHWM") - imports))
 
