@@ -32,6 +32,7 @@ from phalanx.model.losses import (
 )
 from phalanx.model.modes import eval_mode
 from phalanx.model.results import Loss
+from phalanx.model.router_loss import UNKNOWN_ROUTER_LOSS, has_unknown_router_loss, router_losses
 
 Scope = Callable[[], AbstractContextManager[Any]]
 _REFUSAL = (
@@ -39,7 +40,6 @@ _REFUSAL = (
     "To compute it on each part by itself, return a pair (sum, count) from loss_fn, such as "
     "(loss * len(output), len(output)), and keep samples that belong together in one micro-batch"
 )
-_ROUTER_LOSSES = ("aux_loss", "z_loss")  # how their names end in transformers' outputs
 
 
 def _cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
@@ -137,6 +137,8 @@ class Objective:
         if isinstance(batch.inputs, Mapping) and batch.inputs.get("num_items_in_batch") is not None:
             interpretation = replace(interpretation, lengths={})  # transformers' name for the count of the whole batch
         term = weigh(checked, interpretation.apply(*run), batch.samples, global_batch, self._device)
+        if is_hugging_face(output, "ModelOutput") and has_unknown_router_loss(output):
+            interpretation = replace(interpretation, refusal=UNKNOWN_ROUTER_LOSS)
         if global_batch.is_split and interpretation.refusal:
             return replace(term, refusal=_REFUSAL.format(interpretation.refusal))
         return term
@@ -179,10 +181,10 @@ class Objective:
     def _declare_losses(self, output: Any, trace: LossTrace, batch: MicroBatch) -> None:
         """Tells the trace what it cannot see in a transformers output.
 
-        A router's loss is defined on a micro-batch, and is weighted like it. A fused cross-entropy shows no count.
+        A router's loss is that of the whole batch, so it is a constant. A fused cross-entropy shows no count.
         """
-        of_routers = router_losses(output)
-        for value in of_routers:
+        of_routers = [] if trace.is_part else router_losses(output, of_whole=False)
+        for value in (*of_routers, *router_losses(output, of_whole=True)):
             trace.declare(value, [Addend(Kind.FIXED, value.reshape(()).float())])
         loss = output.get("loss")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -242,12 +244,6 @@ class Objective:
         if is_hugging_face(model, "GenerationMixin") and not model.config.is_encoder_decoder:
             labels = labels[..., 1:]  # a decoder-only model does not predict its first token
         return (labels != -100).sum()
-
-
-def router_losses(output: Mapping[str, Any]) -> list[Tensor]:
-    """Returns the auxiliary losses in a transformers output."""
-    named = (value for name, value in output.items() if name.endswith(_ROUTER_LOSSES))
-    return [value for value in named if isinstance(value, Tensor) and value.numel() == 1]
 
 
 def _own_loss(output: Any) -> Any:
