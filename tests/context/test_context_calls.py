@@ -11,9 +11,19 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import phalanx
+from phalanx.parallel import lazy_head
 from phalanx.parallel.context import CutTensor
 from support.models import gpt2, token_batch
-from support.parity import assert_close, assert_same_history, engine_for, history_of, sgd, start_engine, train_plain
+from support.parity import (
+    assert_close,
+    assert_same_history,
+    check_parity,
+    engine_for,
+    history_of,
+    sgd,
+    start_engine,
+    train_plain,
+)
 from support.pretrained import PeakBytes
 from support.ranks import run_ranks
 
@@ -73,11 +83,34 @@ def losses_need_no_whole_logits():
             assert_close(engine.eval_step(inputs, labels).loss, engine.train_step(inputs, labels).loss)
 
 
+def a_loss_that_couples_samples_is_still_refused():
+    def contrastive(output, _):
+        last = output.logits[:, -1]
+        return nn.functional.cross_entropy(last @ last.T / 10, torch.arange(len(last)))
+
+    model = LLAMA.model()
+    engine = start_engine(model, sgd(model.parameters()), loss_fn=contrastive, **layout(micro_batch_size=4))
+    with engine, pytest.raises(phalanx.UsageError, match="cannot be put together"):
+        engine.train_step(*targeted_batch(8, torch.Generator().manual_seed(0)))
+
+
+def the_models_own_loss_gets_the_chunked_head():
+    with (
+        mock.patch.object(lazy_head, "LEAST_LOGITS", 0),
+        mock.patch.object(lazy_head.LazyLogits, "_compute_whole", side_effect=AssertionError("logits were computed")),
+        mock.patch.object(lazy_head, "head_inputs", side_effect=lazy_head.head_inputs) as chunked,
+    ):
+        check_parity(LLAMA, [layout(stage=3)], rows=(2, 2))
+    assert chunked.called
+
+
 def other_calls():
     manual_loop()
     predictions()
     attention_weights()
     losses_need_no_whole_logits()
+    a_loss_that_couples_samples_is_still_refused()
+    the_models_own_loss_gets_the_chunked_head()
 
 
 def test_a_manual_loop_predictions_and_generation():

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from cut_models import CASES, layout
 
 from support.parity import check_parity
@@ -112,6 +113,17 @@ def test_experts_and_a_third_axis_on_eight_ranks():
 @pytest.mark.inductor
 def test_with_compiled_blocks():
     run_ranks(2, train, ["packed ring"], [layout(stage=3, compile=True, activation_checkpointing=True)], limit=170)
+
+
+def compiled_loss():
+    case = CASES["masked loss"]
+    compiled = torch.compile(case.loss_fn, backend="aot_eager")
+    check_parity(replace(case, loss_fn=lambda *args: compiled(*args)), [layout()], rows=BATCH_SIZES[:2])
+
+
+@pytest.mark.full
+def test_with_a_loss_that_the_script_has_compiled():
+    run_ranks(2, compiled_loss)
 
 
 @pytest.mark.gpu

@@ -23,6 +23,7 @@ from phalanx.runtime.torch_private import (
     DisableTorchFunctionSubclass,
     is_in_custom_function,
     make_wrapper_subclass,
+    never_compiled,
     tree_leaves,
     tree_map_only,
 )
@@ -89,10 +90,18 @@ class CutTensor(Tensor):
             self.grad_fn.misses_a_write = True  # type: ignore[attr-defined]
         return self._gathered
 
+    def rows_for_probe(self, samples: slice) -> Tensor:
+        """Returns the values of some samples, and leaves this tensor as it is. Collective."""
+        part = self[samples]
+        own = own_rows(part)
+        values = own.values.rows_for_probe(slice(None)) if hasattr(own.values, "rows_for_probe") else own.values
+        return own.gather(values).view(part.shape)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"CutTensor(shape={tuple(self.shape)}, dtype={self.dtype}, on {self.origin.group.size} ranks)"
 
     @classmethod
+    @never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         from phalanx.parallel.context.local_ops import apply_locally  # which makes tensors of this class
 
