@@ -78,7 +78,7 @@ def test_the_text_calls_its_figures_estimates(tmp_path, plan):
 @pytest.mark.parametrize(
     ("kind", "sizes", "devices", "tensor_sizes", "pipeline_sizes"),
     [
-        ("llama", {}, 4, {1, 2}, {1, 2, 4}),  # two key-value heads
+        ("llama", {}, 4, {1, 2, 4}, {1, 2, 4}),  # with two key-value heads
         ("llama", {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}, 2, {1}, {1, 2}),
         ("llama", {}, 7, {1}, {1}),
         ("gpt2", {}, 2, {1, 2}, {1, 2}),
@@ -162,7 +162,7 @@ def test_the_devices_that_it_names_fit(tmp_path, plan, engine, memory, host):
         (["--memory", "80"], "--memory: '80' is not a size"),
         (["--gpu", "tpu"], "no preset 'tpu'; they are a100-80"),
         ([], "--memory 80GB"),
-        (["--gpu", "h100", "engine.tensor.size=4"], "4 does not divide the 2 key-value heads"),
+        (["--gpu", "h100", "engine.tensor.size=3"], "3 does not divide the"),
         (["--gpu", "h100", "engine.tensor.size=16"], "more than the 4 devices"),
         (["--gpu", "h100", "--per-host", 1, "engine.tensor.size=2"], "would span nodes"),
         (["--gpu", "h100", "model=./absent"], "there is no folder ./absent"),

@@ -15,11 +15,11 @@ from phalanx.finetune.config import read_job
 from phalanx.finetune.model.lora import with_adapter
 from phalanx.finetune.model.optimizers import build_optimizer
 from phalanx.finetune.planner.candidate import Layout
-from phalanx.finetune.tasks.head import LogitTransform
 from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft.task import SFTTask
 from phalanx.model.fusion import fuse_layers
 from phalanx.model.recompute import recompute_blocks
+from phalanx.parallel.head import LogitTransform
 from phalanx.parallel.zero.grad_sums import GradientSum
 from support.ranks import run_ranks
 
@@ -128,7 +128,7 @@ def real_peak(job, batch_size, recomputes):
     with ExitStack() as undo, objective.installed():
         fuse_layers(model, undo, on_gpu=False)
         if recomputes:
-            recompute_blocks(model, undo)
+            recompute_blocks(model, undo, recomputes)
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
             inputs = {"input_ids": ids, "use_cache": False} | ({"position_ids": positions} if job.data.packed else {})
             objective(model.train()(**inputs), {"labels": ids})[0].backward()
@@ -136,7 +136,7 @@ def real_peak(job, batch_size, recomputes):
     return int(torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max())
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("recomputes", [False, True, pytest.param("keep_matmuls", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("kind", "sizes", "overrides"),
     [

@@ -11,7 +11,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -35,6 +34,7 @@ _ATTENTION = frozenset(
 )
 # Those of experts are left out: they have a row for each of a token's experts.
 _MATMULS = frozenset(["phalanx::matmul", "aten::mm", "aten::addmm", "aten::_scaled_mm"])
+_THIN = 8  # a matmul with this many times more outputs than inputs, as in LoRA, is cheap beside its memory
 KEPT_OPERATIONS: dict[object, frozenset[str]] = {"keep_attention": _ATTENTION, "keep_matmuls": _ATTENTION | _MATMULS}
 
 _is_suspended = ContextVar("is_suspended", default=False)
@@ -89,7 +89,8 @@ class KeptOutputs(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.name().partition(".")[0] not in self._operations or _is_suspended.get() or _draws(func, args, kwargs):
+        name = func.name().partition(".")[0]
+        if name not in self._operations or _is_suspended.get() or _is_left_out(name, func, args, kwargs):
             return func(*args, **kwargs)
         outline = func, [(each.shape, each.dtype) for each in tree_leaves(args) if isinstance(each, Tensor)]
         if self._runs == 1:
@@ -111,9 +112,10 @@ def _itself(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the call has dropout of torch's. Skipping it would change the random numbers of later calls."""
+def _is_left_out(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it is a thin matmul, or attention with torch's dropout, whose draws later calls depend on."""
+    if name in _MATMULS:
+        inputs, outputs = args[2 if name == "aten::addmm" else 1].shape
+        return outputs > _THIN * inputs
     names = (argument.name for argument in func._schema.arguments)
-    return torch.Tag.nondeterministic_seeded in func.tags and bool(
-        (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p")
-    )
+    return bool((dict(zip(names, args, strict=False)) | kwargs).get("dropout_p"))

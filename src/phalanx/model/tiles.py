@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from phalanx.config import Config
+from phalanx.errors import ConfigError
 from phalanx.model.kept_outputs import keeping_nothing
 from phalanx.record import recorder
 from phalanx.runtime.device import random_state, set_random_state
@@ -30,6 +31,12 @@ def tile_size(config: Config, *, on_gpu: bool, experts: bool = False) -> int | N
     if not config.activation_checkpointing or (config.activation_checkpointing == "keep_matmuls" and not experts):
         return None
     return (GPU_TILE if on_gpu else CPU_TILE) * (_EXPERTS_FACTOR if experts else 1)
+
+
+def require_tileable(config: Config) -> None:
+    """A pipeline looks into the blocks that it does not recompute, and could not replay their tiles."""
+    if isinstance(config.mlp_tile_size, int) and config.pipeline.size > 1 and not config.activation_checkpointing:
+        raise ConfigError("mlp_tile_size: under a pipeline, MLPs run in tiles only with activation_checkpointing")
 
 
 def run_in_tiles(module: nn.Module, function: TileFunction, inputs: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:

@@ -115,7 +115,9 @@ def _choose(
                 return earlier
     search = Search(estimator, cluster, pins, length)
     try:
-        estimate = next(iter(search.ranked()), None) or search.leanest()
+        # Only a run shows whether a model's sequences can be cut, so that risk is taken only if nothing else fits.
+        ranked = sorted(search.ranked(), key=lambda each: each.layout.context > 1)
+        estimate = next(iter(ranked), None) or search.leanest()
     except UnplannableError as error:
         group.log(f"warning: {error}; the job takes the engine's defaults")
         return None

@@ -20,8 +20,10 @@ class Layout(NamedTuple):
     offload_optimizer: str = "none"
     offload_params: str = "none"
     micro_batch_size: int | None = None
-    recomputes: bool = False
+    recomputes: bool | str = False
     offloads_activations: bool = False
+    expert: int = 1
+    context: int = 1
 
     @classmethod
     def of(cls, config: Config) -> "Layout":
@@ -41,7 +43,12 @@ class Layout(NamedTuple):
         return [f"engine.{key}={'null' if value is None else str(value).lower()}" for key, value in named]
 
     def data_size(self, ranks: int) -> int:
-        return max(ranks // (self.tensor * self.pipeline), 1) if self.data == "auto" else self.data
+        return max(ranks // self.sharing, 1) if self.data == "auto" else self.data
+
+    @property
+    def sharing(self) -> int:
+        """The number of ranks that work on the same samples."""
+        return self.tensor * self.context * self.pipeline
 
 
 KEYS = (
@@ -57,6 +64,8 @@ KEYS = (
     "micro_batch_size",
     "activation_checkpointing",
     "activation_offload",
+    "expert.size",
+    "context.size",
 )
 
 

@@ -4,9 +4,10 @@ The engine's own wrappers split, recompute and score it. Of blocks that are alik
 others; the first and the last always run, since their neighbours differ.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -14,18 +15,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from phalanx.distributed.layout import even_run
-from phalanx.distributed.transports.single_rank import DONE
 from phalanx.errors import ConfigError, first_line
+from phalanx.finetune.planner.candidate import Layout
 from phalanx.finetune.planner.hardware import DeviceSpec
 from phalanx.finetune.planner.meta_model import MetaModel
 from phalanx.finetune.planner.meter import Kernels, Meter
+from phalanx.finetune.planner.stand_ins import FakeGroup, attend_across, route_evenly, run_few_tiles
 from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.model.fusion import fuse_layers
 from phalanx.model.patching import Order, wrap_method
 from phalanx.model.recompute import recomputers
 from phalanx.model.results import Loss
-from phalanx.parallel.tensor import TensorParallelModel, TensorPlan
+from phalanx.model.tiles import tile_size
+from phalanx.parallel.tensor import TensorParallelModel
+from phalanx.parallel.tiled_mlps import tile_mlps
 from phalanx.runtime.device import HOST
 from phalanx.runtime.torch_private import assuming_all_nonzero
 
@@ -40,7 +43,7 @@ class SectionCost:
     largest: int = 0  # of the tensors that its forward makes
     forward: float = 0.0  # seconds
     backward: float = 0.0
-    sent: float = 0.0  # bytes, to the tensor group
+    sent: Counter[str] = field(default_factory=Counter)  # bytes, by axis
     output: int = 0  # bytes that it hands to the next
 
 
@@ -48,25 +51,35 @@ class UnplannableError(ConfigError):
     """The model's code needs values, which a plan does not have."""
 
 
-def dry_run(meta_model: MetaModel, tensor: TensorPlan, device: DeviceSpec, **batch: Any) -> list[SectionCost]:
+def dry_run(meta_model: MetaModel, layout: Layout, device: DeviceSpec, size: int, length: int) -> list[SectionCost]:
     """Returns the cost of each section of the model, for a micro-batch of `size` sequences of `length` tokens."""
+    meta_model.splits(layout)  # which raises the engine's own refusals
     try:
-        return _dry_run(meta_model, tensor, device, **batch)
+        sections = _dry_run(meta_model, layout, device, size, -(-length // layout.context))
     except Exception as error:  # whatever the model's own code raises
         model = type(meta_model.base).__name__
         raise UnplannableError(
             f"{model} cannot be planned, since it does not run on shapes alone: {first_line(error)}"
         ) from error
+    # A rank of a context group has its own part of the hidden states, but the positions and angles of all tokens.
+    front, whole = sections[0], (layout.context - 1) * max(sections[0].kept - sections[0].output, 0)
+    return [replace(front, kept=front.kept + whole, peak=front.peak + whole), *sections[1:]]
 
 
-def _dry_run(
-    meta_model: MetaModel, tensor: TensorPlan, device: DeviceSpec, *, size: int, length: int, recomputes: bool
-) -> list[SectionCost]:
+def _dry_run(meta_model: MetaModel, layout: Layout, device: DeviceSpec, size: int, length: int) -> list[SectionCost]:
+    if isinstance(layout.recomputes, str):  # each operation passes through Python once more
+        device = replace(device, call=2 * device.call)
     meter = Meter(device, packed=meta_model.job.data.packed)
-    blocks, kernels = meta_model.blocks, Kernels(device, meter)
+    across = partial(attend_across, layout.context, device, meter) if layout.context > 1 else None
+    blocks, kernels, config = (
+        meta_model.blocks,
+        Kernels(device, meter, across),
+        layout.applied_to(meta_model.job.engine),
+    )
+    tensor, splits = meta_model.tensor(layout.tensor, layout.sequence_parallel), meta_model.splits(layout)
     width = length * (meta_model.source.task.documents if meta_model.job.data.packed else 1)
-    tracker, group = _SectionTracker(meter), _FakeTensorGroup(tensor.size, width, device, meter)
-    group.tracker, model, base = tracker, meta_model.model, meta_model.base
+    tracker, group = _SectionTracker(meter), FakeGroup("tensor", tensor.size, device, meter, width)
+    model, base = meta_model.model, meta_model.base
     first_of_kind: dict[Any, nn.Module] = {}
     representatives = {block: first_of_kind.setdefault(meta_model.kinds[block], block) for block in blocks[1:-1]}
     sections = {block: SectionCost() for block in blocks if representatives.get(block, block) is block}
@@ -83,7 +96,7 @@ def _dry_run(
         )
         loss_fn = task.build_loss(base, options)
         for parameter in meta_model.parameters_of(sections):
-            shape = split.splits[parameter].shape_of(0) if parameter in split.splits else parameter.shape
+            shape = splits[parameter].shape_of(0) if parameter in splits else parameter.shape
             undo.callback(setattr, parameter, "data", parameter.data)
             parameter.data = torch.empty(shape, dtype=meta_model.dtypes[parameter], device="meta")
             if parameter.requires_grad:  # the engine takes each gradient as it appears
@@ -91,7 +104,14 @@ def _dry_run(
         if job.engine.fuse_layers:
             fuse_layers(model, undo, on_gpu=device.is_gpu)
         split.attach(model, undo)
-        recomputing = recomputers(model) if recomputes else {}
+        run_tiles = partial(run_few_tiles, meter, kernels)
+        experts, tile = (
+            FakeGroup("expert", layout.expert, device, meter),
+            tile_size(config, on_gpu=device.is_gpu, experts=True),
+        )
+        route_evenly(meta_model.experts(layout.expert, layout.tensor), experts, group, tile, run_tiles, undo)
+        tile_mlps(sections, config, split, undo, on_gpu=device.is_gpu, warn=mesh.warn, run=run_tiles)
+        recomputing = recomputers(model, layout.recomputes) if layout.recomputes else {}
         for block in blocks:
             if block in sections:
                 # Torch's function modes are not active in a recomputation, so each block enters this one itself.
@@ -141,6 +161,8 @@ class _SectionTracker:
         else:
             current.forward, current.kept = current.forward + meter.seconds, meter.live - floor
             current.largest = max(current.largest, meter.largest)
+        current.sent.update(meter.sent)
+        meter.sent.clear()
         self._floors.setdefault(id(section), meter.live)
         self.current, meter.peak, meter.largest, meter.seconds = section, meter.live, 0, 0.0
 
@@ -176,33 +198,3 @@ class _SectionTracker:
                 hidden.register_hook(lambda _: self.enter(section))
             self.enter(after)
         return output
-
-
-class _FakeTensorGroup:
-    """Takes the place of the first rank's tensor group, and only counts the bytes that it would send."""
-
-    rank = 0
-    tracker: _SectionTracker
-
-    def __init__(self, size: int, length: int, device: DeviceSpec, meter: Meter) -> None:
-        self.size, self._length, self._device, self._meter = size, length, device, meter
-
-    def all_reduce(self, tensor: Tensor, **_: Any) -> Any:
-        return self._send(2 * tensor.nbytes)
-
-    def all_gather(self, full: Tensor, *_: Any, **__: Any) -> Any:
-        return self._send(full.nbytes)
-
-    def reduce_scatter(self, _: Tensor, full: Tensor, *__: Any, **___: Any) -> Any:
-        return self._send(full.nbytes)
-
-    def exchange(self, _: Any, **__: Any) -> list[int]:
-        """Returns the length of each rank's part of the sequence."""
-        self._meter.seconds += self._device.latency
-        return [even_run(self._length, self.size, rank)[1] for rank in range(self.size)]
-
-    def _send(self, size: int) -> Any:
-        sent = size * (self.size - 1) / self.size
-        self.tracker.current.sent += sent
-        self._meter.seconds += sent / self._device.link + self._device.latency * (self.size - 1).bit_length()
-        return DONE

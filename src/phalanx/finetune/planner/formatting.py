@@ -10,6 +10,7 @@ from phalanx.finetune.planner.hardware import Cluster, in_units
 from phalanx.finetune.planner.meta_model import MetaModel
 
 _SHOWN = 5
+_KEPT: dict[object, str] = {"keep_attention": " that keeps attention", "keep_matmuls": " that keeps matmuls"}
 _ALWAYS = ("parameters", "gradients", "optimizer", "activations")  # shown even where the peak holds none
 
 
@@ -78,6 +79,7 @@ def describe_layout(estimate: Estimate, ranks: int) -> str:
     parts = [f"data {estimate.data} with ZeRO-{layout.stage}"]
     if layout.replicas > 1:
         parts[-1] += f" in {layout.replicas} replicas"
+    parts += [f"{axis} {n}" for axis, n in (("expert", layout.expert), ("context", layout.context)) if n > 1]
     if layout.tensor > 1:
         parts.append(f"tensor {layout.tensor}")
         if layout.sequence_parallel:
@@ -86,13 +88,13 @@ def describe_layout(estimate: Estimate, ranks: int) -> str:
         parts.append(f"pipeline {layout.pipeline} ({layout.schedule})")
     parts.append(f"{count} {'micro-batches' if count > 1 else 'micro-batch'} of size {size}")
     if layout.recomputes:
-        parts.append("activation checkpointing")
+        parts.append("activation checkpointing" + _KEPT.get(layout.recomputes, ""))
     for kind, place in (("optimizer", layout.offload_optimizer), ("parameters", layout.offload_params)):
         if place != "none":
             parts.append(f"{kind} on {place}")
     if layout.offloads_activations:
         parts.append("activations offloaded")
-    idle = ranks - estimate.data * layout.tensor * layout.pipeline
+    idle = ranks - estimate.data * layout.sharing
     if idle > 0:
         parts.append(f"{idle} idle")
     return ", ".join(parts)

@@ -11,10 +11,13 @@ from torch import nn
 from transformers import AutoConfig
 
 from phalanx.checkpoint.hf.locate import is_repo_id
+from phalanx.distributed.layout import TensorSplit
+from phalanx.errors import ConfigError
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.hub import hub_answers
 from phalanx.finetune.model.lora import with_adapter
 from phalanx.finetune.model.pretrained import ModelSource, open_source, why_untrainable
+from phalanx.finetune.planner.candidate import Layout
 from phalanx.finetune.tasks.registry import task_for
 from phalanx.finetune.vision.parts import require_whole_sequences
 from phalanx.finetune.vision.sources import for_plan
@@ -24,6 +27,9 @@ from phalanx.model.quantization import BlockCodec
 from phalanx.model.quantization.selection import quantizable_matrices
 from phalanx.model.recompute import recomputers
 from phalanx.optim.muon_adamw import hidden_matrices
+from phalanx.parallel.context import plan_context
+from phalanx.parallel.context.layers import run_whole
+from phalanx.parallel.expert import plan_experts
 from phalanx.parallel.pipeline.runtime import plan_pipeline
 from phalanx.parallel.pipeline.runtime.plan import PipelinePlan
 from phalanx.parallel.tensor import TensorPlan, plan_tensor
@@ -81,7 +87,28 @@ class MetaModel:
         self.codecs = _plan_codecs(self.model, source.config, job.engine.quantize)
         # Each raises what the engine would.
         self.tensor, self.pipeline = cache(self._plan_tensor), cache(self._plan_pipeline)
-        self.units = cache(self._plan_units)
+        self.units, self.experts = cache(self._plan_units), cache(partial(plan_experts, self.model))
+        self.context = cache(partial(plan_context, self.model))
+
+    def splits(self, layout: Layout) -> dict[nn.Parameter, TensorSplit]:
+        """Returns the parameters that tensor and expert parallelism split. Raises if the engine refuses an axis."""
+        if layout.context > 1:
+            self.context()
+        tensor = self.tensor(layout.tensor, layout.sequence_parallel)
+        return tensor.splits | self.experts(layout.expert, layout.tensor).splits
+
+    @cached_property
+    def can_be_cut(self) -> bool:
+        """Whether every layer would work on a context rank's own tokens, as a dry run takes it to."""
+        with suppress(ConfigError):
+            runners = set(self.context().layers.values())
+            return (
+                bool(runners)
+                and run_whole not in runners
+                and self.job.engine.fuse_layers
+                and not self.source.has_images
+            )
+        return False
 
     @cached_property
     def blocks(self) -> list[nn.Module]:
@@ -141,7 +168,9 @@ class MetaModel:
         config = self.job.engine.pipeline.model_copy(update={"size": size, "schedule": schedule})
         return plan_pipeline(self.model, config, recomputers(self.model) if recomputes else ()) if size > 1 else None
 
-    def _plan_units(self, *pipeline: Any) -> list[tuple[UnitPlan, dict[nn.Parameter, int]]]:
+    def _plan_units(
+        self, experts: tuple[nn.Module, ...], *pipeline: Any
+    ) -> list[tuple[UnitPlan, dict[nn.Parameter, int]]]:
         """Returns each pipeline rank's own ZeRO units, and its replicated parameters with their number of copies."""
         plan = self.pipeline(*pipeline)
         holders = plan.holders if plan else {}
@@ -149,5 +178,5 @@ class MetaModel:
         for rank in range(pipeline[0]):
             others = {p: ranks for p, ranks in holders.items() if ranks != (rank,)}
             copied = {p: len(ranks) for p, ranks in others.items() if rank in ranks}
-            by_rank.append((plan_units(self.model, {}, others), copied))
+            by_rank.append((plan_units(self.model, {}, others, experts), copied))
         return by_rank

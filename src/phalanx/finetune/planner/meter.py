@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,11 +13,19 @@ from torch.overrides import TorchFunctionMode
 
 from phalanx.finetune.planner.hardware import DeviceSpec
 from phalanx.model.fusion import causal_attention, rms_norm, rotate, swiglu
+from phalanx.model.fusion.attention.interface import Formula
 from phalanx.model.fusion.attention.operator import attention
 from phalanx.runtime.torch_private import TorchDispatchMode, grouped_mm
 
 aten = torch.ops.aten
-_MATMULS = (aten.mm.default, aten.addmm.default, aten.addmm_.default, aten.bmm.default, aten.baddbmm.default)
+_MATMULS = (
+    aten.mm.default,
+    aten.mm.out,
+    aten.addmm.default,
+    aten.addmm_.default,
+    aten.bmm.default,
+    aten.baddbmm.default,
+)
 _ATTENTION = {  # with the matmuls of each, the place of its query, and that of `is_causal`
     aten._scaled_dot_product_flash_attention_for_cpu.default: (2, 0, 4),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (5, 1, 7),
@@ -46,6 +55,17 @@ class Meter(TorchDispatchMode):
         self._device, self._packed = device, packed
         self.live = self.peak = self.largest = 0
         self.seconds = 0.0
+        self.sent: defaultdict[str, float] = defaultdict(float)  # bytes, by axis
+        self.attention_repeats = 1
+
+    def spent(self) -> tuple[float, dict[str, float]]:
+        return self.seconds, dict(self.sent)
+
+    def repeat(self, start: tuple[float, dict[str, float]], times: float) -> None:
+        """Charges what was spent since `start` that many times more."""
+        self.seconds += times * (self.seconds - start[0])
+        for axis, sent in self.sent.items():
+            self.sent[axis] += times * (sent - start[1].get(axis, 0))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -80,16 +100,17 @@ class Meter(TorchDispatchMode):
     def _spend(self, func: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         device, flops = self._device, 0.0
         if func in _MATMULS:
-            flops = 2 * outputs[0].numel() * inputs[-2].shape[-1]
+            flops = 2 * outputs[0].numel() * args[-2].shape[-1]
         elif func in _ATTENTION:
             matmuls, query, causal = _ATTENTION[func]
             share = 0.5 if args[causal:] and args[causal] else 1
             flops = 2 * matmuls * args[query].numel() * args[query + 1].shape[-2] * share / _ATTENTION_RATE
+            flops *= self.attention_repeats
         elif func in _OUR_ATTENTION:  # as if each sequence were one document
             matmuls, query = _OUR_ATTENTION[func]
             length, window = args[query].shape[2], args[-3]
             keys = length / 2 if window is None else window * (1 - window / (2 * length))  # of an average query
-            flops = 2 * matmuls * args[query].numel() * keys / _ATTENTION_RATE
+            flops = 2 * matmuls * args[query].numel() * keys * self.attention_repeats / _ATTENTION_RATE
         elif func is aten.embedding.default:
             inputs = outputs
         computing = flops and flops / flop_rate(device, outputs[0].dtype)
@@ -128,13 +149,19 @@ def _outline(value: Any) -> Any:
 class Kernels(TorchFunctionMode):
     """Where torch picks a kernel by the device, picks one that keeps what the real device's keeps."""
 
-    def __init__(self, device: DeviceSpec, meter: Meter) -> None:
+    def __init__(self, device: DeviceSpec, meter: Meter, across: Callable[..., Tensor] | None = None) -> None:
+        """`across` attends over a context group's tokens. It takes the three tensors, the window and the formula."""
         super().__init__()
-        self._device, self._meter = device, meter
+        self._device, self._meter, self._across = device, meter, across
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is functional.scaled_dot_product_attention:
+        if self._across and func in (causal_attention, functional.scaled_dot_product_attention):
+            is_ours = func is causal_attention
+            formula = Formula(*args[4:], **kwargs) if is_ours else Formula(1.0)
+            with Kernels(self._device, self._meter):
+                return self._across(*args[:3], args[3].window if is_ours else None, formula)
+        elif func is functional.scaled_dot_product_attention:
             if self._device.is_gpu or not kwargs.get("dropout_p"):  # the CPU has no fused kernel with dropout
                 return _fused_attention(*args, **kwargs)
         elif func is functional.dropout and self._device.is_gpu and kwargs["training"] and kwargs["p"]:

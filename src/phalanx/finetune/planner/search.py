@@ -1,7 +1,8 @@
 """Searches the layouts that the engine accepts, and skips those that a neighbour shows to be no better.
 
 Within one mesh and one way to shard, a larger micro-batch is taken while it fits and pays, and work is recomputed or
-offloaded only if memory limits the micro-batch. A pipeline gets a micro-batch for each rank, if the batch allows.
+offloaded only if memory limits the micro-batch. A pipeline gets a micro-batch for each rank, if the batch allows. A
+context group grows only while memory is short or ranks have no sequence.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ _QUICK_TO_PARTITION = 128
 _PROMISING_FACTOR = 1.1
 _MAX_SLOW_SIZES = 2
 _SHARDING_NODES = (1, 4, 16)  # nodes that hold one copy of the state between them, where that is not all
+_RECOMPUTATIONS = (False, "keep_matmuls", "keep_attention", True)  # from the fastest
+_LEAST_TOKENS = 2048  # of a sequence, for each rank of a context group
 _GAIN = 0.99  # a larger micro-batch must take no more than this share of the time
 _SECONDS = attrgetter("seconds")
 
@@ -36,28 +39,22 @@ class Search:
 
     def ranked(self) -> list[Estimate]:
         """Returns the fastest layout of each kind that fits, best first."""
-        meshes = [
-            (tensor_size, pipeline_size)
-            for tensor_size in self._tensor_sizes()
-            for pipeline_size in self._pipeline_sizes(tensor_size)
-        ]
-        found = [
-            each
-            for tensor_size, pipeline_size in meshes
-            if pipeline_size == 1
-            for each in self._search_mesh(tensor_size, 1)
-        ]
-        best_cases = {mesh: self._best_case_seconds(*mesh) for mesh in meshes if mesh[1] > 1}
+        meshes = [mesh for tensor_size in self._tensor_sizes() for mesh in self._meshes(tensor_size)]
+        found: list[Estimate] = []
+        for _, alike in groupby((mesh for mesh in meshes if mesh.pipeline == 1), attrgetter("tensor", "expert")):
+            for mesh in alike:  # from the smallest context size
+                found += (own := self._search_mesh(mesh))
+                if own and not self._may_gain_from_context(min(own, key=_SECONDS)):
+                    break
+        best_cases = {mesh: self._best_case_seconds(mesh) for mesh in meshes if mesh.pipeline > 1}
         slow_sizes: set[int] = set()
-        for tensor_size, pipeline_size in sorted(best_cases, key=best_cases.__getitem__):
-            best_case, best = best_cases[tensor_size, pipeline_size], min(map(_SECONDS, found), default=inf)
-            is_quick = len(self._estimator.meta_model.blocks) * pipeline_size <= _QUICK_TO_PARTITION
-            if is_quick or (
-                best_case < _PROMISING_FACTOR * best and len(slow_sizes | {pipeline_size}) <= _MAX_SLOW_SIZES
-            ):
+        for mesh in sorted(best_cases, key=best_cases.__getitem__):
+            is_promising = best_cases[mesh] < _PROMISING_FACTOR * min(map(_SECONDS, found), default=inf)
+            is_quick = len(self._estimator.meta_model.blocks) * mesh.pipeline <= _QUICK_TO_PARTITION
+            if is_quick or (is_promising and len(slow_sizes | {mesh.pipeline}) <= _MAX_SLOW_SIZES):
                 if not is_quick:
-                    slow_sizes.add(pipeline_size)
-                found += self._search_mesh(tensor_size, pipeline_size)
+                    slow_sizes.add(mesh.pipeline)
+                found += self._search_mesh(mesh)
         if not found and (leanest := self.leanest()).fits(self._cluster):
             found.append(leanest)
         return sorted(found, key=lambda each: (each.seconds, each.total))
@@ -66,12 +63,15 @@ class Search:
         """Returns the layout with the least device memory that fits in host memory. Raises if the pins allow none."""
         found = []
         for tensor_size in self._tensor_sizes():
-            for pipeline_size in self._pipeline_sizes(tensor_size)[:1]:
-                layouts = list(self._shardings(tensor_size, pipeline_size))
+            meshes = self._meshes(tensor_size)
+            meshes = [mesh for mesh in meshes if mesh.pipeline == min(each.pipeline for each in meshes)]
+            for mesh in (mesh for mesh in meshes if mesh.context == max(each.context for each in meshes)):
+                layouts = list(self._shardings(mesh))
                 most = max((layout.stage for layout in layouts), default=0)
-                for layout in (each for each in layouts if each.stage == most or each.data_size(self._ranks) == 1):
+                for layout in (each for each in layouts if each.stage == most or self._copies(each) == 1):
                     with self._noting_refusals():
-                        savers = self._activation_savers(layout)[-2:]
+                        savers = self._activation_savers(layout)
+                        savers = [each for each in savers if each.recomputes == savers[-1].recomputes][-2:]
                         found += [self._estimate(self._with_least_batch(each)) for each in savers]
         if not found:
             raise next(iter(self._refusals), ConfigError(f"the overrides allow no layout on {self._ranks} devices"))
@@ -91,10 +91,47 @@ class Search:
             raise ConfigError(f"tensor.size: groups of {tensor_sizes[0]} would span nodes of {per_node} devices")
         return tensor_sizes
 
-    def _pipeline_sizes(self, tensor_size: int) -> list[int]:
+    def _copies(self, layout: Layout) -> int:
+        return layout.data_size(self._ranks) * layout.context
+
+    def _meshes(self, tensor_size: int) -> list[Layout]:
+        """Returns the meshes with this tensor size. Unless pins say so, a pipeline has no expert or context axis."""
+        data, meshes = self._pins.get("data", "auto"), []
+        for context in self._context_sizes(tensor_size):
+            for pipeline_size in self._pipeline_sizes(tensor_size, context):
+                if pipeline_size == 1 or context == 1 or self._pins.keys() & {"pipeline", "context"}:
+                    mesh = Layout(data, tensor_size, pipeline=pipeline_size, context=context)
+                    meshes += [mesh._replace(expert=size) for size in self._expert_sizes(mesh)]
+        return sorted(meshes, key=attrgetter("expert", "context"))
+
+    def _context_sizes(self, tensor_size: int) -> list[int]:
+        data = self._pins.get("data", "auto")
+        room = self._ranks // (tensor_size * self._pins.get("pipeline", 1) * (1 if data == "auto" else data))
+        sizes = [n for n in _divisors(room)[1:] if self._length >= n * _LEAST_TOKENS]
+        return self._options("context", [1, *(sizes if sizes and self._estimator.meta_model.can_be_cut else [])])
+
+    def _expert_sizes(self, mesh: Layout) -> list[int]:
+        """Returns 1, and the largest sizes that the engine accepts on one node and on all."""
+        data = mesh.data_size(self._ranks) // self._pins.get("replicas", 1)
+        if "expert" in self._pins or (mesh.pipeline > 1 and "pipeline" not in self._pins):
+            return self._options("expert", [1])
+        accepted = [1]
+        with suppress(ConfigError):  # a larger size would be refused too
+            for size in _divisors(data)[1:]:
+                self._estimator.meta_model.experts(size, mesh.tensor)
+                accepted.append(size)
+        on_a_node = [n for n in accepted if n * mesh.context * mesh.tensor <= self._cluster.per_node]
+        return sorted({1, *on_a_node[-1:], accepted[-1]})
+
+    def _may_gain_from_context(self, best: Estimate) -> bool:
+        """Whether memory makes a layout recompute even one sequence, or some of its ranks have none."""
+        is_short_of_memory = bool(best.layout.recomputes) and best.micro_batch_size == 1
+        return is_short_of_memory or self._estimator.meta_model.job.batch_size < best.data
+
+    def _pipeline_sizes(self, tensor_size: int, context: int) -> list[int]:
         """Returns the pipeline sizes that leave no rank idle, unless the pins do."""
         data = self._pins.get("data", "auto")
-        room = self._ranks // (tensor_size * (1 if data == "auto" else data))
+        room = self._ranks // (tensor_size * context * (1 if data == "auto" else data))
         largest = min(len(self._estimator.meta_model.blocks), _MAX_PIPELINE_SIZE)
         pipeline_sizes = self._options("pipeline", [n for n in _divisors(room) if n <= largest])
         if "pipeline" in self._pins and "tensor" not in self._pins and tensor_size > 1 and room % pipeline_sizes[0]:
@@ -103,15 +140,14 @@ class Search:
             self._refusals.append(ConfigError(f"the overrides ask for more than the {self._ranks} devices"))
         return [pipeline_size for pipeline_size in pipeline_sizes if pipeline_size <= room]
 
-    def _shardings(self, tensor_size: int, pipeline_size: int) -> Iterator[Layout]:
+    def _shardings(self, mesh: Layout) -> Iterator[Layout]:
         """Yields the ways to shard and offload the model state on this mesh, those without offload first."""
         cluster, pins = self._cluster, self._pins
-        mesh = Layout(pins.get("data", "auto"), tensor_size, pipeline=pipeline_size)
-        data = mesh.data_size(self._ranks)
+        data, pipeline_size = mesh.data_size(self._ranks), mesh.pipeline
         places = ["cpu"] if cluster.device.is_gpu else []
         if self._estimator.meta_model.job.engine.zero.offload_dir:
             places.append("disk")
-        groups = [nodes * cluster.per_node // tensor_size for nodes in _SHARDING_NODES if pipeline_size == 1]
+        groups = [nodes * cluster.per_node // mesh.sharing for nodes in _SHARDING_NODES if pipeline_size == 1]
         for optimizer, parameters, schedule, stage, replicas in product(
             self._options("offload_optimizer", ["none", *places]),
             self._options("offload_params", ["none", *places]),
@@ -122,10 +158,15 @@ class Search:
             if data % replicas:
                 self._refusals.append(ConfigError(f"zero.replicas: {replicas} does not divide the {data} data ranks"))
                 continue
+            if data // replicas % mesh.expert:
+                self._refusals.append(
+                    ConfigError(f"expert.size: {mesh.expert} does not divide the {data // replicas} data ranks")
+                )
+                continue
             if parameters != "none" and stage != 3:
                 continue
-            # One data rank has nothing to shard, and a pipeline all-gathers and reduces once at any stage.
-            if data == 1:
+            # One copy has nothing to shard, and a pipeline all-gathers and reduces once at any stage.
+            if self._copies(mesh) == 1:
                 stages: Sequence[int] = (0,)
             elif pipeline_size > 1:
                 stages = (0, 1)
@@ -148,19 +189,18 @@ class Search:
         with suppress(ConfigError):
             if self._estimator.meta_model.tensor(layout.tensor, True).blocks:
                 splits.append(True)
-        ways = product(self._options("recomputes", [False, True]), self._options("sequence_parallel", splits))
+        ways = product(self._options("recomputes", _RECOMPUTATIONS), self._options("sequence_parallel", splits))
         offloads = self._pins.get("offloads_activations", False)
         savers = [layout._replace(recomputes=a, sequence_parallel=b, offloads_activations=offloads) for a, b in ways]
         if self._cluster.device.is_gpu and "offloads_activations" not in self._pins:
-            savers.append(savers[-1]._replace(offloads_activations=True))
+            last = savers[-1]._replace(offloads_activations=True)
+            savers += [last._replace(recomputes=each) for each in self._options("recomputes", _RECOMPUTATIONS[-2:])]
         return savers
 
-    def _search_mesh(self, tensor_size: int, pipeline_size: int) -> list[Estimate]:
+    def _search_mesh(self, mesh: Layout) -> list[Estimate]:
         """Returns a mesh's best layouts. One that offloads more must be faster than all that offload less."""
         kept: list[Estimate] = []
-        for _, layouts in groupby(
-            self._shardings(tensor_size, pipeline_size), attrgetter("offload_optimizer", "offload_params")
-        ):
+        for _, layouts in groupby(self._shardings(mesh), attrgetter("offload_optimizer", "offload_params")):
             if any(not each.layout.recomputes and each.micro_batches == 1 for each in kept):
                 break
             best: dict[Layout, Estimate] = {}
@@ -178,10 +218,10 @@ class Search:
         [state] = self._estimator.states(self._without_pipeline(layout), self._ranks, 1)
         return self._cluster.holds(state.lasting // layout.pipeline, state.host // 2 // layout.pipeline)
 
-    def _best_case_seconds(self, tensor_size: int, pipeline_size: int) -> float:
+    def _best_case_seconds(self, mesh: Layout) -> float:
         """Returns the rough step time of this mesh's first layout that may fit, or infinity."""
         with self._noting_refusals():
-            for layout in (each for each in self._shardings(tensor_size, pipeline_size) if self._state_may_fit(each)):
+            for layout in (each for each in self._shardings(mesh) if self._state_may_fit(each)):
                 if seconds := next(filter(None, map(self._rough_seconds, self._activation_savers(layout))), None):
                     return seconds
         return inf

@@ -20,6 +20,10 @@ from phalanx.parallel.pipeline.schedule import (
     simulate,
     training,
 )
+from phalanx.parallel.zero.activation_offload import AHEAD, LARGE_BYTES
+
+AXES = ("tensor", "expert", "context")  # those that a pass sends along
+_WITHIN_A_PASS = (*AXES, "sequence_parallel", "recomputes")
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,15 @@ class SimulatedStep:
 
     seconds: float
     bubble: float
+    forward_share: float  # of the time
     kept: list[int]  # for backward, at the most
     peak: list[int]  # with what a section needs while it runs
-    busiest: list[int]  # what one section needs alone
+    busiest: list[int]  # with the activations offloaded
     snapshots: list[tuple[int, float]]  # through one micro-batch: bytes held, and the share of gradients made by then
     largest: int  # activation of a block
     saved: int  # for backward, over all micro-batches
-    to_tensor: int
+    hidden: int  # what a block hands to the next
+    sent: dict[str, int]  # along the tensor, expert and context axes
     to_stages: int
 
 
@@ -48,11 +54,12 @@ class StepSimulator:
 
     def simulate(self, layout: Layout, size: int, count: int, length: int, rate: float) -> SimulatedStep:
         """Simulates `count` micro-batches of `size` sequences, with `rate` bytes a second between the stages."""
-        shape = layout.tensor, layout.sequence_parallel, size, length, layout.recomputes
-        return self._steps(shape, (layout.pipeline, layout.schedule, layout.recomputes), count, rate)
+        within = Layout(**{field: getattr(layout, field) for field in _WITHIN_A_PASS})
+        pipeline = layout.pipeline, layout.schedule, bool(layout.recomputes)
+        return self._steps((within, size, length), pipeline, count, rate)
 
     def _simulate(
-        self, shape: tuple[int, ...], pipeline: tuple[int, str, bool], count: int, rate: float
+        self, shape: tuple[Layout, int, int], pipeline: tuple[int, str, bool], count: int, rate: float
     ) -> SimulatedStep:
         sections, plan = self._sections(*shape), self._meta_model.pipeline(*pipeline)
         graph = StageGraph(plan.ranks if plan else (0,))
@@ -76,17 +83,22 @@ class StepSimulator:
         busiest = [0] * graph.size
         for rank, shares in zip(graph.ranks, self._shares(*pipeline), strict=True):
             busiest[rank] = max([busiest[rank], *(sections[index].peak for index, _ in shares)])
+        hidden = max(section.output for section in sections)
+        # Beside a section's own tensors there are its input, what all blocks share, and the next inputs to be fetched.
+        beside = sections[0].kept + hidden * (1 if hidden >= LARGE_BYTES else AHEAD)
         transfers = min(2 * len(own[0]), 2 * (len(stages) - 1) // graph.size + (graph.size > 2))  # of a micro-batch
         return SimulatedStep(
             seconds=seconds,
             bubble=max(1 - count * sum(loads) / (graph.size * seconds), 0) if plan else 0,
+            forward_share=sum(costs.forward) / sum(loads),
             kept=kept,
             peak=[held + max(s.peak - s.kept for s in found) for held, found in zip(kept, own, strict=True)],
-            busiest=busiest,
+            busiest=[most + beside for most in busiest],
             snapshots=self._snapshots(sections),
             largest=max((section.largest for section in sections[1:-1]), default=0),
             saved=count * max(sum(stage.kept for stage in found) for found in own),
-            to_tensor=int(count * max(sum(stage.sent for stage in found) for found in own)),
+            hidden=hidden,
+            sent={axis: int(count * max(sum(s.sent[axis] for s in found) for found in own)) for axis in AXES},
             to_stages=count * stages[0].output * transfers,
         )
 
@@ -95,11 +107,8 @@ class StepSimulator:
         entries = list(zip(before, sections, made, strict=False))
         return [(max(kept + s.peak for kept, s, _ in entries), 0), *((kept + s.returning, m) for kept, s, m in entries)]
 
-    def _dry_run(
-        self, tensor_size: int, splits_sequence: bool, size: int, length: int, recomputes: bool
-    ) -> list[SectionCost]:
-        tensor = self._meta_model.tensor(tensor_size, splits_sequence)
-        return dry_run(self._meta_model, tensor, self._device, size=size, length=length, recomputes=recomputes)
+    def _dry_run(self, layout: Layout, size: int, length: int) -> list[SectionCost]:
+        return dry_run(self._meta_model, layout, self._device, size, length)
 
     def _assign_sections(self, pipeline_size: int, schedule: str, recomputes: bool) -> list[list[tuple[int, float]]]:
         """Returns each stage's sections, with its share of each. A block that is split is shared by its weights."""
@@ -134,6 +143,6 @@ def _joined(parts: list[tuple[SectionCost, float]]) -> SectionCost:
         whole.kept += int(section.kept * share)
         whole.forward += section.forward * share
         whole.backward += section.backward * share
-        whole.sent += section.sent * share
+        whole.sent.update({axis: int(sent * share) for axis, sent in section.sent.items()})
         whole.output = section.output
     return whole

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from phalanx.distributed.layout import Placement
+from phalanx.distributed.layout import Placement, TensorSplit
+from phalanx.distributed.transports.torch_backends import is_staged
 from phalanx.finetune.config import JobConfig
 from phalanx.finetune.planner.candidate import Layout
 from phalanx.finetune.planner.meta_model import MetaModel
 from phalanx.optim.owners import ROUND_ELEMENTS
-from phalanx.parallel.tensor import TensorPlan
 from phalanx.parallel.zero.bucket import Bucket
-from phalanx.parallel.zero.schedule import GATHER, REDUCE, RESIDENT_UNITS, Op, guess_trace, with_prefetch
+from phalanx.parallel.zero.schedule import EXPERTS, GATHER, REDUCE, RESIDENT_UNITS, Op, guess_trace, with_prefetch
 from phalanx.parallel.zero.units import UnitPlan
 from phalanx.runtime.buffers import BufferPool
 from phalanx.runtime.moments import BLOCK
@@ -37,6 +37,7 @@ class _BucketKind(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     copies: int  # ranks of the pipeline that hold them
     whole_share: float  # of their elements, that the optimizer brings whole to one rank
+    of_experts: bool  # whether expert parallelism has split them
 
 
 class _BucketSize(NamedTuple):
@@ -102,42 +103,54 @@ class RankState:
 
 
 def find_units(
-    meta_model: MetaModel, tensor: TensorPlan, plan: UnitPlan, copied: Mapping[nn.Parameter, int]
+    meta_model: MetaModel,
+    splits: Mapping[nn.Parameter, TensorSplit],
+    experts: Mapping[int, list[nn.Parameter]],
+    plan: UnitPlan,
+    copied: Mapping[nn.Parameter, int],
 ) -> RankUnits:
+    """`experts` has the parameters of each layer of split experts that this rank of the pipeline holds."""
     units, codecs, whole = [], meta_model.codecs, meta_model.updated_whole
     held = [*plan.units, *([p] for p in copied)]
+    # A layer's op all-gathers and reduces its unit, as the use of any other unit does.
+    unit_of = {layer: len(held) + number for number, layer in enumerate(experts)}
+    forward = [
+        (GATHER, unit_of[i]) if op == EXPERTS else (op, i) for op, i in plan.forward if op != EXPERTS or i in unit_of
+    ]
+    held += experts.values()
     widened: dict[nn.Parameter, int] = {}
     for parameters in held:
-        shapes: dict[tuple[torch.dtype, bool], dict[nn.Parameter, tuple[int, ...]]] = {}
+        shapes: dict[tuple[torch.dtype, bool, bool], dict[nn.Parameter, tuple[int, ...]]] = {}
         for p in parameters:
-            split, dtype = tensor.splits.get(p), meta_model.dtypes[p]
+            split, dtype = splits.get(p), meta_model.dtypes[p]
             shape = split.shape_of(0) if split else tuple(p.shape)
             if codec := codecs.get(p):
                 widened[p] = math.prod(shape) * dtype.itemsize
                 shape, dtype = ((codec.window(split.dim, split.runs(0)) if split else codec).nbytes,), torch.uint8
-            shapes.setdefault((dtype, p.requires_grad), {})[p] = shape
+            shapes.setdefault((dtype, p.requires_grad, bool(split and split.of_experts)), {})[p] = shape
         buckets = []
-        for key, found in shapes.items():
+        for (dtype, trains, of_experts), found in shapes.items():
             share = sum(p.numel() for p in found if p in whole) / max(sum(p.numel() for p in found), 1)
-            buckets.append(_BucketKind(*key, tuple(found.values()), copied.get(parameters[0], 1), share))
+            buckets.append(
+                _BucketKind(dtype, trains, tuple(found.values()), copied.get(parameters[0], 1), share, of_experts)
+            )
         units.append(tuple(buckets))
     # One matrix is wide at a time, but all of a layer's experts are.
-    experts = (sum(widened.get(p, 0) for p in found if p.dim() == 3) for found in meta_model.members.values())
-    at_once = max([0, *widened.values(), *experts])
+    stacks = (sum(widened.get(p, 0) for p in found if p.dim() == 3) for found in meta_model.members.values())
+    at_once = max([0, *widened.values(), *stacks])
     updated = tuple(tuple(p.shape) for parameters in held for p in parameters if p in whole)
-    return RankUnits(tuple(units), tuple(plan.forward), sum(widened.values()), at_once, updated)
+    return RankUnits(tuple(units), tuple(forward), sum(widened.values()), at_once, updated)
 
 
 def find_state(units: RankUnits, layout: Layout, job: JobConfig, micro_batches: int, *, on_gpu: bool) -> RankState:
     """Adds up the memory and the traffic of each bucket of a rank's units."""
-    state, data, in_pipeline = RankState(), layout.data, layout.pipeline > 1
+    state, in_pipeline = RankState(), layout.pipeline > 1
     places = {"none": "", "cpu": "host" if on_gpu else "", "disk": "disk"}
     for_optimizer, for_parameters = places[layout.offload_optimizer], places[layout.offload_params]
-    wide = job.engine.sums_in_fp32(data, accumulating=micro_batches > 1)
-    holds = in_pipeline or (layout.stage < 2 and micro_batches > 1)  # whole gradients, through the step
+    wide = job.engine.sums_in_fp32(layout.data * layout.context, accumulating=micro_batches > 1)
+    keeps_weights = in_pipeline or (layout.stage == 3 and job.engine.zero.reshard is False)
     trace = [] if in_pipeline else guess_trace(units.forward, _trainable(units), gathers=layout.stage == 3)
     op_counts, pooled = Counter(trace), []
-    rounds = 1 if holds else micro_batches  # of collectives in a step
 
     def keep(size: int, kind: str, place: str, *, pinned: bool = False) -> None:
         size = 1 << (size - 1).bit_length() if pinned and place == "host" else size  # as torch rounds them
@@ -150,12 +163,18 @@ def find_state(units: RankUnits, layout: Layout, job: JobConfig, micro_batches: 
     for index, unit in enumerate(units.kinds):
         weights, gradients, shards = [], [], []
         gathering = reducing = spreading = 0
+        is_served = any(bucket.of_experts for bucket in unit)
+        is_kept = in_pipeline or (keeps_weights and not is_served)
+        reduces_once = keeps_weights or (layout.stage < 2 and not is_served)
+        holds = in_pipeline or (reduces_once and micro_batches > 1)  # whole gradients, through the step
+        rounds = 1 if holds else micro_batches  # of collectives in a step
         for bucket in unit:
+            data = layout.data * layout.context // (layout.expert if bucket.of_experts else 1)  # ranks with its weights
             stage = layout.stage if bucket.trains or layout.stage == 3 else 0
             shard_count, itemsize = data // layout.replicas if stage else 1, bucket.dtype.itemsize
             size = _size(bucket, stage, shard_count, for_optimizer == for_parameters, on_gpu and not for_parameters)
             keep(size.values, "parameters", for_parameters, pinned=True)
-            gathers = (rounds * op_counts[GATHER, index] or 1) if stage == 3 else int(stage > 0)
+            gathers = micro_batches * op_counts[GATHER, index] if stage == 3 and not is_kept else int(stage > 0)
             state.to_shards += gathers * (size.full - size.shard) * itemsize
             state.copied += gathers * 2 * size.shard * itemsize
             state.collectives += gathers + rounds * bucket.trains
@@ -164,7 +183,7 @@ def find_state(units: RankUnits, layout: Layout, job: JobConfig, micro_batches: 
                 stage == 3 and shard_count > 1 and size.values > size.shard * itemsize
             ):  # each all-gather casts master weights
                 gathering += size.shard * itemsize
-            if stage == 3:
+            if stage == 3 and not (is_served and shard_count == 1 and size.values == size.full * itemsize):
                 weights.append(size.full * itemsize)
                 gathering += size.full * itemsize * size.is_staged + size.values * bool(for_parameters)
             if not bucket.trains:
@@ -192,16 +211,23 @@ def find_state(units: RankUnits, layout: Layout, job: JobConfig, micro_batches: 
             state.to_shards += rounds * (whole - summed) if stage else _all_reduce(whole, data)
             state.to_replicas += _all_reduce(summed, layout.replicas) if stage else 0
             state.to_ties += _all_reduce(summed, bucket.copies)
-            state.collected += size.full * itemsize + whole * (1 + holds)
+            is_direct = grad == itemsize and not is_served  # a linear layer's backward then writes into the bucket
+            state.collected += whole * holds + (0 if is_direct else size.full * itemsize + whole)
             state.copied += rounds * 2 * summed * is_sharded
             state.trained += size.shard
             if not for_optimizer and job.optimizer.name == "sgd":  # torch's own step takes fp32 gradients
                 state.updating += 4 * size.shard * (grad < 4)
-        state.buffers += sum(weights) * in_pipeline
+        if is_kept:
+            state.buffers, weights = state.buffers + sum(weights), []
         pooled.append(_UnitBuffers(tuple(weights), tuple(gradients), tuple(shards), gathering, reducing, spreading))
-    state.buffers += (_most_in_use if on_gpu else _pool_size)(tuple(with_prefetch(trace)), tuple(pooled))
+    # On shared memory a reduction is over when it returns, unless it goes on to replicas or to offload.
+    is_immediate = job.engine.transport != "torch" and layout.replicas == 1 and not for_optimizer
+    schedule = tuple(with_prefetch(trace)), tuple(pooled)
+    state.buffers += _most_in_use(*schedule) if on_gpu else _pool_size(*schedule, 1 if is_immediate else 2)
     state.buffers, state.widened = state.buffers + units.widened_at_once, units.widened
-    _add_whole_updates(state, units.updated_whole, data * layout.tensor, is_muon=job.optimizer.name == "muon")
+    _add_whole_updates(
+        state, units.updated_whole, layout.data * layout.context * layout.tensor, is_muon=job.optimizer.name == "muon"
+    )
     return state
 
 
@@ -249,7 +275,7 @@ def _size(kind: _BucketKind, stage: int, shard_count: int, in_one_store: bool, r
         bucket.layout.shard_numel,
         bucket.values.numel * bucket.values.dtype.itemsize,
         master,
-        shard_count > 1 and len(bucket.layout.pieces) > 1,
+        shard_count > 1 and is_staged(bucket.layout.pieces, kind.dtype.itemsize),
     )
 
 
@@ -275,7 +301,7 @@ def _most_in_use(trace: Sequence[Op], units: Sequence[_UnitBuffers]) -> int:
 
 
 @lru_cache(maxsize=256)
-def _pool_size(trace: Sequence[Op], units: Sequence[_UnitBuffers]) -> int:
+def _pool_size(trace: Sequence[Op], units: Sequence[_UnitBuffers], reductions: int) -> int:
     """Returns the size of a CPU rank's pool, which keeps what a step's collectives and update have needed."""
     pool = BufferPool(META)
     gathered: deque[list[Tensor]] = deque()
@@ -290,7 +316,7 @@ def _pool_size(trace: Sequence[Op], units: Sequence[_UnitBuffers]) -> int:
         if kind == GATHER:
             take(gathered, RESIDENT_UNITS + 1, units[index].weights)
         else:
-            take(sending, 2, units[index].gradients)
+            take(sending, reductions, units[index].gradients)
     gathered.clear()
     sending.clear()
     for unit in units:
