@@ -14,6 +14,7 @@ from torch._C import DisableTorchFunctionSubclass as DisableTorchFunctionSubclas
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as temporarily_clear_interpreter_stack
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.overrides import _get_current_function_mode, _get_current_function_mode_stack, _pop_mode_temporarily
@@ -37,6 +38,7 @@ pop_function_mode: Any = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
 current_dispatch_mode = _get_current_dispatch_mode
 disable_dispatch_modes = _disable_current_modes
+function_stack_depth = torch._C._len_torch_function_stack
 dispatch_stack_depth = torch._C._len_torch_dispatch_stack
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 make_subclass = torch.Tensor._make_subclass
@@ -51,6 +53,7 @@ preserve_version_counter = torch.autograd._unsafe_preserve_version_counter
 
 # Storage
 swap_tensor_impl = torch._C._swap_tensor_impl
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 storage_use_count = torch._C._storage_Use_Count
 throw_on_mutable_data_ptr = torch._C._set_throw_on_mutable_data_ptr
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -64,6 +67,7 @@ fused_adam_ = torch._fused_adam_
 fused_adamw_ = torch._fused_adamw_
 grouped_mm = torch._grouped_mm
 
+global_forward_hooks, global_forward_pre_hooks = _global_forward_hooks, _global_forward_pre_hooks
 global_optimizer_pre_hooks = _global_optimizer_pre_hooks
 
 # The two parts of `torch.optim.Muon` that depend on a whole matrix
