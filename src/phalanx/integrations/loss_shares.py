@@ -3,20 +3,18 @@
 The loss is traced, and the ranks exchange the counts of its means between forward and backward.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from phalanx.errors import UsageError
 from phalanx.integrations.loader import Share
 from phalanx.integrations.ranks import DataLayout, LoopRanks
 from phalanx.model.batch import tensors_of
-from phalanx.model.losses import Addend, Interpretation, Kind, LossTrace, ProbeRun, guess
+from phalanx.model.losses import Addend, Interpretation, Kind, LossTrace, ProbeRun, guess, share_of, total_counts
 from phalanx.model.losses.interpretation import call_site, first_problem
 from phalanx.model.router_loss import router_losses
 
@@ -82,25 +80,13 @@ class SharedLoss(LossTrace):
         with self.paused():
             self.settle(loss, lambda _: self._probed if is_only_logged else None)
             addends, refusal, self._refusal = self.addends(loss), self._refusal, ""
-            means = [addend for addend in addends if addend.kind is Kind.MEAN]
-            counts = {mean.key: float(mean.count) for mean in means}
+            counts = {addend.key: float(addend.count) for addend in addends if addend.kind is Kind.MEAN}
             reports = self._layout.of_shares(self._ranks.sync.synchronize("the loss", [counts, refusal]))
             if not is_only_logged and (problem := next((problem for _, problem in reports if problem), None)):
                 raise UsageError(_REFUSAL.format(problem))
-            totals: Counter[str] = Counter()
-            for each, _ in reports:
-                totals.update(each)
-            if all(len(each) <= 1 for each, _ in reports):  # a single mean is the same one wherever it is computed
-                totals = Counter(dict.fromkeys(counts, sum(totals.values())))
-            share = loss.new_zeros((), dtype=torch.float32)
-            for addend in addends:
-                if addend.kind is Kind.SUM:
-                    share = share + addend.value
-                elif addend.kind is Kind.FIXED:
-                    share = share + addend.value * (self._share.own / self._share.total)
-                elif counts[addend.key]:
-                    share = share + addend.value * (counts[addend.key] / totals[addend.key])
-            return share
+            by_share = [each for each, _ in reports]
+            totals = total_counts(by_share)[by_share.index(counts)]
+            return share_of(addends, self._share.own / self._share.total, totals, loss.device)
 
     def settle(self, loss: Tensor, probe: Callable[[ProbeRun], Interpretation | None]) -> None:
         """Declares the addends of `loss`, as `probe` finds them or else by the trace alone. Call it while paused."""

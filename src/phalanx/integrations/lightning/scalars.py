@@ -3,13 +3,12 @@
 Each rank describes its part as addends: sums over its samples, means with their counts, and constants.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from phalanx.model.losses import Addend, Kind, scalar
+from phalanx.model.losses import Addend, Kind, scalar, total_counts
 
 Part = list[list[Any]]  # as JSON: each addend's kind, key, value and count
 
@@ -23,18 +22,9 @@ def describe(scalars: Sequence[Sequence[Addend]], device: torch.device) -> list[
     return [[[addend.kind.name, addend.key, next(read), next(read)] for addend in addends] for addends in scalars]
 
 
-def total_counts(parts: Sequence[Part]) -> list[dict[str, float]]:
-    """Returns the total count of each mean, for each rank under its own keys.
-
-    If all ranks have as many means they are matched in order, since branches may compute one mean in several places.
-    """
-    counts = [{key: count for kind, key, _, count in part if kind == Kind.MEAN.name} for part in parts]
-    in_order = len({len(each) for each in counts if each}) == 1
-    names = [{key: index if in_order else key for index, key in enumerate(each)} for each in counts]
-    totals: Counter[Any] = Counter()
-    for own, named in zip(counts, names, strict=True):
-        totals.update({named[key]: count for key, count in own.items()})
-    return [{key: totals[name] for key, name in named.items()} for named in names]
+def totals_of(parts: Sequence[Part]) -> list[dict[str, float]]:
+    """Returns the total count of each mean, for each rank under its own keys."""
+    return total_counts([{key: count for kind, key, _, count in part if kind == Kind.MEAN.name} for part in parts])
 
 
 def combine(parts: Sequence[Part], samples: Sequence[float]) -> float:
@@ -43,7 +33,7 @@ def combine(parts: Sequence[Part], samples: Sequence[float]) -> float:
         return sum(value for _, _, value, _ in parts[0])  # a weighted mean would round it
     weights = samples if sum(samples) else [1] * len(parts)
     value = 0.0
-    for part, weight, totals in zip(parts, weights, total_counts(parts), strict=True):
+    for part, weight, totals in zip(parts, weights, totals_of(parts), strict=True):
         for kind, key, own, count in part:
             if kind == Kind.SUM.name:
                 value += own

@@ -25,7 +25,7 @@ from phalanx.integrations.lightning.objective import StepObjective, TracedLoss, 
 from phalanx.integrations.lightning.precision import LossesInFp32
 from phalanx.integrations.lightning.ranks import Ranks
 from phalanx.model.batch import MicroBatch, place
-from phalanx.model.losses import GlobalBatch, weigh
+from phalanx.model.losses import share_of
 from phalanx.model.patching import Order, wrap_method
 
 _STAGES = {"training_step": "train", "validation_step": "validation", "test_step": "test", "predict_step": "predict"}
@@ -85,11 +85,8 @@ class Steps:
             self._backward_ranks = len(present) if is_last else self._ranks.data_size
             self._share = None if is_last else self._zero()  # this rank may get samples later in the accumulation
         if loss:
-            counts = scalars.total_counts(parts)[list(present).index(self._ranks.data_rank)]
-            whole = GlobalBatch(sum(samples), is_split=True, counts=counts)
-            term = weigh(loss.tensor.float(), loss.addends, self._feeder.samples, whole, self._engine.device)
-            empty = sum(each.value for each in loss.addends if counts.get(each.key) == 0)  # zeros, with a gradient
-            self._share = (term.sum / whole.samples + empty).reshape(())
+            totals = scalars.totals_of(parts)[list(present).index(self._ranks.data_rank)]
+            self._share = share_of(loss.addends, self._feeder.samples / sum(samples), totals, self._engine.device)
         return self._zero() + (scalars.combine(parts, samples) if present else 0.0)
 
     # Evaluation

@@ -5,7 +5,7 @@ from phalanx.model.losses.interpretation import Interpretation, guess, is_plain_
 from phalanx.model.losses.probe import ProbeRun, Samples
 from phalanx.model.losses.prober import LossProber
 from phalanx.model.losses.trace import LossTrace, is_torch_loss
-from phalanx.model.losses.weighting import GlobalBatch, Term, scalar, weigh
+from phalanx.model.losses.weighting import GlobalBatch, Term, scalar, share_of, total_counts, weigh
 
 __all__ = [
     "Addend",
@@ -22,5 +22,7 @@ __all__ = [
     "is_plain_mean",
     "is_torch_loss",
     "scalar",
+    "share_of",
+    "total_counts",
     "weigh",
 ]

@@ -5,9 +5,10 @@ corrected in the update. So a step first assumes that all counts are in proporti
 they were not, it runs again with their totals.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -48,14 +49,37 @@ def scalar(value: Tensor | float, device: torch.device) -> Tensor:
     return torch.full((), float(value), dtype=torch.float64, device=device)
 
 
+def total_counts(by_part: Sequence[Mapping[str, float]]) -> list[dict[str, float]]:
+    """Takes the count of each mean in each part of a batch, and returns their totals under each part's own keys.
+
+    If all parts have as many means they are matched in order, since branches may compute one mean in several places.
+    """
+    in_order = len({len(counts) for counts in by_part if counts}) == 1
+    names = [{key: index if in_order else key for index, key in enumerate(counts)} for counts in by_part]
+    totals: Counter[Any] = Counter()
+    for counts, named in zip(by_part, names, strict=True):
+        totals.update({named[key]: count for key, count in counts.items()})
+    return [{key: totals[name] for key, name in named.items()} for named in names]
+
+
+def share_of(addends: Addends, fraction: float, totals: Mapping[str, float], device: torch.device) -> Tensor:
+    """Returns a part's share of the batch's loss, given its `fraction` of the samples and each mean's total count."""
+    share = torch.zeros((), device=device)
+    for addend in addends:
+        if addend.kind is Kind.MEAN:  # the mean of nothing may be NaN, but its zero must keep a gradient
+            weight = (scalar(addend.count, device) / (totals.get(addend.key) or 1)).float()
+            share = share + torch.where(weight != 0, addend.value, 0) * weight
+        else:
+            share = share + addend.value * (1 if addend.kind is Kind.SUM else fraction)
+    return share
+
+
 def weigh(loss: Tensor, addends: Addends, samples: int, global_batch: GlobalBatch, device: torch.device) -> Term:
     sums, means, fixed = ([each for each in addends if each.kind is kind] for kind in (Kind.SUM, Kind.MEAN, Kind.FIXED))
     masked = [each.count for each in means if each.follows_data and not sums]
     weight = scalar(masked[0] if masked else samples, device)
     if global_batch.counts is not None:
-        share = loss.new_zeros(()) + total(sums) + total(fixed) * (samples / global_batch.samples)
-        for mean in (mean for mean in means if global_batch.counts.get(mean.key)):
-            share = share + mean.value * (scalar(mean.count, device) / global_batch.counts[mean.key]).float()
+        share = share_of(addends, samples / global_batch.samples, global_batch.counts, device)
         if global_batch.weight:
             return Term(share * global_batch.weight, weight)
         return Term(share * global_batch.samples, scalar(samples, device))
