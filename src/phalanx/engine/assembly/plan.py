@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from phalanx.config import Config
 from phalanx.engine.initialization import check_sources
-from phalanx.errors import ConfigError
 from phalanx.model.blocks import find_blocks
 from phalanx.model.recompute import recomputers
+from phalanx.model.tiles import require_tileable
 from phalanx.optim.groups import Optimizers
 from phalanx.parallel.context import ContextPlan, plan_context
 from phalanx.parallel.expert import ExpertPlan, plan_experts
@@ -61,8 +61,7 @@ def plan_engine(
     parameters = list(model.parameters())
     optimizers = Optimizers(optimizer, scheduler, parameters, in_parts=in_parts, moments=config.optimizer_state)
     recomputed = recomputers(model, config.activation_checkpointing) if config.activation_checkpointing else {}
-    if isinstance(config.mlp_tile_size, int) and config.pipeline.size > 1 and not recomputed:
-        raise ConfigError("mlp_tile_size: under a pipeline, MLPs run in tiles only with activation_checkpointing")
+    require_tileable(config)
     tensor = plan_tensor(model, config.tensor) if config.tensor.size > 1 else TensorPlan(1)
     pipeline = plan_pipeline(model, config.pipeline, recomputed) if config.pipeline.size > 1 else None
     facts |= pipeline.facts if pipeline else {}
