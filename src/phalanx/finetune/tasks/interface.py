@@ -65,14 +65,10 @@ class ReferenceTerm(NamedTuple):
 class ReferenceLoss(Protocol):
     """The loss as plain transformers computes it, which `--check` compares the job with."""
 
-    couples_sequences: bool  # if so, the loss of a sample depends on the others in its micro-batch
-
     def term_of_sample(self, sample: Example) -> ReferenceTerm: ...
 
-    def term_of_micro_batch(self, batch: Collated) -> ReferenceTerm: ...
-
     def __call__(self, inputs: dict[str, Tensor]) -> Tensor:
-        """Runs the model on a term's inputs, and returns the mean loss."""
+        """Runs the model on a term's inputs, and returns the mean loss. The check adds any router loss itself."""
 
 
 class Task(Protocol):

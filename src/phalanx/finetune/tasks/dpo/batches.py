@@ -14,6 +14,7 @@ from torch import Tensor
 from phalanx.finetune.data.packing import Collated, PackedSequence, collate
 from phalanx.finetune.tasks.dpo.sharing import OFFSETS
 from phalanx.finetune.tasks.scores import ScoreTable, digest_of
+from phalanx.model.router_loss import SWITCH
 
 
 def collate_pairs(
@@ -40,6 +41,7 @@ def collate_pairs(
 
     target["answer_lengths"] = padded([int(document.trained.sum()) for document in documents], torch.long)
     if scores.is_scoring:
+        inputs[SWITCH] = False
         target["digests"] = padded([digest_of(document) for document in documents], torch.long)
     else:
         target["reference"] = padded(scores.look_up(documents), torch.float64)

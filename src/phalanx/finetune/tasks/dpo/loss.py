@@ -16,6 +16,7 @@ from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss, labelled_positions
 from phalanx.model.patching import Order, wrap_method
 from phalanx.model.results import Loss
+from phalanx.model.router_loss import SWITCH, is_counting
 from phalanx.parallel.head import head_inputs
 from phalanx.runtime.device import host_copy_of, upload
 
@@ -45,6 +46,8 @@ class DPOLoss(CausalLMLoss):
         lengths = _on_host(target["answer_lengths"]).flatten()
         answers = lengths.nonzero()[:, 0]
         lengths = lengths[answers]
+        if is_counting.get():
+            return self._router_loss_alone(len(answers) // 2, output, target)
         if is_scoring := "digests" in target:
             reference = torch.zeros(len(answers), dtype=torch.float64, device=device)
         else:
@@ -86,6 +89,7 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 def _unpack_inputs(shares_prompts: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Gives each document of a batch that is not packed a sequence of its own."""
+    kwargs.pop(SWITCH, None)  # it only tells the engine that scores need no router loss
     if not shares_prompts:
         kwargs.pop(OFFSETS, None)
     if (ids := kwargs.get("input_ids")) is not None and ids.dim() == 3:

@@ -10,26 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid
 
-from phalanx.finetune.data.packing import Collated
 from phalanx.finetune.data.tokens import Example
 from phalanx.finetune.tasks.dpo.batches import collate_pairs
 from phalanx.finetune.tasks.interface import ReferenceTerm
 from phalanx.finetune.tasks.scores import ScoreTable
-from phalanx.finetune.tasks.sft.router import RouterLoss
 
 
 class PlainDPOLoss:
     def __init__(self, model: Any, scores: ScoreTable, beta: float) -> None:
-        self._model, self._scores, self._beta, self._router = model, scores, beta, RouterLoss(model)
-        with torch.no_grad():
-            output = model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
-        self.couples_sequences = isinstance(getattr(output, "aux_loss", None), Tensor)
+        self._model, self._scores, self._beta = model, scores, beta
 
     def term_of_sample(self, sample: Example) -> ReferenceTerm:
-        return self.term_of_micro_batch(collate_pairs([[sample]], self._scores, packed=False, round_within=None))
-
-    def term_of_micro_batch(self, batch: Collated) -> ReferenceTerm:
-        inputs, target = batch
+        inputs, target = collate_pairs([[sample]], self._scores, packed=False, round_within=None)
         tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
         return ReferenceTerm(tensors | target, int(target["answer_lengths"].count_nonzero()) // 2)
 
@@ -40,6 +32,4 @@ class PlainDPOLoss:
         is_answer = inputs["answer_lengths"] > 0
         log_probs = torch.stack([-each.sum() for each in losses.split(inputs["answer_lengths"][is_answer].tolist())])
         log_ratios = log_probs - inputs["reference"][is_answer]
-        loss = -logsigmoid(self._beta * (log_ratios[0::2] - log_ratios[1::2])).mean()
-        router_loss = self._router(output, inputs["lengths"].flatten(), inputs["labels"].shape[-1])
-        return loss if router_loss is None else loss + self._router.weight * router_loss
+        return -logsigmoid(self._beta * (log_ratios[0::2] - log_ratios[1::2])).mean()

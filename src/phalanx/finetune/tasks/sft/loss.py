@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -18,6 +19,7 @@ from phalanx.model.fusion import use_sparse_gradients
 from phalanx.model.huggingface import inside_token_wrapper
 from phalanx.model.patching import Order, wrap_method
 from phalanx.model.results import Loss
+from phalanx.model.router_loss import is_counting
 from phalanx.parallel.context import OwnRows, own_rows
 from phalanx.parallel.head import head_loss
 from phalanx.runtime.device import host_copy_of, upload
@@ -39,11 +41,14 @@ class CausalLMLoss:
                 wrap_method(self._head, "forward", self._record_hidden, undo, Order.ENTRY)
             if self._options.sparse_embedding_grads:
                 use_sparse_gradients(self._model, undo)
+            self._router.install(undo)
             yield
 
     def __call__(self, output: Any, target: Mapping[str, Tensor]) -> tuple[Tensor, int] | Loss:
         positions = labelled_positions(target["labels"])
         labels, count = target["labels"].flatten()[positions], len(positions)
+        if is_counting.get():
+            return self._router_loss_alone(count, output, target)
         if (rows := self._take_hidden(positions)) is not None:
             total = rows.sum(head_loss(rows.values, labels=rows.own(labels), **self._head_options()))
         else:
@@ -72,9 +77,13 @@ class CausalLMLoss:
         }
 
     def _with_router_loss(self, total: Tensor, count: int, output: Any, target: Mapping[str, Tensor]) -> Tensor:
-        lengths = target["lengths"].flatten() if "lengths" in target else None
-        router_loss = self._router(output, lengths, target["labels"].shape[-1])
+        router_loss = self._router(output, target.get("lengths"), target["labels"].shape[-1])
         return total if router_loss is None else total + self._router.weight * router_loss * count
+
+    def _router_loss_alone(self, count: int, output: Any, target: Mapping[str, Tensor]) -> Loss:
+        """Spares the head in the pass in which the engine only counts the routed tokens."""
+        self._hidden, zero = None, torch.zeros((), device=target["labels"].device)
+        return Loss(self._with_router_loss(zero, count, output, target), count)
 
     def _record_hidden(self, _: Any, hidden: Tensor) -> Tensor:
         """Replaces the head's forward, and returns logits for no position."""
