@@ -62,7 +62,7 @@ def take_steps(
 def _train(run: PreparedJob, inputs: Any, target: Any) -> tuple[StepResult, _TokenCounts]:
     """Takes a step, and counts the batch's tokens on one of the ranks that see it."""
     engine = run.engine
-    is_first = engine.rank == engine.data_rank * run.job.engine.tensor.size
+    is_first = engine.rank == engine.data_rank * run.job.engine.context.size * run.job.engine.tensor.size
     return engine.train_step(inputs, target), run.task.count_tokens(target) if is_first else (0, 0)
 
 

@@ -20,6 +20,7 @@ from phalanx.model.batch import MicroBatch, map_leaves
 from phalanx.model.fusion import use_sparse_gradients
 from phalanx.model.losses import GlobalBatch, Term
 from phalanx.model.objective import Objective
+from phalanx.parallel.context import make_whole
 from phalanx.parallel.expert import ExpertParallelModel, Progress
 from phalanx.parallel.pipeline.replay.dataflow import Dataflow, StageTrace
 from phalanx.parallel.pipeline.replay.pickling import tensors_in
@@ -106,7 +107,7 @@ class PipelineRuntime:
             experts=experts,
             p2p=P2P(mesh),
             rank=rank,
-            in_tensor_group=mesh.tensor.size > 1 or mesh.expert.size > 1,
+            in_tensor_group=mesh.same_inputs.size > 1 or mesh.expert.size > 1,
         )
         self._compile = lru_cache(maxsize=16)(partial(_compile, plan))
         self._traced: set[int] = set()  # signatures of calls
@@ -148,7 +149,7 @@ class PipelineRuntime:
         """Returns the model's output for each micro-batch, on all ranks of the pipeline."""
 
         def work(batch: MicroBatch, model: Callable[..., Any]) -> Any:
-            output = self._objective.output(batch.inputs, model)
+            output = make_whole(self._objective.output(batch.inputs, model))
             for tensor in tensors_in(output):
                 tensor.detach()  # a use, so that what earlier stages computed is sent here
             return output
