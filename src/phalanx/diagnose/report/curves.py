@@ -1,4 +1,4 @@
-"""Builds the charts over steps: loss, gradient norm, DPO's rewards, expert load, learning rate, throughput and memory."""
+"""Builds the charts over steps: loss, gradient norm, rewards, expert load, learning rate, throughput and memory."""
 
 import numpy as np
 
