@@ -112,9 +112,6 @@ def train_in_pieces(case, steps):
 
 
 def reference(case):
-    """A router's loss couples the samples of a micro-batch. Any other is that of the whole batch."""
-    if getattr(case.model().config, "output_router_logits", False):
-        return train_in_pieces(case, [micro_batches(inputs) for inputs, _ in case.batches(BATCH_SIZES)])
     return train_plain(case, case.batches(BATCH_SIZES))
 
 
@@ -276,8 +273,7 @@ def _matrix(name):
         check_training(case, "auto", transport=transport, shared_params="transmit")
     check_training(case, "zero_bubble", activation_checkpointing=True)
     check_training(checkpointed(case), "zero_bubble")
-    if name != "mixtral":  # its router's loss is not that of the whole batch
-        check_forward(case)
+    check_forward(case)
 
 
 @pytest.mark.full

@@ -5,13 +5,16 @@ from dataclasses import replace
 from random import Random
 
 import pytest
-from pipelines import even_costs, graph_of, uneven_costs, with_skips
+from hypothesis import given
+from hypothesis import strategies as st
+from pipelines import even_costs, graph_of, pipelines, seeded, uneven_costs, with_skips
 
 from phalanx import Error
 from phalanx.parallel.pipeline.schedule import (
     SCHEDULES,
     Backward,
     Forward,
+    Meet,
     Message,
     ProgramError,
     Reduce,
@@ -20,9 +23,11 @@ from phalanx.parallel.pipeline.schedule import (
     Transfer,
     Update,
     WeightBackward,
+    in_group,
     pipeline_evaluation,
     pipeline_training,
     verify,
+    verify_group,
 )
 
 
@@ -155,6 +160,30 @@ def test_a_rank_that_only_waits_for_the_cycle_is_not_blamed():
     assert refusal([first, middle, last[:-1]], graph, 1).endswith(
         'rank 0 waits at "reduce" for rank 2, which has finished'
     )
+
+
+@seeded
+@given(pipelines(), st.data())
+def test_the_pipelines_of_a_group_finish_with_any_numbers_of_micro_batches(arguments, data):
+    _, graph, most, _ = arguments
+    counts = [most, *data.draw(st.lists(st.integers(0, most), min_size=1, max_size=2))]
+    for programs in (pipeline_training(*arguments), pipeline_evaluation(graph, most)):
+        verify_group([[in_group(program, count) for program in programs] for count in counts], graph, counts)
+
+
+def test_programs_that_are_sound_alone_are_refused_if_their_all_to_alls_would_hang():
+    graph = graph_of("1f1b", 2)
+
+    def grouped(schedule, count):
+        return [in_group(each, count) for each in pipeline_training(schedule, graph, count, even_costs(graph))]
+
+    with pytest.raises(ProgramError, match=r'hang: .*waits at "all-to-alls in .* of micro-batch .*" for rank'):
+        verify_group([grouped("1f1b", 3), grouped("gpipe", 3)], graph, [3, 3])
+    with pytest.raises(ProgramError, match="would hang"):  # the shorter pipeline does not serve the longer one
+        verify_group([grouped("1f1b", 3), grouped("1f1b", 2)], graph, [3, 2])
+    unmet = [tuple(item for item in program if item != Meet(Forward(1, 1))) for program in grouped("1f1b", 2)]
+    with pytest.raises(ProgramError, match='rank 1 does not meet its group at "forward of micro-batch 1 on stage 1"'):
+        verify_group([unmet, unmet], graph, [2, 2])
 
 
 VALUE = Message(0, 0, 1)

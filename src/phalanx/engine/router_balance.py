@@ -184,10 +184,14 @@ class RouterBalance:
             yield
 
     def _stand_in(
-        self, value_of: Callable[[str, RouterSums], Tensor], numbers: Iterator[int], held: Iterator[Tensor], call: Any
+        self,
+        value_of: Callable[[str, RouterSums], Tensor],
+        numbers: Iterator[int],
+        held: Iterator[Tensor],
+        call: RouterCall,
     ) -> Tensor:
         if in_trial.get():  # a probe must find that the value does not depend on its part of the batch
-            return of_whole_batch(next(held).clone()) if self._values else call.run()
+            return of_whole_batch(next(held).clone()) if self._values else call.zero()
         sums = _sums_of(call, self._mesh.context)
         with DisableTorchFunction():  # a loss trace then takes the value for a constant
             value = value_of(f"{next(numbers)}:{len(sums.vector)}", sums)

@@ -47,6 +47,10 @@ class RouterCall(NamedTuple):
     def run(self) -> Any:
         return self.function(**self.arguments)
 
+    def zero(self) -> Tensor:
+        """Returns a loss that leaves the router out."""
+        return of_whole_batch(torch.zeros((), device=next(iter(self.arguments.values()))[0].device))
+
     def but(self, **arguments: Any) -> "RouterCall":
         return RouterCall(self.function, {**self.arguments, **arguments})
 
@@ -89,7 +93,7 @@ class RouterFunctions:
 
         def hold(call: RouterCall) -> Tensor:
             calls.append(call)
-            return of_whole_batch(torch.zeros((), device=next(iter(call.arguments.values()))[0].device))
+            return call.zero()
 
         with self.replaced(hold):
             yield calls

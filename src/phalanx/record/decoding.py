@@ -1,5 +1,6 @@
 """Decodes one rank's record into plain values, for the doctor and the report."""
 
+import math
 from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +41,15 @@ class Operation(NamedTuple):
         return self.group.startswith(SERVED)
 
     @property
+    def group_name(self) -> str:
+        return self.group.partition("#")[0]
+
+    @property
+    def elements(self) -> int:
+        """What its ranks must agree on: the size of the tensor, or for an all-to-all that of a row."""
+        return math.prod(self.shape[1:] if self.kind == "all_to_all" else self.shape)
+
+    @property
     def members(self) -> range | list[int]:
         return range(*map(int, self.who.split(":"))) if isinstance(self.who, str) else self.who
 
@@ -52,7 +62,9 @@ class Operation(NamedTuple):
     def __str__(self) -> str:
         peer = "" if self.peer is None else f" {'to' if self.kind == 'send' else 'from'} rank {self.peer}"
         size = "" if self.kind == "exchange" else f" of {self.dtype} {self.shape}{peer}"
-        return f"{self.what} ({self.kind}{size}, number {self.sequence} of group '{self.group.partition('#')[0]}')"
+        if self.kind == "all_to_all":  # each pair of ranks has its own number of rows
+            size = f" of {self.dtype} rows {self.shape[1:]}"
+        return f"{self.what} ({self.kind}{size}, number {self.sequence} of group '{self.group_name}')"
 
 
 class RecordedStep(NamedTuple):

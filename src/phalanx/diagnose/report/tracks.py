@@ -130,7 +130,7 @@ def _spans(events: list[list[Any]], last_seen: int) -> tuple[list[Span], list[Sp
         elif kind == "op":
             operations[number] = event
             # A pipeline's transfers are not announced, and are no part of the instruction before them.
-            if begun and event[7] in ("send", "receive", "exchange") and INSTRUCTION.fullmatch(begun[-1][1]):
+            if begun and _is_between_instructions(event) and INSTRUCTION.fullmatch(begun[-1][1]):
                 release(WAIT)
                 begun.append((now, _BETWEEN, int(step)))
             blocked = blocked or (now, number, step)
@@ -143,6 +143,11 @@ def _spans(events: list[list[Any]], last_seen: int) -> tuple[list[Span], list[Sp
     ends = [start for start, _, _ in begun[1:]] + [now]
     work = [Span(start, end, _kind(name), name, step) for (start, name, step), end in zip(begun, ends, strict=False)]
     return work, waits
+
+
+def _is_between_instructions(event: list[Any]) -> bool:
+    """The groups that split a layer communicate inside an instruction."""
+    return event[7] in ("send", "receive", "exchange") and not str(event[4]).startswith(("expert", "context", "tensor"))
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,5 @@
 """Finds ranks that issued different operations, and which of them left the common path."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
@@ -15,8 +14,8 @@ from phalanx.record.recorder import ANY_CALL, COMPARING
 from phalanx.record.ring import cut_alike
 
 _ADVICE = (
-    "All ranks must make the same engine calls in the same order, and the ranks of a tensor group must run the same "
-    "layers. Look for a branch on the rank or on the data, and for an exception that one rank catches."
+    "All ranks must make the same engine calls in the same order, and the ranks of a tensor or context group must run "
+    "the same layers. Look for a branch on the rank or on the data, and for an exception that one rank catches."
 )
 
 
@@ -87,7 +86,7 @@ def _differ(operations: Mapping[int, Operation]) -> bool:
 def _signatures(operations: Mapping[int, Operation]) -> dict[int, Hashable]:
     texts = cut_alike({operation.what for operation in operations.values()})
     return {
-        rank: (math.prod(op.shape), op.dtype, None if op.is_transfer else (op.kind, op.peer, texts[op.what]))
+        rank: (op.elements, op.dtype, None if op.is_transfer else (op.kind, op.peer, texts[op.what]))
         for rank, op in operations.items()
     }
 

@@ -41,6 +41,13 @@ def memory_of(rank: RankRecord) -> str:
     )
 
 
+def is_held_up_in_issue(rank: RankRecord) -> bool:
+    """Returns whether a rank has announced an operation, but runs other code than the transport's, such as a hook's."""
+    frames = rank.stack()
+    is_issuing = any(name == "_issue" and path.endswith("distributed/group.py") for path, _, name in frames)
+    return is_issuing and not _LIBRARY.search(frames[-1][0])
+
+
 def stack_of(rank: RankRecord) -> tuple[Evidence, ...]:
     frames = rank.stack()
     return (Evidence(str(stack_path(rank.path.parent, rank.identity.rank)), None, _brief(frames)),) if frames else ()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from phalanx.diagnose.doctor.findings import Evidence, Finding
 from phalanx.diagnose.doctor.records.loading import JobRecords, RankRecord
 from phalanx.diagnose.doctor.records.mismatches import disagreement
-from phalanx.diagnose.doctor.records.rank_status import ended, is_secondary, place_of, position_of
+from phalanx.diagnose.doctor.records.rank_status import ended, is_held_up_in_issue, is_secondary, place_of, position_of
 from phalanx.diagnose.doctor.records.waits import blocking_operations, op_id, wait_graph
 from phalanx.diagnose.doctor.wait_graph import Stall
 from phalanx.errors import name_ranks
@@ -51,6 +51,10 @@ def explain_stall(job: JobRecords) -> list[Finding]:
         # The operation also needs parameter servers, which are not among its members.
         lost = {rank for rank in range(job.size) if states.get(rank, "absent") not in ("stuck", "left")}
         culprits = sorted(rank for rank in lost if rank in states or job.is_seen(rank))
+    elif stall and not culprits and not stall.is_deadlock:
+        held_up = [rank for rank in stall.ranks if is_held_up_in_issue(job.ranks[rank])]
+        culprits = held_up if len(held_up) < len(stall.ranks) else []
+        waiting = {rank: operations for rank, operations in waiting.items() if rank not in culprits}
     findings = _of_culprits(job, culprits, states, waiting)
     return [_of_stall(job, stall, waiting)] if stall and not findings else findings
 

@@ -13,6 +13,7 @@ _ADVICE = (
     "Compare that rank's node with the others: other processes, its data loading and disk, and the size of its "
     "batches. If it runs a pipeline stage of its own, move the split points with pipeline.split."
 )
+_OF_EXPERTS = " Its experts may also get the most tokens: see a job's expert_load_max, or raise router_aux_loss_coef."
 
 
 def find_stragglers(job: JobRecords) -> list[Finding]:
@@ -37,7 +38,9 @@ def find_stragglers(job: JobRecords) -> list[Finding]:
                 f"{usual:.2f} s, and they wait for it"
             )
             evidence = (rank.cite(None, f"slow in {len(times)} of its last {taken[number]} steps"),)
-            findings.append(Finding("straggler", (number,), None, summary, _ADVICE, evidence))
+            has_experts = any(operation.group_name == "expert" for operation in rank.operations)
+            advice = _ADVICE + _OF_EXPERTS if has_experts else _ADVICE
+            findings.append(Finding("straggler", (number,), None, summary, advice, evidence))
     return findings
 
 

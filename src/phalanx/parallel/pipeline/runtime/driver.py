@@ -39,9 +39,11 @@ from phalanx.parallel.pipeline.schedule import (
     Program,
     StageGraph,
     fastest,
+    in_group,
     pipeline_evaluation,
     pipeline_training,
     verify,
+    verify_group,
 )
 from phalanx.parallel.zero import ShardedModel
 from phalanx.record import recorder
@@ -223,7 +225,7 @@ class PipelineRuntime:
             writes = (
                 BufferWrites(model, self.dataflow.writers, stages, is_new=bool(to_trace)) if checks_buffers else None
             )
-            runner = self._run_schedule(graph, max(counts), len(batches), task)
+            runner = self._run_schedule(graph, counts, task)
             reports, refusal = self._exchange_outcomes(call, runner)
             if writes and self.dataflow.writers and not (reports or refusal):
                 changed = [name for each in self._mesh.headers.exchange(writes.changed(), what=call) for name in each]
@@ -283,12 +285,15 @@ class PipelineRuntime:
         transmitted.send_values((name, self.plan.ranks[stage]) for name, stage in self.dataflow.transmitted)
         return self._zero.absent - transmitted.received
 
-    def _run_schedule(self, graph: StageGraph, most: int, micro_batches: int, task: MicroBatchWork) -> ScheduleRunner:
-        schedule, programs = self._compile(graph, most, task.factor is not None)
+    def _run_schedule(self, graph: StageGraph, counts: Sequence[int], task: MicroBatchWork) -> ScheduleRunner:
+        """`counts` are the micro-batches of each pipeline of the expert group."""
+        mesh = self._mesh
+        group = tuple(sorted(set(counts))) if mesh.expert_size * mesh.context_size > 1 else ()
+        schedule, programs = self._compile(graph, counts[mesh.expert.rank], group, task.factor is not None)
         self.schedule = schedule or self.schedule
         recorder.note("schedule", self.schedule)
         runner = ScheduleRunner(self._context, graph, task)
-        runner.run(programs[self._context.rank], micro_batches)
+        runner.run(programs[self._context.rank])
         return runner
 
     def _exchange_outcomes(self, call: str, runner: ScheduleRunner) -> tuple[list[_FailureReport], StageFailure | None]:
@@ -324,18 +329,26 @@ class PipelineRuntime:
 
 
 def _compile(
-    plan: PipelinePlan, graph: StageGraph, micro_batches: int, trains: bool
+    plan: PipelinePlan, graph: StageGraph, own: int, group: Sequence[int], trains: bool
 ) -> tuple[str | None, Sequence[Program]]:
-    """Returns the chosen schedule, if the call trains, and each rank's verified program."""
-    schedule = None
+    """Returns the chosen schedule, if the call trains, and each rank's verified program.
+
+    This pipeline has `own` micro-batches. `group` has the numbers in its expert or context group, if there is one.
+    """
+    schedule, micro_batches = None, max(group, default=own)
     if trains:
         has_choice = len(plan.schedules) > 1
         schedule = fastest(plan.schedules, graph, micro_batches, plan.costs) if has_choice else plan.schedules[0]
         programs = pipeline_training(schedule, graph, micro_batches, plan.costs)
     else:
         programs = pipeline_evaluation(graph, micro_batches)
-    verify(programs, graph, micro_batches)
-    return schedule, programs
+    if not group:
+        verify(programs, graph, own)
+        return schedule, programs
+    counts = [own, own] if len(group) == 1 else group  # pipelines with equal programs move alike
+    pipelines = [[in_group(program, count) for program in programs] for count in counts]
+    verify_group(pipelines, graph, counts)
+    return schedule, pipelines[counts.index(own)]
 
 
 def _input_signature(inputs: Any) -> list[Any]:

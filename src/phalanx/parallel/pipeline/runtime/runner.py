@@ -7,6 +7,7 @@ failure ends the run on all ranks, and none is left waiting.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,6 @@ from phalanx.parallel.pipeline.schedule import (
     Backward,
     Compute,
     Forward,
-    Instruction,
     Message,
     Program,
     StageGraph,
@@ -119,16 +119,8 @@ class ScheduleRunner:
         self.failure: StageFailure | None = None
         self.traces = {stage: StageTrace(stage) for stage in graph.stages_of(context.rank)}  # what tracing had missed
 
-    def run(self, program: Program, micro_batches: int) -> None:
-        """Runs the part of the program that concerns the first `micro_batches`.
-
-        The pipelines of an expert group have one program, and end each of its computations together. So they act as
-        one pipeline, and what was proved of the program holds for them.
-        """
-        for instruction in program:
-            interpret(_within(instruction, micro_batches), self)
-            if isinstance(instruction, Compute):
-                self._context.experts.serve(Progress.END_OF_OP)
+    def run(self, program: Program) -> None:
+        interpret(program, self, meet=partial(self._context.experts.serve, Progress.END_OF_OP))
         self._context.p2p.wait_all()
 
     def compute(self, instruction: Compute) -> None:
@@ -233,12 +225,3 @@ class ScheduleRunner:
         for source in self._graph.sources(stage):
             gradients = {name: grad for name, grad in in_flight.gradients.items() if in_flight.writers[name] == source}
             self._post(Message(index, stage, source), gradients)
-
-
-def _within(instruction: Instruction, micro_batches: int) -> Program:
-    """Returns what is left of an instruction without the later micro-batches."""
-    if isinstance(instruction, Transfer):
-        both = instruction.send, instruction.receive
-        send, receive = (each if each and each.micro_batch < micro_batches else None for each in both)
-        return (Transfer(instruction.peer, send, receive),) if send or receive else ()
-    return () if isinstance(instruction, Compute) and instruction.micro_batch >= micro_batches else (instruction,)

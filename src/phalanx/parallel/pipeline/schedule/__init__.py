@@ -4,8 +4,10 @@ from phalanx.parallel.pipeline.schedule.errors import ProgramError
 from phalanx.parallel.pipeline.schedule.formatting import describe
 from phalanx.parallel.pipeline.schedule.instructions import (
     Backward,
+    Compute,
     Forward,
     Instruction,
+    Meet,
     Message,
     Program,
     Reduce,
@@ -14,18 +16,19 @@ from phalanx.parallel.pipeline.schedule.instructions import (
     Update,
     WeightBackward,
 )
-from phalanx.parallel.pipeline.schedule.interpreter import Compute, interpret
+from phalanx.parallel.pipeline.schedule.interpreter import interpret
 from phalanx.parallel.pipeline.schedule.orders import SCHEDULES, place_stages
 from phalanx.parallel.pipeline.schedule.programs import (
     evaluation,
     fastest,
+    in_group,
     pipeline_evaluation,
     pipeline_training,
     training,
 )
 from phalanx.parallel.pipeline.schedule.simulator import Simulation, peak_activations, simulate
 from phalanx.parallel.pipeline.schedule.stage_graph import Costs, StageGraph
-from phalanx.parallel.pipeline.schedule.verifier import verify
+from phalanx.parallel.pipeline.schedule.verifier import verify, verify_group
 
 __all__ = [
     "SCHEDULES",
@@ -34,6 +37,7 @@ __all__ = [
     "Costs",
     "Forward",
     "Instruction",
+    "Meet",
     "Message",
     "Program",
     "ProgramError",
@@ -47,6 +51,7 @@ __all__ = [
     "describe",
     "evaluation",
     "fastest",
+    "in_group",
     "interpret",
     "peak_activations",
     "pipeline_evaluation",
@@ -55,4 +60,5 @@ __all__ = [
     "simulate",
     "training",
     "verify",
+    "verify_group",
 ]

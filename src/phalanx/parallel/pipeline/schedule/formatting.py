@@ -4,6 +4,7 @@ from phalanx.parallel.pipeline.schedule.instructions import (
     Backward,
     Forward,
     Instruction,
+    Meet,
     Message,
     Transfer,
     WeightBackward,
@@ -16,6 +17,8 @@ def describe(item: Instruction | Message) -> str:
     if isinstance(item, Transfer):
         halves = (("send", item.send), ("receive", item.receive))
         return " and ".join(f"{verb} of {describe(message)}" for verb, message in halves if message) or "empty transfer"
+    if isinstance(item, Meet):
+        return f"all-to-alls in {describe(item.work)}"
     name = "weights" if isinstance(item, WeightBackward) else type(item).__name__.lower()  # as records spell it
     if isinstance(item, Forward | Backward | WeightBackward):
         return f"{name} of micro-batch {item.micro_batch} on stage {item.stage}"

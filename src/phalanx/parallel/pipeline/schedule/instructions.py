@@ -1,6 +1,6 @@
 """The instructions of a program. Ranks are those of one pipeline, and a model that is not split is stage 0."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +34,20 @@ class WeightBackward:
     stage: int
 
 
+Compute = Forward | Backward | WeightBackward
+
+
+@dataclass(frozen=True, slots=True)
+class Meet:
+    """Stands for the all-to-alls inside a computation, in which an expert or context group's ranks wait for each other.
+
+    Those ranks are at the same place in different pipelines.
+    """
+
+    work: Compute
+    only_serves: bool = field(default=False, compare=False)  # this pipeline lacks the micro-batch
+
+
 @dataclass(frozen=True, slots=True)
 class Message:
     """Names what one stage sends another: activations if the target is the later one, and else their gradients."""
@@ -62,5 +76,5 @@ class Update:
     """Applies the optimizer, unless the totals forbid it. Collective."""
 
 
-Instruction = Share | Forward | Backward | WeightBackward | Transfer | Reduce | Update
+Instruction = Share | Compute | Meet | Transfer | Reduce | Update
 Program = tuple[Instruction, ...]

@@ -3,13 +3,12 @@
 `Share`, `Reduce` and `Update` involve all ranks, and are left to the caller, which may repeat what lies between them.
 """
 
+from collections.abc import Callable
 from typing import Protocol
 
 from phalanx.parallel.pipeline.schedule.formatting import describe
-from phalanx.parallel.pipeline.schedule.instructions import Backward, Forward, Program, Transfer, WeightBackward
+from phalanx.parallel.pipeline.schedule.instructions import Compute, Meet, Program, Transfer
 from phalanx.record import recorder
-
-Compute = Forward | Backward | WeightBackward
 
 
 class ProgramWorker(Protocol):
@@ -23,10 +22,14 @@ class ProgramWorker(Protocol):
     def transfer(self, instruction: Transfer) -> None: ...
 
 
-def interpret(program: Program, worker: ProgramWorker) -> None:
+def interpret(program: Program, worker: ProgramWorker, meet: Callable[[], object] = lambda: None) -> None:
     for instruction in program:
         if isinstance(instruction, Transfer):
             worker.transfer(instruction)
+        elif isinstance(instruction, Meet):
+            if instruction.only_serves:
+                recorder.note("do", describe(instruction))
+            meet()
         elif isinstance(instruction, Compute) and not worker.has_failed:
             text = describe(instruction)
             recorder.note("do", text if worker.has_stages else text.removesuffix(" on stage 0"))

@@ -6,11 +6,14 @@ from math import inf, isclose
 from phalanx.parallel.pipeline.schedule.errors import ProgramError
 from phalanx.parallel.pipeline.schedule.instructions import (
     Backward,
+    Compute,
     Forward,
     Instruction,
+    Meet,
     Program,
     Reduce,
     Share,
+    Transfer,
     Update,
 )
 from phalanx.parallel.pipeline.schedule.orders import evaluation_orders, place_stages, training_order
@@ -46,6 +49,23 @@ def pipeline_evaluation(graph: StageGraph, micro_batches: int) -> tuple[Program,
     even = (1.0,) * graph.stages
     timelines = time_orders(evaluation_orders(graph, micro_batches), graph, micro_batches, Costs(even, even, even))
     return tuple((Share(), *body, Reduce()) for body in with_transfers(timelines, graph))
+
+
+def in_group(program: Program, micro_batches: int) -> Program:
+    """Returns a program for one pipeline of an expert or context group, which may have fewer micro-batches than others.
+
+    It leaves out the later ones, but meets the other pipelines at each of their computations.
+    """
+    kept: list[Instruction] = []
+    for item in program:
+        if isinstance(item, Transfer):
+            halves = [each if each and each.micro_batch < micro_batches else None for each in (item.send, item.receive)]
+            kept += [Transfer(item.peer, *halves)] if any(halves) else []
+        elif isinstance(item, Compute):
+            kept += [item, Meet(item)] if item.micro_batch < micro_batches else [Meet(item, only_serves=True)]
+        else:
+            kept.append(item)
+    return tuple(kept)
 
 
 def fastest(schedules: Iterable[str], graph: StageGraph, micro_batches: int, costs: Costs) -> str:
