@@ -9,8 +9,9 @@ be known before the first backward pass, and there are two ways to learn them:
 - A step with several micro-batches, or with a pipeline, first *counts*: it runs all forward passes once more.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import count, cycle
@@ -57,6 +58,7 @@ class RouterBalance:
         self._values: list[Tensor] = []  # what the last forward pass got
         self._gradient: Tensor | None = None  # a zero, to be added to that pass's loss
         self._joined = WeakIdKeyDictionary()  # by leaf: its number, and its part's zero, until the backward pass
+        self._shape: Sequence[int] = ()  # of the whole sequences that a context group has last run
         self._exchanges = 0
         self._sent: Sums = {}
         self._received: Sums = {}
@@ -116,7 +118,7 @@ class RouterBalance:
         gradient, self._gradient = self._gradient, None
         if gradient is not None:
             return loss + gradient
-        if not (joined := dict(self._joined.items()) if self._joined else None):
+        if not (self.joins and (joined := dict(self._joined.items()))):
             return loss
         with DisableTorchFunction():
             slopes = zip(joined.values(), _slopes(loss, list(joined)), strict=True)
@@ -180,8 +182,17 @@ class RouterBalance:
         """`value_of` gets a key that is equal for the same call on other parts of the batch."""
         if not in_trial.get():
             self._values, self._gradient = [], None
-        with self._functions.replaced(partial(self._stand_in, value_of, count(), cycle(self._values))):
+        with ExitStack() as undo:
+            for model in self._functions.models if self._mesh.context.size > 1 else ():
+                undo.enter_context(model.register_forward_pre_hook(self._note_shape, with_kwargs=True))
+            undo.enter_context(
+                self._functions.replaced(partial(self._stand_in, value_of, count(), cycle(self._values)))
+            )
             yield
+
+    def _note_shape(self, _: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        for tokens in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")):
+            self._shape = tokens.shape[:2] if isinstance(tokens, Tensor) else self._shape
 
     def _stand_in(
         self,
@@ -192,7 +203,7 @@ class RouterBalance:
     ) -> Tensor:
         if in_trial.get():  # a probe must find that the value does not depend on its part of the batch
             return of_whole_batch(next(held).clone()) if self._values else call.zero()
-        sums = _sums_of(call, self._mesh.context)
+        sums = _sums_of(call, self._mesh.context, self._shape)
         with DisableTorchFunction():  # a loss trace then takes the value for a constant
             value = value_of(f"{next(numbers)}:{len(sums.vector)}", sums)
             self._values.append(value.detach())
@@ -253,13 +264,13 @@ def _counting() -> Iterator[None]:
         is_counting.reset(token)
 
 
-def _sums_of(call: RouterCall, context: Group) -> RouterSums:
+def _sums_of(call: RouterCall, context: Group, shape: Sequence[int]) -> RouterSums:
     """Returns this rank's part. A context rank gets the whole mask, and the logits of its own tokens or of all."""
     mask, copies = call.arguments.get("attention_mask"), 1
-    if context.size > 1 and mask is not None:
-        if call.arguments["gate_logits"][0].shape[-2] == mask.numel():
+    if context.size > 1 and "gate_logits" in call.arguments:
+        if call.arguments["gate_logits"][0].shape[-2] == math.prod(shape if mask is None else mask.shape):
             copies = context.size
-        else:
+        elif mask is not None:
             call = call.but(attention_mask=mask.narrow(1, *even_run(mask.shape[1], context.size, context.rank)))
     sums = call.sums()
     if sums is None:

@@ -30,6 +30,8 @@ _STANDARD = ("gate_logits", "num_experts", "top_k", "attention_mask")
 # Set while a model is run again on parts of a batch, to probe its loss, and while the engine only counts its routing.
 in_trial: ContextVar[bool] = ContextVar("in trial", default=False)
 is_counting: ContextVar[bool] = ContextVar("is counting", default=False)
+_replacement: ContextVar[Callable[["RouterCall"], Any] | None] = ContextVar("replacement", default=None)
+_interceptors: set[Callable[..., Any]] = set()
 _of_whole_batches = WeakIdKeyDictionary()
 
 
@@ -63,7 +65,7 @@ class RouterCall(NamedTuple):
             logits = [(x.unsqueeze(-1) + y.unsqueeze(-2)).flatten(-2) for x, y in arguments["gate_logits"]]
             vector = _token_sums(logits, arguments["top_k"], arguments["attention_mask"])
             return RouterSums(vector, lambda total: _balance_loss(total) / arguments["top_k"])
-        if tuple(arguments) == _STANDARD and _is_standard(inspect.unwrap(self.function)):
+        if tuple(arguments) == _STANDARD and _is_standard(self.function):
             vector = _token_sums(arguments["gate_logits"], arguments["top_k"], arguments["attention_mask"])
             return RouterSums(vector, _balance_loss)
         return None
@@ -74,6 +76,7 @@ class RouterFunctions:
 
     def __init__(self, model: nn.Module) -> None:
         models: list[Any] = [module for module in model.modules() if is_hugging_face(module, "PreTrainedModel")]
+        self.models = models
         self._configs = [each.config for each in models if _places_in(type(each).__mro__)]
         self._places = _places_in([kind for each in models for kind in type(each).__mro__])
         if any(hasattr(each.config, SWITCH) for each in models):
@@ -100,11 +103,13 @@ class RouterFunctions:
 
     @contextmanager
     def replaced(self, replacement: Callable[[RouterCall], Any]) -> Iterator[None]:
-        """Sends the calls to `replacement`. Running a call reaches what would have got it otherwise."""
+        """Sends this thread's calls to `replacement`."""
         with ExitStack() as undo:
+            undo.callback(_replacement.reset, _replacement.set(replacement))
             for module, name in self._places:
-                undo.callback(setattr, module, name, function := getattr(module, name))
-                setattr(module, name, _intercepted(function, replacement))
+                if (function := getattr(module, name)) not in _interceptors:
+                    undo.callback(setattr, module, name, function)
+                    setattr(module, name, _intercepted(function))
             yield
 
 
@@ -131,19 +136,21 @@ def _places_in(classes: Sequence[type]) -> set[tuple[ModuleType, str]]:
     return {(module, name) for module in modules for name in _FUNCTIONS if name in vars(module)}
 
 
-def _intercepted(function: Callable[..., Any], replacement: Callable[[RouterCall], Any]) -> Callable[..., Any]:
+@cache
+def _intercepted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """There is one for each function, or a compiled model would compile again. Other threads get the function."""
+    signature = inspect.signature(function)
+
     @wraps(function)
     def intercept(*args: Any, **kwargs: Any) -> Any:
-        bound = _signature(inspect.unwrap(function)).bind(*args, **kwargs)
+        bound, replacement = signature.bind(*args, **kwargs), _replacement.get()
         bound.apply_defaults()
         call = RouterCall(function, bound.arguments)
         has_logits = isinstance(next(iter(bound.arguments.values())), Tensor | tuple)
-        return replacement(call) if has_logits else call.run()
+        return replacement(call) if replacement and has_logits else call.run()
 
-    return torch.compiler.disable(intercept)
-
-
-_signature = cache(inspect.signature)
+    _interceptors.add(disabled := torch.compiler.disable(intercept))
+    return disabled
 
 
 def _token_sums(logits: Sequence[Tensor], top_k: int, mask: Tensor | None) -> Tensor:
