@@ -254,7 +254,7 @@ class Executor:
                 call = f"the count of routed tokens in {step.call}"
                 found = self._pipeline_runtime.rehearse(call, batches, (self._seed, self.steps), count)
             for batch in () if self._pipeline_runtime else batches:
-                with self.forward_pass():
+                with self.forward_pass(), self._head.deferring():
                     found.append(count(batch))
             self._forwards, self._evaluations = forwards
             restore()

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from phalanx.model.blocks import find_blocks
 from phalanx.model.huggingface import base_of, is_hugging_face
 from phalanx.model.patching import Order, wrap_method
+from phalanx.model.router_loss import is_counting
 from phalanx.parallel.deferred_logits import DeferredLogits
 from phalanx.parallel.head import ChunkLoss, HeadLoss, LogitTransform, head_inputs
 from phalanx.runtime.torch_private import assert_async
@@ -138,7 +139,8 @@ class LazyLogits(DeferredLogits):
         *tensors, chunking = head_inputs(hidden, *head, fuses=True, on_gpu=on_gpu)
         if on_gpu:
             chunking = replace(chunking, chunk_loss=partial(_ignoring, chunking.chunk_loss, recipe.bias is not None))
-        total = _RepeatableHeadLoss.apply(*tensors, chunking, labels, torch.is_grad_enabled(), recipe.compute)
+        trains = torch.is_grad_enabled() and not is_counting.get()
+        total = _RepeatableHeadLoss.apply(*tensors, chunking, labels, trains, recipe.compute)
         recipe.head.has_given_loss = True
         if reduction == "mean":  # of nothing it is NaN, with a gradient of zero
             count = is_kept.sum()
