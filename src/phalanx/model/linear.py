@@ -1,6 +1,6 @@
 """The backward pass of a linear layer, for the fused kernel, its compiled form and a pipeline's split backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -26,3 +26,16 @@ def linear_backward(
     if x is not None:
         weight_grad = (weight_matmul or matmul)(flat_grad.T, x.reshape(-1, x.shape[-1]))
     return x_grad, weight_grad, flat_grad.sum(0) if needs_bias_grad else None
+
+
+def joined_rows(matrices: Sequence[Tensor]) -> Tensor | None:
+    """Returns what `torch.cat` would, as a view without history, or None unless they lie end to end in memory."""
+    first = matrices[0].detach()
+    storage, end = first.untyped_storage(), first.storage_offset()
+    for matrix in matrices:
+        is_next = matrix.untyped_storage() is storage and matrix.storage_offset() == end
+        if not (is_next and matrix.is_contiguous() and matrix.shape[1:] == first.shape[1:]):
+            return None
+        end += matrix.numel()
+    columns = first.shape[1]
+    return first.as_strided(((end - first.storage_offset()) // columns, columns), (columns, 1))

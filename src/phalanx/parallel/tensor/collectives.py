@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from phalanx.distributed import Group
+from phalanx.distributed import Group, Work
 from phalanx.distributed.layout import even_run
 
-Operation = Callable[[Tensor], Tensor]
+Operation = Callable[..., Tensor]
+Queue = list[Callable[[], object]]
 _LABEL: ContextVar[str] = ContextVar("label", default="the loss")
 
 
@@ -32,16 +33,21 @@ def labelled(label: str) -> Iterator[None]:
 
 
 class _Collective(torch.autograd.Function):
+    """If it `overlaps`, the layers that read its result may queue their weights' gradients in `ctx.meanwhile`."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Operation, backward: Operation) -> Tensor:
+    def forward(ctx: Any, x: Tensor, forward: Operation, backward: Operation, overlaps: bool = False) -> Tensor:
         ctx.operation, ctx.label = backward, _LABEL.get()
+        if overlaps:
+            ctx.meanwhile = []
+            ctx.operation = partial(backward, meanwhile=ctx.meanwhile)
         return forward(x)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         with labelled(f"the gradient of {ctx.label}"):
-            return ctx.operation(grads[0]), None, None
+            return ctx.operation(grads[0]), None, None, None
 
 
 def _torch_function(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -55,9 +61,9 @@ def _torch_function(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 @_torch_function
-def copy_to_tp(x: Tensor, group: Group) -> Tensor:
-    """Identity in forward, all-reduce in backward."""
-    return _Collective.apply(x, Tensor.detach, lambda grad: _all_reduce_(group, _contiguous_copy(grad)))
+def copy_to_tp(x: Tensor, group: Group, overlaps: bool = False) -> Tensor:
+    """Identity in forward, all-reduce in backward. If it `overlaps`, that runs behind its readers' weight gradients."""
+    return _Collective.apply(x, Tensor.detach, partial(_all_reduce, group), overlaps)
 
 
 @_torch_function
@@ -80,8 +86,8 @@ def scatter_to_tp(x: Tensor, group: Group, dim: int) -> Tensor:
 
 @_torch_function
 def gather_from_sp(x: Tensor, group: Group, dim: int, length: int) -> Tensor:
-    """All-gather in forward, reduce-scatter in backward."""
-    return _Collective.apply(x, partial(_all_gather, group, dim, length), partial(_reduce_scatter, group, dim))
+    """All-gather in forward, reduce-scatter in backward, which runs behind its readers' weight gradients."""
+    return _Collective.apply(x, partial(_all_gather, group, dim, length), partial(_reduce_scatter, group, dim), True)
 
 
 @_torch_function
@@ -90,9 +96,19 @@ def reduce_scatter_to_sp(x: Tensor, group: Group, dim: int) -> Tensor:
     return _Collective.apply(x, partial(_reduce_scatter, group, dim), partial(_all_gather, group, dim, x.shape[dim]))
 
 
-def _all_reduce_(group: Group, x: Tensor) -> Tensor:
-    group.all_reduce(x, what=f"sum for {_LABEL.get()}").wait()
+def _all_reduce(group: Group, x: Tensor, meanwhile: Queue | None = None) -> Tensor:
+    return _all_reduce_(group, _contiguous_copy(x), meanwhile)
+
+
+def _all_reduce_(group: Group, x: Tensor, meanwhile: Queue | None = None) -> Tensor:
+    _wait(group.all_reduce(x, what=f"sum for {_LABEL.get()}"), meanwhile)
     return x
+
+
+def _wait(work: Work, meanwhile: Queue | None) -> None:
+    while meanwhile:
+        meanwhile.pop(0)()
+    work.wait()
 
 
 def _own_shard(group: Group, dim: int, x: Tensor) -> Tensor:
@@ -106,12 +122,13 @@ def _all_gather(group: Group, dim: int, length: int, x: Tensor) -> Tensor:
     return torch.cat([s.narrow(dim, 0, even_run(length, group.size, rank)[1]) for rank, s in enumerate(shards)], dim)
 
 
-def _reduce_scatter(group: Group, dim: int, x: Tensor) -> Tensor:
+def _reduce_scatter(group: Group, dim: int, x: Tensor, meanwhile: Queue | None = None) -> Tensor:
     shards = x.tensor_split(group.size, dim)
     stacked = torch.stack([_padded(shard, dim, shards[0].shape[dim]) for shard in shards]).contiguous()
     reduced = stacked.new_empty(shards[0].shape)
     what = f"sum for {_LABEL.get()}"
-    group.reduce_scatter(reduced.view(-1), stacked.view(-1), (reduced.numel(),), accumulate=False, what=what).wait()
+    work = group.reduce_scatter(reduced.view(-1), stacked.view(-1), (reduced.numel(),), accumulate=False, what=what)
+    _wait(work, meanwhile)
     return reduced.narrow(dim, 0, shards[group.rank].shape[dim]).contiguous().detach()
 
 

@@ -155,7 +155,7 @@ class TensorParallelModel:
         if self.sequence_length is not None:
             x = gather_from_sp(x, self._group, _SEQUENCE_DIM, self.sequence_length)
         shares = self.sequence_length is None and isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
-        self._inputs.append(_SharedInput(x, x._version, copy_to_tp(x, self._group)) if shares else None)
+        self._inputs.append(_SharedInput(x, x._version, copy_to_tp(x, self._group, True)) if shares else None)
         try:
             return call(x)
         finally:
@@ -169,7 +169,7 @@ class TensorParallelModel:
             if shared and shared.original is x and shared.version == x._version:
                 x = shared.copied
             else:
-                x = copy_to_tp(x, self._group)
+                x = copy_to_tp(x, self._group, True)
         self._restore_rng()
         output = call(x)
         if self.plan.layers[layer] == "colwise_gather_output":

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from phalanx.model.fusion import matmul_bf16
+from phalanx.model.gradient_sinks import behind_collective
 from phalanx.model.huggingface import is_hugging_face
 from phalanx.model.linear import linear_backward
 from phalanx.model.patching import Order, has_own_forward, wrap_method
@@ -32,9 +34,12 @@ def splittable_layers(modules: Iterable[nn.Module], whole: Collection[nn.Module]
 
 
 class SplitBackward:
-    def __init__(self, layers: Mapping[nn.Module, str], opened: Collection[str], undo: ExitStack) -> None:
+    def __init__(
+        self, layers: Mapping[nn.Module, str], opened: Collection[str], undo: ExitStack, *, fuses: bool = False
+    ) -> None:
         """Wraps the `layers`, which map to their names. One in `opened` is not split: other ranks replay its calls."""
         self._names, self._opened = layers, opened
+        self.fuses = fuses  # whether to use our bf16 matmul
         self.active = False  # for a whole step, so that a checkpoint's second run saves what the first did
         self.defer: Callable[[WeightGradient], None] | None = None  # set during the engine's backward
         for layer in layers:
@@ -78,13 +83,16 @@ class _SplitLinear(torch.autograd.Function):
                 left, right = right.T, left.T
             if ctx.split_backward.defer is None:  # the model has called autograd itself
                 return left @ right
-            ctx.split_backward.defer((ctx.weight, left.detach(), right.detach()))
+            hand_over = partial(ctx.split_backward.defer, (ctx.weight, left.detach(), right.detach()))
+            if not behind_collective(ctx.next_functions[0], hand_over):
+                hand_over()
             return None
 
         (x,), weight = ctx.saved_tensors, None
         if ctx.needs_input_grad[0]:
             weight = ctx.weight.T if ctx.transposed else ctx.weight
+        matmul = partial(matmul_bf16, fuses=ctx.split_backward.fuses)
         input_grads = linear_backward(
-            grads[0], x, weight, needs_bias_grad=ctx.needs_input_grad[2], matmul=torch.mm, weight_matmul=defer
+            grads[0], x, weight, needs_bias_grad=ctx.needs_input_grad[2], matmul=matmul, weight_matmul=defer
         )
         return *input_grads, None, None, None
