@@ -62,10 +62,10 @@ def plan_engine(
     optimizers = Optimizers(optimizer, scheduler, parameters, in_parts=in_parts, moments=config.optimizer_state)
     recomputed = recomputers(model, config.activation_checkpointing) if config.activation_checkpointing else {}
     require_tileable(config)
-    tensor = plan_tensor(model, config.tensor) if config.tensor.size > 1 else TensorPlan(1)
+    expert = plan_experts(model, config.expert.size, config.tensor.size)
+    tensor = plan_tensor(model, config.tensor, expert.splits) if config.tensor.size > 1 else TensorPlan(1)
     pipeline = plan_pipeline(model, config.pipeline, recomputed) if config.pipeline.size > 1 else None
     facts |= pipeline.facts if pipeline else {}
-    expert = plan_experts(model, config.expert.size, config.tensor.size)
     if pipeline:
         expert.require_whole_in_stages(pipeline.holders)
     context = plan_context(model) if config.context.size > 1 else ContextPlan()
