@@ -20,6 +20,7 @@ from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
 from phalanx.model import gradient_sinks
 from phalanx.model.fusion.matmul import matmul_bf16, matmul_into
+from phalanx.model.linear import joined_rows
 from phalanx.parallel.zero.bucket import Bucket
 from phalanx.parallel.zero.grad_sums import GradientSum, Reduction, accumulate
 from phalanx.parallel.zero.schedule import REDUCE, TRAIN
@@ -58,8 +59,8 @@ class _Receiver:
         with DisableTorchFunctionSubclass():
             return self.reducer.is_collecting and not self.gradients.bucket.parameters[self.index]._backward_hooks
 
-    def add_matmul(self, left: Tensor, right: Tensor, *, deferred: bool = False) -> None:
-        self.reducer.receive_matmul(self, left, right, counts=deferred, fuses=True)
+    def add_matmul(self, left: Tensor, right: Tensor, *, deferred: bool = False, others: Sequence[Any] = ()) -> None:
+        self.reducer.receive_matmul([self, *others], left, right, counts=deferred, fuses=True)
 
 
 class Reducer:
@@ -136,16 +137,19 @@ class Reducer:
 
     def add_matmul(self, parameter: nn.Parameter, left: Tensor, right: Tensor, *, fuses: bool = False) -> None:
         """Adds `left @ right`, without a temporary where the types allow. If it `fuses`, it may use our matmul."""
-        self.receive_matmul(self._receivers[parameter], left, right, counts=True, fuses=fuses)
+        self.receive_matmul([self._receivers[parameter]], left, right, counts=True, fuses=fuses)
 
-    def receive_matmul(self, receiver: _Receiver, left: Tensor, right: Tensor, *, counts: bool, fuses: bool) -> None:
+    def receive_matmul(
+        self, receivers: list[_Receiver], left: Tensor, right: Tensor, *, counts: bool, fuses: bool
+    ) -> None:
         """Unless the product `counts` as an arrival itself, the parameter's node will, however many there were."""
         with torch.no_grad():
-            call_on(self._stream, self._take_matmul, receiver, left, right, fuses)
-        if counts:
-            call_on(self._stream, self._note_arrival, receiver.unit)
-        else:
-            receiver.awaits_node = True
+            call_on(self._stream, self._take_matmul, receivers, left, right, fuses)
+        for receiver in receivers:
+            if counts:
+                call_on(self._stream, self._note_arrival, receiver.unit)
+            else:
+                receiver.awaits_node = True
 
     def send_remaining(self) -> None:
         if self._mesh.pipeline_size > 1:  # there is no collective schedule, so every unit is reduced now
@@ -226,10 +230,15 @@ class Reducer:
             _write(*self._place(receiver), grad)
         self._note_arrival(receiver.unit)
 
-    def _take_matmul(self, receiver: _Receiver, left: Tensor, right: Tensor, fuses: bool) -> None:
-        place, adds = self._place(receiver)
-        if not matmul_into(place, left, right, adds=adds, fuses=fuses):
-            _write(place, adds, matmul_bf16(left, right, fuses=fuses))
+    def _take_matmul(self, receivers: list[_Receiver], left: Tensor, right: Tensor, fuses: bool) -> None:
+        """Each receiver gets its rows of the product, which is one matmul if their places lie end to end."""
+        places, adding = zip(*map(self._place, receivers), strict=True)
+        if places[1:] and len(set(adding)) == 1 and (joined := joined_rows(places)) is not None:
+            places = (joined,)
+        lefts = left.split([len(place) for place in places]) if places[1:] else (left,)
+        for place, adds, rows in zip(places, adding, lefts, strict=False):
+            if not matmul_into(place, rows, right, adds=adds, fuses=fuses):
+                _write(place, adds, matmul_bf16(rows, right, fuses=fuses))
 
     def _place(self, receiver: _Receiver) -> tuple[Tensor, bool]:
         """Returns where the caller must now put a gradient, and whether there is one already."""
