@@ -4,15 +4,15 @@ Such an input keeps its dtype, and torch promotes what is computed from it. Only
 changed: a matmul or a convolution runs in the narrow one, and any other call that torch refuses runs in fp32.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from phalanx.model.batch import tensors_of
+from phalanx.model.block_modes import BlockMode, BlockWrappers
 from phalanx.model.tensor_calls import tensors_among
 
 _MATMULS = frozenset(
@@ -23,17 +23,23 @@ _MATMULS = frozenset(
 _NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
 
 
-class MixedTypes(TorchFunctionMode):
+class MixedTypes(BlockMode):
     """Casts the arguments of calls that mix dtypes. It stays off until the model is given a wide input."""
 
-    def __init__(self, dtype: torch.dtype, casting: Collection[nn.Module]) -> None:
+    def __init__(self, dtype: torch.dtype, casting: Collection[nn.Module], blocks: BlockWrappers | None = None) -> None:
         """The `casting` layers cast their own inputs."""
         super().__init__()
         self._dtype, self._casting, self._is_needed = dtype, casting, False
+        self._blocks, self._casts = blocks, 0
+        self._needs_no_casts: dict[
+            tuple[nn.Module, bool], bool
+        ] = {}  # by block and training mode, for narrow arguments
 
     def notice(self, inputs: Any) -> None:
         """Looks at a call's inputs before the model runs."""
         self._is_needed = self._is_needed or self._has_wide(inputs)
+        if self._is_needed and self._blocks:
+            self._blocks.attach()
 
     def scope(self) -> AbstractContextManager[Any]:
         """Returns the context for a forward pass, and for a backward pass, which may recompute the forward pass."""
@@ -45,6 +51,17 @@ class MixedTypes(TorchFunctionMode):
             return False
         owners = (module for module in block.modules() if any(p is not None for p in module._parameters.values()))
         return not all(module in self._casting for module in owners)
+
+    def call_block(self, block: nn.Module, arguments: Any, forward: Callable[[], Any]) -> Any:
+        """Stays out of a block that gets no wide argument, once a call has shown that none reaches it another way."""
+        key, casts, is_narrow = (block, block.training), self._casts, not self._has_wide(arguments)
+        if is_narrow and self._needs_no_casts.get(key):
+            return forward()
+        with self:
+            output = forward()
+        if is_narrow:
+            self._needs_no_casts.setdefault(key, casts == self._casts)
+        return output
 
     def _has_wide(self, tree: Any) -> bool:
         return any(t.is_floating_point() and not _holds(self._dtype, t.dtype) for t in tensors_of(tree))
@@ -62,7 +79,7 @@ class MixedTypes(TorchFunctionMode):
                 if isinstance(error, torch.OutOfMemoryError) or not _tensors_if_mixed(args, kwargs):
                     raise
         if tensors := _tensors_if_mixed(args, kwargs):
-            dtype = _common_dtype(name, tensors, kwargs)
+            dtype, self._casts = _common_dtype(name, tensors, kwargs), self._casts + 1
             args, kwargs = _cast(args, dtype), {key: _cast(value, dtype) for key, value in kwargs.items()}
         return function(*args, **kwargs)
 

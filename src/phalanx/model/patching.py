@@ -36,8 +36,10 @@ class Order(IntEnum):
     GRADIENT = auto()  # a split backward, or a sparse gradient
     TENSOR_PARALLEL = auto()  # the outermost that still runs inside a compiled block
     TILE = auto()  # calls what lies inside it once for each tile
+    BLOCK_WEIGHTS = auto()  # gives a block its gathered weights
     RECOMPUTE = auto()
     KV_CACHE = auto()
+    MODES = auto()  # takes torch function modes off for the length of a block
     PIPELINE = auto()  # runs the call, or replays its result
     ENTRY = auto()  # what a caller meets first
 
@@ -214,10 +216,15 @@ def _restore_after(method: Method, /, *args: Any, **kwargs: Any) -> Any:
 
 def has_own_forward(module: nn.Module) -> bool:
     """Whether other code has given this module a `forward` of its own."""
+    if "forward" not in vars(module):
+        return False
     patch = _patches.get((id(module), "forward"))
-    if patch is None:
-        return "forward" in vars(module)
-    return patch.attribute is not None or patch.is_enclosed
+    return patch is None or patch.attribute is not None or patch.is_enclosed
+
+
+def is_compiled_by_script(model: nn.Module) -> bool:
+    """Whether the script has compiled the model or a part of it, in whose graph a wrapper would then be traced."""
+    return any(module._compiled_call_impl or type(module).__name__ == "OptimizedModule" for module in model.modules())
 
 
 def forward_in_graph(module: nn.Module, inside: Order, *, is_whole_graph: bool = False) -> Method | None:
