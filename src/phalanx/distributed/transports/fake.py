@@ -1,7 +1,9 @@
 """The transport of a dry run on torch's fake process group: one process, whose peers all seem to hold what it holds."""
 
+import itertools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from phalanx.distributed.transports.base import Work
@@ -19,15 +21,15 @@ class FakeTransport(SingleRankTransport):
         return DONE
 
     def all_gather(self, full: Tensor, shard: Tensor, pieces: Sequence[int]) -> Work:
-        for rows, piece in self._pairs(full, shard, pieces):
-            rows.copy_(piece)
+        parts = shard.data.split_with_sizes(pieces)
+        torch.cat([part for part in parts for _ in range(self.size)], out=full.data)
         return DONE
 
     def reduce_scatter(self, shard: Tensor, full: Tensor, pieces: Sequence[int], accumulate: bool) -> Work:
-        for rows, piece in self._pairs(full, shard, pieces):
-            (piece.add_ if accumulate else piece.copy_)(rows[self.rank] * self.size)
+        starts = itertools.accumulate(pieces, initial=0)
+        ours = [full.data.narrow(0, self.size * at + self.rank * n, n) for at, n in zip(starts, pieces, strict=False)]
+        if accumulate:
+            shard.data.add_(torch.cat(ours), alpha=self.size)
+        else:
+            torch.cat(ours, out=shard.data).mul_(self.size)
         return DONE
-
-    def _pairs(self, full: Tensor, shard: Tensor, pieces: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
-        rows = (run.view(self.size, -1) for run in full.data.split([self.size * piece for piece in pieces]))
-        return list(zip(rows, shard.data.split(list(pieces)), strict=True))

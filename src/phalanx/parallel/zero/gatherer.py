@@ -5,12 +5,12 @@ and backward all-gathers the unit again when it unpacks that reference. Whatever
 another saved-tensor hook) keeps its buffer alive, and stays correct.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -25,7 +25,11 @@ from phalanx.parallel.zero.schedule import GATHER, RESIDENT_UNITS
 from phalanx.parallel.zero.scheduler import CollectiveScheduler
 from phalanx.runtime.device import call_on, current_stream, keep_for_current_stream
 from phalanx.runtime.storage import PendingFetch, Stores
-from phalanx.runtime.torch_private import are_functorch_transforms_active, temporarily_clear_interpreter_stack
+from phalanx.runtime.torch_private import (
+    are_functorch_transforms_active,
+    storage_address,
+    temporarily_clear_interpreter_stack,
+)
 
 
 class _Read(torch.autograd.Function):
@@ -47,7 +51,7 @@ class _WeightReference:
     unit: int
     bucket: int
     dtype: torch.dtype
-    geometry: tuple[Any, ...]  # offset, shape, strides
+    geometry: tuple[Any, ...]  # shape, strides, offset
     weights_version: int
 
 
@@ -72,8 +76,8 @@ class Gatherer:
             for index, parameter in enumerate(bucket.parameters)
         }
         self._places = {p: place for p, place in self._all_places.items() if p not in quantized}
-        # The unit and bucket last put in each buffer. Not by address, which an activation may get once it is freed.
-        self._holders: WeakKeyDictionary[UntypedStorage, tuple[int, int]] = WeakKeyDictionary()
+        # The unit and bucket last put in each storage, by its address. An activation may get that once it is freed.
+        self._holders: dict[int, tuple[int, int, weakref.ref[UntypedStorage]]] = {}
         # Kept units pass through these two like the others, so that a pass has one trace whatever is kept.
         self._resident: dict[int, GatheredUnit] = {}  # oldest use first
         self._incoming: tuple[int, GatheredUnit] | None = None
@@ -90,6 +94,17 @@ class Gatherer:
         """Returns a parameter's gathered values, which for a quantized one are its packed bytes."""
         unit, bucket, index = self._all_places[parameter]
         return self._units[unit][bucket].layout.whole(self._buffer(unit, bucket), index)
+
+    def unit_of(self, parameter: Any) -> int | None:
+        """Returns None for whatever `read` does not serve."""
+        return self._places[parameter][0] if parameter in self._places else None
+
+    def stored_together(self, parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+        """Like `stored`, for parameters of one unit."""
+        places = [self._places[parameter] for parameter in parameters]
+        unit, buckets = places[0][0], self._units[places[0][0]]
+        buffers = [self._buffer(unit, bucket) for bucket in range(len(buckets))]
+        return [buckets[bucket].layout.whole(buffers[bucket], index) for _, bucket, index in places]
 
     def saving_references(self, save_other: Callable[[Tensor], SavedTensor]) -> saved_tensors_hooks:
         self._stream = current_stream(self._device)
@@ -179,7 +194,8 @@ class Gatherer:
                     full = torch.empty(bucket.layout.full_numel, dtype=bucket.dtype, device=self._device)
             else:
                 full = self._stores.buffer(bucket.layout.full_numel, bucket.dtype)
-            self._holders[full.untyped_storage()] = unit, b
+            forget = partial(self._holders.pop, address := storage_address(full))
+            self._holders[address] = unit, b, weakref.ref(full.untyped_storage(), forget)
             buffers.append(full)
             works.append(bucket.all_gather(full, shards[b]()))
         gathered = GatheredUnit(buckets, buffers, works, self._device)
@@ -196,20 +212,23 @@ class Gatherer:
         self._incoming = None
 
     def _pack(self, save_other: Callable[[Tensor], SavedTensor], tensor: Tensor) -> Any:
-        if type(tensor) is not Tensor and tensor in self._places:  # saved by a custom autograd function
-            with torch.no_grad():
+        if type(tensor) is not Tensor:
+            if tensor not in self._places:
+                return save_other(tensor)
+            with torch.no_grad():  # a custom autograd function saves the parameter itself
                 tensor = self.read(tensor)  # type: ignore[arg-type]
-        if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
-            holder = self._holders.get(tensor.untyped_storage())
-            if holder is not None:
-                geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-                return _WeightReference(*holder, tensor.dtype, geometry, self._weights_version)
-        return save_other(tensor)
+        holder = self._holders.get(storage_address(tensor)) if tensor.layout is torch.strided else None
+        if holder is None or tensor.is_nested:
+            return save_other(tensor)
+        geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return _WeightReference(holder[0], holder[1], tensor.dtype, geometry, self._weights_version)
 
     def _unpack(self, saved: Any) -> Tensor:
-        if isinstance(saved, _WeightReference):
-            if saved.weights_version != self._weights_version:
-                raise UsageError("this loss was computed before the weights last changed; run the forward pass again")
-            full = self._buffer(saved.unit, saved.bucket)
-            return full.new_empty(0, dtype=saved.dtype).set_(full.untyped_storage(), *saved.geometry)
-        return saved.open()
+        if type(saved) is not _WeightReference:
+            return saved.open()
+        if saved.weights_version != self._weights_version:
+            raise UsageError("this loss was computed before the weights last changed; run the forward pass again")
+        full = self._buffer(saved.unit, saved.bucket)
+        if full.dtype is not saved.dtype:
+            full = full.new_empty(0, dtype=saved.dtype).set_(full.untyped_storage())
+        return full.as_strided(*saved.geometry)

@@ -87,6 +87,7 @@ class ShardedParameter(ManagedParameter):
 
     read: ClassVar[Callable[[nn.Parameter], Tensor]]
     check_unchanged: ClassVar[Callable[[], None]]
+    uses_of_data = 0  # on a plain tensor in its place, a write through `.data` would go unnoticed
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -94,6 +95,8 @@ class ShardedParameter(ManagedParameter):
         if name in _METADATA:
             with DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
+        if name == "data":
+            ShardedParameter.uses_of_data += 1
         if function is torch.autograd.grad:
             return cls._gradients(*args, **kwargs)
         if changes_nothing(name, function, args, kwargs):
@@ -249,7 +252,8 @@ class GradientGuard(Tensor):
         if name not in _METADATA:
             raise UsageError(
                 "the engine holds the gradients, so `.grad` cannot be used: set `clip_grad_norm` in the config to "
-                "clip, read `grad_norm` from the step's result, and discard with engine.zero_grad()"
+                "clip, read `grad_norm` from the step's result (under Trainer, from its logs), and discard with "
+                "engine.zero_grad()"
             )
         with DisableTorchFunctionSubclass():
             return function(*args, **(kwargs or {}))
