@@ -33,15 +33,18 @@ def lacks_amx_build() -> bool:
 
 def are_plain(*tensors: Tensor) -> bool:
     """Whether the tensors are dense, not empty and of one dtype, and no tracer or transform must see the operations."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_forward_ad_active():
+        return False
     first = tensors[0]
-    return (
-        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_forward_ad_active())
-        and all(type(t) is Tensor and t.layout == torch.strided and not t.is_nested and t.numel() for t in tensors)
-        and all((t.dtype, t.device) == (first.dtype, first.device) for t in tensors)
-        and not any(t.is_neg() or t._is_zerotensor() for t in tensors)  # whose memory is not their values
-        and not (is_any_autocast_enabled() or are_functorch_transforms_active())
-        and not any(map(is_legacy_batched_tensor, tensors))  # as `is_grads_batched` makes them
-    )
+    for t in tensors:
+        if type(t) is not Tensor or t.layout is not torch.strided or t.is_nested or not t.numel():
+            return False
+        if t is not first and (t.dtype is not first.dtype or t.device != first.device):
+            return False
+        # The memory of the first two is not their values, and `is_grads_batched` makes the third.
+        if t.is_neg() or t._is_zerotensor() or is_legacy_batched_tensor(t):
+            return False
+    return not (is_any_autocast_enabled() or are_functorch_transforms_active())
 
 
 def backward_by_autograd(plain: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -73,14 +76,8 @@ def launch(kernel: str, like: Tensor, *arguments: object) -> None:
         with torch.cuda.device(like.device):
             getattr(_cuda_kernels(like.device), kernel)(*arguments)
     elif not like.is_meta:
-        addresses = map(_native_argument, arguments)
+        addresses = [each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments]
         getattr(native.extension, kernel)(*addresses, native.TYPE_CODES[like.dtype], torch.get_num_threads())
-
-
-def _native_argument(value: object) -> object:
-    if isinstance(value, Tensor):
-        return value.data_ptr()
-    return 0 if value is None else value
 
 
 @cache
