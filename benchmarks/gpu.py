@@ -21,7 +21,7 @@ from gpu_workloads import Workload
 
 from phalanx.runtime import native
 
-_PRELOADED = ["phalanx.engine", "torch._dynamo", "torch.distributed.fsdp", "transformers.models.llama.modeling_llama"]
+PRELOADED = ["phalanx.engine", "torch._dynamo", "torch.distributed.fsdp", "transformers.models.llama.modeling_llama"]
 _OFFLOAD = {"offload_optimizer": "cpu", "offload_params": "cpu"}
 CONTENDERS: dict[str, Build] = {
     "Phalanx": phalanx_job,
@@ -41,11 +41,12 @@ CONTENDERS: dict[str, Build] = {
 class Benchmark:
     workload: Workload
     comparisons: tuple[tuple[str, ...], ...] = (("Phalanx", "FSDP2"), ("Phalanx compiled", "FSDP2"))
+    target: str = ""
     published: str = ""  # a benchmark with a published figure needs most of an 80 GB GPU, and runs only by name
 
 
 BENCHMARKS = {
-    "packed": Benchmark(Workload()),
+    "packed": Benchmark(Workload(), target="the target is 1.1x"),
     "accumulation": Benchmark(Workload(micro_batches=4), (*Benchmark.comparisons, ("Phalanx", "FSDP2 resharding"))),
     "widths": Benchmark(Workload(changing_widths=True)),
     "lora": Benchmark(Workload(lora=True)),
@@ -58,6 +59,7 @@ BENCHMARKS = {
         Workload("8B", micro_batches=4, packed=False, lora=True),
         # Beside a second model, FSDP2 has no room for its unsharded copy of the weights.
         (("Phalanx",), ("Phalanx compiled",), ("Phalanx compiled", "FSDP2 resharding")),
+        target="the target is 13,000 tokens/s",
         published="NeMo Automodel reports 12,473 tokens/s on one H100",
     ),
 }
@@ -67,14 +69,18 @@ def _is_simulated() -> bool:
     return torch.version.cuda is None and torch.version.hip is None
 
 
-def _rank(rank: int, folder: str, name: str, contenders: tuple[str, ...], options: argparse.Namespace) -> None:
+def join_group(rank: int, ranks: int, folder: str) -> None:
     sys.stdout = open(os.devnull if rank else os.dup(1), "w")  # noqa: SIM115
     os.dup2(2, 1)  # Gloo and NCCL print to standard output, which is for results
-    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(options.ranks))
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks))
     torch.cuda.set_device(rank)
-    torch.set_num_threads(max(torch.get_num_threads() // options.ranks, 1))
-    store = dist.FileStore(f"{folder}/store", options.ranks)
-    dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=rank, world_size=options.ranks)
+    torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
+    store = dist.FileStore(f"{folder}/store", ranks)
+    dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=rank, world_size=ranks)
+
+
+def _rank(rank: int, folder: str, name: str, contenders: tuple[str, ...], options: argparse.Namespace) -> None:
+    join_group(rank, options.ranks, folder)
     builds = {contender: CONTENDERS[contender] for contender in contenders}
     measure(_title(name, contenders), builds, _workload(name, options), options.rounds)
     dist.destroy_process_group()
@@ -130,13 +136,14 @@ def _parse() -> argparse.Namespace:
 def main() -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", PYTORCH_NVML_BASED_CUDA_CHECK="1")
     options, finished = _parse(), []
-    torch.multiprocessing.set_forkserver_preload(_PRELOADED)
+    torch.multiprocessing.set_forkserver_preload(PRELOADED)
     print(f"{options.ranks} x {torch.cuda.get_device_name()}, torch {torch.__version__}")
     if options.tiny:
         print(f"These times mean nothing: {'the device is simulated' if _is_simulated() else 'the model is tiny'}.")
     for name in options.benchmarks:
         benchmark = BENCHMARKS[name]
-        print("; ".join(filter(None, [_workload(name, options).describe(), benchmark.published])), flush=True)
+        notes = [_workload(name, options).describe(), benchmark.published, benchmark.target]
+        print("; ".join(filter(None, notes)), flush=True)
         finished += [_compare(name, contenders, options) for contenders in benchmark.comparisons]
     sys.exit(not all(finished))
 

@@ -70,13 +70,13 @@ def _compile(block: nn.Module) -> None:
 class _SummedLoss(nn.Module):
     """The language model with its loss, so that the head's weight is all-gathered while the loss needs it."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, *, compiles: bool = True) -> None:
         super().__init__()
         model = workload.build_model("peer_varlen")
         base = model.get_base_model() if workload.lora else model
         self.decoder, self.head = base.model, base.lm_head
-        self._chunk_loss = torch.compile(_chunk_loss, fullgraph=True)
-        for block in self.decoder.layers:
+        self._chunk_loss = torch.compile(_chunk_loss, fullgraph=True) if compiles else _chunk_loss
+        for block in self.decoder.layers if compiles else ():
             _compile(block)
 
     def forward(self, longest: int, ids: Tensor, positions: Tensor, labels: Tensor, ends: Tensor) -> Tensor:
@@ -113,9 +113,9 @@ def _loop(model: nn.Module, workload: Workload, around: Callable[[bool], Abstrac
     return Contender(collate, step)
 
 
-def fsdp2(workload: Workload, *, reshards: bool = False, offloads: bool = False) -> Contender:
+def fsdp2(workload: Workload, *, reshards: bool = False, offloads: bool = False, compiles: bool = True) -> Contender:
     """Unless it `reshards`, it all-gathers and reduce-scatters once a step, and holds whole weights and gradients."""
-    model: Any = _SummedLoss(workload)
+    model: Any = _SummedLoss(workload, compiles=compiles)
     options: dict[str, Any] = {
         "mesh": dist.init_device_mesh("cuda", (dist.get_world_size(),)),
         "mp_policy": MixedPrecisionPolicy(torch.bfloat16),

@@ -19,6 +19,7 @@ def _llama(*, layers: int, hidden: int, intermediate: int, heads: tuple[int, int
 
 MODELS = {
     "tiny": _llama(layers=2, hidden=64, intermediate=128, heads=(4, 2), vocabulary=256),
+    "12M": _llama(layers=4, hidden=512, intermediate=1408, heads=(8, 2), vocabulary=1024),
     "1.1B": _llama(layers=22, hidden=2048, intermediate=5632, heads=(16, 4), vocabulary=32000),
     "8B": _llama(layers=32, hidden=4096, intermediate=14336, heads=(32, 8), vocabulary=128256),
 }
