@@ -47,8 +47,8 @@ def launch_layer_kernel(name, written, *arguments):
     launch_native(name, call, arguments, written)
 
 
-def swiglu(gate, up, out, gate_grad, up_grad, numel):
-    launch_layer_kernel("swiglu", (2,) if gate_grad is None else (3, 4), gate, up, out, gate_grad, up_grad, numel)
+def swiglu(gate, up, out, gate_grad, *rest):
+    launch_layer_kernel("swiglu", (2,) if gate_grad is None else (3, 4), gate, up, out, gate_grad, *rest)
 
 
 def adam(parts, settings, grad_scale):
@@ -75,6 +75,8 @@ def adam(parts, settings, grad_scale):
 STAND_INS = {
     "phalanx.optim.cuda_kernel": {"launch": adam},
     "phalanx.model.fusion.cuda_kernels": {
+        "rms_norm": partial(launch_layer_kernel, "rms_norm", (3, 4)),
+        "rms_norm_backward": partial(launch_layer_kernel, "rms_norm_backward", (4, 5)),
         "swiglu": swiglu,
         "rotate": partial(launch_layer_kernel, "rotate", (3,)),
         "cross_entropy": partial(launch_layer_kernel, "cross_entropy", (0, 2)),

@@ -227,6 +227,12 @@ def is_compiled_by_script(model: nn.Module) -> bool:
     return any(module._compiled_call_impl or type(module).__name__ == "OptimizedModule" for module in model.modules())
 
 
+def is_wrapped_outside(module: nn.Module, order: Order) -> bool:
+    """Whether the module's `forward` has a wrapper of a later order."""
+    patch = _patches.get((id(module), "forward"))
+    return patch is not None and patch.wrappers[-1].order > order
+
+
 def forward_in_graph(module: nn.Module, inside: Order, *, is_whole_graph: bool = False) -> Method | None:
     """Returns the `forward` for the compiler, with the wrappers `inside` this order. None means the class's own.
 
