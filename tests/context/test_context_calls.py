@@ -1,5 +1,6 @@
 """The engine's other calls under context parallelism: a manual loop, predictions, dropout, checkpoints and refusals."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import phalanx
 from phalanx.parallel import lazy_head
 from phalanx.parallel.context import CutTensor
+from phalanx.parallel.context.check import ContextCheck
 from support.models import gpt2, token_batch
 from support.parity import (
     assert_close,
@@ -30,8 +32,14 @@ from support.ranks import run_ranks
 LLAMA = CASES["llama"]
 
 
+@contextmanager
 def never_gathering():
-    return mock.patch.object(CutTensor, "whole", side_effect=AssertionError("a tensor was all-gathered"))
+    """It leaves out the first call's check of the model, which compares whole results."""
+    with (
+        mock.patch.object(CutTensor, "whole", side_effect=AssertionError("a tensor was all-gathered")),
+        mock.patch.object(ContextCheck, "_require_exact"),
+    ):
+        yield
 
 
 def manual_loop():
@@ -72,6 +80,12 @@ def attention_weights():
         assert_close(engine.predict({**inputs, "output_attentions": True}).attentions, wanted)
 
 
+def pooled_logits_are_ordinary():
+    case = CASES["classifier"]
+    with engine_for(case, **layout()) as engine:
+        assert type(engine(**case.batches([2])[0][0]).logits) is torch.Tensor
+
+
 def losses_need_no_whole_logits():
     inputs, labels = targeted_batch(4, torch.Generator().manual_seed(0))
     for loss_fn in (shifted_loss, masked_loss):
@@ -108,6 +122,7 @@ def other_calls():
     manual_loop()
     predictions()
     attention_weights()
+    pooled_logits_are_ordinary()
     losses_need_no_whole_logits()
     a_loss_that_couples_samples_is_still_refused()
     the_models_own_loss_gets_the_chunked_head()

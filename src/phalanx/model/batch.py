@@ -60,14 +60,16 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def leaves_of(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-
-    def collect(leaf: Any) -> Any:
-        leaves.append(leaf)
-        return leaf
-
-    map_leaves(collect, tree)
-    return leaves
+    """Lists the leaves in the order of `map_leaves`, and rebuilds no container."""
+    if isinstance(tree, Mapping):
+        branches = list(tree.values())
+    elif isinstance(tree, list | tuple) and not _is_text_column(tree):
+        branches = list(tree)
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        branches = [getattr(tree, field.name) for field in dataclasses.fields(tree)]
+    else:
+        return [tree]
+    return [leaf for branch in branches for leaf in leaves_of(branch)]
 
 
 def tensors_of(tree: Any) -> list[Tensor]:

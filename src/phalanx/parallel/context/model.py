@@ -54,7 +54,7 @@ class ContextParallelModel:
             wrap_method(layer, "forward", partial(self._on_tokens, layer, layer in ends), undo, Order.ENTRY)
         for module in model.modules():
             if is_hugging_face(module, "PreTrainedModel"):
-                wrap_method(module, "forward", partial(self._without_cache, module), undo, Order.KV_CACHE)
+                wrap_method(module, "forward", partial(self._around_model, module), undo, Order.KV_CACHE)
 
     @contextmanager
     def cutting(self) -> Iterator[None]:
@@ -78,9 +78,13 @@ class ContextParallelModel:
     def cuts(self) -> bool:
         return self._is_active and (self._is_in_engine_call or torch.is_grad_enabled())
 
-    def _without_cache(self, model: Any, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
-        with cache_off([model.config] if self.cuts else []):
+    def _around_model(self, model: Any, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.cuts:
             return forward(*args, **kwargs)
+        with cache_off([model.config]):
+            output = forward(*args, **kwargs)
+        # What a classifier has pooled is small, and a script may read it on one rank.
+        return output if is_hugging_face(model, "GenerationMixin") else make_whole(output, most_dims=2)
 
     def _around_block(self, block: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = gather_other_sequences(block, args, kwargs)

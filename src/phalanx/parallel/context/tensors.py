@@ -4,6 +4,7 @@ What `local_ops.py` knows stays on the ranks. Any other operation all-gathers th
 computes what it would in one process. A tensor and its views are all-gathered as one, so a write shows in all of them.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -142,11 +143,15 @@ def own_rows(tensor: Tensor) -> OwnRows:
     return OwnRows(compact.local.flatten(0, -2), tensor.origin.group, compact.rows, tensor.origin.label)
 
 
-def make_whole(tree: Any) -> Any:
+def make_whole(tree: Any, most_dims: float = math.inf) -> Any:
     """All-gathers the cut tensors in a model's output. Collective."""
-    if not any(isinstance(leaf, CutTensor) for leaf in leaves_of(tree)):
+
+    def is_wanted(leaf: Any) -> bool:
+        return isinstance(leaf, CutTensor) and leaf.dim() <= most_dims
+
+    if not any(map(is_wanted, leaves_of(tree))):
         return tree
-    return map_leaves(lambda leaf: leaf.whole() if isinstance(leaf, CutTensor) else leaf, tree)
+    return map_leaves(lambda leaf: leaf.whole() if is_wanted(leaf) else leaf, tree)
 
 
 class _Wrap(Function):
