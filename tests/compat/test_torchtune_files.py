@@ -209,8 +209,13 @@ def test_a_key_that_changes_the_numbers_changes_the_job_or_is_refused(path, valu
     except ConfigError as error:
         assert any(part.removeprefix("lora_") in str(error) for part in path.split("."))
     else:
-        is_default = value == str(path in ("dataset.train_on_input", "context_parallel_dim"))  # True is 1
+        is_default = value == str(path == "dataset.train_on_input")
         assert job != open_job("tune.yaml", LORA, 4).job or is_default
+
+
+def test_the_ranks_of_a_context_group_share_a_batch():
+    cut, whole = (job_of(*LORA, f"context_parallel_dim={size}", ranks=4) for size in (2, 1))
+    assert (cut.engine.context.size, 2 * cut.batch_size) == (2, whole.batch_size)
 
 
 def test_a_whole_lora_recipe():

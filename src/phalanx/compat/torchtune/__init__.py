@@ -27,7 +27,6 @@ _HARMLESS: dict[str, list[Any]] = {
     "loss.ignore_index": [-100],
     "loss.label_smoothing": [0],
     "lr_scheduler.num_cycles": [0.5],
-    "context_parallel_dim": [1],
     "enable_fp8_training": [False],
     "collate_fn": ["torchtune.data.padded_collate_sft", "torchtune.data.padded_collate_packed"],
 }
@@ -116,17 +115,17 @@ def _training(keys: KeyReader) -> dict[str, Any]:
 
 
 def _layout(keys: KeyReader, ranks: int | None, optimizer_state: str | None) -> dict[str, Any]:
-    tensor_size, replicas = (
-        keys.take(f"{name}_dim", int, 1) or 1 for name in ("tensor_parallel", "data_parallel_replicate")
-    )
+    kinds = "tensor_parallel", "context_parallel", "data_parallel_replicate"
+    tensor_size, context_size, replicas = (keys.take(f"{name}_dim", int, 1) or 1 for name in kinds)
+    ranks_a_share = tensor_size * context_size
     shards_key = "data_parallel_shard_dim"
     if keys.given.get(shards_key) == -1:
         keys.given[shards_key] = None
     shards = keys.take(shards_key, int)
-    data_ranks = max(ranks // tensor_size, 1) if ranks else replicas * (shards or 1)
+    data_ranks = max(ranks // ranks_a_share, 1) if ranks else replicas * (shards or 1)
     if shards and shards * replicas != data_ranks:
         keys.complain(
-            f"{shards_key} {shards} needs {shards * replicas * tensor_size} ranks, not {ranks}; -1 takes any number"
+            f"{shards_key} {shards} needs {shards * replicas * ranks_a_share} ranks, not {ranks}; -1 takes any number"
         )
     micro, steps = keys.take("batch_size", int), keys.take("gradient_accumulation_steps", int, 1)
     if not (micro and steps):
@@ -156,6 +155,7 @@ def _layout(keys: KeyReader, ranks: int | None, optimizer_state: str | None) -> 
         "engine.zero.replicas": replicas if replicas > 1 else None,
         **(offload if any(is_offloaded) else {}),
         "engine.tensor.size": tensor_size if tensor_size > 1 else None,
+        "engine.context.size": context_size if context_size > 1 else None,
         "engine.precision": precision,
         "engine.micro_batch_size": micro,
         "engine.activation_checkpointing": any(recomputes),

@@ -25,6 +25,7 @@ _COMPONENTS = (
 )
 _PINS = {
     "tensor_parallel_dim": ["tensor.size"],
+    "context_parallel_dim": ["context.size"],
     "data_parallel_replicate_dim": ["zero.replicas"],
     "fsdp_cpu_offload": ["zero.offload_optimizer", "zero.offload_params"],
     "enable_activation_checkpointing": ["activation_checkpointing"],

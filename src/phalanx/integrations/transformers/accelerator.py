@@ -21,6 +21,7 @@ from phalanx.integrations.transformers.loaders import PreparedLoader
 from phalanx.integrations.transformers.optimizer import EngineOptimizer
 from phalanx.integrations.transformers.run import TrainerRun
 from phalanx.model.batch import leaves_of, map_leaves
+from phalanx.parallel.context import make_whole
 from phalanx.runtime.torch_private import DisableTorchFunction
 
 
@@ -95,7 +96,7 @@ class EngineAccelerator(Accelerator):
 
     def gather(self, tensor: Any) -> Any:
         """Concatenates the ranks' tensors. A scalar mean over a rank's samples becomes the mean over all of them."""
-        return self.run.probes.collective(partial(self._gather, tensor))
+        return self.run.probes.collective(partial(self._gather, make_whole(tensor)))
 
     def _gather(self, tensor: Any) -> Any:
         if (losses := self.run.take_evaluation_losses(tensor)) is not None:
@@ -112,7 +113,7 @@ class EngineAccelerator(Accelerator):
         if (losses := self.run.take_evaluation_losses(input_data)) is not None:
             return losses[: self.run.share.total if self.run.share else None]
         if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in leaves_of(input_data)):
-            gather = partial(self._of_shares, input_data, "accelerator.gather_for_metrics()")
+            gather = partial(self._of_shares, make_whole(input_data), "accelerator.gather_for_metrics()")
             return [item for items in self.run.probes.collective(gather) for item in items]
         return self.gather(input_data)
 
@@ -122,6 +123,7 @@ class EngineAccelerator(Accelerator):
             total = stacked.amax(0) if reduction == "max" else stacked.sum(0)
             return (total / len(by_rank) if reduction == "mean" else total) * (1 if scale == 1 else scale)
 
+        tensor = make_whole(tensor)
         with DisableTorchFunction():
             by_rank = self.run.probes.collective(partial(self._of_shares, _plain(tensor), "accelerator.reduce()"))
             return map_leaves(combine, tensor, *by_rank)
