@@ -74,6 +74,7 @@ class PipelineRuntime:
         recomputers: Mapping[nn.Module, Callable[..., Any]],
         compiled: Collection[nn.Module],
         experts: ExpertParallelModel,
+        fuses: bool = False,
     ) -> None:
         self.plan, self._mesh, self._zero, self._objective = plan, mesh, zero, objective
         model, partition, rank = zero.registry.model, plan.split, mesh.pipeline.rank
@@ -85,7 +86,7 @@ class PipelineRuntime:
         modules = (module for stage in partition.stages for module in stage.modules)
         layers = splittable_layers(modules, {*recomputers, *compiled})
         own_layers = {layer: names[layer] for layer in layers if layer.weight not in zero.absent}
-        split_backward = SplitBackward(own_layers, self.dataflow.inlined, undo)
+        split_backward = SplitBackward(own_layers, self.dataflow.inlined, undo, fuses=fuses)
         use_sparse_gradients(model, undo)
 
         variables = Variables(model, objective.loss_fn)

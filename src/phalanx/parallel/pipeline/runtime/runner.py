@@ -145,7 +145,7 @@ class ScheduleRunner:
                 with self._context.zero.collecting(reduce=False):
                     deferred = self._weight_gradients.pop((index, stage))
                     while deferred:
-                        self._context.zero.reducer.add_matmul(*deferred.pop())
+                        self._context.zero.reducer.add_matmul(*deferred.pop(), fuses=self._context.split_backward.fuses)
 
     def transfer(self, transfer: Transfer) -> None:
         p2p, send, receive = self._context.p2p, transfer.send, transfer.receive
@@ -209,7 +209,7 @@ class ScheduleRunner:
         if split:
             split_backward.defer = self._weight_gradients.setdefault((index, stage), []).append
         else:
-            split_backward.defer = lambda gradient: zero.reducer.add_matmul(*gradient)
+            split_backward.defer = lambda gradient: zero.reducer.add_matmul(*gradient, fuses=split_backward.fuses)
         try:
             with zero.collecting(reduce=False), self._context.states.backward(in_flight.state):
                 if roots:
