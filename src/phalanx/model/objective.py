@@ -30,6 +30,7 @@ from phalanx.model.losses import (
     scalar,
     weigh,
 )
+from phalanx.model.losses.quiet_blocks import QuietBlocks
 from phalanx.model.modes import eval_mode
 from phalanx.model.results import Loss
 from phalanx.model.router_loss import UNKNOWN_ROUTER_LOSS, has_unknown_router_loss, router_losses
@@ -58,6 +59,7 @@ class Objective:
         around_loss: Scope = nullcontext,
         *,
         around_trial: Scope = nullcontext,
+        blocks: QuietBlocks | None = None,
         compiles: bool = False,
         checks_coupling: bool = False,
     ) -> None:
@@ -69,6 +71,7 @@ class Objective:
         self._around_loss, self._around_probe = around_loss, around_trial
         self._model, self.loss_fn, self._device, self._dtype = model, loss_fn, device, dtype
         self._prober = LossProber(device, runs_model=loss_fn is None)
+        self._blocks = blocks
         self._coupling: CouplingCheck | None = None
         if checks_coupling and not is_hugging_face(base_of(model), "PreTrainedModel"):
             self._coupling = CouplingCheck(model, self.output, device, around_trial, returns_loss=loss_fn is None)
@@ -94,7 +97,13 @@ class Objective:
 
     def term(self, global_batch: GlobalBatch, batch: MicroBatch, model: Callable[..., Any] | None = None) -> Term:
         """Runs the model and the loss on a micro-batch. `model` is as for `output`."""
-        term = self._term(global_batch, batch, model)
+        work, blocks = partial(self._term, global_batch, batch, model), self._blocks
+        if blocks and self._has_own_loss(batch):
+            new_trace = partial(blocks.new_trace, batch.samples, self._compiled)
+            # A pipeline's stage cannot run again.
+            term = blocks.run(work, new_trace, self._around_probe) if model is None else work(new_trace())
+        else:
+            term = work(LossTrace(batch.samples, self._compiled))
         if global_batch.is_split and self._coupling and self._coupling.refusal:
             return replace(term, refusal=self._coupling.refusal)
         return term
@@ -104,12 +113,15 @@ class Objective:
             return self._coupling.watching(batch, global_batch.step, is_stage=is_stage)
         return nullcontext()
 
-    def _term(self, global_batch: GlobalBatch, batch: MicroBatch, model: Callable[..., Any] | None) -> Term:
-        trace, probe = LossTrace(batch.samples, self._compiled), None
-        trace.is_part = global_batch.is_split
-        has_own_loss = self.loss_fn is None or (isinstance(batch.inputs, Mapping) and "labels" in batch.inputs)
+    def _has_own_loss(self, batch: MicroBatch) -> bool:
+        return self.loss_fn is None or (isinstance(batch.inputs, Mapping) and "labels" in batch.inputs)
+
+    def _term(
+        self, global_batch: GlobalBatch, batch: MicroBatch, model: Callable[..., Any] | None, trace: LossTrace
+    ) -> Term:
+        trace.is_part, probe = global_batch.is_split, None
         with self._around_loss(), self._watching(global_batch, batch, is_stage=model is not None):
-            if has_own_loss:
+            if self._has_own_loss(batch):
                 output = self._traced_output(batch.inputs, trace, model)
             else:
                 output = self.output(batch.inputs, model)
