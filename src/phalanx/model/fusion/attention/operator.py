@@ -14,6 +14,9 @@ from phalanx.model.fusion.dispatch import are_plain, empty_heads
 from phalanx.runtime.native import KERNEL_TYPES
 from phalanx.runtime.torch_private import is_any_autocast_enabled
 
+# Multiplications for the scores, by the bytes of an element. With fewer, the Python around our kernel outweighs it.
+MIN_WORK = {4: 1 << 22, 2: 1 << 18}
+
 
 def attention(
     query: Tensor,
@@ -108,7 +111,11 @@ def _beats_torch(query: Tensor, key: Tensor, dropout: float) -> bool:
     """Whether our kernel is faster on unpacked sequences, where torch's own attention needs no mask either."""
     if dropout or query.is_cuda:
         return False
-    return torch.compiler.is_compiling() or query.is_meta or native_is_faster(query, len(key) * key.shape[1])
+    if torch.compiler.is_compiling():
+        return True
+    if query.numel() * query.shape[2] < MIN_WORK[query.itemsize]:
+        return False
+    return query.is_meta or native_is_faster(query, len(key) * key.shape[1])
 
 
 @torch.library.custom_op("phalanx::attend", mutates_args=())
