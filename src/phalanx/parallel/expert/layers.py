@@ -26,7 +26,7 @@ from phalanx.parallel.expert.plan import ExpertLayer, ExpertPlan
 from phalanx.parallel.tensor.collectives import copy_to_tp, labelled, reduce_from_tp
 from phalanx.parallel.zero import CollectiveScheduler, ShardedModel
 from phalanx.parallel.zero.schedule import EXPERTS
-from phalanx.runtime.torch_private import DisableTorchFunction, is_in_backward, no_dispatch
+from phalanx.runtime.torch_private import DisableTorchFunction, disable_dispatch_modes, is_in_backward
 
 _NO_RECORD = -1
 
@@ -171,7 +171,7 @@ class ExpertParallelModel:
         """Keeps the caller's modes from work that is partly other ranks', and hands over its gradients afterwards."""
         with (
             DisableTorchFunction(),
-            no_dispatch(),
+            disable_dispatch_modes(),
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast(self._mesh.device.type, enabled=False),

@@ -4,14 +4,15 @@ torch's kernel serves bf16 on the GPUs that have one. Elsewhere it would read th
 loop over them, so we loop over the sizes that the host already has.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from phalanx.model.fusion import matmul_bf16
+from phalanx.model.fusion.matmul import has_bf16_matmul, matmul_bf16
 from phalanx.parallel.expert.selection import Selection
+from phalanx.runtime.device import HOST, has_fast_bf16
 from phalanx.runtime.torch_private import grouped_mm
 
 ALIGNMENT = 8  # the kernel needs rows of a multiple of 16 bytes
@@ -62,9 +63,8 @@ def _products(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
     if _has_kernel(rows, *matrices.shape[1:]):
         return grouped_mm(rows.contiguous(), matrices, groups.ends)
     out = rows.new_empty(len(rows), matrices.shape[2])
-    for part, matrix, place in zip(rows.split(groups.sizes), matrices, out.split(groups.sizes), strict=True):
-        if len(part):
-            matmul_bf16(part, matrix, out=place)
+    parts = zip(groups.sizes, rows.split(groups.sizes), matrices, out.split(groups.sizes), strict=True)
+    _multiply(((part, matrix, place) for size, part, matrix, place in parts if size), like=out)
     return out
 
 
@@ -74,12 +74,21 @@ def _outer_sums(left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         out = grouped_mm(left.contiguous().T, right.contiguous(), groups.ends)
     else:
         out = left.new_empty(len(groups.sizes), left.shape[1], right.shape[1])
-        for one, other, place in zip(left.split(groups.sizes), right.split(groups.sizes), out, strict=True):
-            if len(one):
-                matmul_bf16(one.T, other, out=place)
+        parts = zip(groups.sizes, left.split(groups.sizes), right.split(groups.sizes), out, strict=True)
+        _multiply(((one.T, other, place) for size, one, other, place in parts if size), like=out)
     for group in (group for group, size in enumerate(groups.sizes) if not size):
         out[group].zero_()
     return out
+
+
+def _multiply(products: Iterable[tuple[Tensor, Tensor, Tensor]], *, like: Tensor) -> None:
+    """Writes `left @ right` to each place. A CPU without bf16 does it in fp32, even for an expert with one token."""
+    widens = like.is_cpu and like.dtype == torch.bfloat16 and not (has_bf16_matmul() or has_fast_bf16(HOST))
+    for left, right, place in products:
+        if widens:
+            place.copy_(left.float() @ right.float())
+        else:
+            matmul_bf16(left, right, out=place)
 
 
 def _has_kernel(rows: Tensor, *widths: int) -> bool:
