@@ -126,6 +126,9 @@ class ShardedModel:
     def mesh(self) -> Mesh:
         return self._mesh
 
+    def current_gatherer(self) -> Gatherer | None:
+        return self._gatherer
+
     @property
     def resident_weights(self) -> list[Tensor]:
         return [bucket.full for bucket in self._buckets if bucket.stage < 3]
