@@ -180,8 +180,8 @@ class Kernels(TorchFunctionMode):
         out, device, meter = kernel(*args), self._device, self._meter
         seconds = sum(tensor.nbytes for tensor in _tensors([*args[:3], out])) / device.bandwidth
         meter.seconds += seconds
-        if out.requires_grad:
-            out.register_hook(lambda _: setattr(meter, "seconds", meter.seconds + _BACKWARD * seconds))
+        if trained := [tensor for tensor in _tensors([out]) if tensor.requires_grad]:
+            trained[0].register_hook(lambda _: setattr(meter, "seconds", meter.seconds + _BACKWARD * seconds))
         return out
 
 
