@@ -114,7 +114,7 @@ class Engine:
             saver = Saver(mesh.saves, mesh.host)
             updater = open_updater(plan, zero, stores, undo)
             optimizer_step = OptimizerStep(config, mesh, zero, updater, loaders, saver.detach)
-            objective = build_objective(plan, mesh, tensor, loss_fn)
+            objective = build_objective(plan, mesh, wrappers, loss_fn)
             pipeline = wrappers.open_pipeline(zero, objective, undo)
             reduce_each = config.zero.stage >= 2 or bool(norms.joined) or config.expert.size > 1
             executor = Executor(

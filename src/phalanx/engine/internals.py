@@ -15,6 +15,7 @@ from phalanx.distributed import all_or_none
 from phalanx.distributed.synchronizer import Synchronizer
 from phalanx.engine.engine import Engine
 from phalanx.model.batch import place, place_inputs
+from phalanx.model.losses.quiet_blocks import QuietBlocks
 from phalanx.model.patching import restore_wrappers
 from phalanx.model.precision import DTYPES
 from phalanx.parallel.tensor import VocabShard
@@ -36,6 +37,11 @@ class EngineInternals:
     def micro_batch_sizes(self) -> tuple[int | None, int]:
         """The samples in a micro-batch, and how many micro-batches to make where that is None."""
         return self._parts.micro_batch_sizes
+
+    @property
+    def quiet_blocks(self) -> QuietBlocks:
+        """The blocks that a loss's trace need not enter."""
+        return self._parts.wrappers.quiet_blocks
 
     def global_numel(self, parameter: nn.Parameter) -> int:
         """Counts the whole parameter's elements, of which tensor parallelism leaves this rank a part."""

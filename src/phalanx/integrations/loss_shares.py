@@ -16,6 +16,7 @@ from phalanx.integrations.ranks import DataLayout, LoopRanks
 from phalanx.model.batch import tensors_of
 from phalanx.model.losses import Addend, Interpretation, Kind, LossTrace, ProbeRun, guess, share_of, total_counts
 from phalanx.model.losses.interpretation import call_site, first_problem
+from phalanx.model.losses.quiet_blocks import BlockTrace
 from phalanx.model.router_loss import router_losses
 
 _REFUSAL = (
@@ -56,7 +57,7 @@ def note_output(trace: LossTrace, output: Any, inputs: Mapping[str, Any]) -> Non
         trace.declare(loss, addends)
 
 
-class SharedLoss(LossTrace):
+class SharedLoss(BlockTrace):
     """Traces one rank's loss, in a `with` block. Its methods that return a share are collective."""
 
     def __init__(self, share: Share, ranks: LoopRanks, layout: DataLayout, *, allows_coupling: bool) -> None:

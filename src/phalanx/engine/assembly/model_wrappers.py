@@ -6,10 +6,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from phalanx.distributed.mesh import Mesh
 from phalanx.engine.assembly.plan import EnginePlan
 from phalanx.engine.batch_norm import BatchNorms
+from phalanx.model.block_modes import BlockWrappers
 from phalanx.model.blocks import find_blocks
 from phalanx.model.compilation import Compiler
 from phalanx.model.fusion import Fusion, fuse_layers
 from phalanx.model.kv_cache import refuse_implicit_caches, train_without_caches
+from phalanx.model.losses.quiet_blocks import QuietBlocks
 from phalanx.model.mixed_types import MixedTypes
 from phalanx.model.objective import Objective
 from phalanx.model.patching import Order, keep_wrapped
@@ -38,7 +40,9 @@ class ModelWrappers:
         """Adds all wrappers but a pipeline's, which need the sharded model, and wait for `open_pipeline`."""
         model, config, dtype = plan.model, plan.config, DTYPES[mesh.precision]
         self._plan, self._mesh, self.tensor, self.experts = plan, mesh, tensor, experts
-        self.mixed_types = MixedTypes(dtype, cast_layer_inputs(model, dtype, undo))
+        blocks = BlockWrappers(model, undo)
+        self.quiet_blocks = QuietBlocks(blocks, mesh.device)
+        self.mixed_types = MixedTypes(dtype, cast_layer_inputs(model, dtype, undo), blocks)
         norms.attach(undo)
         self.fusion: Fusion | None = None
         if config.fuse_layers:

@@ -13,6 +13,7 @@ from phalanx.checkpoint.hf.four_bit_layers import FourBitLayers
 from phalanx.distributed import all_or_none
 from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.shared_errors import BUILDING
+from phalanx.engine.assembly.model_wrappers import ModelWrappers
 from phalanx.engine.assembly.plan import EnginePlan
 from phalanx.engine.batch_norm import BatchNorms
 from phalanx.engine.initialization import Weights
@@ -26,6 +27,7 @@ from phalanx.optim.updater import Updater
 from phalanx.parallel.expert import ExpertParallelModel
 from phalanx.parallel.tensor import TensorParallelModel
 from phalanx.parallel.zero import CollectiveScheduler, ParamRegistry, ShardedModel, open_offloader
+from phalanx.parallel.zero.block_weights import lend_weights_to_blocks
 from phalanx.record import recorder
 from phalanx.runtime.device import memory_in_use
 from phalanx.runtime.storage import Stores
@@ -81,6 +83,9 @@ def activate_shards(plan: EnginePlan, mesh: Mesh, zero: ShardedModel, undo: Exit
     share_buffers(model, mesh)
     if plan.config.zero.overlap_param_gather is True and zero.stage in (1, 2) and not plan.pipeline:
         zero.arriving.overlap(model, undo)
+    config = plan.config
+    if zero.stage == 3 and config.fuse_layers and not (plan.pipeline or config.compile or config.tensor.size > 1):
+        lend_weights_to_blocks(model, zero.current_gatherer, undo)
     if plan.config.shares_forward and not plan.pipeline and hasattr(model, "generate"):
         wrap_method(model, "generate", partial(_generate, mesh, zero), undo, Order.ENTRY)
 
@@ -90,7 +95,7 @@ def open_updater(plan: EnginePlan, zero: ShardedModel, stores: Stores, undo: Exi
 
 
 def build_objective(
-    plan: EnginePlan, mesh: Mesh, split: TensorParallelModel, loss_fn: Callable[[Any, Any], Any] | None
+    plan: EnginePlan, mesh: Mesh, wrappers: ModelWrappers, loss_fn: Callable[[Any, Any], Any] | None
 ) -> Objective:
     dtype, compiles = DTYPES[mesh.precision], plan.config.compile
     model, around_trial = plan.model, Rewind(plan.model, loss_fn, mesh.device).afterwards
@@ -102,8 +107,9 @@ def build_objective(
         loss_fn,
         mesh.device,
         dtype,
-        split.keeping_logits,
+        wrappers.tensor.keeping_logits,
         around_trial=around_trial,
+        blocks=wrappers.quiet_blocks,
         compiles=compiles,
         checks_coupling=plan.config.sync_batch_norm and not plan.config.per_rank_buffers,
     )

@@ -16,6 +16,7 @@ from phalanx.errors import UsageError
 from phalanx.model.batch import MicroBatch, tensors_of
 from phalanx.model.huggingface import base_of, is_hugging_face
 from phalanx.model.losses import Addend, GlobalBatch, Interpretation, Kind, LossTrace, ProbeRun, guess
+from phalanx.model.losses.quiet_blocks import QuietBlocks
 from phalanx.model.objective import Objective
 from phalanx.model.results import Loss
 
@@ -29,7 +30,7 @@ class TracedLoss(NamedTuple):
 class StepObjective(Objective):
     """The engine's objective, for a model whose forward pass and loss are one method."""
 
-    def __init__(self, module: LightningModule, config: Config, device: torch.device) -> None:
+    def __init__(self, module: LightningModule, config: Config, device: torch.device, blocks: QuietBlocks) -> None:
         super().__init__(
             module,
             None,
@@ -40,10 +41,11 @@ class StepObjective(Objective):
         )
         self._transformers = {part: Objective(part, None, device, torch.float32) for part in _transformers_in(module)}
         self._step: Callable[[Any], Any] = module.training_step
+        self._new_trace = blocks.new_trace
 
     def run(self, step: Callable[[Any], Any], batch: MicroBatch, number: int) -> tuple[Any, LossTrace]:
         """Returns the output of `step(batch.inputs)`, and its trace. `number` counts the updates so far."""
-        self._step, trace = step, LossTrace(batch.samples)
+        self._step, trace = step, self._new_trace(batch.samples)
         with self._watching(GlobalBatch(is_split=True, step=number), batch, is_stage=False):
             return self._traced_output(batch.inputs, trace), trace
 

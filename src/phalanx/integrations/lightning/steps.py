@@ -35,7 +35,7 @@ class Steps:
     def __init__(self, module: LightningModule, engine: Engine, ranks: Ranks, feeder: Feeder, undo: ExitStack) -> None:
         self._module, self._engine, self._internals = module, engine, LoopInternals(engine)
         self._ranks, self._feeder, self._logs = ranks, feeder, Logs(module)
-        self._objective = StepObjective(module, engine.config, engine.device)
+        self._objective = StepObjective(module, engine.config, engine.device, self._internals.quiet_blocks)
         self._share: Tensor | None = None  # what `backward` will run on
         self._backward_ranks = 0  # that call it in this accumulation; none between two
         self._seen: Counter[str] = Counter()  # this rank's samples in each stage's epoch

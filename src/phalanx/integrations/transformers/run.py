@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from phalanx.config import Config
+from phalanx.engine.internals import EngineInternals
 from phalanx.errors import ConfigError, UsageError
 from phalanx.integrations.loader import Share, SharedLoader
 from phalanx.integrations.loss_shares import SharedLoss, in_language_model, note_output
@@ -145,6 +146,8 @@ class TrainerRun:
         if trace and is_hugging_face(base_of(host.model), "GenerationMixin"):
             scope = trace.paused() if kwargs.get("labels") is None else in_language_model(trace)
         assert host.engine
+        if self.trace:
+            EngineInternals(host.engine).quiet_blocks.serve(self.trace)
         with scope, faster_fused_head(kwargs, fuses=host.engine.config.fuse_layers):
             output = forward(*args, **kwargs)
         if host.engine.precision != "fp32":  # as accelerate's mixed precision does
