@@ -111,6 +111,10 @@ void rms_norm(const NormRun& run) {
     with_format(run.type, [&](auto format) { rms_norm_as<decltype(format)>(run); });
 }
 
+void add_rows(const float* rows, size_t count, size_t width, void* out, Type type) {
+    with_format(type, [&](auto format) { add_rows_as(rows, count, width, static_cast<decltype(format)*>(out)); });
+}
+
 void swiglu(const GateRun& run, size_t start, size_t count) {
     with_format(run.type, [&](auto format) { swiglu_as<decltype(format)>(run, start, count); });
 }
@@ -137,7 +141,7 @@ constexpr std::nullptr_t product_scratch{}, multiply{};
 #define QUOTE(name) #name
 #define NAME_OF(name) QUOTE(name)
 extern const Kernels VARIANT = {NAME_OF(VARIANT), adam, sum_of_squares, sum, accumulate,
-                                attention_scratch, attend, rms_norm, swiglu, cross_entropy, rotate,
+                                attention_scratch, attend, rms_norm, add_rows, swiglu, cross_entropy, rotate,
                                 product_scratch, multiply};
 
 }  // namespace phalanx

@@ -50,19 +50,22 @@ struct AttentionRun {
     Type type;
 };
 
-// With a `grad`, `out` becomes the input's gradient, and the weight's is added to `weight_grad`.
+// In forward, any `addend` is added to the input first, and that sum is written to `total`. With a `grad`, `out` becomes
+// the input's gradient plus any `addend`, and the weight's is added to `weight_sums` unless that is null.
 struct NormRun {
-    const char *input, *weight, *grad;
-    char* out;
-    float* weight_grad;
+    const char *input, *addend, *weight, *grad;
+    char *out, *total;
+    float* weight_sums;
     size_t rows, width;
     float eps;
     Type type;
 };
 
 // out = silu(gate) * up. With buffers for their gradients, `out` holds its own gradient.
+// `out` is dense. The rows of the others are `stride` elements apart, as when they are halves of one matrix.
 struct GateRun {
     void *gate, *up, *out, *gate_grad, *up_grad;
+    size_t width, stride;
     Type type;
 };
 
@@ -102,7 +105,8 @@ struct Kernels {
     size_t (*attention_scratch)(int length, int width);
     void (*attend)(const AttentionRun& run, float* scratch);
     void (*rms_norm)(const NormRun& run);
-    void (*swiglu)(const GateRun& run, size_t start, size_t count);
+    void (*add_rows)(const float* rows, size_t count, size_t width, void* out, Type type);
+    void (*swiglu)(const GateRun& run, size_t start, size_t count);  // of elements in one row
     // Of one row. If it `trains`, the logits become their gradient.
     float (*cross_entropy)(void* logits, Type type, size_t width, size_t label, bool trains);
     void (*rotate)(const RotaryRun& run);

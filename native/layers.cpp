@@ -9,7 +9,7 @@
 namespace phalanx {
 namespace {
 
-constexpr size_t gate_length = 1 << 15, rotary_length = 64, line_bytes = 64;
+constexpr size_t gate_length = 1 << 15, norm_rows = 64, rotary_length = 64, line_bytes = 64;
 constexpr int block_rows = 512, block_columns = 1024, block_grain = 32;  // of a matmul
 
 // Calls body(task, thread).
@@ -52,19 +52,27 @@ void attend(const std::vector<Strided>& tensors, const std::vector<Document>& do
     });
 }
 
-void rms_norm(const NormRun& whole, size_t rows_a_sum, int threads) {
-    for_each_task((whole.rows + rows_a_sum - 1) / rows_a_sum, threads, [&](size_t task, int) {
-        const size_t first = task * rows_a_sum, offset = first * whole.width * size_of(whole.type);
+void rms_norm(const NormRun& whole, void* weight_grad, int threads) {
+    const size_t tasks = (whole.rows + norm_rows - 1) / norm_rows;
+    std::vector<float> sums(weight_grad ? tasks * whole.width : 0);  // a row for each task
+    for_each_task(tasks, threads, [&](size_t task, int) {
+        const size_t first = task * norm_rows, offset = first * whole.width * size_of(whole.type);
         NormRun run = whole;
-        run.input += offset, run.out += offset, run.rows = std::min(rows_a_sum, whole.rows - first);
-        if (run.grad) run.grad += offset, run.weight_grad += task * whole.width;
+        run.input += offset, run.out += offset, run.rows = std::min(norm_rows, whole.rows - first);
+        if (run.addend) run.addend += offset;
+        if (run.total) run.total += offset;
+        if (run.grad) run.grad += offset;
+        if (weight_grad) run.weight_sums = sums.data() + task * whole.width;
         kernels().rms_norm(run);
     });
+    if (weight_grad) kernels().add_rows(sums.data(), tasks, whole.width, weight_grad, whole.type);
 }
 
 void swiglu(const GateRun& run, size_t count, int threads) {
     for_each_task((count + gate_length - 1) / gate_length, threads, [&](size_t task, int) {
-        kernels().swiglu(run, task * gate_length, std::min(gate_length, count - task * gate_length));
+        const size_t end = std::min(count, (task + 1) * gate_length);
+        for (size_t start = task * gate_length, length; start < end; start += length)
+            kernels().swiglu(run, start, length = std::min(end - start, run.width - start % run.width));
     });
 }
 

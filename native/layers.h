@@ -27,8 +27,8 @@ struct AttentionShape {
 // `tensors` are in the order of AttentionRun's: five for forward, nine for backward.
 void attend(const std::vector<Strided>& tensors, const std::vector<Document>& documents, AttentionShape shape, int threads);
 
-// In backward, each `rows_a_sum` rows add to a row of `weight_grad` of their own.
-void rms_norm(const NormRun& run, size_t rows_a_sum, int threads);
+// `weight_grad` is null in forward, and for a frozen weight.
+void rms_norm(const NormRun& run, void* weight_grad, int threads);
 
 void swiglu(const GateRun& run, size_t count, int threads);
 

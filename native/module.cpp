@@ -72,15 +72,21 @@ void bind_layers(nb::module_& module) {
         attend(tensors, documents, {heads, key_heads, width, scale, Type(type)}, threads);
     }, WithoutGil());
 
-    module.def("rms_norm", [](Address input, Address weight, Address grad, Address out, Address weight_grad, size_t rows,
-                              size_t width, float eps, size_t rows_a_sum, int type, int threads) {
-        rms_norm({at(input), at(weight), at(grad), at(out), at<float>(weight_grad), rows, width, eps, Type(type)},
-                 rows_a_sum, threads);
+    module.def("rms_norm", [](Address input, Address addend, Address weight, Address out, Address total, size_t rows,
+                              size_t width, float eps, int type, int threads) {
+        rms_norm({at(input), at(addend), at(weight), nullptr, at(out), at(total), nullptr, rows, width, eps, Type(type)},
+                 nullptr, threads);
     }, WithoutGil());
 
-    module.def("swiglu", [](Address gate, Address up, Address out, Address gate_grad, Address up_grad, size_t count,
-                            int type, int threads) {
-        swiglu({at(gate), at(up), at(out), at(gate_grad), at(up_grad), Type(type)}, count, threads);
+    module.def("rms_norm_backward", [](Address input, Address addend, Address weight, Address grad, Address out,
+                                       Address weight_grad, size_t rows, size_t width, float eps, int type, int threads) {
+        rms_norm({at(input), at(addend), at(weight), at(grad), at(out), nullptr, nullptr, rows, width, eps, Type(type)},
+                 at(weight_grad), threads);
+    }, WithoutGil());
+
+    module.def("swiglu", [](Address gate, Address up, Address out, Address gate_grad, Address up_grad, size_t rows,
+                            size_t width, size_t stride, int type, int threads) {
+        swiglu({at(gate), at(up), at(out), at(gate_grad), at(up_grad), width, stride, Type(type)}, rows * width, threads);
     }, WithoutGil());
 
     module.def("rotate", [](Address input, Address cos, Address sin, Address out, size_t positions, size_t period,

@@ -14,6 +14,14 @@ void rms_norm_as(const NormRun run) {
     for (size_t start = 0; start < run.rows * run.width; start += run.width) {
         const T* input = reinterpret_cast<const T*>(run.input) + start;
         T* out = reinterpret_cast<T*>(run.out) + start;
+        const T* addend = run.addend ? reinterpret_cast<const T*>(run.addend) + start : nullptr;
+        if (addend && !run.grad) {  // the norm is of the rounded sum, as in the model's own code
+            T* total = reinterpret_cast<T*>(run.total) + start;
+            for_each_vector(run.width, [&](size_t at, int some) __attribute__((always_inline)) {
+                store(total + at, load(input + at, some) + load(addend + at, some), some);
+            });
+            input = total;
+        }
         Floats squares = {}, pulls = {};
         for_each_vector(run.width, [&](size_t at, int some) __attribute__((always_inline)) {
             squares += load(input + at, some) * load(input + at, some);
@@ -28,15 +36,30 @@ void rms_norm_as(const NormRun run) {
         const T* grad = reinterpret_cast<const T*>(run.grad) + start;
         for_each_vector(run.width, [&](size_t at, int some) __attribute__((always_inline)) {
             const Floats term = load(grad + at, some) * (load(input + at, some) * inverse);
-            store(run.weight_grad + at, load(run.weight_grad + at, some) + term, some);
+            if (run.weight_sums) store(run.weight_sums + at, load(run.weight_sums + at, some) + term, some);
             pulls += term * load(weight + at, some);
         });
         const float along = added(pulls) / run.width * inverse;
         for_each_vector(run.width, [&](size_t at, int some) __attribute__((always_inline)) {
             const Floats pull = load(grad + at, some) * load(weight + at, some);
-            store(out + at, (pull - load(input + at, some) * along) * inverse, some);
+            const Floats own = (pull - load(input + at, some) * along) * inverse;
+            store(out + at, addend ? own + load(addend + at, some) : own, some);
         });
     }
+}
+
+template <class T>
+void add_rows_as(const float* rows, size_t count, size_t width, T* out) {
+    for_each_vector(width, [&](size_t at, int some) __attribute__((always_inline)) {
+        Doubles low = {}, high = {};
+        for (size_t row = 0; row < count; ++row) {
+            const Floats term = load(rows + row * width + at, some);
+            low += lower(term), high += upper(term);
+        }
+        Floats total = {};
+        for (int lane = 0; lane < lanes / 2; ++lane) total[lane] = low[lane], total[lanes / 2 + lane] = high[lane];
+        store(out + at, total, some);
+    });
 }
 
 INLINE Floats sigmoid(Floats x) {
@@ -46,9 +69,10 @@ INLINE Floats sigmoid(Floats x) {
 
 template <class T>
 void swiglu_as(const GateRun run, size_t start, size_t count) {
-    auto from = [start](void* data) { return static_cast<T*>(data) + start; };
+    const size_t offset = start / run.width * run.stride + start % run.width;
+    auto from = [offset](void* data) { return static_cast<T*>(data) + offset; };
     const T *gate = from(run.gate), *up = from(run.up);
-    T* out = from(run.out);
+    T* out = static_cast<T*>(run.out) + start;
     if (!run.gate_grad)
         return for_each_vector(count, [&](size_t at, int some) __attribute__((always_inline)) {
             const Floats x = load(gate + at, some);

@@ -7,6 +7,7 @@ import importlib.util
 import math
 import re
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -58,8 +59,20 @@ def assert_rounded_once(found, exact):
 
 def launch_swiglu(dtype):
     x = torch.zeros(16, dtype=dtype)
-    layers().swiglu(x, x, x, None, None, 8192 * 14336)
-    layers().swiglu(x, x, x, x, x, 2**32 + 1)
+    layers().swiglu(x, x, x, None, None, 8192, 14336, 2 * 14336)
+    layers().swiglu(x, x, x, x, x, 1, 2**32 + 1, 2**32 + 1)
+
+
+def launch_rms_norm(dtype):
+    x = torch.zeros(16, dtype=dtype)
+    layers().rms_norm(x, x, x, x, x, 8192, 4096, 1e-5)
+    layers().rms_norm(x, None, x, x, None, 1, 576, 1e-5)
+
+
+def launch_rms_norm_backward(dtype):
+    x = torch.zeros(16, dtype=dtype)
+    layers().rms_norm_backward(x, x, x, x, x, x, 8192, 4096, 1e-5)
+    layers().rms_norm_backward(x, None, x, x, x, None, 1, 576, 1e-5)
 
 
 def launch_rotate(dtype):
@@ -95,14 +108,59 @@ def compare_swiglu(dtype):
         canaries = Canaries()
         gate, up, grad = map(canaries.around, values.to(dtype))
         out, gate_grad, up_grad = (canaries.around(torch.zeros_like(gate)) for _ in range(3))
-        layers().swiglu(gate, up, out, None, None, gate.numel())
-        layers().swiglu(gate, up, grad, gate_grad, up_grad, gate.numel())
+        layers().swiglu(gate, up, out, None, None, 1, len(gate), len(gate))
+        layers().swiglu(gate, up, grad, gate_grad, up_grad, 1, len(gate), len(gate))
         wide = gate.float().requires_grad_(), up.float().requires_grad_()  # where the sigmoid underflows as ours does
         expected = functional.silu(wide[0]) * wide[1]
         for found, exact in zip(
             (out, gate_grad, up_grad), (expected, *torch.autograd.grad(expected, wide, grad.float())), strict=True
         ):
             assert_rounded_once(found, exact.detach().double())
+        canaries.assert_intact()
+    for rows, width in ((3, 5), (2, 2049)):
+        canaries = Canaries()
+        both, grad = (canaries.around(torch.randn(rows, count * width).to(dtype)) for count in (2, 1))
+        out, both_grad = (canaries.around(torch.zeros_like(each)) for each in (grad, both))
+        layers().swiglu(*both.chunk(2, 1), out, None, None, rows, width, 2 * width)
+        layers().swiglu(*both.chunk(2, 1), grad, *both_grad.chunk(2, 1), rows, width, 2 * width)
+        expected, transpose = torch.func.vjp(
+            lambda x: functional.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1], both.double()
+        )
+        assert_rounded_once(out, expected)
+        assert_rounded_once(both_grad, transpose(grad.double())[0])
+        canaries.assert_intact()
+
+
+def exact_norm(hidden, weight):
+    return functional.rms_norm(hidden, weight.shape, weight, 0.01)
+
+
+def compare_rms_norm(dtype):
+    torch.manual_seed(0)
+    for (rows, width), adds in product(((1, 1), (3, 64), (2, 577)), (False, True)):
+        canaries = Canaries()
+        hidden, addend, out, total = map(canaries.around, torch.randn(4, rows, width).to(dtype))
+        weight, hidden[-1, -1] = canaries.around(torch.randn(width).to(dtype)), math.inf if rows == 3 else 1
+        layers().rms_norm(hidden, addend if adds else None, weight, out, total if adds else None, rows, width, 0.01)
+        if adds:
+            assert_close(total, hidden + addend, rtol=0, atol=0)
+        assert_rounded_once(out, exact_norm((total if adds else hidden).double(), weight.double()))
+        canaries.assert_intact()
+
+
+def compare_rms_norm_backward(dtype):
+    torch.manual_seed(0)
+    for (rows, width), adds in product(((1, 1), (3, 64), (9, 77)), (False, True)):
+        canaries = Canaries()
+        hidden, addend, grad, out = map(canaries.around, torch.randn(4, rows, width).to(dtype))
+        weight, weight_grad = map(canaries.around, torch.randn(2, width).to(dtype))
+        with mock.patch.object(layers(), "_NORM_PROGRAMS", 4):  # so that a program has several rows
+            given = hidden, addend if adds else None, weight, grad, out, weight_grad if adds else None
+            layers().rms_norm_backward(*given, rows, width, 0.01)
+        exact = torch.func.vjp(exact_norm, hidden.double(), weight.double())[1](grad.double())
+        assert_rounded_once(out, exact[0] + adds * addend.double())
+        if adds:
+            assert_rounded_once(weight_grad, exact[1])
         canaries.assert_intact()
 
 
@@ -201,11 +259,14 @@ def compare_adam_with_narrow_moments(dtype):
 
 
 KERNELS = {
+    "_rms_norm": (launch_rms_norm, compare_rms_norm),
+    "_rms_norm_backward": (launch_rms_norm_backward, compare_rms_norm_backward),
     "_swiglu": (launch_swiglu, compare_swiglu),
     "_rotate": (launch_rotate, compare_rotate),
     "_cross_entropy": (launch_cross_entropy, compare_cross_entropy),
     "_adam": (launch_adam, compare_adam),
 }
+FOLLOWED_BY = {"_rms_norm_backward": {"_add_rows"}}  # in the same launcher
 
 
 @pytest.fixture(scope="module")
@@ -221,7 +282,7 @@ def interpreter():
 
 
 def test_every_kernel_of_the_package_is_listed(compiler):
-    assert compiler(without_a_gpu.kernels_of_the_package) == set(KERNELS)
+    assert compiler(without_a_gpu.kernels_of_the_package) == set(KERNELS).union(*FOLLOWED_BY.values())
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100])
@@ -229,7 +290,7 @@ def test_every_kernel_of_the_package_is_listed(compiler):
 def test_a_kernel_compiles(name, capability, compiler):
     for dtype in DTYPES:
         kernels = compiler(without_a_gpu.compile_launches, capability, KERNELS[name][0], dtype)
-        assert {kernel.name for kernel in kernels} == {name}
+        assert {kernel.name for kernel in kernels} == {name, *FOLLOWED_BY.get(name, ())}
         assert all(kernel.cubin_bytes and f".target sm_{capability}" in kernel.ptx for kernel in kernels)
         roundings = {mode for kernel in kernels for mode in re.findall(r"cvt\.(\w+)\.b?f16(?:x2)?\.f32", kernel.ptx)}
         narrows = dtype != torch.float32 or name == "_adam"  # whose moments may be bf16
@@ -239,4 +300,4 @@ def test_a_kernel_compiles(name, capability, compiler):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_agrees_with_torch(name, dtype, interpreter):
-    assert interpreter(without_a_gpu.kernels_launched_by, KERNELS[name][1], dtype) == {name}
+    assert interpreter(without_a_gpu.kernels_launched_by, KERNELS[name][1], dtype) == {name, *FOLLOWED_BY.get(name, ())}

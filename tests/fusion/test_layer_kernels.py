@@ -14,6 +14,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from phalanx.errors import PhalanxWarning
 from phalanx.model.fusion import DocumentMask, causal_attention, cross_entropy_, rms_norm, rotate, swiglu
 from phalanx.model.fusion.dispatch import _cuda_kernels, has_kernels
+from phalanx.model.fusion.rowwise import packed_swiglu, residual_rms_norm
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
@@ -41,6 +42,35 @@ def test_rms_norm_and_swiglu_equal_their_formulas(device, dtype, shape):
     hidden, other = ((size * torch.randn(*shape, 2, device=device)).to(dtype)[..., 0] for size in (30, 1))
     assert_computes(partial(rms_norm, eps=0.01), exact_norm, hidden, torch.randn(shape[-1], device=device).to(dtype))
     assert_computes(swiglu, exact_swiglu, hidden, other)
+
+
+def after_residual(residual, addend, weight):
+    return torch.sub(*residual_rms_norm(residual, addend, weight, 0.01))
+
+
+def exact_residual(residual, addend, weight):
+    total = residual if addend is None else residual + addend
+    return exact_norm(total, weight) - total
+
+
+def packed(both):
+    return torch.cat([packed_swiglu(both)] * 2, -1)
+
+
+def exact_packed(both):
+    return torch.cat([exact_swiglu(*both.chunk(2, -1))] * 2, -1)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(7,), (2, 70, 333)])
+def test_the_residual_norm_and_the_packed_swiglu_equal_their_formulas(device, dtype, shape):
+    """The residual and its addend are small integers, whose sum no type rounds."""
+    residual, addend = torch.randint(-2, 3, (*shape, 2), device=device).to(dtype).unbind(-1)
+    weight = torch.randn(shape[-1], device=device).to(dtype)
+    assert_computes(after_residual, exact_residual, residual, addend, weight)
+    assert_computes(lambda x, w: after_residual(x, None, w), lambda x, w: exact_residual(x, None, w), residual, weight)
+    assert_computes(partial(after_residual, weight=weight), partial(exact_residual, weight=weight), residual, addend)
+    assert_computes(packed, exact_packed, torch.randn(*shape[:-1], 2 * shape[-1], device=device).to(dtype))
 
 
 @pytest.mark.gpu
@@ -107,6 +137,8 @@ def test_rms_norm_and_swiglu_can_be_differentiated_twice(device):
     hidden, other = torch.randn(2, 5, 24, device=device)
     assert_computes(partial(penalty, partial(rms_norm, eps=0.01)), partial(penalty, exact_norm), hidden, other[0])
     assert_computes(partial(penalty, swiglu), partial(penalty, exact_swiglu), hidden, other)
+    assert_computes(partial(penalty, after_residual), partial(penalty, exact_residual), hidden, other, other[0])
+    assert_computes(partial(penalty, packed), partial(penalty, exact_packed), hidden)
 
 
 @pytest.mark.skipif(not VARIANTS, reason="this CPU uses torch's kernels")

@@ -10,7 +10,7 @@ from phalanx.model.fusion.embedding import use_sparse_gradients
 from phalanx.model.fusion.layers import Fusion, fuse_layers
 from phalanx.model.fusion.matmul import matmul_bf16
 from phalanx.model.fusion.rotary import rotate
-from phalanx.model.fusion.rowwise import cross_entropy_, rms_norm, swiglu
+from phalanx.model.fusion.rowwise import cross_entropy_, residual_rms_norm, rms_norm, swiglu
 
 __all__ = [
     "DocumentMask",
@@ -20,6 +20,7 @@ __all__ = [
     "fuse_layers",
     "has_kernel",
     "matmul_bf16",
+    "residual_rms_norm",
     "rms_norm",
     "rotate",
     "swiglu",

@@ -1,13 +1,15 @@
-"""SwiGLU, rotary embeddings and cross-entropy on CUDA, in Triton. Each computes in fp32 and rounds once.
+"""RMSNorm, SwiGLU, rotary embeddings and cross-entropy on CUDA, in Triton. Each computes in fp32 and rounds once.
 
 The launchers take the arguments of their namesakes in the native extension, with tensors for addresses.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 _BLOCK, _CLASSES_PER_BLOCK = 2048, 8192
+_NORM_PROGRAMS = 512  # in backward, each has a partial sum of the weight's gradient
 
 
 @triton.jit
@@ -21,30 +23,144 @@ def _load_fp32(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _rms_norm(
+    hidden: tl.tensor,
+    addend: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    total: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    offsets, mask = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    x = tl.load(hidden + offsets, mask, 0).to(tl.float32)
+    if addend is not None:  # the norm is of the rounded sum, as in the model's own code
+        rounded = (x + tl.load(addend + offsets, mask, 0).to(tl.float32)).to(total.dtype.element_ty)
+        tl.store(total + offsets, rounded, mask)
+        x = rounded.to(tl.float32)
+    tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * _load_fp32(weight + columns, mask), mask)
+
+
+def rms_norm(
+    hidden: Tensor,
+    addend: Tensor | None,
+    weight: Tensor,
+    out: Tensor,
+    total: Tensor | None,
+    rows: int,
+    width: int,
+    eps: float,
+) -> None:
+    block = triton.next_power_of_2(width)
+    _rms_norm[(rows,)](hidden, addend, weight, out, total, float(eps), width, block, num_warps=_warps_for(block))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rms_norm_backward(
+    hidden: tl.tensor,
+    addend: tl.tensor,
+    weight: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    mask, row = columns < WIDTH, tl.program_id(0).to(tl.int64)
+    scale, weight_grad = tl.load(weight + columns, mask, 0).to(tl.float32), tl.zeros([BLOCK], tl.float32)
+    while row < rows:
+        offsets = row * WIDTH + columns
+        x, out_grad = tl.load(hidden + offsets, mask, 0).to(tl.float32), tl.load(grad + offsets, mask, 0).to(tl.float32)
+        inverse = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+        term = out_grad * (x * inverse)
+        weight_grad += term
+        x_grad = (out_grad * scale - x * (tl.sum(term * scale) / WIDTH * inverse)) * inverse
+        if addend is not None:
+            x_grad += _load_fp32(addend + offsets, mask)
+        tl.store(out + offsets, x_grad, mask)
+        row += tl.num_programs(0)
+    if sums is not None:
+        tl.store(sums + tl.program_id(0) * WIDTH + columns, weight_grad, mask)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_rows(
+    rows: tl.tensor, out: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row, columns = tl.arange(0, ROWS)[:, None], _indices(COLUMNS)
+    terms = tl.load(rows + row * WIDTH + columns[None, :], (row < count) & (columns[None, :] < WIDTH), 0)
+    tl.store(out + columns, tl.sum(terms, 0), columns < WIDTH)
+
+
+def rms_norm_backward(
+    hidden: Tensor,
+    addend: Tensor | None,
+    weight: Tensor,
+    grad: Tensor,
+    out: Tensor,
+    weight_grad: Tensor | None,
+    rows: int,
+    width: int,
+    eps: float,
+) -> None:
+    """Writes the input's gradient plus any `addend` to `out`. No sum is atomic, so a run can be repeated."""
+    block, programs = triton.next_power_of_2(width), min(rows, _NORM_PROGRAMS)
+    sums = None if weight_grad is None else hidden.new_empty(programs, width, dtype=torch.float32)
+    arguments = hidden, addend, weight, grad, out, sums, rows, float(eps), width, block
+    _rms_norm_backward[(programs,)](*arguments, num_warps=_warps_for(block))
+    if weight_grad is not None:
+        _add_rows[(triton.cdiv(width, 16),)](sums, weight_grad, programs, width, _NORM_PROGRAMS, 16, num_warps=8)
+
+
+def _warps_for(block: int) -> int:
+    return min(max(block // 512, 1), 16)
+
+
+@triton.jit
 def _swiglu(
     gate: tl.tensor,
     up: tl.tensor,
     out: tl.tensor,
     gate_grad: tl.tensor,
     up_grad: tl.tensor,
-    numel: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    offsets = _indices(BLOCK)
-    mask = offsets < numel
+    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(width, BLOCK)
+    row, columns = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
+    offsets, dense, mask = row * stride + columns, row * width + columns, columns < width
     x, factor = _load_fp32(gate + offsets, mask), _load_fp32(up + offsets, mask)
     sigmoid = tl.sigmoid(x)
     if gate_grad is None:
-        tl.store(out + offsets, x * sigmoid * factor, mask)
+        tl.store(out + dense, x * sigmoid * factor, mask)
     else:
-        scaled_grad = _load_fp32(out + offsets, mask) * sigmoid
+        scaled_grad = _load_fp32(out + dense, mask) * sigmoid
         tl.store(gate_grad + offsets, scaled_grad * factor * (1 + x * (1 - sigmoid)), mask)
         tl.store(up_grad + offsets, scaled_grad * x, mask)
 
 
-def swiglu(gate: Tensor, up: Tensor, out: Tensor, gate_grad: Tensor | None, up_grad: Tensor | None, numel: int) -> None:
-    """Runs forward, or backward if given `gate_grad` and `up_grad`. Then `out` holds the result's gradient."""
-    _swiglu[(triton.cdiv(numel, _BLOCK),)](gate, up, out, gate_grad, up_grad, numel, _BLOCK, num_warps=8)
+def swiglu(
+    gate: Tensor,
+    up: Tensor,
+    out: Tensor,
+    gate_grad: Tensor | None,
+    up_grad: Tensor | None,
+    rows: int,
+    width: int,
+    stride: int,
+) -> None:
+    """Runs forward, or backward if given `gate_grad` and `up_grad`. Then `out` holds the result's gradient.
+
+    `out` is dense, and the rows of the others are `stride` apart.
+    """
+    programs = rows * triton.cdiv(width, _BLOCK)
+    _swiglu[(programs,)](gate, up, out, gate_grad, up_grad, width, stride, _BLOCK, num_warps=8)
 
 
 @triton.jit(do_not_specialize=["total", "angles"])

@@ -19,11 +19,14 @@ from torch.overrides import TorchFunctionMode
 from phalanx.model.fusion.attention import AttentionBackend, DocumentMask, causal_attention
 from phalanx.model.fusion.dispatch import has_kernels, trial_values
 from phalanx.model.fusion.matmul import has_large_gradient, is_faster_than_torchs, linear, traced_linear
+from phalanx.model.fusion.observers import is_unobserved
 from phalanx.model.fusion.overrides import with_globals
+from phalanx.model.fusion.projections import GATE_UP, QKV, Projections, find_projections
+from phalanx.model.fusion.residual import NORMS, as_pre_norm_block
 from phalanx.model.fusion.rotary import plain_rotate, rotate
-from phalanx.model.fusion.rowwise import plain_rms_norm, plain_swiglu, rms_norm, swiglu
+from phalanx.model.fusion.rowwise import packed_swiglu, plain_rms_norm, plain_swiglu, rms_norm, swiglu
 from phalanx.model.huggingface import is_hugging_face
-from phalanx.model.patching import Order, has_own_forward, untraced, wrap_method
+from phalanx.model.patching import Order, untraced, wrap_method
 from phalanx.runtime.native import KERNEL_TYPES
 from phalanx.runtime.torch_private import function_mode_stack, is_any_autocast_enabled
 
@@ -37,7 +40,8 @@ def fuse_layers(
 ) -> "Fusion | None":
     """Wraps the layers that have a kernel. It skips a replaced `forward`, and a model that the script compiled.
 
-    `linear_layers` get our bf16 matmul. With `sinks`, large ones write their weights' gradients straight to ZeRO.
+    `linear_layers` get our bf16 matmul. With `sinks`, large ones write their weights' gradients straight to ZeRO,
+    and those that read the same input share their matmuls.
     """
     if any(module._compiled_call_impl or type(module).__name__ == "OptimizedModule" for module in model.modules()):
         return None
@@ -49,24 +53,38 @@ def fuse_layers(
         wrapper = partial(fusion.choose, module, partial(fused, *first))
         wrap_method(module, "forward", wrapper, undo, Order.KERNEL, role="shortcut", in_graph=in_graph)
 
+    def join(module: nn.Module, projections: Projections | None) -> None:
+        if projections:
+            joined.update({layer: partial(projections.call, index) for index, layer in enumerate(projections.layers)})
+            wrap_method(module, "forward", projections.around, undo, Order.KERNEL, role="optional", in_graph=untraced)
+
+    joined: dict[nn.Module, Callable[..., Tensor]] = {}
     for module in (module for module in model.modules() if "forward" not in vars(module)):
         forward = inspect.getattr_static(type(module), "forward")
         kind = _kind(forward)
-        if forward is nn.Linear.forward:
-            weight = module._parameters.get("weight")
-            if linear_layers and type(weight) is nn.Parameter:
-                wrap(module, _linear, module, in_graph=lambda own: MethodType(traced_linear, own.__self__))
-            elif sinks and type(weight) is nn.Parameter and has_large_gradient(weight):
-                wrap(module, _linear, module)
+        if forward is nn.Linear.forward and type(weight := module._parameters.get("weight")) is nn.Parameter:
+            fused = partial(_linear, module)
+            fused = partial(joined[module], fused) if module in joined else fused
+            if linear_layers:
+                wrap(module, fused, in_graph=lambda own: MethodType(traced_linear, own.__self__))
+            elif module in joined or (sinks and has_large_gradient(weight)):
+                wrap(module, fused)
         elif kind == "attention":
             if has_layer_kernels and (with_fused_rotary := _fuse_rotary(forward)):
                 wrap(module, with_fused_rotary)
             if module not in fusion.attention.layers and not on_gpu:  # torch's GPU kernels skip masked tiles already
                 wrap(module, _redirect_sdpa)
+            join(module, find_projections(module, QKV) if sinks else None)
         elif kind == "rms_norm" and has_layer_kernels:
             wrap(module, _rms_norm, module)
         elif kind == "swiglu" and has_layer_kernels:
-            wrap(module, _swiglu, module)
+            gate_up = find_projections(module, GATE_UP) if sinks else None
+            wrap(module, _swiglu, module, gate_up)
+            join(module, gate_up)
+        elif has_layer_kernels and (block := as_pre_norm_block(forward)):
+            norms = {type(getattr(module, name, None)) for name in NORMS}
+            if len(norms) == 1 and _kind(norm_forward := getattr(norms.pop(), "forward", None)) == "rms_norm":
+                wrap(module, block.run, module, norm_forward)
     fusion.attention.attach(fusion.wants_attention, undo)
     return fusion
 
@@ -173,12 +191,13 @@ def _rotate_both(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         *both, cos, sin = args
         fits = all(cos.shape[1:] == x.shape[2:] and cos.shape[0] in (1, x.shape[0]) for x in both)
         if fits and cos.shape == sin.shape and _have_one_kernel_dtype(*args):
-            return tuple(rotate(heads, cos, sin) for heads in both)
+            return rotate(tuple(both), cos, sin)
     return own(*args, **kwargs)
 
 
 def _linear(module: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-    if kwargs or len(args) != 1 or type(args[0]) is not Tensor:
+    """A pipeline's placeholder must take the real tensor's path. Another library's subclass keeps torch's."""
+    if kwargs or len(args) != 1 or not (type(args[0]) is Tensor or type(args[0]).__module__.startswith("phalanx.")):
         return forward(*args, **kwargs)
     return linear(args[0], module.weight, module.bias)
 
@@ -195,19 +214,18 @@ def _have_one_kernel_dtype(*tensors: Tensor) -> bool:
     return tensors[0].dtype in KERNEL_TYPES and all(each.dtype == tensors[0].dtype for each in tensors)
 
 
-def _swiglu(module: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-    if kwargs or len(args) != 1 or not _is_bare_silu(module.act_fn):
-        return forward(*args, **kwargs)
-    return module.down_proj(swiglu(module.gate_proj(args[0]), module.up_proj(args[0])))
-
-
-def _is_bare_silu(activation: Any) -> bool:
-    """Whether it is SiLU with no hook or replaced `forward`, so that its call can be skipped."""
+def _swiglu(
+    module: Any, projections: Projections | None, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+) -> Tensor:
+    activation = module.act_fn
     is_silu = type(activation) is nn.SiLU or is_hugging_face(activation, "SiLUActivation")
-    hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    if not is_silu or has_own_forward(activation):
-        return False
-    return not any(getattr(activation, name) or getattr(nn.modules.module, f"_global{name}") for name in hooks)
+    if kwargs or len(args) != 1 or not (is_silu and is_unobserved(activation)):
+        return forward(*args, **kwargs)
+    halves = module.gate_proj(args[0]), module.up_proj(args[0])
+    packed = projections.packed(halves) if projections else None
+    hidden = swiglu(*halves) if packed is None else packed_swiglu(packed)
+    del halves, packed  # without gradients, they are freed before the next matmul
+    return module.down_proj(hidden)
 
 
 def _redirect_sdpa(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,8 @@ The matmul is native where the CPU multiplies bf16. Elsewhere it goes through fp
 slower.
 """
 
+import math
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -85,6 +87,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Computes a linear layer inside an autograd function. The result is no view, so it may be changed in place."""
+    out = x.new_empty(*x.shape[:-1], weight.shape[0])
+    matmul = _kernel_matmul if _kernel_takes(x, weight, bias) else _torch_matmul
+    matmul(x.flatten(0, -2), weight.T, bias, out.flatten(0, -2))
+    return out
+
+
 def traced_linear(layer: Any, x: Tensor) -> Tensor:
     """Replaces `nn.Linear.forward` under torch.compile, which keeps our kernel in its graph as a custom op."""
     weight, bias = layer.weight, layer.bias
@@ -154,8 +164,9 @@ def _kernel_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out:
 
 def _widened_matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor, *, adds: bool = False) -> Tensor:
     """Accumulates in fp32 and rounds once. It widens a tile at a time, since an operand may be a whole head."""
-    for row, column in product(range(0, len(out), _TILE), range(0, out.shape[1], _TILE)):
-        rows, columns = slice(row, row + _TILE), slice(column, column + _TILE)
+    side = _TILE * math.isqrt(torch.get_num_threads())  # all threads share a tile, so each keeps as much to do
+    for row, column in product(range(0, len(out), side), range(0, out.shape[1], side)):
+        rows, columns = slice(row, row + side), slice(column, column + side)
         place = out[rows, columns]
         is_in_place = adds or out.dtype == torch.float32
         total = place.float() if is_in_place else torch.empty_like(place, dtype=torch.float32)
@@ -173,11 +184,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         needs_x_grad, needs_weight_grad, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight_grad else None, weight if needs_x_grad else None)
-        if not _kernel_takes(x, weight, bias):
-            return functional.linear(x, weight, bias).detach()  # a view could not be changed in place
-        out = x.new_empty(*x.shape[:-1], weight.shape[0])  # no view either
-        _kernel_matmul(x.flatten(0, -2), weight.T, bias, out.flatten(0, -2))
-        return out
+        return project(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -192,5 +199,5 @@ class _Linear(torch.autograd.Function):
             weight,
             needs_bias_grad=ctx.needs_input_grad[2],
             matmul=matmul,
-            weight_matmul=sink.add_matmul if sink else None,
+            weight_matmul=partial(gradient_sinks.deliver, [sink], ctx.next_functions[0]) if sink else None,
         )

@@ -11,7 +11,7 @@ from torch.overrides import wrap_torch_function
 from phalanx.model.fusion.dispatch import are_plain, backward_by_autograd, has_kernel, launch
 from phalanx.runtime.torch_private import assert_async
 
-_ROWS_PER_SUM = 64  # rows that add into one partial sum of the weight's gradient
+_MAX_CUDA_WIDTH = 1 << 14  # a Triton program keeps a row in registers
 
 
 def plain_rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -34,11 +34,36 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     return plain_rms_norm(hidden, weight, eps)
 
 
+@wrap_torch_function(lambda residual, addend, weight, eps: (residual, addend, weight))
+def residual_rms_norm(residual: Tensor, addend: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Returns the norm of `residual + addend`, and that sum. Backward adds the gradients of both in the same kernel."""
+    view = weight.view_as(weight)  # ZeRO-3 all-gathers it here
+    fits = addend is None or (addend.shape == residual.shape and are_plain(residual, addend))
+    fits = fits and view.shape == residual.shape[-1:] and (len(view) <= _MAX_CUDA_WIDTH or not residual.is_cuda)
+    if fits and are_plain(residual, view) and has_kernel(residual):
+        addend = None if addend is None else addend.contiguous()
+        return _ResidualNorm.apply(residual.contiguous(), addend, view.contiguous(), eps)
+    total = residual if addend is None else residual + addend
+    return rms_norm(total, weight, eps), total
+
+
 @wrap_torch_function(lambda gate, up: (gate, up))
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     if are_plain(gate, up) and gate.shape == up.shape and has_kernel(gate):
         return _SwiGLU.apply(gate.contiguous(), up.contiguous())
     return plain_swiglu(gate, up)
+
+
+@wrap_torch_function(lambda both: (both,))
+def packed_swiglu(both: Tensor) -> Tensor:
+    """The same, where the gate is the first half of the last dimension. Its gradient is one tensor too."""
+    if are_plain(both) and has_kernel(both):
+        return _PackedSwiGLU.apply(both.contiguous())
+    return _plain_packed_swiglu(both)
+
+
+def _plain_packed_swiglu(both: Tensor) -> Tensor:
+    return plain_swiglu(*both.chunk(2, -1))
 
 
 def cross_entropy_(logits: Tensor, labels: Tensor, *, trains: bool) -> Tensor:
@@ -62,40 +87,84 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        ctx.sizes = hidden.numel() // len(weight), len(weight), eps, _ROWS_PER_SUM
+        ctx.sizes = hidden.numel() // len(weight), len(weight), eps
         out = torch.empty_like(hidden)
-        launch("rms_norm", hidden, hidden, weight, None, out, None, *ctx.sizes)
+        launch("rms_norm", hidden, hidden, None, weight, out, None, *ctx.sizes)
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight = (saved.contiguous() for saved in ctx.saved_tensors)
-        rows, width, eps, _ = ctx.sizes
-        if not _kernel_takes(grads[0], hidden):
-            return *backward_by_autograd(partial(plain_rms_norm, eps=eps), grads[0], hidden, weight), None
-        out, sums = torch.empty_like(hidden), hidden.new_zeros(-(-rows // _ROWS_PER_SUM), width, dtype=torch.float32)
-        launch("rms_norm", hidden, hidden, weight, grads[0].contiguous(), out, sums, *ctx.sizes)
-        return out, sums.sum(0).to(weight.dtype), None
+        return *_norm_backward(ctx, grads[0], None, needs_weight_grad=ctx.needs_input_grad[1]), None
+
+
+class _ResidualNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, residual: Tensor, addend: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        ctx.sizes = residual.numel() // len(weight), len(weight), eps
+        out, written = torch.empty_like(residual), None if addend is None else torch.empty_like(residual)
+        launch("rms_norm", residual, residual, addend, weight, out, written, *ctx.sizes)
+        total = residual if written is None else written
+        ctx.save_for_backward(total, weight)
+        return out, total
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad, weight_grad = _norm_backward(ctx, *grads, needs_weight_grad=ctx.needs_input_grad[2])
+        return grad, grad if ctx.needs_input_grad[1] else None, weight_grad, None
+
+
+def _norm_backward(
+    ctx: Any, grad: Tensor, addend: Tensor | None, *, needs_weight_grad: bool
+) -> tuple[Tensor, Tensor | None]:
+    hidden, weight = ctx.saved_tensors
+    if not _kernel_takes(hidden, grad, grad if addend is None else addend):
+        out, plain_grad = backward_by_autograd(partial(plain_rms_norm, eps=ctx.sizes[2]), grad, hidden, weight)
+        return out if addend is None else out + addend, plain_grad
+    hidden, weight, addend = hidden.contiguous(), weight.contiguous(), None if addend is None else addend.contiguous()
+    out, weight_grad = torch.empty_like(hidden), torch.empty_like(weight) if needs_weight_grad else None
+    launch("rms_norm_backward", hidden, hidden, addend, weight, grad.contiguous(), out, weight_grad, *ctx.sizes)
+    return out, weight_grad
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        out = torch.empty_like(gate)
-        launch("swiglu", gate, gate, up, out, None, None, gate.numel())
+        ctx.sizes, out = (1, gate.numel(), gate.numel()), torch.empty_like(gate)
+        launch("swiglu", gate, gate, up, out, None, None, *ctx.sizes)
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up = (saved.contiguous() for saved in ctx.saved_tensors)
-        if not _kernel_takes(grads[0], gate):
+        gate, up = ctx.saved_tensors
+        if not _kernel_takes(gate, grads[0]):
             return backward_by_autograd(plain_swiglu, grads[0], gate, up)
+        gate, up = gate.contiguous(), up.contiguous()
         outs = torch.empty_like(gate), torch.empty_like(up)
-        launch("swiglu", gate, gate, up, grads[0].contiguous(), *outs, gate.numel())
+        launch("swiglu", gate, gate, up, grads[0].contiguous(), *outs, *ctx.sizes)
         return outs
 
 
-def _kernel_takes(grad: Tensor, saved: Tensor) -> bool:
+class _PackedSwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: Tensor) -> Tensor:
+        ctx.save_for_backward(both)
+        *leading, stride = both.shape
+        ctx.sizes, out = (both.numel() // stride, stride // 2, stride), both.new_empty(*leading, stride // 2)
+        launch("swiglu", both, *both.chunk(2, -1), out, None, None, *ctx.sizes)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (both,) = ctx.saved_tensors
+        if not _kernel_takes(both, grads[0]):
+            return backward_by_autograd(_plain_packed_swiglu, grads[0], both)
+        both = both.contiguous()
+        out = torch.empty_like(both)
+        launch("swiglu", both, *both.chunk(2, -1), grads[0].contiguous(), *out.chunk(2, -1), *ctx.sizes)
+        return (out,)
+
+
+def _kernel_takes(*tensors: Tensor) -> bool:
     """Whether the kernel can run this backward: not if it is itself differentiated, as for a gradient penalty."""
-    return not torch.is_grad_enabled() and are_plain(grad, saved)
+    return not torch.is_grad_enabled() and are_plain(*tensors)

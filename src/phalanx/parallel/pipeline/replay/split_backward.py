@@ -90,7 +90,7 @@ class _SplitLinear(torch.autograd.Function):
 
         (x,), weight = ctx.saved_tensors, None
         if ctx.needs_input_grad[0]:
-            weight = ctx.weight.T if ctx.transposed else ctx.weight
+            weight = ctx.weight.T if ctx.transposed else ctx.weight.view_as(ctx.weight)  # our matmul takes no Parameter
         matmul = partial(matmul_bf16, fuses=ctx.split_backward.fuses)
         input_grads = linear_backward(
             grads[0], x, weight, needs_bias_grad=ctx.needs_input_grad[2], matmul=matmul, weight_matmul=defer
