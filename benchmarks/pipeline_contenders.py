@@ -60,29 +60,54 @@ class HandMadeStage(nn.Module):
             return self.after(hidden)
 
 
-def peer(model: nn.Module, workload: Workload, *, schedule: str, blocks: Sequence[float], bf16: bool) -> Step:
-    """`blocks` has each stage's number of them."""
+def peer(
+    model: nn.Module,
+    workload: Workload,
+    *,
+    schedule: str,
+    blocks: Sequence[float],
+    bf16: bool,
+    masters: bool = False,
+    compiles: bool = False,
+) -> Step:
+    """`blocks` has each stage's number of them. With `masters`, the weights are bf16, and there is no autocast."""
     from torch.distributed import pipelining
 
     rank, count, ends = dist.get_rank(), len(blocks), list(accumulate(blocks))
     owners = [0, 1, 1, 0] if "ZBV" in schedule else [0, 1, 0, 1][:count]
-    own = {n: HandMadeStage(model, ends[n] - blocks[n], ends[n], bf16) for n in range(count) if owners[n] == rank}
-    stages = [pipelining.PipelineStage(module, n, count, torch.device("cpu")) for n, module in own.items()]
+    autocasts, masters = bf16 and not masters, bf16 and masters
+    own = {n: HandMadeStage(model, ends[n] - blocks[n], ends[n], autocasts) for n in range(count) if owners[n] == rank}
     modules = nn.ModuleList(own.values())
-    optimizer = torch.optim.AdamW(modules.parameters(), fused=True, **workload.adamw)
+    weights = list(modules.parameters())
+    updated = [nn.Parameter(weight.data) for weight in weights] if masters else weights
+    for weight in weights if masters else ():
+        weight.data = weight.data.bfloat16()
+    for half in (half for stage in own.values() for half in stage.halves if compiles):
+        half.compile()
+    stages = [pipelining.PipelineStage(module, n, count, torch.device("cpu")) for n, module in own.items()]
+    optimizer = torch.optim.AdamW(updated, fused=True, **workload.adamw)
 
     def loss_fn(logits: Tensor, target: Tensor) -> Tensor:
         return nn.functional.cross_entropy(logits.float().flatten(0, 1), target.flatten())
 
-    runner = getattr(pipelining, schedule)(stages if count > 2 else stages[0], workload.rows, loss_fn=loss_fn)
+    runner = getattr(pipelining, schedule)(
+        stages if count > 2 else stages[0], workload.rows, loss_fn=torch.compile(loss_fn) if compiles else loss_fn
+    )
+
+    def update() -> None:
+        for master, weight in zip(updated, weights, strict=True) if masters else ():
+            master.grad, weight.grad = weight.grad.float(), None
+        optimizer.step()
+        optimizer.zero_grad()
+        for master, weight in zip(updated, weights, strict=True) if masters else ():
+            weight.data.copy_(master)
 
     def step(tokens: Tensor, target: Tensor) -> float:
         losses: list[Tensor] = []
         runner.step(
             *[tokens] * (0 in own), target=target if count - 1 in own else None, losses=losses, return_outputs=False
         )
-        optimizer.step()
-        modules.zero_grad()
+        update()
         loss = torch.stack(losses).mean().detach() if losses else torch.zeros(())
         dist.all_reduce(loss)  # ours, too, tells every rank the loss
         return loss.item()
@@ -102,6 +127,8 @@ _PEER_SETTINGS = {
     "ZBV 2.5+2+2.5+1": ("ScheduleZBVZeroBubble", (2.5, 2, 2.5, 1)),  # the split points that Phalanx finds
 }
 
+_BALANCED = {"schedule": "ScheduleInterleaved1F1B", "blocks": (2.5, 2.5, 2, 1), "masters": True}
+
 CONTENDERS: dict[str, dict[str, Callable[[nn.Module, Workload], Step]]] = {}
 for _precision in ("bf16", "fp32"):
     CONTENDERS[f"pipeline in {_precision}"] = {
@@ -111,4 +138,7 @@ for _precision in ("bf16", "fp32"):
     CONTENDERS[f"torch pipelining in {_precision}"] = {
         name: partial(peer, schedule=schedule, blocks=blocks, bf16=_precision == "bf16")
         for name, (schedule, blocks) in _PEER_SETTINGS.items()
+    } | {"interleaved 2.5+2.5+2+1": partial(peer, **_BALANCED, bf16=_precision == "bf16")}
+    CONTENDERS[f"compiled torch pipelining in {_precision}"] = {
+        "interleaved 2.5+2.5+2+1": partial(peer, **_BALANCED, bf16=_precision == "bf16", compiles=True)
     }

@@ -1,6 +1,7 @@
 """A pipeline's step against `torch.distributed.pipelining`, the simulator's error, and the time to plan.
 
-Usage: python benchmarks/pipelines.py [race] [simulator] [planning] [--precision bf16|fp32]
+Usage: python benchmarks/pipelines.py [compiled] [race] [simulator] [planning] [--precision bf16|fp32]
+    [--ours SETTING...] [--peer SETTING...] [--rounds N]
 
 The comparison has two CPU ranks and 8 micro-batches of one sequence.
 """
@@ -21,8 +22,9 @@ PEER = "torch pipelining"
 ROUNDS = 6  # of the simulator, after two to warm up
 
 
-def compare_with_peer(precision: str) -> None:
-    race(f"pipeline in {precision}", f"{PEER} in {precision}", "pipeline", {"on shm": 1.1})
+def compare_with_peer(peer: str, options: argparse.Namespace) -> None:
+    names = f"pipeline in {options.precision}", f"{peer} in {options.precision}"
+    race(*names, "pipeline", {"on shm": 1.5}, only=options.peer, ours=options.ours, rounds=options.rounds)
 
 
 def timed_steps(precision: str, schedule: str) -> dict[str, Any]:
@@ -108,16 +110,21 @@ def time_planning() -> None:
 
 
 def main() -> None:
-    set_up(in_bf16=False)
-    from phalanx.runtime.device import HOST, has_fast_bf16
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help="any of race, simulator, planning; all by default")
-    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16" if has_fast_bf16(HOST) else "fp32")
+    parser.add_argument("parts", nargs="*", help="any of compiled, race, simulator, planning; all by default")
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
+    parser.add_argument("--ours", nargs="+", default=(), help="only these of our settings")
+    parser.add_argument("--peer", nargs="+", default=(), help="only these of the peer's settings")
+    parser.add_argument("--rounds", type=int)
     options = parser.parse_args()
     precision = options.precision
-    parts = {"race": partial(compare_with_peer, precision), "simulator": partial(measure_simulator_error, precision)}
-    parts["planning"] = partial(time_planning)
+    set_up(in_bf16=precision == "bf16")
+    parts = {
+        "compiled": partial(compare_with_peer, f"compiled {PEER}", options),
+        "race": partial(compare_with_peer, PEER, options),
+        "simulator": partial(measure_simulator_error, precision),
+        "planning": partial(time_planning),
+    }
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part called {', '.join(unknown)}")
     if precision != "bf16":
