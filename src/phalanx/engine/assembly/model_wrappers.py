@@ -46,7 +46,7 @@ class ModelWrappers:
         norms.attach(undo)
         self.fusion: Fusion | None = None
         if config.fuse_layers:
-            linear = mesh.precision == "bf16" and not plan.pipeline  # which splits their backward itself
+            linear = mesh.precision == "bf16"
             on_gpu = mesh.device.type == "cuda"
             self.fusion = fuse_layers(model, undo, on_gpu=on_gpu, linear_layers=linear, sinks=not plan.pipeline)
         # A pipeline's stages follow each tensor, so they need real ones.
@@ -84,6 +84,7 @@ class ModelWrappers:
             recomputers=plan.recomputed,
             compiled=self._compiled,
             experts=self.experts,
+            fuses=self.fusion is not None,
         )
         self._compiler.needs_calls = pipeline.needs_calls
         keep_wrapped(plan.model, undo)
