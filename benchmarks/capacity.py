@@ -1,6 +1,6 @@
 """What a job takes in memory, and how long a save stops it. Memory is what the kernel reports of each process.
 
-Usage: python benchmarks/capacity.py [billion] [state] [experts] [seventy] [pause] [steady]
+Usage: python benchmarks/capacity.py [billion] [state] [sharded] [experts] [seventy] [pause] [steady]
 
 `billion` needs 40 GB in the temporary folder, which must be on a disk.
 """
@@ -10,8 +10,9 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -102,13 +103,18 @@ def state_rank(stage: int) -> tuple[float, int]:
     return resident_mib("VmHWM") - before, engine.model.num_parameters()
 
 
-def state(_: str) -> None:
-    for ranks in (2, 4):
-        for stage, whole in ((1, 4), (2, 2), (3, 0)):  # of a parameter's 16 bytes, those that are not sharded
-            peak, parameters = max(on_ranks(ranks, state_rank, stage))
-            ratio = peak * 2**20 / (parameters * (whole + (16 - whole) / ranks))
-            figure = f"{ratio:.3f}x the formula ({peak:.0f} MiB)"
-            report(f"model state, stage {stage} on {ranks} ranks", figure, ratio <= 1.1, "1.1x")
+def state(_: str, layouts: Iterable[tuple[int, int]] = tuple(product((2, 4), (1, 2, 3)))) -> None:
+    for ranks, stage in layouts:
+        whole = {1: 4, 2: 2, 3: 0}[stage]  # of a parameter's 16 bytes, those that are not sharded
+        peak, parameters = max(on_ranks(ranks, state_rank, stage))
+        ratio = peak * 2**20 / (parameters * (whole + (16 - whole) / ranks))
+        figure = f"{ratio:.3f}x the formula ({peak:.0f} MiB)"
+        report(f"model state, stage {stage} on {ranks} ranks", figure, ratio <= 1.1, "1.1x")
+
+
+def sharded(folder: str) -> None:
+    """The layout of `state` in which buffers count the most."""
+    state(folder, [(4, 3)])
 
 
 def experts(_: str, ranks: int = 512) -> None:
@@ -197,10 +203,10 @@ def steady(folder: str) -> None:
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (billion, state, experts, seventy, pause, steady)}
+    measures = {measure.__name__: measure for measure in (billion, state, sharded, experts, seventy, pause, steady)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("measures", nargs="*", help=f"any of {', '.join(measures)}; all by default")
-    chosen = parser.parse_args().measures or list(measures)
+    chosen = parser.parse_args().measures or [name for name in measures if name != "sharded"]
     if unknown := set(chosen) - set(measures):
         parser.error(f"there is no measure called {', '.join(unknown)}")
     for name in chosen:
