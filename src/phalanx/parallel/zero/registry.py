@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from phalanx.distributed.layout import TensorSplit
 from phalanx.errors import UsageError
+from phalanx.model.outline import ModelOutline
 from phalanx.model.quantization import BlockCodec
 from phalanx.parallel.zero.bucket import Bucket
 from phalanx.parallel.zero.gatherer import Gatherer
@@ -56,6 +57,8 @@ class ParamRegistry:
         self._expert_class: type = nn.Parameter  # at stage 3
         self._absent: Collection[nn.Parameter] = ()
         self._refuser = _StateDictRefuser()
+        self._outline: ModelOutline | None = None  # when it last had no newcomers
+        self._frozen: list[nn.Parameter] = []  # at that time
         self._trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
 
     def master_dtype(self, parameter: nn.Parameter) -> torch.dtype:
@@ -84,8 +87,12 @@ class ParamRegistry:
     def newcomers(self) -> dict[str, nn.Parameter]:
         """Returns the parameters that the script has unfrozen or added since the buckets were built."""
         with DisableTorchFunctionSubclass():
-            others = ((name, p) for name, p in self.model.named_parameters() if p not in self._trainable)
-            return {name: p for name, p in others if p.requires_grad or p not in self.origins}
+            if self._outline and self._outline.is_current() and not any(p.requires_grad for p in self._frozen):
+                return {}
+            others = [(name, p) for name, p in self.model.named_parameters() if p not in self._trainable]
+            found = {name: p for name, p in others if p.requires_grad or p not in self.origins}
+        self._outline, self._frozen = None if found else ModelOutline(self.model), [p for _, p in others]
+        return found
 
     @contextmanager
     def admitting(self, dtypes: Mapping[nn.Parameter, torch.dtype]) -> Iterator[None]:
@@ -184,7 +191,7 @@ class ParamRegistry:
     def displaced(self, among: Iterable[nn.Parameter] | None = None) -> list[nn.Parameter]:
         """Returns the parameters that point at other memory: by `.data =`, as for an EMA, or by cuDNN's RNNs."""
         homes = self._homes if among is None else {p: self._homes[p] for p in among if p in self._homes}
-        return [p for p, home in homes.items() if (p.data_ptr(), p.stride()) != (home.data_ptr(), home.stride())]
+        return [p for p, home in homes.items() if p.data_ptr() != home.data_ptr() or p.stride() != home.stride()]
 
     @torch.no_grad()
     def reclaim(self) -> None:
