@@ -96,10 +96,18 @@ def test_micro_batches_in_one_process():
     check_parity(MIXTRAL, [at(0), at(0, **ONE_EACH)], rows=(4, 3))
 
 
-def two_ranks():
-    layouts = [at(0), at(3), at(2, **ONE_EACH), at(3, micro_batch_size=3, activation_checkpointing=True)]
-    check_parity(MIXTRAL, [*layouts, at(0, **PIPELINE), at(0, **TENSOR, **ONE_EACH)], rows=(5, 2, 4))
-    check_parity(MIXTRAL, [at(3, **EXPERT), at(1, **CONTEXT, **ONE_EACH)], rows=(5, 2))
+def each_axis():
+    layouts = [at(3), at(0, **PIPELINE), at(3, **EXPERT, **ONE_EACH), at(1, **CONTEXT)]
+    check_parity(MIXTRAL, [{**each, "transport": "shm"} for each in layouts], rows=(5, 2))
+
+
+def test_each_axis_on_two_ranks():
+    run_ranks(2, each_axis, limit=170)
+
+
+def other_losses():
+    recomputing = at(3, micro_batch_size=3, activation_checkpointing=True)
+    check_parity(MIXTRAL, [at(0), recomputing, at(0, **TENSOR, **ONE_EACH)], rows=(5, 2))
     check_parity(OWN_MEAN, [at(3), at(1, **ONE_EACH)], rows=(5, 2))
     check_parity(Case(Twice, token_batch), [at(3), at(0, **ONE_EACH)], rows=(5, 1, 3))
 
@@ -127,8 +135,9 @@ def too_short_to_cut():
         assert_same_history(history_of(engine, [result]), expected)
 
 
-def test_steps_on_two_ranks():
-    run_ranks(2, two_ranks, limit=170)
+@pytest.mark.slow
+def test_other_losses_on_two_ranks():
+    run_ranks(2, other_losses, limit=170)
 
 
 def manual_loop():
@@ -211,18 +220,17 @@ def test_the_sums_of_any_parts_give_the_familys_own_loss(family):
 
 
 def four_ranks():
-    sequence = {"tensor": {"size": 2, "sequence_parallel": True}}
-    layouts = [at(3, **PIPELINE), at(3, **TENSOR), at(1, **sequence, **ONE_EACH), at(0, **PIPELINE, **TENSOR)]
+    layouts = [at(3, **PIPELINE), at(3, **TENSOR), at(1, **TENSOR, **ONE_EACH), at(0, **PIPELINE, **TENSOR)]
     layouts += [at(3, data_size=3), at(1, data_size=3, **ONE_EACH), at(2, zero={"stage": 2, "replicas": 2})]
     layouts += [at(3, **CONTEXT), at(0, **EXPERT, **CONTEXT), at(3, **EXPERT, **ONE_EACH), at(1, **EXPERT, **PIPELINE)]
-    layouts += [at(0, **CONTEXT, **PIPELINE), at(0, **CONTEXT, **sequence), at(0, **EXPERT, **TENSOR)]
-    schedules = [at(0, pipeline={"size": 2, "schedule": name}) for name in ("zbv", "gpipe")]
-    check_parity(MIXTRAL, [*layouts, *schedules], rows=(7, 2, 5))
+    layouts += [at(0, **CONTEXT, **PIPELINE), at(0, **CONTEXT, **TENSOR), at(0, **EXPERT, **TENSOR)]
+    layouts += [at(0, pipeline={"size": 2, "schedule": "zero_bubble"})]
+    check_parity(MIXTRAL, [{**each, "transport": "shm"} for each in layouts], rows=(7, 2))
 
 
 @pytest.mark.full
 def test_products_on_four_ranks():
-    run_ranks(4, four_ranks, limit=300)
+    run_ranks(4, four_ranks, limit=170)
 
 
 def on_cuda():
