@@ -30,7 +30,8 @@ class TokenMixers:
 
 def find_mixers(model: Any) -> TokenMixers:
     decoder = model.get_decoder()
-    members = set((decoder if isinstance(decoder, nn.Module) else model).modules())
+    is_decoder = isinstance(decoder, nn.Module) and not isinstance(decoder, nn.Linear)  # ModernBERT's is its head
+    members = set((decoder if is_decoder else model).modules())
     blocks = [block for block in find_blocks(model) if block in members]
     mixers = list(dict.fromkeys(mixer for block in blocks for mixer in _mixers_in(block)))
     attention = [mixer for mixer in mixers if _is_plain_attention(mixer)]

@@ -28,7 +28,7 @@ from phalanx.parallel.context.tensors import make_whole
 from phalanx.parallel.context.trial import Run, Trial
 from phalanx.parallel.context.trial_inputs import Inputs, is_text_call
 from phalanx.runtime.device import seeded
-from phalanx.runtime.torch_private import is_in_backward
+from phalanx.runtime.torch_private import DisableTorchFunction, is_in_backward
 
 Scope = Callable[[], AbstractContextManager[Any]]
 Size = tuple[int, int] | None  # rows and length. None stands for the inputs as they are.
@@ -77,8 +77,7 @@ class ContextCheck:
                 wrap_method(module, "forward", partial(self._enter, module), undo, Order.ENTRY, in_graph=untraced)
 
     def is_due(self, batches: Sequence[MicroBatch]) -> bool:
-        calls = [(self._model, _as_call(batch.inputs)) for batch in batches]
-        return any(self._due(*call) or self._unproven(*call) is not None for call in calls)
+        return any(self._is_due(self._model, _as_call(batch.inputs)) for batch in batches)
 
     def require_exact(self, batches: Sequence[MicroBatch]) -> None:
         """Checks a step's micro-batches before it begins. Collective in the context group, if that `is_due`."""
@@ -86,13 +85,18 @@ class ContextCheck:
             self._require_exact(self._model, _as_call(batch.inputs))
 
     def _enter(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._depth and self._context.cuts and not is_in_backward() and not passes_cache(args, kwargs):
+        is_new_call = not self._depth and self._context.cuts and not is_in_backward()
+        if is_new_call and not passes_cache(args, kwargs) and self._is_due(module, Inputs(args, kwargs)):
             self._require_exact(module, Inputs(args, kwargs))
         self._depth += 1
         try:
             return forward(*args, **kwargs)
         finally:
             self._depth -= 1
+
+    def _is_due(self, module: nn.Module, inputs: Inputs) -> bool:
+        with DisableTorchFunction():  # or the trace of a loss would think that the model reads the batch size
+            return bool(self._due(module, inputs)) or self._unproven(module, inputs) is not None
 
     def _record_of(self, module: nn.Module, inputs: Inputs) -> _Passed:
         return self._passed.setdefault((module, module.training, inputs.names), _Passed())

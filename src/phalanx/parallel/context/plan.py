@@ -10,7 +10,7 @@ from phalanx.errors import ConfigError
 from phalanx.model.blocks import find_blocks
 from phalanx.model.fusion.attention.interception import calls_sdpa, can_intercept
 from phalanx.model.huggingface import base_of, is_hugging_face
-from phalanx.model.packing import find_mixers
+from phalanx.model.packing import find_mixers, may_be_padded
 from phalanx.model.patching import has_own_forward
 from phalanx.parallel.context.layers import run_whole
 from phalanx.parallel.context.places import run_attention_in_place
@@ -50,7 +50,7 @@ def plan_context(model: nn.Module) -> ContextPlan:
 def _without_a_cheaper_way(model: nn.Module) -> set[nn.Module]:
     """Returns the layers of transformers that are known to mix tokens, but not how."""
     found = [find_mixers(module) for module in model.modules() if is_hugging_face(module, "PreTrainedModel")]
-    attention = (layer for each in found for layer in each.attention if not any(map(can_intercept, layer.modules())))
+    attention = (layer for each in found for layer in each.attention if not _attends_plainly(layer))
     return {*attention, *(layer for each in found for layer in each.stateful if not _scans(layer))}
 
 
@@ -61,6 +61,11 @@ def _chooses_among_layers(layer: nn.Module) -> bool:
     has_router = not children.keys().isdisjoint({"gate", "router"})
     has_experts = any(has_router or "expert" in name for name in lists)
     return has_experts and not any(calls_sdpa(part) or can_intercept(part) for part in layer.modules())
+
+
+def _attends_plainly(layer: nn.Module) -> bool:
+    """False also for Doge's, which makes a mask from its values."""
+    return may_be_padded(layer) and any(map(can_intercept, layer.modules()))
 
 
 def _scans(layer: nn.Module) -> bool:
