@@ -5,8 +5,8 @@ each block's results are compared. It has stand-in weights, so only the context 
 tokens first, and again whenever a sequence is the longest so far, up to a limit that keeps it cheap.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -15,7 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from phalanx.distributed import Group
 from phalanx.distributed.mesh import Mesh
+from phalanx.distributed.transports.base import Work
+from phalanx.distributed.transports.single_rank import DONE
 from phalanx.errors import ClusterError, UsageError, first_line
 from phalanx.model.batch import MicroBatch, place, tensors_of
 from phalanx.model.huggingface import passes_cache
@@ -26,7 +29,7 @@ from phalanx.parallel.context.model import ContextParallelModel
 from phalanx.parallel.context.stand_ins import repeatable, stand_in_weights
 from phalanx.parallel.context.tensors import make_whole
 from phalanx.parallel.context.trial import Run, Trial
-from phalanx.parallel.context.trial_inputs import Inputs, is_text_call
+from phalanx.parallel.context.trial_inputs import Inputs, as_call, is_text_call
 from phalanx.runtime.device import seeded
 from phalanx.runtime.torch_private import DisableTorchFunction, is_in_backward
 
@@ -77,12 +80,12 @@ class ContextCheck:
                 wrap_method(module, "forward", partial(self._enter, module), undo, Order.ENTRY, in_graph=untraced)
 
     def is_due(self, batches: Sequence[MicroBatch]) -> bool:
-        return any(self._is_due(self._model, _as_call(batch.inputs)) for batch in batches)
+        return any(self._is_due(self._model, as_call(self._model, batch.inputs)) for batch in batches)
 
     def require_exact(self, batches: Sequence[MicroBatch]) -> None:
         """Checks a step's micro-batches before it begins. Collective in the context group, if that `is_due`."""
         for batch in batches:
-            self._require_exact(self._model, _as_call(batch.inputs))
+            self._require_exact(self._model, as_call(self._model, batch.inputs))
 
     def _enter(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_new_call = not self._depth and self._context.cuts and not is_in_backward()
@@ -157,7 +160,10 @@ class ContextCheck:
     def _pass(self, trial: Trial) -> Run:
         """Returns a run on cut sequences that gives the results of whole ones, or refuses the model."""
         for seed in range(_ATTEMPTS):
-            whole, cut = self._run_whole(trial, seed), self._run_cut(trial, seed)
+            whole = self._run_whole(trial, seed)
+            if not seed:
+                self._rehearse(trial)
+            cut = self._run_cut(trial, seed)
             if (wrong := self._first_wrong(whole, cut)) is None:
                 return cut
             may_draw = trial.module.training and not trial.evaluates and not seed  # in a way that we do not know
@@ -187,18 +193,28 @@ class ContextCheck:
 
     def _run_cut(self, trial: Trial, seed: int) -> Run:
         run = Run(self._context, trial)
+        with self._context.cutting():
+            self._call(run, trial, seed)
+        return run
+
+    def _rehearse(self, trial: Trial) -> None:
+        """Runs cut sequences without communication. A rank that raised in a real run would leave the others waiting."""
+        run, words, cause = Run(self._context, trial), None, None
         try:
-            with self._context.cutting():
-                self._call(run, trial, seed)
-        except (ClusterError, UsageError, torch.OutOfMemoryError):
+            with self._context.cutting(), _cut_off(self._mesh.context):
+                self._call(run, trial, 0)
+        except torch.OutOfMemoryError:
             raise
+        except UsageError as error:
+            words = str(error)
         except Exception as error:
-            layer = self._describe(run.running[-1] if run.running else trial.module)
-            raise UsageError(
+            cause, layer = error, self._describe(run.running[-1] if run.running else trial.module)
+            words = (
                 f"context.size: {layer} needs whole sequences, and on a rank's part of them raises "
                 f"{type(error).__name__}: {first_line(error).rstrip('.')}; {_ADVICE}"
-            ) from error
-        return run
+            )
+        for refusal in filter(None, self._mesh.same_inputs.exchange(words, what="the check of context.size")):
+            raise UsageError(refusal) from cause
 
     def _call(self, run: Run, trial: Trial, seed: int) -> None:
         device = self._mesh.device
@@ -220,10 +236,19 @@ class ContextCheck:
         return f"{name} ({kind})" if name else kind
 
 
-def _as_call(inputs: Any) -> Inputs:
-    if isinstance(inputs, Mapping):
-        return Inputs((), inputs)
-    return Inputs(inputs if isinstance(inputs, tuple | list) else (inputs,), {})
+@contextmanager
+def _cut_off(group: Group) -> Iterator[None]:
+    """Makes the group's all-to-all, which is all that cut layers use, deliver a constant."""
+
+    def all_to_all(output: Tensor, *_: Any, what: str) -> Work:
+        output.fill_(0.5)
+        return DONE
+
+    vars(group)["all_to_all"] = all_to_all
+    try:
+        yield
+    finally:
+        del vars(group)["all_to_all"]
 
 
 def _shapes_of(inputs: Inputs) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from phalanx.model.batch import map_leaves, tensors_of
 from phalanx.model.huggingface import base_of, is_hugging_face
 
+_DECODERS = ("ForCausalLM", "LMHeadModel")
 _PADDING = 2  # tokens at the end of the sequences that a padding mask hides
 
 
@@ -28,6 +29,16 @@ class Inputs(NamedTuple):
         """Tells apart the calls in which a model may run other code."""
         given = (name for name, value in self.kwargs.items() if isinstance(value, Tensor) and name != "labels")
         return len(self.args), *sorted(given)
+
+
+def as_call(model: nn.Module, inputs: Any) -> Inputs:
+    """Takes the inputs of a step's micro-batch."""
+    if not isinstance(inputs, Mapping):
+        return Inputs(inputs if isinstance(inputs, tuple | list) else (inputs,), {})
+    ids = inputs.get("input_ids")
+    if isinstance(ids, Tensor) and ids.dim() == 3 and type(base_of(model)).__name__.endswith(_DECODERS):
+        inputs = {**inputs, "input_ids": ids.flatten(0, 1)}  # as DPO does to its [pairs, 2, length]
+    return Inputs((), inputs)
 
 
 def is_text_call(module: nn.Module, inputs: Inputs) -> bool:
