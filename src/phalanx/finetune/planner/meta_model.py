@@ -121,6 +121,10 @@ class MetaModel:
         return {block: list(block.parameters()) for block in self.blocks}
 
     @cached_property
+    def trained_blocks(self) -> int:
+        return sum(any(p.requires_grad for p in found) for found in self.members.values())
+
+    @cached_property
     def kinds(self) -> dict[nn.Module, Any]:
         """A key for each block, which is equal for blocks that are alike."""
         members = self.members.items()

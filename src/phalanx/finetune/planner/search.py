@@ -26,6 +26,7 @@ _MAX_SLOW_SIZES = 2
 _SHARDING_NODES = (1, 4, 16)  # nodes that hold one copy of the state between them, where that is not all
 _RECOMPUTATIONS = (False, "keep_matmuls", "keep_attention", True)  # from the fastest
 _LEAST_TOKENS = 2048  # of a sequence, for each rank of a context group
+_LEAST_HIDDEN_STATES = 4  # that any block holds for its backward
 _GAIN = 0.99  # a larger micro-batch must take no more than this share of the time
 _SECONDS = attrgetter("seconds")
 
@@ -41,11 +42,9 @@ class Search:
         """Returns the fastest layout of each kind that fits, best first."""
         meshes = [mesh for tensor_size in self._tensor_sizes() for mesh in self._meshes(tensor_size)]
         found: list[Estimate] = []
-        for _, alike in groupby((mesh for mesh in meshes if mesh.pipeline == 1), attrgetter("tensor", "expert")):
-            for mesh in alike:  # from the smallest context size
-                found += (own := self._search_mesh(mesh))
-                if own and not self._may_gain_from_context(min(own, key=_SECONDS)):
-                    break
+        for mesh in sorted((mesh for mesh in meshes if mesh.pipeline == 1), key=attrgetter("context")):
+            if self._is_worth_trying(mesh, found):
+                found += self._search_mesh(mesh)
         best_cases = {mesh: self._best_case_seconds(mesh) for mesh in meshes if mesh.pipeline > 1}
         slow_sizes: set[int] = set()
         for mesh in sorted(best_cases, key=best_cases.__getitem__):
@@ -102,7 +101,7 @@ class Search:
                 if pipeline_size == 1 or context == 1 or self._pins.keys() & {"pipeline", "context"}:
                     mesh = Layout(data, tensor_size, pipeline=pipeline_size, context=context)
                     meshes += [mesh._replace(expert=size) for size in self._expert_sizes(mesh)]
-        return sorted(meshes, key=attrgetter("expert", "context"))
+        return meshes
 
     def _context_sizes(self, tensor_size: int) -> list[int]:
         data = self._pins.get("data", "auto")
@@ -123,10 +122,15 @@ class Search:
         on_a_node = [n for n in accepted if n * mesh.context * mesh.tensor <= self._cluster.per_node]
         return sorted({1, *on_a_node[-1:], accepted[-1]})
 
-    def _may_gain_from_context(self, best: Estimate) -> bool:
-        """Whether memory makes a layout recompute even one sequence, or some of its ranks have none."""
+    def _is_worth_trying(self, mesh: Layout, found: list[Estimate]) -> bool:
+        """A larger context group may gain if it gives idle ranks work, or saves recomputation."""
+        if mesh.context == 1 or not found or "context" in self._pins:
+            return True
+        if self._estimator.meta_model.job.batch_size < 2 * mesh.data_size(self._ranks):
+            return True
+        best = min((each for each in found if each.layout.context < mesh.context), key=_SECONDS, default=found[0])
         is_short_of_memory = bool(best.layout.recomputes) and best.micro_batch_size == 1
-        return is_short_of_memory or self._estimator.meta_model.job.batch_size < best.data
+        return is_short_of_memory and best.layout.tensor == mesh.tensor
 
     def _pipeline_sizes(self, tensor_size: int, context: int) -> list[int]:
         """Returns the pipeline sizes that leave no rank idle, unless the pins do."""
@@ -218,6 +222,15 @@ class Search:
         [state] = self._estimator.states(self._without_pipeline(layout), self._ranks, 1)
         return self._cluster.holds(state.lasting // layout.pipeline, state.host // 2 // layout.pipeline)
 
+    def _activations_may_fit(self, layout: Layout) -> bool:
+        """Whether the least that one sequence can take fits. It spares the dry runs of very long ones."""
+        model = self._estimator.meta_model
+        blocks = model.trained_blocks // layout.pipeline
+        kept = blocks * (1 if layout.recomputes in (True, "keep_attention") else _LEAST_HIDDEN_STATES)
+        hidden = self._length * model.base.get_input_embeddings().weight.shape[-1] * 2  # bytes, in 16 bits
+        least = _LEAST_HIDDEN_STATES if layout.offloads_activations else kept
+        return least * hidden // (layout.context * layout.tensor) <= self._cluster.usable
+
     def _best_case_seconds(self, mesh: Layout) -> float:
         """Returns the rough step time of this mesh's first layout that may fit, or infinity."""
         with self._noting_refusals():
@@ -228,6 +241,8 @@ class Search:
 
     def _rough_seconds(self, layout: Layout) -> float | None:
         """Returns a pipeline's step time if its stages were even, or None if it cannot fit."""
+        if not self._activations_may_fit(layout):
+            return None
         pipeline_size = layout.pipeline
         whole = self._estimate(self._with_least_batch(self._without_pipeline(layout)))
         state = whole.memory["parameters"] + whole.memory["gradients"] + whole.memory["optimizer"]
@@ -253,7 +268,9 @@ class Search:
         for saver in self._activation_savers(layout):
             if found and (layout.pipeline > 1 or saver.offloads_activations or len(sizes) < 2):
                 break
-            if layout.pipeline > 1 and not self._rough_seconds(saver):
+            if found and saver.recomputes not in (found[0].layout.recomputes, True):  # it would allow little more
+                continue
+            if not self._activations_may_fit(saver) or (layout.pipeline > 1 and not self._rough_seconds(saver)):
                 continue
             fitting, is_memory_bound = self._grow_micro_batch(
                 saver, [n for n in sizes if not found or n > found[-1].micro_batch_size]
