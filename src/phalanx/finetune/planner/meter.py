@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from phalanx.finetune.planner.hardware import DeviceSpec
-from phalanx.model.fusion import causal_attention, rms_norm, rotate, swiglu
+from phalanx.model.fusion import causal_attention, residual_rms_norm, rms_norm, rotate, swiglu
 from phalanx.model.fusion.attention.interface import Formula
 from phalanx.model.fusion.attention.operator import attention
 from phalanx.runtime.torch_private import TorchDispatchMode, grouped_mm
@@ -171,7 +171,7 @@ class Kernels(TorchFunctionMode):
         elif func is causal_attention:
             with self:  # it may call torch's
                 return attention(*args, **kwargs)
-        elif func in (rms_norm, rotate, swiglu):
+        elif func in (rms_norm, residual_rms_norm, rotate, swiglu):
             return self._charged(func, args)
         return func(*args, **kwargs)
 
