@@ -110,8 +110,8 @@ def _of_culprits(
 
 
 def _witness(job: JobRecords, culprits: list[int], waiting: dict[int, list[Operation]]) -> tuple[Evidence, ...]:
-    """Quotes a rank that waits for the first culprit."""
-    for number, (*_, last) in waiting.items():
+    """Quotes a rank that waits for the first culprit, if possible in an all-to-all, since that names the layer."""
+    for number, (*_, last) in sorted(waiting.items(), key=lambda item: item[1][-1].kind != "all_to_all"):
         if last.peer == culprits[0] if last.is_transfer else last.is_served or culprits[0] in last.members:
             return (job.ranks[number].cite(last.number, f"rank {number} waits in {last}"),)
     return ()
