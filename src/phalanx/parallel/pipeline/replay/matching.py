@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from phalanx.distributed import Group
 from phalanx.parallel.pipeline.replay.snapshot import leaves
 from phalanx.parallel.pipeline.replay.variables import Variables
 from phalanx.runtime.buffers import bytes_to_read
@@ -155,6 +156,8 @@ class CallIdentifier:
             return f"{{{', '.join(texts)}}}"
         if kind is torch.device:  # each rank has its own
             return "device"
+        if kind is Group:  # each stage has its own
+            return value.name
         if kind is slice:
             return ":".join(self._text(part, operands) for part in (value.start, value.stop, value.step))
         if issubclass(kind, set | frozenset):
