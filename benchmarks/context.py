@@ -9,8 +9,11 @@ with a core each take turns with one rank. With four heads the ranks share the h
 import argparse
 import os
 import sys
+import warnings
 from functools import partial
+from itertools import product
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -21,11 +24,14 @@ import phalanx
 
 MEMORY_EXCESS, SPEEDUP = 1.15, 1.7
 DOCUMENT = 1024  # for memory, which does not depend on it
+WARM_UP = 4096  # tokens of a first step, which checks the model and allocates the gradients and the moments
+SIZES = (1, 2, 4)
 
 
 def open_engine(size: int, *, heads: int, kv_heads: int, layers: int, words: int, **config: Any) -> phalanx.Engine:
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    warnings.filterwarnings("ignore", "data_size is 1")  # the other ranks are idle on purpose
     width = 32 * heads
     sizes = {"hidden_size": width, "intermediate_size": 7 * width // 2, "num_hidden_layers": layers}
     model = LlamaForCausalLM(
@@ -40,32 +46,30 @@ def batch(length: int, document: int, words: int) -> dict[str, Any]:
     return {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length)[None] % document}
 
 
-def activations(length: int, recomputes: bool) -> float:
-    shape = {"heads": 8, "kv_heads": 4, "layers": 8, "words": 1000}
-    with open_engine(dist.get_world_size(), **shape, activation_checkpointing=recomputes) as engine:
-        engine.train_step(batch(DOCUMENT, DOCUMENT, shape["words"]))  # allocates the gradients and the moments
-        inputs = batch(length, DOCUMENT, shape["words"])
-        restart_peak()
-        before = resident_mib()
-        engine.train_step(inputs)
-        return resident_mib("VmHWM") - before
+def activations(length: int) -> dict[str, float]:
+    """Runs on four ranks, of which the smaller sizes leave some idle."""
+    shape, peaks = {"heads": 8, "kv_heads": 4, "layers": 4, "words": 1000}, {}
+    for recomputes, size in product((False, True), SIZES):
+        with open_engine(size, **shape, activation_checkpointing=recomputes) as engine:
+            engine.train_step(batch(WARM_UP, DOCUMENT, shape["words"]))
+            inputs = batch(length, DOCUMENT, shape["words"])
+            restart_peak()
+            before = resident_mib()
+            engine.train_step(inputs)
+            peaks[f"{recomputes} {size}"] = resident_mib("VmHWM") - before
+    return peaks
 
 
 def memory(length: int) -> bool:
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):  # so that freed tensors are no longer resident
+        by_rank = on_ranks(max(SIZES), activations, length)
     met = True
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors are no longer resident
-    for recomputes in (False, True):
-        peaks = {size: max(on_ranks(size, activations, length, recomputes)) for size in (1, 2, 4)}
-        for size in (2, 4):
-            excess = peaks[size] * size / peaks[1]
-            met &= excess <= MEMORY_EXCESS
-            print(
-                f"activations{' with recomputation' if recomputes else ''}, context.size {size}: {peaks[size]:.0f} MiB "
-                f"against {peaks[1]:.0f}, {excess:.2f}x of 1/{size}  target {MEMORY_EXCESS}x "
-                f"{'met' if excess <= MEMORY_EXCESS else 'MISSED'}",
-                flush=True,
-            )
-    del os.environ["MALLOC_MMAP_THRESHOLD_"]
+    for recomputes, size in product((False, True), SIZES[1:]):
+        whole, cut = (max(peaks[f"{recomputes} {each}"] for peaks in by_rank) for each in (1, size))
+        excess, title = cut * size / whole, "activations with recomputation" if recomputes else "activations"
+        met &= excess <= MEMORY_EXCESS
+        verdict = f"target {MEMORY_EXCESS}x {'met' if excess <= MEMORY_EXCESS else 'MISSED'}"
+        print(f"{title}, context.size {size}: {cut:.0f} MiB against {whole:.0f}, {excess:.2f}x of 1/{size}  {verdict}")
     return met
 
 
@@ -74,7 +78,7 @@ def race(length: int, heads: int, kv_heads: int, rounds: int) -> dict[str, list[
     shape = {"heads": heads, "kv_heads": kv_heads, "layers": 2, "words": 8000}
     with open_engine(1, **shape) as one, open_engine(2, **shape) as two:
         for engine in (one, two):
-            engine.train_step(batch(DOCUMENT, DOCUMENT, shape["words"]))
+            engine.train_step(batch(WARM_UP, DOCUMENT, shape["words"]))
         inputs = batch(length, length, shape["words"])
         contenders = {"one rank": partial(one.train_step, inputs), "two ranks": partial(two.train_step, inputs)}
         return take_turns(contenders, rounds, warmup=0, before_turn=dist.barrier)

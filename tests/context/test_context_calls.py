@@ -214,6 +214,13 @@ def refusals():
         engine = start_engine(model, sgd(model.parameters()), loss_fn=flat_loss, **layout())
         with pytest.raises(phalanx.UsageError, match=cause), engine:
             engine.train_step(*bare_batch(2, torch.Generator().manual_seed(0)))
+
+    kept, model = [], Homemade()
+    model.blocks[0].mlp.register_forward_hook(lambda _, __, output: kept.append(output.square().sum()))
+    penalized = {"loss_fn": lambda logits, labels: flat_loss(logits, labels) + 1e-3 * kept[-1]}
+    engine = start_engine(model, sgd(model.parameters()), **penalized, **layout())
+    with pytest.raises(phalanx.UsageError, match="covers only its rank's tokens"), engine:
+        engine.train_step(*bare_batch(2, torch.Generator().manual_seed(0)))
     with pytest.raises(phalanx.ConfigError, match="has no blocks"):
         start_engine(nn.Linear(2, 2), **layout())
 

@@ -1,17 +1,38 @@
-"""Notices a wrong tensor plan: what every rank of a tensor group holds whole must come out the same on each."""
+"""What every rank of a tensor or context group holds whole must come out the same on each."""
 
+import math
 from collections.abc import Sequence
 
+from phalanx.distributed.grid import CONTEXT
 from phalanx.distributed.layout import Shard
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
 from phalanx.runtime.norm import sum_of_squares
 
 _TOLERANCE = 0.01  # a GPU's sums vary in their last bits, and a missing one changes the first
+_LOSS_TOLERANCE = 2e-6  # an auxiliary term is small, and context ranks compute the loss from the same bits
 
 
 def require_replicated_equal(mesh: Mesh, shards: Sequence[Shard], loss: float) -> None:
     """Compares the loss and the replicated parameters' gradients. Collective, and it waits for the device."""
+    if mesh.context_size > 1:
+        _require_whole_loss(mesh, loss)
+    if mesh.tensor_size > 1:
+        _require_fitting_plan(mesh, shards, loss)
+
+
+def _require_whole_loss(mesh: Mesh, loss: float) -> None:
+    losses = mesh.sync.synchronize("a comparison of the context ranks", loss)
+    for first, *others in mesh.grid.groups(CONTEXT):
+        for rank in (r for r in others if not math.isclose(losses[r], losses[first], rel_tol=_LOSS_TOLERANCE)):
+            raise UsageError(
+                f"context.size: the loss differs between ranks {first} and {rank}, which share each sequence. A value "
+                "that a block computes or keeps covers only its rank's tokens; compute such a term from the block's "
+                "output, and draw any random numbers of the loss from a seed that both ranks have"
+            )
+
+
+def _require_fitting_plan(mesh: Mesh, shards: Sequence[Shard], loss: float) -> None:
     whole = [(s.placement.names[0], s.grad) for s in reversed(shards) if s.grad and not s.placement.split]
     found = {"the loss": loss}
     for name, grad in whole:

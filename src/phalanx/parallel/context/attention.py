@@ -60,7 +60,7 @@ def _attend(cut: Cut, call: AttentionCall, query: Tensor, key: Tensor, value: Te
         out, _ = call.run(*_to_heads(cut, query, key, value), options)
         return cut.to_tokens(out, 1, 2), None
     warn_of_whole_sequences(cut, call.layer)
-    out, weights = call.run(*(cut.gather(each, 2) for each in (query, key, value)), options)
+    out, weights = call.run(cut.gather(query, 2), cut.gather(key, 2), cut.gather(value, 2), options)
     return cut.own(out), weights
 
 
@@ -74,9 +74,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, fo
     if teams == size:
         if mask is not None and mask.dim() > 2 and mask.shape[-3] > 1:
             mask = mask[..., own_heads, :, :]
-        return cut.to_tokens(masked_attention(*_to_heads(cut, query, key, value), mask, of_own_heads), 2, 1).transpose(
-            1, 2
-        )
+        out = masked_attention(*_to_heads(cut, query, key, value), mask, of_own_heads)
+        return cut.to_tokens(out, 2, 1).transpose(1, 2)
     if isinstance(mask, DocumentMask) and mask.is_intact and can_fuse(query, key, value):
         stripes = find_stripes(cut, size // teams, tuple(mask.bounds.tolist()), query.device)
         width = value.shape[-1]
@@ -97,10 +96,11 @@ def _by_team(x: Tensor, teams: int) -> Tensor:
     return x.transpose(1, 2).unflatten(2, (teams, -1))
 
 
-def _to_heads(cut: Cut, *tensors: Tensor) -> list[Tensor]:
+def _to_heads(cut: Cut, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Applies `Cut.to_heads` to queries, keys and values in one all-to-all."""
     parts = [_by_team(each, cut.group.size) for each in tensors]
     joined = torch.cat([part.flatten(3).permute(2, 1, 0, 3) for part in parts], 3)  # in the order in which it is sent
     whole = cut.to_heads(joined.permute(2, 1, 0, 3), 1, 2)[:, :, 0]
     pieces = whole.split([part.shape[3] * part.shape[4] for part in parts], 2)
-    return [piece.unflatten(2, part.shape[3:]).transpose(1, 2) for piece, part in zip(pieces, parts, strict=True)]
+    query, key, value = (x.unflatten(2, part.shape[3:]).transpose(1, 2) for x, part in zip(pieces, parts, strict=True))
+    return query, key, value

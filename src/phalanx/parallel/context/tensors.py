@@ -16,12 +16,14 @@ from torch.autograd.function import Function, once_differentiable
 from phalanx.distributed import Group
 from phalanx.errors import UsageError
 from phalanx.model.batch import leaves_of, map_leaves
+from phalanx.model.losses import LossTrace
 from phalanx.model.tensor_calls import METADATA, name_of
 from phalanx.parallel.context.collectives import all_to_all
 from phalanx.parallel.context.rows import OwnRows, RowMap, as_index, take
 from phalanx.runtime.torch_private import (
     DisableTorchFunction,
     DisableTorchFunctionSubclass,
+    function_mode_stack,
     is_in_custom_function,
     make_wrapper_subclass,
     never_compiled,
@@ -54,6 +56,7 @@ class CutTensor(Tensor):
         with DisableTorchFunction():
             tensor = _Wrap.apply(local, rows, origin, transposed)
         vars(tensor).update(local=local, rows=rows, origin=origin, is_transposed=transposed)
+        _mark_as_samples(tensor)
         return tensor
 
     def as_view_of(self, viewed: "CutTensor", take_view: Callable[[Tensor], Tensor]) -> "CutTensor":
@@ -86,6 +89,7 @@ class CutTensor(Tensor):
                     whole = whole.mT.contiguous() if self.is_transposed else whole
                 else:
                     whole = self._take_view(self._viewed.whole())
+            _mark_as_samples(whole)
             self._gathered, self._gathered_version = whole, 0 if whole.is_inference() else whole._version
         if is_in_custom_function() and not self.is_current and self.grad_fn:
             self.grad_fn.misses_a_write = True  # type: ignore[attr-defined]
@@ -152,6 +156,14 @@ def make_whole(tree: Any, most_dims: float = math.inf) -> Any:
     if not any(map(is_wanted, leaves_of(tree))):
         return tree
     return map_leaves(lambda leaf: leaf.whole() if is_wanted(leaf) else leaf, tree)
+
+
+def _mark_as_samples(tensor: Tensor) -> None:
+    """Tells a loss's trace, which cannot follow a tensor into its rows or out of them."""
+    for mode in function_mode_stack():
+        if isinstance(mode, LossTrace) and mode.follows_tensors:
+            with DisableTorchFunction():
+                mode.mark_as_samples([tensor])
 
 
 class _Wrap(Function):

@@ -129,7 +129,8 @@ class _InterceptSdpa(TorchFunctionMode):
         if function is functional.scaled_dot_product_attention:
             return self._sdpa(*args, **(kwargs or {}))
         if function is causal_attention:  # the fused layer has got there first
-            return self._sdpa(*args[:3], is_causal=True, scale=args[4])
+            query, key, value, _, scale = args
+            return self._sdpa(query, key, value, is_causal=True, scale=scale)
         return function(*args, **(kwargs or {}))
 
     def _sdpa(
