@@ -99,7 +99,8 @@ class OptimizerStep:
         pending = step.accumulator.all_reduce(
             metric_reports, reducer.finish(self._mesh.of_copies(unused), set().union(*copies))
         )
-        compares_replicated = self._mesh.tensor_size > 1 and (self._updates + 1).bit_count() == 1
+        is_replicated = self._mesh.tensor_size > 1 or self._mesh.context_size > 1
+        compares_replicated = is_replicated and (self._updates + 1).bit_count() == 1
         compares_ranks = any(each["written"] or each["due"] for each in writes)
         has_checks = compares_replicated or compares_ranks or any(hooks) or not any(unused) or not pending.has_one_form
         if all(on_device) and not (has_checks or self._mesh.has_idle_ranks):
