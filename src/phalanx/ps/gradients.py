@@ -96,14 +96,12 @@ class GradientAverager:
             self._push(parameter)
 
     def _push(self, parameter: Tensor) -> None:
-        """Starts one average. Later gradients get a higher priority, since the next forward needs them first."""
+        """Starts one average. All have one priority, so that workers send the same parts whatever their pace."""
         name, gradient = self._prefix + self._names[parameter], parameter.grad
         values = (parameter if gradient is None else gradient).detach()
         require_dense(values, name)
         compressed, context = self._compression.compress(values)
-        pending = self._session.submit(
-            compressed, name, "average", is_absent=gradient is None, priority=len(self._pushes)
-        )
+        pending = self._session.submit(compressed, name, "average", is_absent=gradient is None)
         checksum = None if gradient is None else values.sum()
         self._pushes[parameter] = _Push(pending, context, gradient, values._version, checksum)
 
