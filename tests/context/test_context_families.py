@@ -43,6 +43,7 @@ def outcome_of(family, folder):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(1800)
 def test_most_families_are_cut_and_the_rest_are_refused(tmp_path):
     found = defaultdict(list)
     for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
