@@ -1,6 +1,6 @@
 """Holds `phalanx plan` to real runs: peak memory within 10%, and a first choice within 10% of the fastest.
 
-    python benchmarks/plans.py [runs] [seventy] [incident] [--device cuda] [--out FILE]
+    python benchmarks/plans.py [runs] [seventy] [incident] [published] [--device cuda] [--out FILE]
 
 Each run is a `phalanx train` of its own, with the launcher's environment. A job's layouts are the plan's first choice
 and others that a user might try. Memory is `peak_memory_bytes` of metrics.jsonl: resident on CPU, allocated on CUDA.
@@ -119,12 +119,13 @@ def write_job(folder: Path, config: dict[str, Any], **keys: Any) -> str:
 
 def write_data(folder: Path, case: Case, documents: int = 4) -> None:
     """Writes samples that fill each sequence: `documents` of them, or one where they are not packed."""
-    core = Tokenizer(models.WordLevel({f"w{number}": number for number in range(WORDS)}, "w1"))
+    words = min(WORDS, case.model["vocab_size"])
+    core = Tokenizer(models.WordLevel({f"w{number}": number for number in range(words)}, "w1"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0").save_pretrained(folder / "model")
     rng, pieces = random.Random(0), 1 if "packed=false" in case.keys else documents
     texts = (
-        " ".join(f"w{rng.randrange(2, WORDS)}" for _ in range(case.length // pieces - 1))
+        " ".join(f"w{rng.randrange(2, words)}" for _ in range(case.length // pieces - 1))
         for _ in range(pieces * case.batch_size * STEPS)
     )
     (folder / "samples.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
@@ -139,7 +140,10 @@ def train(job: str, overrides: list[str], ranks: int) -> dict[str, float]:
             print(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}", file=sys.stderr)
             return {"memory": 1, "seconds": math.inf}  # the other runs still count, and this one is a miss
         lines = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
-    return {"memory": lines[-1]["peak_memory_bytes"], "seconds": statistics.median(x["seconds"] for x in lines[1:])}
+    return {
+        "memory": lines[-1]["peak_memory_bytes"],
+        "seconds": statistics.median(x["seconds"] for x in lines[1:] or lines),
+    }
 
 
 def plan_case(folder: Path, case: Case, cluster: Cluster, device: str) -> list[tuple[Estimate, str, list[str]]]:
@@ -238,19 +242,42 @@ def incident() -> None:
             )
 
 
+def published() -> None:
+    """Plans Llama-8B at the lengths of DeepSpeed's tutorial, on nodes like its own, and Qwen3-30B-A3B."""
+    llama = decoder("llama", 4096, 32, 14336, 32, 8, 128256, max_position_embeddings=2**22)
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128}
+    qwen = decoder("qwen3_moe", 2048, 48, 6144, 32, 4, 151936, **experts, max_position_embeddings=2**18)
+    cases = [("Llama-8B", llama, 1, 1, 500_000), ("Llama-8B", llama, 8, 1, 3_700_000)]
+    cases += [("Qwen3-30B-A3B", qwen, 8, 8, 4096), ("Qwen3-30B-A3B", qwen, 8, 1, 131072)]
+    for name, config, devices, batch_size, length in cases:
+        cluster, started = describe_cluster(devices, "h100", None, None, "1.9TB"), time.perf_counter()
+        with tempfile.TemporaryDirectory() as scratch:
+            job = open_job(write_job(Path(scratch), config, batch_size=batch_size), [f"data.max_length={length}"]).job
+            estimator = Estimator(MetaModel(job, open_config(job), has_bf16=True), cluster.device)
+            search = Search(estimator, cluster, {}, length)
+            best = next(iter(search.ranked()), None) or search.leanest()
+        print(
+            f"{name}, {batch_size} x {length:,} tokens on {devices} H100: {describe_layout(best, devices)}\n"
+            f"  by estimate it {'fits' if best.fits(cluster) else 'does not fit'}: {in_units(best.total)} a GPU "
+            f"({in_units(best.memory['activations'])} of activations), {in_units(devices * best.host)} a node, "
+            f"{best.seconds:.3g} s a step; planned in {time.perf_counter() - started:.0f} s",
+            flush=True,
+        )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", help="runs, seventy, incident; by default all, and on CUDA only runs")
+    parser.add_argument("parts", nargs="*", help="runs, seventy, incident, published; by default all, on CUDA runs")
     parser.add_argument("--device", choices=list(CASES), default="cpu")
     parser.add_argument("--case", action="append", default=[], help="only this job")
     parser.add_argument("--at-once", type=int, help="runs side by side, which spoils their times; 4 on CUDA, else 1")
     parser.add_argument("--out", type=Path, help="a JSON file for the predicted and measured figures")
     options = parser.parse_args()
-    parts = options.parts or (["runs", "seventy", "incident"] if options.device == "cpu" else ["runs"])
+    parts = options.parts or (["runs", "seventy", "incident", "published"] if options.device == "cpu" else ["runs"])
     transformers.logging.set_verbosity_error()
     if "runs" in parts:
         figures = runs(options.device, options.at_once or (4 if options.device == "cuda" else 1), options.case)
         if options.out:
             options.out.write_text(json.dumps(figures, indent=1))
-    for part in (part for part in (seventy, incident) if part.__name__ in parts):
+    for part in (part for part in (seventy, incident, published) if part.__name__ in parts):
         part()

@@ -83,7 +83,7 @@ def _isolated() -> Iterator[None]:
         disable_dispatch_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
-        saved_tensors_hooks(lambda _: None, lambda _: None),
+        saved_tensors_hooks(lambda saved: saved.shape, torch.empty),  # the graph holds no tensor, and is never run
     ):
         yield
 

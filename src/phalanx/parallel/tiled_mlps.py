@@ -19,6 +19,7 @@ from phalanx.config import Config
 from phalanx.model.huggingface import is_hugging_face
 from phalanx.model.patching import Order, has_own_forward, wrap_method
 from phalanx.model.positionwise import HOOKS, why_not_positionwise
+from phalanx.model.precision import cast_layer_inputs
 from phalanx.model.tiles import run_in_tiles, tile_size
 from phalanx.parallel.tensor import TensorParallelModel
 from phalanx.runtime.torch_private import are_functorch_transforms_active, is_forward_ad_active
@@ -136,8 +137,13 @@ class _Tiler:
 
     def _may_tile(self, layer: nn.Module, x: Tensor) -> bool:
         modules = list(layer.modules())
+        if not all(isinstance(each._parameters, dict) for each in modules):  # a job's probes are serving the weights
+            return False
         key, outline = (layer, layer.training), (x.dim(), *map(_outline, modules))
-        if any(_has_foreign_hooks(each) for each in modules[1:]):
+        homes = {home for each in modules[1:] for home in _homes_of_hooks(each)} - {cast_layer_inputs.__module__}
+        if any(home.startswith("phalanx.") for home in homes):  # a check of ours is watching the layers
+            return False
+        if homes:
             reason: str | None = "a layer inside it has a hook, which would see only parts of the input"
         else:
             if key not in self._verdicts or self._verdicts[key][0] != outline:
@@ -168,6 +174,6 @@ def _outline(module: nn.Module) -> Any:
     return module, has_own_forward(module), public
 
 
-def _has_foreign_hooks(module: nn.Module) -> bool:
-    hooks = (hook for name in HOOKS for hook in getattr(module, name).values())
-    return not all(str(getattr(hook, "__module__", "")).startswith("phalanx.") for hook in hooks)
+def _homes_of_hooks(module: nn.Module) -> Iterator[str]:
+    """Yields the Python module that defines each hook."""
+    return (str(getattr(hook, "__module__", "")) for name in HOOKS for hook in getattr(module, name).values())

@@ -15,6 +15,7 @@ from phalanx.finetune.planner.hardware import DeviceSpec
 from phalanx.model.fusion import causal_attention, residual_rms_norm, rms_norm, rotate, swiglu
 from phalanx.model.fusion.attention.interface import Formula
 from phalanx.model.fusion.attention.operator import attention
+from phalanx.model.fusion.attention.tiled import TILES
 from phalanx.runtime.torch_private import TorchDispatchMode, grouped_mm
 
 aten = torch.ops.aten
@@ -90,6 +91,8 @@ class Meter(TorchDispatchMode):
             # A CPU first copies a term of another type.
             widened = func is aten.add_.Tensor and not self._device.is_gpu and inputs[0].dtype != inputs[-1].dtype
             self.peak = max(self.peak, self.live + (inputs[-1].numel() * inputs[0].itemsize if widened else 0))
+        if func is torch.ops.phalanx.attend_backward.default and self._device.is_gpu:
+            self.peak = max(self.peak, self.live + _attention_workspace(*args[4:7], soft_cap=args[-2]))
         if func not in _UNWRITTEN:
             self._spend(func, args, inputs, outputs)
         return result
@@ -121,6 +124,14 @@ class Meter(TorchDispatchMode):
 def flop_rate(device: DeviceSpec, dtype: torch.dtype) -> float:
     is_fast = device.has_bf16 if dtype == torch.bfloat16 else dtype == torch.float16 and device.is_gpu
     return device.half if is_fast else device.single
+
+
+def _attention_workspace(query: Tensor, key: Tensor, value: Tensor, *, soft_cap: float | None) -> int:
+    """Returns what attention's backward takes on a GPU beside its results."""
+    if query.itemsize == 2 and not soft_cap:
+        return 0
+    scores = query.shape[1] * math.prod(min(side, query.shape[2]) for side in TILES["cuda"])
+    return 3 * query.nbytes + key.nbytes + value.nbytes + 3 * 4 * scores  # the tiled kernel's copies, and three tiles
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:

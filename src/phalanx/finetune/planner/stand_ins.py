@@ -157,10 +157,10 @@ def _exchange(plan: ExpertPlan, layer: ExpertLayer, group: Any, hidden: Tensor, 
     # One group with all the rows takes the same arithmetic and memory, in far fewer calls.
     groups = Groups([each * own, *[0] * (own - 1)], hidden.new_empty(own, dtype=torch.int32))
     counts = [rows, *[0] * (group.size - 1)]
-    received = [all_to_all(outgoing.expand(part), group, counts, counts, "") for part in (hidden, scores)]
+    hidden, scores = (all_to_all(outgoing.expand(part), group, counts, counts, "") for part in (hidden, scores))
     adapters = [name for wrapper in layer.adapters.values() for name in wrapper.r]
     pairs = Pairs(selection, selection.entries, groups)
-    output = run_experts(layer, _OwnLeaves(layer), *received, pairs, dict.fromkeys(adapters))
+    output = run_experts(layer, _OwnLeaves(layer), hidden, scores, pairs, dict.fromkeys(adapters))
     return outgoing.collapse(all_to_all(output, group, counts, counts, ""))
 
 
