@@ -6,7 +6,7 @@ from tensor.planned_families import NEEDS_OTHER_INPUTS, SAMPLE, check_families, 
 from support.gpus import on_gpus
 
 pytestmark = pytest.mark.gpu
-PARTS = 4
+PARTS = 8
 
 
 @pytest.mark.gpu_core

@@ -14,7 +14,7 @@ from support.models import Case, token_batch
 from support.parity import adamw, assert_close, check_parity, engine_for, share, train_plain
 from support.ranks import run_ranks
 
-EXPERTS = {"intermediate_size": 8, "num_local_experts": 2, "num_experts_per_tok": 2}
+EXPERTS = {"intermediate_size": 8, "num_local_experts": 4, "num_experts_per_tok": 2}
 ONE_HEAD = partial(causal, "qwen3", head_dim=4, num_key_value_heads=1, attention_bias=True)
 THREE_HEADS = partial(causal, "cohere", hidden_size=24, num_attention_heads=6, num_key_value_heads=3, use_qk_norm=True)
 SINKS = partial(causal, "gpt_oss", head_dim=4, num_key_value_heads=1, **EXPERTS)
@@ -51,11 +51,12 @@ def test_one_head_or_three_on_two_ranks_with_lora_sinks_and_split_sequences():
 def four_ranks():
     check_parity(HOMEMADE, [layout(4, tensor={"plan": HOMEMADE_PLAN})], rows=(3, 2))  # its 6 keys split unevenly
     pipelined = layout(2, 1, "strict", pipeline={"size": 2, "schedule": "zero_bubble"})
-    check_parity(Case(SINKS, token_batch), [pipelined, layout(2, 3)], rows=(5, 4))
+    others = [layout(2, 3), layout(2, expert={"size": 2}), layout(2, context={"size": 2})]
+    check_parity(Case(SINKS, token_batch), [pipelined, *others], rows=(5, 4))
 
 
 @pytest.mark.slow
-def test_a_fused_projection_of_ones_own_a_pipeline_and_data_ranks():
+def test_a_fused_projection_of_ones_own_and_each_other_axis():
     run_ranks(4, four_ranks)
 
 
