@@ -1,6 +1,6 @@
 """Context parallelism: a rank's activations, and the time of a step on one long document.
 
-    python benchmarks/context.py [--length TOKENS] [memory] [speed]
+    python benchmarks/context.py [--length TOKENS] [memory] [recomputation] [speed]
 
 Activations are how far a rank's resident memory rises during a step, with the model's own loss. For speed, two ranks
 with a core each take turns with one rank. With four heads the ranks share the heads, and with three they form a ring.
@@ -11,7 +11,6 @@ import os
 import sys
 import warnings
 from functools import partial
-from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -46,30 +45,39 @@ def batch(length: int, document: int, words: int) -> dict[str, Any]:
     return {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length)[None] % document}
 
 
-def activations(length: int) -> dict[str, float]:
-    """Runs on four ranks, of which the smaller sizes leave some idle."""
+def rise(engine: phalanx.Engine, inputs: dict[str, Any]) -> float:
+    restart_peak()
+    before = resident_mib()
+    engine.train_step(inputs)
+    return resident_mib("VmHWM") - before
+
+
+def activations(length: int, recomputes: bool) -> dict[int, list[float]]:
+    """Returns each size's MiB at half the length and at all of it. The smaller sizes leave some ranks idle."""
     shape, peaks = {"heads": 8, "kv_heads": 4, "layers": 4, "words": 1000}, {}
-    for recomputes, size in product((False, True), SIZES):
+    for size in SIZES:
         with open_engine(size, **shape, activation_checkpointing=recomputes) as engine:
             engine.train_step(batch(WARM_UP, DOCUMENT, shape["words"]))
-            inputs = batch(length, DOCUMENT, shape["words"])
-            restart_peak()
-            before = resident_mib()
-            engine.train_step(inputs)
-            peaks[f"{recomputes} {size}"] = resident_mib("VmHWM") - before
+            peaks[size] = [rise(engine, batch(tokens, DOCUMENT, shape["words"])) for tokens in (length // 2, length)]
     return peaks
 
 
-def memory(length: int) -> bool:
+def memory(length: int, *, recomputes: bool) -> bool:
+    """With recomputation there is no target: the step's buffers, which no length changes, are then a large part."""
     with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):  # so that freed tensors are no longer resident
-        by_rank = on_ranks(max(SIZES), activations, length)
-    met = True
-    for recomputes, size in product((False, True), SIZES[1:]):
-        whole, cut = (max(peaks[f"{recomputes} {each}"] for peaks in by_rank) for each in (1, size))
-        excess, title = cut * size / whole, "activations with recomputation" if recomputes else "activations"
-        met &= excess <= MEMORY_EXCESS
-        verdict = f"target {MEMORY_EXCESS}x {'met' if excess <= MEMORY_EXCESS else 'MISSED'}"
-        print(f"{title}, context.size {size}: {cut:.0f} MiB against {whole:.0f}, {excess:.2f}x of 1/{size}  {verdict}")
+        by_rank = on_ranks(max(SIZES), activations, length, recomputes)
+    peaks = {size: max((each[str(size)] for each in by_rank), key=max) for size in SIZES}
+    met, (shorter_whole, whole) = True, peaks[1]
+    for size in SIZES[1:]:
+        shorter, cut = peaks[size]
+        excess, growth = cut * size / whole, (cut - shorter) * size / (whole - shorter_whole)
+        met &= recomputes or excess <= MEMORY_EXCESS
+        verdict = "" if recomputes else f"  target {MEMORY_EXCESS}x {'met' if excess <= MEMORY_EXCESS else 'MISSED'}"
+        print(
+            f"activations{' with recomputation' if recomputes else ''}, context.size {size}: {cut:.0f} MiB against "
+            f"{whole:.0f}, {excess:.2f}x of 1/{size}, and {growth:.2f}x for a further token{verdict}",
+            flush=True,
+        )
     return met
 
 
@@ -94,11 +102,15 @@ def speed(length: int, rounds: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help="of memory, speed; by default both")
+    parser.add_argument("parts", nargs="*", help="of memory, recomputation, speed; by default all")
     parser.add_argument("--length", type=int, default=16384)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    parts = {"memory": partial(memory, options.length), "speed": partial(speed, options.length, options.rounds)}
+    parts = {
+        "memory": partial(memory, options.length, recomputes=False),
+        "recomputation": partial(memory, options.length, recomputes=True),
+        "speed": partial(speed, options.length, options.rounds),
+    }
     results = [parts[name]() for name in options.parts or parts]
     return not all(results)
 

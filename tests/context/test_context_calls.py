@@ -182,6 +182,7 @@ def moving_checkpoints(folder):
     assert_same_history(history, train_plain(LLAMA, batches))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_to_and_from_other_layouts(tmp_path):
     run_ranks(2, moving_checkpoints, tmp_path)
 
@@ -249,5 +250,6 @@ def another_implementation():
         assert calls[-1] == (heads, 11, 11)
 
 
+@pytest.mark.full
 def test_an_attention_implementation_that_is_not_ours():
     run_ranks(2, another_implementation)

@@ -72,7 +72,7 @@ def test_with_a_pipeline():
     run_ranks(4, train, ["packed ring", "gpt2"], [layout(stage=1, transport="strict", pipeline={"size": 2})])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_with_expert_parallelism():
     layouts = [layout(stage=3, transport="strict", expert={"size": 2}, activation_checkpointing=True)]
     run_ranks(4, train, ["mixture"], layouts)

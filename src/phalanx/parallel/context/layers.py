@@ -34,8 +34,8 @@ def own_tokens(cut: Cut, hidden: Tensor) -> Tensor:
     if isinstance(hidden, CutTensor):
         is_plain = hidden.is_current and not hidden.is_transposed
         if is_plain and hidden.rows.matches(rows_of_sequences(cut.batch, cut.length, cut.group.size)):
-            # Sequence parallelism hands a further part of the tokens from block to block.
-            return hidden.local if hidden.local.dim() == 3 else hidden.local.unflatten(0, (cut.batch, -1))
+            local = hidden.compact().local  # under sequence parallelism, a further part of these tokens
+            return local if local.dim() == 3 else local.unflatten(0, (cut.batch, -1))
         hidden = hidden.whole()
     return cut.own(hidden).clone(memory_format=torch.contiguous_format)  # a view would keep the whole alive
 

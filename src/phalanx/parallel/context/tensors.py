@@ -72,6 +72,7 @@ class CutTensor(Tensor):
 
     def compact(self) -> "CutTensor":
         """Returns an equal tensor for which each rank stores just its rows, in their order."""
+        _mark_as_samples(self.local)
         if self.rows.is_compact:
             return self
         group = self.origin.group
@@ -89,7 +90,6 @@ class CutTensor(Tensor):
                     whole = whole.mT.contiguous() if self.is_transposed else whole
                 else:
                     whole = self._take_view(self._viewed.whole())
-            _mark_as_samples(whole)
             self._gathered, self._gathered_version = whole, 0 if whole.is_inference() else whole._version
         if is_in_custom_function() and not self.is_current and self.grad_fn:
             self.grad_fn.misses_a_write = True  # type: ignore[attr-defined]
