@@ -5,6 +5,7 @@ later stages replay the effects. Ordinary runs then send only what was found, an
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +26,7 @@ from phalanx.parallel.pipeline.replay.variables import ABSENT, package_of
 from phalanx.runtime.torch_private import DisableTorchFunction
 from phalanx.runtime.user_code import FRAMEWORKS
 
+_LARGE_BYTES = 1 << 18
 _Leaves = dict[str, Any]  # of a variable, by path
 _State = dict[str, _Leaves]  # by variable
 
@@ -83,6 +85,8 @@ class TracingRun(StageForward):
 
     def compute(self, module: nn.Module, forward: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Runs a module, and inlines it if it has a side effect."""
+        if module in self.context.recomputers:
+            forward = partial(_without_activations, forward)
         if self._is_last:  # no later stage has to replay it
             return forward(*args, **kwargs)
         created, rng_digest = self._observer.created, self.rng_digest()
@@ -157,6 +161,20 @@ class TracingRun(StageForward):
                 f"{self.current_module or 'the model'} cannot be split, since it calls torch.autograd.grad for a "
                 "value from before the split point, or for a parameter"
             )
+
+
+def _without_activations(forward: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a block that a step would recompute, in no more memory. A gradient in the tracing run may have any value."""
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        with DisableTorchFunction():
+            is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+            if is_plain and tensor.nbytes >= _LARGE_BYTES:
+                return partial(torch.zeros, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            return tensor.detach().detach
+
+    with saved_tensors_hooks(pack, lambda make: make()):
+        return forward(*args, **kwargs)
 
 
 def _is_object(value: Any) -> bool:
