@@ -121,7 +121,7 @@ class Exchange:
                 ours = payload if text == own else None
                 if is_forward:
                     askers = {rank for rank, theirs in enumerate(requests) if theirs == text}
-                    answer = self._forward(weights, Forward(*fields), ours, askers, seeds)
+                    answer: Any = self._forward(weights, Forward(*fields), ours, askers, seeds)
                 else:
                     answer = self._backward(weights, Backward(*fields), ours)
                 result = answer if text == own else result

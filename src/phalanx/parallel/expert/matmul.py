@@ -54,7 +54,8 @@ class _GroupedLinear(torch.autograd.Function):
             x_grad = selection.collapse(x_grad)
         if x is not None:
             x = selection.expand(x) if selection else x
-            stack_grad = _outer_sums(*((x, grad) if stack.is_transposed else (grad, x)), ctx.groups)
+            left, right = (x, grad) if stack.is_transposed else (grad, x)
+            stack_grad = _outer_sums(left, right, ctx.groups)
         return x_grad, stack_grad, None, None, None
 
 

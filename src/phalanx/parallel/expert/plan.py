@@ -112,7 +112,7 @@ def _planned(model: nn.Module) -> tuple[set[nn.Module], set[nn.Parameter]]:
     dispatched: set[nn.Module] = set()
     stacked: set[nn.Parameter] = set()
     for owner in (module for module in model.modules() if is_hugging_face(module, "PreTrainedModel")):
-        styles = {
+        styles: dict[str, tuple[Any, set[Any]]] = {
             "ep_dispatch_experts": (owner.named_modules, dispatched),
             "grouped_gemm": (owner.named_parameters, stacked),
         }
