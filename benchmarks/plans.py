@@ -119,7 +119,7 @@ def write_job(folder: Path, config: dict[str, Any], **keys: Any) -> str:
 
 def write_data(folder: Path, case: Case, documents: int = 4) -> None:
     """Writes samples that fill each sequence: `documents` of them, or one where they are not packed."""
-    words = min(WORDS, case.model["vocab_size"])
+    words = min(WORDS, case.model.get("vocab_size", WORDS))
     core = Tokenizer(models.WordLevel({f"w{number}": number for number in range(words)}, "w1"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0").save_pretrained(folder / "model")

@@ -27,6 +27,7 @@ _SHARDING_NODES = (1, 4, 16)  # nodes that hold one copy of the state between th
 _RECOMPUTATIONS = (False, "keep_matmuls", "keep_attention", True)  # from the fastest
 _LEAST_TOKENS = 2048  # of a sequence, for each rank of a context group
 _LEAST_HIDDEN_STATES = 4  # that any block holds for its backward
+_LEAST_WORKING_SET = 8  # and during it, with their gradients
 _GAIN = 0.99  # a larger micro-batch must take no more than this share of the time
 _SECONDS = attrgetter("seconds")
 
@@ -128,9 +129,11 @@ class Search:
             return True
         if self._estimator.meta_model.job.batch_size < 2 * mesh.data_size(self._ranks):
             return True
-        best = min((each for each in found if each.layout.context < mesh.context), key=_SECONDS, default=found[0])
+        smaller = [each for each in found if each.layout.context < mesh.context] or found
+        best = min(smaller, key=_SECONDS)
+        has_gained = best.layout.context == max(each.layout.context for each in smaller)
         is_short_of_memory = bool(best.layout.recomputes) and best.micro_batch_size == 1
-        return is_short_of_memory and best.layout.tensor == mesh.tensor
+        return has_gained and is_short_of_memory and best.layout.tensor == mesh.tensor
 
     def _pipeline_sizes(self, tensor_size: int, context: int) -> list[int]:
         """Returns the pipeline sizes that leave no rank idle, unless the pins do."""
@@ -193,9 +196,12 @@ class Search:
         with suppress(ConfigError):
             if self._estimator.meta_model.tensor(layout.tensor, True).blocks:
                 splits.append(True)
-        ways = product(self._options("recomputes", _RECOMPUTATIONS), self._options("sequence_parallel", splits))
+        splits = self._options("sequence_parallel", splits)
+        ways = product(self._options("recomputes", _RECOMPUTATIONS), splits)
         offloads = self._pins.get("offloads_activations", False)
-        savers = [layout._replace(recomputes=a, sequence_parallel=b, offloads_activations=offloads) for a, b in ways]
+        # Selective recomputation is tried only with the last way to split, to keep the dry runs few.
+        tried = (way for way in ways if isinstance(way[0], bool) or way[1] == splits[-1])
+        savers = [layout._replace(recomputes=a, sequence_parallel=b, offloads_activations=offloads) for a, b in tried]
         if self._cluster.device.is_gpu and "offloads_activations" not in self._pins:
             last = savers[-1]._replace(offloads_activations=True)
             savers += [last._replace(recomputes=each) for each in self._options("recomputes", _RECOMPUTATIONS[-2:])]
@@ -228,8 +234,10 @@ class Search:
         blocks = model.trained_blocks // layout.pipeline
         kept = blocks * (1 if layout.recomputes in (True, "keep_attention") else _LEAST_HIDDEN_STATES)
         hidden = self._length * model.base.get_input_embeddings().weight.shape[-1] * 2  # bytes, in 16 bits
-        least = _LEAST_HIDDEN_STATES if layout.offloads_activations else kept
-        return least * hidden // (layout.context * layout.tensor) <= self._cluster.usable
+        whole = 2 if layout.sequence_parallel else 4  # of a block's working set, which a tensor group does not divide
+        working = whole + (_LEAST_WORKING_SET - whole) / layout.tensor
+        least = working if layout.offloads_activations else max(working, kept / layout.tensor)
+        return least * hidden / layout.context <= self._cluster.usable
 
     def _best_case_seconds(self, mesh: Layout) -> float:
         """Returns the rough step time of this mesh's first layout that may fit, or infinity."""
