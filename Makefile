@@ -114,6 +114,11 @@ bench: .venv/peers-installed
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/pipelines.py
 	$(BIN)/python benchmarks/tensors.py
+	$(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/context.py
+	$(BIN)/python benchmarks/fusions.py
+	$(BIN)/python benchmarks/host.py
+	PYTHONPATH=tests $(BIN)/python -m simulated_cuda $(BIN)/python benchmarks/gpu_counts.py
 	$(BIN)/python benchmarks/servers.py
 	$(BIN)/python benchmarks/capacity.py
 	$(BIN)/python benchmarks/failures.py

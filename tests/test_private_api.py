@@ -11,14 +11,14 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
+import transformers.models.mixtral.modeling_mixtral
 
 SOURCE = Path(__file__).parents[1] / "src" / "phalanx"
 HOME = SOURCE / "runtime" / "torch_private.py"
 ELASTIC = "torch.distributed.elastic"
 # Private attributes that the source reads on objects of these kinds.
 ATTRIBUTES = {
-    "tensor": "_version _backward_hooks _post_accumulate_grad_hooks _is_zerotensor",
+    "tensor": "_version _backward_hooks _post_accumulate_grad_hooks _is_zerotensor _is_view",
     "storage": "_cdata",
     "module": """_parameters _buffers _modules _forward_hooks _forward_pre_hooks _backward_pre_hooks _compiled_call_impl
         _state_dict_pre_hooks _non_persistent_buffers_set _load_from_state_dict""",
@@ -28,6 +28,7 @@ ATTRIBUTES = {
         _keys_to_ignore_on_save _keys_to_ignore_on_load_missing _keys_to_ignore_on_load_unexpected _weight_conversions
         _is_hf_initialized""",
     "checkpointed block": "_gradient_checkpointing_func",
+    "experts": "_apply_gate",
     "config": "_attn_implementation _attn_implementation_internal _experts_implementation",
     "generation config": "_from_model_config",
     "torch.ops:aten": """_flash_attention_forward _flash_attention_backward _local_scalar_dense _unsafe_view
@@ -42,6 +43,8 @@ ATTRIBUTES = {
     f"{ELASTIC}.rendezvous.dynamic_rendezvous:DynamicRendezvousHandler": "_create_tcp_store_server",
 }
 OF_A_RUNNING_AGENT = {"_pcontext"}  # which every test of the launcher reads
+OF_SOME_EXPERTS = {"_apply_post_expert_norm"}  # which the sweep over the families calls
+SET_BY_KEYWORD = {"_module"}
 PYTHONS_OWN = {"_asdict", "_fields", "_make", "_replace", "_getframe", "_current_frames", "_exit"}
 
 
@@ -80,6 +83,7 @@ def samples(tmp_path_factory):
         "operator": torch.ops.aten.add.Tensor,
         "model": model,
         "checkpointed block": model.model.layers[0],
+        "experts": transformers.models.mixtral.modeling_mixtral.MixtralExperts,
         "config": model.config,
         "generation config": model.generation_config,
     }
@@ -110,6 +114,8 @@ def test_every_private_use_is_in_its_home_or_on_the_list():
     for path in files:
         read = {node.attr for node in nodes_of(path) if isinstance(node, ast.Attribute) and is_private(node.attr)}
         named = {name for name in private_names(path) if name.rpartition(".")[2] not in listed}
-        if found := named | (read - ours - listed - PYTHONS_OWN - OF_A_RUNNING_AGENT):
+        if found := named | (
+            read - ours - listed - PYTHONS_OWN - OF_A_RUNNING_AGENT - OF_SOME_EXPERTS - SET_BY_KEYWORD
+        ):
             strays[str(path.relative_to(SOURCE))] = sorted(found)
     assert strays == {}
