@@ -133,7 +133,7 @@ class RouterBalance:
         """Returns what a pipeline runs on each micro-batch, where forward and backward passes overlap."""
 
         def run(*arguments: Any) -> Term:
-            with self.forward_pass():
+            with self._functions.replaced(RouterCall.run), self.forward_pass():  # for tracing, also of a whole batch
                 term = term_of(*arguments)
             return replace(term, sum=self.with_gradient(term.sum))
 

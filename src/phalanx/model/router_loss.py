@@ -146,8 +146,12 @@ def _intercepted(function: Callable[..., Any]) -> Callable[..., Any]:
         bound, replacement = signature.bind(*args, **kwargs), _replacement.get()
         bound.apply_defaults()
         call = RouterCall(function, bound.arguments)
-        has_logits = isinstance(next(iter(bound.arguments.values())), Tensor | tuple)
-        return replacement(call) if replacement and has_logits else call.run()
+        logits = next(iter(bound.arguments.values()))
+        if not (replacement and isinstance(logits, Tensor | tuple)):
+            return call.run()
+        if isinstance(logits, tuple) and not logits:  # a pipeline's first tracing run lacks those of earlier stages
+            return of_whole_batch(torch.zeros(()))
+        return replacement(call)
 
     _interceptors.add(disabled := torch.compiler.disable(intercept))
     return disabled
