@@ -5,6 +5,7 @@ slower.
 """
 
 import math
+import threading
 from functools import partial
 from itertools import product
 from typing import Any
@@ -25,6 +26,7 @@ from phalanx.runtime.torch_private import dispatch_stack_depth, is_any_autocast_
 _MIN_ELEMENTS = 256 * 256  # output elements per thread; with fewer, packing costs more than it gains
 _MIN_WIDENED_WORK = 2**20  # multiplications
 _TILE = 1024
+_scratch = threading.local()
 
 
 def has_bf16_matmul() -> bool:
@@ -168,13 +170,24 @@ def _widened_matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tenso
     for row, column in product(range(0, len(out), side), range(0, out.shape[1], side)):
         rows, columns = slice(row, row + side), slice(column, column + side)
         place = out[rows, columns]
-        is_in_place = adds or out.dtype == torch.float32
-        total = place.float() if is_in_place else torch.empty_like(place, dtype=torch.float32)
+        total = place if out.dtype == torch.float32 else _widened(place, 0, copies=adds)
         pairs = zip(left[rows].split(_TILE, 1), right[:, columns].split(_TILE), strict=True)
         for number, (lefts, rights) in enumerate(pairs):
-            total.addmm_(lefts.float(), rights.float(), beta=int(adds or number > 0))
+            total.addmm_(_widened(lefts, 1), _widened(rights, 2), beta=int(adds or number > 0))
         place.copy_(total if bias is None else total.add_(bias[columns]))
     return out
+
+
+def _widened(tile: Tensor, number: int, *, copies: bool = True) -> Tensor:
+    """Returns a tile in fp32, in one of this thread's three buffers. Thousands of new ones would fragment the heap."""
+    if tile.stride(0) < tile.stride(1):
+        return _widened(tile.T, number, copies=copies).T
+    buffers = vars(_scratch).setdefault("buffers", {})
+    if number not in buffers or len(buffers[number]) < tile.numel():
+        with torch.inference_mode(False):
+            buffers[number] = torch.empty(tile.numel(), dtype=torch.float32, device=HOST)
+    wide = buffers[number][: tile.numel()].view(tile.shape)
+    return wide.copy_(tile) if copies else wide
 
 
 class _Linear(torch.autograd.Function):
