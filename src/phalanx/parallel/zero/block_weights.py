@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from phalanx.model.blocks import find_blocks
+from phalanx.model.huggingface import is_hugging_face
 from phalanx.model.library_blocks import LibraryBlock
 from phalanx.model.patching import Order, has_own_forward, is_compiled_by_script, untraced, wrap_method
 from phalanx.parallel.zero.gatherer import Gatherer
@@ -27,10 +28,14 @@ from phalanx.runtime.torch_private import (
 
 
 def lend_weights_to_blocks(model: nn.Module, gatherer: Callable[[], Gatherer | None], undo: ExitStack) -> None:
-    """`gatherer` returns the current one. Blocks with BatchNorm are left out: its all-reduce may be due first."""
+    """`gatherer` returns the current one. Some blocks are left out.
+
+    A BatchNorm's all-reduce may be due first, and peft's wrapper of a parameter writes to it as it parametrizes it.
+    """
     for block in () if is_compiled_by_script(model) else find_blocks(model):
         library = LibraryBlock(block)
-        if library.parts and not (has_own_forward(block) or any(isinstance(m, BatchNormBase) for m in library.parts)):
+        is_left_out = any(isinstance(m, BatchNormBase) or is_hugging_face(m, "ParamWrapper") for m in library.parts)
+        if library.parts and not (is_left_out or has_own_forward(block)):
             wrapper = partial(_BlockWeights(library).call, gatherer)
             wrap_method(block, "forward", wrapper, undo, Order.BLOCK_WEIGHTS, role="optional", in_graph=untraced)
 
