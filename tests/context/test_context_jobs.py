@@ -68,8 +68,10 @@ def test_trainers(compare):  # noqa: F811
 
 
 @FULL
-def test_more_trainers(compare):  # noqa: F811
-    cases = ["gpt2", "classifier", "tagger", "own loss", "seq2seq", "vit", "sft with lora", "kto", "reward"]
+@pytest.mark.parametrize(
+    "cases", [["gpt2", "classifier", "tagger", "own loss"], ["seq2seq", "vit", "sft with lora", "kto", "reward"]]
+)
+def test_more_trainers(compare, cases):  # noqa: F811
     compare(4, [(case, CONTEXT | {"zero": {"stage": number % 4}}) for number, case in enumerate(cases)])
 
 

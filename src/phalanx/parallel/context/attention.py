@@ -28,7 +28,8 @@ _REFUSAL = "context.size: {} in {} {}, so its sequences cannot be cut; use tenso
 
 def run_attention(cut: Cut, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs a layer in which only one call mixes tokens: of transformers' attention interface, or of torch's SDPA."""
-    if any(kwargs.get(name) is not None for name in _OTHER_SEQUENCES):
+    makes_bias = "position_bias" in kwargs  # as T5's does, for as many tokens as it gets
+    if makes_bias or any(kwargs.get(name) is not None for name in _OTHER_SEQUENCES):
         return run_whole(cut, layer, forward, *args, **kwargs)
     calls: list[AttentionCall] = []
 
