@@ -104,6 +104,12 @@ def test_overrides_of_both_kinds():
     )
 
 
+def test_a_planned_layout_keeps_the_files_quantization():
+    theirs = [*LORA, "model.quantize_base=True", "optimizer=bitsandbytes.optim.AdamW8bit"]
+    engine = open_job("tune.yaml", [*theirs, "engine=auto"], 4).job.engine
+    assert (engine.quantize, engine.optimizer_state) == ("nf4", "int8")
+
+
 def test_what_we_have_is_not_refused():
     assert job_of("optimizer=bitsandbytes.optim.AdamW8bit", "optimizer.name=adam").optimizer.name == "adam"
     assert job_of("optimizer.name=sgd", "~optimizer.eps", "optimizer.momentum=0.5").optimizer.momentum == 0.5

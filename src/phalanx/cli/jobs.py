@@ -8,7 +8,7 @@ from typing import Any
 from phalanx.compat import deepspeed_config, torchtune
 from phalanx.compat.deepspeed_job import JobKeys
 from phalanx.compat.keys import leaves, nested
-from phalanx.compat.torchtune.overrides import Overrides
+from phalanx.compat.torchtune.overrides import LAYOUT_KEYS, Overrides
 from phalanx.config.foreign_keys import has_trainer_keys
 from phalanx.config.sections import as_yaml, merged, parse_settings, read_text
 from phalanx.errors import ConfigError
@@ -16,7 +16,6 @@ from phalanx.finetune.config import JobConfig, OptimizerConfig, engine_key, read
 
 _JSON = re.compile(r"(\s|//.*\n|#.*\n|/\*(?s:.)*?\*/)*+\{")
 _JOB_DEFAULTS = {"batch_size": JobConfig.model_fields["batch_size"].default, "optimizer.lr": OptimizerConfig().lr}
-_NON_LAYOUT_KEYS = ("precision", "clip_grad_norm", "compile", "device")
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,8 @@ def open_job(path: str, overrides: Sequence[str], ranks: int | None = None, text
     source = engine
     is_auto = isinstance(engine, str) and engine.lower() == "auto"
     if is_auto:
-        kept = {*_NON_LAYOUT_KEYS, *pinned}
-        values["engine"] = nested({key: value for key, value in leaves(torchtune_engine) if key in kept})
+        planned = LAYOUT_KEYS - pinned
+        values["engine"] = nested({key: value for key, value in leaves(torchtune_engine) if key not in planned})
     elif isinstance(engine, str):
         if torchtune_engine:
             raise ConfigError(f"{path}: a torchtune file has its own engine; override its keys, or give engine=auto")

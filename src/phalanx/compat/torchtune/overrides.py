@@ -32,6 +32,8 @@ _PINS = {
     "enable_activation_offloading": ["activation_offload"],
     "batch_size": ["micro_batch_size"],
 }
+# The engine's keys of a torchtune file that `engine=auto` chooses anew, unless an override pins them.
+LAYOUT_KEYS = frozenset({"zero.stage"}.union(*_PINS.values()))
 
 
 class Overrides:
