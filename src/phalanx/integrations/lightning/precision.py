@@ -55,9 +55,10 @@ class LossesInFp32(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         if name in _LOSSES or name.endswith("_loss"):
-            args = [each.float() if _is_narrow(each) else each for each in args]
+            args = list(map(_widened, args))
+            kwargs = {key: _widened(value) for key, value in (kwargs or {}).items()}  # such as class weights
         return function(*args, **(kwargs or {}))
 
 
-def _is_narrow(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16) else value
