@@ -139,10 +139,11 @@ class WarmupDecayLR(WarmupLR):
         total_num_steps: int,
         warmup_min_lr: Rates = 0.0,
         warmup_max_lr: Rates | None = 0.001,
+        *arguments: Any,
         **options: Any,
     ) -> None:
         self._total = _checked_steps("total_num_steps", total_num_steps, 1)
-        super().__init__(optimizer, warmup_min_lr, warmup_max_lr, **options)
+        super().__init__(optimizer, warmup_min_lr, warmup_max_lr, *arguments, **options)
 
     def _afterwards(self, iteration: int) -> float:
         return max(self._total - iteration, 0) / max(self._total - self._steps, 1)
