@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
+from phalanx.checkpoint.atomic_file import write_atomically
 from phalanx.compat.deepspeed.checkpoints import LATEST, load_parts, save_last_update
 from phalanx.compat.deepspeed.sharded import ShardedParameters
 from phalanx.compat.deepspeed_config import ScriptSettings
 from phalanx.distributed import World
 from phalanx.engine import Engine, EngineInternals
 from phalanx.errors import UsageError, warn
-from phalanx.record import recorder
 
 _COUNTERS = ("micro_steps", "global_steps", "global_samples", "skipped_steps")
 
@@ -181,16 +181,10 @@ class DeepSpeedEngine(nn.Module):
         path = path.expanduser()
         with EngineInternals(self.engine).all_or_none(call):
             if self.engine.is_main:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                draft = path.with_name(f".{path.name}.draft")
                 try:
-                    with recorder.busy():
-                        write(draft)
-                    draft.replace(path)
+                    write_atomically(path, write)
                 except RuntimeError as error:  # torch's word for a full disk
                     raise OSError(f"cannot write {path}: {error}") from error
-                finally:
-                    draft.unlink(missing_ok=True)
 
     def train_batch_size(self) -> int:
         return self._batch.total

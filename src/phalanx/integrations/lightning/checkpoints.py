@@ -16,13 +16,12 @@ from typing import Any
 
 import torch
 
+from phalanx.checkpoint.atomic_file import write_atomically
 from phalanx.checkpoint.catalog import checkpoints_in
-from phalanx.checkpoint.safetensors_writer import sync
 from phalanx.distributed import raise_on_all_ranks
 from phalanx.engine import Engine, EngineInternals
 from phalanx.errors import ClusterError, UsageError
 from phalanx.integrations.lightning.ranks import Ranks
-from phalanx.record import recorder
 
 KEY = "phalanx"  # in the file
 _CALL = "trainer.save_checkpoint()"
@@ -58,21 +57,12 @@ def save_file(checkpoint: Mapping[str, Any], path: Path, ranks: Ranks) -> None:
     """Writes the file on rank 0. If that fails, all ranks raise."""
     failure = None
     if ranks.world.rank == 0:
-        draft = path.with_name(f".{path.name}.draft")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with recorder.busy():
-                torch.save(checkpoint, draft)
-                sync(draft)
-            draft.replace(path)
-            sync(path.parent)
+            write_atomically(path, partial(torch.save, checkpoint))
             if KEY not in checkpoint:
                 shutil.rmtree(shards_of(path), ignore_errors=True)  # those of the file that it replaced
         except (OSError, RuntimeError) as error:  # the second is torch's word for a full disk
             failure = ClusterError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}")
-        finally:
-            if draft.exists():
-                draft.unlink()
     raise_on_all_ranks(partial(ranks.exchange, _CALL), failure)
 
 
