@@ -20,6 +20,7 @@ from torch import Tensor
 from phalanx.distributed import Group
 from phalanx.distributed.layout import Holders, Placement, Shard
 from phalanx.distributed.mesh import Mesh
+from phalanx.errors import some
 
 ROUND_ELEMENTS = 1 << 24  # that a rank holds whole at a time, unless one tensor is larger
 
@@ -77,7 +78,7 @@ class Owners:
         self._size = model.mesh.copies.size * model.mesh.tensor.size
 
     def assign(self, costs: Mapping[Shard, int], loads: Counter[int]) -> dict[Shard, int]:
-        """Gives each tensor, the dearest first, to the rank with the least load so far, and adds to `loads`."""
+        """Gives each tensor, in order of falling cost, to the rank with the least load so far, and adds to `loads`."""
         owners = {}
         for shard in sorted(costs, key=lambda shard: -costs[shard]):
             owners[shard] = owner = min(range(self._size), key=loads.__getitem__)
@@ -210,5 +211,4 @@ def _views(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
 
 
 def _names(routes: Iterable[Route]) -> str:
-    first, *others = (route.shard.placement.names[0] for route in routes)
-    return f"{first} and {len(others)} more" if others else first
+    return some([route.shard.placement.names[0] for route in routes])

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from phalanx.cli.launch.failure_report import use_run_dir
 from phalanx.cli.launch.flags import Flags
-from phalanx.cli.launch.nodes import Nodes, count_ranks, find_nodes, is_slurm_task, usable_cores
+from phalanx.cli.launch.nodes import Nodes, count_ranks, find_nodes, is_slurm_task
 from phalanx.cli.launch.roles import NodeRoles, ProcessCounts
 from phalanx.errors import ConfigError
+from phalanx.runtime.cores import usable_cores
 from phalanx.runtime.job_signals import UNFINISHED, print_to_stderr
 from phalanx.runtime.mpi import MpiTask, current_mpi_task
 from phalanx.runtime.open_files import require_open_files

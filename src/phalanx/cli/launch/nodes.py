@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from phalanx.cli.launch.flags import Flags
 from phalanx.errors import ConfigError
+from phalanx.runtime.cores import usable_cores
 
 if TYPE_CHECKING:
     from phalanx.distributed.slurm import SlurmStep
@@ -48,10 +49,6 @@ def count_ranks(nproc: str | None) -> int:
     if nproc is not None and not (nproc.isdecimal() and int(nproc)):
         raise ConfigError(f"--nproc should be a number from 1, or gpu, cpu or auto, not {nproc!r}")
     return int(nproc or 1)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def find_nodes(flags: Flags, step: "SlurmStep | None") -> Nodes:

@@ -49,6 +49,7 @@ FORMATS = {
     "text": Format(("text",)),
     "input_ids": Format(("input_ids",), ("labels", *TOKEN_MASKS, "attention_mask", "position_ids", "seq_lengths")),
 }
+UNTEMPLATED_FORMATS = ("text", "input_ids")  # which have no prompt, and so no chat template
 PAIR_FORMATS = {
     "preference": Format(
         ("chosen", "rejected"), ("prompt", "messages", "conversations", "instruction", "input", "history", *_CHAT)
@@ -202,6 +203,11 @@ def _as_source(source: Any, number: int) -> SourceConfig:
         return SourceConfig.model_validate({"path": source} if isinstance(source, str) else source)
     except ValidationError as error:
         raise ValueError(f"source {number}: {'; '.join(list_problems(error, source, SourceConfig))}") from None
+
+
+def split_name(split: str) -> str:
+    """Returns a split's name without its slice."""
+    return split.partition("[")[0]
 
 
 def normalize_name(name: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from phalanx.errors import DataError, counted, escaped
 from phalanx.finetune.data.columns import Columns, with_normalized_names
-from phalanx.finetune.data.config import FORMATS, DataConfig, Format, normalize_name
+from phalanx.finetune.data.config import FORMATS, UNTEMPLATED_FORMATS, DataConfig, Format, normalize_name
 from phalanx.finetune.data.conversations import NOTES
 from phalanx.finetune.data.formats import Document, as_document
 from phalanx.finetune.data.json_values import brief
@@ -25,7 +25,6 @@ from phalanx.finetune.data.workers import map_in_order
 
 _BATCH_SAMPLES, _BATCH_CHARACTERS = 256, 1 << 17  # that a worker takes at once
 _TEXT_LENGTH = 8192  # by default, so that a book does not make each sequence as long as the model allows
-_UNTEMPLATED = ("text", "input_ids")
 _EXCLUDED = "dropped for being marked as not to train"
 _NO_ANSWER = "dropped for having no answer"
 _PROMPT_FILLS = "dropped because the prompt alone fills"
@@ -84,7 +83,7 @@ class ExampleReader:
         cells = self._columns.read(row)
         if obeys_markers and self._markers.excludes(self._columns.free(named), place):
             return None
-        if obeys_markers and self.encoder.has_template and self.format not in _UNTEMPLATED:
+        if obeys_markers and self.encoder.has_template and self.format not in UNTEMPLATED_FORMATS:
             cells[VARIABLES] = read_variables(self._columns.take(named, VARIABLES))
         return {"documents": read_documents(cells, self._vocabulary)} if self.format == "input_ids" else cells
 
@@ -192,7 +191,7 @@ class ExampleReader:
         if names := sorted(self._unused | (self._columns.unused() - self._markers.obeyed)):
             summary += f"; not used: {', '.join(map(brief, names))}"
         warnings = self._losses()
-        if not self.encoder.has_template and self.format not in _UNTEMPLATED:
+        if not self.encoder.has_template and self.format not in UNTEMPLATED_FORMATS:
             is_wrapped = self.encoder.format == "alpaca"
             how = "under '### Instruction:' and '### Response:'" if is_wrapped else "as they are"
             warnings += [f"{self.tokenizer.name_or_path} has no chat template, so prompts and answers are joined {how}"]
@@ -206,7 +205,7 @@ class ExampleReader:
         self.format = self._columns.format
         if data.alpaca_prompt and self.format not in ("alpaca", "preference"):
             raise DataError(f"data.alpaca_prompt is for alpaca data, and this is {self.format} data")
-        if data.system is not None and self.format in _UNTEMPLATED:
+        if data.system is not None and self.format in UNTEMPLATED_FORMATS:
             raise DataError(f"data.system is for prompts and conversations, and this is {self.format} data")
         self.encoder = self.build_encoder()
         self._markers = SampleMarkers(is_text=self.format == "text")

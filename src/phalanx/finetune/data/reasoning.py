@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from phalanx.errors import DataError
 from phalanx.finetune.data.messages import REASONING_FIELDS, Turn
-from phalanx.finetune.data.tools import Call
+from phalanx.finetune.data.tools import PROBE_CALL
 
 OPEN, CLOSE = "<think>", "</think>"
 _SWITCHES = ("enable_thinking", "thinking")  # the variables by which a server turns reasoning on
 _EFFORT = "reasoning_effort"  # which does so for templates where it is "none" by default
 _MARKER = "\ue000reasoning\ue001"  # private-use characters, which no template trims or rewrites
-_QUESTION, _CALL = Turn("user", "a"), Call("f", {"a": "b"}, "call00000")
+_QUESTION = Turn("user", "a")
 
 
 class Tags(NamedTuple):
@@ -130,11 +130,10 @@ def find_style(render: Callable[[Sequence[Turn], bool, Form], str], source: str)
     elif is_opened:
         think = think._replace(before=prompt[prompt.rindex(OPEN) :])
     style = Style(PLAIN, think, is_opened=is_opened, knows_tags=OPEN in source or CLOSE in source)
-    answer, call = Turn("assistant", "b", reasoning=_MARKER), Turn("assistant", "", calls=(_CALL,), reasoning=_MARKER)
-    fields, parts = (
-        (Form(field=name) for name in REASONING_FIELDS),
-        (Form(part=name) for name in ("thinking", "reasoning")),
-    )
+    answer = Turn("assistant", "b", reasoning=_MARKER)
+    call = Turn("assistant", "", calls=(PROBE_CALL,), reasoning=_MARKER)
+    fields = [Form(field=name) for name in REASONING_FIELDS]
+    parts = [Form(part=name) for name in ("thinking", "reasoning")]
     for form in (*fields, *parts, Form(tags=think)):
         with_answer, with_call = text_of(form, answer), text_of(form, call)
         if form.part and not _is_set_apart(with_answer):

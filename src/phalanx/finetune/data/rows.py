@@ -11,7 +11,7 @@ from typing import Any
 
 from phalanx.errors import DataError, first_line
 from phalanx.finetune.data import limits
-from phalanx.finetune.data.config import FORMATS, PAIR_FORMATS, SPLIT, DataConfig, normalize_name
+from phalanx.finetune.data.config import FORMATS, PAIR_FORMATS, SPLIT, DataConfig, normalize_name, split_name
 from phalanx.finetune.data.json_values import brief
 from phalanx.finetune.data.limits import FileFormatError
 from phalanx.finetune.data.readers import COMPRESSIONS, SUFFIXES, ReadNotice, Rows, from_arrow, read_file, type_of
@@ -64,9 +64,7 @@ def read_validation_rows(data: DataConfig) -> Rows:
 def files_of_split(data: DataConfig, split: str) -> tuple[list[str], list[str]]:
     """Returns the sorted files of a split, and those that are left out for being in none of the job's splits."""
     held_out = set(map(_real, validation_files(data)))
-    files, unread = _files(
-        data.name, split.partition("[")[0], [each.partition("[")[0] for each in data.splits], held_out
-    )
+    files, unread = _files(data.name, split_name(split), list(map(split_name, data.splits)), held_out)
     return files, [name for name in unread if _real(name) not in held_out]
 
 
@@ -76,7 +74,7 @@ def validation_files(data: DataConfig) -> list[str]:
 
 def _rows_of_split(data: DataConfig, split: str) -> Rows:
     files, unread = files_of_split(data, split)
-    for name in unread if split.partition("[")[0] == "train" else ():
+    for name in unread if split_name(split) == "train" else ():
         yield name, ReadNotice("file", "left out for being named as another split than train")
     yield from _rows_of_files(data, files)
 

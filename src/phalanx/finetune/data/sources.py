@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from phalanx.finetune.data.config import DataConfig
+from phalanx.finetune.data.config import DataConfig, split_name
 from phalanx.finetune.data.hub_data import load_hub_data, names_hub_data
 from phalanx.finetune.data.readers import ReadNotice, Rows
 from phalanx.finetune.data.rows import files_of_split, read_rows, read_validation_rows, validation_files
@@ -41,7 +41,7 @@ def first_row(data: DataConfig, may_download: bool = True) -> dict[str, Any]:
     """Returns the first row to train on, as the file has it, or an empty one if there is none."""
     data = data.each_source[0]
     hub_data = load_hub_data(data, data.split, may_download) if names_hub_data(data.name) else None
-    split = data.split.partition("[")[0]  # a slice may need all rows to be counted
+    split = split_name(data.split)  # a slice may need all rows to be counted
     return next((row for _, row in read_rows(data, split, hub_data) if not isinstance(row, ReadNotice)), {})
 
 

@@ -18,7 +18,7 @@ from phalanx.finetune.data.config import check_variables
 from phalanx.finetune.data.json_values import brief, decoded
 from phalanx.finetune.data.messages import IMAGE, Turn
 from phalanx.finetune.data.reasoning import PLAIN, Form, Style, find_style, with_last_reasoning
-from phalanx.finetune.data.tools import Call, as_json
+from phalanx.finetune.data.tools import PROBE_CALL, Call, as_json, probe_tool
 
 VARIABLES = "chat_template_kwargs"  # the column of a sample's own variables, as TRL names it
 Tools = Sequence[dict[str, Any]]
@@ -143,10 +143,7 @@ class Template:
             answered = waiting.pop(0) if role == "tool" and waiting else None
             turns.append(Turn(role, f"x{mark(what)}" if has_text else "", calls=calls, answers=answered))
             waiting = waiting if role == "tool" else list(calls)
-        empty = {"description": "a", "parameters": {"type": "object", "properties": {}, "required": []}}
-        tools = [
-            {"type": "function", "function": {"name": f"f{mark('the tools')}", **empty}} for _ in range(tool_count)
-        ]
+        tools = [probe_tool(f"f{mark('the tools')}") for _ in range(tool_count)]
         try:
             text = self.render(turns, tools)
         except DataError:  # it wants something of the texts, and has rendered the real ones
@@ -160,13 +157,12 @@ class Template:
     @cached_property
     def _wants_text(self) -> bool:
         """Whether a call's arguments must be JSON text. Such templates fail on a dict, or write its `repr`."""
-        call = Call("f", {"a": "b"}, "call00000")
-        turns = [Turn("user", "a"), Turn("assistant", "", calls=(call,))]
+        turns = [Turn("user", "a"), Turn("assistant", "", calls=(PROBE_CALL,))]
         with suppress(DataError):
-            if repr(call.arguments) not in self._render(turns, [], False, as_text=False):
+            if repr(PROBE_CALL.arguments) not in self._render(turns, [], False, as_text=False):
                 return False
         with suppress(DataError):
-            return '{"a": "b"}' in self._render(turns, [], False, as_text=True)
+            return json.dumps(PROBE_CALL.arguments) in self._render(turns, [], False, as_text=True)
         return False
 
     @cached_property

@@ -22,6 +22,15 @@ class Call:
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": arguments}}
 
 
+PROBE_CALL = Call("f", {"a": "b"}, "call00000")  # for finding out how a chat template writes calls
+
+
+def probe_tool(name: str) -> dict[str, Any]:
+    """Returns the smallest description of a tool that chat templates take."""
+    parameters = {"type": "object", "properties": {}, "required": []}
+    return {"type": "function", "function": {"name": name, "description": "a", "parameters": parameters}}
+
+
 def read_calls(value: Any, name: str) -> tuple[Call, ...]:
     calls = []
     for item in _objects(value, f"{name}: a tool call"):

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from phalanx.errors import DataError
 from phalanx.record import recorder
+from phalanx.runtime.cores import usable_cores
 from phalanx.runtime.signals import shield_worker
 
 Batch = TypeVar("Batch")
@@ -28,8 +29,7 @@ _work: Callable[[Any], Any]  # in a worker
 
 
 def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MOST_WORKERS)
+    return min(usable_cores(), MOST_WORKERS)
 
 
 def map_in_order(

@@ -14,7 +14,7 @@ from phalanx.errors import DataError
 from phalanx.finetune.data.corpus import Corpus
 from phalanx.finetune.data.messages import Turn
 from phalanx.finetune.data.tokens import Encoder
-from phalanx.finetune.data.tools import Call
+from phalanx.finetune.data.tools import PROBE_CALL, probe_tool
 from phalanx.finetune.job_group import JobGroup
 from phalanx.finetune.model.base_files import open_files
 from phalanx.finetune.model.pretrained import ModelSource
@@ -50,10 +50,8 @@ def end_tokens(tokenizer: Any) -> list[int]:
     """Returns the tokens that end a conversation. One that closes only earlier turns may occur inside an answer."""
     ends = [tokenizer.eos_token_id]
     encoder = Encoder(tokenizer, "messages", train_on_prompt=False)
-    parameters = {"type": "object", "properties": {}, "required": []}
-    tool = {"type": "function", "function": {"name": "f", "description": "a", "parameters": parameters}}
-    call = Turn("assistant", "", trained=True, calls=(Call("f", {"a": "b"}, "call00000"),))
-    for answer, tools in ((Turn("assistant", "b", trained=True), []), (call, [tool])):
+    call = Turn("assistant", "", trained=True, calls=(PROBE_CALL,))
+    for answer, tools in ((Turn("assistant", "b", trained=True), []), (call, [probe_tool(PROBE_CALL.name)])):
         for opening in ([], [Turn("system", "a")]):
             with suppress(DataError):  # there is no template, or it refuses such a conversation
                 [sample] = encoder.tokenize([encoder.draft([*opening, Turn("user", "a"), answer], tools)])

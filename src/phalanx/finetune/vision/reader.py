@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from phalanx.errors import DataError
-from phalanx.finetune.data.config import FORMATS, DataConfig
+from phalanx.finetune.data.config import FORMATS, UNTEMPLATED_FORMATS, DataConfig
 from phalanx.finetune.data.examples import Cells, Draft, ExampleReader
 from phalanx.finetune.data.formats import as_document
 from phalanx.finetune.data.messages import IMAGE, Turn
@@ -28,7 +28,6 @@ from phalanx.record import recorder
 
 # These keys of the cells pass values from one step to the next. No column is named so.
 _REFERENCES, _FOLDER, _ATTACHMENT = " references", " folder", " attachment"
-_WITHOUT_PROMPTS = ("text", "input_ids")
 _IMAGE_COLUMN = re.compile(r"(image|img|photo|picture)s?([_ ]?(path|file|filename|url|bytes)s?)?|file_?name|jpg|png")
 _IMAGE_CHARACTERS = 1 << 14
 _NO_IMAGE = f"kept with {PLACEHOLDER} as text, for having no image"
@@ -36,7 +35,7 @@ _NO_IMAGE = f"kept with {PLACEHOLDER} as text, for having no image"
 
 class ImageReader(ExampleReader):
     formats = {  # noqa: RUF012
-        name: each if name in _WITHOUT_PROMPTS else each._replace(optional=(*each.optional, *COLUMNS))
+        name: each if name in UNTEMPLATED_FORMATS else each._replace(optional=(*each.optional, *COLUMNS))
         for name, each in FORMATS.items()
     }
 
@@ -48,7 +47,7 @@ class ImageReader(ExampleReader):
 
     def read(self, row: dict[str, Any], place: str) -> Cells | None:
         cells = super().read(row, place)
-        if cells is None or self.format in _WITHOUT_PROMPTS:
+        if cells is None or self.format in UNTEMPLATED_FORMATS:
             return cells
         folder = self._files.folder_of(getattr(place, "file", None))
         return cells | {_REFERENCES: ImageReferences(cells), _FOLDER: folder}
@@ -59,7 +58,7 @@ class ImageReader(ExampleReader):
         return super().size_of(cells) + images * _IMAGE_CHARACTERS
 
     def draft(self, cells: Cells) -> Draft:
-        if self.format in _WITHOUT_PROMPTS:
+        if self.format in UNTEMPLATED_FORMATS:
             return super().draft(cells)
         references = cells[_REFERENCES]
         document = as_document(references.cells, self.format, self.data)
@@ -96,7 +95,7 @@ class ImageReader(ExampleReader):
     def remarks(self, more: str) -> list[str]:
         names = sorted(filter(_IMAGE_COLUMN.fullmatch, self._columns.unused()))
         advice = "warning: the column '{0}' is not read; if it holds the samples' images, set data.columns.images={0}"
-        return [*super().remarks(more), *map(advice.format, () if self.format in _WITHOUT_PROMPTS else names)]
+        return [*super().remarks(more), *map(advice.format, () if self.format in UNTEMPLATED_FORMATS else names)]
 
     def cache_key(self) -> Any:
         paths = [self._processor.folder / name for name in (*FILES, "config.json")]

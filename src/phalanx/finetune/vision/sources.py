@@ -8,6 +8,7 @@ from typing import Any
 
 from phalanx.errors import ConfigError, DataError
 from phalanx.finetune.config import JobConfig
+from phalanx.finetune.data.config import split_name
 from phalanx.finetune.data.corpus import Corpus
 from phalanx.finetune.data.hub_data import names_hub_data
 from phalanx.finetune.data.rows import read_rows
@@ -58,9 +59,11 @@ def image_tokens(source: ModelSource) -> set[int]:
 
 def require_parts(model: Any, source: ModelSource, vision: VisionConfig) -> None:
     """Refuses a setting for a part that the model lacks, or that LoRA has left without anything to train."""
-    name, parts = type(model).__name__, parts_of(model) if source.has_images else {}
+    if not source.has_images:
+        return
+    name, parts = type(model).__name__, parts_of(model)
     for part, is_frozen in (("tower", vision.freeze_tower), ("projector", vision.freeze_projector)):
-        if is_frozen == "auto" or not source.has_images:
+        if is_frozen == "auto":
             continue
         if part not in parts.values():
             raise ConfigError(f"vision.freeze_{part}: no {part} is found in {name}; remove the key")
@@ -93,7 +96,7 @@ def _frozen(source: ModelSource, job: JobConfig, has_images: bool) -> Iterator[P
 def _shows_images(job: JobConfig) -> bool:
     for data in job.data.each_source:
         with suppress(DataError):  # the job reports it later
-            rows = () if names_hub_data(data.name) else read_rows(data, data.split.partition("[")[0])
+            rows = () if names_hub_data(data.name) else read_rows(data, split_name(data.split))
             if any(holds_images(row, data.columns) for _, row in islice(rows, _PLANNED_ROWS)):
                 return True
     return False
