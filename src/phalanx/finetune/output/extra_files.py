@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from phalanx.finetune.model.building import ModelInputs
-from phalanx.finetune.vision.export import drop_processor_template, write_image_settings
+from phalanx.finetune.vision.export import write_image_settings
 
 GENERATION = "generation_config.json"
 
@@ -20,8 +20,6 @@ def add_companions(folder: Path, inputs: ModelInputs) -> None:
         if path.name == GENERATION or not (folder / path.name).exists():
             shutil.copyfile(path, folder / path.name)
     write_image_settings(folder, inputs.job.vision.processor)
-    if inputs.job.data.chat_template:
-        drop_processor_template(folder)
     if added := new_stop_tokens(inputs):
         path = folder / GENERATION
         settings = json.loads(path.read_bytes()) if path.exists() else {}

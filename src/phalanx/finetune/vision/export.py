@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-_TEMPLATE = "chat_template.json"  # which a processor prefers to the tokenizer's file
-
 
 def write_image_settings(folder: Path, settings: Mapping[str, Any]) -> None:
     """Adds `vision.processor` to the image processor's settings, in either of the files that may hold them."""
@@ -15,8 +13,3 @@ def write_image_settings(folder: Path, settings: Mapping[str, Any]) -> None:
             stored = json.loads(path.read_bytes())
             (stored.get(section, {}) if section else stored).update(settings)
             path.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n")
-
-
-def drop_processor_template(folder: Path) -> None:
-    """Leaves the processor with the tokenizer's chat template, for a job that has trained one of its own."""
-    (folder / _TEMPLATE).unlink(missing_ok=True)
