@@ -47,7 +47,7 @@ _INSTEAD = {
     "OnDevice": "use zero.Init",
 }
 
-Source = Mapping[str, Any] | str | PathLike[str]
+ConfigSource = Mapping[str, Any] | str | PathLike[str]
 
 
 def add_config_arguments(parser: ArgumentParser) -> ArgumentParser:
@@ -67,9 +67,9 @@ def initialize(
     mpu: Any = None,
     dist_init_required: bool | None = None,
     collate_fn: Callable[[Any], Any] | None = None,
-    config: Source | None = None,
+    config: ConfigSource | None = None,
     mesh_param: Any = None,
-    config_params: Source | None = None,
+    config_params: ConfigSource | None = None,
 ) -> tuple[DeepSpeedEngine, Optimizer | None, Any, Any]:
     """Returns the engine, the optimizer, a loader of `training_data`, and the scheduler."""
     if not isinstance(model, nn.Module):
@@ -107,7 +107,7 @@ def initialize(
     return engine, optimizer, engine.training_dataloader, lr_scheduler
 
 
-def _settings(sources: list[Source | None], ranks: int, args: Any) -> ScriptSettings:
+def _settings(sources: list[ConfigSource | None], ranks: int, args: Any) -> ScriptSettings:
     given = [source for source in sources if source is not None]
     if len(given) != 1:
         raise ConfigError(f"initialize needs one of config, config_params and args.deepspeed_config, not {len(given)}")

@@ -23,14 +23,14 @@ NOTES = (SPLIT, TAGGED)  # the remarks that warn of no loss
 _REWRITTEN = "shortened or rewritten by the chat template"
 _ACCEPT = "or set data.ignore=[omissions] to train on what it writes"
 _ALWAYS_RENDERED = 16  # answers of one text; beyond them, one of each kind stands for the others
-Span = tuple[int, int]
+TextSpan = tuple[int, int]
 
 
 class RenderedText(NamedTuple):
     """A document's text, and the parts of it that are trained."""
 
     text: str
-    spans: list[Span]
+    spans: list[TextSpan]
     add_start: bool = False
     remarks: tuple[str, ...] = ()  # warnings, in words that follow "3 samples"
 
@@ -171,7 +171,7 @@ class Conversations:
         if not self._rules.accepts_omissions:
             raise DataError(f"{self._template.name} {omission}, {_ACCEPT}")
 
-    def _mark_all(self, text: str, turns: list[Turn], tools: Tools, previous: int | None) -> tuple[str, list[Span]]:
+    def _mark_all(self, text: str, turns: list[Turn], tools: Tools, previous: int | None) -> tuple[str, list[TextSpan]]:
         """Marks everything after the answer `previous` as trained, but the answers that are empty or excluded."""
         edges, first = [0], 0
         if previous is not None:
@@ -187,7 +187,7 @@ class Conversations:
             text += self._rules.end_token
         return text, list(zip(edges[::2], [*edges[1::2], len(text)], strict=True))
 
-    def _mark_answers(self, text: str, answers: list[Answer]) -> tuple[str, list[Span]]:
+    def _mark_answers(self, text: str, answers: list[Answer]) -> tuple[str, list[TextSpan]]:
         spans = [(start, stop + closing) for start, stop, closing in answers]
         start, stop, closing = answers[-1]
         is_closed = closing > 0 or text[start:stop].rstrip().endswith(self._rules.end_token)

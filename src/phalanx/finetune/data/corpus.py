@@ -41,7 +41,7 @@ def open_corpus(store: TokenStore, contents: CorpusSummary) -> Corpus:
     return Corpus(contents, store.examples(*contents.train), store.examples(*contents.validation))
 
 
-class Samples:
+class SampleIndex:
     """The index of the samples that one reader has put into a store. A sample's pieces stay together."""
 
     def __init__(self, store: TokenStore, splits: list[Rows], reader: ExampleReader) -> None:
@@ -79,7 +79,7 @@ def write_corpus(
 
     `splits` are the rows of `data.split`, and then those of the validation split or file, if there is one.
     """
-    samples = Samples(store, splits, reader)
+    samples = SampleIndex(store, splits, reader)
     with recorder.busy():
         held = held_out(data, samples.totals, seed)
         order = np.flatnonzero(~held)
@@ -90,7 +90,11 @@ def write_corpus(
 
 
 def summarize(
-    store: TokenStore, data: DataConfig, read: list[Samples], indices: tuple[np.ndarray, np.ndarray], remarks: list[str]
+    store: TokenStore,
+    data: DataConfig,
+    read: list[SampleIndex],
+    indices: tuple[np.ndarray, np.ndarray],
+    remarks: list[str],
 ) -> CorpusSummary:
     """Completes the store with the indices of the training and the validation examples."""
     train, validation = indices

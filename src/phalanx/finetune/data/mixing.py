@@ -8,7 +8,7 @@ import numpy as np
 
 from phalanx.errors import DataError, counted, escaped
 from phalanx.finetune.data.config import DataConfig
-from phalanx.finetune.data.corpus import CorpusSummary, Samples, held_out, summarize
+from phalanx.finetune.data.corpus import CorpusSummary, SampleIndex, held_out, summarize
 from phalanx.finetune.data.examples import ExampleReader
 from phalanx.finetune.data.sources import Source
 from phalanx.finetune.data.store import TokenStore
@@ -26,7 +26,7 @@ def write_mix(
     seed: int,
 ) -> CorpusSummary:
     """Tokenizes each source once. A sample that is repeated appears in the index again, not in the store."""
-    read = [Samples(store, source.splits, build_reader(source.data)) for source in sources]
+    read = [SampleIndex(store, source.splits, build_reader(source.data)) for source in sources]
     mixed = [samples for samples, source in zip(read, sources, strict=True) if not source.is_validation]
     with recorder.busy():
         held = _held_out(data, mixed, seed) + [np.ones(len(samples), bool) for samples in read[len(mixed) :]]
@@ -48,7 +48,7 @@ def write_mix(
     return summarize(store, data, read, (train, np.concatenate(validation)), remarks)
 
 
-def _held_out(data: DataConfig, mixed: list[Samples], seed: int) -> list[np.ndarray]:
+def _held_out(data: DataConfig, mixed: list[SampleIndex], seed: int) -> list[np.ndarray]:
     """Returns each source's mask of validation samples. They are chosen before any sample is repeated."""
     if data.validation_file:
         return [np.zeros(len(samples), bool) for samples in mixed]
@@ -92,7 +92,7 @@ def _order(samples: np.ndarray, tokens: np.ndarray, passes: float, chance: rando
     return order[: max(int(np.searchsorted(middles, passes * tokens[samples].sum())), 1)]
 
 
-def _interleaved(mixed: list[Samples], orders: list[np.ndarray]) -> np.ndarray:
+def _interleaved(mixed: list[SampleIndex], orders: list[np.ndarray]) -> np.ndarray:
     """Returns the index of all pieces, with each source's spread evenly, so that any stretch has the mix's shares."""
     entries = [samples.entries(order) for samples, order in zip(mixed, orders, strict=True)]
     places = []
@@ -102,7 +102,7 @@ def _interleaved(mixed: list[Samples], orders: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(entries)[np.argsort(np.concatenate(places), kind="stable")]
 
 
-def _describe(mixed: list[Samples], orders: list[np.ndarray], sizes: list[int]) -> list[str]:
+def _describe(mixed: list[SampleIndex], orders: list[np.ndarray], sizes: list[int]) -> list[str]:
     tokens = [int(samples.tokens[order].sum()) for samples, order in zip(mixed, orders, strict=True)]
     lines = [f"an epoch of the mix has {counted(sum(tokens), 'token')}"]
     for samples, count, size in zip(mixed, tokens, sizes, strict=True):

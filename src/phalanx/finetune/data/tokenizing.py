@@ -12,34 +12,36 @@ from phalanx.record import recorder
 WINDOW, OVERLAP, WIDEST = 1 << 18, 1 << 13, 1 << 22  # characters
 
 
-class Tokens(NamedTuple):
+class TokenizedText(NamedTuple):
+    """Token ids, with the characters that each covers."""
+
     ids: np.ndarray
     starts: np.ndarray  # in the whole text
     stops: np.ndarray
 
-    def part(self, which: slice) -> "Tokens":
-        return Tokens(*(values[which] for values in self))
+    def part(self, which: slice) -> "TokenizedText":
+        return TokenizedText(*(values[which] for values in self))
 
 
-def tokenize(tokenizer: Any, texts: list[str]) -> Iterator[Iterator[Tokens]]:
+def tokenize(tokenizer: Any, texts: list[str]) -> Iterator[Iterator[TokenizedText]]:
     """Yields each text's tokens, in one or more parts."""
     short = _tokenize(tokenizer, [text for text in texts if len(text) <= WINDOW])
     for text in texts:
         yield iter([next(short)]) if len(text) <= WINDOW else _in_windows(tokenizer, text)
 
 
-def _tokenize(tokenizer: Any, texts: list[str], offset: int = 0) -> Iterator[Tokens]:
+def _tokenize(tokenizer: Any, texts: list[str], offset: int = 0) -> Iterator[TokenizedText]:
     options = {"return_offsets_mapping": True, "return_attention_mask": False, "verbose": False}
     found = tokenizer(texts, add_special_tokens=False, **options)
     for ids, offsets in zip(found["input_ids"], found["offset_mapping"], strict=True):
         starts, stops = np.fromiter(chain.from_iterable(offsets), np.int64, 2 * len(ids)).reshape(-1, 2).T + offset
-        yield Tokens(np.array(ids, dtype=np.int32), starts, stops)
+        yield TokenizedText(np.array(ids, dtype=np.int32), starts, stops)
 
 
-def _in_windows(tokenizer: Any, text: str) -> Iterator[Tokens]:
+def _in_windows(tokenizer: Any, text: str) -> Iterator[TokenizedText]:
     """Joins two windows only where they give the same tokens far from both edges. Otherwise the first grows."""
 
-    def read(start: int, size: int) -> Tokens:
+    def read(start: int, size: int) -> TokenizedText:
         recorder.progress()
         return next(_tokenize(tokenizer, [text[start : start + size]], start))
 

@@ -16,12 +16,12 @@ import numpy as np
 
 from phalanx.errors import ConfigError, DataError
 from phalanx.finetune.data.config import DataConfig
-from phalanx.finetune.data.conversations import Conversations, RenderedText, Rules, Span
+from phalanx.finetune.data.conversations import Conversations, RenderedText, Rules, TextSpan
 from phalanx.finetune.data.formats import Document
 from phalanx.finetune.data.messages import Turn
 from phalanx.finetune.data.reasoning import THINK, has_reasoning, has_tags, with_thinking
 from phalanx.finetune.data.template import Template, Tools
-from phalanx.finetune.data.tokenizing import Tokens, tokenize
+from phalanx.finetune.data.tokenizing import TokenizedText, tokenize
 
 _VARIANTS = 64  # sets of variables for which what is known of the template is kept
 _TEMPLATED = "taken as already templated, because the prompt begins with a special token"
@@ -189,7 +189,7 @@ class Encoder:
         return RenderedText(text, [(0 if self.train_on_prompt else len(prompt), len(text))], self._adds_start)
 
 
-def _lie_in(tokens: Tokens, spans: list[Span]) -> np.ndarray:
+def _lie_in(tokens: TokenizedText, spans: list[TextSpan]) -> np.ndarray:
     """Returns for each token whether any of its characters lies in one of the spans, which are in order."""
     starts, stops = np.array([(-1, -1), *spans]).T
     stop = np.maximum.accumulate(stops)[np.searchsorted(starts, tokens.stops) - 1]

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from phalanx.finetune.vision.geometry import Geometry, Span
+from phalanx.finetune.vision.geometry import DocumentSpan, Geometry
 from phalanx.finetune.vision.processor import ProcessedImage
 from phalanx.model.batch import PerSample
 
 
-class Document(NamedTuple):
+class ImageDocument(NamedTuple):
     length: int
     images: Sequence[ProcessedImage]
 
@@ -27,7 +27,9 @@ class _Sequence(NamedTuple):
     masks: dict[str, Tensor]  # [1, 1, width, width]
 
 
-def with_images(inputs: dict[str, Any], sequences: Sequence[Sequence[Document]], geometry: Geometry) -> dict[str, Any]:
+def with_images(
+    inputs: dict[str, Any], sequences: Sequence[Sequence[ImageDocument]], geometry: Geometry
+) -> dict[str, Any]:
     """Returns the inputs with the images of each sequence's documents."""
     images = [image for documents in sequences for document in documents for image in document.images]
     if not images:
@@ -72,12 +74,14 @@ def _padded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return pad(tensor, padding) if any(padding) else tensor
 
 
-def _spans(documents: Sequence[Document], by_token: Mapping[str, Tensor], geometry: Geometry) -> Iterator[Span]:
+def _spans(
+    documents: Sequence[ImageDocument], by_token: Mapping[str, Tensor], geometry: Geometry
+) -> Iterator[DocumentSpan]:
     start = 0
     for length, images in documents:
         tokens, start = slice(start, start + length), start + length
         grids = [{key: value for key, value in each.tensors.items() if key in geometry.rope_inputs} for each in images]
-        yield Span(tokens, {key: value[:, tokens] for key, value in by_token.items()} | joined_images(grids))
+        yield DocumentSpan(tokens, {key: value[:, tokens] for key, value in by_token.items()} | joined_images(grids))
 
 
 def _join(samples: Sequence[_Sequence]) -> dict[str, Any]:

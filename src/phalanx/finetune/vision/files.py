@@ -27,7 +27,7 @@ MAX_ASPECT_RATIO = 200  # a processor that scales the short side up would make a
 MAX_IMAGES = 1000  # in one sample
 MAX_EMBEDDED_BYTES = 1_000_000_000  # of the images that one sample holds as bytes
 
-Source = str | bytes  # as the data gives an image: a path, a URL, base64 or its bytes
+ImageSource = str | bytes  # as the data gives an image: a path, a URL, base64 or its bytes
 # Pillow knows more formats, and runs another program for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
@@ -69,7 +69,7 @@ class ImageFiles:
         """Returns the `folder` of the images that a file names. Data from the hub has no file."""
         return os.path.relpath(os.path.dirname(os.path.abspath(data_file)), self._root) if data_file else ""
 
-    def open(self, source: Source, folder: str) -> tuple[StoredImage, "Image"]:
+    def open(self, source: ImageSource, folder: str) -> tuple[StoredImage, "Image"]:
         """Decodes an image that the data names, so that any fault in it shows."""
         if isinstance(source, str) and (_DATA_URL.match(source) or source.startswith(_BASE64_STARTS)):
             source = _from_base64(source)

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoModelForImageTextToText
 
 
-class Span(NamedTuple):
+class DocumentSpan(NamedTuple):
     """A document in its sequence."""
 
     tokens: slice
@@ -37,7 +37,7 @@ class Geometry:
             masks = self._masks(next(iter(token_types.values())).shape[1], token_types)
             self.is_bidirectional = any(mask.dtype == torch.bool and mask.triu(1).any() for mask in masks.values())
 
-    def positions(self, text: Tensor, documents: Sequence[Span]) -> Tensor:
+    def positions(self, text: Tensor, documents: Sequence[DocumentSpan]) -> Tensor:
         """Returns M-RoPE's positions [4, 1, width]: the text's, which part the documents, then time, row and column."""
         assert self._rope_index
         positions = text.repeat(4, 1, 1)
@@ -45,7 +45,7 @@ class Geometry:
             positions[1:, :, tokens] = self._rope_index(**{k: v for k, v in inputs.items() if k in self.rope_inputs})[0]
         return positions
 
-    def masks(self, width: int, documents: Sequence[Span]) -> dict[str, Tensor]:
+    def masks(self, width: int, documents: Sequence[DocumentSpan]) -> dict[str, Tensor]:
         """Returns a mask [1, 1, width, width] for each type of layer. Padding sees only itself."""
         whole: dict[str, Tensor] = {}
         for tokens, inputs in documents:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 FILES = ("processor_config.json", "preprocessor_config.json", "chat_template.json")
-_TRIAL_SIZES = ((64, 64), (96, 32))
+_PROBE_SIZES = ((64, 64), (96, 32))
 _REMEMBERED_SIZES = 4096
 # It needs a package that only its videos use, and treats images as the other does.
 _SAME_FOR_IMAGES = {"SmolVLMProcessor": "Idefics3Processor"}
@@ -33,7 +33,7 @@ class ProcessedImage(NamedTuple):
     tensors: dict[str, Tensor]  # such as `pixel_values`
 
 
-class Trial(NamedTuple):
+class ProbePrompt(NamedTuple):
     """A prompt with generated images, on which the job's handling of images is compared with the processor's own."""
 
     images: list[ProcessedImage]
@@ -84,7 +84,7 @@ class Processor:
         return ProcessedImage(replacement["replacement"], found["input_ids"][0], types, tensors)
 
     @cached_property
-    def trial(self) -> Trial:
+    def probe_prompt(self) -> ProbePrompt:
         """Refuses a processor that does more to a prompt than to replace each image's token."""
         words, token = ("a\n", "b ", " c d e f"), self.token
         images = _generated_images()
@@ -100,7 +100,7 @@ class Processor:
                 f"model: the processor of {self.name} does not replace each image with image tokens in its place, "
                 "which phalanx train needs; train it with phalanx.Engine"
             )
-        return Trial(processed, {key: torch.as_tensor(value) for key, value in whole.items()})
+        return ProbePrompt(processed, {key: torch.as_tensor(value) for key, value in whole.items()})
 
     def _run(self, text: str, images: Sequence["Image"], **options: Any) -> Any:
         return self._processor(
@@ -146,4 +146,4 @@ def _generated_images() -> list["Image"]:
     from PIL import Image
 
     generator = np.random.default_rng(0)
-    return [Image.fromarray(generator.integers(0, 256, (height, width, 3), np.uint8)) for width, height in _TRIAL_SIZES]
+    return [Image.fromarray(generator.integers(0, 256, (height, width, 3), np.uint8)) for width, height in _PROBE_SIZES]

@@ -17,7 +17,7 @@ from phalanx.finetune.data.tokens import Example, RenderedText
 from phalanx.finetune.vision.files import (
     MAX_EMBEDDED_BYTES,
     ImageFiles,
-    Source,
+    ImageSource,
     StoredImage,
     pack_images,
     unpack_images,
@@ -68,7 +68,7 @@ class ImageReader(ExampleReader):
             draft = self.draft_document(turns, cells)
             lacks_one = any(PLACEHOLDER in turn.content for turn in turns if turn.role == "user")
             return draft._replace(remarks=(*draft.remarks, _NO_IMAGE)) if lacks_one else draft
-        _ = self._processor.trial
+        _ = self._processor.probe_prompt
         if any(self._processor.token in turn.content for turn in turns):
             raise DataError(f"its text holds {self._processor.token}, which is the model's own token for an image")
         images, replacements = self._open(sources, cells[_FOLDER])
@@ -111,7 +111,7 @@ class ImageReader(ExampleReader):
             return False
         return True
 
-    def _open(self, sources: Sequence[Source], folder: str) -> tuple[list[StoredImage], list[str]]:
+    def _open(self, sources: Sequence[ImageSource], folder: str) -> tuple[list[StoredImage], list[str]]:
         """Returns what is stored of each image, and its text. Only one is decoded at a time."""
         images, replacements = [], []
         for source in sources:

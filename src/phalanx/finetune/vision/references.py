@@ -9,7 +9,7 @@ from phalanx.finetune.data.columns import with_normalized_names
 from phalanx.finetune.data.config import normalize_name
 from phalanx.finetune.data.json_values import brief, decoded
 from phalanx.finetune.data.messages import IMAGE, Turn
-from phalanx.finetune.vision.files import MAX_IMAGES, Source
+from phalanx.finetune.vision.files import MAX_IMAGES, ImageSource
 
 COLUMNS = ("images", "image")
 PLACEHOLDER = "<image>"  # of LLaVA, LLaMA-Factory and ms-swift
@@ -30,13 +30,13 @@ class ImageReferences:
         if len(listed) > 1:
             raise DataError("it has both 'images' and 'image'; keep one of them")
         self._column = listed[0] if listed else []
-        self._parts: list[Source | int] = []  # a number stands for an image of the column
+        self._parts: list[ImageSource | int] = []  # a number stands for an image of the column
         self.cells = cells | {name: self._marked(cells[name]) for name in _MESSAGE_COLUMNS if name in cells}
 
     def __len__(self) -> int:
         return len(self._parts or self._column)
 
-    def place(self, turns: list[Turn]) -> tuple[list[Turn], list[Source]]:
+    def place(self, turns: list[Turn]) -> tuple[list[Turn], list[ImageSource]]:
         """Returns the turns of `cells` with a marker for each image, and the images in the markers' order."""
         if self._parts:
             wanted = {part for part in self._parts if isinstance(part, int)}
@@ -119,7 +119,7 @@ def _is_image(part: Any) -> bool:
     return str(fields.get("type", "")).strip().lower() in _PART_TYPES or fields.keys() == {"image"}
 
 
-def _listed(value: Any, name: str) -> list[Source]:
+def _listed(value: Any, name: str) -> list[ImageSource]:
     """Reads a column of one image or of several. A table holds several as JSON."""
     if isinstance(value, str) and re.fullmatch(r"\s*(\[.*\]|\{.*\})\s*", value, re.DOTALL):
         text, value = value, decoded(value)
@@ -133,7 +133,7 @@ def _listed(value: Any, name: str) -> list[Source]:
     return [source for source in sources if source is not None]
 
 
-def _source(value: Any) -> Source | None:
+def _source(value: Any) -> ImageSource | None:
     if isinstance(value, dict):
         fields = with_normalized_names(value)
         return next((found for key in _SOURCE_KEYS if (found := _source(fields.get(key))) is not None), None)

@@ -53,7 +53,7 @@ def for_plan(source: ModelSource, job: JobConfig) -> ModelSource:
 
 def image_tokens(source: ModelSource) -> set[int]:
     """Returns the tokens that the processor writes for images, on which the model has been trained."""
-    images = source.task.processor.trial.images if isinstance(source.task, ImageSFTTask) else []
+    images = source.task.processor.probe_prompt.images if isinstance(source.task, ImageSFTTask) else []
     return {token for image in images for token in image.ids.tolist()}
 
 

@@ -18,7 +18,7 @@ from phalanx.finetune.tasks.interface import ProbeResults, ReadFp32, ReferenceTe
 from phalanx.finetune.tasks.sft.probes import close, probing
 from phalanx.finetune.tasks.sft.reference import CausalLMReferenceLoss
 from phalanx.finetune.tasks.sft.task import SFTTask
-from phalanx.finetune.vision.batches import Document, joined_images, token_types, with_images
+from phalanx.finetune.vision.batches import ImageDocument, joined_images, token_types, with_images
 from phalanx.finetune.vision.files import ImageFiles, unpack_images
 from phalanx.finetune.vision.geometry import Geometry
 from phalanx.finetune.vision.processor import ProcessedImage, Processor
@@ -38,10 +38,12 @@ class ImageSFTTask(SFTTask):
 
     def collate(self, sequences: Sequence[PackedSequence], **options: Any) -> Collated:
         inputs, target = super().collate(sequences, **options)
-        _ = self.processor.trial  # so that the threads do not each load the processor
+        _ = self.processor.probe_prompt  # so that the threads do not each load the processor
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             pending = [[(len(each), pool.submit(self.images_of, each)) for each in sequence] for sequence in sequences]
-            documents = [[Document(length, images.result()) for length, images in sequence] for sequence in pending]
+            documents = [
+                [ImageDocument(length, images.result()) for length, images in sequence] for sequence in pending
+            ]
         return with_images(inputs, documents, self._geometry), target
 
     def images_of(self, example: Example) -> list[ProcessedImage]:
@@ -67,9 +69,9 @@ class ImageSFTTask(SFTTask):
         plain = found._replace(packed=False, with_positions=False)
         try:
             with probing(model, read_fp32):
-                own = _last_logits(model, self.processor.trial.inputs)[0]
+                own = _last_logits(model, self.processor.probe_prompt.inputs)[0]
                 for results in dict.fromkeys([found, plain]):
-                    if close(own, _last_logits(model, self._trial_batch(results))[-1]):
+                    if close(own, _last_logits(model, self._probe_batch(results))[-1]):
                         return results
         except (Error, torch.OutOfMemoryError):
             raise
@@ -79,23 +81,23 @@ class ImageSFTTask(SFTTask):
             cause = "gives other logits for images in a batch than alone"
         raise ConfigError(f"model: {name} {cause}, so phalanx train cannot train it on them; use phalanx.Engine")
 
-    def _trial_batch(self, results: ProbeResults) -> dict[str, Any]:
-        """Returns a batch whose last sequence ends with the trial's prompt, and has it behind an image if packed."""
-        trial = self.processor.trial
-        documents = [(trial.inputs["input_ids"][0], trial.images)]
+    def _probe_batch(self, results: ProbeResults) -> dict[str, Any]:
+        """Returns a batch whose last sequence ends with the probe prompt, and has it behind an image if packed."""
+        prompt = self.processor.probe_prompt
+        documents = [(prompt.inputs["input_ids"][0], prompt.images)]
         if results.packed:
-            documents.insert(0, (torch.cat([trial.images[-1].ids, documents[0][0][-1:]]), trial.images[-1:]))
+            documents.insert(0, (torch.cat([prompt.images[-1].ids, documents[0][0][-1:]]), prompt.images[-1:]))
         examples = [Example(ids.int().numpy(), np.zeros(len(ids), bool)) for ids, _ in documents]
         text = examples[-1].piece(len(examples[-1]) - _COMPARED, len(examples[-1]))
         inputs, target = collate([[text], examples], results.packed, with_positions=results.with_positions)
-        sequences = [[Document(len(text), [])], [Document(len(ids), images) for ids, images in documents]]
+        sequences = [[ImageDocument(len(text), [])], [ImageDocument(len(ids), images) for ids, images in documents]]
         [batch] = split_batch(with_images(inputs, sequences, self._geometry), target, None)
         return batch.inputs
 
     @cached_property
     def _geometry(self) -> Geometry:
-        inputs = self.processor.trial.inputs
-        return Geometry(self._config, {key: inputs[key] for key in self.processor.trial.images[0].token_types})
+        inputs = self.processor.probe_prompt.inputs
+        return Geometry(self._config, {key: inputs[key] for key in self.processor.probe_prompt.images[0].token_types})
 
 
 class _ReferenceLoss(CausalLMReferenceLoss):

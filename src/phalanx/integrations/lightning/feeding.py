@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 
 from phalanx.errors import UsageError
 from phalanx.integrations.lightning.indexed_loader import IndexedLoader, has_indices
-from phalanx.integrations.lightning.loaders import LoaderContext, Position, Share, SplitLoader
+from phalanx.integrations.lightning.loaders import LoaderContext, Position, RankBatch, SplitLoader
 from phalanx.integrations.lightning.seams import moved
 from phalanx.integrations.lightning.stream_loader import StreamLoader
 from phalanx.model.batch import leaves_of, map_leaves, without_samples
@@ -49,7 +49,7 @@ class Feeder:
     def open_batch(self, shares: Any) -> Any:
         """Takes the batches out of their shares. A stand-in stays whole until `emptied`, for the transfer hooks."""
         found = [leaf for leaf in leaves_of(shares) if leaf is not None]
-        if not all(isinstance(leaf, Share) for leaf in found):
+        if not all(isinstance(leaf, RankBatch) for leaf in found):
             raise moved("the way in which a loop iterates over its loaders")
         self.samples = max((share.samples for share in found), default=0)
         if self._trainer.training:
@@ -57,7 +57,7 @@ class Feeder:
             for loader in self._training:
                 loader.note_batch()
 
-        def opened(share: Share | None) -> Any:
+        def opened(share: RankBatch | None) -> Any:
             if share is None or share.samples or not self.samples:
                 return share and share.batch
             return without_samples(share.batch, 1)  # another loader has samples for this step

@@ -22,7 +22,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from phalanx.distributed.consistency import first_different
 from phalanx.distributed.layout import even_run
 from phalanx.errors import UsageError
-from phalanx.integrations.lightning.loaders import LoaderContext, Position, Share, SplitLoader
+from phalanx.integrations.lightning.loaders import LoaderContext, Position, RankBatch, SplitLoader
 from phalanx.runtime.signals import shield_worker
 
 
@@ -104,7 +104,7 @@ class IndexedLoader(SplitLoader):
         whole, rest = divmod(max(len(self._sampler) - start, 0), self._order.batch_size * self._ranks.data_size)
         return whole + bool(rest and not self._order.drop_last)
 
-    def _shares(self, start: Position, within_epoch: bool) -> Iterator[tuple[Share, Position]]:
+    def _shares(self, start: Position, within_epoch: bool) -> Iterator[tuple[RankBatch, Position]]:
         if "order" in start:
             self._passes, self._stream = start["pass"], start["stream"]
             for generator, state in zip(self._generators, start["generators"], strict=False):
@@ -122,7 +122,7 @@ class IndexedLoader(SplitLoader):
         if self._tells_indices:
             self.batch_sampler.seen_batch_indices = [indices if samples else [] for indices, samples, _ in shares]
         for (_, samples, end), batch in zip(shares, self._fetcher, strict=True):
-            yield Share(batch, samples), {**position, "samples": end}
+            yield RankBatch(batch, samples), {**position, "samples": end}
 
     def _split_samples(self, order: list[Any], skipped: int) -> Iterator[tuple[Any, int, int]]:
         """Yields this rank's indices of each global batch, their number, and the samples of the epoch so far."""

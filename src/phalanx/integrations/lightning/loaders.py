@@ -18,7 +18,7 @@ Position = dict[str, Any]  # of plain values and tensors, which `torch.load(weig
 _LOOPS_ITERATOR = "lightning.pytorch.utilities.combined_loader"
 
 
-class Share:
+class RankBatch:
     """One rank's part of a global batch. With no samples, `batch` is a stand-in."""
 
     def __init__(self, batch: Any, samples: int) -> None:
@@ -87,7 +87,7 @@ class SplitLoader(ABC):
     def load_state_dict(self, state: Position) -> None:
         return
 
-    def _timed_shares(self) -> Iterator[Share]:
+    def _timed_shares(self) -> Iterator[RankBatch]:
         start, self._start = self._start, None
         shares = self._shares(*(start or ({}, False)))
         while True:
@@ -100,5 +100,5 @@ class SplitLoader(ABC):
             yield item[0]
 
     @abstractmethod
-    def _shares(self, start: Position, within_epoch: bool) -> Iterator[tuple[Share, Position]]:
+    def _shares(self, start: Position, within_epoch: bool) -> Iterator[tuple[RankBatch, Position]]:
         """Yields one pass's shares, each with the position after it."""

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any
 
 from phalanx.errors import UsageError
-from phalanx.integrations.lightning.loaders import LoaderContext, Position, Share, SplitLoader
+from phalanx.integrations.lightning.loaders import LoaderContext, Position, RankBatch, SplitLoader
 from phalanx.model.batch import MicroBatch, checksum, count_samples, leaves_of
 from phalanx.record import recorder
 
@@ -60,7 +60,7 @@ class StreamLoader(SplitLoader):
         if None in prints and any(prints):  # a rank without any data borrows its stand-in
             self._stand_in = next(chain.from_iterable(self._ranks.gather("a loader's first batch", first)))
 
-    def _shares(self, start: Position, within_epoch: bool) -> Iterator[tuple[Share, Position]]:
+    def _shares(self, start: Position, within_epoch: bool) -> Iterator[tuple[RankBatch, Position]]:
         ranks, read = self._ranks, start.get("read", 0) if within_epoch else 0
         divided_by = 1 if self._takes_turns else ranks.data_size
         batches = self._open(start, within_epoch, divided_by)
@@ -70,7 +70,7 @@ class StreamLoader(SplitLoader):
                 return
             read += len(group) if self._takes_turns else 1
             own = group[ranks.data_rank :][:1] if self._takes_turns else group
-            share = Share(own[0], count_samples(own[0]) or 1) if own else Share(self._stand_in, 0)
+            share = RankBatch(own[0], count_samples(own[0]) or 1) if own else RankBatch(self._stand_in, 0)
             state = self.loader.state_dict() if self._is_stateful else None  # type: ignore[attr-defined]
             yield share, {"read": read, "divided_by": divided_by, "batch_size": self._batch_size, "state": state}
 
