@@ -10,7 +10,7 @@ from phalanx.errors import counted
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _LR, _MUON_LR = "optimizer.lr", "optimizer.muon_lr"
 _OF_ADAM = {"betas": list, "eps": float}
-_OPTIMIZER_KEYS: dict[str, dict[str, type]] = {  # besides the rate and the decay
+_OPTIMIZER_KEYS: dict[str, dict[str, type]] = {  # besides the learning rate and weight decay
     **dict.fromkeys(("adam", "adamw"), _OF_ADAM),
     "sgd": {"momentum": float},
     "muon": {**_OF_ADAM, "momentum": float},
@@ -116,14 +116,14 @@ class JobKeys:
             default = _MUON_DEFAULTS.get(key) if name == "muon" else None
             self._take(f"optimizer.{key}", f"optimizer.params.{key}", kind, default)
         if name == "muon":
-            self._muon_rates()
+            self._muon_learning_rates()
         for key, usual in {"bias_correction": 1, "amsgrad": 0, "nesterov": 0}.items():
             if key not in _OPTIMIZER_KEYS[name] and keys.take(f"optimizer.params.{key}", bool, usual) != usual:
                 keys.refuse(f"optimizer.params.{key}")
         keys.ignore(*(f"optimizer.params.{key}" for key in ("fused", "foreach", "set_grad_none", "ns_method")))
 
-    def _muon_rates(self) -> None:
-        """Without a rate for each half, both take `lr`. Without that too, each has its own default."""
+    def _muon_learning_rates(self) -> None:
+        """Without learning rates of their own, Muon and AdamW both take `lr`, or else their defaults."""
         keys = self._keys
         shared = keys.given.get("optimizer.params.lr")
         self._take(_LR, "optimizer.params.adam_lr", float)

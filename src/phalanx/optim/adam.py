@@ -15,7 +15,7 @@ from phalanx.runtime.moments import BLOCK, FLOAT_FORMS, INT8_KEY, KEYS, Int8Mome
 from phalanx.runtime.storage import FlatBuffer, MemoryStore, PendingFetch, Stores
 
 WINDOW = 1 << 21  # elements
-_BESIDE_A_CARD = 8  # windows as one, since there the update has many threads, or the GPU itself, to fill
+_GPU_WINDOW_FACTOR = 8  # with a GPU, the update has many threads or the GPU itself to keep busy
 
 
 @dataclass(slots=True)
@@ -36,8 +36,10 @@ class AdamPass:
         scale: float | Tensor,
     ) -> None:
         self._settings, self._stores, self._scale, self._device = settings, stores, scale, stores.update_device
-        self._travels = stores.optimizer is not stores.device or stores.parameters is not stores.device
-        self._limit = WINDOW * (1 if stores.device.place == HOST else _BESIDE_A_CARD) if self._travels else None
+        self._is_offloaded = stores.optimizer is not stores.device or stores.parameters is not stores.device
+        self._limit = (
+            WINDOW * (1 if stores.device.place == HOST else _GPU_WINDOW_FACTOR) if self._is_offloaded else None
+        )
         if stores.optimizer is stores.parameters and isinstance(stores.optimizer, MemoryStore):
             self._limit = None  # all of it is where the update runs
         self._stateless = [shard for shard in settings if not shard.state]
@@ -52,7 +54,7 @@ class AdamPass:
             blanks = [copy.blank(self._device) if copy else None for copy in copies]
             slices = [_slice(*each) for each in zip(runs, arrivals, blanks, strict=True)]
             adam_update(slices, [self._settings[run.shard] for run in runs], self._scale)
-            if self._travels:
+            if self._is_offloaded:
                 for run, done, copy in zip(runs, slices, copies, strict=True):
                     _put_back(run, done, copy)
 

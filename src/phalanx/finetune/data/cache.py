@@ -31,7 +31,7 @@ _FREE_SHARE = 0.25  # the most of a disk's free space that a copy takes, since c
 _SUFFIX, _PARTIAL = ".tokens", ".tokens-partial"
 _CHUNK, _LONGEST_HEADER = 1 << 20, 1 << 24
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "datasets", "pyarrow", "numpy")
-_LEAVE_THE_TOKENS = {"cache", "num_proc", "packed", "drop_last"}
+_KEYS_WITHOUT_EFFECT = {"cache", "num_proc", "packed", "drop_last"}
 
 
 class TokenCache:
@@ -144,7 +144,7 @@ def _digest(sources: list[Source], reader: ExampleReader, settings: Any) -> str 
             "tokenizer": [type(tokenizer).__name__, tokenizer.name_or_path, tokenizer.backend_tokenizer.to_str()],
             "special": [tokenizer.special_tokens_map, tokenizer.split_special_tokens, tokenizer.chat_template],
             "settings": [settings, own, reader.max_length],
-            "data": [[source.data.model_dump(exclude=_LEAVE_THE_TOKENS), source.share] for source in sources],
+            "data": [[source.data.model_dump(exclude=_KEYS_WITHOUT_EFFECT), source.share] for source in sources],
             "files": list(map(_files, sources)),
         }
     except (DataError, OSError):

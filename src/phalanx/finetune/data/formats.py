@@ -94,8 +94,11 @@ def decode_messages(value: Any) -> Any:
 
 
 def _answer(value: Any, column: str) -> Turn:
-    reasoning, rest = leading_reasoning(value, f"'{column}'") if isinstance(value, list) else ("", value)
-    content = as_text(rest or "" if rest != value else value, f"'{column}'")
+    reasoning = ""
+    if isinstance(value, list) and value:
+        reasoning, rest = leading_reasoning(value, f"'{column}'")
+        value = rest or ""
+    content = as_text(value, f"'{column}'")
     return Turn("assistant", content, trained=bool(content.strip() or reasoning), reasoning=reasoning)
 
 

@@ -80,13 +80,13 @@ def _passes(data: DataConfig, sources: list[Source], sizes: list[int]) -> list[f
     return [rate / once for rate in rates]
 
 
-def _order(samples: np.ndarray, tokens: np.ndarray, passes: float, chance: random.Random | None) -> np.ndarray:
+def _order(samples: np.ndarray, tokens: np.ndarray, passes: float, rng: random.Random | None) -> np.ndarray:
     """Returns whole passes over the samples, each shuffled anew, and then the part of one that comes nearest."""
     orders = []
     for _ in range(math.ceil(passes)):
         orders.append(order := samples.copy())
-        if chance:
-            chance.shuffle(order.data)  # type: ignore[arg-type]
+        if rng:
+            rng.shuffle(order.data)  # type: ignore[arg-type]
     order = np.concatenate(orders or [samples])
     middles = tokens[order].cumsum() - tokens[order] / 2
     return order[: max(int(np.searchsorted(middles, passes * tokens[samples].sum())), 1)]

@@ -34,9 +34,9 @@ from phalanx.record import recorder
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _CONFIG_FILE = "adapter_config.json"
 _WEIGHT_FILES = (ADAPTER_FILE, "adapter_model.bin")
-_OF_A_TOWER = re.compile(r"visual|vision|projector|connector")
+_TOWER_NAME = re.compile(r"visual|vision|projector|connector")
 _PREFIX = "base_model.model."
-_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # other initializations move the base model's weights
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # other initializations move the base model's weights
 # How the language model is named in its own class, and in the classes that have a vision tower too.
 _DECODERS = ("model.", "model.language_model.", "language_model.model.")
 
@@ -114,7 +114,7 @@ class AdapterFiles:
             raise ConfigError(f"{does_not_fit}: {cause}") from None
         if lost := [key for key in loaded.unexpected_keys if not _has_no_effect(key, state)]:
             advice = "; a job on text alone builds no vision tower, so merge an adapter that has trained one"
-            is_of_tower = any(map(_OF_A_TOWER.search, lost))
+            is_of_tower = any(map(_TOWER_NAME.search, lost))
             raise ConfigError(f"{does_not_fit}, which has no place for {some(lost)}{advice if is_of_tower else ''}")
         if unset := [name for name, parameter in trained.items() if not parameter.isfinite().all()]:
             raise ConfigError(f"{does_not_fit}: it has no finite values for {some(unset)}")
@@ -173,7 +173,7 @@ def open_adapter(name: str, may_download: bool = False) -> AdapterFiles:
         raise ConfigError(
             f"lora.adapter: {name} is of the type {settings.get('peft_type')}, and a job trains only LoRA"
         )
-    if (start := settings.get("init_lora_weights", True)) not in _LEAVE_THE_BASE:
+    if (start := settings.get("init_lora_weights", True)) not in _PLAIN_INITS:
         raise ConfigError(
             f"lora.adapter: {name} began with init_lora_weights={start!r}, which changes the base model; save it with "
             "peft's path_initial_model_for_weight_conversion, or merge it"

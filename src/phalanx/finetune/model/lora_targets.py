@@ -121,9 +121,8 @@ def _excluded(model: Any, lora: LoraConfig) -> list[str]:
         return [name for name, module in modules.items() if _is_named(name, lora.targets) and _is_frozen(module)]
     linear = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
     excluded = [name for name, module in linear.items() if _is_frozen(module) or not _is_one_matmul(module)]
-    if (
-        model.config.model_type in _MAMBA_FAMILIES
-    ):  # the mixer multiplies by the weight of `dt_proj`, and never calls it
+    if model.config.model_type in _MAMBA_FAMILIES:
+        # The mixer multiplies by the weight of `dt_proj`, and never calls it.
         excluded += [last for last in ("out_proj", "dt_proj") if any(_is_named(name, [last]) for name in linear)]
     return excluded
 

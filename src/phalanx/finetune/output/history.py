@@ -20,12 +20,12 @@ from phalanx.finetune.preparation import JobInputs, PreparedJob
 from phalanx.finetune.vision.parts import Part
 
 # Keys and sections. What the data's keys lead to is compared as well.
-_SOURCE_OF_DATA = (
+_DATA_SOURCE_KEYS = (
     *("data.path", "data.subset", "data.revision", "data.split", "data.format", "data.columns", "data.sources"),
     *("data.validation_file", "data.chat_template", "data.cache", "data.num_proc", "vision.image_folder"),
 )
-_MAY_CHANGE = (
-    *_SOURCE_OF_DATA,
+_RESUMABLE = (
+    *_DATA_SOURCE_KEYS,
     "model_revision",  # so are the files of the model
     "epochs",
     "max_steps",
@@ -39,17 +39,17 @@ _MAY_CHANGE = (
     "log",
     "engine",
 )
-_EXCEPT = ("optimizer.name", "optimizer.decay_norms_and_biases", "engine.loss_scale.initial", "engine.quantize")
-_LEAVE_THE_MODEL = (*_SOURCE_OF_DATA, "model_revision", "checkpoint", "guard", "eval", "log", "engine")
-_EXCEPT_OF_ENGINE = (
+_NOT_RESUMABLE = ("optimizer.name", "optimizer.decay_norms_and_biases", "engine.loss_scale.initial", "engine.quantize")
+_RESULT_NEUTRAL = (*_DATA_SOURCE_KEYS, "model_revision", "checkpoint", "guard", "eval", "log", "engine")
+_NUMERICS_KEYS = (
     "engine.precision",
     "engine.clip_grad_norm",
     "engine.loss_scale",
     "engine.quantize",
     "engine.optimizer_state",
 )
-_OF_THE_EXPORT = ("lora.merge", "export")
-_CHOOSE_THE_EXPORT = ("epochs", "max_steps", *_OF_THE_EXPORT)
+_EXPORT_KEYS = ("lora.merge", "export")
+_LENGTH_AND_EXPORT_KEYS = ("epochs", "max_steps", *_EXPORT_KEYS)
 # Release 12f9242 stored no such keys, and read its data as these values do.
 LEGACY_DATA_DEFAULTS = {"sample_by": "line", "ignore": ["markers", "omissions"], "split_turns": "never"}
 
@@ -168,7 +168,9 @@ def changes_on_resuming(then: History, run: PreparedJob) -> list[str]:
         )
     if run.steps == then.step:
         asked = {change.key for change in _asked(then, run.inputs)}  # not what `auto` has moved
-        if idle := [c for c in _affecting_the_model(changes) if c.key in asked and not c.is_in(_CHOOSE_THE_EXPORT)]:
+        if idle := [
+            c for c in _affecting_the_model(changes) if c.key in asked and not c.is_in(_LENGTH_AND_EXPORT_KEYS)
+        ]:
             raise ConfigError(
                 f"{holds}, with no step left to train, but {', '.join(map(str, idle))}; undo that, raise epochs or "
                 "max_steps, or choose another output_dir"
@@ -179,7 +181,7 @@ def changes_on_resuming(then: History, run: PreparedJob) -> list[str]:
 def changes_updates(then: History, run: PreparedJob) -> bool:
     """Returns whether the same batches would now give other updates, for another reason than the job's length."""
     asked = _affecting_the_model(_asked(then, run.inputs))
-    return any(not change.is_in(_CHOOSE_THE_EXPORT) for change in asked)
+    return any(not change.is_in(_LENGTH_AND_EXPORT_KEYS) for change in asked)
 
 
 def changes_since_finishing(then: History, inputs: JobInputs) -> list[str]:
@@ -190,18 +192,18 @@ def changes_since_finishing(then: History, inputs: JobInputs) -> list[str]:
     if cause := _obstacle(then, inputs, refused):
         advice = "choose another output_dir"
         if not _obstacle(then, inputs, _blocking_resume(changes)):
-            more = " and raise epochs or max_steps" if any(not c.is_in(_OF_THE_EXPORT) for c in refused) else ""
+            more = " and raise epochs or max_steps" if any(not c.is_in(_EXPORT_KEYS) for c in refused) else ""
             advice += f", or move its model/ away{more} to go on from its last checkpoint"
         raise ConfigError(f"output_dir: {inputs.job.output_dir} holds a finished job, but {cause}; {advice}")
     return list(map(str, changes))
 
 
 def _blocking_resume(changes: list[_Change]) -> list[_Change]:
-    return [change for change in changes if not change.is_in(_MAY_CHANGE, _EXCEPT)]
+    return [change for change in changes if not change.is_in(_RESUMABLE, _NOT_RESUMABLE)]
 
 
 def _affecting_the_model(changes: list[_Change]) -> list[_Change]:
-    return [change for change in changes if not change.is_in(_LEAVE_THE_MODEL, _EXCEPT_OF_ENGINE)]
+    return [change for change in changes if not change.is_in(_RESULT_NEUTRAL, _NUMERICS_KEYS)]
 
 
 def base_obstacle(then: History, inputs: ModelInputs) -> str | None:

@@ -61,8 +61,8 @@ class EngineHolder:
             in_parts = config.zero.stage == 3 or config.splits_model
             is_large = is_meta or any(map(is_spilled, module.parameters()))
             self._is_large = in_parts and any(self._ranks.exchange("the size of the model", is_large))
-            self._attach(Engine(module, optimizer, config, init=self._initializer() if is_meta else None))
-            assert self.engine
+            self.engine = Engine(module, optimizer, config, init=self._initializer() if is_meta else None)
+            LoopInternals(self.engine).share_barrier(self._ranks.loop.sync)
             if optimizer:
                 self.optimizer, self._trained = optimizer, None
             if self._weights is not None:
@@ -118,10 +118,6 @@ class EngineHolder:
 
     def _spill(self) -> Spill:
         return Spill(self._config.zero.offload_dir, self._ranks.world.local_size)
-
-    def _attach(self, engine: Engine) -> None:
-        self.engine = engine
-        LoopInternals(engine).share_barrier(self._ranks.loop.sync)
 
     def _forget_engine(self) -> None:
         self.engine = None
