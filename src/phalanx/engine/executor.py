@@ -40,7 +40,7 @@ from phalanx.parallel.pipeline.schedule.formatting import describe
 from phalanx.parallel.zero import EVAL, TRAIN, CollectiveScheduler, ShardedModel
 from phalanx.record import recorder
 from phalanx.runtime.device import seeded
-from phalanx.runtime.rng import generator_states
+from phalanx.runtime.rng import generator_states, keep_torch_generators
 from phalanx.runtime.signals import defer_ctrl_c
 
 SplitBatch = Callable[[], list[MicroBatch]]  # deferred, so that one rank's bad batch is an error on all
@@ -218,7 +218,7 @@ class Executor:
         """Runs a step, and once more if the terms of its loss turn out to need weights of their own."""
         rows, parts = (sum(report[key] for report in reports) for key in ("rows", "batches"))
         step = replace(self._new_step(call), global_batch=GlobalBatch(rows or 1, parts > 1, self.steps))
-        undo = [self._rewind.keep_generators()] if parts > 1 else []
+        undo = [keep_torch_generators(self._mesh.device)] if parts > 1 else []
         if parts > 1 and (self._may_repeat or self._has_repeated):
             undo = [self._rewind.keep_all(), *([self._pipeline_runtime.keep_state()] if self._pipeline_runtime else [])]
         elif call == "engine.train_step()":
@@ -356,7 +356,7 @@ class Executor:
                     role = "share each sequence"
                 raise UsageError(f"{call}: ranks {leader} and {rank} {role}, but {_OTHER_DATA}")
         if any(each["unchecked"] for each in reports):  # an idle rank has no check, and waits for the verdict
-            mesh.sync.synchronize_after(call, lambda: check and check.require_exact(batches))
+            mesh.sync.synchronize_after(call, partial(check.require_exact, batches) if check else lambda: None)
         return batches, self._mesh.of_data_ranks(reports, 0)
 
     def _agree_on_evaluation(self, micro_batches: int) -> None:

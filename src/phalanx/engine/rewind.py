@@ -1,11 +1,9 @@
 """Undoes the side effects of code that the engine runs more often than the script would: a loss, or a whole step."""
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +12,7 @@ from phalanx.model.router_loss import in_trial
 from phalanx.parallel.pipeline.replay.snapshot import Snapshot, leaves, snapshot_variables
 from phalanx.parallel.pipeline.replay.tensor_values import TensorValues
 from phalanx.parallel.pipeline.replay.variables import Variables
-from phalanx.runtime.device import random_state, set_random_state
+from phalanx.runtime.rng import keep_generators
 
 _STATE_ELEMENTS = 2**20  # a larger tensor in a variable is taken for data, which forward leaves alone
 
@@ -23,16 +21,6 @@ class Rewind:
     def __init__(self, model: nn.Module, loss_fn: Any, device: torch.device, owners: Sequence[object] = ()) -> None:
         """All attributes of the `owners` are kept too, apart from data sets."""
         self._model, self._loss_fn, self._device, self._owners = model, loss_fn, device, owners
-
-    def keep_generators(self) -> Callable[[], None]:
-        """Returns a function that restores torch's random number generators."""
-        on_cpu, on_device = torch.get_rng_state(), random_state(self._device)
-
-        def restore() -> None:
-            torch.set_rng_state(on_cpu)
-            set_random_state(self._device, on_device)
-
-        return restore
 
     def keep_all(self) -> Callable[[], None]:
         """Returns a function that restores all generators, the buffers, and the model's and loss's Python variables."""
@@ -45,15 +33,13 @@ class Rewind:
         found = (leaf for value in values for _, leaf in leaves(value, variables.is_whole))
         small = (leaf for leaf in found if type(leaf) is Tensor and leaf.numel() <= _STATE_ELEMENTS)
         tensors = TensorValues((*self._model.buffers(), *small))
-        restore_torch, of_python, of_numpy = self.keep_generators(), random.getstate(), np.random.get_state()
+        restore_generators = keep_generators(self._device)
 
         def restore() -> None:
             tensors.restore()
             held.restore()
             of_owners.restore()
-            restore_torch()
-            random.setstate(of_python)
-            np.random.set_state(of_numpy)
+            restore_generators()
 
         return restore
 

@@ -2,8 +2,8 @@
 
 from torch import nn
 
+from phalanx.model.observers import is_unobserved
 from phalanx.model.patching import has_own_forward
-from phalanx.runtime.torch_private import global_forward_hooks, global_forward_pre_hooks
 from phalanx.runtime.user_code import is_framework
 
 
@@ -16,9 +16,6 @@ class LibraryBlock:
 
     def is_untouched(self) -> bool:
         """Whether the script has put no hook, `forward` or module inside it. The block's own hooks run outside."""
-        if not self.parts or global_forward_hooks or global_forward_pre_hooks:
+        if not self.parts or not all(map(is_unobserved, self.parts[1:])):
             return False
-        for part in self.parts[1:]:
-            if part._forward_hooks or part._forward_pre_hooks or has_own_forward(part):
-                return False
         return all(children == before for children, before in self._children) and not has_own_forward(self.parts[0])

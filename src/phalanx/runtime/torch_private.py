@@ -14,7 +14,6 @@ from torch._C import DisableTorchFunctionSubclass as DisableTorchFunctionSubclas
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as temporarily_clear_interpreter_stack
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.overrides import _get_current_function_mode, _get_current_function_mode_stack, _pop_mode_temporarily
@@ -67,7 +66,6 @@ fused_adam_ = torch._fused_adam_
 fused_adamw_ = torch._fused_adamw_
 grouped_mm = torch._grouped_mm
 
-global_forward_hooks, global_forward_pre_hooks = _global_forward_hooks, _global_forward_pre_hooks
 global_optimizer_pre_hooks = _global_optimizer_pre_hooks
 
 # The two parts of `torch.optim.Muon` that depend on a whole matrix
@@ -82,7 +80,7 @@ def is_in_backward() -> bool:
 def will_accumulate(node: Any) -> bool:
     """Whether the running backward adds to this leaf's `.grad`, which `autograd.grad` does not."""
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # the leaf is an input of `autograd.grad`
         return False
 

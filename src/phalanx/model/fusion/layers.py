@@ -19,13 +19,13 @@ from torch.overrides import TorchFunctionMode
 from phalanx.model.fusion.attention import AttentionBackend, DocumentMask, causal_attention
 from phalanx.model.fusion.dispatch import has_kernels, trial_values
 from phalanx.model.fusion.matmul import has_large_gradient, is_faster_than_torchs, linear, traced_linear
-from phalanx.model.fusion.observers import is_unobserved
 from phalanx.model.fusion.overrides import with_globals
 from phalanx.model.fusion.projections import GATE_UP, QKV, Projections, find_projections
 from phalanx.model.fusion.residual import NORMS, as_pre_norm_block
 from phalanx.model.fusion.rotary import plain_rotate, rotate
 from phalanx.model.fusion.rowwise import packed_swiglu, plain_rms_norm, plain_swiglu, rms_norm, swiglu
 from phalanx.model.huggingface import is_hugging_face
+from phalanx.model.observers import is_unobserved
 from phalanx.model.patching import Order, untraced, wrap_method
 from phalanx.runtime.native import KERNEL_TYPES
 from phalanx.runtime.torch_private import function_mode_stack, is_any_autocast_enabled

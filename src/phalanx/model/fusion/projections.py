@@ -19,8 +19,8 @@ from torch.overrides import wrap_torch_function
 from phalanx.model import gradient_sinks
 from phalanx.model.fusion.dispatch import are_plain
 from phalanx.model.fusion.matmul import linear, matmul_bf16, project
-from phalanx.model.fusion.observers import is_unobserved
 from phalanx.model.linear import joined_rows
+from phalanx.model.observers import is_unobserved
 
 Call = Callable[..., Any]
 QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from phalanx.model.fusion.dispatch import trial_values
-from phalanx.model.fusion.observers import is_unobserved
 from phalanx.model.fusion.rowwise import residual_rms_norm
+from phalanx.model.observers import is_unobserved
 from phalanx.model.patching import Order, is_wrapped_outside
 
 NORMS = ("input_layernorm", "post_attention_layernorm")

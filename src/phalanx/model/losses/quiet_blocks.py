@@ -6,7 +6,6 @@ turns on an auxiliary loss. The trace then meets a tensor that it did not see be
 with every block traced. Where it cannot run again, only blocks without any of the user's code are skipped.
 """
 
-import random
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -15,16 +14,15 @@ from itertools import starmap, zip_longest
 from operator import is_
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from phalanx.model.batch import tensors_of, versions_of
 from phalanx.model.block_modes import BlockMode, BlockWrappers
 from phalanx.model.library_blocks import LibraryBlock
-from phalanx.model.losses.trace import _WAITS, LossTrace, _TensorInfo
+from phalanx.model.losses.trace import WAITS, LossTrace, TensorInfo
 from phalanx.model.tensor_calls import name_of, tensors_among
-from phalanx.runtime.device import random_state, set_random_state
+from phalanx.runtime.rng import keep_generators
 
 Result = TypeVar("Result")
 Scope = Callable[[], AbstractContextManager[Any]]
@@ -83,7 +81,7 @@ class QuietBlocks:
             if is_stateless and versions == versions_of(list(self._model.buffers())) and not trace.communicates:
                 self._usual_strangers[kind] = trace.strangers
             return result
-        trace.may_repeat, rewind = True, _keep_generators(self._device)
+        trace.may_repeat, rewind = True, keep_generators(self._device)
         result = work(trace)
         if not (trace.has_skipped and (trace.was_surprised or trace.strangers > self._usual_strangers[kind])):
             return result
@@ -127,7 +125,7 @@ class BlockTrace(LossTrace, BlockMode):
             return output
         for tensor, origin in zip(tensors, call.origins, strict=True):
             if origin is not None:
-                self._infos[id(tensor)] = _TensorInfo(weakref.ref(tensor), origin)
+                self._infos[id(tensor)] = TensorInfo(weakref.ref(tensor), origin)
         for flag in call.flags:
             setattr(self, flag, True)
         return output
@@ -140,7 +138,7 @@ class BlockTrace(LossTrace, BlockMode):
         if self._is_quiet:
             is_scalar = isinstance(result, Tensor) and result.numel() == 1 and self._origin([result], {})[0]
             communicates = str(getattr(function, "__module__", "")).startswith("torch.distributed")
-            self._is_quiet = not (is_scalar or communicates or name_of(function) in _WAITS)
+            self._is_quiet = not (is_scalar or communicates or name_of(function) in WAITS)
         return result
 
     def _is_stranger(self, tensor: Tensor) -> bool:
@@ -168,17 +166,3 @@ class BlockTrace(LossTrace, BlockMode):
 
 def _attributes_of(model: nn.Module) -> list[Any]:
     return [value for module in model.modules() for value in (*vars(module).values(), *module._buffers.values())]
-
-
-def _keep_generators(device: torch.device) -> Callable[[], None]:
-    """Returns a function that makes the global generators repeat their numbers."""
-    on_cpu, on_device = torch.get_rng_state(), random_state(device)
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-
-    def rewind() -> None:
-        torch.set_rng_state(on_cpu)
-        set_random_state(device, on_device)
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
-
-    return rewind

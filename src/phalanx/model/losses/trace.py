@@ -53,12 +53,12 @@ _FUNCTIONS = frozenset(["exp", "exp2", "sqrt", "log", "log2", "log10"])  # as in
 _ORDERINGS = frozenset(["sort", "argsort", "topk"])
 _LENGTHS = frozenset(["__len__", "shape", "size", "numel", "nelement"])
 _READS = frozenset(["item", "__int__", "__float__"])
-_WAITS = _READS | {"__bool__", "tolist", "numpy", "unique", "bincount"}  # on a GPU, the host waits for these
+WAITS = _READS | {"__bool__", "tolist", "numpy", "unique", "bincount"}  # on a GPU, the host waits for these
 # The calls by which the value of a scalar can reach Python code.
 _DECISIONS = frozenset("item __float__ tolist lt le gt ge __lt__ __le__ __gt__ __ge__".split())  # noqa: SIM905
 
 
-class _TensorInfo(NamedTuple):
+class TensorInfo(NamedTuple):
     tensor: "weakref.ref[Tensor]"
     origin: int
     addends: Addends | None = None  # of a scalar
@@ -79,7 +79,7 @@ class LossTrace(TorchFunctionMode):
         """`cross_entropy` is called in the place of torch's."""
         super().__init__()
         self._samples, self._cross_entropy = samples, cross_entropy
-        self._infos: dict[int, _TensorInfo] = {}
+        self._infos: dict[int, TensorInfo] = {}
         self._call_counts: Counter[int] = Counter()
         self._compiled: list[tuple[Tensor, Any]] = []  # class losses inside compiled code, with their reductions
         self.follows_tensors = True  # else only scalars are followed, and all other tensors count as the batch's
@@ -117,12 +117,12 @@ class LossTrace(TorchFunctionMode):
         had_read = self.has_read_batch_size
         for tensor in tensors:
             if tensor.dim() and not isinstance(tensor, nn.Parameter) and self._find(tensor) is None:
-                self._infos[id(tensor)] = _TensorInfo(weakref.ref(tensor), _BATCH)
+                self._infos[id(tensor)] = TensorInfo(weakref.ref(tensor), _BATCH)
             self.largest_tensor = max(self.largest_tensor, math.prod(tensor.shape))
         self.has_read_batch_size = had_read
 
     def declare(self, tensor: Tensor, addends: Addends) -> None:
-        self._infos[id(tensor)] = _TensorInfo(weakref.ref(tensor), _BATCH if of_batch(addends) else 0, addends)
+        self._infos[id(tensor)] = TensorInfo(weakref.ref(tensor), _BATCH if of_batch(addends) else 0, addends)
 
     def addends(self, value: Tensor | float) -> Addends:
         """Returns the addends of a scalar."""
@@ -159,7 +159,7 @@ class LossTrace(TorchFunctionMode):
         if str(getattr(function, "__module__", "")).startswith("torch.distributed"):
             self.communicates |= not is_called_by_engine()
             self.is_incomplete |= self.follows_tensors
-        if name in _WAITS:
+        if name in WAITS:
             self._note_read(name, args)
         if name in _DECISIONS:
             args = self._note_statistic(args)
@@ -209,7 +209,7 @@ class LossTrace(TorchFunctionMode):
 
     # Tensors
 
-    def _find(self, tensor: Tensor) -> _TensorInfo | None:
+    def _find(self, tensor: Tensor) -> TensorInfo | None:
         info = self._infos.get(id(tensor))
         return info if info is not None and info.tensor() is tensor else None
 
@@ -256,7 +256,7 @@ class LossTrace(TorchFunctionMode):
         divisor = args[1] if is_division else None
         for tensor in tensors_among([result]):
             self.has_16_bit_results |= tensor.dtype in (torch.bfloat16, torch.float16)
-            self._infos[id(tensor)] = _TensorInfo(weakref.ref(tensor), origin, None, stacked, count, divisor)
+            self._infos[id(tensor)] = TensorInfo(weakref.ref(tensor), origin, None, stacked, count, divisor)
 
     def _division_by_count(self, operation: str | None, args: Sequence[Any]) -> tuple[Sequence[Any], Tensor | None]:
         """Returns a call's arguments, and the count if it divides a tensor by one, as in `mask / mask.sum()`."""
@@ -323,7 +323,7 @@ class LossTrace(TorchFunctionMode):
         if name in ("lt", "__lt__") and origin and isinstance(args[1], int) and args[1] == 1:
             self.numbers_read.add(0)  # Python's `max(count, 1)` gives a plain 1 only for a count of zero
         if not origin or result.dtype == torch.bool or result.is_complex():
-            self._infos[id(result)] = _TensorInfo(weakref.ref(result), 0)
+            self._infos[id(result)] = TensorInfo(weakref.ref(result), 0)
             return result
         if source and source.stacked and name in ("sum", "mean"):
             joined = reduce(algebra.add, source.stacked)

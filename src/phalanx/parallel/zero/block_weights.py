@@ -63,7 +63,8 @@ class _BlockWeights:
         self._places: list[tuple[dict[str, Any], str, int]] = []  # where the modules hold them, with their numbers
 
     def call(self, current: Callable[[], Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (gatherer := current()) is None:
+        gatherer: Any = None if torch.compiler.is_compiling() else current()
+        if gatherer is None:
             return forward(*args, **kwargs)
         if gatherer is not self._gatherer:
             return self._first_call(gatherer, partial(forward, *args, **kwargs))
@@ -87,7 +88,7 @@ class _BlockWeights:
             (table, key, value)
             for table in tables
             for key, value in table.items()
-            if gatherer.unit_of(value) is not None
+            if value is not None and gatherer.unit_of(value) is not None
         ]
         parameters = list(dict.fromkeys(parameter for _, _, parameter in held))
         numbers = {parameter: number for number, parameter in enumerate(parameters)}

@@ -106,7 +106,7 @@ class Reducer:
                 node = get_gradient_edge(parameter).node  # it lives only while someone holds it
                 if parameter not in self._hooks or self._hooks[parameter][0] is not node:
                     self._hooks[parameter] = node, node.register_prehook(partial(self._receive, receiver))
-                    node.metadata[gradient_sinks.KEY] = receiver
+                    node.metadata[gradient_sinks.KEY] = receiver  # type: ignore[index]
 
     @contextmanager
     def collecting(self, *, send: bool) -> Iterator[None]:
