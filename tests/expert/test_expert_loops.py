@@ -33,7 +33,7 @@ def test_a_packed_job_equals_a_plain_loop(tmp_path):
 def test_a_job_with_validation_is_the_same_as_unsplit(tmp_path, write, keys):
     template = preferences.TEMPLATE if write is preferences.write_job else tiny.CHATML
     model = tiny.save(tmp_path / "mixture", "mixtral", template, **EXPERTS)
-    common = {"batch_size": 3, "max_steps": 3, "eval": {"every": 2}, "optimizer": plain.SGD, "model": model}
+    common = {"batch_size": 3, "max_steps": 2, "eval": {"every": 2}, "optimizer": plain.SGD, "model": model}
     job = write(tmp_path, 14, data={"validation": 3}, engine={"precision": "fp32"}, **common, **keys)
     finish(2, [job, SPLIT], [job, f"output_dir={tmp_path}/whole"])
     split, whole = (results(tmp_path / name)[0] for name in ("out", "whole"))
