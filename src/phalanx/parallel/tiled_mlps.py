@@ -21,6 +21,7 @@ from phalanx.model.patching import Order, has_own_forward, wrap_method
 from phalanx.model.positionwise import HOOKS, why_not_positionwise
 from phalanx.model.precision import cast_layer_inputs
 from phalanx.model.tiles import run_in_tiles, tile_size
+from phalanx.parallel.context import Cut
 from phalanx.parallel.tensor import TensorParallelModel
 from phalanx.runtime.torch_private import are_functorch_transforms_active, is_forward_ad_active
 
@@ -36,6 +37,7 @@ def tile_mlps(
     *,
     on_gpu: bool,
     warn: Callable[[str], object],
+    current_cut: Callable[[], Cut | None] = lambda: None,
     run: Call = run_in_tiles,
 ) -> None:
     """Wraps the layers in these blocks. Under expert parallelism, the exchange tiles the experts itself."""
@@ -43,7 +45,7 @@ def tile_mlps(
     sparse = sparse if config.expert.size == 1 else None
     found = (layer for block in (blocks if dense or sparse else ()) for layer in _layers_in(block))
     layers = {layer: tokens for layer in found if (tokens := sparse if _experts_in(layer) else dense)}
-    tiler = _Tiler(layers, tensor, warn, run)
+    tiler = _Tiler(layers, tensor, current_cut, warn, run)
     for layer, tokens in layers.items():
         wrapper = partial(tiler.call, layer, tokens)
         in_graph = partial(_in_graph, wrapper, tokens)
@@ -93,9 +95,15 @@ def _in_graph(wrapper: Call, size: int, forward: Call) -> Call:
 
 class _Tiler:
     def __init__(
-        self, layers: Iterable[nn.Module], tensor: TensorParallelModel, warn: Callable[[str], object], run: Call
+        self,
+        layers: Iterable[nn.Module],
+        tensor: TensorParallelModel,
+        current_cut: Callable[[], Cut | None],
+        warn: Callable[[str], object],
+        run: Call,
     ) -> None:
         self._tensor, self._warn, self._run_in_tiles = tensor, warn, run
+        self._current_cut = current_cut
         splits = tensor.plan.splits
         held = ((m, key, p) for layer in layers for m in layer.modules() for key, p in m._parameters.items())
         self._shapes = {(module, key): splits[p].shape for module, key, p in held if p is not None and p in splits}
@@ -115,7 +123,11 @@ class _Tiler:
         ranks, sequences = (1, 1) if whole is None else (tensor.plan.size, len(x))
         length = x.shape[:-1].numel() if whole is None else x.shape[-2]
         size = max(size // (ranks * sequences), 1)
-        full_tiles = ((length if whole is None else whole // ranks) - 1) // size
+        # So do those of a context group, which must need ZeRO-3's all-gathers alike. Some have a token more a sequence.
+        cut = self._current_cut()
+        batch, more = (cut.batch, cut.lengths[cut.group.rank] - cut.lengths[-1]) if cut else (0, 0)
+        shortest = length - batch * more if whole is None else (whole - more) // ranks
+        full_tiles = (shortest - 1) // size
         is_transformed = are_functorch_transforms_active() or is_forward_ad_active() or torch.jit.is_tracing()
         if full_tiles < 1 or is_transformed or not self._may_tile(layer, x):
             return forward(*args)

@@ -91,8 +91,11 @@ class Meter(TorchDispatchMode):
             # A CPU first copies a term of another type.
             widened = func is aten.add_.Tensor and not self._device.is_gpu and inputs[0].dtype != inputs[-1].dtype
             self.peak = max(self.peak, self.live + (inputs[-1].numel() * inputs[0].itemsize if widened else 0))
-        if func is torch.ops.phalanx.attend_backward.default and self._device.is_gpu:
-            self.peak = max(self.peak, self.live + _attention_workspace(*args[4:7], soft_cap=args[-2]))
+        if self._device.is_gpu and func is torch.ops.phalanx.attend_backward.default:
+            is_flash = args[4].itemsize == 2 and not args[-2]  # without a soft cap
+            self.peak = max(self.peak, self.live + (_flash_workspace if is_flash else _tiled_workspace)(*args[4:7]))
+        elif self._device.is_gpu and func is aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
+            self.peak = max(self.peak, self.live + _flash_workspace(*args[1:4]))
         if func not in _UNWRITTEN:
             self._spend(func, args, inputs, outputs)
         return result
@@ -126,12 +129,16 @@ def flop_rate(device: DeviceSpec, dtype: torch.dtype) -> float:
     return device.half if is_fast else device.single
 
 
-def _attention_workspace(query: Tensor, key: Tensor, value: Tensor, *, soft_cap: float | None) -> int:
-    """Returns what attention's backward takes on a GPU beside its results."""
-    if query.itemsize == 2 and not soft_cap:
-        return 0
+def _flash_workspace(query: Tensor, key: Tensor, value: Tensor) -> int:
+    """FlashAttention's backward sums the query's gradient in fp32, and has a key and a value for every query head."""
+    sums = 4 * query.shape[:3].numel() * -(-query.shape[3] // 32) * 32
+    copies = sum(each.nbytes for each in (query, key, value) if not each.transpose(1, 2).is_contiguous())
+    return sums + copies + 2 * query.nbytes * (key.shape[1] != query.shape[1])
+
+
+def _tiled_workspace(query: Tensor, key: Tensor, value: Tensor) -> int:
     scores = query.shape[1] * math.prod(min(side, query.shape[2]) for side in TILES["cuda"])
-    return 3 * query.nbytes + key.nbytes + value.nbytes + 3 * 4 * scores  # the tiled kernel's copies, and three tiles
+    return 3 * query.nbytes + key.nbytes + value.nbytes + 3 * 4 * scores  # copies, and three tiles of scores
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
