@@ -59,7 +59,15 @@ class ModelWrappers:
         self.context = ContextParallelModel(plan.context, mesh.context, mesh.device)
         self.context.attach(model, undo, plan.pipeline.split.stages[-1].modules if plan.pipeline else [model])
         tensor.attach(model, undo)
-        tile_mlps(plan.tiled, config, tensor, undo, on_gpu=mesh.device.type == "cuda", warn=mesh.warn)
+        tile_mlps(
+            plan.tiled,
+            config,
+            tensor,
+            undo,
+            on_gpu=mesh.device.type == "cuda",
+            warn=mesh.warn,
+            current_cut=lambda: self.context.current,
+        )
         experts.attach(undo, tile=tile_size(config, on_gpu=mesh.device.type == "cuda", experts=True))
         self._compiler.hidden = {parameter for layer in plan.expert.layers for parameter in layer.parameters}
         if plan.pipeline or plan.recomputed or self._compiled or plan.context.blocks:
