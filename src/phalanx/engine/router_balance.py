@@ -290,7 +290,7 @@ def _zero_with_gradient(sums: RouterSums, total: Tensor) -> Tensor:
 def _slopes(loss: Tensor, leaves: Sequence[Tensor], *, create_graph: bool = False) -> list[Tensor | None]:
     """Returns a loss's derivative by each leaf, as a vector of one. Autograd visits only the scalars between them."""
     wanted = [leaf for leaf in leaves if leaf.requires_grad and loss.requires_grad]
-    options = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
+    options: Any = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
     found = dict(zip(wanted, torch.autograd.grad(loss, wanted, **options), strict=True)) if wanted else {}
     return [None if found.get(leaf) is None else found[leaf].double().view(1) for leaf in leaves]
 

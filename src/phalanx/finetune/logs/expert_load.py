@@ -53,7 +53,8 @@ class ExpertLoad:
 def _layers_of_experts(module: nn.Module) -> Iterator[tuple[nn.Module, int]]:
     """Yields what the model calls with each token's experts, which may be an adapter, and the number of experts."""
     for child in module.children():
-        base = child.get_base_layer() if is_hugging_face(child, "BaseTunerLayer") else child
+        layer: Any = child
+        base = layer.get_base_layer() if is_hugging_face(layer, "BaseTunerLayer") else layer
         if type(base).__name__.endswith("Experts") and isinstance(count := getattr(base, "num_experts", None), int):
             yield child, count
         else:
