@@ -1,8 +1,8 @@
 """Finds out by experiment which layers must see one document at a time, so that packing changes no result.
 
 Some layers go by the sequence's length, or by a token's index in it, and do so only from thousands of tokens on. So the
-experiment has the job's real length. It stays cheap by running one sequence forward, and only until it has been through
-a block of each kind.
+experiment has the job's real length, up to twice the longest at which a model is known to change. It stays cheap by
+running one sequence forward, and only until it has been through a block of each kind.
 """
 
 import inspect
@@ -40,6 +40,8 @@ from phalanx.runtime.torch_private import tree_leaves, tree_map_only
 
 _SHORT = 7  # the tokens that are compared at a document's end; odd, since layers pool keys in groups of 4 or more
 _FILLER = 509  # the length of the documents that only take up room
+_THRESHOLD = 16384  # tokens
+_THRESHOLD_NAMES = ("original_max_position_embeddings", "floor_scale", "attention_chunk_size", "keep_window_size")
 _WORDS = 61  # different tokens, from the middle of the vocabulary. As in real text, they repeat.
 _SLICE = 4096  # the most tokens that a feed-forward layer gets at once, since its activations in fp32 are wide
 _FEED_FORWARD = ("mlp", "feed_forward", "block_sparse_moe", "mixer")  # their usual names, where they take no cache
@@ -87,6 +89,13 @@ def _candidates(model: Any, mixers: TokenMixers, ways: dict[type, Any], in_block
         yield Isolation(varlen, padded + paddable, rotary + others, inside)
 
 
+def _longest_threshold(config: Any) -> int:
+    """Returns the greatest length at which the config has a layer change its behaviour, and at least `_THRESHOLD`."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    tables = [vars(config), rope, *(each for each in rope.values() if isinstance(each, dict))]
+    return max(_THRESHOLD, *(int(table.get(name) or 0) for table in tables for name in _THRESHOLD_NAMES))
+
+
 class _SeenEnough(BaseException):
     """Unwinds `forward` after the last block of interest."""
 
@@ -104,6 +113,8 @@ class _Experiment:
         children = (pair for block in blocks for pair in block.named_children())
         self._feed_forward = [child for name, child in children if name in _FEED_FORWARD and child not in layers]
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+        enough = 2 * _longest_threshold(model.config.get_text_config())  # one rank runs it, uncut and in fp32
+        length, longest = min(length, enough), min(longest, enough)
         self._short = max(min(_SHORT, length // 3), 1)
         # A document may fill its sequence and still share a batch, so the short ones come on top if the model allows.
         total = length + 2 * self._short
