@@ -63,7 +63,7 @@ def activations(length: int, recomputes: bool) -> dict[int, list[float]]:
 
 
 def memory(length: int, *, recomputes: bool) -> bool:
-    """With recomputation there is no target: the step's buffers, which no length changes, are then a large part."""
+    """The target is for a step that keeps its activations. With recomputation, the figures are only printed."""
     with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):  # so that freed tensors are no longer resident
         by_rank = on_ranks(max(SIZES), activations, length, recomputes)
     peaks = {size: max((each[str(size)] for each in by_rank), key=max) for size in SIZES}
