@@ -65,7 +65,7 @@ def draw_layout(rng, ranks):
             sizes[axis] = rng.choice(choices)
             left //= sizes[axis]
     options = {"micro_batch_size": rng.choice([None, 1, 2]), "activation_checkpointing": rng.random() < 0.4}
-    options |= {"clip_grad_norm": rng.choice([None, 0.5])}
+    options |= {"clip_grad_norm": rng.choice([None, 0.5]), "data_size": left * sizes.get("expert", 1)}
     return layout(rng.randrange(4), rng.choice(["shm", "shm", "shm", "strict", "torch"]), **sizes, **options)
 
 
