@@ -16,7 +16,7 @@ from phalanx.model.fusion.attention.operator import plain_attention
 from phalanx.parallel.context import Cut, CutTensor, make_whole, own_rows
 from phalanx.parallel.context.attention import attention
 from phalanx.parallel.context.rows import rows_of_sequences
-from phalanx.parallel.context.tensors import Origin
+from phalanx.parallel.context.tensors import CutOrigin
 from support.parity import assert_close, start_engine
 from support.ranks import run_ranks
 
@@ -124,7 +124,7 @@ GATHERING = [
 
 def cut_tensor(whole, group):
     rows = rows_of_sequences(*whole.shape[:2], group.size)
-    return CutTensor.of(Cut(group, *whole.shape[:2], "a test").own(whole) * 1, rows, Origin(group, "a test"))
+    return CutTensor.of(Cut(group, *whole.shape[:2], "a test").own(whole) * 1, rows, CutOrigin(group, "a test"))
 
 
 def operations():

@@ -241,3 +241,17 @@ def on_cuda():
 @pytest.mark.gpu
 def test_steps_on_gpus():
     on_gpus("nccl", on_cuda)
+
+
+def predict_in_stages():
+    case = Case(mixtral, padded_batch)
+    ((inputs, _),) = case.batches([1])
+    with engine_for(case, config=PIPELINE | TENSOR) as engine:
+        output = engine.predict(inputs)
+    expected = case.model().eval()(**inputs)
+    assert_close((output.logits, output.aux_loss), (expected.logits.detach(), expected.aux_loss.detach()))
+
+
+@pytest.mark.slow
+def test_a_pipeline_with_split_layers_predicts_the_router_loss():
+    run_ranks(4, predict_in_stages)

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from phalanx.cli import app
 from phalanx.finetune.tasks.dpo import batches
-from phalanx.finetune.tasks.dpo.head import Pairs, chunks_of, pair_head_loss
+from phalanx.finetune.tasks.dpo.head import AnswerPairs, chunks_of, pair_head_loss
 from phalanx.parallel import head
 
 pytestmark = pytest.mark.timeout(240)
@@ -111,7 +111,7 @@ def test_the_pairs_head_equals_autograd_for_any_chunks():
         transform = draw.choice([head.LogitTransform(), head.LogitTransform(0.5, 4.0)])
         inputs = head.head_inputs(*tensors, transform, fuses=draw.random() < 0.5)
         inputs = inputs._replace(chunking=head.Chunking(inputs.chunking.chunk_loss, inputs.chunking.matmul, size))
-        pairs = Pairs(lengths, torch.repeat_interleave(torch.tensor(lengths)), reference, beta=0.2)
+        pairs = AnswerPairs(lengths, torch.repeat_interleave(torch.tensor(lengths)), reference, beta=0.2)
         loss, log_probs = pair_head_loss(inputs, labels, pairs)
 
         logits = torch.nn.functional.linear(*tensors).double() * transform.scale

@@ -61,6 +61,13 @@ FORMS = {
     "implicit": (EARLIER, both(lambda text: [*HISTORY, said("assistant", text)])),
     "repeated prompt": ("", {"prompt": QUESTION, **both(lambda text: [*QUESTION, said("assistant", text)])}),
     "system before": (EARLIER, {"prompt": HISTORY[:1], **both(lambda text: [*HISTORY[1:], said("assistant", text)])}),
+    "a turn that is said twice": (
+        EARLIER.replace("user\na<", "user\nthe river<"),
+        {
+            "prompt": [HISTORY[0], *tiny.conversation("the river", "stone")],
+            **both(lambda text: [*QUESTION, said("assistant", text)]),
+        },
+    ),
     "ultrafeedback": (
         "",
         {

@@ -114,11 +114,10 @@ class Executor:
     def predict(self, cut: SplitBatch) -> Any:
         batches, reports = self._begin("engine.predict()", cut)
         self._agree_on_evaluation(max(report["batches"] for report in reports))
-        outputs = (
-            self._pipeline_runtime.outputs("engine.predict()", batches, (self._seed, self.steps))
-            if self._pipeline_runtime
-            else []
-        )
+        outputs = []
+        if self._pipeline_runtime:
+            with self._routers.as_written():
+                outputs = self._pipeline_runtime.outputs("engine.predict()", batches, (self._seed, self.steps))
         for batch in batches[len(outputs) :]:
             with self.forward_pass():
                 outputs.append(make_whole(self._objective.output(batch.inputs)))

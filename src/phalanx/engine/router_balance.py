@@ -11,7 +11,7 @@ be known before the first backward pass, and there are two ways to learn them:
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import count, cycle
@@ -112,6 +112,10 @@ class RouterBalance:
             yield
         if is_separate:
             self._collectives.end_pass()
+
+    def as_written(self) -> AbstractContextManager[None]:
+        """Surrounds a prediction, in which each micro-batch keeps its own router loss."""
+        return self._functions.replaced(RouterCall.run)
 
     def with_gradient(self, loss: Tensor) -> Tensor:
         """Adds the router losses' gradient to a loss that is about to be backpropagated. Its value stays the same."""

@@ -1,8 +1,8 @@
 """Makes any optimizer step on the workers' average gradient."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +13,7 @@ from phalanx.errors import UsageError
 from phalanx.ps.compression import Compression, Compressor
 from phalanx.ps.gradients import GradientAverager
 from phalanx.ps.ops import push_pull_inplace
+from phalanx.runtime.attributes import overriding
 
 
 def DistributedOptimizer(
@@ -54,14 +55,9 @@ class _Distributed(Optimizer):
         self._track_groups()
         self._ps_averager.synchronize()
 
-    @contextmanager
-    def skip_synchronize(self) -> Iterator[None]:
+    def skip_synchronize(self) -> AbstractContextManager[None]:
         """Keeps a step that follows `synchronize` from averaging again."""
-        before, self._ps_is_skipping = self._ps_is_skipping, True
-        try:
-            yield
-        finally:
-            self._ps_is_skipping = before
+        return overriding(self, "_ps_is_skipping", True)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise UsageError("a copy of a DistributedOptimizer would train alone; save or copy its state_dict()")

@@ -9,8 +9,8 @@ import sys
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 from itertools import islice
@@ -26,6 +26,7 @@ from phalanx.model.losses import addends as algebra
 from phalanx.model.losses.addends import RATIOS, Addend, Addends, Kind, as_count, needs_gradient, nonzero, of_batch
 from phalanx.model.losses.reductions import CLASS_LOSSES, LOSSES, reduction_of
 from phalanx.model.tensor_calls import METADATA, is_called_by_engine, name_of, tensors_among
+from phalanx.runtime.attributes import overriding
 
 # Bit flags for what a tensor's values come from.
 _BATCH = 1  # the samples
@@ -100,13 +101,8 @@ class LossTrace(TorchFunctionMode):
         self.may_use_statistic = False  # or perhaps with another statistic, as in `x - x.mean()`
         self.communicates = self.is_paused = False
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        was_paused, self.is_paused = self.is_paused, True
-        try:
-            yield
-        finally:
-            self.is_paused = was_paused
+    def paused(self) -> AbstractContextManager[None]:
+        return overriding(self, "is_paused", True)
 
     def run(self, function: Callable[..., Any], /, *args: Any) -> Any:
         """Calls `function`. The keys of its addends do not depend on who calls this."""

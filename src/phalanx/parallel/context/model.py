@@ -5,7 +5,7 @@ the model's own code around the blocks sees whole sequences, with their true pos
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,8 @@ from phalanx.parallel.context.cut import Cut, own_random_numbers
 from phalanx.parallel.context.layers import cut_arguments, gather_other_sequences, main_input, own_tokens
 from phalanx.parallel.context.plan import ContextPlan, Runner
 from phalanx.parallel.context.rows import rows_of_sequences
-from phalanx.parallel.context.tensors import CutTensor, Origin, make_whole
+from phalanx.parallel.context.tensors import CutOrigin, CutTensor, make_whole
+from phalanx.runtime.attributes import overriding
 from phalanx.runtime.torch_private import BatchNormBase, is_in_backward, is_in_custom_function
 
 Call = Callable[..., Any]
@@ -34,14 +35,14 @@ class ContextParallelModel:
         self.plan, self._group, self._device = plan, group, device
         self.current: Cut | None = None  # of the block that is running
         self._is_active, self._is_in_engine_call, self._is_in_block = self._group.size > 1, False, False
-        self._origins: dict[nn.Module, Origin] = {}
+        self._origins: dict[nn.Module, CutOrigin] = {}
 
     def attach(self, model: nn.Module, undo: ExitStack, last_stage: Collection[nn.Module]) -> None:
         """Call it before tensor parallelism is attached. Without a pipeline, the last stage is `[model]`."""
         if not self._is_active:
             return
         unlogged = {inner for module in last_stage for inner in module.modules()}
-        self._origins = {m: Origin(self._group, name, m in unlogged) for name, m in model.named_modules()}
+        self._origins = {m: CutOrigin(self._group, name, m in unlogged) for name, m in model.named_modules()}
         for layer, runner in self.plan.layers.items():
             wrap_method(layer, "forward", partial(self._mix, runner, layer), undo, Order.TENSOR_PARALLEL)
         for block in self.plan.blocks:
@@ -56,23 +57,13 @@ class ContextParallelModel:
             if is_hugging_face(module, "PreTrainedModel"):
                 wrap_method(module, "forward", partial(self._around_model, module), undo, Order.KV_CACHE)
 
-    @contextmanager
-    def cutting(self) -> Iterator[None]:
+    def cutting(self) -> AbstractContextManager[None]:
         """Cuts calls without gradients too. Elsewhere they run whole, so one rank alone may call `generate`."""
-        outer, self._is_in_engine_call = self._is_in_engine_call, True
-        try:
-            yield
-        finally:
-            self._is_in_engine_call = outer
+        return overriding(self, "_is_in_engine_call", True)
 
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
+    def suspended(self) -> AbstractContextManager[None]:
         """Runs whole sequences, without communication."""
-        outer, self._is_active = self._is_active, False
-        try:
-            yield
-        finally:
-            self._is_active = outer
+        return overriding(self, "_is_active", False)
 
     @property
     def cuts(self) -> bool:

@@ -33,7 +33,7 @@ from phalanx.runtime.torch_private import (
 
 
 @dataclass(frozen=True)
-class Origin:
+class CutOrigin:
     """Where a tensor came from. What is computed from it has the same."""
 
     group: Group
@@ -44,7 +44,7 @@ class Origin:
 class CutTensor(Tensor):
     local: Tensor  # [..., width]: the rows that this rank stores
     rows: RowMap
-    origin: Origin
+    origin: CutOrigin
     is_transposed: bool = False  # whether the rows lie along dimension 1, where a cross-entropy has its classes
     _gathered: Tensor | None = None
     _gathered_version: int = 0
@@ -52,7 +52,7 @@ class CutTensor(Tensor):
     _take_view: Callable[[Tensor], Tensor]  # makes this tensor from `_viewed`
 
     @staticmethod
-    def of(local: Tensor, rows: RowMap, origin: Origin, *, transposed: bool = False) -> "CutTensor":
+    def of(local: Tensor, rows: RowMap, origin: CutOrigin, *, transposed: bool = False) -> "CutTensor":
         with DisableTorchFunction():
             tensor = _Wrap.apply(local, rows, origin, transposed)
         vars(tensor).update(local=local, rows=rows, origin=origin, is_transposed=transposed)
@@ -170,7 +170,7 @@ class _Wrap(Function):
     """Wraps a rank's rows. Its backward runs only if the tensor was passed directly to a custom autograd function."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, rows: RowMap, origin: Origin, transposed: bool) -> Tensor:
+    def forward(ctx: Any, local: Tensor, rows: RowMap, origin: CutOrigin, transposed: bool) -> Tensor:
         ctx.layout, ctx.misses_a_write = (local.shape, rows, origin, transposed), False
         shape = [*rows.places.shape]
         shape.insert(1 if transposed else len(shape), local.shape[-1])

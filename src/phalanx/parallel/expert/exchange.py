@@ -39,7 +39,7 @@ class Progress(IntEnum):
     END_OF_RUN = 2  # of a pipeline
 
 
-class Forward(NamedTuple):
+class ForwardRequest(NamedTuple):
     layer: int
     top_k: int
     adapters: Sequence[str]
@@ -47,7 +47,7 @@ class Forward(NamedTuple):
     trained: Sequence[bool] | None  # for each parameter of the layer; None if no backward will follow
 
 
-class Backward(NamedTuple):
+class BackwardRequest(NamedTuple):
     record: int
     for_weights: bool  # false under `autograd.grad`
 
@@ -101,7 +101,7 @@ class Exchange:
         self,
         weights: ServedUnits,
         progress: Progress,
-        request: Forward | Backward | None = None,
+        request: ForwardRequest | BackwardRequest | None = None,
         payload: Any = None,
         seed: int = 0,
     ) -> Any:
@@ -110,7 +110,7 @@ class Exchange:
         A forward takes `Tokens`, and returns the output and its record's number. A backward takes the output's
         gradient, and returns those of the hidden states and the scores.
         """
-        own, result = request and json.dumps([isinstance(request, Forward), *request]), None
+        own, result = request and json.dumps([isinstance(request, ForwardRequest), *request]), None
         while True:
             released, self._released = self._released, []
             headers = self._mesh.expert_host.exchange([own, seed, progress, released], what="requests for experts")
@@ -121,9 +121,9 @@ class Exchange:
                 ours = payload if text == own else None
                 if is_forward:
                     askers = {rank for rank, theirs in enumerate(requests) if theirs == text}
-                    answer: Any = self._forward(weights, Forward(*fields), ours, askers, seeds)
+                    answer: Any = self._forward(weights, ForwardRequest(*fields), ours, askers, seeds)
                 else:
-                    answer = self._backward(weights, Backward(*fields), ours)
+                    answer = self._backward(weights, BackwardRequest(*fields), ours)
                 result = answer if text == own else result
                 recorder.progress()
             if progress == min(progresses):
@@ -138,7 +138,12 @@ class Exchange:
                     del self._records[number]
 
     def _forward(
-        self, weights: ServedUnits, request: Forward, tokens: Tokens | None, askers: set[int], seeds: Sequence[int]
+        self,
+        weights: ServedUnits,
+        request: ForwardRequest,
+        tokens: Tokens | None,
+        askers: set[int],
+        seeds: Sequence[int],
     ) -> tuple[Tensor, int]:
         layer, number = self._plan.layers[request.layer], next(self._numbers)
         trip, hidden, scores, pairs = self._dispatch(request, tokens or _no_tokens(layer, request.top_k), seeds)
@@ -156,7 +161,9 @@ class Exchange:
         work.wait()
         return trip.selection.collapse(returned), number
 
-    def _dispatch(self, request: Forward, tokens: Tokens, seeds: Sequence[int]) -> tuple[_Trip, Tensor, Tensor, Pairs]:
+    def _dispatch(
+        self, request: ForwardRequest, tokens: Tokens, seeds: Sequence[int]
+    ) -> tuple[_Trip, Tensor, Tensor, Pairs]:
         """Sends the tokens out, and returns the hidden states, scores and pairs that this rank has received."""
         layer, size = self._plan.layers[request.layer], self._group.size
         total, own = self._plan.count(layer), layer.first.shape[0]
@@ -191,7 +198,7 @@ class Exchange:
         work.wait()
         return trip, hidden, routing[:, request.top_k :].contiguous(), pairs
 
-    def _backward(self, weights: ServedUnits, request: Backward, grad: Tensor | None) -> list[Tensor]:
+    def _backward(self, weights: ServedUnits, request: BackwardRequest, grad: Tensor | None) -> list[Tensor]:
         record = self._records[request.record]
         trip, layer = record.trip, self._plan.layers[record.trip.layer]
         if grad is None:  # this rank's tokens, if it had any, are not in this backward pass

@@ -51,7 +51,12 @@ class Leaves:
 
 
 def run_experts(
-    layer: ExpertLayer, leaves: Leaves, tokens: Tensor, scores: Tensor, pairs: Pairs, adapters: Collection[str] = ()
+    layer: ExpertLayer,
+    leaves: Leaves,
+    tokens: Tensor,
+    scores: Tensor,
+    pairs: Pairs,
+    adapters: Collection[str] = (),
 ) -> Tensor:
     """Returns each token's sum over this rank's experts, weighted by `scores` [tokens, experts of a token]."""
     experts, (first, second) = layer.experts, layer.projections

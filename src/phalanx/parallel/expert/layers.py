@@ -9,7 +9,7 @@ record is released. A backward pass whose record is gone, or was never kept, run
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
@@ -21,11 +21,12 @@ from torch import Tensor
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import UsageError
 from phalanx.model.patching import Order, wrap_method
-from phalanx.parallel.expert.exchange import Backward, Exchange, Forward, Progress, Tokens
+from phalanx.parallel.expert.exchange import BackwardRequest, Exchange, ForwardRequest, Progress, Tokens
 from phalanx.parallel.expert.plan import ExpertLayer, ExpertPlan
 from phalanx.parallel.tensor.collectives import copy_to_tp, labelled, reduce_from_tp
 from phalanx.parallel.zero import CollectiveScheduler, ShardedModel
 from phalanx.parallel.zero.schedule import EXPERTS
+from phalanx.runtime.attributes import overriding
 from phalanx.runtime.torch_private import DisableTorchFunction, disable_dispatch_modes, is_in_backward
 
 _NO_RECORD = -1
@@ -34,7 +35,7 @@ _NO_RECORD = -1
 @dataclass(frozen=True)
 class _Call:
     model: "ExpertParallelModel"
-    request: Forward
+    request: ForwardRequest
     seed: int
     tile: int
 
@@ -82,14 +83,9 @@ class ExpertParallelModel:
         for index, layer in enumerate(self.plan.layers if self._active else ()):
             wrap_method(layer.module, "forward", partial(self._call, index), undo, Order.TENSOR_PARALLEL)
 
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
+    def suspended(self) -> AbstractContextManager[None]:
         """Runs the experts' own code, for a caller that gives them their whole weights."""
-        active, self._active = self._active, False
-        try:
-            yield
-        finally:
-            self._active = active
+        return overriding(self, "_active", False)
 
     def serve(self, progress: Progress) -> None:
         """In a pipeline: serves the expert group until none of its ranks is less far than this one. Collective."""
@@ -130,11 +126,11 @@ class ExpertParallelModel:
     def backward(self, call: _Call, tokens: Tokens, ticket: Tensor, grad: Tensor, last: Progress) -> list[Tensor]:
         for_weights = self._zero.served.takes_gradients
         if self._exchange.holds(int(ticket)):
-            return self._meet(last, Backward(int(ticket), for_weights), grad)
+            return self._meet(last, BackwardRequest(int(ticket), for_weights), grad)
         grads = []
         for at, tile, progress in _tiles(tokens, call.tile, last):
             _, record = self._meet(Progress.WORKING, call.request, tile, call.seed + at)
-            grads.append(self._meet(progress, Backward(record, for_weights), grad[at : at + call.tile]))
+            grads.append(self._meet(progress, BackwardRequest(record, for_weights), grad[at : at + call.tile]))
             self._exchange.release(record)
         return [_joined(list(parts)) for parts in zip(*grads, strict=True)]
 
@@ -149,7 +145,7 @@ class ExpertParallelModel:
         with DisableTorchFunction():
             trained = [parameter.requires_grad for parameter in layer.parameters]
             has_backward = torch.is_grad_enabled() and (hidden.requires_grad or scores.requires_grad or any(trained))
-            request = Forward(index, experts.shape[-1], adapters, drops, trained if has_backward else None)
+            request = ForwardRequest(index, experts.shape[-1], adapters, drops, trained if has_backward else None)
             seed = int(torch.randint(1 << 62, (), device="cpu")) if drops else 0
             anchor = torch.empty(0, device=hidden.device, requires_grad=has_backward)  # in place of the weights
         with labelled(layer.name):

@@ -4,6 +4,7 @@ That spares each use of a weight the detour through `ShardedParameter`. Only cod
 them: a block of the libraries' own modules, without hooks, whose first call did not reach for a parameter's `.data`.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -28,15 +29,16 @@ from phalanx.runtime.torch_private import (
 
 
 def lend_weights_to_blocks(model: nn.Module, gatherer: Callable[[], Gatherer | None], undo: ExitStack) -> None:
-    """`gatherer` returns the current one. Some blocks are left out.
+    """`gatherer` is a method that returns the current one. Some blocks are left out.
 
     A BatchNorm's all-reduce may be due first, and peft's wrapper of a parameter writes to it as it parametrizes it.
     """
+    held: Any = weakref.WeakMethod(gatherer)  # or a traceback would keep the buckets after the engine has closed
     for block in () if is_compiled_by_script(model) else find_blocks(model):
         library = LibraryBlock(block)
         is_left_out = any(isinstance(m, BatchNormBase) or is_hugging_face(m, "ParamWrapper") for m in library.parts)
         if library.parts and not (is_left_out or has_own_forward(block)):
-            wrapper = partial(_BlockWeights(library).call, gatherer)
+            wrapper = partial(_BlockWeights(library).call, lambda: held()())
             wrap_method(block, "forward", wrapper, undo, Order.BLOCK_WEIGHTS, role="optional", in_graph=untraced)
 
 
@@ -58,14 +60,14 @@ class _ReadAll(torch.autograd.Function):
 class _BlockWeights:
     def __init__(self, library: LibraryBlock) -> None:
         self._library = library
-        self._gatherer: Gatherer | None = None  # under which the first call was seen
+        self._gatherer: Gatherer | None = None  # the proxy, which is reused, of that of the first call
         self._parameters: list[nn.Parameter] = []  # none if the block must get the parameters themselves
         self._places: list[tuple[dict[str, Any], str, int]] = []  # where the modules hold them, with their numbers
 
     def call(self, current: Callable[[], Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        gatherer: Any = None if torch.compiler.is_compiling() else current()
-        if gatherer is None:
+        if torch.compiler.is_compiling() or current() is None:
             return forward(*args, **kwargs)
+        gatherer = weakref.proxy(current())
         if gatherer is not self._gatherer:
             return self._first_call(gatherer, partial(forward, *args, **kwargs))
         values = self._read(gatherer) if self._parameters and self._may_lend() else None

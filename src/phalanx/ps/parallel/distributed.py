@@ -1,8 +1,8 @@
 """Wraps a model so that its backward ends with the workers' average gradient."""
 
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
@@ -13,6 +13,7 @@ from phalanx.errors import UsageError
 from phalanx.ps.broadcasts import broadcast_parameters
 from phalanx.ps.compression import Compression, Compressor
 from phalanx.ps.gradients import GradientAverager
+from phalanx.runtime.attributes import overriding
 from phalanx.runtime.torch_private import tree_leaves
 
 
@@ -47,14 +48,9 @@ class DistributedDataParallel(nn.Module):
                 leaf.register_hook(lambda _: self._queue())
         return output
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         """Accumulates gradients locally, without averaging them."""
-        before, self._is_syncing = self._is_syncing, False
-        try:
-            yield
-        finally:
-            self._is_syncing = before
+        return overriding(self, "_is_syncing", False)
 
     def synchronize(self) -> None:
         """Averages the gradients, if the last backward has not: it was in `no_sync`, or reached no parameter."""

@@ -19,7 +19,7 @@ from phalanx.parallel.head import Chunking, HeadInputs, add_matmul
 
 
 @dataclass(frozen=True)
-class Pairs:
+class AnswerPairs:
     """A micro-batch's answers, in the order of their positions: chosen, rejected, chosen and so on."""
 
     lengths: Sequence[int]  # each answer's labelled positions
@@ -47,7 +47,7 @@ class Pairs:
 
 
 def pair_head_loss(
-    head: HeadInputs, labels: Tensor, pairs: Pairs, rows: OwnRows | None = None
+    head: HeadInputs, labels: Tensor, pairs: AnswerPairs, rows: OwnRows | None = None
 ) -> tuple[Tensor, Tensor]:
     """Returns the loss, summed over the pairs, and each answer's log-probability, which has no gradient.
 
@@ -88,7 +88,7 @@ class _PairHeadLoss(torch.autograd.Function):
         bias: Tensor | None,
         chunking: Chunking,
         labels: Tensor,
-        pairs: Pairs,
+        pairs: AnswerPairs,
         runs: Sequence[list[slice]],
         sum_over_ranks: Callable[[Tensor], Tensor],
         training: bool,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from phalanx.finetune.tasks.dpo.head import Pairs, pair_head_loss
+from phalanx.finetune.tasks.dpo.head import AnswerPairs, pair_head_loss
 from phalanx.finetune.tasks.dpo.sharing import OFFSETS, share_prompts
 from phalanx.finetune.tasks.interface import LossOptions
 from phalanx.finetune.tasks.sft.loss import CausalLMLoss, labelled_positions
@@ -52,7 +52,7 @@ class DPOLoss(CausalLMLoss):
             reference = torch.zeros(len(answers), dtype=torch.float64, device=device)
         else:
             reference = target["reference"].flatten()[upload(answers, device)]
-        pairs = Pairs(lengths.tolist(), upload(torch.repeat_interleave(lengths), device), reference, self._beta)
+        pairs = AnswerPairs(lengths.tolist(), upload(torch.repeat_interleave(lengths), device), reference, self._beta)
 
         if (rows := self._take_hidden(positions)) is not None:
             total, log_probs = pair_head_loss(head_inputs(rows.values, **self._head_options()), labels, pairs, rows)
@@ -70,7 +70,7 @@ class DPOLoss(CausalLMLoss):
         return Loss(self._with_router_loss(total, count, output, target), count, metrics)
 
 
-def _metrics(pairs: Pairs, log_probs: Tensor) -> dict[str, Tensor]:
+def _metrics(pairs: AnswerPairs, log_probs: Tensor) -> dict[str, Tensor]:
     chosen, rejected = pairs.rewards(log_probs).unbind(1)
     return {
         "rewards/chosen": chosen,

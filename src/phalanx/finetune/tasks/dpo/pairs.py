@@ -157,9 +157,7 @@ class PairReader(ExampleReader):
         before = decode_messages(cells.get("prompt"))
         if isinstance(before, list):
             earlier = self._conversation({**cells, "messages": before}, "messages")
-            contents = {turn.content.strip() for turn in own}
-            missing = [turn for turn in earlier if turn.content.strip() not in contents]
-            return _Prompt(missing + own, ("prompt",))
+            return _Prompt(_joined(earlier, own), ("prompt",))
         return _Prompt(own)
 
     def _own_prompt(self, cells: Cells) -> _Prompt:
@@ -223,3 +221,13 @@ def _from_the_same_token(*documents: Example) -> list[Example]:
         trained[first:start] = True
         aligned.append(replace(document, trained=trained))
     return aligned
+
+
+def _joined(earlier: list[Turn], later: list[Turn]) -> list[Turn]:
+    """Puts one conversation before another, without the turns that the other repeats, and with one system message."""
+    systems = [turns[:1] if turns and turns[0].role == "system" else [] for turns in (earlier, later)]
+    earlier, later = earlier[len(systems[0]) :], later[len(systems[1]) :]
+    before, after = ([turn.content.strip() for turn in turns] for turns in (earlier, later))
+    is_inside = any(after[start : start + len(before)] == before for start in range(len(after)))
+    kept = 0 if is_inside else next(n for n in range(len(before) + 1) if before[n:] == after[: len(before) - n])
+    return [*(systems[1] or systems[0]), *earlier[:kept], *later]
