@@ -47,8 +47,14 @@ def run_in_tiles(module: nn.Module, function: TileFunction, inputs: Sequence[Ten
             if parameter is not None and parameter.requires_grad:
                 places.setdefault(parameter, []).append((each._parameters, key))
     tensors = [*inputs, *(parameter.view_as(parameter) for parameter in places)]  # ZeRO-3 all-gathers them here
-    tiling = _Tiling(function, sizes, len(inputs), list(places.values()))
+    tiling = _Tiling(function, sizes, len(inputs), list(places.values()), _switches_of(module))
     return _Tiled.apply(tiling, _Saved.apply(*tensors), *tensors)
+
+
+def _switches_of(module: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
+    """Returns what a script may change before the backward pass, such as the mode or the adapters that are on."""
+    attributes = ((vars(each), key, value) for each in module.modules() for key, value in vars(each).items())
+    return [each for each in attributes if isinstance(each[2], int | float | str) or each[1] == "_active_adapter"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class _Tiling:
     sizes: Sequence[int]
     inputs: int  # how many of the tensors are cut; the rest are weights
     places: list[list[tuple[dict[str, Any], str]]]  # where the modules hold each weight
+    switches: list[tuple[dict[str, Any], str, Any]]  # as the forward pass found them
 
     def cutters(self) -> Iterator[Callable[[Tensor], Tensor]]:
         for start, size in zip(accumulate(self.sizes, initial=0), self.sizes, strict=False):
@@ -70,6 +77,10 @@ class _Tiling:
                 for table, key in places:
                     undo.callback(table.__setitem__, key, table[key])
                     table[key] = weight
+            for table, key, value in self.switches:
+                if table.get(key, value) is not value:
+                    undo.callback(table.__setitem__, key, table[key])
+                    table[key] = value
             yield
 
 
