@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 _WIDTHS = ("head_dim", "head_size", "attention_head_size")
 _QUERY_COUNTS = ("n_head", "n_heads", "num_heads", "num_attention_heads")
-_KEY_VALUE_COUNTS = ("n_kv_heads", "num_kv_heads", "num_key_value_heads")
+_KEY_VALUE_COUNTS = ("n_kv_head", "n_kv_heads", "num_kv_heads", "num_key_value_heads")
 _GROUP_SIZES = ("num_key_value_groups", "n_rep")
 _TOTAL_WIDTHS = ("split_size", "all_head_size")
 
