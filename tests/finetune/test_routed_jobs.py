@@ -45,7 +45,7 @@ def test_the_load_is_that_of_all_ranks_and_stages(tmp_path):
     job = tiny.write_job(tmp_path, rows=2, model=model, batch_size=2, max_steps=1, **plain.KEYS)
     row = {"messages": tiny.conversation(*tiny.exchanges(1)[0])}  # equal samples need no padding
     tiny.write_lines(next(tmp_path.glob("*.jsonl")), [row, row])
-    layouts = [[STAGE_3, "engine.activation_checkpointing=true"], [PIPED]]
+    layouts = [[STAGE_3, "engine.activation_checkpointing=true"], [PIPED], ["engine.context.size=2"]]
     outs = finish(
         2, *([job, "data.packed=false", *each, f"output_dir={tmp_path}/{n}"] for n, each in enumerate(layouts))
     )

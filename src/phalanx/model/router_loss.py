@@ -27,7 +27,7 @@ _FUNCTIONS = ("load_balancing_loss_func", "router_z_loss_func")
 _SHARED_MODULE = "transformers.models.mixtral.modeling_mixtral"  # TRL calls its function for every family
 _STANDARD = ("gate_logits", "num_experts", "top_k", "attention_mask")
 
-# Set while a model is run again on parts of a batch, to probe its loss, and while the engine only counts its routing.
+# Set while a model runs for an experiment, such as a probe of its loss, and while the engine only counts its routing.
 in_trial: ContextVar[bool] = ContextVar("in trial", default=False)
 is_counting: ContextVar[bool] = ContextVar("is counting", default=False)
 _replacement: ContextVar[Callable[["RouterCall"], Any] | None] = ContextVar("replacement", default=None)

@@ -7,6 +7,7 @@ from phalanx.distributed.mesh import Mesh
 from phalanx.engine.assembly.model_wrappers import ModelWrappers
 from phalanx.engine.assembly.plan import EnginePlan
 from phalanx.engine.rewind import Rewind
+from phalanx.model.router_loss import in_trial
 from phalanx.parallel.context.check import ContextCheck
 
 
@@ -20,6 +21,7 @@ def open_context_check(plan: EnginePlan, mesh: Mesh, wrappers: ModelWrappers, un
     def around_trial() -> Iterator[None]:
         with ExitStack() as stack, wrappers.with_whole_weights():
             stack.callback(rewind.keep_all())
+            stack.callback(in_trial.reset, in_trial.set(True))
             yield
 
     check = ContextCheck(plan.model, wrappers.context, mesh, around_trial)

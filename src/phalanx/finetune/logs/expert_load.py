@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from phalanx.distributed import Group
 from phalanx.model.huggingface import is_hugging_face
 from phalanx.model.patching import Order, wrap_method
+from phalanx.model.router_loss import in_trial
 from phalanx.parallel.pipeline.runtime.tracing import is_tracing
 
 Call = Callable[..., Any]
@@ -75,5 +76,5 @@ def _in_graph(counts: Tensor, forward: Call) -> Call:
 
 
 def _eagerly(counts: Tensor, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """A pipeline's tracing run would count one micro-batch twice."""
-    return forward(*args, **kwargs) if is_tracing.get() else _count(counts, forward, *args, **kwargs)
+    """A pipeline's tracing run would count one micro-batch twice, and an experiment has other tokens and weights."""
+    return forward(*args, **kwargs) if is_tracing.get() or in_trial.get() else _count(counts, forward, *args, **kwargs)
