@@ -178,14 +178,16 @@ class Engine:
         return self._mesh.sync.is_raised("stop")
 
     def __repr__(self) -> str:
+        context = self.config.context.size
         head = (
-            f"Engine({type(self.model).__name__}, ZeRO-{self.config.zero.stage} on {self.data_size} ranks, "
+            f"Engine({type(self.model).__name__}, ZeRO-{self.config.zero.stage} on {self.data_size * context} ranks, "
             f"{self.precision} on {self.device}, transport {self.transport})"
         )
-        ranks_a_stage = self.data_size * self.config.context.size * self.config.tensor.size
+        ranks_a_stage = self.data_size * context * self.config.tensor.size
         pipeline_runtime = self._parts.pipeline_runtime if self._parts else None
         stages = layout_lines(self.model, pipeline_runtime, ranks_a_stage) if pipeline_runtime else ()
-        return "\n  ".join([head, *self._tensor.plan.describe(), *self._experts.plan.describe(), *stages])
+        cut = [f"sequences are cut over {context} context ranks"] if context > 1 else []
+        return "\n  ".join([head, *cut, *self._tensor.plan.describe(), *self._experts.plan.describe(), *stages])
 
     # Data
 

@@ -37,6 +37,7 @@ from phalanx.model.router_loss import (
     is_counting,
     of_whole_batch,
 )
+from phalanx.parallel.context import CutTensor, own_rows
 from phalanx.parallel.zero import EVAL, CollectiveScheduler
 from phalanx.runtime.torch_private import DisableTorchFunction
 
@@ -272,6 +273,8 @@ def _sums_of(call: RouterCall, context: Group, shape: Sequence[int]) -> RouterSu
     """Returns this rank's part. A context rank gets the whole mask, and the logits of its own tokens or of all."""
     mask, copies = call.arguments.get("attention_mask"), 1
     if context.size > 1 and "gate_logits" in call.arguments:
+        logits = call.arguments["gate_logits"]
+        call = call.but(gate_logits=tuple(own_rows(x).values if isinstance(x, CutTensor) else x for x in logits))
         if call.arguments["gate_logits"][0].shape[-2] == math.prod(shape if mask is None else mask.shape):
             copies = context.size
         elif mask is not None:

@@ -150,6 +150,8 @@ class ContextCheck:
             if size and size[1] == self._short:  # at another length, an `arange` could be one over a layer's width
                 passed.counts_places = passed.counts_places or cut.counts_places
             return
+        if size is None and isinstance(obstacle.__cause__, UsageError):  # the real call would be refused likewise
+            raise obstacle.__cause__
         if size is None:
             raise UsageError(
                 f"context.size: {type(module).__name__} cannot be checked for layers that mix tokens, since on these "

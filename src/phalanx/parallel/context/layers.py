@@ -1,8 +1,9 @@
 """Gives a block or a layer this rank's tokens of its arguments, or all of them."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -45,19 +46,31 @@ def gather_other_sequences(block: nn.Module, args: Sequence[Any], kwargs: Mappin
     return _map_arguments(block, args, kwargs, lambda name, value: make_whole(value) if _is_whole(name) else value)
 
 
-def cut_arguments(cut: Cut, block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-    """Cuts what a block gets for each token beside its hidden states, such as positions and rotary angles."""
-    hidden = main_input(block, args, kwargs)[0]
+def cut_arguments(
+    cut: Cut, block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], unrelated: set[Any]
+) -> Arguments:
+    """Cuts what a block gets for each token beside its hidden states, such as positions and rotary angles.
 
-    def own(value: Any) -> Any:
+    `unrelated` collects the dimensions of arguments that have had another size than the length, as a width or a second
+    sequence has. They stay whole in a batch whose length happens to equal theirs.
+    """
+    hidden, numbers = main_input(block, args, kwargs)[0], Counter[str]()
+
+    def own(name: str, value: Any) -> Any:
+        numbers[name] += 1
         if isinstance(value, CutTensor) and value.shape[:-1] == (cut.batch, cut.length):
             return cut.note_argument(own_tokens(cut, value), value)
         value = make_whole(value)
-        dim = _token_dim(value.shape, value.is_floating_point(), cut) if isinstance(value, Tensor) else None
-        return value if dim is None else cut.own_argument(unmirrored(value), dim)
+        if not isinstance(value, Tensor):
+            return value
+        key = block, name, numbers[name], value.dim()
+        unrelated.update((*key, dim) for dim, size in enumerate(value.shape) if size not in (1, cut.length))
+        dims = (dim for dim in _token_dims(value, cut) if (*key, dim) not in unrelated)
+        return value if (dim := next(dims, None)) is None else cut.own_argument(unmirrored(value), dim)
 
     def argument(name: str, value: Any) -> Any:
-        return value if value is hidden or _is_whole(name) or _is_state(name, value) else map_leaves(own, value)
+        stays = value is hidden or _is_whole(name) or _is_state(name, value)
+        return value if stays else map_leaves(partial(own, name), value)
 
     return _map_arguments(block, args, kwargs, argument)
 
@@ -111,16 +124,17 @@ def _is_state(name: str, value: Any) -> bool:
     return isinstance(value, Mapping) and "position" not in name
 
 
-def _token_dim(shape: Sequence[int], is_float: bool, cut: Cut) -> int | None:
-    """Returns the dimension along which a tensor has a value for each token, if it has one."""
-    sequences = ((cut.batch, cut.length), (1, cut.length))
-    if len(shape) == 3 and not is_float and tuple(shape[1:]) in sequences:  # positions on several axes
-        return 2
-    if tuple(shape[:2]) in sequences:
-        return 1
-    if tuple(shape[1:3]) in sequences:
-        return 2
-    return 0 if 0 < len(shape) < 3 and shape[0] == cut.length else None
+def _token_dims(tensor: Tensor, cut: Cut) -> Iterator[int]:
+    """Yields the dimensions along which a tensor may have a value for each token, the likeliest first."""
+    shape, sequences = tuple(tensor.shape), ((cut.batch, cut.length), (1, cut.length))
+    if len(shape) == 3 and not tensor.is_floating_point() and shape[1:] in sequences:  # positions on several axes
+        yield 2
+    if shape[:2] in sequences:
+        yield 1
+    if shape[1:3] in sequences:
+        yield 2
+    if 0 < len(shape) < 3 and shape[0] == cut.length:
+        yield 0
 
 
 @cache

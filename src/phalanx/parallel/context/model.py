@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from phalanx.distributed import Group
 from phalanx.errors import UsageError
+from phalanx.model.batch import map_leaves
 from phalanx.model.huggingface import base_of, is_hugging_face, passes_cache
 from phalanx.model.kv_cache import cache_off
 from phalanx.model.patching import Order, wrap_method
 from phalanx.parallel.context.cut import Cut, own_random_numbers
 from phalanx.parallel.context.layers import cut_arguments, gather_other_sequences, main_input, own_tokens
 from phalanx.parallel.context.plan import ContextPlan, Runner
-from phalanx.parallel.context.rows import rows_of_sequences
+from phalanx.parallel.context.rows import RowMap, rows_of_sequences
 from phalanx.parallel.context.tensors import CutOrigin, CutTensor, make_whole
 from phalanx.runtime.attributes import overriding
 from phalanx.runtime.torch_private import BatchNormBase, is_in_backward, is_in_custom_function
@@ -28,6 +29,7 @@ from phalanx.runtime.torch_private import BatchNormBase, is_in_backward, is_in_c
 Call = Callable[..., Any]
 _KEYWORD = "whole_length"  # it is saved with a recomputed block's inputs, and taken off before the block's `forward`
 _CHECKPOINT = "_gradient_checkpointing_func"  # of transformers' blocks
+_ROUTING = "router_logits"  # in transformers' outputs, which collect them from inside the blocks
 
 
 class ContextParallelModel:
@@ -36,6 +38,8 @@ class ContextParallelModel:
         self.current: Cut | None = None  # of the block that is running
         self._is_active, self._is_in_engine_call, self._is_in_block = self._group.size > 1, False, False
         self._origins: dict[nn.Module, CutOrigin] = {}
+        self._unrelated_dims: set[Any] = set()
+        self._cuts_of_call: list[Cut] | None = None  # those of the blocks, while a model of transformers runs
 
     def attach(self, model: nn.Module, undo: ExitStack, last_stage: Collection[nn.Module]) -> None:
         """Call it before tensor parallelism is attached. Without a pipeline, the last stage is `[model]`."""
@@ -51,7 +55,8 @@ class ContextParallelModel:
             for norm in (module for module in block.modules() if isinstance(module, BatchNormBase)):
                 wrap_method(norm, "forward", partial(self._refuse_batch_statistics, norm), undo, Order.TENSOR_PARALLEL)
         ends = _embedding_and_head(model)
-        for layer in _token_layers(model, set(self.plan.blocks), ends):
+        # A layer may have several names, and a second wrapper would cut the first one's tokens again.
+        for layer in dict.fromkeys(_token_layers(model, set(self.plan.blocks), ends)):
             wrap_method(layer, "forward", partial(self._on_tokens, layer, layer in ends), undo, Order.ENTRY)
         for module in model.modules():
             if is_hugging_face(module, "PreTrainedModel"):
@@ -72,15 +77,21 @@ class ContextParallelModel:
     def _around_model(self, model: Any, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
         if not self.cuts:
             return forward(*args, **kwargs)
-        with cache_off([model.config]):
+        outer = self._cuts_of_call
+        cuts = [] if outer is None else outer
+        with overriding(self, "_cuts_of_call", cuts), cache_off([model.config]):
             output = forward(*args, **kwargs)
         # What a classifier has pooled is small, and a script may read it on one rank.
-        return output if is_hugging_face(model, "GenerationMixin") else make_whole(output, most_dims=2)
+        output = output if is_hugging_face(model, "GenerationMixin") else make_whole(output, most_dims=2)
+        origin = self._origins[model]
+        if outer is None and cuts and origin.stays_cut and isinstance(output, dict) and _ROUTING in output:
+            output[_ROUTING] = map_leaves(partial(_of_all_tokens, cuts[-1], origin), output[_ROUTING])
+        return output
 
     def _around_block(self, block: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = gather_other_sequences(block, args, kwargs)
         hidden, call = main_input(forward, args, kwargs)
-        if not (self.cuts or isinstance(hidden, CutTensor)):
+        if not (self.cuts or isinstance(hidden, CutTensor)) or isinstance(block, nn.Embedding):
             return forward(*args, **kwargs)
         origin = self._origins[block]
         if not isinstance(hidden, Tensor) or hidden.dim() != 3:
@@ -90,12 +101,17 @@ class ContextParallelModel:
             )
         has_cache = passes_cache(args, kwargs)
         if has_cache and torch.is_grad_enabled():
-            raise UsageError("context.size: a key-value cache would need whole sequences; pass use_cache=False")
+            raise UsageError(
+                "context.size: a key-value cache would need whole sequences; pass use_cache=False, and use another "
+                "adapter than prefix tuning, which trains a cache"
+            )
         batch, length = hidden.shape[:2]
         if has_cache or not batch or length < self._group.size:  # every rank then computes all of it
             return forward(*make_whole(args), **make_whole(kwargs))
         cut, rows = Cut(self._group, batch, length, origin.label), rows_of_sequences(batch, length, self._group.size)
         own = (batch, cut.lengths[self._group.rank])
+        if self._cuts_of_call is not None:
+            self._cuts_of_call.append(cut)
         output = call(own_tokens(cut, hidden), **{_KEYWORD: length})
 
         def wrap(local: Tensor) -> Tensor:
@@ -104,6 +120,11 @@ class ContextParallelModel:
 
         if isinstance(output, Tensor):
             return wrap(output)
+        if not isinstance(output, tuple | list):
+            raise UsageError(
+                f"context.size: {origin.label} returns a {type(output).__name__}; return the hidden states, or a tuple "
+                "that begins with them"
+            )
         others = (wrap(x) if isinstance(x, Tensor) and x.shape[:-1] == own else x for x in output[1:])
         return type(output)((wrap(output[0]), *others))
 
@@ -111,7 +132,7 @@ class ContextParallelModel:
         cut, settings = None, vars(block)
         if length := kwargs.pop(_KEYWORD, None):
             cut = Cut(self._group, len(main_input(forward, args, kwargs)[0]), length, self._origins[block].label)
-            args, kwargs = cut_arguments(cut, block, args, kwargs)
+            args, kwargs = cut_arguments(cut, block, args, kwargs, self._unrelated_dims)
         with ExitStack() as undo:
             undo.enter_context(own_random_numbers(self._group, self._device, when=bool(cut) and block.training))
             if checkpoint := settings.get(_CHECKPOINT):  # it recomputes the block inside all wrappers
@@ -161,6 +182,15 @@ class ContextParallelModel:
             return CutTensor.of(forward(local), rows, origin)
 
 
+def _of_all_tokens(cut: Cut, origin: CutOrigin, logits: Any) -> Any:
+    """Gives a router's logits the shape that they have in one process. Those of a layer that ran whole have it."""
+    own = cut.lengths[cut.group.rank]
+    if type(logits) is not Tensor or logits.shape[:-1] not in ((cut.batch * own,), (cut.batch, own)):
+        return logits
+    rows = rows_of_sequences(cut.batch, cut.length, cut.group.size)
+    return CutTensor.of(logits, rows if logits.dim() == 3 else RowMap(rows.places.ravel(), rows.counts), origin)
+
+
 def _embedding_and_head(model: nn.Module) -> set[nn.Module]:
     """Returns the layers at which the cut begins and ends, if they are sure to work on each token by itself."""
     base = base_of(model)
@@ -172,10 +202,10 @@ def _embedding_and_head(model: nn.Module) -> set[nn.Module]:
 
 def _token_layers(module: nn.Module, blocks: set[nn.Module], ends: set[nn.Module]) -> Iterator[nn.Module]:
     """Yields the outermost layers outside the blocks that work on each token by itself."""
-    for child in module.children():
+    for child in (child for child in module.children() if child not in blocks):
         if child in ends or _is_on_single_tokens(child):
             yield child
-        elif child not in blocks:
+        else:
             yield from _token_layers(child, blocks, ends)
 
 
