@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from phalanx.errors import first_line
+from phalanx.model.patching import has_own_forward
 from phalanx.runtime.torch_private import (
     DisableTorchFunction,
     TorchDispatchMode,
@@ -67,6 +68,9 @@ def why_not_positionwise(
             stand_ins[id(tensor)] = torch.empty(shape, dtype=dtype if own.is_floating_point else own, device="meta")
         try:
             twin = copy.deepcopy(module, stand_ins)
+            for each, copied in zip(module.modules(), twin.modules(), strict=True):
+                if not has_own_forward(each):  # in a compiled block, it is a closure that would call the original
+                    vars(copied).pop("forward", None)
             first, second = (_trace(twin, sizes[:leading], width, dtype) for sizes in _TRIALS)
         except _MixingError as error:
             return str(error)
