@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from phalanx.errors import UsageError
+from phalanx.integrations import scalars
 from phalanx.integrations.loader import Share
 from phalanx.integrations.ranks import DataLayout, LoopRanks
 from phalanx.model.batch import tensors_of
@@ -68,20 +69,26 @@ class SharedLoss(BlockTrace):
         self.is_whole = share.own == share.total
         self.global_count: Tensor | None = None  # of the whole step, which the loss may divide by
 
-    def count_of_mean(self, value: Tensor) -> float | None:
-        """Returns the denominator if `value` is one mean over this rank's samples."""
-        if self.is_paused or value.dim():
+    def describe(self, value: Any) -> scalars.Part | None:
+        """Returns this rank's part if `value` is a floating-point scalar made of sums and means over its samples."""
+        if self.is_paused or not isinstance(value, Tensor):
             return None
         with self.paused():
-            first, *others = self.addends(value)
-            return float(first.count) if first.kind is Kind.MEAN and not others else None
+            if value.dim() or not value.is_floating_point():
+                return None
+            kinds = {addend.kind for addend in self.addends(value)}
+            if Kind.UNKNOWN in kinds or kinds <= {Kind.FIXED}:
+                return None
+            run = ProbeRun(value, self, self._share.own)
+            return scalars.describe([guess(*run).apply(*run)], value.device)[0]
 
     def share_of(self, loss: Tensor, *, is_only_logged: bool = False) -> Tensor:
         """Returns this rank's part of the global batch's loss. The ranks' parts add up to it."""
         with self.paused():
             self.settle(loss, lambda _: self._probed if is_only_logged else None)
             addends, refusal, self._refusal = self.addends(loss), self._refusal, ""
-            counts = {addend.key: float(addend.count) for addend in addends if addend.kind is Kind.MEAN}
+            means = (addend for addend in addends if addend.kind is Kind.MEAN)
+            counts = {mean.key: [float(mean.count), mean.place and mean.place.describe()] for mean in means}
             reports = self._layout.of_shares(self._ranks.sync.synchronize("the loss", [counts, refusal]))
             if not is_only_logged and (problem := next((problem for _, problem in reports if problem), None)):
                 raise UsageError(_REFUSAL.format(problem))

@@ -65,12 +65,13 @@ class Objective:
     ) -> None:
         """`around_trial` undoes the side effects of the calls that probe a loss or the model on parts of a batch.
 
-        With `checks_coupling`, a model that mixes the samples of a split batch is refused.
+        With `checks_coupling`, a model that mixes the samples of a split batch is refused, and so is a loss that
+        depends on earlier samples.
         """
         self._compiled = torch.compile(_cross_entropy) if compiles else None
         self._around_loss, self._around_probe = around_loss, around_trial
         self._model, self.loss_fn, self._device, self._dtype = model, loss_fn, device, dtype
-        self._prober = LossProber(device, runs_model=loss_fn is None)
+        self._prober = LossProber(device, runs_model=loss_fn is None, allows_state=not checks_coupling)
         self._blocks = blocks
         self._coupling: CouplingCheck | None = None
         if checks_coupling and not is_hugging_face(base_of(model), "PreTrainedModel"):

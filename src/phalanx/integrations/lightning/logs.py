@@ -18,7 +18,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from phalanx.errors import warn
-from phalanx.integrations.lightning.scalars import Part, combine, is_constant
+from phalanx.integrations.scalars import Part, combine, is_constant
 from phalanx.model.losses import Addend, Kind, LossTrace, guess
 from phalanx.model.losses.addends import total
 from phalanx.model.losses.interpretation import first_problem
@@ -65,7 +65,8 @@ class Logs:
         if isinstance(value, Metric):
             step_value: Any = value._forward_cache
             return [Addend(Kind.FIXED, step_value)] if _is_scalar_tensor(step_value) else []
-        if trace is not None and isinstance(value, Tensor):
+        if trace is not None and isinstance(value := trace.as_traced(value), Tensor):
+            call["value"] = value
             value = _argument_of(call, trace)
             call["problem"] = first_problem(trace.addends(value))
             if not call["problem"]:
@@ -136,7 +137,7 @@ def _reduced(parts: Sequence[Part], sizes: Sequence[int], reduction: str) -> flo
     if reduction == "mean" or not is_constant(parts):
         return combine(parts, sizes)
     reduce: Any = {"sum": sum, "max": max, "min": min}[reduction]
-    return reduce(sum(value for _, _, value, _ in part) for part in parts)
+    return reduce(sum(value for _, _, value, *_ in part) for part in parts)
 
 
 def _is_scalar_tensor(value: Any) -> bool:

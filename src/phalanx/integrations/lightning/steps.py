@@ -18,7 +18,7 @@ from torch import Tensor
 from phalanx.engine import Engine
 from phalanx.engine.loop_internals import LoopInternals
 from phalanx.errors import UsageError
-from phalanx.integrations.lightning import scalars
+from phalanx.integrations import scalars
 from phalanx.integrations.lightning.feeding import Feeder, emptied
 from phalanx.integrations.lightning.logs import Logs
 from phalanx.integrations.lightning.objective import StepObjective, TracedLoss, loss_in, mean_of

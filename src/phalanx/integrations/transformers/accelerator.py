@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from phalanx.errors import UsageError
+from phalanx.integrations import scalars
 from phalanx.integrations.transformers.loaders import PreparedLoader
 from phalanx.integrations.transformers.optimizer import EngineOptimizer
 from phalanx.integrations.transformers.run import TrainerRun
@@ -95,19 +96,21 @@ class EngineAccelerator(Accelerator):
         self.run.probes.collective(partial(self.run.ranks.wait_for_all, "accelerator.wait_for_everyone()"))
 
     def gather(self, tensor: Any) -> Any:
-        """Concatenates the ranks' tensors. A scalar mean over a rank's samples becomes the mean over all of them."""
+        """Concatenates the ranks' tensors. A scalar sum or mean over a rank's samples becomes that over all samples."""
         return self.run.probes.collective(partial(self._gather, make_whole(tensor)))
 
     def _gather(self, tensor: Any) -> Any:
         if (losses := self.run.take_evaluation_losses(tensor)) is not None:
             return losses
-        trace = self.run.trace
-        if trace and isinstance(tensor, Tensor) and (count := trace.count_of_mean(tensor)) is not None:
-            with DisableTorchFunction():
-                pairs = [(mean, n) for mean, n in self._of_shares((float(tensor), count), "accelerator.gather()") if n]
-                return tensor.new_tensor([sum(mean * n for mean, n in pairs) / (sum(n for _, n in pairs) or 1)])
+        trace, share = self.run.trace, self.run.share
+        part = trace.describe(tensor) if trace else None
         with DisableTorchFunction():
-            return map_leaves(_concatenate, tensor, *self._of_shares(_plain(tensor), "accelerator.gather()"))
+            own = _plain(tensor), part, share.own if share else 0
+            by_rank = self._of_shares(own, "accelerator.gather()")
+            if part and all(each for _, each, _ in by_rank):
+                _, parts, samples = zip(*by_rank, strict=True)
+                return tensor.new_tensor([scalars.combine(parts, samples)])
+            return map_leaves(_concatenate, tensor, *(each for each, _, _ in by_rank))
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         if (losses := self.run.take_evaluation_losses(input_data)) is not None:

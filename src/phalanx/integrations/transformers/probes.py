@@ -33,9 +33,10 @@ class _LossCall:
 
 
 class LossProbes:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, *, allows_state: bool) -> None:
         self._trainer = trainer
-        self._prober = LossProber(trainer.args.device, runs_model=True)
+        self._prober = LossProber(trainer.args.device, runs_model=True, allows_state=allows_state)
+        self._prober_of_blocks = LossProber(trainer.args.device, runs_model=True, allows_state=allows_state)
         self.trace: LossTrace | None = None  # of the probe under way
         self._call: _LossCall | None = None
         self._replayed: Iterator[Any] = iter(())
@@ -90,7 +91,15 @@ class LossProbes:
         if not batch.can_be_split(run):
             return None
         step, scope = self._trainer.state.global_step, partial(self._without_effects, call.method)
-        return self._prober.interpret(run, batch, partial(self._compute, call), step, scope)
+        found = self._prober.interpret(run, batch, partial(self._compute, call), step, scope)
+        if not found.refusal or all(len(tensor) == run.samples for tensor in batch.tensors):
+            return found
+
+        # A sample's rows may lie apart, as when all chosen answers come before all rejected ones.
+        def compute(samples: Samples, trace: LossTrace) -> Tensor:
+            return self._compute(call, _regrouped(samples, (samples.size, -1)), trace)
+
+        return self._prober_of_blocks.interpret(run, _regrouped(batch, (-1, batch.size)), compute, step, scope)
 
     def _is_libraries(self, method: str) -> bool:
         """Whether transformers or TRL wrote all the code behind the loss, the model's included."""
@@ -131,6 +140,17 @@ class LossProbes:
             model.training = was_training  # a loss may ask whether it trains
             stack.callback(setattr, model, "training", False)
             yield
+
+
+def _regrouped(samples: Samples, grid: tuple[int, int]) -> Samples:
+    """Reads each tensor's rows as a grid of this shape, and transposes that."""
+
+    def regroup(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or not leaf.dim() or len(leaf) == samples.size:
+            return leaf
+        return leaf.detach().unflatten(0, grid).transpose(0, 1).flatten(0, 1)
+
+    return Samples(map_leaves(regroup, samples.scalable), map_leaves(regroup, samples.fixed), samples.size)
 
 
 def _is_library(code: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import proxy
@@ -22,6 +22,7 @@ from phalanx.integrations.transformers.hosted_model import HostedModel
 from phalanx.integrations.transformers.loaders import PreparedLoader, as_accelerate_prepares
 from phalanx.integrations.transformers.probes import LossProbes
 from phalanx.integrations.transformers.settings import TrainerSettings
+from phalanx.integrations.transformers.step_logs import StepLogs
 from phalanx.integrations.transformers.trl_head import faster_fused_head
 from phalanx.model.huggingface import base_of, is_hugging_face
 
@@ -36,7 +37,8 @@ class TrainerRun:
         self.share: Share | None = None  # of the batch under way
         self.training_shares: deque[Share] = deque()  # Trainer fetches a step's batches before it runs the first
         self.trace: SharedLoss | None = None
-        self.probes = LossProbes(self.trainer)
+        self.probes = LossProbes(self.trainer, allows_state=settings.given.per_rank_buffers)
+        self.logs = StepLogs(ranks, self.layout)
         self.is_in_loss = False
         self.before_backward: Callable[[Tensor], None] | None = None
         self.backpropagated: list[Tensor] | None = None  # inside a training step: this rank's shares of the loss
@@ -116,6 +118,14 @@ class TrainerRun:
                 yield
         finally:
             self.trace = None
+
+    def holding_logs(self) -> AbstractContextManager[None]:
+        """Surrounds a step. The libraries' own steps log nothing, and so need no exchange."""
+        methods = ("training_step", "prediction_step", "compute_loss")
+        is_known = all(map(self.probes.is_from_library, methods)) and not self.trainer.compute_loss_func
+        if is_known or self.layout.size == 1 or self.share is None:
+            return nullcontext()
+        return self.logs.holding(self.trainer, self.share)
 
     def backward(self, loss: Tensor) -> None:
         if self.backpropagated is None or self.policy.engine is None:

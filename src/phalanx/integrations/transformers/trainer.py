@@ -257,14 +257,15 @@ class EngineTrainer(SavingTrainer):
             self._has_begun_step = True
         if self._pipeline:
             return self._pipeline.training_step(inputs, *others, **options)
-        return steps.training_step(run, step, model, inputs, *others, **options)
+        with run.holding_logs():
+            return steps.training_step(run, step, model, inputs, *others, **options)
 
     def _around_compute_loss(self, compute: Method, *args: Any, **kwargs: Any) -> Any:
         return steps.compute_loss(self._run, compute, *args, **kwargs)
 
-    def _around_log(self, log: Method, *args: Any, **kwargs: Any) -> None:
+    def _around_log(self, log: Method, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if not self._run.probes.trace:
-            log(*args, **kwargs)
+            self._run.logs.log(lambda values: log(values, *args, **kwargs), logs, self._run.trace)
 
     def _around_prepare_inputs(self, prepare: Method, *args: Any, **kwargs: Any) -> Any:
         return steps.prepare_inputs(self._run, prepare, *args, **kwargs)
@@ -312,7 +313,8 @@ class EngineTrainer(SavingTrainer):
     def _around_prediction_step(self, step: Method, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
         if self._pipeline:
             return self._pipeline.prediction_step(inputs, *others, **options)
-        return steps.prediction_step(self._run, step, model, inputs, *others, **options)
+        with self._run.holding_logs():
+            return steps.prediction_step(self._run, step, model, inputs, *others, **options)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if self._pipeline:

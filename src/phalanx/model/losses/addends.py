@@ -11,9 +11,15 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
+from phalanx.model.losses.branches import Place
+
 # A problem that no probe can rule out, since it shows only where the parts of a batch have different masks.
 RATIOS = "divides sums over the samples by other such sums, for each class or position"
 _EPSILON = 1e-4  # an added number up to this only guards a division
+
+
+class NotAFloor(int):
+    """A divisor of 1 that cannot be the `max(count, 1)` of no elements."""
 
 
 class Kind(Enum):
@@ -35,6 +41,7 @@ class Addend:
     problem: str | None = None
     inverse_of: "Addends | None" = None
     function_of: "tuple[str, Addends] | None" = None  # it is a multiple of this torch function of these
+    place: Place | None = None  # of its reduction, among the branches that the loss took
 
 
 Addends = Sequence[Addend]
@@ -88,7 +95,7 @@ def divide(left: Addends, right: Addends) -> Addends | None:
     if count is None or any(each.kind is not right[0].kind for each in left):
         return None
     by = nonzero(torch.as_tensor(total(right)))
-    return [Addend(Kind.MEAN, each.value / by, each.key, count, follows_data=True) for each in left]
+    return [Addend(Kind.MEAN, each.value / by, each.key, count, follows_data=True, place=each.place) for each in left]
 
 
 def as_count(addends: Addends) -> Tensor | None:

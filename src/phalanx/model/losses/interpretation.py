@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from phalanx.model.losses.addends import Addend, Addends, Kind, of_batch
+from phalanx.model.losses.addends import Addend, Addends, Kind, NotAFloor, of_batch
 from phalanx.model.losses.trace import LossTrace
 
 
@@ -32,7 +32,8 @@ class Interpretation:
         count = abs(math.prod(addend.divisors) if number == "divisor" else 1 / addend.factor)
         if not addend.count:
             return replace(addend, kind=Kind.MEAN, count=0, follows_data=True)
-        if 1 in addend.divisors and 0 in trace.numbers_read:  # `max(count, 1)` of no elements, or a true count of 1
+        may_be_floor = any(each == 1 and not isinstance(each, NotAFloor) for each in addend.divisors)
+        if may_be_floor and 0 in trace.numbers_read:  # `max(count, 1)` of no elements, or a true count of 1
             has_elements = torch.as_tensor(addend.value) != 0
             return replace(addend, kind=Kind.MEAN, count=has_elements * count, follows_data=True)
         follows_data = addend.follows_data or not trace.numbers_read.isdisjoint(addend.divisors)

@@ -9,6 +9,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _MAX_ELEMENTS = 2**25  # in the samples that are probed; two more copies of an L
 _COUPLED = "is not the sum or the mean of what it gives on parts of a batch"
 _FEEDBACK = "depends on a sum or a mean over samples that it reads as a Python number or compares with a threshold"
 _POOLS = "computes with a sum or a mean over the samples"
+_REMEMBERS = "depends on what it keeps from the samples of earlier batches, such as a moving average or a count"
 _DISTORTION = 1024.0
 
 
@@ -98,14 +100,66 @@ class Samples(NamedTuple):
 
 # Runs the loss under the trace.
 Compute = Callable[[Samples, LossTrace], Tensor]
+# Undoes the side effects of the runs inside it.
+Scope = Callable[[], AbstractContextManager[Any]]
 _Experiment = tuple[ProbeRun | None, ProbeRun | None, ProbeRun | None]  # two parts, and both together
+
+
+class _NotRepeatable(Exception):
+    """The loss gave two results for the same parts, without drawing random numbers."""
+
+    def __init__(self, parts: Sequence[Samples], fallback: Interpretation) -> None:
+        self.parts, self.fallback = parts, fallback
 
 
 @torch.no_grad()
 def probe_loss(
-    compute: Compute, real: ProbeRun, batch: Samples, earlier: Sequence[Samples], device: torch.device
+    compute: Compute,
+    real: ProbeRun,
+    batch: Samples,
+    earlier: Sequence[Samples],
+    device: torch.device,
+    scope: Scope,
+    *,
+    allows_state: bool,
 ) -> Interpretation:
     """Interprets a loss by experiment. `real` is its run on `batch`, and `earlier` are micro-batches before that."""
+    try:
+        with scope():
+            return _probe(compute, real, batch, earlier, device)
+    except _NotRepeatable as found:
+        if not allows_state and _remembers_samples(compute, found.parts, scope):
+            return Interpretation(refusal=_REMEMBERS)
+
+    def from_same_state(samples: Samples, trace: LossTrace) -> Tensor:
+        with scope():
+            return compute(samples, trace)
+
+    try:  # it may only count its calls, as for a warm-up
+        return _probe(from_same_state, real, batch, earlier, device)
+    except _NotRepeatable as found:
+        return found.fallback
+
+
+def _remembers_samples(compute: Compute, parts: Sequence[Samples], scope: Scope) -> bool:
+    """Whether the loss of `parts` depends on which samples the calls before it got. Each rank would have its own."""
+
+    def after(*history: Sequence[Samples]) -> ProbeRun | None:
+        with scope():
+            has_run = all(_run(compute, *each) for each in history)
+            return _run(compute, *parts) if has_run else None
+
+    doubled, last = [*parts, *(part.scaled() for part in parts)], parts[-1]
+    altered = [last.part(0, 1) if len(parts) > 1 or last.size > 1 else last.rolled()]
+    usual, again, other = after(parts, parts), after(parts, parts), after(doubled, altered) or after(doubled, doubled)
+    if not (usual and again and other and math.isclose(usual.loss, again.loss, rel_tol=1e-6)):
+        return False
+    return not math.isclose(usual.loss, other.loss, rel_tol=1e-5)
+
+
+def _probe(
+    compute: Compute, real: ProbeRun, batch: Samples, earlier: Sequence[Samples], device: torch.device
+) -> Interpretation:
     fallback = guess(*real)
     if fallback.refusal == RATIOS or not batch.can_be_split(real):
         return fallback
@@ -139,18 +193,19 @@ def _experiment(
     run, parts = partial(_run, compute), [*earlier, batch]
     scaled = [part.scaled() for part in parts]
     states = generator_states(device), random.getstate()
-    first, again = run(*parts), run(*parts)
+    first = run(*parts)
     is_random = states != (generator_states(device), random.getstate())
     second, both = run(*scaled), run(*parts, *scaled)
-    if not (first and again and second and both):
+    if not (first and second and both):
         return None
     fallback, problem = guess(*real), first_problem(real.trace.addends(real.loss))
     # A sum of nothing shows no growth in its count, so there the trace decides.
     empty = {call_site(addend) for addend in of_batch(first.trace.addends(first.loss)) if addend.value == 0}
     undecided = {site: number for site, number in fallback.lengths.items() if site in empty}
     traced = Interpretation(lengths=undecided | _lengths(first, both))
-    if is_random or not math.isclose(first.loss, again.loss, rel_tol=1e-6):
-        return fallback if fallback.overall or problem else traced
+    untested = fallback if fallback.overall or problem else traced
+    if is_random:
+        return untested
 
     own = run(batch) if earlier else first
     experiments: list[_Experiment] = [(first, second, both), _halves(compute, real, batch, own)]
@@ -162,6 +217,9 @@ def _experiment(
             return Interpretation(refusal=refusal)
         rolled = batch.rolled()
         experiments.append((first, run(rolled), run(batch, rolled)))
+    again = run(*parts)  # after other samples, which may have left something in the loss's variables
+    if not again or not math.isclose(first.loss, again.loss, rel_tol=1e-6):
+        raise _NotRepeatable(parts, untested)
     complete = [((left, right), whole) for left, right, whole in experiments if left and right and whole]
     for interpretation in _candidates(traced, problem, first, both):
         if all(_fits(interpretation, *experiment) for experiment in complete):

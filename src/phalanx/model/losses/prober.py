@@ -1,8 +1,6 @@
 """Decides when a loss is probed, and keeps recent micro-batches so that small ones can be probed together."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +10,7 @@ from torch import Tensor
 from phalanx.model.batch import leaves_of, map_leaves
 from phalanx.model.losses.addends import of_batch
 from phalanx.model.losses.interpretation import Interpretation, guess, outline
-from phalanx.model.losses.probe import Compute, ProbeRun, Samples, probe_loss
+from phalanx.model.losses.probe import Compute, ProbeRun, Samples, Scope, probe_loss
 
 _ENOUGH_SAMPLES = 8
 _ENOUGH_PROBES = 4  # where one odd micro-batch could mislead
@@ -42,8 +40,12 @@ class LossProber:
     through its code, and stop once they have seen enough samples.
     """
 
-    def __init__(self, device: torch.device, *, runs_model: bool) -> None:
-        """`runs_model`: a probe runs the whole model, so it joins no more than two micro-batches."""
+    def __init__(self, device: torch.device, *, runs_model: bool, allows_state: bool) -> None:
+        """`runs_model`: a probe runs the whole model, so it joins no more than two micro-batches.
+
+        `allows_state`: each rank may keep its own, such as a codebook, so a loss may depend on earlier samples.
+        """
+        self._allows_state = allows_state
         self._device, self._max_kept = device, 1 if runs_model else _ENOUGH_SAMPLES
         self._evidence: dict[Any, _Evidence] = {}
         self._kept: list[Samples] = []
@@ -54,7 +56,7 @@ class LossProber:
         batch: Samples,
         compute: Compute,
         step: int,
-        scope: Callable[[], AbstractContextManager[Any]],
+        scope: Scope,
     ) -> Interpretation:
         """Interprets `run`, the loss of `batch`. The probes call `compute` inside `scope`."""
         addends = run.trace.addends(run.loss)
@@ -67,8 +69,9 @@ class LossProber:
             earlier = [kept for kept in self._kept if _layout(kept) == _layout(batch)]
             # Alone, a loss of zero would fit anything. One that is not finite fits nothing.
             if lacks_pairs or (math.isfinite(value) and (value or earlier)):
-                with scope():
-                    evidence.interpretation = probe_loss(compute, run, batch, earlier, self._device)
+                evidence.interpretation = probe_loss(
+                    compute, run, batch, earlier, self._device, scope, allows_state=self._allows_state
+                )
                 evidence.probes += 1
                 evidence.samples += run.samples
             if math.isfinite(value):

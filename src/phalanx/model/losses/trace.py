@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function
 
 from phalanx.model.losses import addends as algebra
 from phalanx.model.losses.addends import RATIOS, Addend, Addends, Kind, as_count, needs_gradient, nonzero, of_batch
+from phalanx.model.losses.branches import Branches
 from phalanx.model.losses.reductions import CLASS_LOSSES, LOSSES, reduction_of
 from phalanx.model.tensor_calls import METADATA, is_called_by_engine, name_of, tensors_among
 from phalanx.runtime.attributes import overriding
@@ -82,6 +83,9 @@ class LossTrace(TorchFunctionMode):
         self._samples, self._cross_entropy = samples, cross_entropy
         self._infos: dict[int, TensorInfo] = {}
         self._call_counts: Counter[int] = Counter()
+        self._branches = Branches()
+        self._floats: dict[int, tuple[float, Addends]] = {}  # that Python has read, by their identity
+        self._follows_length = self._saw_length = False  # just before the call under way, and since it
         self._compiled: list[tuple[Tensor, Any]] = []  # class losses inside compiled code, with their reductions
         self.follows_tensors = True  # else only scalars are followed, and all other tensors count as the batch's
         self.is_part = True  # of a batch; then a count is not clamped, since the whole batch's would not be
@@ -138,6 +142,13 @@ class LossTrace(TorchFunctionMode):
             return [Addend(Kind.UNKNOWN, _copy(value), "unknown")]
         return [Addend(Kind.FIXED, _copy(value))]
 
+    def as_traced(self, value: Any) -> Any:
+        """Returns a tensor with the addends of a float that `.item()` gave, and any other value as it is."""
+        if id(value) not in self._floats:
+            return value
+        self.declare(tensor := torch.tensor(value), self._floats[id(value)][1])
+        return tensor
+
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.is_paused:
@@ -152,6 +163,7 @@ class LossTrace(TorchFunctionMode):
             if name in _LENGTHS and (name != "size" or kwargs.get("dim", (*args, 0)[1]) == 0):
                 self._note_length(args[0])
             return function(*args, **kwargs)
+        self._follows_length, self._saw_length = self._saw_length, False
         if str(getattr(function, "__module__", "")).startswith("torch.distributed"):
             self.communicates |= not is_called_by_engine()
             self.is_incomplete |= self.follows_tensors
@@ -172,6 +184,8 @@ class LossTrace(TorchFunctionMode):
             return self._reduced(name, result, args, kwargs)
         if name in _READS:
             self.numbers_read.add(result)
+            if isinstance(result, float) and self._is_reduced(args[0]):
+                self._floats[id(result)] = result, self.addends(args[0])
         elif self.follows_tensors:
             self._follow(name, args[0] if name == "__setitem__" else result, args, kwargs, divided)
         return result
@@ -183,11 +197,20 @@ class LossTrace(TorchFunctionMode):
         info = self._find(tensor)
         if info and info.origin & _SELECTED and tensor.dim():  # as in `len(mask.nonzero())`
             self.numbers_read.update((len(tensor), tensor.numel()))
+            self._note_decision()
+        else:
+            self._saw_length = True
 
     def _note_read(self, name: str, args: Sequence[Any]) -> None:
         self.has_read_values = True
+        if name == "__bool__" or (name in _READS and not args[0].is_floating_point()):
+            self._note_decision()
         if name in ("numpy", "tolist") and args[0].is_cpu and args[0].dtype == torch.bool:  # a mask, to be counted
             self.numbers_read.add(int(args[0].sum()))
+
+    def _note_decision(self) -> None:
+        if not is_called_by_engine():
+            self._branches.decisions[self._key().partition("#")[0]] += 1
 
     def _note_statistic(self, args: Sequence[Any]) -> Sequence[Any]:
         """Records a read or a comparison of a mean, or of a sum that is not a count. Returns the call's arguments."""
@@ -247,12 +270,33 @@ class LossTrace(TorchFunctionMode):
         stacked: Sequence[Addends] = ()
         if name in ("stack", "cat") and args and all(_is_scalar(t) and self._is_reduced(t) for t in args[0]):
             stacked = [self.addends(each) for each in args[0]]
+        elif origin & _SINGLE and isinstance(result, Tensor) and result.dim() == 1:
+            stacked = self._calculate_stacked(name, result, args, kwargs)
         is_division = _OPERATIONS.get(name.strip("_")) == "div" and len(args) == 2 and isinstance(args[1], int | float)
         count = count if divided is None else divided
         divisor = args[1] if is_division else None
         for tensor in tensors_among([result]):
             self.has_16_bit_results |= tensor.dtype in (torch.bfloat16, torch.float16)
             self._infos[id(tensor)] = TensorInfo(weakref.ref(tensor), origin, None, stacked, count, divisor)
+
+    def _calculate_stacked(self, name: str, result: Tensor, args: Sequence[Any], kwargs: Any) -> Sequence[Addends]:
+        """Returns the addends of each element, where a stack of losses is scaled or shifted, as by tasks' weights."""
+        operation, size = _OPERATIONS.get(name.strip("_")), len(result)
+        infos = [self._find(each) if isinstance(each, Tensor) else None for each in args]
+        if operation not in ("add", "sub", "rsub", "mul", "div", "neg") or not any(i and i.stacked for i in infos):
+            return ()
+        columns: list[Sequence[Addends]] = []
+        for value, info in zip(args, infos, strict=True):
+            if info and len(info.stacked) == size:
+                columns.append(info.stacked)
+            elif not isinstance(value, Tensor):
+                columns.append([self.addends(value)] * size)
+            elif value is result or self._origin([value], {})[0]:
+                return ()
+            else:
+                columns.append([[Addend(Kind.FIXED, each)] for each in value.float().clone().expand(size)])
+        rows = [_calculate(operation, operands, args, kwargs) for operands in zip(*columns, strict=True)]
+        return [row for row in rows if row] if all(rows) else ()
 
     def _division_by_count(self, operation: str | None, args: Sequence[Any]) -> tuple[Sequence[Any], Tensor | None]:
         """Returns a call's arguments, and the count if it divides a tensor by one, as in `mask / mask.sum()`."""
@@ -347,7 +391,8 @@ class LossTrace(TorchFunctionMode):
             kind, count = Kind.MEAN, divided
         follows_data = isinstance(count, Tensor) or bool(origin & _SELECTED)
         divisors = () if source is None or source.divisor is None else (source.divisor,)
-        self.declare(result, [Addend(kind, _copy(result), self._key(), count, follows_data, divisors=divisors)])
+        place = self._branches.place_of_reduction((key := self._key()).partition("#")[0])
+        self.declare(result, [Addend(kind, _copy(result), key, count, follows_data, divisors=divisors, place=place)])
         return result
 
     def _arithmetic(self, operation: str, name: str, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
@@ -366,6 +411,9 @@ class LossTrace(TorchFunctionMode):
             self._follow(name, result, args, kwargs, None)
             return result
         values = args[:1] if operation in ("same", "detach") else args[1:] if operation == "where" else args
+        is_by_one = operation == "div" and len(args) == 2 and type(args[1]) is int and args[1] == 1
+        if is_by_one and (self._follows_length or 0 not in self.numbers_read):  # as in `errors.sum() / len(errors)`
+            values = args[0], algebra.NotAFloor(1)
         operands = [self.addends(value) for value in values if isinstance(value, Tensor | int | float)]
         addends = _calculate(operation, operands, args, kwargs)
         if operation == "div" and addends is not None and of_batch(operands[0]):

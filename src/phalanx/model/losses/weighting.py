@@ -5,10 +5,9 @@ corrected in the update. So a step first assumes that all counts are in proporti
 they were not, it runs again with their totals.
 """
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -47,19 +46,6 @@ def scalar(value: Tensor | float, device: torch.device) -> Tensor:
             return value.detach().reshape(()).to(device, torch.float64)
         value = value.item()  # a copy to the GPU would wait for it
     return torch.full((), float(value), dtype=torch.float64, device=device)
-
-
-def total_counts(by_part: Sequence[Mapping[str, float]]) -> list[dict[str, float]]:
-    """Takes the count of each mean in each part of a batch, and returns their totals under each part's own keys.
-
-    If all parts have as many means they are matched in order, since branches may compute one mean in several places.
-    """
-    in_order = len({len(counts) for counts in by_part if counts}) == 1
-    names = [{key: index if in_order else key for index, key in enumerate(counts)} for counts in by_part]
-    totals: Counter[Any] = Counter()
-    for counts, named in zip(by_part, names, strict=True):
-        totals.update({named[key]: count for key, count in counts.items()})
-    return [{key: totals[name] for key, name in named.items()} for named in names]
 
 
 def share_of(addends: Addends, fraction: float, totals: Mapping[str, float], device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from phalanx.model.losses import Addend, Kind, scalar, total_counts
 
-Part = list[list[Any]]  # as JSON: each addend's kind, key, value and count
+Part = list[list[Any]]  # as JSON: each addend's kind, key, value, count and place
 
 
 def describe(scalars: Sequence[Sequence[Addend]], device: torch.device) -> list[Part]:
@@ -19,22 +19,26 @@ def describe(scalars: Sequence[Sequence[Addend]], device: torch.device) -> list[
         scalar(each, device) for addends in scalars for addend in addends for each in (addend.value, addend.count)
     ]
     read = iter(torch.stack(numbers).tolist() if numbers else ())
-    return [[[addend.kind.name, addend.key, next(read), next(read)] for addend in addends] for addends in scalars]
+    return [
+        [[each.kind.name, each.key, next(read), next(read), each.place and each.place.describe()] for each in addends]
+        for addends in scalars
+    ]
 
 
 def totals_of(parts: Sequence[Part]) -> list[dict[str, float]]:
     """Returns the total count of each mean, for each rank under its own keys."""
-    return total_counts([{key: count for kind, key, _, count in part if kind == Kind.MEAN.name} for part in parts])
+    means = [{key: (count, place) for kind, key, _, count, place in part if kind == Kind.MEAN.name} for part in parts]
+    return total_counts(means)
 
 
 def combine(parts: Sequence[Part], samples: Sequence[float]) -> float:
     """Returns the value on the global batch. Constants that differ between ranks are weighted by their `samples`."""
     if is_constant(parts) and all(part == parts[0] for part in parts):
-        return sum(value for _, _, value, _ in parts[0])  # a weighted mean would round it
+        return sum(value for _, _, value, *_ in parts[0])  # a weighted mean would round it
     weights = samples if sum(samples) else [1] * len(parts)
     value = 0.0
     for part, weight, totals in zip(parts, weights, totals_of(parts), strict=True):
-        for kind, key, own, count in part:
+        for kind, key, own, count, _ in part:
             if kind == Kind.SUM.name:
                 value += own
             elif kind == Kind.MEAN.name:
