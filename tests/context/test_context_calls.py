@@ -253,3 +253,21 @@ def another_implementation():
 @pytest.mark.full
 def test_an_attention_implementation_that_is_not_ours():
     run_ranks(2, another_implementation)
+
+
+def penalize_inside_a_block():
+    model, seen = gpt2(), []
+    model.transformer.h[0].mlp.register_forward_hook(lambda _, __, out: seen.append(out.square().mean()))
+    inputs, _ = token_batch(2, torch.Generator().manual_seed(0))
+
+    def loss_fn(output, _):
+        return output.loss + 1e3 * seen[-1]
+
+    with start_engine(model, sgd(model.parameters()), loss_fn=loss_fn, **layout()) as engine:
+        for step in (engine.eval_step, engine.train_step):
+            with pytest.raises(phalanx.UsageError, match="covers only its rank's tokens"):
+                step(inputs)
+
+
+def test_a_term_from_inside_a_block_is_refused_in_evaluation_and_in_training():
+    run_ranks(2, penalize_inside_a_block)

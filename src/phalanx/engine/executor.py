@@ -17,6 +17,7 @@ from phalanx.engine.optimizer_step import OptimizerStep, StepState
 from phalanx.engine.rewind import Rewind
 from phalanx.engine.router_balance import RouterBalance, Sums
 from phalanx.engine.running_stats import RunningStats
+from phalanx.engine.tensor_check import require_whole_loss
 from phalanx.errors import UsageError
 from phalanx.model.batch import MicroBatch, checksum, concat_outputs, tensors_of, versions_of
 from phalanx.model.losses import GlobalBatch, Term
@@ -368,6 +369,8 @@ class Executor:
         self._zero.backward(loss / (divisor / self._optimizer_step.loss_scale.value), reduce=reduce)
 
     def _total_evaluation(self, step: StepState) -> StepTotals:
+        if self._mesh.context_size > 1:
+            require_whole_loss(self._mesh, step.accumulator.own_loss)
         return step.accumulator.total(
             self._mesh.sync.synchronize(f"the end of {step.call}", step.accumulator.report), None
         )

@@ -16,13 +16,14 @@ _LOSS_TOLERANCE = 2e-6  # an auxiliary term is small, and context ranks compute 
 def require_replicated_equal(mesh: Mesh, shards: Sequence[Shard], loss: float) -> None:
     """Compares the loss and the replicated parameters' gradients. Collective, and it waits for the device."""
     if mesh.context_size > 1:
-        _require_whole_loss(mesh, loss)
+        require_whole_loss(mesh, loss)
     if mesh.tensor_size > 1:
         _require_fitting_plan(mesh, shards, loss)
 
 
-def _require_whole_loss(mesh: Mesh, loss: float) -> None:
-    losses = mesh.sync.synchronize("a comparison of the context ranks", loss)
+def require_whole_loss(mesh: Mesh, loss: float) -> None:
+    """Compares the loss between the ranks of each context group. Collective."""
+    losses = mesh.sync.synchronize("a comparison of the context ranks", loss if math.isfinite(loss) else 0.0)
     for first, *others in mesh.grid.groups(CONTEXT):
         for rank in (r for r in others if not math.isclose(losses[r], losses[first], rel_tol=_LOSS_TOLERANCE)):
             raise UsageError(
