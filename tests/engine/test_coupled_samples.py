@@ -237,3 +237,17 @@ def test_a_model_of_tokens_whose_own_loss_couples_samples_is_refused_in_its_firs
         with pytest.raises(phalanx.UsageError, match="cannot be put together"):
             engine.train_step(torch.randint(9, (6, 5)))
         assert engine.steps == 0
+
+
+def test_a_loss_with_a_moving_average_needs_per_rank_buffers():
+    kept = {"average": 1.0}
+
+    def normalized_by_average(y, t):
+        loss = mse(y, t) / kept["average"]
+        kept["average"] = 0.5 * kept["average"] + 0.5 * float(y.detach().square().mean())
+        return loss
+
+    case = Case(Net, batch, normalized_by_average)
+    require_refusal(case, 12, "what it keeps from the samples", config={"micro_batch_size": 6})
+    with engine_for(case, config={"micro_batch_size": 6, "per_rank_buffers": True}) as engine:
+        assert not engine.train_step(*case.batches([12])[0]).skipped

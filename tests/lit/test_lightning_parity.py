@@ -84,6 +84,8 @@ class MomentumTarget(Classifier):
         self.target.data = self.target.data * 0.8 + 0.2
         loss = (self(batch[0]) - self.target).square().mean()
         self.log_dict({"loss": loss, "perplexity": loss.exp(), "psnr": -10 * loss.log10()}, on_epoch=True)
+        if (is_rare := batch[2] % 5 == 0).any():  # so only some ranks log it
+            self.log("rare", batch[0][is_rare].mean(), on_step=False, on_epoch=True)
         return loss
 
 

@@ -81,6 +81,7 @@ class Logs:
             report[f"{seen[call['name']]} {call['name']}"] = {
                 "options": {key: call[key] for key in ("name", "reduce_fx", *_SHARED_OPTIONS) if key in call},
                 "size": samples if call.get("batch_size") is None else int(call["batch_size"]),
+                "has_own_size": call.get("batch_size") is not None,
                 "metric": call.get("metric"),
                 "problem": call.get("problem"),
                 "function": call.get("function"),
@@ -88,8 +89,8 @@ class Logs:
             }
         return report
 
-    def replay(self, reports: Sequence[dict[str, Any]]) -> None:
-        """Logs each value that any rank has reported."""
+    def replay(self, reports: Sequence[dict[str, Any]], samples: int = 0) -> None:
+        """Logs each value that any rank has reported. `samples` counts a step's batch, on the other ranks too."""
         for key in dict.fromkeys(key for report in reports for key in report):
             calls = [report[key] for report in reports if key in report]
             first, sizes = calls[0], [call["size"] for call in calls]
@@ -106,7 +107,7 @@ class Logs:
             options: dict[str, Any] = {
                 "sync_dist": True,
                 "sync_dist_group": ALREADY_REDUCED,
-                "batch_size": sum(sizes) or 1,
+                "batch_size": max(sum(sizes), 0 if first["has_own_size"] else samples, 1),
             }
             self._module.log(value=value, **first["options"], **options)
 

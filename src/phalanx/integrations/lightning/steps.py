@@ -114,7 +114,8 @@ class Steps:
             reports = self._ranks.of_data_ranks(self._ranks.exchange(f"the end of {name}()", report))
         else:
             reports = self._ranks.of_data_ranks(self._ranks.loop.stand_by(f"the end of {name}()"))
-        self._logs.replay([report["logs"] for report in reports if report])
+        present = [report for report in reports if report]
+        self._logs.replay([report["logs"] for report in present], sum(report.get("samples", 0) for report in present))
         if None in reports and any(reports):  # the hooks of a rank without samples get an output without any
             is_lender = self._ranks.data_rank == next(rank for rank, report in enumerate(reports) if report)
             lent = self._ranks.gather(f"the output of {name}()", [emptied(output)] if is_lender else None)
