@@ -144,6 +144,8 @@ def test_a_model_that_couples_samples_is_refused(function, size):
 def test_a_model_that_couples_samples_and_returns_its_loss_is_refused(function):
     case = Case(partial(OwnLoss, function), own_batch)
     require_refusal(case, 12, "depends on the other samples", config={"micro_batch_size": 6})
+    with engine_for(case, config={"micro_batch_size": 6, "sync_batch_norm": False}) as engine:
+        assert not engine.train_step(*case.batches([12])[0]).skipped
 
 
 def test_a_model_of_single_token_sequences_is_checked_on_two_micro_batches():
@@ -239,7 +241,7 @@ def test_a_model_of_tokens_whose_own_loss_couples_samples_is_refused_in_its_firs
         assert engine.steps == 0
 
 
-def test_a_loss_with_a_moving_average_needs_per_rank_buffers():
+def keep_a_moving_average():
     kept = {"average": 1.0}
 
     def normalized_by_average(y, t):
@@ -248,6 +250,10 @@ def test_a_loss_with_a_moving_average_needs_per_rank_buffers():
         return loss
 
     case = Case(Net, batch, normalized_by_average)
-    require_refusal(case, 12, "what it keeps from the samples", config={"micro_batch_size": 6})
-    with engine_for(case, config={"micro_batch_size": 6, "per_rank_buffers": True}) as engine:
-        assert not engine.train_step(*case.batches([12])[0]).skipped
+    require_refusal(case, 12, "what it keeps from the samples", stage=1)
+    with engine_for(case, config={"per_rank_buffers": True}) as engine:
+        assert not engine.train_step(*share(case.batches([12])[0], engine)).skipped
+
+
+def test_a_loss_with_a_moving_average_needs_per_rank_buffers():
+    run_ranks(2, keep_a_moving_average)

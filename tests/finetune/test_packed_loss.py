@@ -178,7 +178,7 @@ def test_such_a_heads_logits_stay_split_over_a_tensor_group(monkeypatch):
     logits = VocabParallelLogits.of(local, VocabShard(SimpleNamespace(size=1, rank=0), 7))
     total, _ = CausalLMLoss(tiny.model(), LossOptions())(SimpleNamespace(logits=logits), {"labels": labels})
     torch.testing.assert_close(total, cross_entropy(local.flatten(0, 1), labels.flatten(), reduction="sum"))
-    assert logits.gathered is None
+    assert logits._whole is None
 
 
 def test_another_loss_and_a_model_that_looks_ahead_are_refused():

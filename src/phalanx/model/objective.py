@@ -62,6 +62,7 @@ class Objective:
         blocks: QuietBlocks | None = None,
         compiles: bool = False,
         checks_coupling: bool = False,
+        has_one_data_rank: bool = False,
     ) -> None:
         """`around_trial` undoes the side effects of the calls that probe a loss or the model on parts of a batch.
 
@@ -71,7 +72,9 @@ class Objective:
         self._compiled = torch.compile(_cross_entropy) if compiles else None
         self._around_loss, self._around_probe = around_loss, around_trial
         self._model, self.loss_fn, self._device, self._dtype = model, loss_fn, device, dtype
-        self._prober = LossProber(device, runs_model=loss_fn is None, allows_state=not checks_coupling)
+        self._checks_coupling = checks_coupling
+        allows_state = has_one_data_rank or not checks_coupling  # it then moves as under gradient accumulation
+        self._prober = LossProber(device, runs_model=loss_fn is None, allows_state=allows_state)
         self._blocks = blocks
         self._coupling: CouplingCheck | None = None
         if checks_coupling and not is_hugging_face(base_of(model), "PreTrainedModel"):
@@ -220,7 +223,8 @@ class Objective:
     def _probe_model(self, batch: MicroBatch, run: ProbeRun, step: int) -> Interpretation:
         """Probes a model's own loss. That runs the whole model again, so it is done only if the trace leaves doubt."""
         inputs, is_plain = batch.inputs, self._trusts_trace(run)
-        coupling = self._coupling if is_plain and self._coupling and self._coupling.unproven else None
+        is_mean = is_plain_mean(*run, allows_coupling=True)
+        coupling = self._coupling if is_mean and self._coupling and self._coupling.unproven else None
         if is_plain and not coupling:
             return guess(*run)
         labels = {"labels": inputs["labels"]} if isinstance(inputs, Mapping) and "labels" in inputs else {}
@@ -237,11 +241,10 @@ class Objective:
         found = self._prober.interpret(run, Samples(inputs, labels, run.samples), compute, step, scope)
         if coupling:
             coupling.settle(is_coupled=found.refusal is not None)
-            return guess(*run)
-        return found
+        return guess(*run) if is_plain else found
 
     def _trusts_trace(self, run: ProbeRun) -> bool:
-        return is_plain_mean(*run)
+        return is_plain_mean(*run, allows_coupling=not self._checks_coupling)
 
     def _is_language_model(self) -> bool:
         return is_hugging_face(base_of(self._model), "GenerationMixin")

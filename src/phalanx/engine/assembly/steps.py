@@ -112,6 +112,7 @@ def build_objective(
         blocks=wrappers.quiet_blocks,
         compiles=compiles,
         checks_coupling=plan.config.sync_batch_norm and not plan.config.per_rank_buffers,
+        has_one_data_rank=mesh.data_size == 1,
     )
 
 

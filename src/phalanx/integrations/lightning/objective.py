@@ -80,7 +80,7 @@ class StepObjective(Objective):
 
     def _trusts_trace(self, run: ProbeRun) -> bool:
         """A step is the script's own code, like a `loss_fn`, and no trace shows every way to couple samples."""
-        return run.trace.communicates
+        return run.trace.communicates or (not self._checks_coupling and super()._trusts_trace(run))
 
     def output(self, inputs: Any, model: Callable[..., Any] | None = None) -> Any:
         """Lightning has placed the batch, and a step takes it whole."""

@@ -54,10 +54,10 @@ def first_problem(addends: Addends) -> str | None:
     return next((addend.problem for addend in addends if addend.problem), None)
 
 
-def is_plain_mean(loss: Tensor, trace: LossTrace, samples: int) -> bool:
-    """Whether the trace shows means over the samples, and nothing that may couple them."""
+def is_plain_mean(loss: Tensor, trace: LossTrace, samples: int, *, allows_coupling: bool = False) -> bool:
+    """Whether the trace shows means over the samples, and unless that is allowed, no tensor that may mix them."""
     kinds = {addend.kind for addend in of_batch(trace.addends(loss))}
-    may_couple = trace.statistics_read or trace.transforms_pooled or trace.may_use_statistic
+    may_couple = trace.statistics_read or (not allows_coupling and (trace.transforms_pooled or trace.may_use_statistic))
     return kinds == {Kind.MEAN} and not may_couple and not guess(loss, trace, samples).overall
 
 

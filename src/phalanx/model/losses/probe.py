@@ -128,8 +128,8 @@ def probe_loss(
         with scope():
             return _probe(compute, real, batch, earlier, device)
     except _NotRepeatable as found:
-        if not allows_state and _remembers_samples(compute, found.parts, scope):
-            return Interpretation(refusal=_REMEMBERS)
+        if _remembers_samples(compute, found.parts, scope):
+            return found.fallback if allows_state else Interpretation(refusal=_REMEMBERS)
 
     def from_same_state(samples: Samples, trace: LossTrace) -> Tensor:
         with scope():
