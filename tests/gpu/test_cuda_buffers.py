@@ -155,7 +155,7 @@ class Borrowed:
 
 def buffers_through_a_step(stage):
     x, at_the_loss = torch.ones(2, WIDTH), []
-    with adapted_engine(stage=stage) as engine, Borrowed().counting() as borrowed:
+    with adapted_engine(stage=stage, reshard=True) as engine, Borrowed().counting() as borrowed:
         engine.model.register_forward_hook(lambda *_: at_the_loss.append(borrowed.now))
         for _ in range(3):
             engine.train_step(x, x)
