@@ -81,8 +81,8 @@ def train_adapters(folders):
         histories = []
         for stage, keys in ((0, {}), (3, TILED)):
             model = qlora.with_adapter(qlora.loaded(folder))
-            engine = start_engine(model, sgd(model.parameters()), stage=stage, config=qlora.NF4 | keys)
-            with engine, counting_tiles() as tiled:
+            layout = {"stage": stage, "config": qlora.NF4 | keys}
+            with counting_tiles() as tiled, start_engine(model, sgd(model.parameters()), **layout) as engine:
                 histories.append(history_of(engine, [engine.train_step(*share(b, engine)) for b in qlora.BATCHES]))
             assert bool(tiled) == bool(keys)
         assert_same_history(*histories)

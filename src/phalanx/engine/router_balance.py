@@ -211,7 +211,7 @@ class RouterBalance:
         sums = _sums_of(call, self._mesh.context, self._shape)
         with DisableTorchFunction():  # a loss trace then takes the value for a constant
             value = value_of(f"{next(numbers)}:{len(sums.vector)}", sums)
-            self._values.append(value.detach())
+            self._values.append(value)  # a second run of the model must lead to the same leaf
         return of_whole_batch(value.clone())
 
     def _join(self, key: str, sums: RouterSums) -> Tensor:

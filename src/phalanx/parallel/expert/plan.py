@@ -85,6 +85,7 @@ def plan_experts(model: nn.Module, size: int, tensor_size: int = 1) -> ExpertPla
     if size == 1:
         return plan
     dispatched, stacked = _planned(model)
+    dispatched |= {module for module in model.modules() if is_hugging_face(module, "Llama4TextExperts")}  # has no plan
     wrappers = {m.base_layer: m for m in model.modules() if is_hugging_face(m, "BaseTunerLayer")}
     names = {module: name for name, module in model.named_modules()}
     for experts in (module for module in names if module in dispatched or _has_interface(module)):
