@@ -88,7 +88,7 @@ def train_adapters(folders):
         assert_same_history(*histories)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_tiles_with_adapters_on_experts_and_on_quantized_weights(tmp_path):
     run_ranks(2, train_adapters, [qlora.saved(tmp_path / family, family) for family in ("ragged", "mixtral")])
 

@@ -67,7 +67,7 @@ class _BlockWeights:
     def call(self, current: Callable[[], Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or current() is None:
             return forward(*args, **kwargs)
-        gatherer = weakref.proxy(current())
+        gatherer: Any = weakref.proxy(current())
         if gatherer is not self._gatherer:
             return self._first_call(gatherer, partial(forward, *args, **kwargs))
         values = self._read(gatherer) if self._parameters and self._may_lend() else None
