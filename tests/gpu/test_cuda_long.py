@@ -1,6 +1,7 @@
 """Tiles, selective recomputation and offload on a GPU: one process's numbers, in the memory that was planned."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from finetune.jobs import rank_runs
 from long.long_cases import SEQUENCE_PARALLEL, TILED, check_layouts
 from planner.planning import Planner
 from transformers.integrations import moe
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 from phalanx import Engine
 from phalanx.finetune.planner.candidate import Layout
@@ -62,11 +64,19 @@ def measure_peaks(path, folder, settings):
     # Small tensors get the treatment of large ones.
     activation_offload.LARGE_BYTES, storage._IN_FLIGHT_BYTES = 1, 0
     moe.get_best_experts_implementation = lambda *_: "grouped_mm"
+    route = Qwen3MoeTopKRouter.forward
+
+    def route_evenly(router, hidden):
+        """The plan assumes this, and a random router is far from it."""
+        *others, chosen = route(router, hidden)
+        draws = torch.rand(len(chosen), router.num_experts, generator=torch.Generator().manual_seed(0))
+        return *others, draws.topk(chosen.shape[1]).indices.to(chosen.device)
 
     def measured(engine, *arguments, **keywords):
         if engine.steps == int(engine.config.context.size > 1):  # whose first step also checks the model
             torch.cuda.reset_peak_memory_stats(engine.device)
-        return train_step(engine, *arguments, **keywords)
+        with mock.patch.object(Qwen3MoeTopKRouter, "forward", route_evenly):  # the job's probes need the real one
+            return train_step(engine, *arguments, **keywords)
 
     Engine.train_step = measured
     for number, keys in enumerate(settings):

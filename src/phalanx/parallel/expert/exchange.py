@@ -5,7 +5,7 @@ recomputing, and a third may have switched its adapters off. So they *meet*: eac
 anything, and then all carry out each distinct request together.
 
 A token goes once to each rank that has any of its experts. That rank keeps the graph of its work in a *record*, until
-every rank that asked has released it.
+its backward pass, or until every rank that asked has released it.
 """
 
 import json
@@ -123,7 +123,8 @@ class Exchange:
                     askers = {rank for rank, theirs in enumerate(requests) if theirs == text}
                     answer: Any = self._forward(weights, ForwardRequest(*fields), ours, askers, seeds)
                 else:
-                    answer = self._backward(weights, BackwardRequest(*fields), ours)
+                    is_alone = json.dumps([False, fields[0], not fields[1]]) not in requests
+                    answer = self._backward(weights, BackwardRequest(*fields), ours, frees=fields[1] and is_alone)
                 result = answer if text == own else result
                 recorder.progress()
             if progress == min(progresses):
@@ -198,8 +199,11 @@ class Exchange:
         work.wait()
         return trip, hidden, routing[:, request.top_k :].contiguous(), pairs
 
-    def _backward(self, weights: ServedUnits, request: BackwardRequest, grad: Tensor | None) -> list[Tensor]:
-        record = self._records[request.record]
+    def _backward(
+        self, weights: ServedUnits, request: BackwardRequest, grad: Tensor | None, *, frees: bool
+    ) -> list[Tensor]:
+        """If it `frees` the record, a later backward pass runs the experts again."""
+        record = self._records.pop(request.record) if frees else self._records[request.record]
         trip, layer = record.trip, self._plan.layers[record.trip.layer]
         if grad is None:  # this rank's tokens, if it had any, are not in this backward pass
             rows = record.inputs[0].new_zeros(sum(trip.sent), layer.widths[1])
@@ -209,7 +213,7 @@ class Exchange:
         work.wait()
         leaves = record.leaves if request.for_weights else {}
         wanted = [*record.inputs, *leaves.values()]
-        grads = torch.autograd.grad([record.output], wanted, [rows], retain_graph=True, allow_unused=True)
+        grads = torch.autograd.grad([record.output], wanted, [rows], retain_graph=not frees, allow_unused=True)
         returning = [self._send(trip, each.contiguous(), "input gradients", back=True) for each in grads[:2]]
         for parameter, gradient in zip(leaves, grads[2:], strict=True):
             if gradient is None:
