@@ -60,7 +60,7 @@ class _ReadAll(torch.autograd.Function):
 class _BlockWeights:
     def __init__(self, library: LibraryBlock) -> None:
         self._library = library
-        self._gatherer: Gatherer | None = None  # the proxy, which is reused, of that of the first call
+        self._gatherer: Any = None  # the proxy, which is reused, of that of the first call
         self._parameters: list[nn.Parameter] = []  # none if the block must get the parameters themselves
         self._places: list[tuple[dict[str, Any], str, int]] = []  # where the modules hold them, with their numbers
 
