@@ -3,8 +3,8 @@
 The loss is traced, and the ranks exchange the counts of its means between forward and backward.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from phalanx.model.losses import Addend, Interpretation, Kind, LossTrace, ProbeR
 from phalanx.model.losses.interpretation import call_site, first_problem
 from phalanx.model.losses.quiet_blocks import BlockTrace
 from phalanx.model.router_loss import router_losses
+from phalanx.runtime.attributes import overriding
 
 _REFUSAL = (
     "the loss cannot be put together from the ranks' shares of a batch, since it {}. To compute it on each rank's "
@@ -30,14 +31,9 @@ class Constant(int):
     """A divisor that is known not to count samples, such as the number of accumulation steps."""
 
 
-@contextmanager
-def in_language_model(trace: LossTrace) -> Iterator[None]:
+def in_language_model(trace: LossTrace) -> AbstractContextManager[None]:
     """Follows only scalars, since following each call of such a model would be slow."""
-    followed, trace.follows_tensors = trace.follows_tensors, False
-    try:
-        yield
-    finally:
-        trace.follows_tensors = followed
+    return overriding(trace, "follows_tensors", False)
 
 
 def note_output(trace: LossTrace, output: Any, inputs: Mapping[str, Any]) -> None:

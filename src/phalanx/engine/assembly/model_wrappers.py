@@ -40,6 +40,7 @@ class ModelWrappers:
         """Adds all wrappers but a pipeline's, which need the sharded model, and wait for `open_pipeline`."""
         model, config, dtype = plan.model, plan.config, DTYPES[mesh.precision]
         self._plan, self._mesh, self.tensor, self.experts = plan, mesh, tensor, experts
+        on_gpu = mesh.device.type == "cuda"
         blocks = BlockWrappers(model, undo)
         self.quiet_blocks = QuietBlocks(blocks, mesh.device)
         self.mixed_types = MixedTypes(dtype, cast_layer_inputs(model, dtype, undo), blocks)
@@ -47,7 +48,6 @@ class ModelWrappers:
         self.fusion: Fusion | None = None
         if config.fuse_layers:
             linear = mesh.precision == "bf16"
-            on_gpu = mesh.device.type == "cuda"
             self.fusion = fuse_layers(model, undo, on_gpu=on_gpu, linear_layers=linear, sinks=not plan.pipeline)
         # A pipeline's stages follow each tensor, so they need real ones.
         self.head = LazyHead(model, undo, enabled=config.fuse_layers and not plan.pipeline, split=tensor.splits)
@@ -64,11 +64,11 @@ class ModelWrappers:
             config,
             tensor,
             undo,
-            on_gpu=mesh.device.type == "cuda",
+            on_gpu=on_gpu,
             warn=mesh.warn,
             current_cut=lambda: self.context.current,
         )
-        experts.attach(undo, tile=tile_size(config, on_gpu=mesh.device.type == "cuda", experts=True))
+        experts.attach(undo, tile=tile_size(config, on_gpu=on_gpu, experts=True))
         self._compiler.hidden = {parameter for layer in plan.expert.layers for parameter in layer.parameters}
         if plan.pipeline or plan.recomputed or self._compiled or plan.context.blocks:
             refuse_implicit_caches(model, undo)

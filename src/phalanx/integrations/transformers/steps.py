@@ -15,6 +15,7 @@ from phalanx.integrations.loss_shares import Constant
 from phalanx.integrations.transformers.run import TrainerRun
 from phalanx.model.batch import map_leaves, tensors_of
 from phalanx.model.losses.addends import of_batch
+from phalanx.runtime.attributes import overriding
 
 Method = Callable[..., Any]
 Prediction = tuple[Tensor | None, Any, Any]  # the loss, the logits and the labels
@@ -147,13 +148,10 @@ def compute_loss(run: TrainerRun, compute: Method, model: nn.Module, inputs: Any
         with run.policy.internals.deferring_logits() if run.policy.engine and not keeps_outputs else nullcontext():
             return compute(model, inputs, *others, **options)
 
-    was_in_loss, run.is_in_loss = run.is_in_loss, True
-    try:
+    with overriding(run, "is_in_loss", True):
         if run.trace is None or run.trace.is_paused or run.probes.is_watching:
             return call(inputs)
         return _run_and_settle(run, "compute_loss", call, inputs)
-    finally:
-        run.is_in_loss = was_in_loss
 
 
 def _run_and_settle(run: TrainerRun, method: str, call: Callable[[Any], Any], inputs: Any) -> Any:
