@@ -71,3 +71,17 @@ def test_samples_are_found_where_a_collator_has_sorted_them():
 def test_a_packed_share_is_kept():
     own = torch.tensor([[1, 2]])
     assert padded_like(own, torch.tensor([[1, 2, 3, 4, 5]]), range(1), 2) is own
+
+
+def test_a_sample_may_have_several_rows():
+    def collate(samples):
+        return pad_sequence([torch.tensor(pair[side]) for side in (0, 1) for pair in samples], batch_first=True)
+
+    samples = [([1], [2, 3]), ([4, 5, 6], [7])]
+    assert padded_like(collate(samples[:1]), collate(samples), range(1), 2).tolist() == [[1, 0, 0], [2, 3, 0]]
+    assert padded_like(collate(samples[:1]), collate(samples[::-1]), range(1, 2), 2).tolist() == [[1, 0, 0], [2, 3, 0]]
+
+
+def test_a_time_major_share_is_kept():
+    own = torch.tensor([[1], [2]])
+    assert padded_like(own, torch.tensor([[1, 3], [2, 4], [0, 5], [0, 6]]), range(1), 2) is own

@@ -36,12 +36,17 @@ def wider_shares(by_share: Sequence[Widths | None], own: int) -> list[int]:
 def padded_like(batch: Any, wider: Any, rows: range, total: int) -> Any:
     """Returns `batch` with the padding of `wider`, whose `total` samples include its own, as the given `rows`.
 
-    A collator that sorts has moved them. If it packs or draws random numbers they are not found, and `batch` is kept.
+    A collator may sort them, or give several rows for each. If it packs or draws random numbers they are not found,
+    and `batch` is kept.
     """
     own, theirs = tensors_of(batch), tensors_of(wider)
     if len(own) != len(theirs) or widths_of(batch) == widths_of(wider):
         return batch
     pairs = [(tensor, wide) for tensor, wide in zip(own, theirs, strict=True) if tensor.shape[1:] != wide.shape[1:]]
+    each = max(len(pairs[0][0]) // len(rows), 1)  # rows of a sample, such as a chosen and a rejected answer
+    if each > 1 and any((tensor.shape[1], wide.shape[1]) == (len(rows), total) for tensor, wide in pairs):
+        return batch  # its samples may lie along the second dimension
+    rows, total = range(each * rows.start, each * rows.stop), each * total
     if any(tensor.shape[:1] != (len(rows),) or wide.shape[:1] != (total,) for tensor, wide in pairs):
         return batch
     found = list(rows)
